@@ -2,7 +2,7 @@
 
 use anyhow::ensure;
 use serde_json::{Value, json};
-use windrose_sandbox::{Lab, Sandbox};
+use windrose_sandbox::{ProcessGroup, Sandbox};
 
 use crate::support::{BINARY, Cli, Rest, config_map, deployment, eventually, sandbox};
 
@@ -46,7 +46,9 @@ async fn clusters_hold(sandbox: &Sandbox, name: &str, expected: [&str; 3]) {
             ensure!(found.join(" ") == expected, "{name}: found {found:?}, not {expected:?}");
             let records =
                 cluster.list("/apis/work.open-cluster-management.io/v1/appliedmanifestworks").await?;
-            let is_ours = |applied_work: &&Value| applied_work["spec"]["manifestWorkName"].as_str().unwrap().starts_with(name);
+            let is_ours = |applied_work: &&Value| {
+                applied_work["spec"]["manifestWorkName"].as_str().unwrap().starts_with(name)
+            };
             ensure!(
                 records.iter().filter(is_ours).count() == usize::from(!expected.is_empty()),
                 "{records:?}"
@@ -151,12 +153,12 @@ async fn a_plain_work_is_applied_read_and_deleted() {
     let exported = cli.ok("get work settings -n cluster3 -o yaml").await;
     assert!(cli.run("apply -f -", &exported).await.unwrap().contains("unchanged"));
     cli.ok("delete work settings -n cluster3").await;
-    eventually(async || cluster.lacks(path).await).await;
+    eventually(async || cluster.ensure_absent(path).await).await;
 }
 
 #[tokio::test]
 async fn the_demo_deploys_and_exits() {
-    let lab = Lab::new().unwrap();
+    let lab = ProcessGroup::new().unwrap();
     let mut demo = tokio::process::Command::new(BINARY);
     let output =
         demo.args(["demo", "--exit"]).current_dir(lab.scratch()).kill_on_drop(true).output().await.unwrap();

@@ -11,7 +11,7 @@ use kube::api::{ListParams, Patch, PatchParams, WatchEvent, WatchParams};
 use serde_json::json;
 use windrose_controller::{RateLimit, connect_with, load_config};
 
-use crate::support::{PATIENCE, sandbox};
+use crate::support::{WAIT_TIMEOUT, sandbox};
 
 #[tokio::test]
 async fn five_hundred_watches_all_get_events_and_delay_no_probe_or_lease() {
@@ -35,5 +35,5 @@ async fn five_hundred_watches_all_get_events_and_delay_no_probe_or_lease() {
             assert!(matches!(watch.boxed().next().await, Some(Ok(WatchEvent::Added(_)))));
         }
     };
-    tokio::time::timeout(PATIENCE, check).await.unwrap();
+    tokio::time::timeout(WAIT_TIMEOUT, check).await.unwrap();
 }

@@ -11,9 +11,9 @@ mod tailoring;
 
 use anyhow::ensure;
 use serde_json::{Value, json};
-use windrose_api::{Service, crds};
-use windrose_rbac::Identity;
-use windrose_sandbox::{ControlPlane, Controllers, Lab};
+use windrose_api::{HubService, crds};
+use windrose_rbac::ServiceIdentity;
+use windrose_sandbox::{ControlPlane, Controllers, ProcessGroup};
 
 use crate::support::{
     BINARY, Cli, FAILED, Fleet, HEALTHY, Rest, condition, config_map, consistently, eventually, sandbox,
@@ -44,7 +44,7 @@ async fn a_progressive_rollout_advances_with_no_rule_and_is_counted() {
         rollout.reaches(spread).await;
         rollout.report(number, HEALTHY).await;
     }
-    rollout.says("True Complete").await;
+    rollout.until_rolled_out_contains("True Complete").await;
     let counts = json!({"desiredTotal": 3, "total": 3, "updated": 3, "applied": 3, "available": 3,
                         "progressing": 0, "degraded": 0});
     eventually(async || {
@@ -74,7 +74,7 @@ async fn a_stuck_rollout_names_the_cluster_the_object_and_the_cause_until_it_rec
         rollout.report(number, FAILED).await;
     }
     let cause = "than maxFailures allows: stuck-1: ConfigMap default/app: quota exceeded";
-    rollout.says(cause).await;
+    rollout.until_rolled_out_contains(cause).await;
     let complaint = Cli(sandbox().await).run("rollout status app -n stuck", "").await.unwrap_err();
     assert!(complaint.contains(cause), "{complaint}");
     eventually(async || {
@@ -95,7 +95,9 @@ async fn a_silent_cluster_fails_at_its_deadline() {
     let fleet = fleet("silent", 3).await;
     let rollout =
         fleet.roll_out("app", progressive("all", json!({"maxFailures": 1, "progressDeadline": "2s"}))).await;
-    rollout.says("than maxFailures allows: silent-1: no report within progressDeadline").await;
+    rollout
+        .until_rolled_out_contains("than maxFailures allows: silent-1: no report within progressDeadline")
+        .await;
     rollout.reaches("1:v1 2:v1").await;
     rollout.stays_at("1:v1 2:v1").await;
 }
@@ -108,9 +110,11 @@ async fn a_failed_canary_that_goes_offline_releases_nothing() {
     let rollout = fleet.roll_out("app", progressive("grouped", settings)).await;
     rollout.reaches("4:v1").await;
     rollout.report(4, FAILED).await;
-    rollout.says("False Failed").await;
+    rollout.until_rolled_out_contains("False Failed").await;
     fleet.leave(4).await;
-    rollout.says("offline-4 (no longer selected): ConfigMap default/app: quota exceeded").await;
+    rollout
+        .until_rolled_out_contains("offline-4 (no longer selected): ConfigMap default/app: quota exceeded")
+        .await;
     rollout.reaches("").await;
     rollout.stays_at("").await;
 }
@@ -121,9 +125,9 @@ async fn clearing_the_recorded_failures_resumes_a_rollout_whose_failed_cluster_h
     let rollout = fleet.roll_out("app", progressive("all", json!({}))).await;
     rollout.reaches("1:v1").await;
     rollout.report(1, FAILED).await;
-    rollout.says("False Failed").await;
+    rollout.until_rolled_out_contains("False Failed").await;
     fleet.leave(1).await;
-    rollout.says("resume-1 (no longer selected)").await;
+    rollout.until_rolled_out_contains("resume-1 (no longer selected)").await;
     rollout.reaches("").await;
 
     let command = "patch manifestworkreplicaset app -n resume --subresource=status --type=json -p";
@@ -133,7 +137,7 @@ async fn clearing_the_recorded_failures_resumes_a_rollout_whose_failed_cluster_h
         rollout.reaches(spread).await;
         rollout.report(number, HEALTHY).await;
     }
-    rollout.says("True Complete").await;
+    rollout.until_rolled_out_contains("True Complete").await;
 }
 
 #[tokio::test]
@@ -146,7 +150,9 @@ async fn groups_go_one_after_another_and_a_misspelt_one_blocks() {
                                                        "progressivePerGroup": settings}}])
     };
     let rollout = fleet.roll_out("app", refs("canray")).await;
-    rollout.says(r#"False Blocked: the mandatory decision group "canray" has no cluster"#).await;
+    rollout
+        .until_rolled_out_contains(r#"False Blocked: the mandatory decision group "canray" has no cluster"#)
+        .await;
     rollout.stays_at("").await;
 
     fleet.hub.merge(&rollout.path, json!({"spec": {"placementRefs": refs("canary")}})).await;
@@ -161,7 +167,7 @@ async fn groups_go_one_after_another_and_a_misspelt_one_blocks() {
 #[tokio::test]
 async fn no_cluster_is_not_a_complete_rollout() {
     let rollout = fleet("empty", 0).await.roll_out("app", json!([{"name": "all"}])).await;
-    rollout.says("False Blocked: no placement selects a cluster").await;
+    rollout.until_rolled_out_contains("False Blocked: no placement selects a cluster").await;
 }
 
 #[tokio::test]
@@ -171,10 +177,10 @@ async fn a_typo_in_the_placement_or_its_deletion_removes_nothing() {
     rollout.reaches("1:v1 2:v1").await;
     let typo = json!([{"requiredClusterSelector": {"celSelector": {"celExpressions": ["size("]}}}]);
     fleet.hub.merge(&fleet.placement("all"), json!({"spec": {"predicates": typo}})).await;
-    rollout.says("placement all is misconfigured").await;
+    rollout.until_rolled_out_contains("placement all is misconfigured").await;
     rollout.stays_at("1:v1 2:v1").await;
     fleet.hub.delete(&fleet.placement("all")).await;
-    rollout.says("placement all does not exist").await;
+    rollout.until_rolled_out_contains("placement all does not exist").await;
     rollout.stays_at("1:v1 2:v1").await;
 }
 
@@ -266,14 +272,14 @@ async fn only_foreground_deletion_waits_for_the_works() {
         eventually(async || {
             let is_going = fleet.hub.get(&work).await?["metadata"]["deletionTimestamp"].is_string();
             ensure!(
-                is_going && fleet.hub.lacks(&rollout.path).await.is_ok() == policy.is_none(),
+                is_going && fleet.hub.ensure_absent(&rollout.path).await.is_ok() == policy.is_none(),
                 "{policy:?}"
             );
             Ok(())
         })
         .await;
         fleet.hub.merge(&work, json!({"metadata": {"finalizers": null}})).await;
-        eventually(async || fleet.hub.lacks(&rollout.path).await).await;
+        eventually(async || fleet.hub.ensure_absent(&rollout.path).await).await;
     }
 }
 
@@ -293,19 +299,20 @@ async fn a_forged_decision_reaches_no_cluster_outside_the_bound_sets() {
     fleet.hub.merge(&format!("{api}/placementdecisions/mine-1/status"), status).await;
 
     let rollout = fleet.roll_out("app", json!([{"name": "mine"}])).await;
-    rollout.says("outside-1 is in no cluster set bound to this namespace").await;
+    rollout.until_rolled_out_contains("outside-1 is in no cluster set bound to this namespace").await;
     rollout.stays_at("").await;
 }
 
 /// Runs on a hub of its own, since the feature gate is off in the sandbox.
 #[tokio::test]
 async fn a_complete_work_is_deleted_when_its_time_is_up_unless_a_replica_set_owns_it() {
-    let lab = Lab::new().unwrap();
+    let lab = ProcessGroup::new().unwrap();
     let plane = ControlPlane::start(&lab, "hub", &crds::hub(), Controllers::None).await.unwrap();
-    let credentials = plane.admit(&Identity::of_service(Service::Fanout, "default")).await.unwrap();
+    let credentials =
+        plane.install_identity(&ServiceIdentity::of_service(HubService::Fanout, "default")).await.unwrap();
     let args = ["serve", "fanout", "--feature-gates", "CleanUpCompletedManifestWork=true"];
     let launch = lab.windrose("fanout", BINARY, args).unwrap().flag("--kubeconfig", credentials.kubeconfig());
-    let _fanout = launch.flag("--listen", lab.address().unwrap().to_string()).start().await.unwrap();
+    let _fanout = launch.flag("--listen", lab.reserve_address().unwrap().to_string()).start().await.unwrap();
 
     let hub = Rest::of(&plane);
     let works = "/apis/work.open-cluster-management.io/v1/namespaces/default/manifestworks";
@@ -325,7 +332,7 @@ async fn a_complete_work_is_deleted_when_its_time_is_up_unless_a_replica_set_own
                                "lastTransitionTime": format!("{:.0}", jiff::Timestamp::now())});
         hub.merge(&format!("{works}/{name}/status"), json!({"status": {"conditions": [condition]}})).await;
     }
-    eventually(async || hub.lacks(&format!("{works}/due")).await).await;
+    eventually(async || hub.ensure_absent(&format!("{works}/due")).await).await;
     consistently(async || {
         let left = hub.list(works).await?;
         ensure!(

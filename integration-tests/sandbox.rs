@@ -13,7 +13,7 @@ use std::process::Command;
 
 use anyhow::ensure;
 use serde_json::{Value, json};
-use windrose_sandbox::{ControlPlane, Controllers, Lab, Process, Tool};
+use windrose_sandbox::{ControlPlane, Controllers, Process, ProcessGroup, Tool};
 
 use crate::support::{BINARY, eventually};
 
@@ -21,7 +21,7 @@ use crate::support::{BINARY, eventually};
 ///
 /// All three are inside a `ProcessGroup`'s folder, so that not even a detached sandbox outlives a killed test.
 struct Machine {
-    lab: Lab,
+    lab: ProcessGroup,
     tools: PathBuf,
     tmp: PathBuf,
     dir: PathBuf,
@@ -29,14 +29,14 @@ struct Machine {
 
 /// A process as `/proc` shows it.
 #[derive(Debug)]
-struct Running {
+struct ProcessInfo {
     folder: PathBuf,
     args: Vec<String>,
 }
 
 impl Machine {
     async fn new() -> Self {
-        let lab = Lab::new().unwrap();
+        let lab = ProcessGroup::new().unwrap();
         let [tools, tmp, dir] = ["tools", "tmp", "my sandbox"].map(|name| lab.scratch().join(name));
         fs::create_dir(&tools).unwrap();
         fs::create_dir(&tmp).unwrap();
@@ -62,18 +62,22 @@ impl Machine {
     }
 
     /// The live processes that run in this machine's folders or name them.
-    fn processes(&self) -> Vec<Running> {
-        let named = |line: &str| [&self.tmp, &self.dir].iter().any(|folder| line.contains(folder.to_str().unwrap()));
+    fn processes(&self) -> Vec<ProcessInfo> {
+        let named =
+            |line: &str| [&self.tmp, &self.dir].iter().any(|folder| line.contains(folder.to_str().unwrap()));
         let read = |folder: PathBuf| {
             let line = fs::read_to_string(folder.join("cmdline")).ok().filter(|line| !line.is_empty())?;
             let ours = named(&line) || fs::read_link(folder.join("cwd")).ok()?.starts_with(&self.tmp);
-            ours.then(|| Running { folder, args: line.split_terminator('\0').map(str::to_owned).collect() })
+            ours.then(|| ProcessInfo {
+                folder,
+                args: line.split_terminator('\0').map(str::to_owned).collect(),
+            })
         };
         fs::read_dir("/proc").unwrap().filter_map(|entry| read(entry.ok()?.path())).collect()
     }
 
     async fn api_servers_run(&self) {
-        let is_api_server = |process: &&Running| process.args[0].ends_with("kube-apiserver");
+        let is_api_server = |process: &&ProcessInfo| process.args[0].ends_with("kube-apiserver");
         eventually(async || {
             let found = self.processes();
             ensure!(found.iter().filter(is_api_server).count() == 2, "{found:#?}");
@@ -105,7 +109,7 @@ impl Machine {
     }
 }
 
-impl Running {
+impl ProcessInfo {
     fn flag(&self, name: &str) -> Option<&Path> {
         self.args.windows(2).find(|pair| pair[0] == name).map(|pair| Path::new(&pair[1]))
     }
@@ -148,9 +152,9 @@ async fn a_detached_sandbox_is_private_and_runs_until_it_is_taken_down() {
 
     only_the_user_can_read_the_files(&machine);
     every_socket_is_on_loopback(&machine);
-    no_part_of_windrose_administers_the_hub(&machine);
+    no_component_administers_the_hub(&machine);
     the_token_reaches_the_fleet_resources_only(&machine);
-    scale::every_part_is_scaled_from_outside(&machine).await;
+    scale::every_component_is_scaled_from_outside(&machine).await;
 
     let down = machine.dev("down", &["down"]);
     assert!(down.exited().await.success(), "{}", down.log());
@@ -184,7 +188,7 @@ fn every_socket_is_on_loopback(machine: &Machine) {
     assert!(count > 10, "only {count} sockets were found");
 }
 
-fn no_part_of_windrose_administers_the_hub(machine: &Machine) {
+fn no_component_administers_the_hub(machine: &Machine) {
     let processes = machine.processes();
     let components = processes.iter().filter(|process| process.flag("--admin-listen").is_some());
     let credentials = processes.iter().find_map(|process| process.flag("--hub-kubeconfig-dir")).unwrap();
@@ -282,7 +286,7 @@ fn workload(kind: &str, name: &str, image: &str) -> Value {
 #[test]
 fn workloads_run_on_a_cluster_that_outlives_its_runtime_and_its_api_server() {
     let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    let lab = Lab::new().unwrap();
+    let lab = ProcessGroup::new().unwrap();
     let cluster = runtime().block_on(ControlPlane::start(&lab, "one", &[], Controllers::Workloads)).unwrap();
 
     runtime().block_on(async {

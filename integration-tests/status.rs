@@ -27,7 +27,7 @@ async fn until<M>(stream: &mut Streaming<M>, is_wanted: impl Fn(&M) -> bool) -> 
             }
         }
     };
-    tokio::time::timeout(crate::support::PATIENCE, search).await.unwrap()
+    tokio::time::timeout(crate::support::WAIT_TIMEOUT, search).await.unwrap()
 }
 
 #[tokio::test]
@@ -54,12 +54,19 @@ async fn each_watch_follows_the_reports_and_each_query_agrees() {
     for (number, report) in [(1, HEALTHY), (2, FAILED), (3, FAILED)] {
         rollout.report(number, report).await;
     }
-    let is_failed = |status: &v1::RolloutStatus| status.state() == RolloutState::Failed && status.failed_count == 2;
+    let is_failed =
+        |status: &v1::RolloutStatus| status.state() == RolloutState::Failed && status.failed_count == 2;
     let answer = until(&mut by_cluster, |response| response.status.as_ref().is_some_and(is_failed)).await;
     assert!(answer.clusters.iter().map(|entry| &entry.cluster).eq(["query-2", "query-3", "query-1"]));
-    let works =
-        until(&mut on_cluster, |response| response.works.iter().any(|work| work.state() == WorkState::Failed)).await.works;
-    let grouped = until(&mut failures, |response| response.failures.iter().any(|failure| failure.work_count == 2)).await.failures;
+    let works = until(&mut on_cluster, |response| {
+        response.works.iter().any(|work| work.state() == WorkState::Failed)
+    })
+    .await
+    .works;
+    let grouped =
+        until(&mut failures, |response| response.failures.iter().any(|failure| failure.work_count == 2))
+            .await
+            .failures;
     assert_eq!(grouped[0].cause.as_ref().unwrap().message, "quota exceeded");
     let summary =
         Some(v1::FeedbackSummary { reading_count: 3, sum: Some(6), minimum: Some(1), maximum: Some(3) });

@@ -7,23 +7,23 @@ use serde_json::Value;
 use windrose_proto::v1::addon_target::{Clusters, Where};
 use windrose_proto::v1::{self, AddonPhase};
 
-use crate::client::{Client, Connection, refusal};
+use crate::client::{ConnectionOptions, GatewayClient, rpc_error};
 use crate::overview::blocked_removal;
 use crate::{files, output};
 
 #[derive(Debug, clap::Subcommand)]
 pub(crate) enum Command {
     /// Install an add-on on some clusters, or wherever a placement selects
-    Enable(Switch),
+    Enable(ToggleOptions),
     /// Remove an add-on from some clusters, or from those of a placement
-    Disable(Switch),
+    Disable(ToggleOptions),
     /// List the add-ons
-    List(Connection),
+    List(ConnectionOptions),
     /// Say how an add-on stands on each cluster
     Status {
         name: String,
         #[command(flatten)]
-        connection: Connection,
+        connection: ConnectionOptions,
     },
     /// Print the works that one cluster gets from an add-on, and that of its pre-delete hook
     Render {
@@ -31,7 +31,7 @@ pub(crate) enum Command {
         #[arg(long)]
         cluster: String,
         #[command(flatten)]
-        connection: Connection,
+        connection: ConnectionOptions,
     },
     /// Check the add-ons in files, and render each from the configs beside it. Needs no hub
     Lint {
@@ -43,7 +43,7 @@ pub(crate) enum Command {
 
 /// The arguments of `addon enable` and `addon disable`.
 #[derive(Debug, clap::Args)]
-pub(crate) struct Switch {
+pub(crate) struct ToggleOptions {
     name: String,
     /// Clusters by name, separated by commas
     #[arg(long, value_name = "NAMES", value_delimiter = ',', required_unless_present = "placement")]
@@ -55,7 +55,7 @@ pub(crate) struct Switch {
     #[arg(long)]
     dry_run: bool,
     #[command(flatten)]
-    connection: Connection,
+    connection: ConnectionOptions,
 }
 
 impl Command {
@@ -70,7 +70,7 @@ impl Command {
                 let response = addons
                     .render_addon(v1::RenderAddonRequest { name, cluster })
                     .await
-                    .map_err(refusal)?
+                    .map_err(rpc_error)?
                     .into_inner();
                 let works =
                     response.works.iter().chain([&response.pre_delete_work]).filter(|work| !work.is_empty());
@@ -83,7 +83,7 @@ impl Command {
     }
 }
 
-impl Switch {
+impl ToggleOptions {
     async fn enable(self) -> Result<()> {
         let request = v1::EnableAddonRequest {
             name: self.name.clone(),
@@ -91,7 +91,7 @@ impl Switch {
             validate_only: self.dry_run,
         };
         let mut addons = self.connection.connect().await?.addons();
-        let response = addons.enable_addon(request).await.map_err(refusal)?.into_inner();
+        let response = addons.enable_addon(request).await.map_err(rpc_error)?.into_inner();
         output::line(match (response.changed, self.dry_run) {
             (false, _) => format!("addon {} is enabled there already", self.name),
             (true, true) => format!("addon {} enabled (dry run)", self.name),
@@ -106,7 +106,7 @@ impl Switch {
             validate_only: self.dry_run,
         };
         let mut addons = self.connection.connect().await?.addons();
-        let response = addons.disable_addon(request).await.map_err(refusal)?.into_inner();
+        let response = addons.disable_addon(request).await.map_err(rpc_error)?.into_inner();
         ensure!(response.changed, "addon {} is not enabled there", self.name);
         output::line(format!("addon {} disabled{}", self.name, if self.dry_run { " (dry run)" } else { "" }))
     }
@@ -128,11 +128,11 @@ impl Switch {
     }
 }
 
-async fn list(client: &Client) -> Result<()> {
+async fn list(client: &GatewayClient) -> Result<()> {
     let mut request = v1::ListAddonsRequest::default();
     let mut addons = Vec::new();
     loop {
-        let page = client.addons().list_addons(request.clone()).await.map_err(refusal)?.into_inner();
+        let page = client.addons().list_addons(request.clone()).await.map_err(rpc_error)?.into_inner();
         addons.extend(page.addons);
         request.page_token = page.next_page_token;
         if request.page_token.is_empty() {
@@ -154,11 +154,11 @@ async fn list(client: &Client) -> Result<()> {
     output::table(&["NAME", "CLUSTERS", "AVAILABLE", "COMPLETED", "FAILED", "DEPENDS ON"], rows)
 }
 
-async fn status(client: &Client, name: String) -> Result<()> {
+async fn status(client: &GatewayClient, name: String) -> Result<()> {
     let mut request = v1::GetAddonStatusRequest { name, page_size: 1000, page_token: String::new() };
     let mut clusters = Vec::new();
     let addon = loop {
-        let page = client.addons().get_addon_status(request.clone()).await.map_err(refusal)?.into_inner();
+        let page = client.addons().get_addon_status(request.clone()).await.map_err(rpc_error)?.into_inner();
         clusters.extend(page.clusters);
         request.page_token = page.next_page_token;
         if request.page_token.is_empty() {

@@ -5,13 +5,13 @@ use tonic::{Code, Status};
 use windrose_deploy::{APP_LABEL, is_part};
 use windrose_proto::v1::{self, DeleteRolloutRequest, Removal, Rollout, View, WorkState};
 
-use crate::client::{Client, all_pages};
+use crate::client::{GatewayClient, all_pages};
 use crate::get::Listed;
 use crate::removal;
 
 /// The app's rollouts, with the one that has the app's name last. Fails with NOT_FOUND if there is none.
 pub(crate) async fn parts(
-    client: &Client,
+    client: &GatewayClient,
     namespace: &str,
     name: &str,
     view: View,
@@ -43,7 +43,7 @@ pub(crate) fn name_of(part: &Rollout) -> &str {
 /// Deletes the workloads before what they depend on, and the placement last. Also finishes an earlier attempt. Returns
 /// what is removed from the clusters.
 pub(crate) async fn delete(
-    client: &Client,
+    client: &GatewayClient,
     deletion: &DeleteRolloutRequest,
 ) -> Result<Option<Removal>, Status> {
     let DeleteRolloutRequest { namespace, name, validate_only, .. } = deletion;
@@ -52,7 +52,7 @@ pub(crate) async fn delete(
         require_no_works(client, namespace, name).await?;
     }
     if !deletion.keep_workloads {
-        check_alike(name, &parts)?;
+        check_same_delete_option(name, &parts)?;
     }
     let request = v1::GetPlacementRequest { namespace: namespace.to_owned(), name: name.to_owned() };
     let placement = existing(client.placements().get_placement(request).await)?
@@ -71,11 +71,11 @@ pub(crate) async fn delete(
         let request = v1::DeletePlacementRequest { namespace, name, validate_only: *validate_only };
         existing(client.placements().delete_placement(request).await)?;
     }
-    Ok(removal::join(removals))
+    Ok(removal::merge(removals))
 }
 
 /// Works outlive a rollout that is deleted with its CRD, or whose finalizer is removed. Only a rollout deletes them.
-async fn require_no_works(client: &Client, namespace: &str, name: &str) -> Result<(), Status> {
+async fn require_no_works(client: &GatewayClient, namespace: &str, name: &str) -> Result<(), Status> {
     let scope = v1::Scope { namespace: namespace.to_owned(), rollout: name.to_owned(), ..Default::default() };
     let request = v1::ListFailuresRequest { scope: Some(scope), ..Default::default() };
     let failures = match client.status().list_failures(request).await {
@@ -96,7 +96,7 @@ async fn require_no_works(client: &Client, namespace: &str, name: &str) -> Resul
 
 /// Refuses parts whose `deleteOption` differs from the last part's. A Namespace in an earlier part would take with it
 /// the workloads that the last part is told to keep.
-fn check_alike(app: &str, parts: &[Rollout]) -> Result<(), Status> {
+fn check_same_delete_option(app: &str, parts: &[Rollout]) -> Result<(), Status> {
     let option = |part: &Rollout| {
         let document: Value = part.document.parse().unwrap_or_default();
         document["spec"]["manifestWorkTemplate"]["deleteOption"].clone()
@@ -142,7 +142,10 @@ mod tests {
             Rollout { metadata, document, ..Default::default() }
         };
         for (earlier, last, is_allowed) in [(false, true, false), (true, true, true), (true, false, true)] {
-            assert_eq!(check_alike("a", &[part("a-1", earlier), part("a", last)]).is_ok(), is_allowed);
+            assert_eq!(
+                check_same_delete_option("a", &[part("a-1", earlier), part("a", last)]).is_ok(),
+                is_allowed
+            );
         }
     }
 }

@@ -4,13 +4,13 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use tonic_types::StatusExt;
-use windrose_api::work::Fault;
+use windrose_api::work::FieldError;
 use windrose_proto::v1::ApplyAction;
 
-use crate::client::{Client, refusal};
-use crate::files::Resource;
+use crate::client::{GatewayClient, rpc_error};
+use crate::files::FileResource;
 use crate::output;
-use crate::scope::Scope;
+use crate::scope::ScopeOptions;
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Apply {
@@ -27,23 +27,23 @@ pub(crate) struct Apply {
     #[arg(long)]
     dry_run: bool,
     #[command(flatten)]
-    scope: Scope,
+    scope: ScopeOptions,
 }
 
 impl Apply {
     pub(crate) async fn run(self) -> Result<()> {
         let resources = self.scope.read(&self.files, self.recursive)?;
         for resource in &resources {
-            if let Err(Fault { field, problem }) =
-                windrose_deploy::check_carried(&resource.value, !self.allow_unknown_fields)
+            if let Err(FieldError { field, problem }) =
+                windrose_deploy::check_embedded_manifests(&resource.value, !self.allow_unknown_fields)
             {
                 bail!("{}: {resource}: {field}: {problem}", resource.origin_of(&field));
             }
         }
         let client = self.scope.connect().await?;
-        for resource in resources.iter().filter(|resource| resource.may_be_cut_short()) {
+        for resource in resources.iter().filter(|resource| resource.may_be_truncated()) {
             // Whatever was cut, such as a selector or a manifest, would be taken out of the live resource.
-            if send(&client, resource, true).await?.0 == spell(ApplyAction::Updated) {
+            if apply_one(&client, resource, true).await?.0 == action_name(ApplyAction::Updated) {
                 bail!(
                     "{}: {resource} exists, and a file that `...` cuts short may not change it",
                     resource.origin
@@ -54,7 +54,7 @@ impl Apply {
             return apply(&client, &resources).await;
         }
         for resource in &resources {
-            let (action, _) = send(&client, resource, true).await?;
+            let (action, _) = apply_one(&client, resource, true).await?;
             output::line(format!("{resource} {action} (dry run)"))?;
         }
         Ok(())
@@ -62,12 +62,12 @@ impl Apply {
 }
 
 /// Checks every resource before it writes the first, so a mistake in one changes nothing.
-pub(crate) async fn apply(client: &Client, resources: &[Resource]) -> Result<()> {
+pub(crate) async fn apply(client: &GatewayClient, resources: &[FileResource]) -> Result<()> {
     for resource in resources.iter().skip(1) {
-        send(client, resource, true).await?;
+        apply_one(client, resource, true).await?;
     }
     for resource in resources {
-        let (action, trace) = send(client, resource, false).await?;
+        let (action, trace) = apply_one(client, resource, false).await?;
         output::line(format!(
             "{resource} {action}{}{trace}",
             if trace.is_empty() { "" } else { ", trace " }
@@ -76,21 +76,25 @@ pub(crate) async fn apply(client: &Client, resources: &[Resource]) -> Result<()>
     Ok(())
 }
 
-async fn send(client: &Client, resource: &Resource, validate_only: bool) -> Result<(&'static str, String)> {
-    let Resource { kind, value, namespace, .. } = resource;
+async fn apply_one(
+    client: &GatewayClient,
+    resource: &FileResource,
+    validate_only: bool,
+) -> Result<(&'static str, String)> {
+    let FileResource { kind, value, namespace, .. } = resource;
     match kind.apply(client, value.to_string(), namespace.clone(), validate_only).await {
-        Ok((action, trace)) => Ok((spell(action), trace)),
+        Ok((action, trace)) => Ok((action_name(action), trace)),
         Err(status) => {
             let faults =
                 status.get_details_bad_request().map(|details| details.field_violations).unwrap_or_default();
             let origin =
                 faults.first().map_or(resource.origin.clone(), |fault| resource.origin_of(&fault.field));
-            Err(refusal(status).context(format!("{origin}: {resource}")))
+            Err(rpc_error(status).context(format!("{origin}: {resource}")))
         }
     }
 }
 
-pub(crate) fn spell(action: ApplyAction) -> &'static str {
+pub(crate) fn action_name(action: ApplyAction) -> &'static str {
     match action {
         ApplyAction::Created => "created",
         ApplyAction::Updated => "updated",

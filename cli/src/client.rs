@@ -12,7 +12,7 @@ use tonic::service::interceptor::InterceptedService;
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint};
 use tonic::{Code, Request, Status};
 use windrose_controller::root_cause;
-use windrose_proto::MAX_ANSWER_BYTES;
+use windrose_proto::MAX_RESPONSE_BYTES;
 use windrose_proto::v1::addon_service_client::AddonServiceClient;
 use windrose_proto::v1::cluster_service_client::ClusterServiceClient;
 use windrose_proto::v1::operator_service_client::OperatorServiceClient;
@@ -20,18 +20,18 @@ use windrose_proto::v1::placement_service_client::PlacementServiceClient;
 use windrose_proto::v1::rollout_service_client::RolloutServiceClient;
 use windrose_proto::v1::status_service_client::StatusServiceClient;
 
-use crate::contexts::{Contexts, Credential, Hub};
+use crate::contexts::{Contexts, Credential, HubContext};
 
-const CONNECT_DEADLINE: Duration = Duration::from_secs(10);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// A gateway that has vanished is noticed within twice this time.
 const PING_INTERVAL: Duration = Duration::from_secs(15);
 /// The delay before a broken stream is opened again.
-pub(crate) const RECONNECT_PAUSE: Duration = Duration::from_millis(500);
+pub(crate) const RECONNECT_DELAY: Duration = Duration::from_millis(500);
 
 /// The flags that say which gateway to call, and with which token.
 #[derive(Clone, Default, clap::Args)]
 #[command(next_help_heading = "Connection")]
-pub(crate) struct Connection {
+pub(crate) struct ConnectionOptions {
     /// The gateway. Without it: that of the current context
     #[arg(long, value_name = "HOST:PORT", env = "WINDROSE_SERVER")]
     pub server: Option<String>,
@@ -46,17 +46,17 @@ pub(crate) struct Connection {
     pub context: Option<String>,
 }
 
-impl fmt::Debug for Connection {
+impl fmt::Debug for ConnectionOptions {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Connection").field("server", &self.server).finish_non_exhaustive()
     }
 }
 
-impl Connection {
-    pub(crate) async fn connect(&self) -> Result<Client> {
+impl ConnectionOptions {
+    pub(crate) async fn connect(&self) -> Result<GatewayClient> {
         let hub = self.hub()?.context(NO_HUB)?;
         let token = hub.token().await?;
-        Client::new(dial(&hub).await?, &token)
+        GatewayClient::new(dial(&hub).await?, &token)
     }
 
     /// The namespace of the context, if a context is in use and has one.
@@ -65,7 +65,7 @@ impl Connection {
     }
 
     /// A saved context is never mixed with flags or variables, so no token goes to a hub it is not for.
-    pub(crate) fn hub(&self) -> Result<Option<Hub>> {
+    pub(crate) fn hub(&self) -> Result<Option<HubContext>> {
         if let Some(name) = &self.context {
             return Contexts::load()?.get(name).cloned().map(Some);
         }
@@ -82,14 +82,19 @@ impl Connection {
             std::fs::read_to_string(path).with_context(|| format!("reading WINDROSE_CA {}", path.display()))
         };
         let credential = token.map(|token| Credential::Token(token.to_owned()));
-        Ok(Some(Hub { server, ca: self.ca.as_ref().map(read).transpose()?, credential, namespace: None }))
+        Ok(Some(HubContext {
+            server,
+            ca: self.ca.as_ref().map(read).transpose()?,
+            credential,
+            namespace: None,
+        }))
     }
 }
 
 pub(crate) const NO_HUB: &str = "set WINDROSE_SERVER to the gateway's host:port, or run `windrose login`; for a \
                                  sandbox, run `. .windrose/env`";
 
-pub(crate) async fn dial(Hub { server, ca, .. }: &Hub) -> Result<Channel> {
+pub(crate) async fn dial(HubContext { server, ca, .. }: &HubContext) -> Result<Channel> {
     let address = server.trim_start_matches("https://");
     ensure!(!address.contains("://"), "WINDROSE_SERVER must be host:port, and is always reached by TLS");
     let tls = match ca {
@@ -102,63 +107,63 @@ pub(crate) async fn dial(Hub { server, ca, .. }: &Hub) -> Result<Channel> {
         .context("setting up TLS")?
         .http2_keep_alive_interval(PING_INTERVAL)
         .keep_alive_timeout(PING_INTERVAL);
-    let message = match tokio::time::timeout(CONNECT_DEADLINE, endpoint.connect()).await {
+    let message = match tokio::time::timeout(CONNECT_TIMEOUT, endpoint.connect()).await {
         Ok(Ok(channel)) => return Ok(channel),
         Ok(Err(error)) => root_cause(&error).to_string(),
-        Err(_) => format!("no answer within {CONNECT_DEADLINE:?}"),
+        Err(_) => format!("no answer within {CONNECT_TIMEOUT:?}"),
     };
     let hint = match message.contains("certificate") {
         true => "give the gateway's authority with --ca, and reach it by a name that its certificate has",
         false => "check the address, and that the gateway, or the port-forward to it, is running",
     };
-    Err(anyhow!(Advised { message, advice: Some(hint) })
+    Err(anyhow!(ErrorWithHint { message, hint: Some(hint) })
         .context(format!("cannot reach the gateway at {server}")))
 }
 
-type Transport = InterceptedService<Channel, Bearer>;
+type Transport = InterceptedService<Channel, BearerInterceptor>;
 
 /// Creates an authenticated client for each service behind the gateway.
 #[derive(Clone)]
-pub(crate) struct Client(Transport);
+pub(crate) struct GatewayClient(Transport);
 
-impl Client {
+impl GatewayClient {
     pub(crate) fn new(channel: Channel, token: &str) -> Result<Self> {
         let mut header: AsciiMetadataValue =
             format!("Bearer {token}").parse().context("WINDROSE_TOKEN has characters that no token has")?;
         header.set_sensitive(true);
-        Ok(Self(InterceptedService::new(channel, Bearer(header))))
+        Ok(Self(InterceptedService::new(channel, BearerInterceptor(header))))
     }
 
     pub(crate) fn addons(&self) -> AddonServiceClient<Transport> {
-        AddonServiceClient::new(self.0.clone()).max_decoding_message_size(MAX_ANSWER_BYTES)
+        AddonServiceClient::new(self.0.clone()).max_decoding_message_size(MAX_RESPONSE_BYTES)
     }
 
     pub(crate) fn clusters(&self) -> ClusterServiceClient<Transport> {
-        ClusterServiceClient::new(self.0.clone()).max_decoding_message_size(MAX_ANSWER_BYTES)
+        ClusterServiceClient::new(self.0.clone()).max_decoding_message_size(MAX_RESPONSE_BYTES)
     }
 
     pub(crate) fn operator(&self) -> OperatorServiceClient<Transport> {
-        OperatorServiceClient::new(self.0.clone()).max_decoding_message_size(MAX_ANSWER_BYTES)
+        OperatorServiceClient::new(self.0.clone()).max_decoding_message_size(MAX_RESPONSE_BYTES)
     }
 
     pub(crate) fn placements(&self) -> PlacementServiceClient<Transport> {
-        PlacementServiceClient::new(self.0.clone()).max_decoding_message_size(MAX_ANSWER_BYTES)
+        PlacementServiceClient::new(self.0.clone()).max_decoding_message_size(MAX_RESPONSE_BYTES)
     }
 
     pub(crate) fn rollouts(&self) -> RolloutServiceClient<Transport> {
-        RolloutServiceClient::new(self.0.clone()).max_decoding_message_size(MAX_ANSWER_BYTES)
+        RolloutServiceClient::new(self.0.clone()).max_decoding_message_size(MAX_RESPONSE_BYTES)
     }
 
     pub(crate) fn status(&self) -> StatusServiceClient<Transport> {
-        StatusServiceClient::new(self.0.clone()).max_decoding_message_size(MAX_ANSWER_BYTES)
+        StatusServiceClient::new(self.0.clone()).max_decoding_message_size(MAX_RESPONSE_BYTES)
     }
 }
 
 /// Adds the `authorization` header to each request.
 #[derive(Clone)]
-pub(crate) struct Bearer(AsciiMetadataValue);
+pub(crate) struct BearerInterceptor(AsciiMetadataValue);
 
-impl Interceptor for Bearer {
+impl Interceptor for BearerInterceptor {
     fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
         request.metadata_mut().insert("authorization", self.0.clone());
         Ok(request)
@@ -185,7 +190,7 @@ pub(crate) fn is_transient(status: &Status) -> bool {
 
 /// Turns a failed call into an error with the service's message, the status code and a hint.
 #[allow(clippy::needless_pass_by_value, reason = "made for map_err")]
-pub(crate) fn refusal(status: Status) -> anyhow::Error {
+pub(crate) fn rpc_error(status: Status) -> anyhow::Error {
     let message =
         status.source().map_or_else(|| status.message().to_owned(), |source| root_cause(source).to_string());
     let hint = match status.code() {
@@ -199,30 +204,30 @@ pub(crate) fn refusal(status: Status) -> anyhow::Error {
         Code::Unimplemented => Some("the hub may be older than this client; see `windrose version`"),
         _ => None,
     };
-    anyhow!(Advised { message: format!("{message} ({:?})", status.code()), advice: hint })
+    anyhow!(ErrorWithHint { message: format!("{message} ({:?})", status.code()), hint: hint })
 }
 
 /// What to do about an error, if its own message does not say.
-pub(crate) fn advice(error: &anyhow::Error) -> Option<&'static str> {
-    error.downcast_ref::<Advised>()?.advice
+pub(crate) fn hint_of(error: &anyhow::Error) -> Option<&'static str> {
+    error.downcast_ref::<ErrorWithHint>()?.hint
 }
 
 /// Puts `prefix` before the error's message, to form one sentence, and keeps the hint.
-pub(crate) fn retold(prefix: &str, error: &anyhow::Error) -> anyhow::Error {
-    anyhow!(Advised { message: format!("{prefix} {error:#}"), advice: advice(error) })
+pub(crate) fn with_prefix(prefix: &str, error: &anyhow::Error) -> anyhow::Error {
+    anyhow!(ErrorWithHint { message: format!("{prefix} {error:#}"), hint: hint_of(error) })
 }
 
 /// An error, and a suggestion that is printed after it as `hint:`.
 #[derive(Debug)]
-struct Advised {
+struct ErrorWithHint {
     message: String,
-    advice: Option<&'static str>,
+    hint: Option<&'static str>,
 }
 
-impl fmt::Display for Advised {
+impl fmt::Display for ErrorWithHint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.message)
     }
 }
 
-impl Error for Advised {}
+impl Error for ErrorWithHint {}

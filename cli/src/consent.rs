@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use crate::install::target::{Target, TargetOptions};
+use crate::install::target::{InstallTarget, TargetOptions};
 use crate::output;
 
 #[derive(Debug, clap::Args)]
@@ -18,7 +18,7 @@ pub(crate) struct ConsentOptions {
 }
 
 impl ConsentOptions {
-    pub(crate) async fn connect(&self) -> Result<Target> {
+    pub(crate) async fn connect(&self) -> Result<InstallTarget> {
         self.target.connect().await
     }
 

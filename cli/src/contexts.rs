@@ -12,7 +12,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-pub(crate) use self::kubeconfig::Source;
+pub(crate) use self::kubeconfig::KubeconfigSource;
 
 /// Raise this when a field is added, so that an older client refuses the file and does not drop the field.
 const FORMAT_VERSION: u64 = 1;
@@ -23,13 +23,13 @@ const FORMAT_VERSION: u64 = 1;
 pub(crate) struct Contexts {
     version: u64,
     pub current: Option<String>,
-    pub contexts: BTreeMap<String, Hub>,
+    pub contexts: BTreeMap<String, HubContext>,
 }
 
 /// How to reach one hub's gateway.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct Hub {
+pub(crate) struct HubContext {
     pub server: String,
     /// In PEM. Without it, the system's CAs are trusted.
     pub ca: Option<String>,
@@ -44,10 +44,10 @@ pub(crate) struct Hub {
 #[serde(rename_all = "camelCase")]
 pub(crate) enum Credential {
     Token(String),
-    Kubeconfig(Source),
+    Kubeconfig(KubeconfigSource),
 }
 
-impl Hub {
+impl HubContext {
     pub(crate) async fn token(&self) -> Result<String> {
         match &self.credential {
             Some(Credential::Token(token)) => Ok(token.clone()),
@@ -71,11 +71,11 @@ impl Contexts {
         Self::edit_at(&path, change).map(|()| path)
     }
 
-    pub(crate) fn current(&self) -> Option<&Hub> {
+    pub(crate) fn current(&self) -> Option<&HubContext> {
         self.contexts.get(self.current.as_ref()?)
     }
 
-    pub(crate) fn get(&self, name: &str) -> Result<&Hub> {
+    pub(crate) fn get(&self, name: &str) -> Result<&HubContext> {
         let missing = || format!("there is no context {name}; `windrose context list` shows the saved ones");
         self.contexts.get(name).with_context(missing)
     }

@@ -9,11 +9,11 @@ use crate::output;
 pub(crate) struct Crds {
     /// Where they are to be installed
     #[arg(value_enum)]
-    side: Side,
+    side: CrdDestination,
 }
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
-enum Side {
+enum CrdDestination {
     /// On the hub
     Hub,
     /// On each managed cluster
@@ -25,9 +25,9 @@ enum Side {
 impl Crds {
     pub(crate) fn run(self) -> Result<()> {
         let definitions = match self.side {
-            Side::Hub => crds::hub(),
-            Side::Agent => crds::agent(),
-            Side::Operator => crds::operator().into(),
+            CrdDestination::Hub => crds::hub(),
+            CrdDestination::Agent => crds::agent(),
+            CrdDestination::Operator => crds::operator().into(),
         };
         output::yaml(&definitions)
     }

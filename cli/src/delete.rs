@@ -9,17 +9,17 @@ use anyhow::{Context, Result, bail, ensure};
 use tonic::{Code, Status};
 use windrose_proto::v1::{self, DeleteRolloutRequest, Removal};
 
-use crate::client::{Client, refusal};
+use crate::client::{GatewayClient, rpc_error};
 use crate::get::Listed;
-use crate::kind::{Kind, Subject, SubjectParser};
-use crate::scope::Scope;
+use crate::kind::{Kind, ResourceArg, ResourceArgParser};
+use crate::scope::ScopeOptions;
 use crate::{app, output, removal};
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Delete {
     /// What to delete. KIND/NAME works too
-    #[arg(value_parser = SubjectParser, required_unless_present = "files")]
-    kind: Option<Subject>,
+    #[arg(value_parser = ResourceArgParser, required_unless_present = "files")]
+    kind: Option<ResourceArg>,
     #[arg(value_name = "NAME")]
     names: Vec<String>,
     /// Delete what this file or folder holds, or with - what standard input does. May be given several times
@@ -44,17 +44,17 @@ pub(crate) struct Delete {
     #[arg(long)]
     dry_run: bool,
     #[command(flatten)]
-    scope: Scope,
+    scope: ScopeOptions,
 }
 
 /// One resource or app to delete.
-struct Target {
+struct DeleteTarget {
     kind: Kind,
     namespace: String,
     name: String,
 }
 
-impl Target {
+impl DeleteTarget {
     fn describe(&self) -> String {
         self.kind.describe(&self.namespace, &self.name)
     }
@@ -72,18 +72,18 @@ impl Delete {
         for target in targets {
             match self.delete(&client, &target, true).await {
                 Ok(removal) => {
-                    removal.inspect(|removal| removal::print_departure(&target.describe(), removal));
+                    removal.inspect(|removal| removal::print_cluster_removal(&target.describe(), removal));
                     present.push(target);
                 }
                 Err(status) if status.code() == Code::NotFound => absent.push(target.describe()),
-                Err(status) => return Err(refusal(status)).context(target.describe()),
+                Err(status) => return Err(rpc_error(status)).context(target.describe()),
             }
         }
         for target in &present {
             if !self.dry_run {
                 // An earlier target may have taken this one with it.
                 let deleted = app::existing(self.delete(&client, target, false).await);
-                deleted.map_err(refusal).with_context(|| target.describe())?;
+                deleted.map_err(rpc_error).with_context(|| target.describe())?;
             }
             output::line(format!(
                 "{} deleted{}",
@@ -100,14 +100,15 @@ impl Delete {
 
     /// Refuses an option that a target would ignore: the deletion could remove workloads that the option was meant to
     /// keep.
-    fn check(&self, targets: &[Target]) -> Result<()> {
+    fn check(&self, targets: &[DeleteTarget]) -> Result<()> {
         let has_option = self.keep_workloads || self.allow_data_loss;
         let has_rollout = targets.iter().any(|target| matches!(target.kind, Kind::App | Kind::Rollout));
         for target in targets {
             if let Some(way) = target.kind.other_way_to_delete() {
                 bail!("{}: {way}", target.describe());
             }
-            let ignores_option = matches!(target.kind, Kind::Work | Kind::FleetAddon | Kind::ClusterAddon);
+            let ignores_option =
+                matches!(target.kind, Kind::Work | Kind::ClusterManagementAddon | Kind::ManagedClusterAddon);
             ensure!(
                 !has_option || (has_rollout && !ignores_option),
                 "{}: --keep-workloads and --allow-data-loss are only for apps and rollouts",
@@ -120,11 +121,11 @@ impl Delete {
     /// Returns what is removed from the clusters, for the kinds that have objects there.
     async fn delete(
         &self,
-        client: &Client,
-        target: &Target,
+        client: &GatewayClient,
+        target: &DeleteTarget,
         validate_only: bool,
     ) -> Result<Option<Removal>, Status> {
-        let Target { kind, namespace, name } = target;
+        let DeleteTarget { kind, namespace, name } = target;
         let request = DeleteRolloutRequest {
             namespace: namespace.clone(),
             name: name.clone(),
@@ -148,11 +149,14 @@ impl Delete {
     }
 
     /// The targets in the order of deletion: rollouts before their placements.
-    fn targets(&self) -> Result<Vec<Target>> {
+    fn targets(&self) -> Result<Vec<DeleteTarget>> {
         let Some(subject) = &self.kind else {
             let resources = self.scope.read(&self.files, self.recursive)?.into_iter().rev();
-            let targets =
-                resources.map(|read| Target { kind: read.kind, namespace: read.namespace, name: read.name });
+            let targets = resources.map(|read| DeleteTarget {
+                kind: read.kind,
+                namespace: read.namespace,
+                name: read.name,
+            });
             return Ok(targets.collect());
         };
         let kind = subject.kind;
@@ -160,20 +164,20 @@ impl Delete {
         ensure!(!names.is_empty(), "name the {kind} to delete");
         let namespace = self.scope.namespace(kind)?;
         ensure!(!namespace.is_empty(), "name the {kind}'s namespace with --namespace");
-        Ok(names.into_iter().map(|name| Target { kind, namespace: namespace.clone(), name }).collect())
+        Ok(names.into_iter().map(|name| DeleteTarget { kind, namespace: namespace.clone(), name }).collect())
     }
 }
 
 /// `None` for a caller who may not read the work. A cluster that cannot be read counts as unprotected.
 async fn removal_of_work(
-    client: &Client,
-    Target { namespace: cluster, name, .. }: &Target,
+    client: &GatewayClient,
+    DeleteTarget { namespace: cluster, name, .. }: &DeleteTarget,
 ) -> Option<Removal> {
     let work = v1::Work::get(client, cluster.clone(), name.clone()).await.ok()?;
     let work: serde_json::Value = work.document.parse().ok()?;
     let managed = v1::Cluster::get(client, String::new(), cluster.clone()).await;
     let leaving = windrose_deploy::ClusterNames::from([cluster.clone()]);
-    let footprint = windrose_deploy::Footprint {
+    let footprint = windrose_deploy::ClusterImpact {
         unprotected: if managed.is_ok_and(|managed| managed.keeps_data) {
             [].into()
         } else {
@@ -183,6 +187,9 @@ async fn removal_of_work(
         ..Default::default()
     };
     Some(
-        footprint.removal(v1::ResourceName::default(), &windrose_deploy::Objects::of_template(&work["spec"])),
+        footprint.removal(
+            v1::ResourceName::default(),
+            &windrose_deploy::RemovedObjects::of_template(&work["spec"]),
+        ),
     )
 }

@@ -8,12 +8,12 @@ use anyhow::{Result, bail, ensure};
 use windrose_proto::v1::{GetRolloutStatusRequest, RolloutState};
 use windrose_sandbox::{Options, Sandbox, interrupted, shell_word};
 
-use crate::client::{Client, Connection, refusal};
+use crate::client::{ConnectionOptions, GatewayClient, rpc_error};
 use crate::{apply, dev, files, output, rollout};
 
-const EXAMPLE: &str = include_str!("../../examples/hello.yaml");
-const GUARDED_EXAMPLE: &str = include_str!("../../examples/rollback.yaml");
-const DEADLINE: Duration = Duration::from_secs(120);
+const HELLO_EXAMPLE: &str = include_str!("../../examples/hello.yaml");
+const ROLLBACK_EXAMPLE: &str = include_str!("../../examples/rollback.yaml");
+const ROLLOUT_TIMEOUT: Duration = Duration::from_secs(120);
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Demo {
@@ -46,7 +46,7 @@ impl Demo {
         output::line("Starting a hub, three clusters, Jaeger and Windrose on loopback.")?;
         let options = Options { dir: Some(self.dir.clone()), ..Options::new(dev::this_binary()?) };
         let sandbox = Sandbox::start(&options, |step| output::note(format!("  {step}"))).await?;
-        let connection = Connection {
+        let connection = ConnectionOptions {
             server: Some(sandbox.gateway_address().to_string()),
             ca: Some(sandbox.ca_file().to_owned()),
             token: Some(sandbox.token().to_owned()),
@@ -55,8 +55,8 @@ impl Demo {
         let client = connection.connect().await?;
 
         section("Deploying examples/hello.yaml to the clusters labelled env=prod.")?;
-        apply::apply(&client, &files::parse("examples/hello.yaml", EXAMPLE.as_bytes(), None)?).await?;
-        let trace = rollout::wait(&client, "default", "hello", DEADLINE).await?;
+        apply::apply(&client, &files::parse("examples/hello.yaml", HELLO_EXAMPLE.as_bytes(), None)?).await?;
+        let trace = rollout::wait(&client, "default", "hello", ROLLOUT_TIMEOUT).await?;
         section(&format!("The trace: {}/trace/{trace}", sandbox.jaeger().url()))?;
         let trace = break_and_roll_back(&client).await?;
         section(&format!(
@@ -75,24 +75,24 @@ impl Demo {
 }
 
 /// Returns the id of the broken change's trace.
-async fn break_and_roll_back(client: &Client) -> Result<String> {
+async fn break_and_roll_back(client: &GatewayClient) -> Result<String> {
     let namespace = "default";
     let name = "checkout";
     let deploy = async |text: &str| {
         apply::apply(client, &files::parse("examples/rollback.yaml", text.as_bytes(), None)?).await
     };
     section("Deploying examples/rollback.yaml: staging first, with failureStrategy: AbortAll.")?;
-    deploy(GUARDED_EXAMPLE).await?;
-    rollout::wait(client, namespace, name, DEADLINE).await?;
+    deploy(ROLLBACK_EXAMPLE).await?;
+    rollout::wait(client, namespace, name, ROLLOUT_TIMEOUT).await?;
 
     section("Now with a broken image. Only staging gets it, and nobody has to act.")?;
     // Kubernetes calls a Deployment failed only at its deadline, and nobody wants to watch that for a minute.
-    deploy(&GUARDED_EXAMPLE.replace("nginx:1.29", "nginx:broken").replace("Seconds: 60", "Seconds: 3"))
+    deploy(&ROLLBACK_EXAMPLE.replace("nginx:1.29", "nginx:broken").replace("Seconds: 60", "Seconds: 3"))
         .await?;
-    let outcome = rollout::wait(client, namespace, name, DEADLINE).await;
+    let outcome = rollout::wait(client, namespace, name, ROLLOUT_TIMEOUT).await;
     let request =
         GetRolloutStatusRequest { namespace: namespace.into(), name: name.into(), ..Default::default() };
-    let status = client.status().get_rollout_status(request).await.map_err(refusal)?.into_inner().status;
+    let status = client.status().get_rollout_status(request).await.map_err(rpc_error)?.into_inner().status;
     let status = status.unwrap_or_default();
     ensure!(status.state() == RolloutState::Aborted, "the broken image was not rolled back: {outcome:?}");
     output::line("")?;

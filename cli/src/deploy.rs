@@ -10,13 +10,13 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use windrose_proto::v1::{ClusterList, DeployRequest, DeployResponse, DeploySetting, ManifestFile};
 
-use self::follow::Follower;
-use self::report::{Ending, Outcome};
-use self::strategy::{Setting, StrategyFlags, duration};
-use crate::client::{Client, refusal};
+use self::follow::AppWatcher;
+use self::report::{DeployOutcome, DeployReport};
+use self::strategy::{StrategyFlags, UnsetArg, proto_duration};
+use crate::client::{GatewayClient, rpc_error};
 use crate::kind::Kind;
-use crate::output::{Bars, counted};
-use crate::scope::Scope;
+use crate::output::{ProgressBars, counted};
+use crate::scope::ScopeOptions;
 use crate::{apply, files, output, removal};
 
 const NAMESPACE_HELP: &str = "Where on the hub the app is kept. A cluster set must be bound to it. Without it: the context's, or default";
@@ -47,7 +47,7 @@ pub(crate) struct Deploy {
     failover_after: Option<Duration>,
     /// Take these settings off the app. `predicates` and `placements` are those that were added by other means
     #[arg(long, value_enum, value_name = "SETTING,...", value_delimiter = ',')]
-    unset: Vec<Setting>,
+    unset: Vec<UnsetArg>,
     /// Let the app leave all its clusters, or more than a quarter of them
     #[arg(long)]
     confirm_removal: bool,
@@ -77,15 +77,15 @@ pub(crate) struct Deploy {
     timeout: Duration,
     /// Print the outcome as JSON, and all else to standard error
     #[arg(short, long, value_enum, value_name = "FORMAT")]
-    output: Option<Format>,
+    output: Option<DeployFormat>,
     #[command(flatten)]
     strategy: StrategyFlags,
     #[command(flatten)]
-    scope: Scope,
+    scope: ScopeOptions,
 }
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
-enum Format {
+enum DeployFormat {
     Json,
 }
 
@@ -96,7 +96,7 @@ impl Deploy {
         let mut stored = None;
         let report = self.deploy(&namespace, &app, &mut stored).await;
         if self.output.is_some() {
-            let failure = |error| Ending { message: format!("{error:#}"), ..Ending::default() };
+            let failure = |error| DeployReport { message: format!("{error:#}"), ..DeployReport::default() };
             output::json(&match &report {
                 Ok(report) => report.to_json(&namespace, &self.name, stored.as_ref()),
                 Err(error) => failure(error).to_json(&namespace, &self.name, stored.as_ref()),
@@ -104,8 +104,8 @@ impl Deploy {
         }
         let report = report?;
         ensure!(report.is_success(), "{app}: {}", report.message);
-        if report.outcome == Outcome::Complete {
-            self.say(format!("{app} is {}", report.message))
+        if report.outcome == DeployOutcome::Complete {
+            self.print_line(format!("{app} is {}", report.message))
         } else {
             Ok(())
         }
@@ -117,52 +117,53 @@ impl Deploy {
         namespace: &str,
         app: &str,
         stored: &mut Option<DeployResponse>,
-    ) -> Result<Ending> {
+    ) -> Result<DeployReport> {
         let request = self.request(namespace)?;
         let client = self.scope.connect().await?;
         let response = stored.insert(send(&client, request.clone()).await.with_context(|| app.to_owned())?);
-        self.announce(app, response)?;
+        self.print_summary(app, response)?;
         if self.dry_run || self.no_wait {
-            let outcome = if self.dry_run { Outcome::DryRun } else { Outcome::Stored };
-            return Ok(Ending { outcome, ..Ending::default() });
+            let outcome = if self.dry_run { DeployOutcome::DryRun } else { DeployOutcome::Stored };
+            return Ok(DeployReport { outcome, ..DeployReport::default() });
         }
-        let watcher = Follower { client: &client, namespace, name: &self.name, timeout: self.timeout };
+        let watcher = AppWatcher { client: &client, namespace, name: &self.name, timeout: self.timeout };
         let follow = async |response: &DeployResponse| {
-            let bars = if self.output.is_some() { Bars::on_standard_error() } else { Bars::new() };
-            watcher.until_ended(Some(response), bars).await.with_context(|| app.to_owned())
+            let bars =
+                if self.output.is_some() { ProgressBars::on_standard_error() } else { ProgressBars::new() };
+            watcher.wait(Some(response), bars).await.with_context(|| app.to_owned())
         };
         let mut report = follow(response).await?;
-        if self.confirm_removal && leaves_no_cluster(response) && report.outcome == Outcome::Blocked {
-            report.outcome = Outcome::Complete;
+        if self.confirm_removal && leaves_no_cluster(response) && report.outcome == DeployOutcome::Blocked {
+            report.outcome = DeployOutcome::Complete;
             report.message = "being removed from all its clusters".to_owned();
             return Ok(report);
         }
         // A cluster that has failed or is offline may still need the leftovers. The next deploy removes them.
         let is_everywhere =
             report.status.as_ref().is_some_and(|status| status.succeeded_count == status.cluster_count);
-        if !response.has_leftovers || report.outcome != Outcome::Complete || !is_everywhere {
+        if !response.has_leftovers || report.outcome != DeployOutcome::Complete || !is_everywhere {
             return Ok(report);
         }
-        self.say("removing what only the earlier version needed")?;
+        self.print_line("removing what only the earlier version needed")?;
         let DeployRequest { namespace, name, files, allow_unknown_fields, .. } = request;
         let again =
             DeployRequest { namespace, name, files, allow_unknown_fields, ..DeployRequest::default() };
         follow(&send(&client, again).await.with_context(|| app.to_owned())?).await
     }
 
-    fn announce(&self, app: &str, response: &DeployResponse) -> Result<()> {
+    fn print_summary(&self, app: &str, response: &DeployResponse) -> Result<()> {
         response.warnings.iter().for_each(|warning| output::note(format!("warning: {warning}")));
         response.pruned.iter().for_each(|pruned| removal::print_pruning(app, pruned));
-        response.deselected.iter().for_each(|deselected| removal::print_departure(app, deselected));
+        response.deselected.iter().for_each(|deselected| removal::print_cluster_removal(app, deselected));
         let mut summary = format!(
             "{app} {}: {}",
-            apply::spell(response.action()),
+            apply::action_name(response.action()),
             counted(response.object_count, "object")
         );
         if response.rollouts.len() > 1 {
             summary += &format!(" in {} parts", response.rollouts.len());
         }
-        self.say(if self.dry_run {
+        self.print_line(if self.dry_run {
             format!("{summary} (dry run)")
         } else {
             format!("{summary}, trace {}", response.trace_id)
@@ -170,7 +171,7 @@ impl Deploy {
     }
 
     /// Prints a line, to standard error if standard output is reserved for `-o json`.
-    fn say(&self, text: impl AsRef<str>) -> Result<()> {
+    fn print_line(&self, text: impl AsRef<str>) -> Result<()> {
         if self.output.is_none() {
             return output::line(text);
         }
@@ -182,7 +183,7 @@ impl Deploy {
         if !self.recursive {
             self.files.iter().try_for_each(|path| refuse_inner_folders(path))?;
         }
-        let files = files::load(&self.files, self.recursive, files::Source::read_whole)?.into_iter();
+        let files = files::load(&self.files, self.recursive, files::SourceFile::parse_strict)?.into_iter();
         Ok(DeployRequest {
             namespace: namespace.to_owned(),
             name: self.name.clone(),
@@ -190,11 +191,11 @@ impl Deploy {
                 .map(|(source, _)| ManifestFile { name: source.name, content: source.text })
                 .collect(),
             selector: self.selector.clone(),
-            strategy: self.strategy.message()?,
+            strategy: self.strategy.to_proto()?,
             unset: self.unset.iter().map(|&setting| DeploySetting::from(setting).into()).collect(),
             confirm_removal: self.confirm_removal,
             take_ownership: self.take_ownership,
-            failover_after: duration(self.failover_after)?,
+            failover_after: proto_duration(self.failover_after)?,
             target_namespace: self.target_namespace.clone().unwrap_or_default(),
             allow_unknown_fields: self.allow_unknown_fields,
             allow_data_loss: self.allow_data_loss,
@@ -225,6 +226,6 @@ fn refuse_inner_folders(path: &Path) -> Result<()> {
     }
 }
 
-async fn send(client: &Client, request: DeployRequest) -> Result<DeployResponse> {
-    Ok(client.rollouts().deploy(request).await.map_err(refusal)?.into_inner())
+async fn send(client: &GatewayClient, request: DeployRequest) -> Result<DeployResponse> {
+    Ok(client.rollouts().deploy(request).await.map_err(rpc_error)?.into_inner())
 }

@@ -4,21 +4,21 @@ use anyhow::{Result, bail, ensure};
 use windrose_api::work::TEAMS_NAMESPACE;
 use windrose_proto::v1::{self, Condition, WorkStatus};
 
-use crate::client::{Client, all_pages, refusal};
+use crate::client::{GatewayClient, all_pages, rpc_error};
 use crate::cluster::{ORPHAN_COLUMNS, orphan_row};
-use crate::get::{App, Listed, age, labels};
-use crate::kind::{Kind, Subjects};
+use crate::get::{Listed, ListedApp, age, labels};
+use crate::kind::{Kind, ResourceArgs};
 use crate::output::{self, Columns};
-use crate::scope::Scope;
+use crate::scope::ScopeOptions;
 
 const PAGE_SIZE: i32 = 1000;
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Describe {
     #[command(flatten)]
-    subjects: Subjects,
+    subjects: ResourceArgs,
     #[command(flatten)]
-    scope: Scope,
+    scope: ScopeOptions,
 }
 
 impl Describe {
@@ -32,21 +32,21 @@ impl Describe {
         for (index, name) in names.iter().enumerate() {
             output::text_block(if index == 0 { "" } else { "\n" })?;
             match kind {
-                Kind::Cluster => cluster(client, summary(client, namespace, name).await?).await?,
-                Kind::Placement => placement(&summary(client, namespace, name).await?)?,
-                Kind::Work => work(&summary(client, namespace, name).await?)?,
+                Kind::Cluster => print_cluster(client, print_summary(client, namespace, name).await?).await?,
+                Kind::Placement => print_placement(&print_summary(client, namespace, name).await?)?,
+                Kind::Work => print_work(&print_summary(client, namespace, name).await?)?,
                 Kind::Rollout => {
-                    let rollout: v1::Rollout = summary(client, namespace, name).await?;
-                    executor(&rollout)?;
-                    delivery(&rollout)?;
-                    conditions(&rollout.conditions)?;
-                    clusters(client, "Clusters", &rollout).await?;
+                    let rollout: v1::Rollout = print_summary(client, namespace, name).await?;
+                    print_executor(&rollout)?;
+                    print_delivery(&rollout)?;
+                    print_conditions(&rollout.conditions)?;
+                    print_clusters(client, "Clusters", &rollout).await?;
                 }
                 Kind::App => {
-                    let parts = summary::<App>(client, namespace, name).await?.parts;
-                    parts.last().map_or(Ok(()), executor)?;
+                    let parts = print_summary::<ListedApp>(client, namespace, name).await?.parts;
+                    parts.last().map_or(Ok(()), print_executor)?;
                     for part in parts {
-                        clusters(client, &format!("Rollout {}", part.metadata().name), &part).await?;
+                        print_clusters(client, &format!("Rollout {}", part.metadata().name), &part).await?;
                     }
                 }
                 other => bail!("use kubectl to describe the kind {other}"),
@@ -57,8 +57,8 @@ impl Describe {
 }
 
 /// Fetches a resource, and prints the fields that every kind has.
-async fn summary<T: Listed>(client: &Client, namespace: &str, name: &str) -> Result<T> {
-    let item = T::get(client, namespace.to_owned(), name.to_owned()).await.map_err(refusal)?;
+async fn print_summary<T: Listed>(client: &GatewayClient, namespace: &str, name: &str) -> Result<T> {
+    let item = T::get(client, namespace.to_owned(), name.to_owned()).await.map_err(rpc_error)?;
     let metadata = item.metadata();
     let common = [
         ("NAME", metadata.name.clone()),
@@ -73,12 +73,12 @@ async fn summary<T: Listed>(client: &Client, namespace: &str, name: &str) -> Res
     Ok(item)
 }
 
-async fn cluster(client: &Client, cluster: v1::Cluster) -> Result<()> {
+async fn print_cluster(client: &GatewayClient, cluster: v1::Cluster) -> Result<()> {
     let taints =
         cluster.taints.iter().map(|taint| vec![taint.key.clone(), taint.value.clone(), taint.effect.clone()]);
-    section("Taints", &["KEY", "VALUE", "EFFECT"], taints)?;
-    conditions(&cluster.conditions)?;
-    section("Orphans", ORPHAN_COLUMNS, cluster.orphans.iter().map(orphan_row))?;
+    print_section("Taints", &["KEY", "VALUE", "EFFECT"], taints)?;
+    print_conditions(&cluster.conditions)?;
+    print_section("Orphans", ORPHAN_COLUMNS, cluster.orphans.iter().map(orphan_row))?;
     let works = all_pages(async |page_token| {
         let cluster = cluster.metadata().name;
         let request =
@@ -86,20 +86,20 @@ async fn cluster(client: &Client, cluster: v1::Cluster) -> Result<()> {
         let page = client.status().get_cluster_status(request).await?.into_inner();
         Ok((page.works, page.next_page_token))
     });
-    let rows = works.await.map_err(refusal)?.into_iter().map(|status| row(&status.work, &status));
-    section("Works", &["NAME", "STATE", "CAUSE"], rows)
+    let rows = works.await.map_err(rpc_error)?.into_iter().map(|status| row(&status.work, &status));
+    print_section("Works", &["NAME", "STATE", "CAUSE"], rows)
 }
 
-fn placement(placement: &v1::Placement) -> Result<()> {
-    conditions(&placement.conditions)?;
+fn print_placement(placement: &v1::Placement) -> Result<()> {
+    print_conditions(&placement.conditions)?;
     let groups = placement.groups.iter();
     let rows = groups
         .map(|group| vec![group.index.to_string(), group.name.clone(), group.cluster_count.to_string()]);
-    section("Groups", &["INDEX", "NAME", "CLUSTERS"], rows)
+    print_section("Groups", &["INDEX", "NAME", "CLUSTERS"], rows)
 }
 
-fn work(work: &v1::Work) -> Result<()> {
-    conditions(&work.conditions)?;
+fn print_work(work: &v1::Work) -> Result<()> {
+    print_conditions(&work.conditions)?;
     let rows = work.manifests.iter().flat_map(|manifest| {
         let object = manifest.object.as_ref().map(output::object).unwrap_or_default();
         let conditions = manifest.conditions.iter();
@@ -112,10 +112,10 @@ fn work(work: &v1::Work) -> Result<()> {
             ]
         })
     });
-    section("Objects", &["OBJECT", "CONDITION", "STATUS", "MESSAGE"], rows)
+    print_section("Objects", &["OBJECT", "CONDITION", "STATUS", "MESSAGE"], rows)
 }
 
-fn executor(rollout: &v1::Rollout) -> Result<()> {
+fn print_executor(rollout: &v1::Rollout) -> Result<()> {
     let runs_as = match rollout.executor.split_once('/') {
         None => "administrator".to_owned(),
         Some((TEAMS_NAMESPACE, team)) => format!("the team {team}"),
@@ -124,14 +124,14 @@ fn executor(rollout: &v1::Rollout) -> Result<()> {
     output::line(format!("Runs as:       {runs_as}"))
 }
 
-fn delivery(rollout: &v1::Rollout) -> Result<()> {
+fn print_delivery(rollout: &v1::Rollout) -> Result<()> {
     let document: serde_json::Value = serde_json::from_str(&rollout.document)?;
     document["status"]["delivery"]
         .as_str()
         .map_or(Ok(()), |mode| output::line(format!("Delivery:      {mode}")))
 }
 
-async fn clusters(client: &Client, title: &str, rollout: &v1::Rollout) -> Result<()> {
+async fn print_clusters(client: &GatewayClient, title: &str, rollout: &v1::Rollout) -> Result<()> {
     let clusters = all_pages(async |page_token| {
         let v1::Metadata { namespace, name, .. } = rollout.metadata();
         let request = v1::GetRolloutStatusRequest {
@@ -144,15 +144,15 @@ async fn clusters(client: &Client, title: &str, rollout: &v1::Rollout) -> Result
         let page = client.status().get_rollout_status(request).await?.into_inner();
         Ok((page.clusters, page.next_page_token))
     });
-    let rows = clusters.await.map_err(refusal)?.into_iter().map(|status| row(&status.cluster, &status));
-    section(title, &["CLUSTER", "STATE", "CAUSE"], rows)
+    let rows = clusters.await.map_err(rpc_error)?.into_iter().map(|status| row(&status.cluster, &status));
+    print_section(title, &["CLUSTER", "STATE", "CAUSE"], rows)
 }
 
 fn row(name: &str, work: &WorkStatus) -> Vec<String> {
     vec![name.to_owned(), format!("{:?}", work.state()), output::cause(work.cause.as_ref())]
 }
 
-fn conditions(conditions: &[Condition]) -> Result<()> {
+fn print_conditions(conditions: &[Condition]) -> Result<()> {
     let row = |condition: &Condition| {
         vec![
             condition.r#type.clone(),
@@ -161,11 +161,15 @@ fn conditions(conditions: &[Condition]) -> Result<()> {
             condition.message.clone(),
         ]
     };
-    section("Conditions", &["TYPE", "STATUS", "REASON", "MESSAGE"], conditions.iter().map(row))
+    print_section("Conditions", &["TYPE", "STATUS", "REASON", "MESSAGE"], conditions.iter().map(row))
 }
 
 /// Prints an indented table under a title, unless it has no rows.
-pub(crate) fn section(title: &str, header: &[&str], rows: impl Iterator<Item = Vec<String>>) -> Result<()> {
+pub(crate) fn print_section(
+    title: &str,
+    header: &[&str],
+    rows: impl Iterator<Item = Vec<String>>,
+) -> Result<()> {
     let mut rows: Vec<Vec<_>> =
         std::iter::once(header.iter().map(|&column| column.to_owned()).collect()).chain(rows).collect();
     if rows.len() == 1 {

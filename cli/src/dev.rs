@@ -7,8 +7,8 @@ use std::pin::pin;
 use anyhow::{Context, Result, bail};
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 use windrose_sandbox::{
-    Down, MAX_CLUSTERS, MAX_REPLICAS, Options, Part, Replica, Sandbox, WorkDriver, detach, interrupted,
-    shell_word,
+    DownOutcome, MAX_CLUSTERS, MAX_REPLICAS, Options, ReplicaStatus, Sandbox, SandboxComponent, WorkDriver,
+    detach, interrupted, shell_word,
 };
 
 use crate::output;
@@ -20,7 +20,7 @@ pub(crate) enum Command {
     /// Run a number of replicas of a service, and show each one's share of the work
     Scale(Scale),
     /// Stop a sandbox and remove its files
-    Down(Folder),
+    Down(SandboxDir),
 }
 
 #[derive(Debug, clap::Args)]
@@ -34,7 +34,7 @@ pub(crate) struct Up {
     #[arg(value_parser = one_of(WorkDriver::ALL.to_vec(), WorkDriver::name))]
     work_driver: WorkDriver,
     #[command(flatten)]
-    folder: Folder,
+    folder: SandboxDir,
     /// Return once the sandbox is ready, and leave it running until `windrose dev down`
     #[arg(long)]
     detach: bool,
@@ -46,17 +46,17 @@ pub(crate) struct Up {
 #[derive(Debug, clap::Args)]
 pub(crate) struct Scale {
     /// The service to scale
-    #[arg(value_parser = one_of(Part::all().collect(), Part::name))]
-    service: Part,
+    #[arg(value_parser = one_of(SandboxComponent::all().collect(), SandboxComponent::name))]
+    service: SandboxComponent,
     /// How many replicas to run. The present number changes nothing, and shows their shares
     #[arg(value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(0..=MAX_REPLICAS as u64))]
     count: usize,
     #[command(flatten)]
-    folder: Folder,
+    folder: SandboxDir,
 }
 
 #[derive(Debug, clap::Args)]
-pub(crate) struct Folder {
+pub(crate) struct SandboxDir {
     /// The folder for the sandbox's kubeconfigs, its `env` file and its logs
     #[arg(long, value_name = "DIR", default_value = ".windrose")]
     dir: PathBuf,
@@ -65,15 +65,15 @@ pub(crate) struct Folder {
 pub(crate) async fn run(command: Command) -> Result<()> {
     match command {
         Command::Up(up) if up.detach => up.start_detached().await,
-        Command::Up(up) => up.own().await,
+        Command::Up(up) => up.run_sandbox().await,
         Command::Scale(scale) => scale.run().await,
-        Command::Down(Folder { dir }) => down(&dir).await,
+        Command::Down(SandboxDir { dir }) => down(&dir).await,
     }
 }
 
 impl Up {
     /// Runs the sandbox until a signal or `dev down` ends it.
-    async fn own(self) -> Result<()> {
+    async fn run_sandbox(self) -> Result<()> {
         let dir = &self.folder.dir;
         let options = Options {
             clusters: self.clusters,
@@ -83,7 +83,7 @@ impl Up {
         };
         let start = async {
             if self.background_owner {
-                return detach::own(&options, |sandbox| summary(sandbox, dir)).await;
+                return detach::run_owner(&options, |sandbox| summary(sandbox, dir)).await;
             }
             let sandbox = Sandbox::start(&options, |step| output::note(step.to_string())).await?;
             summary(&sandbox, dir).lines().chain(["Press Ctrl-C to stop it."]).try_for_each(output::line)?;
@@ -118,8 +118,8 @@ impl Scale {
         if replicas.is_empty() {
             return output::line(format!("No replica of {} is running.", self.service.name()));
         }
-        let (column, load, note): (_, fn(&Replica) -> u64, _) = match self.service {
-            Part::Broker => (
+        let (column, load, note): (_, fn(&ReplicaStatus) -> u64, _) = match self.service {
+            SandboxComponent::Broker => (
                 "STREAMS",
                 |replica| replica.streams,
                 "An agent stays with its replica until the connection ends.",
@@ -130,7 +130,7 @@ impl Scale {
                 "Calls count from the last change of scale. A caller stays with its replica until the \
                  connection ends.",
             ),
-            Part::Operator => (
+            SandboxComponent::Operator => (
                 "RECONCILES",
                 |replica| replica.reconciles,
                 "This operator acts on the Klusterlets on the hub. Create some, and repeat the command.",
@@ -170,9 +170,9 @@ fn one_of<T: Copy + Send + Sync + 'static>(
 
 async fn down(dir: &Path) -> Result<()> {
     let outcome = match windrose_sandbox::down(dir).await? {
-        Down::Stopped => "Stopped the sandbox in",
-        Down::Cleaned => "Removed the files of the stopped sandbox in",
-        Down::Absent => "There is no sandbox in",
+        DownOutcome::Stopped => "Stopped the sandbox in",
+        DownOutcome::Cleaned => "Removed the files of the stopped sandbox in",
+        DownOutcome::Absent => "There is no sandbox in",
     };
     output::line(format!("{outcome} {}", dir.display()))
 }

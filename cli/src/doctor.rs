@@ -7,15 +7,15 @@ use windrose_api::work::rollout_reason::{ABORTED, BLOCKED, FAILED};
 use windrose_api::work::{APP_LABEL, DEGRADED, REMOVAL_BLOCKED};
 use windrose_proto::v1::{self, ClusterState, ConditionStatus, Metadata};
 
-use crate::client::{self, Client, NO_HUB, dial, refusal};
+use crate::client::{self, GatewayClient, NO_HUB, dial, rpc_error};
 use crate::get::{DELETION_STUCK, Listed, rollout_state};
 use crate::output::{self, counted};
-use crate::overview::{Fleet, Overview, SHOWN, blocked_removal, owners_of, where_of};
-use crate::removal::first_of;
-use crate::version::{self, Health};
+use crate::overview::{FleetOverview, MAX_ROWS, Overview, blocked_removal, clusters_of, owners_of};
+use crate::removal::truncated_list;
+use crate::version::{self, ServiceHealth};
 
 /// The most rollouts that are named for running as administrator.
-const MAX_UNCONFINED: usize = 100;
+const MAX_ADMIN_ROLLOUTS: usize = 100;
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Doctor {
@@ -24,97 +24,102 @@ pub(crate) struct Doctor {
 }
 
 /// A failed check, and what to do about it.
-struct Problem {
-    what: String,
-    remedy: String,
+struct FailedCheck {
+    message: String,
+    hint: String,
 }
 
 /// Prints the result of each check, and counts the problems.
 #[derive(Default)]
-struct Report {
+struct DoctorReport {
     problems: usize,
 }
 
 impl Doctor {
     pub(crate) async fn run(self) -> Result<()> {
-        let mut report = Report::default();
-        if let Err(error) = self.examine(&mut report).await {
-            let hint = client::advice(&error).unwrap_or_default().to_owned();
-            report.fail(&Problem { what: format!("{error:#}"), remedy: hint })?;
+        let mut report = DoctorReport::default();
+        if let Err(error) = self.run_checks(&mut report).await {
+            let hint = client::hint_of(&error).unwrap_or_default().to_owned();
+            report.fail(&FailedCheck { message: format!("{error:#}"), hint })?;
         }
         ensure!(report.problems == 0, "{} found", counted(report.problems, "problem"));
         Ok(())
     }
 
     /// Returns an error for a problem that prevents the later checks.
-    async fn examine(&self, report: &mut Report) -> Result<()> {
+    async fn run_checks(&self, report: &mut DoctorReport) -> Result<()> {
         let hub = self.overview.connection.hub()?.context(NO_HUB)?;
         let channel = dial(&hub).await?;
-        output::verdict(
+        output::print_check(
             true,
             &format!("the gateway at {} answers, and its certificate is trusted", hub.server),
         )?;
-        report.services(&version::probe(&channel).await)?;
+        report.check_services(&version::probe(&channel).await)?;
 
-        let client = Client::new(channel, &hub.token().await?)?;
-        let Fleet { clusters, placements, rollouts, addons, failures } = self.overview.read(&client).await;
+        let client = GatewayClient::new(channel, &hub.token().await?)?;
+        let FleetOverview { clusters, placements, rollouts, addons, failures } =
+            self.overview.read(&client).await;
         for status in [clusters.as_ref().err(), rollouts.as_ref().err(), failures.as_ref().err()] {
             if let Some(status) = status.filter(|status| status.code() == Code::Unauthenticated) {
-                return Err(refusal(status.clone()));
+                return Err(rpc_error(status.clone()));
             }
         }
         match clusters {
-            Ok(none) if none.is_empty() => report.fail(&Problem {
-                what: "no cluster has joined".to_owned(),
-                remedy: "`windrose cluster token NAME` prints the command that joins one".to_owned(),
+            Ok(none) if none.is_empty() => report.fail(&FailedCheck {
+                message: "no cluster has joined".to_owned(),
+                hint: "`windrose cluster token NAME` prints the command that joins one".to_owned(),
             })?,
-            clusters => report.each("cluster", clusters, cluster)?,
+            clusters => report.check_each("cluster", clusters, check_cluster)?,
         }
-        report.each("placement", placements, placement)?;
+        report.check_each("placement", placements, check_placement)?;
         let as_admin = rollouts.iter().flatten().filter(|rollout| rollout.executor.is_empty());
         let as_admin: Vec<_> = as_admin
             .map(Listed::metadata)
             .map(|metadata| format!("{}/{}", metadata.namespace, metadata.name))
             .collect();
-        report.each("rollout", rollouts, rollout)?;
+        report.check_each("rollout", rollouts, check_rollout)?;
         if !as_admin.is_empty() {
-            let names = first_of(as_admin.iter().cloned(), MAX_UNCONFINED, as_admin.len().try_into()?);
+            let names =
+                truncated_list(as_admin.iter().cloned(), MAX_ADMIN_ROLLOUTS, as_admin.len().try_into()?);
             output::line(format!(
                 "note  running as administrator on the clusters, and not as a team: {names}"
             ))?;
         }
-        report.each("add-on", addons, addon)?;
+        report.check_each("add-on", addons, check_addon)?;
         let one_work = v1::ListWorksRequest { page_size: 1, ..Default::default() };
         if let Err(status) = client.status().list_works(one_work).await
             && status.code() == Code::NotFound
         {
-            report.fail(&Problem {
-                what: format!("works cannot be read: {}", status.message()),
-                remedy: String::new(),
+            report.fail(&FailedCheck {
+                message: format!("works cannot be read: {}", status.message()),
+                hint: String::new(),
             })?;
         }
-        report
-            .each("failing work", failures.map(|response| response.failures), |failed| Some(failure(failed)))
+        report.check_each("failing work", failures.map(|response| response.failures), |failed| {
+            Some(describe_failure(failed))
+        })
     }
 }
 
-impl Report {
-    fn fail(&mut self, Problem { what: message, remedy: hint }: &Problem) -> Result<()> {
+impl DoctorReport {
+    fn fail(&mut self, FailedCheck { message, hint }: &FailedCheck) -> Result<()> {
         self.problems += 1;
-        output::verdict(false, message)?;
+        output::print_check(false, message)?;
         if hint.is_empty() { Ok(()) } else { output::line(format!("      {hint}")) }
     }
 
-    fn services(&mut self, services: &[(&str, Health)]) -> Result<()> {
+    fn check_services(&mut self, services: &[(&str, ServiceHealth)]) -> Result<()> {
         let mut serving = Vec::new();
         for (name, health) in services {
             match health {
-                Health::Serving(version) if version == version::OWN => serving.push((*name).to_owned()),
-                Health::Serving(version) => serving.push(format!("{name} (version {version})")),
-                Health::Absent => {}
-                Health::Down => self.fail(&Problem {
-                    what: format!("the {name} service is not serving"),
-                    remedy: format!(
+                ServiceHealth::Serving(version) if version == version::CLIENT_VERSION => {
+                    serving.push((*name).to_owned())
+                }
+                ServiceHealth::Serving(version) => serving.push(format!("{name} (version {version})")),
+                ServiceHealth::Absent => {}
+                ServiceHealth::Down => self.fail(&FailedCheck {
+                    message: format!("the {name} service is not serving"),
+                    hint: format!(
                         "read the log of windrose-{name} on the hub, or logs/ in a sandbox's folder"
                     ),
                 })?,
@@ -123,15 +128,15 @@ impl Report {
         if serving.is_empty() {
             Ok(())
         } else {
-            output::verdict(true, &format!("serving: {}", serving.join(", ")))
+            output::print_check(true, &format!("serving: {}", serving.join(", ")))
         }
     }
 
-    fn each<T>(
+    fn check_each<T>(
         &mut self,
         noun: &str,
         all: Result<Vec<T>, Status>,
-        check: fn(&T) -> Option<Problem>,
+        check: fn(&T) -> Option<FailedCheck>,
     ) -> Result<()> {
         let all = match all {
             Ok(all) => all,
@@ -139,24 +144,24 @@ impl Report {
                 return output::line(format!("skip  {noun}s: {}", status.message()));
             }
             Err(status) => {
-                let message = format!("{noun}s cannot be read: {}", refusal(status));
-                return self.fail(&Problem { what: message, remedy: String::new() });
+                let message = format!("{noun}s cannot be read: {}", rpc_error(status));
+                return self.fail(&FailedCheck { message, hint: String::new() });
             }
         };
         let problems: Vec<_> = all.iter().filter_map(check).collect();
-        problems.iter().take(SHOWN).try_for_each(|problem| self.fail(problem))?;
+        problems.iter().take(MAX_ROWS).try_for_each(|problem| self.fail(problem))?;
         match problems.len() {
-            0 => output::verdict(true, &counted(all.len(), noun)),
-            count if count > SHOWN => {
-                self.problems += count - SHOWN;
-                output::verdict(false, &format!("and {} more like these", count - SHOWN))
+            0 => output::print_check(true, &counted(all.len(), noun)),
+            count if count > MAX_ROWS => {
+                self.problems += count - MAX_ROWS;
+                output::print_check(false, &format!("and {} more like these", count - MAX_ROWS))
             }
             _ => Ok(()),
         }
     }
 }
 
-fn cluster(cluster: &v1::Cluster) -> Option<Problem> {
+fn check_cluster(cluster: &v1::Cluster) -> Option<FailedCheck> {
     let name = cluster.metadata().name;
     let hint = match cluster.state() {
         ClusterState::Pending => format!("if you know it, run `windrose cluster accept {name}`"),
@@ -164,27 +169,27 @@ fn cluster(cluster: &v1::Cluster) -> Option<Problem> {
             "check that its agent runs, and that it can reach the hub".to_owned()
         }
         ClusterState::Unavailable => "check its API server".to_owned(),
-        _ => return orphans(cluster),
+        _ => return check_orphans(cluster),
     };
-    Some(Problem {
-        what: format!("cluster {name} is {:?}: {}", cluster.state(), cluster.message),
-        remedy: hint,
+    Some(FailedCheck {
+        message: format!("cluster {name} is {:?}: {}", cluster.state(), cluster.message),
+        hint,
     })
 }
 
-fn orphans(cluster: &v1::Cluster) -> Option<Problem> {
+fn check_orphans(cluster: &v1::Cluster) -> Option<FailedCheck> {
     let name = cluster.metadata().name;
     let first = &cluster.orphans.first()?.work;
-    Some(Problem {
-        what: format!(
+    Some(FailedCheck {
+        message: format!(
             "cluster {name} runs {} that the hub no longer has, such as {first}",
             counted(cluster.orphans.len(), "work")
         ),
-        remedy: format!("restore them on the hub, or run `windrose cluster prune {name}`"),
+        hint: format!("restore them on the hub, or run `windrose cluster prune {name}`"),
     })
 }
 
-fn placement(placement: &v1::Placement) -> Option<Problem> {
+fn check_placement(placement: &v1::Placement) -> Option<FailedCheck> {
     let Metadata { namespace, name, .. } = placement.metadata();
     let is_misconfigured = placement.conditions.iter().any(|condition| {
         condition.r#type == PLACEMENT_MISCONFIGURED && condition.status() == ConditionStatus::True
@@ -194,13 +199,13 @@ fn placement(placement: &v1::Placement) -> Option<Problem> {
         0 => "selects no cluster",
         _ => return None,
     };
-    Some(Problem {
-        what: format!("placement {namespace}/{name} {fault}: {}", placement.detail()),
-        remedy: format!("see `windrose explain placement {name} -n {namespace}`"),
+    Some(FailedCheck {
+        message: format!("placement {namespace}/{name} {fault}: {}", placement.detail()),
+        hint: format!("see `windrose explain placement {name} -n {namespace}`"),
     })
 }
 
-fn rollout(rollout: &v1::Rollout) -> Option<Problem> {
+fn check_rollout(rollout: &v1::Rollout) -> Option<FailedCheck> {
     let Metadata { namespace, name, labels, .. } = rollout.metadata();
     let kind = if labels.get(APP_LABEL) == Some(&name) { "app" } else { "rollout" };
     let state = rollout_state(rollout);
@@ -216,40 +221,40 @@ fn rollout(rollout: &v1::Rollout) -> Option<Problem> {
         ),
         _ => return None,
     };
-    Some(Problem { what: format!("{kind} {namespace}/{name} {message}: {}", rollout.detail()), remedy: hint })
+    Some(FailedCheck { message: format!("{kind} {namespace}/{name} {message}: {}", rollout.detail()), hint })
 }
 
-fn addon(addon: &v1::Addon) -> Option<Problem> {
+fn check_addon(addon: &v1::Addon) -> Option<FailedCheck> {
     if let Some(blocked) = blocked_removal(addon) {
-        return Some(Problem {
-            what: format!("add-on {} has a removal blocked: {}", addon.name, blocked.message),
-            remedy: "select those clusters again, or set its spec.installStrategy.confirmRemoval".to_owned(),
+        return Some(FailedCheck {
+            message: format!("add-on {} has a removal blocked: {}", addon.name, blocked.message),
+            hint: "select those clusters again, or set its spec.installStrategy.confirmRemoval".to_owned(),
         });
     }
     let mut conditions = addon.placements.iter().flat_map(|placement| &placement.conditions);
     if let Some(blocked) = conditions.find(|condition| condition.reason == BLOCKED) {
-        return Some(Problem {
-            what: format!("add-on {} is blocked: {}", addon.name, blocked.message),
-            remedy: format!("see `windrose addon status {}`", addon.name),
+        return Some(FailedCheck {
+            message: format!("add-on {} is blocked: {}", addon.name, blocked.message),
+            hint: format!("see `windrose addon status {}`", addon.name),
         });
     }
-    (addon.failed_count > 0).then(|| Problem {
-        what: format!("add-on {} has failed on {}", addon.name, counted(addon.failed_count, "cluster")),
-        remedy: format!("see `windrose addon status {}`", addon.name),
+    (addon.failed_count > 0).then(|| FailedCheck {
+        message: format!("add-on {} has failed on {}", addon.name, counted(addon.failed_count, "cluster")),
+        hint: format!("see `windrose addon status {}`", addon.name),
     })
 }
 
-fn failure(failure: &v1::Failure) -> Problem {
+fn describe_failure(failure: &v1::Failure) -> FailedCheck {
     let describe =
         |work: &v1::WorkStatus| format!("see `windrose describe work {} -n {}`", work.work, work.cluster);
-    Problem {
-        what: format!(
+    FailedCheck {
+        message: format!(
             "{} on {}: {}",
             owners_of(failure),
-            where_of(failure),
+            clusters_of(failure),
             output::cause(failure.cause.as_ref())
         ),
-        remedy: failure.works.first().map(describe).unwrap_or_default(),
+        hint: failure.works.first().map(describe).unwrap_or_default(),
     }
 }
 
@@ -262,7 +267,7 @@ mod tests {
         for (reason, is_problem) in [(BLOCKED, true), ("Completed", false)] {
             let conditions = vec![v1::Condition { reason: reason.to_owned(), ..Default::default() }];
             let placements = vec![v1::AddonPlacement { placement: None, conditions }];
-            assert_eq!(addon(&v1::Addon { placements, ..Default::default() }).is_some(), is_problem);
+            assert_eq!(check_addon(&v1::Addon { placements, ..Default::default() }).is_some(), is_problem);
         }
     }
 }

@@ -10,21 +10,21 @@ use windrose_proto::v1::{
     Prioritizer,
 };
 
-use crate::client::{Client, refusal};
+use crate::client::{GatewayClient, rpc_error};
 use crate::kind::Kind;
 use crate::output;
-use crate::scope::Scope;
+use crate::scope::ScopeOptions;
 
 const PAGE_SIZE: i32 = 1000;
 
 #[derive(Debug, clap::Subcommand)]
 pub(crate) enum Command {
     /// Say for each cluster why a placement selects it or not. Exits with 1 if it is misconfigured
-    Placement(Placement),
+    Placement(ExplainPlacement),
 }
 
 #[derive(Debug, clap::Args)]
-pub(crate) struct Placement {
+pub(crate) struct ExplainPlacement {
     /// A saved placement or, with --filename, one of several in the file
     #[arg(required_unless_present = "file")]
     name: Option<String>,
@@ -35,7 +35,7 @@ pub(crate) struct Placement {
     #[arg(long, value_name = "NAME")]
     cluster: Option<String>,
     #[command(flatten)]
-    scope: Scope,
+    scope: ScopeOptions,
 }
 
 impl Command {
@@ -77,7 +77,7 @@ impl Command {
     }
 }
 
-impl Placement {
+impl ExplainPlacement {
     fn request(&self) -> Result<ExplainPlacementRequest> {
         let (namespace, placement) = match &self.file {
             Some(file) => {
@@ -109,11 +109,14 @@ impl Placement {
 }
 
 /// The last page of the response, with the clusters of all pages.
-async fn read_all(client: &Client, mut request: ExplainPlacementRequest) -> Result<ExplainPlacementResponse> {
+async fn read_all(
+    client: &GatewayClient,
+    mut request: ExplainPlacementRequest,
+) -> Result<ExplainPlacementResponse> {
     let mut clusters = Vec::new();
     loop {
         let mut page =
-            client.placements().explain_placement(request.clone()).await.map_err(refusal)?.into_inner();
+            client.placements().explain_placement(request.clone()).await.map_err(rpc_error)?.into_inner();
         clusters.append(&mut page.clusters);
         if page.next_page_token.is_empty() {
             return Ok(ExplainPlacementResponse { clusters, ..page });

@@ -24,7 +24,7 @@ const RENDERERS: [(&str, &str); 4] = [
 
 /// One resource of a file.
 #[derive(Debug)]
-pub(crate) struct Resource {
+pub(crate) struct FileResource {
     pub kind: Kind,
     /// From the file, or else from `--namespace`, or else the default for its kind. Empty for a cluster-scoped kind.
     pub namespace: String,
@@ -32,20 +32,20 @@ pub(crate) struct Resource {
     pub value: Value,
     /// Like `app.yaml:12`.
     pub origin: String,
-    source: Arc<Source>,
+    source: Arc<SourceFile>,
     /// The position among the resources of its file.
     index: usize,
 }
 
-impl fmt::Display for Resource {
+impl fmt::Display for FileResource {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.kind.describe(&self.namespace, &self.name))
     }
 }
 
-impl Resource {
-    pub(crate) fn may_be_cut_short(&self) -> bool {
-        self.source.is_cut
+impl FileResource {
+    pub(crate) fn may_be_truncated(&self) -> bool {
+        self.source.is_truncated
     }
 
     /// The file and line of a field: `app.yaml:15` for `spec.predicates[0]`, say.
@@ -59,32 +59,32 @@ impl Resource {
 
 /// A file's name for messages, and its content.
 #[derive(Debug)]
-pub(crate) struct Source {
+pub(crate) struct SourceFile {
     pub name: String,
     pub text: String,
     /// A `...` line has ended a resource early, and the rest of that resource was dropped.
-    is_cut: bool,
+    is_truncated: bool,
 }
 
-type Parsed = (Source, Vec<Document>);
+type ParsedFile = (SourceFile, Vec<Document>);
 
-impl Source {
+impl SourceFile {
     fn new(name: String, bytes: &[u8]) -> Result<Self> {
         let text = windrose_document::decode(bytes).map_err(|error| anyhow!(error.in_file(&name)))?;
-        Ok(Self { name, text: text.into_owned(), is_cut: false })
+        Ok(Self { name, text: text.into_owned(), is_truncated: false })
     }
 
-    pub(crate) fn read_whole(self) -> Result<Parsed> {
+    pub(crate) fn parse_strict(self) -> Result<ParsedFile> {
         let documents = windrose_document::parse(&self.text);
         let documents = documents.map_err(|error| anyhow!(error.in_file(&self.name)))?;
         Ok((self, documents))
     }
 
     /// Accepts a resource that `...` cuts short, as kubectl does, but prints a warning.
-    fn read_example(self) -> Result<Parsed> {
+    fn parse_allowing_truncation(self) -> Result<ParsedFile> {
         let (text, cuts) = windrose_document::without_elided(&self.text);
         if cuts.is_empty() || windrose_document::parse(&self.text).is_ok() {
-            return self.read_whole();
+            return self.parse_strict();
         }
         for line in cuts {
             let name = &self.name;
@@ -92,30 +92,34 @@ impl Source {
                 "warning: {name}:{line}: `...` ends the resource, and the rest of it is ignored"
             ));
         }
-        Self { text, is_cut: true, ..self }.read_whole()
+        Self { text, is_truncated: true, ..self }.parse_strict()
     }
 }
 
 /// The namespaces to use for resources that name none.
 #[derive(Debug, Default)]
-pub(crate) struct Namespaces {
+pub(crate) struct NamespaceDefaults {
     /// From `--namespace`. No file may contradict it.
-    pub asked: Option<String>,
+    pub from_flag: Option<String>,
     /// From the saved context.
-    pub usual: Option<String>,
+    pub from_context: Option<String>,
 }
 
-impl Namespaces {
+impl NamespaceDefaults {
     pub(crate) fn of(&self, kind: Kind) -> &str {
-        let from_context = self.usual.as_deref().unwrap_or("default");
-        self.asked.as_deref().unwrap_or(if kind.belongs_to_cluster() { "" } else { from_context })
+        let from_context = self.from_context.as_deref().unwrap_or("default");
+        self.from_flag.as_deref().unwrap_or(if kind.belongs_to_cluster() { "" } else { from_context })
     }
 }
 
 /// Every resource in the files, in the order in which to apply them. Fails if any is invalid.
-pub(crate) fn read(paths: &[PathBuf], is_recursive: bool, namespaces: &Namespaces) -> Result<Vec<Resource>> {
+pub(crate) fn read(
+    paths: &[PathBuf],
+    is_recursive: bool,
+    namespaces: &NamespaceDefaults,
+) -> Result<Vec<FileResource>> {
     let mut resources = Vec::new();
-    for (source, documents) in load(paths, is_recursive, Source::read_example)? {
+    for (source, documents) in load(paths, is_recursive, SourceFile::parse_allowing_truncation)? {
         resources.extend(identify_all(source, documents, namespaces)?);
     }
     let mut seen = HashMap::new();
@@ -130,26 +134,31 @@ pub(crate) fn read(paths: &[PathBuf], is_recursive: bool, namespaces: &Namespace
 
 /// Every resource in the files, of any kind, each with its origin.
 pub(crate) fn read_any(paths: &[PathBuf]) -> Result<Vec<(String, Value)>> {
-    let resources = load(paths, false, Source::read_whole)?.into_iter().flat_map(|(source, documents)| {
-        documents
-            .into_iter()
-            .map(move |document| (format!("{}:{}", source.name, document.line), document.value))
-    });
+    let resources =
+        load(paths, false, SourceFile::parse_strict)?.into_iter().flat_map(|(source, documents)| {
+            documents
+                .into_iter()
+                .map(move |document| (format!("{}:{}", source.name, document.line), document.value))
+        });
     Ok(resources.collect())
 }
 
 #[cfg(any(test, feature = "sandbox"))]
-pub(crate) fn parse(file: &str, bytes: &[u8], namespace: Option<&str>) -> Result<Vec<Resource>> {
-    let (source, documents) = Source::new(file.to_owned(), bytes)?.read_whole()?;
-    identify_all(source, documents, &Namespaces { asked: namespace.map(String::from), usual: None })
+pub(crate) fn parse(file: &str, bytes: &[u8], namespace: Option<&str>) -> Result<Vec<FileResource>> {
+    let (source, documents) = SourceFile::new(file.to_owned(), bytes)?.parse_strict()?;
+    identify_all(
+        source,
+        documents,
+        &NamespaceDefaults { from_flag: namespace.map(String::from), from_context: None },
+    )
 }
 
 /// Each file with its documents. Every path must yield a resource: an empty pipe means that the tool before it failed.
 pub(crate) fn load(
     paths: &[PathBuf],
     is_recursive: bool,
-    read: fn(Source) -> Result<Parsed>,
-) -> Result<Vec<Parsed>> {
+    read: fn(SourceFile) -> Result<ParsedFile>,
+) -> Result<Vec<ParsedFile>> {
     let name =
         |path: &Path| if path == "-" { "standard input".to_owned() } else { path.display().to_string() };
     let mut files = Vec::new();
@@ -162,7 +171,7 @@ pub(crate) fn load(
             vec![path.clone()]
         } {
             let bytes = read_bytes(&file).with_context(|| format!("cannot read {}", name(&file)))?;
-            let source = Source::new(name(&file), &bytes)?;
+            let source = SourceFile::new(name(&file), &bytes)?;
             size += bytes.len();
             ensure!(
                 size <= MAX_BYTES,
@@ -216,19 +225,23 @@ fn read_bytes(path: &Path) -> std::io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-fn identify_all(source: Source, documents: Vec<Document>, namespaces: &Namespaces) -> Result<Vec<Resource>> {
+fn identify_all(
+    source: SourceFile,
+    documents: Vec<Document>,
+    namespaces: &NamespaceDefaults,
+) -> Result<Vec<FileResource>> {
     let source = Arc::new(source);
     let resources = documents.into_iter().enumerate().map(|(index, Document { value, line, .. })| {
         let origin = format!("{}:{line}", source.name);
         let (kind, namespace) = identify(&value, namespaces).with_context(|| origin.clone())?;
         let name = value["metadata"]["name"].as_str().unwrap_or_default().to_owned();
-        Ok(Resource { kind, namespace, name, value, origin, source: source.clone(), index })
+        Ok(FileResource { kind, namespace, name, value, origin, source: source.clone(), index })
     });
     resources.collect()
 }
 
 /// The resource's kind and namespace.
-fn identify(value: &Value, namespaces: &Namespaces) -> Result<(Kind, String)> {
+fn identify(value: &Value, namespaces: &NamespaceDefaults) -> Result<(Kind, String)> {
     let text = |pointer| value.pointer(pointer).and_then(Value::as_str).unwrap_or_default();
     let kind = Kind::of_document(text("/kind")).with_context(|| match text("/kind") {
         kind @ ("Klusterlet" | "ClusterClaim") => {
@@ -247,7 +260,7 @@ fn identify(value: &Value, namespaces: &Namespaces) -> Result<(Kind, String)> {
         stated.is_null() || stated.is_string(),
         "metadata.namespace must be a string; put {stated} in quotes"
     );
-    let namespace = match (text("/metadata/namespace"), namespaces.asked.as_deref()) {
+    let namespace = match (text("/metadata/namespace"), namespaces.from_flag.as_deref()) {
         ("", _) => namespaces.of(kind),
         (stated, Some(from_flag)) if stated != from_flag => {
             bail!("metadata.namespace is {stated}, but --namespace is {from_flag}")
@@ -299,11 +312,14 @@ mod tests {
         ] {
             std::fs::write(folder.path().join(file), content).unwrap();
         }
-        let names =
-            |is_recursive| match read(&[folder.path().to_owned()], is_recursive, &Namespaces::default()) {
-                Ok(resources) => resources.into_iter().map(|resource| resource.name).collect(),
-                Err(error) => error.to_string(),
-            };
+        let names = |is_recursive| match read(
+            &[folder.path().to_owned()],
+            is_recursive,
+            &NamespaceDefaults::default(),
+        ) {
+            Ok(resources) => resources.into_iter().map(|resource| resource.name).collect(),
+            Err(error) => error.to_string(),
+        };
         assert_eq!((names(false), names(true)), ("ab".to_owned(), "abc".to_owned()));
         std::fs::write(folder.path().join("kustomization.yaml"), "").unwrap();
         assert!(names(false).contains("pipe `kubectl kustomize "));

@@ -9,17 +9,17 @@ use serde_json::{Value, json};
 use windrose_api::work::mask_for_export;
 use windrose_proto::v1::{self, View};
 
-pub(crate) use self::apps::App;
-pub(crate) use self::listed::{DELETION_STUCK, Listed, Query, age, labels, rollout_state};
-use crate::client::refusal;
-use crate::kind::{Kind, Subjects};
+pub(crate) use self::apps::ListedApp;
+pub(crate) use self::listed::{DELETION_STUCK, ListQuery, Listed, age, labels, rollout_state};
+use crate::client::rpc_error;
+use crate::kind::{Kind, ResourceArgs};
 use crate::output::{self, Columns};
-use crate::scope::Scope;
+use crate::scope::ScopeOptions;
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Get {
     #[command(flatten)]
-    subjects: Subjects,
+    subjects: ResourceArgs,
     /// List in every namespace
     #[arg(short = 'A', long, conflicts_with = "namespace")]
     all_namespaces: bool,
@@ -28,7 +28,7 @@ pub(crate) struct Get {
     selector: Option<String>,
     /// How to print them
     #[arg(short, long, value_enum, default_value = "table")]
-    output: Format,
+    output: OutputFormat,
     /// Leave out the table's first line
     #[arg(long)]
     no_headers: bool,
@@ -39,14 +39,14 @@ pub(crate) struct Get {
     #[arg(short, long)]
     watch: bool,
     #[command(flatten)]
-    scope: Scope,
+    scope: ScopeOptions,
     /// The namespace that is listed, or empty for all.
     #[arg(skip)]
     listed_namespace: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
-enum Format {
+enum OutputFormat {
     Table,
     /// The table, with further columns
     Wide,
@@ -66,7 +66,7 @@ impl Get {
             Kind::Placement => self.run_for::<v1::Placement>().await,
             Kind::Rollout => self.run_for::<v1::Rollout>().await,
             Kind::Work => self.run_for::<v1::Work>().await,
-            Kind::App => self.run_for::<App>().await,
+            Kind::App => self.run_for::<ListedApp>().await,
             other => bail!("use kubectl to list the kind {other}"),
         }
     }
@@ -83,26 +83,30 @@ impl Get {
             );
         }
         let client = self.scope.connect().await?;
-        let query = Query {
+        let query = ListQuery {
             namespace: namespace.to_owned(),
             label_selector: self.selector.clone().unwrap_or_default(),
-            view: if matches!(self.output, Format::Yaml | Format::Json) { View::Full } else { View::Basic }
-                .into(),
+            view: if matches!(self.output, OutputFormat::Yaml | OutputFormat::Json) {
+                View::Full
+            } else {
+                View::Basic
+            }
+            .into(),
         };
         if self.watch {
             return watch::run::<T>(self, &client, &query, &names).await;
         }
         let mut items =
-            if names.is_empty() { T::list(&client, &query).await.map_err(refusal)? } else { Vec::new() };
+            if names.is_empty() { T::list(&client, &query).await.map_err(rpc_error)? } else { Vec::new() };
         for name in &names {
-            items.push(T::get(&client, namespace.to_owned(), name.clone()).await.map_err(refusal)?);
+            items.push(T::get(&client, namespace.to_owned(), name.clone()).await.map_err(rpc_error)?);
         }
         match self.output {
-            Format::Json => match &self.documents(&items)?[..] {
+            OutputFormat::Json => match &self.documents(&items)?[..] {
                 [only] if names.len() == 1 => output::json(only),
                 all => output::json(&json!({"apiVersion": "v1", "kind": "List", "items": all})),
             },
-            Format::Table | Format::Wide if items.is_empty() => {
+            OutputFormat::Table | OutputFormat::Wide if items.is_empty() => {
                 output::note(match namespace {
                     "" => format!("No {kind}s found."),
                     namespace => format!("No {kind}s found in {namespace}."),
@@ -127,16 +131,16 @@ impl Get {
     /// Prints one batch of items. `is_first` is false for the later batches of a watch.
     fn print<T: Listed>(&self, items: &[T], columns: &mut Columns, is_first: bool) -> Result<()> {
         match self.output {
-            Format::Json => self.documents(items)?.iter().try_for_each(output::json),
-            Format::Yaml => {
+            OutputFormat::Json => self.documents(items)?.iter().try_for_each(output::json),
+            OutputFormat::Yaml => {
                 output::text_block(if is_first || items.is_empty() { "" } else { "---\n" })?;
                 output::yaml(&self.documents(items)?)
             }
-            Format::Name => items.iter().try_for_each(|item| {
+            OutputFormat::Name => items.iter().try_for_each(|item| {
                 output::line(format!("{}/{}", self.subjects.kind(), item.metadata().name))
             }),
-            Format::Table | Format::Wide => {
-                let header = self.arrange(
+            OutputFormat::Table | OutputFormat::Wide => {
+                let header = self.table_row(
                     [T::NAMESPACE, "NAME", "AGE", "LABELS"].map(String::from),
                     T::COLUMNS.iter().map(|&column| column.to_owned()).collect(),
                     "DETAIL".to_owned(),
@@ -149,7 +153,7 @@ impl Get {
                         age(&metadata),
                         labels(&metadata),
                     ];
-                    self.arrange(common, item.cells(), item.detail())
+                    self.table_row(common, item.cells(), item.detail())
                 });
                 columns.print((is_first && !self.no_headers).then_some(header).into_iter().chain(rows))
             }
@@ -157,9 +161,9 @@ impl Get {
     }
 
     /// Orders a row's cells. The namespace is left out when the user has named it.
-    fn arrange(&self, common: [String; 4], cells: Vec<String>, detail: String) -> Vec<String> {
+    fn table_row(&self, common: [String; 4], cells: Vec<String>, detail: String) -> Vec<String> {
         let [namespace, name, age, labels] = common;
-        let is_wide = self.output == Format::Wide;
+        let is_wide = self.output == OutputFormat::Wide;
         let has_namespace = self.listed_namespace.is_empty() && self.subjects.kind().has_namespace();
         let front = has_namespace.then_some(namespace).into_iter().chain([name]).chain(cells).chain([age]);
         // A cluster's detail is empty unless the cluster needs attention, so it is always shown.

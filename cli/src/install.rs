@@ -6,10 +6,10 @@ use anyhow::{Context, Result, ensure};
 use kube::ResourceExt;
 use windrose_api::object::Object;
 use windrose_api::operator::{ClusterManager, ClusterManagerSpec};
-use windrose_install::hub::{CA_BUNDLE, NAMESPACE, Part};
-use windrose_install::operator::{Side, cluster_manager};
+use windrose_install::hub::{CA_BUNDLE, HubComponent, NAMESPACE};
+use windrose_install::operator::{InstallKind, cluster_manager};
 
-use self::target::{TargetOptions, setting, tracing};
+use self::target::{TargetOptions, flag_or_stored, tracing};
 use crate::output;
 
 #[derive(Debug, clap::Args)]
@@ -35,16 +35,16 @@ impl Install {
             "--hub-url must begin with https://"
         );
         let target = self.target.connect().await?;
-        target.check_no_other_operator(Side::Hub).await?;
+        target.check_no_other_operator(InstallKind::Hub).await?;
         let otlp_endpoint = self.otlp_endpoint.as_deref();
-        let image = target.start_operator(Side::Hub, self.image.as_deref(), otlp_endpoint).await?;
+        let image = target.start_operator(InstallKind::Hub, self.image.as_deref(), otlp_endpoint).await?;
         let name = cluster_manager(ClusterManagerSpec::default()).name_any();
         let existing = target.get::<ClusterManager>("", &name).await?;
         let first = || ClusterManagerSpec { image: Some(image), ..ClusterManagerSpec::default() };
         let stored = existing.map_or_else(first, |manager| manager.spec);
         let manager = cluster_manager(ClusterManagerSpec {
             image: self.image.or(stored.image),
-            hub_url: setting(self.hub_url.as_deref(), stored.hub_url),
+            hub_url: flag_or_stored(self.hub_url.as_deref(), stored.hub_url),
             tracing: tracing(otlp_endpoint, stored.tracing),
             ..ClusterManagerSpec::default()
         });
@@ -68,7 +68,7 @@ impl Install {
         output::line(format!(
             "The hub is ready. Its API is the Service {NAMESPACE}/{}, \
              signed by the ConfigMap {CA_BUNDLE} there.",
-            Part::Gateway.name()
+            HubComponent::Gateway.name()
         ))
     }
 }

@@ -14,11 +14,11 @@ use serde_json::json;
 use windrose_api::cluster::check_cluster_name;
 use windrose_api::object::{Object, meta, namespace};
 use windrose_api::operator::{APPLIED, HUB_CONNECTION_DEGRADED, Klusterlet, KlusterletSpec};
-use windrose_certs::Invitation;
-use windrose_install::agent::{Agent, BOOTSTRAP_SECRET, HUB_SECRET, NAMESPACE};
-use windrose_install::operator::{Side, klusterlet};
+use windrose_certs::JoinToken;
+use windrose_install::agent::{AgentInstallation, BOOTSTRAP_SECRET, HUB_SECRET, NAMESPACE};
+use windrose_install::operator::{InstallKind, klusterlet};
 
-use crate::install::target::{Target, TargetOptions, tracing};
+use crate::install::target::{InstallTarget, TargetOptions, tracing};
 use crate::output;
 
 /// The key, in the agent's Secrets, of the configuration of the `grpc` driver.
@@ -59,19 +59,19 @@ impl std::fmt::Debug for Join {
 
 impl Join {
     pub(crate) async fn run(self) -> Result<()> {
-        let join_token: Invitation = self.invitation.parse()?;
+        let join_token: JoinToken = self.invitation.parse()?;
         if let Some(name) = &self.cluster_name {
             check_cluster_name(name).map_err(|why| anyhow!("--cluster-name {name} {why}"))?;
         }
         let broker_config = self.broker_config(&join_token)?;
         let target = self.target.connect().await?;
         if !self.secret_only {
-            target.check_no_other_operator(Side::Agent).await?;
+            target.check_no_other_operator(InstallKind::Agent).await?;
         }
         let existing = existing_klusterlet(&target).await?;
-        let agent = existing.as_ref().map(|stored| Agent::new("klusterlet", &stored.spec));
+        let agent = existing.as_ref().map(|stored| AgentInstallation::new("klusterlet", &stored.spec));
         ensure!(
-            self.broker.is_some() || !agent.as_ref().is_some_and(Agent::uses_broker),
+            self.broker.is_some() || !agent.as_ref().is_some_and(AgentInstallation::uses_broker),
             "nothing was changed: this cluster's agent joins through a broker; give --broker and --broker-ca"
         );
         let home = agent.map_or(NAMESPACE, |agent| agent.namespace());
@@ -82,7 +82,7 @@ impl Join {
             return Ok(());
         }
         let otlp_endpoint = self.otlp_endpoint.as_deref();
-        let image = target.start_operator(Side::Agent, self.image.as_deref(), otlp_endpoint).await?;
+        let image = target.start_operator(InstallKind::Agent, self.image.as_deref(), otlp_endpoint).await?;
         let mut wanted = klusterlet(KlusterletSpec {
             image: Some(image),
             cluster_name: self.cluster_name.clone(),
@@ -105,7 +105,7 @@ impl Join {
         let live = async || {
             target.get::<Klusterlet>("", &wanted.name_any()).await?.context("the Klusterlet was deleted")
         };
-        target.wait(async || Ok(pending(&live().await?))).await?;
+        target.wait(async || Ok(wait_reason(&live().await?))).await?;
         if live().await?.status.unwrap_or_default().conditions.is_true(HUB_CONNECTION_DEGRADED) {
             let name = self.cluster_name.as_deref().unwrap_or("NAME");
             output::line(format!(
@@ -117,7 +117,7 @@ impl Join {
     }
 
     /// The file with which the agent first reaches the broker.
-    fn broker_config(&self, join_token: &Invitation) -> Result<Option<String>> {
+    fn broker_config(&self, join_token: &JoinToken) -> Result<Option<String>> {
         let (Some(url), Some(file)) = (&self.broker, &self.broker_ca) else { return Ok(None) };
         let has_port =
             url.rsplit_once(':').is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok());
@@ -136,13 +136,13 @@ impl Join {
     /// Refuses a change of hub, broker or cluster name, after which the agent would evict all that it has applied.
     async fn check_same_membership(
         &self,
-        target: &Target,
+        target: &InstallTarget,
         existing: Option<&Klusterlet>,
         home: &str,
-        join_token: &Invitation,
+        join_token: &JoinToken,
     ) -> Result<()> {
         const ADVICE: &str = "run `windrose uninstall agent` first";
-        let bootstrap = stored(target, home, BOOTSTRAP_SECRET, "kubeconfig").await?;
+        let bootstrap = secret_entry(target, home, BOOTSTRAP_SECRET, "kubeconfig").await?;
         let clusters =
             bootstrap.and_then(|yaml| Kubeconfig::from_yaml(&yaml).ok()).unwrap_or_default().clusters;
         let servers: Vec<_> = clusters.into_iter().filter_map(|named| named.cluster?.server).collect();
@@ -153,16 +153,16 @@ impl Join {
             servers.join(", ")
         );
         if let Some(broker) = &self.broker {
-            let joined = stored(target, home, HUB_SECRET, BROKER_ENTRY).await?;
+            let joined = secret_entry(target, home, HUB_SECRET, BROKER_ENTRY).await?;
             let is_same = match joined {
                 Some(config) => config.split(['"', '\'', ' ', '\n']).any(|word| word == broker),
-                None => stored(target, home, HUB_SECRET, "tls.crt").await?.is_none(),
+                None => secret_entry(target, home, HUB_SECRET, "tls.crt").await?.is_none(),
             };
             ensure!(is_same, "nothing was changed: this cluster has not joined through {broker}; {ADVICE}");
         }
         let name = match existing.and_then(|klusterlet| klusterlet.spec.cluster_name.clone()) {
             Some(name) => Some(name),
-            None => stored(target, home, HUB_SECRET, "cluster-name").await?,
+            None => secret_entry(target, home, HUB_SECRET, "cluster-name").await?,
         };
         if let (Some(name), Some(given)) = (name.filter(|name| !name.is_empty()), &self.cluster_name) {
             ensure!(
@@ -174,21 +174,26 @@ impl Join {
     }
 }
 
-async fn existing_klusterlet(target: &Target) -> Result<Option<Klusterlet>> {
-    match target.get::<CustomResourceDefinition>("", &Side::Agent.crd().name_any()).await? {
+async fn existing_klusterlet(target: &InstallTarget) -> Result<Option<Klusterlet>> {
+    match target.get::<CustomResourceDefinition>("", &InstallKind::Agent.crd().name_any()).await? {
         Some(_) => target.get("", &klusterlet(KlusterletSpec::default()).name_any()).await,
         None => Ok(None),
     }
 }
 
 /// One entry of a Secret, as text.
-async fn stored(target: &Target, namespace: &str, name: &str, key: &str) -> Result<Option<String>> {
+async fn secret_entry(
+    target: &InstallTarget,
+    namespace: &str,
+    name: &str,
+    key: &str,
+) -> Result<Option<String>> {
     let secret = target.get::<Secret>(namespace, name).await?;
     Ok(secret.and_then(|secret| String::from_utf8(secret.data?.remove(key)?.0).ok()))
 }
 
 /// Why the agent cannot ask the hub to join yet. `None` once it can.
-fn pending(klusterlet: &Klusterlet) -> Option<String> {
+fn wait_reason(klusterlet: &Klusterlet) -> Option<String> {
     let conditions = klusterlet.status.clone().unwrap_or_default().conditions;
     [APPLIED, "RegistrationDesiredDegraded", HUB_CONNECTION_DEGRADED].into_iter().find_map(|name| {
         let Some(condition) = conditions.current(name, klusterlet.metadata.generation.unwrap_or_default())
@@ -202,8 +207,8 @@ fn pending(klusterlet: &Klusterlet) -> Option<String> {
 }
 
 /// Behind a broker, the kubeconfig only tells add-ons where the hub is.
-fn bootstrap_secret(namespace: &str, join_token: &Invitation, broker_config: Option<String>) -> Object {
-    let Invitation { server, ca, token } = join_token;
+fn bootstrap_secret(namespace: &str, join_token: &JoinToken, broker_config: Option<String>) -> Object {
+    let JoinToken { server, ca, token } = join_token;
     let kubeconfig = json!({
         "apiVersion": "v1",
         "kind": "Config",

@@ -8,14 +8,14 @@ use clap::builder::{EnumValueParser, PossibleValue, TypedValueParser};
 use tonic::Status;
 use windrose_proto::v1::{self, AddonResourceKind, ApplyAction};
 
-use crate::client::Client;
+use crate::client::GatewayClient;
 
 /// The kinds, in the order in which they are applied: each comes before the kinds that refer to it. The variants with
 /// `#[value(skip)]` are applied and deleted from files only.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
 pub(crate) enum Kind {
     #[value(skip)]
-    Installation,
+    ClusterManager,
     #[value(skip)]
     ClusterSet,
     #[value(skip)]
@@ -24,12 +24,12 @@ pub(crate) enum Kind {
     #[value(aliases = ["clusters", "mcl", "mcls", "managedcluster", "managedclusters"])]
     Cluster,
     #[value(skip)]
-    Score,
+    PlacementScore,
     /// A Placement (pl)
     #[value(aliases = ["placements", "pl"])]
     Placement,
     #[value(skip)]
-    Decision,
+    PlacementDecision,
     /// A ManifestWorkReplicaSet (mwrs, ro)
     #[value(aliases = ["rollouts", "ro", "mwrs", "manifestworkreplicaset", "manifestworkreplicasets"])]
     Rollout,
@@ -44,46 +44,50 @@ pub(crate) enum Kind {
     #[value(skip)]
     AddonConfig,
     #[value(skip)]
-    FleetAddon,
+    ClusterManagementAddon,
     #[value(skip)]
-    ClusterAddon,
+    ManagedClusterAddon,
 }
 
 /// The `kind` that each has in a manifest.
-const IN_FILES: [(Kind, &str); 13] = [
-    (Kind::Installation, "ClusterManager"),
+const KUBERNETES_KINDS: [(Kind, &str); 13] = [
+    (Kind::ClusterManager, "ClusterManager"),
     (Kind::ClusterSet, "ManagedClusterSet"),
     (Kind::ClusterSetBinding, "ManagedClusterSetBinding"),
     (Kind::Cluster, "ManagedCluster"),
-    (Kind::Score, "AddOnPlacementScore"),
+    (Kind::PlacementScore, "AddOnPlacementScore"),
     (Kind::Placement, "Placement"),
-    (Kind::Decision, "PlacementDecision"),
+    (Kind::PlacementDecision, "PlacementDecision"),
     (Kind::Rollout, "ManifestWorkReplicaSet"),
     (Kind::Work, "ManifestWork"),
     (Kind::AddonTemplate, "AddOnTemplate"),
     (Kind::AddonConfig, "AddOnDeploymentConfig"),
-    (Kind::FleetAddon, "ClusterManagementAddOn"),
-    (Kind::ClusterAddon, "ManagedClusterAddOn"),
+    (Kind::ClusterManagementAddon, "ClusterManagementAddOn"),
+    (Kind::ManagedClusterAddon, "ManagedClusterAddOn"),
 ];
 
 impl Kind {
     pub(crate) fn of_document(kind: &str) -> Option<Self> {
-        IN_FILES.iter().find(|(_, name)| *name == kind).map(|(kind, _)| *kind)
+        KUBERNETES_KINDS.iter().find(|(_, name)| *name == kind).map(|(kind, _)| *kind)
     }
 
-    fn in_files(self) -> &'static str {
-        IN_FILES.iter().find(|(kind, _)| *kind == self).map_or("", |(_, name)| name)
+    fn kubernetes_kind(self) -> &'static str {
+        KUBERNETES_KINDS.iter().find(|(kind, _)| *kind == self).map_or("", |(_, name)| name)
     }
 
     /// Whether the kind lives in a cluster's namespace, for which no default would be right.
     pub(crate) fn belongs_to_cluster(self) -> bool {
-        matches!(self, Self::Work | Self::ClusterAddon | Self::Score)
+        matches!(self, Self::Work | Self::ManagedClusterAddon | Self::PlacementScore)
     }
 
     pub(crate) fn has_namespace(self) -> bool {
         !matches!(
             self,
-            Self::Installation | Self::ClusterSet | Self::Cluster | Self::AddonTemplate | Self::FleetAddon
+            Self::ClusterManager
+                | Self::ClusterSet
+                | Self::Cluster
+                | Self::AddonTemplate
+                | Self::ClusterManagementAddon
         )
     }
 
@@ -95,18 +99,22 @@ impl Kind {
     /// Returns what was done, and the id of its trace if it has one.
     pub(crate) async fn apply(
         self,
-        client: &Client,
+        client: &GatewayClient,
         document: String,
         namespace: String,
         validate_only: bool,
     ) -> Result<(ApplyAction, String), Status> {
         Ok(match self {
             Self::App => return Err(Status::invalid_argument("an app is made by `windrose deploy`")),
-            Self::Installation => {
+            Self::ClusterManager => {
                 let request = v1::ApplyInstallationRequest { document, validate_only };
                 (client.operator().apply_installation(request).await?.into_inner().action(), String::new())
             }
-            Self::ClusterSet | Self::ClusterSetBinding | Self::Cluster | Self::Score | Self::Decision => {
+            Self::ClusterSet
+            | Self::ClusterSetBinding
+            | Self::Cluster
+            | Self::PlacementScore
+            | Self::PlacementDecision => {
                 let request = v1::ApplyClusterResourceRequest { document, namespace, validate_only };
                 let response = client.clusters().apply_cluster_resource(request).await?.into_inner();
                 (response.action(), response.trace_id)
@@ -121,7 +129,10 @@ impl Kind {
                 let response = client.rollouts().apply_rollout(request).await?.into_inner();
                 (response.action(), response.trace_id)
             }
-            Self::AddonTemplate | Self::AddonConfig | Self::FleetAddon | Self::ClusterAddon => {
+            Self::AddonTemplate
+            | Self::AddonConfig
+            | Self::ClusterManagementAddon
+            | Self::ManagedClusterAddon => {
                 let request = v1::ApplyAddonResourceRequest { document, namespace, validate_only };
                 let response = client.addons().apply_addon_resource(request).await?.into_inner();
                 (response.action(), response.trace_id)
@@ -138,7 +149,7 @@ impl Kind {
     pub(crate) fn other_way_to_delete(self) -> Option<&'static str> {
         match self {
             Self::Cluster => Some("use `windrose cluster remove`, which says what would go"),
-            Self::Installation => Some("use `windrose uninstall hub`"),
+            Self::ClusterManager => Some("use `windrose uninstall hub`"),
             _ => None,
         }
     }
@@ -146,13 +157,13 @@ impl Kind {
     /// Deletes a resource of any kind but apps and rollouts, whose deletion has options.
     pub(crate) async fn delete(
         self,
-        client: &Client,
+        client: &GatewayClient,
         namespace: String,
         name: String,
         validate_only: bool,
     ) -> Result<(), Status> {
         let addon_kind = match self {
-            Self::Cluster | Self::Installation => {
+            Self::Cluster | Self::ClusterManager => {
                 return Err(Status::invalid_argument(self.other_way_to_delete().unwrap_or_default()));
             }
             Self::App | Self::Rollout => {
@@ -160,8 +171,8 @@ impl Kind {
                     "{self} {name} must be deleted with DeleteRollout"
                 )));
             }
-            Self::ClusterSet | Self::ClusterSetBinding | Self::Score | Self::Decision => {
-                let kind = self.in_files().to_owned();
+            Self::ClusterSet | Self::ClusterSetBinding | Self::PlacementScore | Self::PlacementDecision => {
+                let kind = self.kubernetes_kind().to_owned();
                 let request = v1::DeleteClusterResourceRequest { kind, namespace, name, validate_only };
                 return client.clusters().delete_cluster_resource(request).await.map(drop);
             }
@@ -175,8 +186,8 @@ impl Kind {
             }
             Self::AddonTemplate => AddonResourceKind::AddOnTemplate,
             Self::AddonConfig => AddonResourceKind::AddOnDeploymentConfig,
-            Self::FleetAddon => AddonResourceKind::ClusterManagementAddOn,
-            Self::ClusterAddon => AddonResourceKind::ManagedClusterAddOn,
+            Self::ClusterManagementAddon => AddonResourceKind::ClusterManagementAddOn,
+            Self::ManagedClusterAddon => AddonResourceKind::ManagedClusterAddOn,
         };
         let request =
             v1::DeleteAddonResourceRequest { kind: addon_kind.into(), namespace, name, validate_only };
@@ -188,19 +199,19 @@ impl fmt::Display for Kind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.to_possible_value() {
             Some(word) => f.write_str(word.get_name()),
-            None => f.write_str(&self.in_files().to_lowercase()),
+            None => f.write_str(&self.kubernetes_kind().to_lowercase()),
         }
     }
 }
 
 /// `KIND` or `KIND/NAME` on the command line.
 #[derive(Clone, Debug)]
-pub(crate) struct Subject {
+pub(crate) struct ResourceArg {
     pub kind: Kind,
     name: Option<String>,
 }
 
-impl Subject {
+impl ResourceArg {
     /// This argument's name, if any, and then `more`. Each may be `KIND/NAME`, as `get -o name` prints it.
     pub(crate) fn names(&self, more: &[String]) -> anyhow::Result<Vec<String>> {
         let bare = |word: &String| match word.split_once('/') {
@@ -214,15 +225,15 @@ impl Subject {
 
 /// A kind and the names of some of its resources, on the command line.
 #[derive(Debug, clap::Args)]
-pub(crate) struct Subjects {
+pub(crate) struct ResourceArgs {
     /// KIND/NAME works too
-    #[arg(value_name = "KIND", value_parser = SubjectParser)]
-    subject: Subject,
+    #[arg(value_name = "KIND", value_parser = ResourceArgParser)]
+    subject: ResourceArg,
     #[arg(value_name = "NAME")]
     names: Vec<String>,
 }
 
-impl Subjects {
+impl ResourceArgs {
     pub(crate) fn kind(&self) -> Kind {
         self.subject.kind
     }
@@ -233,22 +244,22 @@ impl Subjects {
 }
 
 #[derive(Clone)]
-pub(crate) struct SubjectParser;
+pub(crate) struct ResourceArgParser;
 
-impl TypedValueParser for SubjectParser {
-    type Value = Subject;
+impl TypedValueParser for ResourceArgParser {
+    type Value = ResourceArg;
 
     fn parse_ref(
         &self,
         command: &clap::Command,
         argument: Option<&clap::Arg>,
         word: &OsStr,
-    ) -> Result<Subject, clap::Error> {
+    ) -> Result<ResourceArg, clap::Error> {
         let word = word.to_string_lossy();
         let (kind, name) = word.split_once('/').map_or((&*word, None), |(kind, name)| (kind, Some(name)));
         let kind =
             EnumValueParser::<Kind>::new().parse_ref(command, argument, kind.to_lowercase().as_ref())?;
-        Ok(Subject { kind, name: name.map(String::from) })
+        Ok(ResourceArg { kind, name: name.map(String::from) })
     }
 
     fn possible_values(&self) -> Option<Box<dyn Iterator<Item = PossibleValue> + '_>> {

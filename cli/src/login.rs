@@ -7,8 +7,8 @@ use tonic::Code;
 use windrose_api::selector::is_label_value;
 use windrose_proto::v1::ListRolloutsRequest;
 
-use crate::client::{Client, Connection, NO_HUB, dial, refusal};
-use crate::contexts::{Contexts, Credential, Hub, Source};
+use crate::client::{ConnectionOptions, GatewayClient, NO_HUB, dial, rpc_error};
+use crate::contexts::{Contexts, Credential, HubContext, KubeconfigSource};
 use crate::output;
 
 #[derive(Debug, clap::Args)]
@@ -25,10 +25,10 @@ pub(crate) struct Login {
     #[arg(long, value_name = "NAME")]
     kube_context: Option<String>,
     /// The namespace for commands and files that name none. Without it: as before, or default
-    #[arg(short, long, value_name = "NS", value_parser = namespace)]
+    #[arg(short, long, value_name = "NS", value_parser = parse_namespace)]
     namespace: Option<String>,
     #[command(flatten)]
-    connection: Connection,
+    connection: ConnectionOptions,
 }
 
 #[derive(Debug, clap::Subcommand)]
@@ -39,13 +39,13 @@ pub(crate) enum Command {
     Use {
         name: String,
         /// Also change its namespace, for commands and files that name none
-        #[arg(short, long, value_name = "NS", value_parser = namespace)]
+        #[arg(short, long, value_name = "NS", value_parser = parse_namespace)]
         namespace: Option<String>,
     },
     /// Forget a context
     Delete { name: String },
     /// Print the token that commands would send, for grpcurl and other clients
-    Token(Connection),
+    Token(ConnectionOptions),
 }
 
 impl Login {
@@ -56,7 +56,7 @@ impl Login {
             self.connection.context.clone().or(saved.current.take()).unwrap_or_else(|| "default".to_owned());
         let hub = self.hub(&name, saved.contexts.remove(&name)).await?;
         let token = hub.token().await?;
-        let client = Client::new(dial(&hub).await?, &token)?;
+        let client = GatewayClient::new(dial(&hub).await?, &token)?;
         let namespace = hub.namespace.as_deref().unwrap_or("default");
         let request = ListRolloutsRequest { namespace: namespace.into(), page_size: 1, ..Default::default() };
         match client.rollouts().list_rollouts(request).await {
@@ -65,9 +65,9 @@ impl Login {
                     "The hub knows this account, but does not let it list rollouts in {namespace}."
                 ));
             }
-            response => drop(response.map_err(refusal)?),
+            response => drop(response.map_err(rpc_error)?),
         }
-        let summary = format!("logged in to {} with {}", hub.server, identity(&hub));
+        let summary = format!("logged in to {} with {}", hub.server, describe_credential(&hub));
         let path = Contexts::edit(|saved| {
             saved.contexts.insert(name.clone(), hub);
             saved.current = Some(name.clone());
@@ -78,8 +78,8 @@ impl Login {
     }
 
     /// The context to save. What no flag sets is taken from `saved`, if that is for the same server.
-    async fn hub(&self, name: &str, saved: Option<Hub>) -> Result<Hub> {
-        let mut given = Connection { context: None, ..self.connection.clone() };
+    async fn hub(&self, name: &str, saved: Option<HubContext>) -> Result<HubContext> {
+        let mut given = ConnectionOptions { context: None, ..self.connection.clone() };
         given.server = given
             .server
             .filter(|server| !server.is_empty())
@@ -101,7 +101,8 @@ impl Login {
         let context = self.kube_context.clone();
         let account = self.service_account.as_deref();
         if hub.credential.is_none() || file.is_some() || context.is_some() || account.is_some() {
-            hub.credential = Some(Credential::Kubeconfig(Source::new(file, context, account).await?));
+            hub.credential =
+                Some(Credential::Kubeconfig(KubeconfigSource::new(file, context, account).await?));
         }
         Ok(hub)
     }
@@ -116,7 +117,7 @@ impl Command {
                     let hub = saved.get(&name)?.clone();
                     saved
                         .contexts
-                        .insert(name.clone(), Hub { namespace: namespace.or(hub.namespace), ..hub });
+                        .insert(name.clone(), HubContext { namespace: namespace.or(hub.namespace), ..hub });
                     saved.current = Some(name.clone());
                     Ok(())
                 })?;
@@ -146,12 +147,12 @@ fn list(saved: &Contexts) -> Result<()> {
     let rows = saved.contexts.iter().map(|(name, hub)| {
         let mark = if saved.current.as_ref() == Some(name) { "*" } else { "" };
         let namespace = hub.namespace.as_deref().unwrap_or("default").to_owned();
-        vec![mark.to_owned(), name.clone(), hub.server.clone(), namespace, identity(hub)]
+        vec![mark.to_owned(), name.clone(), hub.server.clone(), namespace, describe_credential(hub)]
     });
     output::table(&["CURRENT", "NAME", "SERVER", "NAMESPACE", "CREDENTIAL"], rows)
 }
 
-pub(crate) fn namespace(text: &str) -> Result<String, &'static str> {
+pub(crate) fn parse_namespace(text: &str) -> Result<String, &'static str> {
     let is_allowed =
         |character: char| character.is_ascii_lowercase() || character.is_ascii_digit() || character == '-';
     match !text.is_empty() && is_label_value(text) && text.chars().all(is_allowed) {
@@ -160,7 +161,7 @@ pub(crate) fn namespace(text: &str) -> Result<String, &'static str> {
     }
 }
 
-fn identity(hub: &Hub) -> String {
+fn describe_credential(hub: &HubContext) -> String {
     let Some(Credential::Kubeconfig(source)) = &hub.credential else { return "a saved token".to_owned() };
     match &source.service_account {
         Some(account) => format!("the service account {}/{}", account.namespace, account.name),

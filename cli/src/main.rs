@@ -73,7 +73,7 @@ enum Command {
     /// Say what applying files would change on which clusters, and write nothing
     Diff(rollout::Diff),
     /// Create join tokens, and accept, label, taint, prune or remove clusters
-    Cluster(cluster::Cluster),
+    Cluster(cluster::ClusterCommand),
     /// Set teams up, and say what each may touch on the clusters
     #[command(subcommand)]
     Team(team::Command),
@@ -99,9 +99,9 @@ enum Command {
     Uninstall(uninstall::Uninstall),
     /// Run one of the hub's services
     #[command(subcommand)]
-    Serve(Box<serve::Service>),
+    Serve(Box<serve::ServeCommand>),
     /// Run the agent of a managed cluster
-    Agent(Box<serve::Agent>),
+    Agent(Box<serve::AgentCommand>),
     /// Print CustomResourceDefinitions as YAML
     Crds(crds::Crds),
     /// Print the versions of this client and of the hub's services
@@ -119,7 +119,7 @@ impl Command {
         )]
         let mut provider = rustls::crypto::ring::default_provider();
         if let Self::Agent(agent) = self {
-            agent.tls.narrow(&mut provider)?;
+            agent.tls.restrict(&mut provider)?;
         }
         // This fails only if a provider is installed already.
         let _ = provider.install_default();
@@ -176,7 +176,7 @@ fn main() -> ExitCode {
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            output::complain(&error, client::advice(&error));
+            output::print_error(&error, client::hint_of(&error));
             ExitCode::FAILURE
         }
     }

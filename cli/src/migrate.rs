@@ -4,18 +4,18 @@ mod actions;
 mod survey;
 
 use anyhow::{Result, anyhow, ensure};
-use windrose_install::operator::Side;
-use windrose_takeover::{Step, plan};
+use windrose_install::operator::InstallKind;
+use windrose_takeover::{TakeoverStep, plan};
 
 use crate::consent::ConsentOptions;
-use crate::install::target::Target;
+use crate::install::target::InstallTarget;
 use crate::output;
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Migrate {
     /// What to take over: the ClusterManager's hub, or the Klusterlets' agents
     #[arg(value_enum)]
-    side: Side,
+    side: InstallKind,
     /// The image of the operator and of all that it installs [default: the one it has, or else this version's]
     #[arg(long)]
     image: Option<String>,
@@ -32,40 +32,40 @@ impl Migrate {
             if !self.consent.allows("Take it over?")? {
                 return Ok(());
             }
-            self.take(&target).await?;
+            self.take_over(&target).await?;
         }
-        output::line(format!("Windrose runs the {} on {}.", self.side.word(), target.server))
+        output::line(format!("Windrose runs the {} on {}.", self.side.short_name(), target.server))
     }
 
-    async fn steps(&self, target: &Target) -> Result<Vec<Step>> {
+    async fn steps(&self, target: &InstallTarget) -> Result<Vec<TakeoverStep>> {
         plan(&survey::take(target, self.side).await?, self.image.as_deref()).map_err(|reason| anyhow!(reason))
     }
 
-    async fn describe(&self, target: &Target, steps: &[Step]) -> Result<()> {
+    async fn describe(&self, target: &InstallTarget, steps: &[TakeoverStep]) -> Result<()> {
         output::line(format!("On {}, these steps are left:", target.server))?;
         for (number, step) in (1..).zip(steps) {
             output::line(format!("  {number}. {}", step.title))?;
             step.actions.iter().try_for_each(|action| output::line(format!("       {action}")))?;
         }
         let survey = survey::take(target, self.side).await?;
-        let ignored = survey.installations.ignored();
+        let ignored = survey.installations.ignored_settings();
         if !ignored.is_empty() {
             output::line(format!("Windrose ignores {}.", ignored.join(", ")))?;
         }
-        if self.side == Side::Hub {
+        if self.side == InstallKind::Hub {
             describe_permissions(target).await?;
         }
         output::line(format!(
             "The {} stays. Never delete it to remove OCM: that uninstalls the {}.",
             self.side.crd().spec.names.kind,
-            self.side.word()
+            self.side.short_name()
         ))
     }
 
     /// Plans each step from the cluster's current state, so an interrupted run can be repeated.
-    async fn take(&self, target: &Target) -> Result<()> {
+    async fn take_over(&self, target: &InstallTarget) -> Result<()> {
         let mut done = Vec::new();
-        while let Some(Step { title, actions, .. }) = self.steps(target).await?.into_iter().next() {
+        while let Some(TakeoverStep { title, actions, .. }) = self.steps(target).await?.into_iter().next() {
             ensure!(
                 actions.is_empty() || !done.contains(&title),
                 "the step \"{title}\" has been undone; suspend whatever keeps OCM installed, as GitOps or OLM \
@@ -90,7 +90,7 @@ impl Migrate {
     }
 }
 
-async fn describe_permissions(target: &Target) -> Result<()> {
+async fn describe_permissions(target: &InstallTarget) -> Result<()> {
     let as_admin = survey::rollouts_without_executor(target).await?;
     if !as_admin.is_empty() {
         output::line(

@@ -14,7 +14,7 @@ use clap::builder::styling::{AnsiColor, Style};
 use serde::Serialize;
 use windrose_proto::v1::{Cause, ObjectName};
 
-pub(crate) use self::bars::{Bar, Bars};
+pub(crate) use self::bars::{BarState, ProgressBars};
 
 static IS_CLOSED: AtomicBool = AtomicBool::new(false);
 
@@ -25,7 +25,7 @@ pub(crate) fn line(text: impl AsRef<str>) -> Result<()> {
 
 /// Prints text with its own line breaks.
 pub(crate) fn text_block(text: &str) -> Result<()> {
-    write(&harmless(text))
+    write(&escape_controls(text))
 }
 
 /// Prints rows under a header, in aligned columns.
@@ -45,17 +45,17 @@ pub(crate) fn json(value: &impl Serialize) -> Result<()> {
 }
 
 /// Prints the outcome of a check.
-pub(crate) fn verdict(is_good: bool, text: &str) -> Result<()> {
+pub(crate) fn print_check(is_good: bool, text: &str) -> Result<()> {
     let (word, colour) = if is_good { ("ok  ", AnsiColor::Green) } else { ("FAIL", AnsiColor::Red) };
-    let style = paint(&std::io::stdout(), colour);
+    let style = style_for(&std::io::stdout(), colour);
     write(&format!("{style}{word}{style:#}  {}\n", one_line(text)))
 }
 
 /// Prints an error, with its causes and what to do next, to standard error.
-pub(crate) fn complain(error: &anyhow::Error, hint: Option<&str>) {
-    let style = paint(&std::io::stderr(), AnsiColor::Red);
+pub(crate) fn print_error(error: &anyhow::Error, hint: Option<&str>) {
+    let style = style_for(&std::io::stderr(), AnsiColor::Red);
     // There is nowhere to report a failure to report.
-    let _ = writeln!(std::io::stderr(), "{style}error:{style:#} {}", harmless(&format!("{error:#}")));
+    let _ = writeln!(std::io::stderr(), "{style}error:{style:#} {}", escape_controls(&format!("{error:#}")));
     if let Some(hint) = hint {
         note(format!("hint: {hint}"));
     }
@@ -132,7 +132,7 @@ impl Columns {
 
 /// Replaces the characters that a terminal would act on with `\uXXXX`. JSON and quoted YAML have the same escape, so
 /// such documents keep their meaning.
-fn harmless(text: &str) -> String {
+fn escape_controls(text: &str) -> String {
     let mut escaped = String::with_capacity(text.len());
     for character in text.chars() {
         match windrose_document::acts_on_terminal(character) {
@@ -144,17 +144,17 @@ fn harmless(text: &str) -> String {
 }
 
 fn one_line(text: &str) -> String {
-    harmless(text).replace('\n', "\\n").replace('\t', "\\t")
+    escape_controls(text).replace('\n', "\\n").replace('\t', "\\t")
 }
 
 /// Whether the stream is a terminal that understands escape sequences.
-fn is_screen(stream: &impl IsTerminal) -> bool {
+fn supports_ansi(stream: &impl IsTerminal) -> bool {
     stream.is_terminal() && std::env::var_os("TERM").is_some_and(|term| term != "dumb")
 }
 
-fn paint(stream: &impl IsTerminal, colour: AnsiColor) -> Style {
+fn style_for(stream: &impl IsTerminal, colour: AnsiColor) -> Style {
     let is_wanted = std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
-    if is_wanted && is_screen(stream) { colour.on_default().bold() } else { Style::new() }
+    if is_wanted && supports_ansi(stream) { colour.on_default().bold() } else { Style::new() }
 }
 
 /// Ignores a broken pipe: a reader that exits early, such as `head`, must not stop an apply halfway.
@@ -185,8 +185,8 @@ mod tests {
     fn documents_are_escaped_and_keep_their_meaning() {
         for text in ["\u{1b}]0;x\u{7}", "a\u{9b}2J\u{7f}", "one\n\ttwo\r\n", "a\n\u{202e}b\n", "\\\u{2066}"] {
             let value = json!({"apiVersion": "v1", "kind": "A", "metadata": {"name": "a"}, text: [text]});
-            let json = harmless(&serde_json::to_string_pretty(&value).unwrap());
-            let yaml = harmless(&windrose_document::to_yaml(&value).unwrap());
+            let json = escape_controls(&serde_json::to_string_pretty(&value).unwrap());
+            let yaml = escape_controls(&windrose_document::to_yaml(&value).unwrap());
             assert!(
                 !(json.clone() + &yaml).contains(['\u{1b}', '\u{7}', '\u{9b}', '\u{7f}', '\r', '\u{202e}'])
             );

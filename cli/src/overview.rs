@@ -8,14 +8,14 @@ use windrose_api::work::REMOVAL_BLOCKED;
 use windrose_api::work::rollout_reason::{COMPLETE, PROGRESSING};
 use windrose_proto::v1::{self, ClusterState};
 
-use crate::client::{Client, Connection, all_pages, refusal};
+use crate::client::{ConnectionOptions, GatewayClient, all_pages, rpc_error};
 use crate::cluster::{ORPHAN_COLUMNS, orphan_row};
-use crate::describe::section;
-use crate::get::{Listed, Query, rollout_state};
+use crate::describe::print_section;
+use crate::get::{ListQuery, Listed, rollout_state};
 use crate::output::{self, Columns};
 
 /// The most rows of one kind. `windrose get` lists the rest.
-pub(crate) const SHOWN: usize = 10;
+pub(crate) const MAX_ROWS: usize = 10;
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Overview {
@@ -23,12 +23,12 @@ pub(crate) struct Overview {
     #[arg(short, long, value_name = "NS")]
     namespace: Option<String>,
     #[command(flatten)]
-    pub connection: Connection,
+    pub connection: ConnectionOptions,
 }
 
 /// What was read from the hub. Each list has its own result, since a service may be down or the caller may lack a
 /// permission.
-pub(crate) struct Fleet {
+pub(crate) struct FleetOverview {
     pub clusters: Result<Vec<v1::Cluster>, Status>,
     pub placements: Result<Vec<v1::Placement>, Status>,
     pub rollouts: Result<Vec<v1::Rollout>, Status>,
@@ -38,8 +38,9 @@ pub(crate) struct Fleet {
 }
 
 impl Overview {
-    pub(crate) async fn read(&self, client: &Client) -> Fleet {
-        let query = Query { namespace: self.namespace.clone().unwrap_or_default(), ..Query::default() };
+    pub(crate) async fn read(&self, client: &GatewayClient) -> FleetOverview {
+        let query =
+            ListQuery { namespace: self.namespace.clone().unwrap_or_default(), ..ListQuery::default() };
         let addons = all_pages(async |page_token| {
             let request = v1::ListAddonsRequest { page_token, ..Default::default() };
             let page = client.addons().list_addons(request).await?.into_inner();
@@ -57,7 +58,7 @@ impl Overview {
             addons,
             failures
         );
-        Fleet { clusters, placements, rollouts, addons, failures }
+        FleetOverview { clusters, placements, rollouts, addons, failures }
     }
 
     /// Fails only if a list cannot be read for another reason than the caller's permissions.
@@ -69,16 +70,16 @@ impl Overview {
                 fleet
                     .clusters
                     .as_ref()
-                    .map(|all| tally(all.iter().map(|cluster| format!("{:?}", cluster.state())))),
+                    .map(|all| count_by_state(all.iter().map(|cluster| format!("{:?}", cluster.state())))),
             ),
-            ("Rollouts:", fleet.rollouts.as_ref().map(|all| tally(all.iter().map(rollout_state)))),
-            ("Add-ons:", fleet.addons.as_ref().map(|all| tally(all.iter().map(addon_state)))),
+            ("Rollouts:", fleet.rollouts.as_ref().map(|all| count_by_state(all.iter().map(rollout_state)))),
+            ("Add-ons:", fleet.addons.as_ref().map(|all| count_by_state(all.iter().map(addon_state)))),
             ("Failures:", fleet.failures.as_ref().map(|response| response.total_size.to_string())),
         ];
         let mut errors = lines.iter().filter_map(|(_, line)| line.as_ref().err());
         let error = errors
             .find(|status| status.code() != Code::PermissionDenied)
-            .map(|&status| refusal(status.clone()));
+            .map(|&status| rpc_error(status.clone()));
         Columns::default().print(lines.map(|(title, line)| {
             vec![title.to_owned(), line.unwrap_or_else(|status| format!("unknown: {}", status.message()))]
         }))?;
@@ -87,11 +88,11 @@ impl Overview {
             fleet.clusters.iter().flatten().filter(|cluster| cluster.state() != ClusterState::Available);
         let rows = clusters
             .map(|cluster| vec![cluster.metadata().name, format!("{:?}", cluster.state()), cluster.detail()]);
-        section("Clusters that are not available", &["NAME", "STATE", "DETAIL"], rows.take(SHOWN))?;
+        print_section("Clusters that are not available", &["NAME", "STATE", "DETAIL"], rows.take(MAX_ROWS))?;
         let orphans = fleet.clusters.iter().flatten().flat_map(|cluster| {
             cluster.orphans.iter().map(|orphan| [vec![cluster.metadata().name], orphan_row(orphan)].concat())
         });
-        section("Orphans", &[&["CLUSTER"], ORPHAN_COLUMNS].concat(), orphans.take(SHOWN))?;
+        print_section("Orphans", &[&["CLUSTER"], ORPHAN_COLUMNS].concat(), orphans.take(MAX_ROWS))?;
         let mut rollouts: Vec<_> =
             fleet.rollouts.iter().flatten().filter(|rollout| rollout_state(rollout) != COMPLETE).collect();
         rollouts.sort_by_key(|rollout| rollout_state(rollout) == PROGRESSING);
@@ -103,23 +104,23 @@ impl Overview {
                 rollout.detail(),
             ]
         });
-        section(
+        print_section(
             "Rollouts that are not complete",
             &["NAMESPACE", "NAME", "STATE", "DETAIL"],
-            rows.take(SHOWN),
+            rows.take(MAX_ROWS),
         )?;
         let failures = fleet.failures.iter().flat_map(|response| &response.failures);
         let rows = failures.map(|failure| {
             let cause = output::cause(failure.cause.as_ref());
-            vec![failure.work_count.to_string(), owners_of(failure), where_of(failure), cause]
+            vec![failure.work_count.to_string(), owners_of(failure), clusters_of(failure), cause]
         });
-        section("Failures", &["WORKS", "OF", "ON", "CAUSE"], rows)?;
+        print_section("Failures", &["WORKS", "OF", "ON", "CAUSE"], rows)?;
         error.map_or(Ok(()), Err)
     }
 }
 
 /// Like `edge-1, edge-2, edge-3 and more`.
-pub(crate) fn where_of(failure: &v1::Failure) -> String {
+pub(crate) fn clusters_of(failure: &v1::Failure) -> String {
     let clusters: BTreeSet<_> = failure.works.iter().map(|work| work.cluster.as_str()).collect();
     let has_more = clusters.len() > 3
         || usize::try_from(failure.work_count).is_ok_and(|count| count > failure.works.len());
@@ -151,7 +152,7 @@ fn addon_state(addon: &v1::Addon) -> String {
 }
 
 /// Like `3 (2 Available, 1 Unreachable)`.
-fn tally(states: impl Iterator<Item = String>) -> String {
+fn count_by_state(states: impl Iterator<Item = String>) -> String {
     let mut counts = BTreeMap::<_, usize>::new();
     states.for_each(|state| *counts.entry(state).or_default() += 1);
     let each: Vec<_> = counts.iter().map(|(state, count)| format!("{count} {state}")).collect();

@@ -12,33 +12,33 @@ const ADOPTED_NOTE: &str =
     "  an object also stays if another app uses it, or if it was there first and not taken over";
 
 /// Prints to standard error which clusters lose all of `subject`, such as `app default/shop`.
-pub(crate) fn print_departure(subject: &str, removal: &Removal) {
-    departure(subject, removal).iter().for_each(output::note);
+pub(crate) fn print_cluster_removal(subject: &str, removal: &Removal) {
+    cluster_removal_lines(subject, removal).iter().for_each(output::note);
 }
 
 /// Prints to standard error which objects are pruned from `subject`, on the clusters that keep it.
 pub(crate) fn print_pruning(subject: &str, removal: &Removal) {
-    if let Some(clusters) = spell_clusters(removal.clusters.as_ref()) {
+    if let Some(clusters) = format_clusters(removal.clusters.as_ref()) {
         output::note(format!("objects leave {subject} on {clusters}"));
         details(removal).iter().for_each(output::note);
     }
 }
 
-fn departure(subject: &str, removal: &Removal) -> Vec<String> {
-    let Some(clusters) = spell_clusters(removal.clusters.as_ref()) else { return Vec::new() };
+fn cluster_removal_lines(subject: &str, removal: &Removal) -> Vec<String> {
+    let Some(clusters) = format_clusters(removal.clusters.as_ref()) else { return Vec::new() };
     let mut lines = vec![format!("{subject} leaves {clusters}")];
     lines.extend(details(removal));
     lines.extend(
-        spell_clusters(removal.remaining.as_ref()).map(|clusters| format!("  remains on {clusters}")),
+        format_clusters(removal.remaining.as_ref()).map(|clusters| format!("  remains on {clusters}")),
     );
-    if let Some(clusters) = spell_clusters(removal.blocked.as_ref()) {
+    if let Some(clusters) = format_clusters(removal.blocked.as_ref()) {
         lines.push(format!("  the hub blocks this on {clusters}; {}", removal.block_message));
     }
     lines
 }
 
 fn details(removal: &Removal) -> Vec<String> {
-    let mut lines: Vec<_> = removal.objects.iter().map(spell_group).collect();
+    let mut lines: Vec<_> = removal.objects.iter().map(format_group).collect();
     if removal.objects.iter().any(|group| group.fate() != ObjectFate::Kept) {
         if !removal.unlisted_message.is_empty() {
             lines.push(format!("  and likewise the {}", removal.unlisted_message));
@@ -48,7 +48,7 @@ fn details(removal: &Removal) -> Vec<String> {
     let is_left_to_agent = |group: &ObjectGroup| {
         group.fate() != ObjectFate::Deleted && !matches!(group.reason.as_str(), "orphaned" | "read-only")
     };
-    if let Some(clusters) = spell_clusters(removal.unprotected.as_ref())
+    if let Some(clusters) = format_clusters(removal.unprotected.as_ref())
         && removal.objects.iter().any(is_left_to_agent)
     {
         lines.push(format!("  warning: an agent that does not keep data deletes all of these on {clusters}"));
@@ -56,29 +56,29 @@ fn details(removal: &Removal) -> Vec<String> {
     lines
 }
 
-fn spell_group(group: &ObjectGroup) -> String {
+fn format_group(group: &ObjectGroup) -> String {
     let fate = match group.fate() {
         ObjectFate::Deleted | ObjectFate::Unspecified => "deleted",
         ObjectFate::DeletedIfEmpty => "deleted if nothing else lives in it",
         ObjectFate::Kept => "kept",
     };
     let reason = if group.reason.is_empty() { String::new() } else { format!(" ({})", group.reason) };
-    let objects = first_of(group.objects.iter().map(output::object), NAMED_OBJECTS, group.count);
+    let objects = truncated_list(group.objects.iter().map(output::object), NAMED_OBJECTS, group.count);
     format!("  {fate}{reason}: {objects}")
 }
 
 /// Like `2 clusters: a, b`. `None` for none.
-fn spell_clusters(clusters: Option<&ClusterList>) -> Option<String> {
+fn format_clusters(clusters: Option<&ClusterList>) -> Option<String> {
     let ClusterList { count, names } = clusters.filter(|clusters| clusters.count > 0)?;
     Some(format!(
         "{}: {}",
         counted(count, "cluster"),
-        first_of(names.iter().cloned(), NAMED_CLUSTERS, *count)
+        truncated_list(names.iter().cloned(), NAMED_CLUSTERS, *count)
     ))
 }
 
 /// Like `a, b and 7 more`.
-pub(crate) fn first_of(names: impl Iterator<Item = String>, limit: usize, total: i32) -> String {
+pub(crate) fn truncated_list(names: impl Iterator<Item = String>, limit: usize, total: i32) -> String {
     let names: Vec<_> = names.take(limit).collect();
     match usize::try_from(total).unwrap_or(0).saturating_sub(names.len()) {
         0 => names.join(", "),
@@ -87,7 +87,7 @@ pub(crate) fn first_of(names: impl Iterator<Item = String>, limit: usize, total:
 }
 
 /// Merges the removals of an app's parts, which all run on the same clusters.
-pub(crate) fn join(parts: impl IntoIterator<Item = Removal>) -> Option<Removal> {
+pub(crate) fn merge(parts: impl IntoIterator<Item = Removal>) -> Option<Removal> {
     parts.into_iter().reduce(|mut merged, part| {
         for group in part.objects {
             match merged
@@ -156,7 +156,7 @@ mod tests {
             objects,
             ..Removal::default()
         };
-        let merged = join([
+        let merged = merge([
             part(vec![group(ObjectFate::Deleted, "", "Deployment")]),
             part(vec![
                 group(ObjectFate::Deleted, "", "Secret"),
@@ -164,7 +164,7 @@ mod tests {
             ]),
         ]);
         assert_eq!(
-            departure("app shop", &merged.unwrap()),
+            cluster_removal_lines("app shop", &merged.unwrap()),
             [
                 "app shop leaves 5000 clusters: c1, c2, c3, c4, c5, c6, c7, c8, c9, c10 and 4990 more",
                 "  deleted: Deployment a, Secret a",

@@ -16,13 +16,13 @@ use windrose_proto::v1::{
 };
 
 pub(crate) use self::preview::{Diff, Render};
-pub(crate) use self::wait::{describe, wait};
-use crate::client::{Client, refusal};
-use crate::deploy::follow::Follower;
+pub(crate) use self::wait::{describe_work, wait};
+use crate::client::{GatewayClient, rpc_error};
+use crate::deploy::follow::AppWatcher;
 use crate::get::Listed;
 use crate::kind::Kind;
-use crate::output::Bars;
-use crate::scope::Scope;
+use crate::output::ProgressBars;
+use crate::scope::ScopeOptions;
 use crate::{app, output, removal};
 
 #[derive(Debug, clap::Subcommand)]
@@ -33,26 +33,26 @@ pub(crate) enum Command {
         #[arg(long, value_name = "DURATION", default_value = "0", value_parser = humantime::parse_duration)]
         timeout: Duration,
         #[command(flatten)]
-        target: Target,
+        target: RolloutArgs,
     },
     /// List the revisions that a rollout can go back to
-    History(Target),
+    History(RolloutArgs),
     /// Put an earlier revision back into the spec, and roll it out by the rollout's strategy
     Undo {
         /// Its number in the history. Without it: the latest other one that was rolled out to the end
         #[arg(long, value_name = "NUMBER", value_parser = clap::value_parser!(i64).range(1..))]
         to_revision: Option<i64>,
         #[command(flatten)]
-        change: Change,
+        change: RolloutChangeArgs,
     },
     /// Start no further cluster, and remove no work
-    Pause(Change),
+    Pause(RolloutChangeArgs),
     /// End a pause or, if there is none, try an aborted or failed revision again
-    Resume(Change),
+    Resume(RolloutChangeArgs),
     /// Return every cluster to the last good revision at once, and leave the template as it is
-    Abort(Change),
+    Abort(RolloutChangeArgs),
     /// Let a removal that the hub has blocked go ahead, and say what it takes
-    Confirm(Change),
+    Confirm(RolloutChangeArgs),
     /// Approve a rollout gate, or a removal beyond maxRemovals, for one revision
     Approve {
         /// Without it: the one gate that awaits approval
@@ -62,33 +62,33 @@ pub(crate) enum Command {
         #[arg(long, value_name = "HASH")]
         revision: Option<String>,
         #[command(flatten)]
-        change: Change,
+        change: RolloutChangeArgs,
     },
 }
 
 /// The arguments that name one rollout or app.
 #[derive(Debug, clap::Args)]
-pub(crate) struct Target {
+pub(crate) struct RolloutArgs {
     /// The rollout, or an app. KIND/NAME works too
     #[arg(value_parser = bare_name)]
     name: String,
     #[command(flatten)]
-    scope: Scope,
+    scope: ScopeOptions,
 }
 
 /// The arguments of a command that changes a rollout.
 #[derive(Debug, clap::Args)]
-pub(crate) struct Change {
+pub(crate) struct RolloutChangeArgs {
     /// Say what would be done, and write nothing
     #[arg(long)]
     dry_run: bool,
     #[command(flatten)]
-    target: Target,
+    target: RolloutArgs,
 }
 
 impl Command {
     pub(crate) async fn run(self) -> Result<()> {
-        let (Target { name, scope }, validate_only) = self.target();
+        let (RolloutArgs { name, scope }, validate_only) = self.target();
         let namespace = scope.namespace(Kind::Rollout)?;
         let name = name.clone();
         let client = scope.connect().await?;
@@ -105,7 +105,7 @@ impl Command {
                     to_number: to_revision.unwrap_or(0),
                     validate_only,
                 };
-                let response = rollouts.undo_rollout(request).await.map_err(refusal)?.into_inner();
+                let response = rollouts.undo_rollout(request).await.map_err(rpc_error)?.into_inner();
                 response.pruned.iter().for_each(|pruned| removal::print_pruning(&rollout, pruned));
                 format!(
                     "goes back to revision {}{}",
@@ -117,12 +117,12 @@ impl Command {
                 rollouts
                     .pause_rollout(PauseRolloutRequest { namespace, name, validate_only })
                     .await
-                    .map_err(refusal)?;
+                    .map_err(rpc_error)?;
                 "is paused".to_owned()
             }
             Self::Resume(_) => {
                 let request = ResumeRolloutRequest { namespace, name, validate_only };
-                let response = rollouts.resume_rollout(request).await.map_err(refusal)?.into_inner();
+                let response = rollouts.resume_rollout(request).await.map_err(rpc_error)?.into_inner();
                 format!(
                     "{}{}",
                     if response.retried { "is tried again" } else { "is not paused now" },
@@ -131,7 +131,7 @@ impl Command {
             }
             Self::Abort(_) => {
                 let request = AbortRolloutRequest { namespace, name, validate_only };
-                let response = rollouts.abort_rollout(request).await.map_err(refusal)?.into_inner();
+                let response = rollouts.abort_rollout(request).await.map_err(rpc_error)?.into_inner();
                 response.pruned.iter().for_each(|pruned| removal::print_pruning(&rollout, pruned));
                 format!(
                     "is aborted and goes back to {}{}",
@@ -141,8 +141,11 @@ impl Command {
             }
             Self::Confirm(_) => {
                 let request = ConfirmRemovalRequest { namespace, name, validate_only };
-                let response = rollouts.confirm_removal(request).await.map_err(refusal)?.into_inner();
-                removal::print_departure(&rollout, &removal::join(response.removals).unwrap_or_default());
+                let response = rollouts.confirm_removal(request).await.map_err(rpc_error)?.into_inner();
+                removal::print_cluster_removal(
+                    &rollout,
+                    &removal::merge(response.removals).unwrap_or_default(),
+                );
                 "has its removal confirmed".to_owned()
             }
             Self::Approve { gate, revision, .. } => {
@@ -153,7 +156,7 @@ impl Command {
     }
 
     /// The rollout that the command names, and whether the command must write nothing.
-    fn target(&self) -> (&Target, bool) {
+    fn target(&self) -> (&RolloutArgs, bool) {
         match self {
             Self::Status { target, .. } | Self::History(target) => (target, true),
             Self::Undo { change, .. }
@@ -179,21 +182,21 @@ fn report(rollout: &str, done: &str, dry_run: bool) -> Result<()> {
 }
 
 /// The parts of the app that has this name, if it has several. `None` too for a caller who may not list rollouts.
-async fn split_app(client: &Client, namespace: &str, name: &str) -> Result<Option<Vec<Rollout>>> {
+async fn parts_if_split(client: &GatewayClient, namespace: &str, name: &str) -> Result<Option<Vec<Rollout>>> {
     match app::parts(client, namespace, name, View::Basic).await {
         Err(status) if matches!(status.code(), Code::NotFound | Code::PermissionDenied) => Ok(None),
-        parts => Ok(Some(parts.map_err(refusal)?).filter(|parts| parts.len() > 1)),
+        parts => Ok(Some(parts.map_err(rpc_error)?).filter(|parts| parts.len() > 1)),
     }
 }
 
-async fn status(client: &Client, namespace: &str, name: &str, timeout: Duration) -> Result<()> {
+async fn status(client: &GatewayClient, namespace: &str, name: &str, timeout: Duration) -> Result<()> {
     // While fanout is down, the status service still answers for one rollout.
-    if !matches!(split_app(client, namespace, name).await, Ok(Some(_))) {
+    if !matches!(parts_if_split(client, namespace, name).await, Ok(Some(_))) {
         return wait(client, namespace, name, timeout).await.map(drop);
     }
     let app = Kind::App.describe(namespace, name);
-    let watcher = Follower { client, namespace, name, timeout };
-    let report = watcher.until_ended(None, Bars::new()).await.with_context(|| app.clone())?;
+    let watcher = AppWatcher { client, namespace, name, timeout };
+    let report = watcher.wait(None, ProgressBars::new()).await.with_context(|| app.clone())?;
     let has_failures = report.status.as_ref().is_some_and(|status| status.failed_count > 0);
     ensure!(report.is_success() && !has_failures, "{app}: {}", report.message);
     output::line(format!("{app} is complete"))
@@ -201,7 +204,7 @@ async fn status(client: &Client, namespace: &str, name: &str, timeout: Duration)
 
 /// A revision belongs to one rollout. Without `revision`, approves every part of the app that awaits the gate.
 async fn approve(
-    client: &Client,
+    client: &GatewayClient,
     namespace: &str,
     name: &str,
     gate: Option<String>,
@@ -210,7 +213,7 @@ async fn approve(
 ) -> Result<()> {
     let revisions = match revision {
         Some(revision) => vec![(name.to_owned(), revision)],
-        None => at_gate(client, namespace, name, gate.as_ref()).await?,
+        None => awaiting_approval(client, namespace, name, gate.as_ref()).await?,
     };
     for (name, revision) in revisions {
         let rollout = Kind::Rollout.describe(namespace, &name);
@@ -221,7 +224,7 @@ async fn approve(
             gate: gate.clone().unwrap_or_default(),
             validate_only,
         };
-        let response = client.rollouts().approve_rollout(request).await.map_err(refusal)?.into_inner();
+        let response = client.rollouts().approve_rollout(request).await.map_err(rpc_error)?.into_inner();
         let gate = response.gate;
         let approver = response.approved_by;
         report(
@@ -234,15 +237,15 @@ async fn approve(
 }
 
 /// The names and revisions of the rollouts that await approval at this gate, or at any.
-async fn at_gate(
-    client: &Client,
+async fn awaiting_approval(
+    client: &GatewayClient,
     namespace: &str,
     name: &str,
     gate: Option<&String>,
 ) -> Result<Vec<(String, String)>> {
-    let mut rollouts = match split_app(client, namespace, name).await? {
+    let mut rollouts = match parts_if_split(client, namespace, name).await? {
         Some(parts) => parts,
-        None => vec![Rollout::get(client, namespace.to_owned(), name.to_owned()).await.map_err(refusal)?],
+        None => vec![Rollout::get(client, namespace.to_owned(), name.to_owned()).await.map_err(rpc_error)?],
     };
     rollouts.retain(|rollout| {
         rollout.awaited_approvals.iter().any(|awaited| gate.is_none_or(|gate| gate == awaited))
@@ -258,9 +261,9 @@ async fn at_gate(
         .collect())
 }
 
-pub(crate) async fn history(client: &Client, namespace: &str, name: &str) -> Result<()> {
+pub(crate) async fn history(client: &GatewayClient, namespace: &str, name: &str) -> Result<()> {
     let request = ListRolloutRevisionsRequest { namespace: namespace.to_owned(), name: name.to_owned() };
-    let response = client.rollouts().list_rollout_revisions(request).await.map_err(refusal)?.into_inner();
+    let response = client.rollouts().list_rollout_revisions(request).await.map_err(rpc_error)?.into_inner();
     let row = |revision: RolloutRevision| {
         let state = match revision.state() {
             RevisionState::RollingOut => "rolling out",

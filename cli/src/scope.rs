@@ -4,22 +4,22 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use crate::client::{Client, Connection};
-use crate::files::{self, Namespaces, Resource};
+use crate::client::{ConnectionOptions, GatewayClient};
+use crate::files::{self, FileResource, NamespaceDefaults};
 use crate::kind::Kind;
 
 /// The connection flags, and `--namespace`.
 #[derive(Debug, clap::Args)]
-pub(crate) struct Scope {
+pub(crate) struct ScopeOptions {
     /// The namespace on the hub, or a work's cluster. Without it: the context's, or default
     #[arg(short, long, value_name = "NS")]
     namespace: Option<String>,
     #[command(flatten)]
-    connection: Connection,
+    connection: ConnectionOptions,
 }
 
-impl Scope {
-    pub(crate) async fn connect(&self) -> Result<Client> {
+impl ScopeOptions {
+    pub(crate) async fn connect(&self) -> Result<GatewayClient> {
         self.connection.connect().await
     }
 
@@ -28,11 +28,14 @@ impl Scope {
         Ok(self.namespaces()?.of(kind).to_owned())
     }
 
-    pub(crate) fn read(&self, paths: &[PathBuf], is_recursive: bool) -> Result<Vec<Resource>> {
+    pub(crate) fn read(&self, paths: &[PathBuf], is_recursive: bool) -> Result<Vec<FileResource>> {
         files::read(paths, is_recursive, &self.namespaces()?)
     }
 
-    fn namespaces(&self) -> Result<Namespaces> {
-        Ok(Namespaces { asked: self.namespace.clone(), usual: self.connection.namespace()? })
+    fn namespaces(&self) -> Result<NamespaceDefaults> {
+        Ok(NamespaceDefaults {
+            from_flag: self.namespace.clone(),
+            from_context: self.connection.namespace()?,
+        })
     }
 }

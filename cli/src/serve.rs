@@ -5,46 +5,46 @@ use std::net::SocketAddr;
 use anyhow::{Context, Result};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
-use windrose_grpc_server::{Host, HostOptions, bind};
+use windrose_grpc_server::{ServiceOptions, ServiceRuntime, bind};
 use windrose_telemetry::{Readiness, Telemetry, admin};
 
 #[derive(Debug, clap::Subcommand)]
-pub(crate) enum Service {
+pub(crate) enum ServeCommand {
     /// Terminates TLS and routes each call to its service
-    Gateway(Process<windrose_gateway::Options>),
+    Gateway(ProcessOptions<windrose_gateway::Options>),
     /// Chooses the clusters for each Placement
-    Placement(Process<HostOptions>),
+    Placement(ProcessOptions<ServiceOptions>),
     /// Rolls each ManifestWorkReplicaSet out as ManifestWorks
     Fanout {
         #[command(flatten)]
-        process: Process<HostOptions>,
+        process: ProcessOptions<ServiceOptions>,
         #[command(flatten)]
         options: windrose_fanout::Options,
     },
     /// Aggregates what the agents report, and answers questions about the fleet
-    Status(Process<HostOptions>),
+    Status(ProcessOptions<ServiceOptions>),
     /// Installs, configures, renders and upgrades add-ons
-    Addon(Process<HostOptions>),
+    Addon(ProcessOptions<ServiceOptions>),
     /// Joins clusters, watches their heartbeats and keeps cluster sets
     Registration {
         #[command(flatten)]
-        process: Process<HostOptions>,
+        process: ProcessOptions<ServiceOptions>,
         #[command(flatten)]
         options: windrose_registration::Options,
     },
     /// Installs a hub or an agent, or serves the API for that
     Operator {
         #[command(flatten)]
-        process: Process<HostOptions>,
+        process: ProcessOptions<ServiceOptions>,
         #[command(flatten)]
         options: windrose_operator::Options,
     },
     /// Serves works and registration to agents that speak CloudEvents
-    Broker(Process<windrose_broker::Options>),
+    Broker(ProcessOptions<windrose_broker::Options>),
     /// Answers the API server's admission and conversion requests, over HTTPS
     Webhook {
         #[command(flatten)]
-        process: Process<HostOptions>,
+        process: ProcessOptions<ServiceOptions>,
         #[command(flatten)]
         options: windrose_webhook::Options,
     },
@@ -52,16 +52,16 @@ pub(crate) enum Service {
 
 #[derive(Debug, clap::Args)]
 #[group(skip)]
-pub(crate) struct Agent {
+pub(crate) struct AgentCommand {
     #[command(flatten)]
-    process: Process<windrose_agent::Options>,
+    process: ProcessOptions<windrose_agent::Options>,
     #[command(flatten)]
-    pub tls: windrose_grpc_server::tls::Profile,
+    pub tls: windrose_grpc_server::tls::TlsProfile,
 }
 
 /// A process's own options, and those that every process has.
 #[derive(Debug, clap::Args)]
-pub(crate) struct Process<O: clap::Args> {
+pub(crate) struct ProcessOptions<O: clap::Args> {
     #[command(flatten)]
     options: O,
     /// Where to serve /healthz, /readyz and /metrics, in plain HTTP
@@ -69,7 +69,7 @@ pub(crate) struct Process<O: clap::Args> {
     admin_listen: Option<SocketAddr>,
 }
 
-impl Service {
+impl ServeCommand {
     pub(crate) async fn run(self) -> Result<()> {
         match self {
             Self::Gateway(process) => {
@@ -77,46 +77,58 @@ impl Service {
                     .run("gateway", async |options, _, stop| windrose_gateway::start(&options, stop)?.await)
                     .await
             }
-            Self::Placement(process) => process.host("placement", windrose_placement::run).await,
+            Self::Placement(process) => process.run_service("placement", windrose_placement::run).await,
             Self::Fanout { process, options } => {
-                process.host("fanout", async |runtime| windrose_fanout::run(runtime, options).await).await
+                process
+                    .run_service("fanout", async |runtime| windrose_fanout::run(runtime, options).await)
+                    .await
             }
-            Self::Status(process) => process.host("status", windrose_status::run).await,
-            Self::Addon(process) => process.host("addon", windrose_addon::run).await,
+            Self::Status(process) => process.run_service("status", windrose_status::run).await,
+            Self::Addon(process) => process.run_service("addon", windrose_addon::run).await,
             Self::Registration { process, options } => {
                 process
-                    .host("registration", async |runtime| windrose_registration::run(runtime, options).await)
+                    .run_service("registration", async |runtime| {
+                        windrose_registration::run(runtime, options).await
+                    })
                     .await
             }
             Self::Operator { process, options } => {
-                process.host("operator", async |runtime| windrose_operator::run(runtime, options).await).await
+                process
+                    .run_service("operator", async |runtime| windrose_operator::run(runtime, options).await)
+                    .await
             }
             Self::Broker(process) => process.run("broker", windrose_broker::run).await,
             Self::Webhook { process, options } => {
-                process.host("webhook", async |runtime| windrose_webhook::run(runtime, options).await).await
+                process
+                    .run_service("webhook", async |runtime| windrose_webhook::run(runtime, options).await)
+                    .await
             }
         }
     }
 }
 
-pub(crate) async fn agent(agent: Agent) -> Result<()> {
+pub(crate) async fn agent(agent: AgentCommand) -> Result<()> {
     agent.process.run("agent", windrose_agent::run).await
 }
 
-impl Process<HostOptions> {
-    async fn host(self, name: &str, service: impl AsyncFnOnce(Host) -> Result<()>) -> Result<()> {
+impl ProcessOptions<ServiceOptions> {
+    async fn run_service(
+        self,
+        name: &str,
+        service: impl AsyncFnOnce(ServiceRuntime) -> Result<()>,
+    ) -> Result<()> {
         self.run(name, async |options, readiness, shutdown| {
-            let starting = readiness.gate("connection");
-            let runtime = Host::new(options, readiness, shutdown).await?;
+            let starting = readiness.add_check("connection");
+            let runtime = ServiceRuntime::new(options, readiness, shutdown).await?;
             // The service adds its own readiness checks before it first awaits, so no probe sees it ready too early.
-            starting.open();
+            starting.set_ready();
             service(runtime).await
         })
         .await
     }
 }
 
-impl<O: clap::Args> Process<O> {
+impl<O: clap::Args> ProcessOptions<O> {
     /// Runs `serve` with telemetry and the admin endpoint. SIGINT and SIGTERM ask it to return.
     async fn run(
         self,

@@ -8,10 +8,12 @@ use kube::{Client, ResourceExt};
 use serde_json::json;
 use windrose_api::cluster::{ManagedClusterSet, ManagedClusterSetBinding};
 use windrose_api::work::{Grant, GroupKind};
-use windrose_controller::{Guard, Key, Objects, Outcome, connect_with, load_config, plain};
+use windrose_controller::{
+    Key, Objects, Preconditions, WriteOutcome, connect_with, load_config, simplify_api_error,
+};
 use windrose_rbac::roles::{TEAM_ACCOUNT, Team};
 
-use crate::login::namespace;
+use crate::login::parse_namespace;
 use crate::output;
 
 #[derive(Debug, clap::Subcommand)]
@@ -19,17 +21,17 @@ pub(crate) enum Command {
     /// Set a team up: its namespace on the hub, its cluster sets, what it may touch there, and an account
     Create(Create),
     /// Let a team touch further namespaces or kinds
-    Grant(Edit),
+    Grant(EditGrant),
     /// Take namespaces or kinds from a team. Its objects there keep running, and are no longer its own
-    Revoke(Edit),
+    Revoke(EditGrant),
     /// List what each team may touch
-    List(Hub),
+    List(HubKubeconfig),
 }
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Create {
     /// The team. It may deploy to the namespace of this name on each of its clusters
-    #[arg(value_parser = namespace)]
+    #[arg(value_parser = parse_namespace)]
     name: String,
     /// The cluster sets that it may deploy to. The set global has every cluster
     #[arg(long = "set", value_name = "SET", required = true, value_delimiter = ',')]
@@ -46,13 +48,13 @@ pub(crate) struct Create {
     #[arg(long)]
     dry_run: bool,
     #[command(flatten)]
-    hub: Hub,
+    hub: HubKubeconfig,
 }
 
 #[derive(Debug, clap::Args)]
-pub(crate) struct Edit {
+pub(crate) struct EditGrant {
     /// The team
-    #[arg(value_parser = namespace)]
+    #[arg(value_parser = parse_namespace)]
     name: String,
     /// On the clusters of these sets [default: for grant, the team's only one; for revoke, all]
     #[arg(long = "set", value_name = "SET", value_delimiter = ',')]
@@ -60,13 +62,13 @@ pub(crate) struct Edit {
     #[command(flatten)]
     grant: GrantOptions,
     #[command(flatten)]
-    hub: Hub,
+    hub: HubKubeconfig,
 }
 
 #[derive(Debug, clap::Args)]
 struct GrantOptions {
     /// A further namespace on the clusters
-    #[arg(long = "target-namespace", value_name = "NS", value_delimiter = ',', value_parser = namespace)]
+    #[arg(long = "target-namespace", value_name = "NS", value_delimiter = ',', value_parser = parse_namespace)]
     namespaces: Vec<String>,
     /// A kind that has no namespace, or that the clusters' role admin lacks, like StorageClass.storage.k8s.io
     #[arg(long = "kind", value_name = "KIND.GROUP", value_delimiter = ',')]
@@ -74,7 +76,7 @@ struct GrantOptions {
 }
 
 #[derive(Debug, clap::Args)]
-pub(crate) struct Hub {
+pub(crate) struct HubKubeconfig {
     /// The hub's kubeconfig. Without it: kubectl's default
     #[arg(long, value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
@@ -98,15 +100,15 @@ impl Create {
     /// Leaves existing objects as they are, so running the command again only adds.
     async fn run(self) -> Result<()> {
         let Self { name, sets, deployers, approvers, .. } = &self;
-        let grant = self.grant.read();
-        let objects = Team { name, sets, grant: &grant, deployers, approvers }.objects();
+        let grant = self.grant.to_grant();
+        let objects = Team { name, cluster_sets: sets, grant: &grant, deployers, approvers }.objects();
         if self.dry_run {
             return output::yaml(&objects.iter().map(|object| &object.body).collect::<Vec<_>>());
         }
         let client = self.hub.connect().await?;
         let known = Objects::of::<ManagedClusterSet>(&client).list::<PartialObjectMeta>("", "").await;
         let known: Vec<_> = known
-            .map_err(plain)
+            .map_err(simplify_api_error)
             .context("listing the hub's cluster sets")?
             .iter()
             .map(ResourceExt::name_any)
@@ -116,17 +118,17 @@ impl Create {
         }
         for object in &objects {
             let created = Objects::of_resource(&client, object.resource.clone());
-            let outcome = created.create(object.namespace(), &object.body).await.map_err(plain);
+            let outcome = created.create(object.namespace(), &object.body).await.map_err(simplify_api_error);
             let outcome = outcome.with_context(|| format!("creating the {object}"))?;
             output::line(format!(
                 "{object} {}",
-                if outcome == Outcome::Stale { "exists" } else { "created" }
+                if outcome == WriteOutcome::Stale { "exists" } else { "created" }
             ))?;
         }
         for binding in
             bindings(&client, name).await?.iter().filter(|binding| sets.contains(&binding.name_any()))
         {
-            change(&client, binding, |stored| stored.add(&grant)).await?;
+            update_grant(&client, binding, |stored| stored.add(&grant)).await?;
         }
         output::note(format!(
             "To act as the team: windrose login --server HOST:PORT -n {name} --service-account {name}/{TEAM_ACCOUNT}"
@@ -135,9 +137,9 @@ impl Create {
     }
 }
 
-impl Edit {
+impl EditGrant {
     async fn grant(self) -> Result<()> {
-        let (client, bindings, added) = self.open().await?;
+        let (client, bindings, added) = self.load().await?;
         let sets: Vec<_> = bindings.iter().map(ResourceExt::name_any).collect();
         ensure!(
             sets.len() == 1 || !self.sets.is_empty(),
@@ -146,13 +148,13 @@ impl Edit {
             sets.join(", ")
         );
         for binding in &bindings {
-            change(&client, binding, |stored| stored.add(&added)).await?;
+            update_grant(&client, binding, |stored| stored.add(&added)).await?;
         }
         Ok(())
     }
 
     async fn revoke(self) -> Result<()> {
-        let (client, bindings, removed) = self.open().await?;
+        let (client, bindings, removed) = self.load().await?;
         let mut granted = Grant::default();
         bindings.iter().flat_map(|binding| &binding.spec.grant).for_each(|grant| granted.add(grant));
         let namespaces = removed.namespaces.iter().filter(|name| !granted.namespaces.contains(name)).cloned();
@@ -169,15 +171,15 @@ impl Edit {
                 stored.namespaces.retain(|name| !removed.namespaces.contains(name));
                 stored.kinds.retain(|kind| !removed.kinds.contains(kind));
             };
-            change(&client, binding, remove).await?;
+            update_grant(&client, binding, remove).await?;
         }
         Ok(())
     }
 
     /// Returns the team's bindings that `--set` selects, and the grant in the flags.
-    async fn open(&self) -> Result<(Client, Vec<ManagedClusterSetBinding>, Grant)> {
+    async fn load(&self) -> Result<(Client, Vec<ManagedClusterSetBinding>, Grant)> {
         let Self { name, sets, .. } = self;
-        let grant = self.grant.read();
+        let grant = self.grant.to_grant();
         ensure!(grant != Grant::default(), "give --target-namespace or --kind");
         let client = self.hub.connect().await?;
         let mut all = bindings(&client, name).await?;
@@ -196,14 +198,14 @@ impl Edit {
 }
 
 impl GrantOptions {
-    fn read(&self) -> Grant {
+    fn to_grant(&self) -> Grant {
         let mut sorted = Grant::default();
         sorted.add(&Grant { namespaces: self.namespaces.clone(), kinds: self.kinds.clone() });
         sorted
     }
 }
 
-impl Hub {
+impl HubKubeconfig {
     async fn connect(&self) -> Result<Client> {
         connect_with(load_config(self.kubeconfig.as_deref()).await?, None)
     }
@@ -212,11 +214,11 @@ impl Hub {
 /// The team's ManagedClusterSetBindings. An empty name means every team.
 async fn bindings(client: &Client, team: &str) -> Result<Vec<ManagedClusterSetBinding>> {
     let all = Objects::of::<ManagedClusterSetBinding>(client).list(team, "").await;
-    all.map_err(plain).context("listing the hub's ManagedClusterSetBindings")
+    all.map_err(simplify_api_error).context("listing the hub's ManagedClusterSetBindings")
 }
 
 /// Edits the binding's grant, retrying on a conflict, and prints what the team then has on that cluster set.
-async fn change(
+async fn update_grant(
     client: &Client,
     binding: &ManagedClusterSetBinding,
     edit: impl Fn(&mut Grant),
@@ -230,8 +232,11 @@ async fn change(
         edit(new);
         let patch = json!({"spec": {"grant": {"namespaces": new.namespaces, "kinds": new.kinds}}});
         if *new == old
-            || bindings.merge(&key, Guard::of(&binding.metadata), patch).await.map_err(plain)?
-                != Outcome::Stale
+            || bindings
+                .merge(&key, Preconditions::of(&binding.metadata), patch)
+                .await
+                .map_err(simplify_api_error)?
+                != WriteOutcome::Stale
         {
             let [team, set, namespaces, kinds] = cells(&binding);
             return output::line(format!(
@@ -242,7 +247,7 @@ async fn change(
         binding = bindings
             .get(&key)
             .await
-            .map_err(plain)?
+            .map_err(simplify_api_error)?
             .with_context(|| format!("the ManagedClusterSetBinding {key} was deleted meanwhile"))?;
     }
 }

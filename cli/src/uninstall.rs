@@ -17,20 +17,20 @@ use windrose_api::object::Object;
 use windrose_api::operator::{
     APPLIED, InstallationStatus, REMOVE_WORKLOADS_ANNOTATION, SKIP_REMOVE_CRDS_ANNOTATION,
 };
-use windrose_controller::{Key, Objects, REPLICA_LABEL, plain};
-use windrose_install::operator::{IMAGE, Side};
+use windrose_controller::{Key, Objects, REPLICA_LABEL, simplify_api_error};
+use windrose_install::operator::{IMAGE, InstallKind};
 use windrose_operator::inventory::Inventory;
 use windrose_operator::namespaces;
 
 use crate::consent::ConsentOptions;
-use crate::install::target::{self, Target};
+use crate::install::target::{self, InstallTarget};
 use crate::output;
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Uninstall {
     /// Which operator to remove, with all that it has installed
     #[arg(value_enum)]
-    side: Side,
+    side: InstallKind,
     /// Keep the hub's CRDs, and so its clusters, its works and all that those have deployed
     #[arg(long)]
     skip_remove_crds: bool,
@@ -44,11 +44,11 @@ impl Uninstall {
         let side = self.side;
         target.check_no_other_operator(side).await?;
         let installations = self.installations(&target).await?;
-        let operator = target.get::<Deployment>(&side.name(), &side.name()).await?;
+        let operator = target.get::<Deployment>(&side.operator_name(), &side.operator_name()).await?;
         ensure!(
             installations.is_empty() || operator.is_some(),
             "the Deployment {0}/{0} is missing, and only it can clean up; install it again first",
-            side.name()
+            side.operator_name()
         );
         let always_keeps = self.skip_remove_crds || target::keeps_crds(&json!(operator));
         output::line(format!("On {}, this deletes:", target.server))?;
@@ -62,12 +62,12 @@ impl Uninstall {
         let mut used = BTreeSet::new();
         for installation in &installations {
             used.extend(
-                self.describe(&target, installation, keeps_crds(installation)).await?.home.namespaces,
+                self.describe(&target, installation, keeps_crds(installation)).await?.local.namespaces,
             );
         }
         let own = side.objects(IMAGE, None);
         own.iter().try_for_each(|object| output::line(format!("  {object}")))?;
-        for crd in agent_crds().iter().filter(|_| side == Side::Agent) {
+        for crd in agent_crds().iter().filter(|_| side == InstallKind::Agent) {
             output::line(format!("  {}, if it is ours and unused", Object::of(crd)))?;
         }
         output::line("A namespace goes only if Windrose created it, and nothing else is in it.")?;
@@ -78,43 +78,48 @@ impl Uninstall {
         for installation in &installations {
             self.remove(&target, installation, keeps_crds(installation)).await?;
         }
-        if side == Side::Agent {
+        if side == InstallKind::Agent {
             remove_unused_crds(&target).await?;
         }
         remove_operator(&target, side, &own).await?;
-        used.insert(side.name());
+        used.insert(side.operator_name());
         target.wait(async || terminating(&target, &used).await).await?;
-        for (name, reason) in namespaces::staying(&target.client, used.iter().map(String::as_str)).await? {
+        for (name, reason) in
+            namespaces::preview_kept(&target.client, used.iter().map(String::as_str)).await?
+        {
             output::line(format!("The namespace {name} stays: {reason}."))?;
         }
-        output::line(format!("The {} is uninstalled.", side.word()))
+        output::line(format!("The {} is uninstalled.", side.short_name()))
     }
 
-    async fn installations(&self, target: &Target) -> Result<Vec<DynamicObject>> {
+    async fn installations(&self, target: &InstallTarget) -> Result<Vec<DynamicObject>> {
         let crd = self.side.crd();
         match target.get::<CustomResourceDefinition>("", &crd.name_any()).await? {
-            Some(_) => Objects::of_resource(&target.client, resource(&crd)).list("", "").await.map_err(plain),
+            Some(_) => Objects::of_resource(&target.client, resource(&crd))
+                .list("", "")
+                .await
+                .map_err(simplify_api_error),
             None => Ok(Vec::new()),
         }
     }
 
     async fn describe(
         &self,
-        target: &Target,
+        target: &InstallTarget,
         installation: &DynamicObject,
         keeps_crds: bool,
     ) -> Result<Inventory> {
         let name = installation.name_any();
         let inventory = match self.side {
-            Side::Hub => Inventory::of_hub(&target.client, &name, keeps_crds).await?,
-            Side::Agent => Inventory::of_agent(&target.client, &name).await?,
+            InstallKind::Hub => Inventory::of_hub(&target.client, &name, keeps_crds).await?,
+            InstallKind::Agent => Inventory::of_agent(&target.client, &name).await?,
         };
         output::line(format!("  {} {name}, and what it has installed:", self.side.crd().spec.names.kind))?;
         listing::print(&inventory)?;
         output::line(match self.side {
-            Side::Agent => "  What works have deployed stays.",
-            Side::Hub if keeps_crds => "  The hub's CRDs stay, and so do its clusters and works.",
-            Side::Hub => {
+            InstallKind::Agent => "  What works have deployed stays.",
+            InstallKind::Hub if keeps_crds => "  The hub's CRDs stay, and so do its clusters and works.",
+            InstallKind::Hub => {
                 "  WARNING: every cluster then deletes what its works have deployed. --skip-remove-crds keeps it."
             }
         })?;
@@ -123,22 +128,30 @@ impl Uninstall {
 
     /// Deletes a ClusterManager or a Klusterlet, and waits until it is gone. The operator must still run, since it does
     /// the cleanup.
-    async fn remove(&self, target: &Target, installation: &DynamicObject, keeps_crds: bool) -> Result<()> {
+    async fn remove(
+        &self,
+        target: &InstallTarget,
+        installation: &DynamicObject,
+        keeps_crds: bool,
+    ) -> Result<()> {
         let resource = resource(&self.side.crd());
         let name = installation.name_any();
         let api = Api::<DynamicObject>::all_with(target.client.clone(), &resource);
-        if self.side == Side::Hub {
+        if self.side == InstallKind::Hub {
             // The annotation binds the operator to what was printed, even if its flags change.
             let choice = if keeps_crds { SKIP_REMOVE_CRDS_ANNOTATION } else { REMOVE_WORKLOADS_ANNOTATION };
             let patch = Patch::Merge(json!({"metadata": {"annotations": {choice: "true"}}}));
-            api.patch(&name, &PatchParams::default(), &patch).await.map_err(plain)?;
+            api.patch(&name, &PatchParams::default(), &patch).await.map_err(simplify_api_error)?;
         }
         let objects = Objects::of_resource(&target.client, resource.clone());
         let key = Key::of(&installation.metadata);
-        objects.delete(&key, &installation.uid().unwrap_or_default(), None).await.map_err(plain)?;
+        objects
+            .delete(&key, &installation.uid().unwrap_or_default(), None)
+            .await
+            .map_err(simplify_api_error)?;
         target
             .wait(async || {
-                Ok(api.get_opt(&name).await.map_err(plain)?.map(|live| {
+                Ok(api.get_opt(&name).await.map_err(simplify_api_error)?.map(|live| {
                     let applied = status(&live)
                         .conditions
                         .current(APPLIED, live.metadata.generation.unwrap_or_default())
@@ -163,9 +176,9 @@ fn resource(crd: &CustomResourceDefinition) -> ApiResource {
     ApiResource::from_gvk_with_plural(&kind, &crd.spec.names.plural)
 }
 
-async fn count(target: &Target, crd: &CustomResourceDefinition) -> Result<usize> {
+async fn count(target: &InstallTarget, crd: &CustomResourceDefinition) -> Result<usize> {
     let all = Objects::of_resource(&target.client, resource(crd)).list::<PartialObjectMeta>("", "").await;
-    Ok(all.map_err(plain).with_context(|| format!("counting {}", crd.spec.names.plural))?.len())
+    Ok(all.map_err(simplify_api_error).with_context(|| format!("counting {}", crd.spec.names.plural))?.len())
 }
 
 /// ClusterProperty is a Kubernetes SIG's, and others may rely on it.
@@ -174,7 +187,7 @@ fn agent_crds() -> Vec<CustomResourceDefinition> {
 }
 
 /// AppliedManifestWorks own what the agent has applied, so a CRD is deleted only if it has no objects.
-async fn remove_unused_crds(target: &Target) -> Result<()> {
+async fn remove_unused_crds(target: &InstallTarget) -> Result<()> {
     for crd in &agent_crds() {
         let live = target.get::<CustomResourceDefinition>("", &crd.name_any()).await?;
         let Some(live) = live.filter(windrose_operator::is_abandoned) else { continue };
@@ -188,31 +201,34 @@ async fn remove_unused_crds(target: &Target) -> Result<()> {
     Ok(())
 }
 
-async fn remove_operator(target: &Target, side: Side, own: &[Object]) -> Result<()> {
+async fn remove_operator(target: &InstallTarget, side: InstallKind, own: &[Object]) -> Result<()> {
     for object in own.iter().rev().filter(|object| object.resource.kind != "Namespace") {
         delete(target, object).await?;
     }
     // The operator's pod has lost the permission to delete its own Lease.
-    let name = side.name();
+    let name = side.operator_name();
     let leases = Objects::of::<Lease>(&target.client);
-    for lease in leases.list::<Lease>(&name, REPLICA_LABEL).await.map_err(plain)? {
+    for lease in leases.list::<Lease>(&name, REPLICA_LABEL).await.map_err(simplify_api_error)? {
         delete(target, &Object::of(&lease)).await?;
     }
     namespaces::remove(&target.client, [name.as_str()]).await.map(drop)
 }
 
-async fn delete(target: &Target, object: &Object) -> Result<()> {
+async fn delete(target: &InstallTarget, object: &Object) -> Result<()> {
     let objects = Objects::of_resource(&target.client, object.resource.clone());
     let key = Key::new(object.namespace(), object.name());
     let deleting = async {
         let Some(live) = objects.get::<PartialObjectMeta>(&key).await? else { return Ok(false) };
         objects.delete(&key, &live.metadata.uid.unwrap_or_default(), None).await
     };
-    deleting.await.map(drop).map_err(plain).with_context(|| format!("deleting the {object}"))
+    deleting.await.map(drop).map_err(simplify_api_error).with_context(|| format!("deleting the {object}"))
 }
 
-async fn terminating(target: &Target, names: &BTreeSet<String>) -> Result<Option<String>> {
-    let all = Objects::of::<Namespace>(&target.client).list::<Namespace>("", "").await.map_err(plain)?;
+async fn terminating(target: &InstallTarget, names: &BTreeSet<String>) -> Result<Option<String>> {
+    let all = Objects::of::<Namespace>(&target.client)
+        .list::<Namespace>("", "")
+        .await
+        .map_err(simplify_api_error)?;
     let mut deleting_names = all
         .iter()
         .filter(|namespace| namespace.metadata.deletion_timestamp.is_some())

@@ -11,11 +11,11 @@ use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::health_client::HealthClient;
 use windrose_grpc_server::VERSION_HEADER;
 
-use crate::client::{Connection, dial};
+use crate::client::{ConnectionOptions, dial};
 use crate::output;
 
-pub(crate) const OWN: &str = env!("CARGO_PKG_VERSION");
-const DEADLINE: Duration = Duration::from_secs(15);
+pub(crate) const CLIENT_VERSION: &str = env!("CARGO_PKG_VERSION");
+const PROBE_TIMEOUT: Duration = Duration::from_secs(15);
 /// Each process, and the name under which the gateway answers for it.
 const SERVICES: [(&str, &str); 7] = [
     ("gateway", ""),
@@ -33,11 +33,11 @@ pub(crate) struct Version {
     #[arg(long)]
     client: bool,
     #[command(flatten)]
-    connection: Connection,
+    connection: ConnectionOptions,
 }
 
 /// What the gateway reports about one service.
-pub(crate) enum Health {
+pub(crate) enum ServiceHealth {
     /// With the version of the replica that answered.
     Serving(String),
     Down,
@@ -48,13 +48,13 @@ pub(crate) enum Health {
 impl Version {
     pub(crate) async fn run(self) -> Result<()> {
         let print = |name: &str, version: &str| output::line(format!("{name:14}{version}"));
-        print("client", OWN)?;
+        print("client", CLIENT_VERSION)?;
         let Some(hub) = (if self.client { None } else { self.connection.hub()? }) else { return Ok(()) };
         for (name, health) in probe(&dial(&hub).await?).await {
             match health {
-                Health::Serving(version) => print(name, &version)?,
-                Health::Down => print(name, "not serving")?,
-                Health::Absent => {}
+                ServiceHealth::Serving(version) => print(name, &version)?,
+                ServiceHealth::Down => print(name, "not serving")?,
+                ServiceHealth::Absent => {}
             }
         }
         Ok(())
@@ -62,17 +62,17 @@ impl Version {
 }
 
 /// Asks the gateway about itself and about each service. This needs no token.
-pub(crate) async fn probe(channel: &Channel) -> Vec<(&'static str, Health)> {
+pub(crate) async fn probe(channel: &Channel) -> Vec<(&'static str, ServiceHealth)> {
     let checks = SERVICES.map(async |(name, service)| {
         let mut client = HealthClient::new(channel.clone());
         let check = client.check(HealthCheckRequest { service: service.to_owned() });
-        let health = match tokio::time::timeout(DEADLINE, check).await {
+        let health = match tokio::time::timeout(PROBE_TIMEOUT, check).await {
             Ok(Ok(response)) if response.get_ref().status() == ServingStatus::Serving => {
                 let version = response.metadata().get(VERSION_HEADER).and_then(|header| header.to_str().ok());
-                Health::Serving(version.unwrap_or("unknown").to_owned())
+                ServiceHealth::Serving(version.unwrap_or("unknown").to_owned())
             }
-            Ok(Err(status)) if status.code() == Code::NotFound => Health::Absent,
-            _ => Health::Down,
+            Ok(Err(status)) if status.code() == Code::NotFound => ServiceHealth::Absent,
+            _ => ServiceHealth::Down,
         };
         (name, health)
     });

@@ -16,13 +16,13 @@ use windrose_controller::root_cause;
 use windrose_telemetry::metrics;
 
 use crate::Options;
-use crate::call::Call;
+use crate::call::BufferedCall;
 use crate::dial::Dialer;
 use crate::options::SERVICES;
-use crate::replica::{Health, Replica, Target};
+use crate::replica::{Replica, ReplicaAddress, ReplicaHealth};
 
 /// How many replicas one read may reach. This bounds the load that retries add to an outage.
-const MAX_DELIVERIES: usize = 3;
+const MAX_READ_ATTEMPTS: usize = 3;
 
 static RETRIES: LazyLock<Family<[(&str, &str); 1], Counter>> =
     LazyLock::new(|| metrics::register("gateway_retries", "Calls that were tried on another replica"));
@@ -35,16 +35,16 @@ pub(crate) struct Backend {
     /// The word after `windrose serve`.
     pub name: &'static str,
     /// The addresses from `--backend`.
-    pub given: Vec<Target>,
+    pub configured: Vec<ReplicaAddress>,
     /// The full name of the gRPC service.
-    service: &'static str,
+    grpc_service: &'static str,
     dialer: Dialer,
     /// The least recently picked replica comes first.
-    members: Mutex<Vec<Member>>,
+    replicas: Mutex<Vec<MonitoredReplica>>,
 }
 
 /// A replica, and the task that watches its health.
-struct Member {
+struct MonitoredReplica {
     replica: Arc<Replica>,
     _health: AbortOnDropHandle<()>,
 }
@@ -58,20 +58,20 @@ impl Backends {
                 options.backends.iter().filter(|flag| flag.name == name).map(|flag| flag.target.clone());
             Backend {
                 name,
-                given: configured.collect(),
-                service: grpc_service,
+                configured: configured.collect(),
+                grpc_service,
                 dialer: dialer.clone(),
-                members: Mutex::default(),
+                replicas: Mutex::default(),
             }
         };
-        let named = SERVICES.into_iter().map(backend).filter(|backend| !backend.given.is_empty());
+        let named = SERVICES.into_iter().map(backend).filter(|backend| !backend.configured.is_empty());
         let backends = Self(named.map(Arc::new).collect());
         for backend in backends.iter() {
             // So that an alert finds a zero, and not a missing series.
-            Health::Serving.gauge(backend.name);
+            ReplicaHealth::Serving.gauge(backend.name);
             RETRIES.get_or_create(&[("service", backend.name)]).inc_by(0);
             if !options.discover_replicas {
-                backend.set_replicas(&backend.given);
+                backend.set_replicas(&backend.configured);
             }
         }
         Ok(backends)
@@ -82,45 +82,45 @@ impl Backends {
     }
 
     pub(crate) fn services(&self) -> Vec<&'static str> {
-        self.iter().map(|backend| backend.service).collect()
+        self.iter().map(|backend| backend.grpc_service).collect()
     }
 
-    pub(crate) fn serving(&self, service: &str) -> Option<&Arc<Backend>> {
-        self.iter().find(|backend| backend.service == service)
+    pub(crate) fn by_grpc_service(&self, service: &str) -> Option<&Arc<Backend>> {
+        self.iter().find(|backend| backend.grpc_service == service)
     }
 }
 
 impl Backend {
     /// Replicas that stay keep their connection. Calls that are open on a removed replica run to their end.
-    pub(crate) fn set_replicas(&self, targets: &[Target]) {
-        self.enlist(&mut self.members.lock(), targets);
+    pub(crate) fn set_replicas(&self, targets: &[ReplicaAddress]) {
+        self.sync_replicas(&mut self.replicas.lock(), targets);
     }
 
     /// With no replica discovered, falls back to the configured address. A Service's address may still reach a replica.
-    fn members(&self) -> MutexGuard<'_, Vec<Member>> {
-        let mut replicas = self.members.lock();
+    fn lock_replicas(&self) -> MutexGuard<'_, Vec<MonitoredReplica>> {
+        let mut replicas = self.replicas.lock();
         if replicas.is_empty() {
-            self.enlist(&mut replicas, &self.given);
+            self.sync_replicas(&mut replicas, &self.configured);
         }
         replicas
     }
 
-    fn enlist(&self, replicas: &mut Vec<Member>, targets: &[Target]) {
+    fn sync_replicas(&self, replicas: &mut Vec<MonitoredReplica>, targets: &[ReplicaAddress]) {
         replicas.retain(|monitored| targets.contains(&monitored.replica.target));
         for target in targets {
             if replicas.iter().all(|monitored| monitored.replica.target != *target) {
                 let replica = Arc::new(Replica::new(self.name, target.clone(), &self.dialer));
-                let health = AbortOnDropHandle::new(tokio::spawn(replica.clone().follow_health()));
-                replicas.push(Member { replica, _health: health });
+                let health = AbortOnDropHandle::new(tokio::spawn(replica.clone().track_health()));
+                replicas.push(MonitoredReplica { replica, _health: health });
             }
         }
     }
 
     pub(crate) fn serving_replicas(&self) -> Vec<Arc<Replica>> {
-        self.members()
+        self.lock_replicas()
             .iter()
             .map(|monitored| monitored.replica.clone())
-            .filter(|replica| replica.health() == Health::Serving)
+            .filter(|replica| replica.health() == ReplicaHealth::Serving)
             .collect()
     }
 
@@ -128,8 +128,8 @@ impl Backend {
     ///
     /// A write is retried on another replica only when it is certain that the first did nothing with it. A read is
     /// retried whenever it is UNAVAILABLE before its response has begun.
-    pub(crate) async fn forward(&self, call: &Call<'_>) -> Result<Response<Incoming>, Status> {
-        let mut attempts_left = if call.only_reads() { MAX_DELIVERIES } else { 1 };
+    pub(crate) async fn forward(&self, call: &BufferedCall<'_>) -> Result<Response<Incoming>, Status> {
+        let mut attempts_left = if call.is_read_only() { MAX_READ_ATTEMPTS } else { 1 };
         let mut tried = Vec::new();
         let mut failure = None;
         while attempts_left > 0
@@ -138,7 +138,7 @@ impl Backend {
             if !tried.is_empty() {
                 RETRIES.get_or_create(&[("service", self.name)]).inc();
             }
-            match replica.send(call.to(&replica.target.origin)?).await {
+            match replica.send(call.request_for(&replica.target.origin)?).await {
                 Ok(response) if !is_unavailable(&response) => return Ok(response),
                 // A failure to connect says less about the service than any earlier failure does.
                 Err(error) if was_not_delivered(&error) => failure = failure.or(Some(Err(error))),
@@ -155,7 +155,7 @@ impl Backend {
     /// Picks the healthiest replica, then the least busy, then the least recently picked. An unhealthy replica is the
     /// last resort: it may have just come back, and if not, its error says best what is wrong.
     fn pick(&self, tried: &[Arc<Replica>]) -> Option<Arc<Replica>> {
-        let mut replicas = self.members();
+        let mut replicas = self.lock_replicas();
         let (index, replica) = (replicas.iter().map(|monitored| &monitored.replica).enumerate())
             .filter(|(_, replica)| !tried.iter().any(|earlier| Arc::ptr_eq(earlier, replica)))
             .min_by_key(|(_, replica)| replica.rank())?;
@@ -188,7 +188,7 @@ pub(crate) fn unavailable(name: &str, error: &(dyn Error + 'static)) -> Status {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::options::Address;
+    use crate::options::BackendFlag;
     use crate::tests::fixture::parse;
 
     #[tokio::test]
@@ -198,7 +198,7 @@ mod tests {
         let [given, found] =
             sockets.each_ref().map(|socket| format!("status=http://{}", socket.local_addr().unwrap()));
         let backends = Backends::new(&parse(&format!("--discover-replicas --backend={given}"))).unwrap();
-        let [given, found] = [given, found].map(|flag| flag.parse::<Address>().unwrap().target);
+        let [given, found] = [given, found].map(|flag| flag.parse::<BackendFlag>().unwrap().target);
         let backend = backends.iter().next().unwrap();
         for (known, used) in [(vec![], &given), (vec![found.clone()], &found), (vec![], &given)] {
             backend.set_replicas(&known);

@@ -15,13 +15,13 @@ use rustls::{DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
 /// Verifies server certificates against a CA bundle that is read again for each connection. Connections are few and
 /// long-lived.
 #[derive(Debug)]
-pub(crate) struct Bundle {
+pub(crate) struct CaBundleVerifier {
     path: PathBuf,
     /// The last good verifier, which is used while the file cannot be read.
     latest: Mutex<Arc<WebPkiServerVerifier>>,
 }
 
-impl Bundle {
+impl CaBundleVerifier {
     pub(crate) fn open(path: &Path) -> anyhow::Result<Self> {
         Ok(Self { path: path.to_owned(), latest: Mutex::new(read(path)?) })
     }
@@ -39,7 +39,7 @@ fn read(path: &Path) -> anyhow::Result<Arc<WebPkiServerVerifier>> {
     read().with_context(|| format!("reading the certificates in --backend-ca-file {}", path.display()))
 }
 
-impl ServerCertVerifier for Bundle {
+impl ServerCertVerifier for CaBundleVerifier {
     fn verify_server_cert(
         &self,
         certificate: &CertificateDer<'_>,

@@ -11,17 +11,17 @@ use tonic::Status;
 use tonic::body::Body;
 use tracing::Span;
 use windrose_grpc_server::Deadline;
-use windrose_proto::Method;
+use windrose_proto::RpcMethod;
 use windrose_telemetry::TraceParent;
 
-use crate::limits::{Limiter, Room};
+use crate::limits::{Limiter, MemoryReservation};
 
 /// A client that stalls in the middle of a request must not keep its memory reservation for good.
-const ARRIVAL_DEADLINE: Duration = Duration::from_secs(60);
+const RECEIVE_TIMEOUT: Duration = Duration::from_secs(60);
 /// gRPC's prefix of each message: a compression flag, and the message's length.
 pub(crate) const PREFIX_BYTES: usize = 5;
 /// Any other header, such as a browser's cookies, stops at the gateway.
-static PASSED_ON: [HeaderName; 7] = [
+static FORWARDED_HEADERS: [HeaderName; 7] = [
     CONTENT_TYPE,
     TE,
     USER_AGENT,
@@ -32,17 +32,17 @@ static PASSED_ON: [HeaderName; 7] = [
 ];
 
 /// A request that has been received in full, and can be sent to one replica after another.
-pub(crate) struct Call<'a> {
+pub(crate) struct BufferedCall<'a> {
     /// `None` for an RPC that only a newer service knows.
-    method: Option<&'static Method>,
+    method: Option<&'static RpcMethod>,
     path: Option<PathAndQuery>,
     headers: HeaderMap,
     deadline: Option<Deadline>,
     message: Bytes,
-    _room: Room<'a>,
+    _reservation: MemoryReservation<'a>,
 }
 
-impl<'a> Call<'a> {
+impl<'a> BufferedCall<'a> {
     /// Reads the request. The forwarded call will be a child of the current span.
     pub(crate) async fn receive(
         request: Request<Body>,
@@ -52,31 +52,32 @@ impl<'a> Call<'a> {
         let (head, body) = request.into_parts();
         let deadline = Deadline::of(&head.headers);
         let forwarded =
-            PASSED_ON.iter().filter_map(|name| Some((name.clone(), head.headers.get(name)?.clone())));
+            FORWARDED_HEADERS.iter().filter_map(|name| Some((name.clone(), head.headers.get(name)?.clone())));
         let mut headers: HeaderMap = forwarded.chain([(AUTHORIZATION, token)]).collect();
         if let Some(parent) = TraceParent::of(&Span::current()) {
             parent.write_to(&mut headers);
         }
-        let mut reservation = limiter.room();
-        let message =
-            tokio::time::timeout(ARRIVAL_DEADLINE, read(body, &mut reservation)).await.map_err(|_| {
-                Status::deadline_exceeded(format!("the request did not arrive within {ARRIVAL_DEADLINE:?}"))
+        let mut reservation = limiter.reservation();
+        let message = tokio::time::timeout(RECEIVE_TIMEOUT, read_body(body, &mut reservation))
+            .await
+            .map_err(|_| {
+                Status::deadline_exceeded(format!("the request did not arrive within {RECEIVE_TIMEOUT:?}"))
             })??;
-        let method = Method::at(head.uri.path());
+        let method = RpcMethod::from_path(head.uri.path());
         let path = head.uri.path_and_query().cloned();
-        Ok(Self { method, path, headers, deadline, message, _room: reservation })
+        Ok(Self { method, path, headers, deadline, message, _reservation: reservation })
     }
 
-    pub(crate) fn only_reads(&self) -> bool {
-        self.method.is_some_and(|method| method.only_reads)
+    pub(crate) fn is_read_only(&self) -> bool {
+        self.method.is_some_and(|method| method.is_read_only)
     }
 
-    pub(crate) fn streams(&self) -> bool {
-        self.method.is_some_and(|method| method.streams)
+    pub(crate) fn is_server_streaming(&self) -> bool {
+        self.method.is_some_and(|method| method.is_server_streaming)
     }
 
     /// Builds the request for one attempt, with the time that is left of the deadline.
-    pub(crate) fn to(&self, origin: &Uri) -> Result<Request<Body>, Status> {
+    pub(crate) fn request_for(&self, origin: &Uri) -> Result<Request<Body>, Status> {
         let mut target = origin.clone().into_parts();
         target.path_and_query = self.path.clone();
         let mut request = Request::new(Body::new(Full::new(self.message.clone())));
@@ -90,13 +91,13 @@ impl<'a> Call<'a> {
     }
 }
 
-async fn read(mut body: Body, reservation: &mut Room<'_>) -> Result<Bytes, Status> {
+async fn read_body(mut body: Body, reservation: &mut MemoryReservation<'_>) -> Result<Bytes, Status> {
     let mut message = Vec::new();
     while let Some(frame) = body.frame().await {
         let Ok(data) = frame?.into_data() else { continue };
         message.extend_from_slice(&data);
         reservation
-            .fit(message.len().saturating_sub(PREFIX_BYTES), announced_length(&message).unwrap_or(0))?;
+            .grow(message.len().saturating_sub(PREFIX_BYTES), announced_length(&message).unwrap_or(0))?;
     }
     Ok(message.into())
 }

@@ -17,10 +17,10 @@ use tonic::body::Body;
 use tower::{BoxError, Service};
 
 use crate::Options;
-use crate::ca_bundle::Bundle;
+use crate::ca_bundle::CaBundleVerifier;
 
 /// For TCP and TLS together.
-const CONNECT_DEADLINE: Duration = Duration::from_secs(2);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 /// A replica that hangs is given up on within twice this time.
 const PING_INTERVAL: Duration = Duration::from_secs(4);
 /// The most that is buffered for a reader that has stalled.
@@ -29,7 +29,7 @@ const STREAM_WINDOW: u32 = 64 << 10;
 const CONNECTION_WINDOW: u32 = (1 << 31) - 1;
 
 /// An HTTP/2 client that keeps one connection. It connects on first use, and again after each failure.
-pub(crate) type Client = hyper_util::client::legacy::Client<Connector, Body>;
+pub(crate) type ReplicaClient = hyper_util::client::legacy::Client<TimeoutConnector, Body>;
 
 /// Creates the clients for replicas, all with the same TLS configuration.
 #[derive(Clone)]
@@ -37,7 +37,7 @@ pub(crate) struct Dialer(ClientConfig);
 
 impl Dialer {
     pub(crate) fn new(options: &Options) -> anyhow::Result<Self> {
-        let bundle = options.backend_ca_file.as_deref().map(Bundle::open).transpose()?;
+        let bundle = options.backend_ca_file.as_deref().map(CaBundleVerifier::open).transpose()?;
         let uses_tls = options.backends.iter().any(|flag| flag.target.origin.scheme_str() == Some("https"));
         ensure!(!(uses_tls && bundle.is_none()), "an https backend needs a certificate in --backend-ca-file");
         let crypto = CryptoProvider::get_default().context("the process has no TLS provider")?.clone();
@@ -53,7 +53,7 @@ impl Dialer {
     }
 
     /// A client that requires a certificate for `name`, whatever address it connects to.
-    pub(crate) fn client(&self, name: ServerName<'static>) -> Client {
+    pub(crate) fn client(&self, name: ServerName<'static>) -> ReplicaClient {
         let mut tcp = HttpConnector::new();
         tcp.enforce_http(false);
         tcp.set_nodelay(true);
@@ -73,15 +73,15 @@ impl Dialer {
             .http2_initial_connection_window_size(CONNECTION_WINDOW)
             // Late frames of cancelled calls count towards this limit, and reaching it would end everyone's calls.
             .http2_max_local_error_reset_streams(None)
-            .build(Connector(connector))
+            .build(TimeoutConnector(connector))
     }
 }
 
 /// A connector with a timeout, for a replica that accepts the connection and then hangs in the handshake.
 #[derive(Clone)]
-pub(crate) struct Connector(HttpsConnector<HttpConnector>);
+pub(crate) struct TimeoutConnector(HttpsConnector<HttpConnector>);
 
-impl Service<Uri> for Connector {
+impl Service<Uri> for TimeoutConnector {
     type Response = <HttpsConnector<HttpConnector> as Service<Uri>>::Response;
     type Error = BoxError;
     type Future = BoxFuture<'static, Result<Self::Response, BoxError>>;
@@ -91,9 +91,7 @@ impl Service<Uri> for Connector {
     }
 
     fn call(&mut self, origin: Uri) -> Self::Future {
-        let connecting = tokio::time::timeout(CONNECT_DEADLINE, self.0.call(origin));
-        Box::pin(async {
-            connecting.await.map_err(|_| format!("no connection within {CONNECT_DEADLINE:?}"))?
-        })
+        let connecting = tokio::time::timeout(CONNECT_TIMEOUT, self.0.call(origin));
+        Box::pin(async { connecting.await.map_err(|_| format!("no connection within {CONNECT_TIMEOUT:?}"))? })
     }
 }

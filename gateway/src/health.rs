@@ -8,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 use tonic::{Request, Response, Status};
 use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::{HealthCheckRequest, HealthCheckResponse, health_server};
-use windrose_grpc_server::{Answer, Answers, VERSION_HEADER};
+use windrose_grpc_server::{ResponseStream, RpcResult, VERSION_HEADER};
 
 use crate::backend::Backends;
 
@@ -17,14 +17,14 @@ const WATCH_INTERVAL: Duration = Duration::from_millis(500);
 
 /// The gateway's implementation of `grpc.health.v1.Health`.
 #[derive(Clone)]
-pub(crate) struct Health {
+pub(crate) struct GatewayHealth {
     pub backends: Arc<Backends>,
     pub shutdown: CancellationToken,
 }
 
-impl Health {
+impl GatewayHealth {
     fn status(&self, service: &str) -> ServingStatus {
-        match self.backends.serving(service) {
+        match self.backends.by_grpc_service(service) {
             None if !service.is_empty() => ServingStatus::ServiceUnknown,
             Some(backend) if backend.serving_replicas().is_empty() => ServingStatus::NotServing,
             _ => ServingStatus::Serving,
@@ -33,24 +33,27 @@ impl Health {
 }
 
 #[tonic::async_trait]
-impl health_server::Health for Health {
-    async fn check(&self, request: Request<HealthCheckRequest>) -> Answer<HealthCheckResponse> {
+impl health_server::Health for GatewayHealth {
+    async fn check(&self, request: Request<HealthCheckRequest>) -> RpcResult<HealthCheckResponse> {
         let service = &request.get_ref().service;
         let mut response = match self.status(service) {
             ServingStatus::ServiceUnknown => Err(Status::not_found(format!("there is no service {service}"))),
             status => Ok(Response::new(HealthCheckResponse { status: status.into() })),
         }?;
-        let replicas =
-            self.backends.serving(service).map(|backend| backend.serving_replicas()).unwrap_or_default();
+        let replicas = self
+            .backends
+            .by_grpc_service(service)
+            .map(|backend| backend.serving_replicas())
+            .unwrap_or_default();
         if let Some(version) = replicas.iter().find_map(|replica| replica.version()) {
             response.metadata_mut().insert(VERSION_HEADER, version);
         }
         Ok(response)
     }
 
-    type WatchStream = Answers<HealthCheckResponse>;
+    type WatchStream = ResponseStream<HealthCheckResponse>;
 
-    async fn watch(&self, request: Request<HealthCheckRequest>) -> Answer<Self::WatchStream> {
+    async fn watch(&self, request: Request<HealthCheckRequest>) -> RpcResult<Self::WatchStream> {
         let start = (self.clone(), request.into_inner().service, Duration::ZERO);
         let statuses = stream::unfold(start, async |(health, service, wait)| {
             health.shutdown.run_until_cancelled(tokio::time::sleep(wait)).await?;

@@ -25,7 +25,7 @@ use std::sync::Arc;
 
 use futures::future::BoxFuture;
 use tokio_util::sync::CancellationToken;
-use windrose_grpc_server::{Listener, supervised};
+use windrose_grpc_server::{Listener, with_middleware};
 
 use crate::backend::Backends;
 use crate::discovery::Discovery;
@@ -43,11 +43,11 @@ fn serve(listener: Listener, options: &Options, shutdown: CancellationToken) -> 
     let backends = Arc::new(Backends::new(options)?);
     let discovery = Discovery::new(options, &backends)?;
     let router = Router::new(backends, options.limits, shutdown.clone())?;
-    let service = web::for_browsers(supervised(router.into_handler()), &options.origins);
+    let service = web::with_grpc_web(with_middleware(router.into_handler()), &options.origins);
     Ok(Box::pin(async move {
         tokio::select! {
             Err(error) = discovery.run() => Err(error),
-            served = listener.serve_bare(service, &shutdown) => served,
+            served = listener.serve_without_middleware(service, &shutdown) => served,
         }
     }))
 }

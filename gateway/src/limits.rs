@@ -20,9 +20,9 @@ use windrose_telemetry::metrics;
 /// gRPC's own hint, which clients with a retry policy obey. A negative one means: do not retry.
 pub(crate) const PUSHBACK_HEADER: &str = "grpc-retry-pushback-ms";
 /// The size of each caller's token bucket, as the time that it takes to fill at the allowed rate.
-const BURST: Duration = Duration::from_secs(1);
+const BURST_WINDOW: Duration = Duration::from_secs(1);
 /// The retry delay to suggest when capacity frees up only as other calls end.
-const WAIT_FOR_OTHERS: Duration = Duration::from_secs(1);
+const CAPACITY_RETRY_DELAY: Duration = Duration::from_secs(1);
 /// The most callers with no open call that are remembered.
 const MAX_IDLE_CALLERS: usize = 10_000;
 /// The memory for all large requests together.
@@ -59,23 +59,23 @@ pub(crate) struct Limits {
 pub(crate) struct Limiter {
     limits: Limits,
     hasher: RandomState,
-    usage: Arc<Mutex<Usage>>,
+    usage: Arc<Mutex<TotalUsage>>,
 }
 
 /// What all callers are using at the moment.
 #[derive(Default)]
-struct Usage {
+struct TotalUsage {
     /// Keyed by the hash of a token or of an address.
-    callers: HashMap<u64, Account>,
+    callers: HashMap<u64, CallerUsage>,
     open: u32,
     request_bytes: usize,
 }
 
 /// What one token or one address is using.
-struct Account {
+struct CallerUsage {
     open: u32,
     /// When the caller's token bucket is full again, after the calls that it has made so far.
-    settled: Instant,
+    bucket_full_at: Instant,
     /// True for an address, and for a token that a service has accepted. Any other token is forgotten with its last
     /// open call.
     is_known: bool,
@@ -96,7 +96,7 @@ impl Limiter {
         peer: IpAddr,
         authorization: Option<&HeaderValue>,
         now: Instant,
-    ) -> Result<Pass, Status> {
+    ) -> Result<CallPermit, Status> {
         let Limits { max_calls_per_second: rate, max_streams_per_caller, max_streams, .. } = self.limits;
         // The scheme is left out of the hash, or each of its spellings would count as a new caller.
         let token =
@@ -104,7 +104,7 @@ impl Limiter {
         let mut usage = self.usage.lock();
         if usage.open >= max_streams {
             let reason = format!("the gateway has {max_streams} calls open");
-            return Err(refuse("streams", &reason, Some(WAIT_FOR_OTHERS)));
+            return Err(refuse("streams", &reason, Some(CAPACITY_RETRY_DELAY)));
         }
         usage.forget_idle_callers(now);
         let is_known = token
@@ -117,26 +117,30 @@ impl Limiter {
             let Some(caller_usage) = caller.and_then(|key| usage.callers.get(&key)) else { continue };
             if caller_usage.open >= max_streams_per_caller {
                 let reason = format!("{who} may have {max_streams_per_caller} calls open");
-                return Err(refuse("caller_streams", &reason, Some(WAIT_FOR_OTHERS)));
+                return Err(refuse("caller_streams", &reason, Some(CAPACITY_RETRY_DELAY)));
             }
-            if caller_usage.settled + cost > now + BURST {
+            if caller_usage.bucket_full_at + cost > now + BURST_WINDOW {
                 let reason = format!("{who} may make {rate} calls a second");
-                return Err(refuse("rate", &reason, Some(caller_usage.settled + cost - (now + BURST))));
+                return Err(refuse(
+                    "rate",
+                    &reason,
+                    Some(caller_usage.bucket_full_at + cost - (now + BURST_WINDOW)),
+                ));
             }
         }
         for (caller, is_known) in [(token, false), (address, true)] {
             let Some(caller) = caller else { continue };
             let caller_usage =
-                usage.callers.entry(caller).or_insert(Account { open: 0, settled: now, is_known });
-            (caller_usage.open, caller_usage.settled) =
-                (caller_usage.open + 1, caller_usage.settled.max(now) + cost);
+                usage.callers.entry(caller).or_insert(CallerUsage { open: 0, bucket_full_at: now, is_known });
+            (caller_usage.open, caller_usage.bucket_full_at) =
+                (caller_usage.open + 1, caller_usage.bucket_full_at.max(now) + cost);
         }
         usage.open += 1;
-        Ok(Pass { token, address, usage: self.usage.clone() })
+        Ok(CallPermit { token, address, usage: self.usage.clone() })
     }
 
-    pub(crate) fn room(&self) -> Room<'_> {
-        Room { limiter: self, taken: 0 }
+    pub(crate) fn reservation(&self) -> MemoryReservation<'_> {
+        MemoryReservation { limiter: self, reserved: 0 }
     }
 }
 
@@ -148,7 +152,7 @@ fn network_of(peer: IpAddr) -> IpAddr {
     }
 }
 
-impl Usage {
+impl TotalUsage {
     fn close_call_of(&mut self, caller: Option<u64>) {
         if let Some(Entry::Occupied(mut caller_usage)) = caller.map(|key| self.callers.entry(key)) {
             caller_usage.get_mut().open -= 1;
@@ -165,7 +169,7 @@ impl Usage {
         if idle(self) < MAX_IDLE_CALLERS {
             return;
         }
-        self.callers.retain(|_, caller_usage| caller_usage.open > 0 || caller_usage.settled > now);
+        self.callers.retain(|_, caller_usage| caller_usage.open > 0 || caller_usage.bucket_full_at > now);
         if idle(self) > MAX_IDLE_CALLERS / 2 {
             // Resetting some callers' rate limits is better than refusing a new caller.
             self.callers.retain(|_, caller_usage| caller_usage.open > 0);
@@ -174,15 +178,15 @@ impl Usage {
 }
 
 /// An admitted call, which counts as open until this is dropped.
-pub(crate) struct Pass {
+pub(crate) struct CallPermit {
     token: Option<u64>,
     address: Option<u64>,
-    usage: Arc<Mutex<Usage>>,
+    usage: Arc<Mutex<TotalUsage>>,
 }
 
-impl Pass {
+impl CallPermit {
     /// Notes that a service has accepted the token, whose calls no longer count against its address.
-    pub(crate) fn vouch(&mut self) {
+    pub(crate) fn mark_authenticated(&mut self) {
         if let (Some(token), Some(_)) = (self.token, self.address) {
             let mut usage = self.usage.lock();
             usage.callers.entry(token).and_modify(|caller_usage| caller_usage.is_known = true);
@@ -191,7 +195,7 @@ impl Pass {
     }
 
     /// Keeps the call counted as open until the response's body is dropped.
-    pub(crate) fn held_by(self, response: Response<Body>) -> Response<Body> {
+    pub(crate) fn attach_to(self, response: Response<Body>) -> Response<Body> {
         response.map(|body| {
             Body::new(body.map_err(move |error| {
                 let _held = &self;
@@ -201,7 +205,7 @@ impl Pass {
     }
 }
 
-impl Drop for Pass {
+impl Drop for CallPermit {
     fn drop(&mut self) {
         let mut usage = self.usage.lock();
         usage.open -= 1;
@@ -211,35 +215,35 @@ impl Drop for Pass {
 }
 
 /// The memory that one buffered request takes, which is released when this is dropped.
-pub(crate) struct Room<'a> {
+pub(crate) struct MemoryReservation<'a> {
     limiter: &'a Limiter,
-    taken: usize,
+    reserved: usize,
 }
 
-impl Room<'_> {
+impl MemoryReservation<'_> {
     /// Checks the size limit against the length that the request announces, but reserves only what has arrived.
-    pub(crate) fn fit(&mut self, arrived: usize, announced: usize) -> Result<(), Status> {
+    pub(crate) fn grow(&mut self, arrived: usize, announced: usize) -> Result<(), Status> {
         let limit = self.limiter.limits.max_request_bytes;
         if arrived.max(announced) > limit as usize {
             return Err(refuse("request_size", &format!("a request may have at most {limit} bytes"), None));
         }
         if arrived > SMALL_REQUEST {
             let mut usage = self.limiter.usage.lock();
-            let total = usage.request_bytes - self.taken + arrived;
+            let total = usage.request_bytes - self.reserved + arrived;
             if total > REQUEST_MEMORY {
                 let reason = "the gateway is receiving too many large requests";
-                return Err(refuse("request_memory", reason, Some(WAIT_FOR_OTHERS)));
+                return Err(refuse("request_memory", reason, Some(CAPACITY_RETRY_DELAY)));
             }
-            (usage.request_bytes, self.taken) = (total, arrived);
+            (usage.request_bytes, self.reserved) = (total, arrived);
         }
         Ok(())
     }
 }
 
-impl Drop for Room<'_> {
+impl Drop for MemoryReservation<'_> {
     fn drop(&mut self) {
-        if self.taken > 0 {
-            self.limiter.usage.lock().request_bytes -= self.taken;
+        if self.reserved > 0 {
+            self.limiter.usage.lock().request_bytes -= self.reserved;
         }
     }
 }

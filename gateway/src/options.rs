@@ -11,7 +11,7 @@ use windrose_proto::v1::{
 };
 
 use crate::limits::Limits;
-use crate::replica::Target;
+use crate::replica::ReplicaAddress;
 use crate::web::Origin;
 
 /// Each process behind the gateway, and the gRPC service that it serves.
@@ -31,7 +31,7 @@ pub struct Options {
     pub(crate) listen: ListenOptions,
     /// Where a service listens, such as fanout=https://fanout:8443. Give it once for each replica
     #[arg(long = "backend", value_name = "NAME=URL")]
-    pub(crate) backends: Vec<Address>,
+    pub(crate) backends: Vec<BackendFlag>,
     /// The PEM certificates of the CAs that the https backends must be signed by. The file may change
     #[arg(long, value_name = "FILE")]
     pub(crate) backend_ca_file: Option<PathBuf>,
@@ -50,13 +50,13 @@ pub struct Options {
 
 /// One `--backend NAME=URL` flag: where a service listens.
 #[derive(Clone, Debug)]
-pub(crate) struct Address {
+pub(crate) struct BackendFlag {
     /// The word after `windrose serve`.
     pub name: &'static str,
-    pub target: Target,
+    pub target: ReplicaAddress,
 }
 
-impl FromStr for Address {
+impl FromStr for BackendFlag {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -74,7 +74,7 @@ impl FromStr for Address {
         }?;
         let server_name = ServerName::try_from(host.trim_matches(['[', ']']).to_owned())
             .map_err(|_| format!("{host} is neither a host name nor an address"))?;
-        Ok(Self { name, target: Target { origin, server_name } })
+        Ok(Self { name, target: ReplicaAddress { origin, server_name } })
     }
 }
 
@@ -89,7 +89,7 @@ mod tests {
     #[test]
     fn plain_text_is_for_loopback_only() {
         for text in ["fanout=http://127.0.0.1:1", "status=http://[::1]:1", "placement=https://placement:1/"] {
-            assert!(text.parse::<Address>().is_ok(), "{text}");
+            assert!(text.parse::<BackendFlag>().is_ok(), "{text}");
         }
         for (text, expected) in [
             ("fanout", "NAME=URL"),
@@ -98,7 +98,7 @@ mod tests {
             ("fanout=fanout:1", "must begin with https://"),
             ("fanout=https://fanout/v1", "no path"),
         ] {
-            assert!(text.parse::<Address>().unwrap_err().contains(expected), "{text}");
+            assert!(text.parse::<BackendFlag>().unwrap_err().contains(expected), "{text}");
         }
     }
 }

@@ -13,7 +13,7 @@ use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
 use tonic::body::Body;
-use windrose_grpc_server::errors::last_frame;
+use windrose_grpc_server::errors::trailers_frame;
 use windrose_grpc_server::intercept;
 
 use crate::backend::unavailable;
@@ -21,12 +21,12 @@ use crate::call::{PREFIX_BYTES, announced_length};
 
 /// How long a reader may read nothing while messages wait. The HTTP/2 window bounds their bytes, but each unread frame
 /// also keeps alive the buffer that it shared with other callers' traffic.
-const STALL_LIMIT: Duration = Duration::from_secs(60);
+const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 
-type Sender = mpsc::Sender<Result<Frame<Bytes>, Status>>;
+type FrameSender = mpsc::Sender<Result<Frame<Bytes>, Status>>;
 
 /// Relays a unary response, frame by frame.
-pub(crate) fn single(service: &'static str, body: Incoming) -> Body {
+pub(crate) fn unary(service: &'static str, body: Incoming) -> Body {
     intercept(body, move |body, context| {
         body.poll_frame(context).map_err(|error| unavailable(service, &error))
     })
@@ -40,20 +40,25 @@ pub(crate) fn stream(service: &'static str, body: Incoming, shutdown: Cancellati
     let (sender, mut receiver) = mpsc::channel(1);
     tokio::spawn(async move {
         let outcome = tokio::select! {
-            outcome = pump(service, body, &sender, STALL_LIMIT) => outcome,
+            outcome = forward_messages(service, body, &sender, STALL_TIMEOUT) => outcome,
             () = shutdown.cancelled() => Err(Status::unavailable("this gateway is stopping; call again")),
             () = sender.closed() => Ok(()),
         };
         if let Err(status) = outcome {
             // If this fails there is nobody left to tell.
-            let _ = sender.send(last_frame(&status)).await;
+            let _ = sender.send(trailers_frame(&status)).await;
         }
     });
     Body::new(StreamBody::new(futures::stream::poll_fn(move |context| receiver.poll_recv(context))))
 }
 
 /// Sends whole messages only, so that a status can follow wherever the stream stops.
-async fn pump<B>(service: &str, mut body: B, sender: &Sender, stall_timeout: Duration) -> Result<(), Status>
+async fn forward_messages<B>(
+    service: &str,
+    mut body: B,
+    sender: &FrameSender,
+    stall_timeout: Duration,
+) -> Result<(), Status>
 where
     B: HttpBody<Data = Bytes, Error: Error + 'static> + Unpin,
 {
@@ -104,7 +109,7 @@ mod tests {
     async fn half_a_message_is_never_sent() {
         let (sender, mut receiver) = mpsc::channel(8);
         let body = body(&[b"\0\0\0", b"\0\x02ab\0\0\0\0\0\0\0\0\0\x03c", b"d"]);
-        let cut = pump("status", body, &sender, STALL_LIMIT).await.unwrap_err();
+        let cut = forward_messages("status", body, &sender, STALL_TIMEOUT).await.unwrap_err();
         assert_eq!(cut.message(), "the status service is unavailable: cut");
         let sent = receiver.try_recv().unwrap().unwrap().into_data().unwrap();
         assert_eq!(sent, b"\0\0\0\0\x02ab\0\0\0\0\0"[..]);
@@ -115,7 +120,7 @@ mod tests {
     async fn a_reader_who_takes_nothing_is_let_go() {
         let (sender, receiver) = mpsc::channel(1);
         let body = body(&[b"\0\0\0\0\0", b"\0\0\0\0\0"]);
-        let cut = pump("status", body, &sender, Duration::from_millis(1)).await.unwrap_err();
+        let cut = forward_messages("status", body, &sender, Duration::from_millis(1)).await.unwrap_err();
         assert_eq!(cut.message(), "nothing of this watch was read for 1ms; call again");
         assert_eq!(receiver.len(), 1);
     }

@@ -20,7 +20,7 @@ use windrose_controller::root_cause;
 use windrose_grpc_server::VERSION_HEADER;
 use windrose_telemetry::metrics;
 
-use crate::dial::{Client, Dialer};
+use crate::dial::{Dialer, ReplicaClient};
 
 const RECHECK_UNREADY: Duration = Duration::from_millis(250);
 const RECHECK_UNREACHABLE: Duration = Duration::from_secs(1);
@@ -30,7 +30,7 @@ static REPLICAS: LazyLock<Family<[(&str, &str); 2], Gauge>> =
 
 /// Where a replica listens.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Target {
+pub(crate) struct ReplicaAddress {
     /// Has a scheme and a host, and no path.
     pub origin: Uri,
     /// The name that the replica's certificate must be for.
@@ -39,13 +39,13 @@ pub(crate) struct Target {
 
 /// A replica's last known health, ordered from best to worst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Health {
+pub(crate) enum ReplicaHealth {
     Serving,
     Unready,
     Unreachable,
 }
 
-impl Health {
+impl ReplicaHealth {
     pub(crate) fn gauge(self, service: &'static str) -> Gauge {
         let health = match self {
             Self::Serving => "serving",
@@ -58,29 +58,29 @@ impl Health {
 
 /// The connection to one process of a service, with its health and load.
 pub(crate) struct Replica {
-    pub target: Target,
+    pub target: ReplicaAddress,
     service: &'static str,
-    client: Client,
-    health: Mutex<Health>,
+    client: ReplicaClient,
+    health: Mutex<ReplicaHealth>,
     version: Mutex<Option<AsciiMetadataValue>>,
     /// Counts the calls whose response has not begun: each holds a clone.
     waiting: Arc<()>,
 }
 
 impl Replica {
-    pub(crate) fn new(service: &'static str, target: Target, dialer: &Dialer) -> Self {
-        Health::Unreachable.gauge(service).inc();
+    pub(crate) fn new(service: &'static str, target: ReplicaAddress, dialer: &Dialer) -> Self {
+        ReplicaHealth::Unreachable.gauge(service).inc();
         Self {
             client: dialer.client(target.server_name.clone()),
             target,
             service,
-            health: Mutex::new(Health::Unreachable),
+            health: Mutex::new(ReplicaHealth::Unreachable),
             version: Mutex::default(),
             waiting: Arc::default(),
         }
     }
 
-    pub(crate) fn health(&self) -> Health {
+    pub(crate) fn health(&self) -> ReplicaHealth {
         *self.health.lock()
     }
 
@@ -89,7 +89,7 @@ impl Replica {
     }
 
     /// Lower is better. Open watches do not count: they are idle most of the time.
-    pub(crate) fn rank(&self) -> (Health, usize) {
+    pub(crate) fn rank(&self) -> (ReplicaHealth, usize) {
         (self.health(), Arc::strong_count(&self.waiting))
     }
 
@@ -99,14 +99,16 @@ impl Replica {
     }
 
     /// Tracks the replica's health until the future is dropped. A problem is logged once, and not at each attempt.
-    pub(crate) async fn follow_health(self: Arc<Self>) {
+    pub(crate) async fn track_health(self: Arc<Self>) {
         let service = self.service;
         let origin = &self.target.origin;
         let mut logged = String::new();
         loop {
             let (health, trouble, pause) = match self.watch_while_serving().await {
-                Ok(()) => (Health::Unready, "it is not ready".to_owned(), RECHECK_UNREADY),
-                Err(status) => (Health::Unreachable, root_cause(&status).to_string(), RECHECK_UNREACHABLE),
+                Ok(()) => (ReplicaHealth::Unready, "it is not ready".to_owned(), RECHECK_UNREADY),
+                Err(status) => {
+                    (ReplicaHealth::Unreachable, root_cause(&status).to_string(), RECHECK_UNREACHABLE)
+                }
             };
             if self.set_health(health) != health || trouble != logged {
                 tracing::info!(service, %origin, trouble, "avoiding a replica");
@@ -124,7 +126,7 @@ impl Replica {
         *self.version.lock() = response.metadata().get(VERSION_HEADER).cloned();
         let mut reports = response.into_inner();
         while reports.message().await?.is_some_and(|report| report.status() == ServingStatus::Serving) {
-            if self.set_health(Health::Serving) != Health::Serving {
+            if self.set_health(ReplicaHealth::Serving) != ReplicaHealth::Serving {
                 tracing::info!(service = self.service, origin = %self.target.origin, "using a replica");
             }
         }
@@ -132,7 +134,7 @@ impl Replica {
     }
 
     /// Returns the previous health.
-    fn set_health(&self, health: Health) -> Health {
+    fn set_health(&self, health: ReplicaHealth) -> ReplicaHealth {
         let before = std::mem::replace(&mut *self.health.lock(), health);
         if before != health {
             before.gauge(self.service).dec();

@@ -15,8 +15,8 @@ use tower::{ServiceExt, service_fn};
 use windrose_grpc_server::{Handler, bearer_token, reflection};
 
 use crate::backend::Backends;
-use crate::call::Call;
-use crate::health::Health;
+use crate::call::BufferedCall;
+use crate::health::GatewayHealth;
 use crate::limits::{Limiter, Limits};
 use crate::relay;
 
@@ -28,7 +28,7 @@ const MAX_HEALTH_BYTES: usize = 4 << 10;
 pub(crate) struct Router {
     backends: Arc<Backends>,
     /// Health and reflection.
-    own: Routes,
+    local_routes: Routes,
     limiter: Limiter,
     shutdown: CancellationToken,
 }
@@ -39,10 +39,11 @@ impl Router {
         limits: Limits,
         shutdown: CancellationToken,
     ) -> anyhow::Result<Self> {
-        let health = HealthServer::new(Health { backends: backends.clone(), shutdown: shutdown.clone() });
+        let health =
+            HealthServer::new(GatewayHealth { backends: backends.clone(), shutdown: shutdown.clone() });
         let health = health.max_decoding_message_size(MAX_HEALTH_BYTES);
         let own = reflection(&backends.services())?.add_service(health).prepare();
-        Ok(Self { backends, own, limiter: Limiter::new(limits), shutdown })
+        Ok(Self { backends, local_routes: own, limiter: Limiter::new(limits), shutdown })
     }
 
     pub(crate) fn into_handler(self) -> impl Handler {
@@ -56,33 +57,33 @@ impl Router {
     async fn route(&self, request: Request<Body>) -> Result<Response<Body>, Status> {
         let service = request.uri().path().split('/').nth(1).unwrap_or_default();
         if service.starts_with("grpc.") {
-            return self.answer_here(request).await;
+            return self.serve_locally(request).await;
         }
         let token = bearer_token(request.headers())?;
-        let backend = (self.backends.serving(service))
+        let backend = (self.backends.by_grpc_service(service))
             .ok_or_else(|| Status::unimplemented(format!("the gateway has no backend for {service}")))?;
         let mut permit = self.limiter.admit(peer_of(&request), Some(&token), Instant::now())?;
-        let call = Call::receive(request, token, &self.limiter).await?;
+        let call = BufferedCall::receive(request, token, &self.limiter).await?;
         let response = backend.forward(&call).await?;
-        if vouches_for_token(response.headers()) {
-            permit.vouch();
+        if shows_valid_token(response.headers()) {
+            permit.mark_authenticated();
         }
-        let response = response.map(|body| match call.streams() {
+        let response = response.map(|body| match call.is_server_streaming() {
             true => relay::stream(backend.name, body, self.shutdown.child_token()),
-            false => relay::single(backend.name, body),
+            false => relay::unary(backend.name, body),
         });
-        Ok(permit.held_by(response))
+        Ok(permit.attach_to(response))
     }
 
     /// Health and reflection tell nothing about the fleet, so they need no token.
-    async fn answer_here(&self, request: Request<Body>) -> Result<Response<Body>, Status> {
+    async fn serve_locally(&self, request: Request<Body>) -> Result<Response<Body>, Status> {
         let permit = match request.uri().path() {
             HEALTH_CHECK => None,
             _ => Some(self.limiter.admit(peer_of(&request), None, Instant::now())?),
         };
-        let Ok(response) = self.own.clone().oneshot(request).await;
+        let Ok(response) = self.local_routes.clone().oneshot(request).await;
         Ok(match permit {
-            Some(permit) => permit.held_by(response),
+            Some(permit) => permit.attach_to(response),
             None => response,
         })
     }
@@ -93,7 +94,7 @@ fn peer_of(request: &Request<Body>) -> IpAddr {
 }
 
 /// A service returns these codes only after it has checked the token. Any other code may come before the check.
-fn vouches_for_token(response: &HeaderMap) -> bool {
+fn shows_valid_token(response: &HeaderMap) -> bool {
     let code = response.get(Status::GRPC_STATUS).map_or(Code::Ok, |code| Code::from_bytes(code.as_bytes()));
     matches!(code, Code::Ok | Code::NotFound | Code::PermissionDenied)
 }

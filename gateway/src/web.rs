@@ -15,7 +15,7 @@ use tower::{Layer, ServiceExt, service_fn};
 use windrose_grpc_server::Handler;
 
 /// An error response has no body, so a web page must be able to read the status from the headers.
-const EXPOSED: &str = "grpc-status, grpc-message, grpc-status-details-bin, grpc-retry-pushback-ms";
+const EXPOSED_HEADERS: &str = "grpc-status, grpc-message, grpc-status-details-bin, grpc-retry-pushback-ms";
 
 /// An allowed origin, in the form of a browser's `Origin` header.
 #[derive(Clone, Debug)]
@@ -32,7 +32,7 @@ impl FromStr for Origin {
 }
 
 /// Adds gRPC-Web, and CORS for `origins`. Plain gRPC passes unchanged.
-pub(crate) fn for_browsers<S: Handler>(service: S, origins: &[Origin]) -> impl Handler + use<S> {
+pub(crate) fn with_grpc_web<S: Handler>(service: S, origins: &[Origin]) -> impl Handler + use<S> {
     let service = GrpcWebLayer::new().layer(service);
     let origins = Arc::<[Origin]>::from(origins);
     service_fn(move |request: Request<Body>| {
@@ -47,7 +47,7 @@ pub(crate) fn for_browsers<S: Handler>(service: S, origins: &[Origin]) -> impl H
             if let Some(origin) = origin {
                 response.headers_mut().extend([
                     (ACCESS_CONTROL_ALLOW_ORIGIN, origin),
-                    (ACCESS_CONTROL_EXPOSE_HEADERS, HeaderValue::from_static(EXPOSED)),
+                    (ACCESS_CONTROL_EXPOSE_HEADERS, HeaderValue::from_static(EXPOSED_HEADERS)),
                     (VARY, ORIGIN.into()),
                 ]);
             }

@@ -8,10 +8,10 @@ use rcgen::{BasicConstraints, CertificateParams, IsCa, KeyPair};
 use rustls::pki_types::CertificateSigningRequestDer;
 use rustls::pki_types::pem::PemObject;
 use serde_json::{Value, json};
-use windrose_certs::{Authority, Certificate, PrivateKey};
+use windrose_certs::{Certificate, CertificateAuthority, PrivateKey};
 use windrose_sandbox::ControlPlane;
 
-use super::rights::{REQUESTS, at_home, role};
+use super::rights::{REQUESTS, current_cluster_permission, role};
 use super::{Addon, CLUSTERS, GROUP, new_condition};
 use crate::support::{Cli, Rest, config_map, consistently, eventually, sandbox};
 
@@ -83,7 +83,7 @@ async fn a_custom_signer_issues_a_certificate_that_goes_with_the_add_on() {
     // With its backdating this certificate lasts 5 minutes, and is due for renewal 60 to 75 s before it expires.
     let request = PrivateKey::generate().unwrap().request(&issued.subject, &[]).unwrap();
     let end = Timestamp::now() + SignedDuration::from_secs(78);
-    let ca = Authority::parse(root.as_bytes(), key.as_bytes()).unwrap();
+    let ca = CertificateAuthority::parse(root.as_bytes(), key.as_bytes()).unwrap();
     let ageing = ca.issue(request.as_bytes(), "custom", end, SignedDuration::ZERO).unwrap();
     Rest::of(cluster).merge(secret, json!({"stringData": {"tls.crt": ageing}})).await;
     eventually(async || {
@@ -98,12 +98,13 @@ async fn a_custom_signer_issues_a_certificate_that_goes_with_the_add_on() {
     sandbox.hub().kubectl(orphan).await.unwrap();
     consistently(async || entry(cluster, secret, "tls.crt").await.map(drop)).await;
     Cli(sandbox).ok("addon enable custom --clusters cluster1").await;
-    let instance = addon.shows(&addon.on("cluster1"), "/metadata/ownerReferences/0/name", "custom").await;
+    let instance =
+        addon.until_field(&addon.on("cluster1"), "/metadata/ownerReferences/0/name", "custom").await;
     let owner = instance["metadata"]["uid"].clone();
-    addon.shows(&addon.work("cluster1", "deploy-0"), "/metadata/ownerReferences/0/uid", owner).await;
+    addon.until_field(&addon.work("cluster1", "deploy-0"), "/metadata/ownerReferences/0/uid", owner).await;
 
     Cli(sandbox).ok("addon disable custom --clusters cluster1").await;
-    eventually(async || Rest::of(cluster).lacks(secret).await).await;
+    eventually(async || Rest::of(cluster).ensure_absent(secret).await).await;
 }
 
 #[tokio::test]
@@ -128,7 +129,7 @@ async fn an_agent_with_the_token_driver_gets_a_token_for_its_cluster_alone() {
     })
     .await;
     sandbox.hub().apply([role("tokens", "configmaps")]).await.unwrap();
-    let registration = json!([{"type": "KubeClient", "kubeClient": {"hubPermissions": [at_home("tokens")]}}]);
+    let registration = json!([{"type": "KubeClient", "kubeClient": {"hubPermissions": [current_cluster_permission("tokens")]}}]);
     let template = addon.template("1", &[config_map("tokens", "1")], registration).await;
     addon
         .define(
@@ -148,7 +149,7 @@ async fn an_agent_with_the_token_driver_gets_a_token_for_its_cluster_alone() {
         Ok(token)
     };
     let first = eventually(async || works_with_other_than(b"").await).await;
-    addon.says(name, "TokenRefreshed", "True").await;
+    addon.until_condition(name, "TokenRefreshed", "True").await;
     assert_eq!(list_on_hub(cluster, secret, "cluster1").await.unwrap(), 403);
     let account = format!("/api/v1/namespaces/{name}/serviceaccounts/tokens-agent");
     addon.hub.delete(&account).await;
@@ -158,11 +159,11 @@ async fn an_agent_with_the_token_driver_gets_a_token_for_its_cluster_alone() {
     let hosted = json!({"annotations": {format!("{GROUP}/hosting-cluster-name"): "cluster3"}});
     addon.hub.merge(&addon.on(name), json!({"metadata": hosted})).await;
     assert_eq!(eventually(async || list_on_hub(host, secret, name).await).await, 200);
-    eventually(async || Rest::of(cluster).lacks(secret).await).await;
+    eventually(async || Rest::of(cluster).ensure_absent(secret).await).await;
 
     addon.hub.delete(&addon.on(name)).await;
     addon.is_gone(&account).await;
-    eventually(async || Rest::of(host).lacks(secret).await).await;
+    eventually(async || Rest::of(host).ensure_absent(secret).await).await;
 }
 
 #[tokio::test]
@@ -184,8 +185,8 @@ async fn a_manager_that_speaks_v1beta1_gets_credentials_and_health_from_the_agen
     let status = json!({"registrations": [{"type": "kubeClient", "kubeClient": {}}],
         "conditions": [new_condition("Own", "True", "Test")]});
     addon.hub.merge(&format!("{beta}/status"), json!({"status": status})).await;
-    addon.shows(&beta, "/status/registrations/0/kubeClient/driver", "csr").await;
-    let stored = addon.shows(&alpha, "/spec/installNamespace", "default").await;
+    addon.until_field(&beta, "/status/registrations/0/kubeClient/driver", "csr").await;
+    let stored = addon.until_field(&alpha, "/spec/installNamespace", "default").await;
     assert_eq!(
         (&stored["status"]["addOnConfiguration"]["crName"], &stored["metadata"]["annotations"]),
         (&json!("kept"), &Value::Null)
@@ -209,7 +210,7 @@ async fn a_manager_that_speaks_v1beta1_gets_credentials_and_health_from_the_agen
     let secret = "/api/v1/namespaces/default/secrets/leased-hub-kubeconfig";
     assert_eq!(eventually(async || list_on_hub(cluster, secret, "cluster3").await).await, 403);
 
-    addon.says("cluster3", "Available", "Unknown ManagedClusterAddOnLeaseNotFound").await;
+    addon.until_condition("cluster3", "Available", "Unknown ManagedClusterAddOnLeaseNotFound").await;
     let renewed = |time: Timestamp| {
         json!({"metadata": {"name": "leased"},
         "spec": {"renewTime": format!("{time:.6}")}})
@@ -217,15 +218,15 @@ async fn a_manager_that_speaks_v1beta1_gets_credentials_and_health_from_the_agen
     let leases = "/apis/coordination.k8s.io/v1/namespaces/default/leases";
     let now = Timestamp::now();
     Rest::of(cluster).create(leases, renewed(now)).await;
-    addon.says("cluster3", "Available", "True ManagedClusterAddOnLeaseUpdated").await;
+    addon.until_condition("cluster3", "Available", "True ManagedClusterAddOnLeaseUpdated").await;
     // The certificate expires after this last event, so only the agent's own timer can notice.
     let nearly_over = renewed(Timestamp::now() - SignedDuration::from_secs(290));
     Rest::of(cluster).merge(&format!("{leases}/leased"), nearly_over).await;
-    addon.says("cluster3", "Available", "False ManagedClusterAddOnLeaseUpdateStopped").await;
+    addon.until_condition("cluster3", "Available", "False ManagedClusterAddOnLeaseUpdateStopped").await;
     let label = "/metadata/labels/feature.open-cluster-management.io~1addon-leased";
-    addon.shows(&format!("{CLUSTERS}/cluster3"), label, "unhealthy").await;
+    addon.until_field(&format!("{CLUSTERS}/cluster3"), label, "unhealthy").await;
     addon.hub.merge(&format!("{beta}/status"), json!({"status": {"registrations": []}})).await;
-    eventually(async || Rest::of(cluster).lacks(secret).await).await;
+    eventually(async || Rest::of(cluster).ensure_absent(secret).await).await;
     addon.hub.delete(&beta).await;
 }
 

@@ -6,7 +6,7 @@ use anyhow::ensure;
 use futures::StreamExt;
 use serde_json::{Value, json};
 use windrose_api::work::ManifestWork;
-use windrose_controller::{Change, Watch};
+use windrose_controller::{Watch, WatchEvent};
 use windrose_sandbox::Sandbox;
 
 use super::credentials::list_on_hub;
@@ -29,7 +29,7 @@ async fn the_example_is_enabled_upgraded_halted_and_removed() {
     })
     .await;
     reaches_an_agent(sandbox, &cli.ok("addon enable greeter --placement everywhere").await).await;
-    addon.rollout_says(0, "False Completed: 3 of 3").await;
+    addon.until_rollout_condition(0, "False Completed: 3 of 3").await;
     assert_eq!(images(sandbox).await, ["1.36"; 3]);
     let previewed = &windrose_document::parse(&preview).unwrap()[0].value;
     assert_eq!(addon.hub.get(&addon.work("cluster2", "deploy-0")).await.unwrap()["spec"], previewed["spec"]);
@@ -48,15 +48,15 @@ async fn the_example_is_enabled_upgraded_halted_and_removed() {
 
     let with_tag = |tag: &str| EXAMPLE.replace("value: \"1.36\"", &format!("value: \"{tag}\""));
     cli.run("apply -f -", &with_tag("1.37")).await.unwrap();
-    addon.shows(&addon.work("cluster3", "deploy-0"), "/metadata/generation", 2).await;
-    addon.rollout_says(0, "False Completed: 3 of 3").await;
+    addon.until_field(&addon.work("cluster3", "deploy-0"), "/metadata/generation", 2).await;
+    addon.until_rollout_condition(0, "False Completed: 3 of 3").await;
     assert_eq!(images(sandbox).await, ["1.37"; 3]);
     each_began_after_the_last_had_completed(&addon).await;
 
     cli.run("apply -f -", &with_tag("broken").replace("progressDeadline: 2m", "progressDeadline: 5s"))
         .await
         .unwrap();
-    addon.rollout_says(0, "more clusters have failed than maxFailures allows: cluster1").await;
+    addon.until_rollout_condition(0, "more clusters have failed than maxFailures allows: cluster1").await;
     eventually(async || {
         let images = images(sandbox).await;
         let status = cli.ok("addon status greeter").await;
@@ -70,7 +70,10 @@ async fn the_example_is_enabled_upgraded_halted_and_removed() {
     })
     .await;
     assert!(
-        cli.ok("addon list").await.lines().any(|line| line.split_whitespace().take(3).eq(["greeter", "3", "3"]))
+        cli.ok("addon list")
+            .await
+            .lines()
+            .any(|line| line.split_whitespace().take(3).eq(["greeter", "3", "3"]))
     );
 
     is_removed_through_its_hook(sandbox, &addon).await;
@@ -96,8 +99,12 @@ async fn each_began_after_the_last_had_completed(addon: &Addon) {
     for cluster in ["cluster1", "cluster2", "cluster3"] {
         let status = addon.hub.get(&addon.on(cluster)).await.unwrap()["status"].take();
         assert!(describe(&status, "Progressing").starts_with("False Completed"), "{status}");
-        let progressing =
-            status["conditions"].as_array().unwrap().iter().find(|condition| condition["type"] == "Progressing").unwrap();
+        let progressing = status["conditions"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .find(|condition| condition["type"] == "Progressing")
+            .unwrap();
         times.extend(
             [&status["turn"]["since"], &progressing["lastTransitionTime"]]
                 .map(|field| field.as_str().unwrap().to_owned()),
@@ -111,7 +118,9 @@ pub(super) async fn reaches_an_agent(sandbox: &Sandbox, said: &str) {
     eventually(async || {
         let trace = sandbox.jaeger().trace(said.split_whitespace().last().unwrap()).await?.to_string();
         ensure!(
-            ["windrose-gateway", "deliver add-on", "windrose-agent"].iter().all(|expected| trace.contains(expected)),
+            ["windrose-gateway", "deliver add-on", "windrose-agent"]
+                .iter()
+                .all(|expected| trace.contains(expected)),
             "{trace}"
         );
         Ok(())
@@ -122,26 +131,26 @@ pub(super) async fn reaches_an_agent(sandbox: &Sandbox, said: &str) {
 async fn is_removed_through_its_hook(sandbox: &Sandbox, addon: &Addon) {
     let works = Watch::of::<ManifestWork>(&sandbox.hub().client().unwrap())
         .labels("open-cluster-management.io/addon-name=greeter");
-    let mut changes = pin!(works.changes::<Value>());
-    while !matches!(changes.next().await, Some(Change::Synced)) {}
+    let mut changes = pin!(works.into_stream::<Value>());
+    while !matches!(changes.next().await, Some(WatchEvent::Synced)) {}
     Cli(sandbox).ok("addon disable greeter --placement everywhere").await;
     let mut have_run = Vec::new();
     let mut gone = 0;
     while gone < 6 {
-        match tokio::time::timeout(crate::support::PATIENCE, changes.next()).await.unwrap().unwrap() {
-            Change::Seen(key, work) if work["status"].to_string().contains("JobComplete") => {
+        match tokio::time::timeout(crate::support::WAIT_TIMEOUT, changes.next()).await.unwrap().unwrap() {
+            WatchEvent::Seen(key, work) if work["status"].to_string().contains("JobComplete") => {
                 have_run.push(key.namespace);
             }
-            Change::Seen(key, work) if work["metadata"].get("deletionTimestamp").is_some() => {
+            WatchEvent::Seen(key, work) if work["metadata"].get("deletionTimestamp").is_some() => {
                 assert!(have_run.contains(&key.namespace), "{key} goes before the hook has run");
             }
-            Change::Gone(_) => gone += 1,
+            WatchEvent::Gone(_) => gone += 1,
             _ => {}
         }
     }
     for cluster in sandbox.clusters() {
         addon.is_gone(&addon.on(cluster.name())).await;
-        eventually(async || Rest::of(cluster).lacks(DEPLOYMENT).await).await;
+        eventually(async || Rest::of(cluster).ensure_absent(DEPLOYMENT).await).await;
     }
 }
 

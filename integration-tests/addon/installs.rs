@@ -17,12 +17,13 @@ pub(super) async fn placements_decide_and_a_missing_one_removes_nothing(hub: &Co
     let template = addon.template("1", &[config_map("app", "{{CLUSTER_NAME}}")], Value::Null).await;
     addon.define(&[template], by_placements(&[json!({"namespace": "placed", "name": "all"})])).await;
     for cluster in ["placed-1", "placed-2", "placed-3"] {
-        let work = addon.shows(&addon.work(cluster, "deploy-0"), VALUE, cluster).await;
-        let instance = addon.shows(&addon.on(cluster), "/metadata/ownerReferences/0/name", "placed").await;
+        let work = addon.until_field(&addon.work(cluster, "deploy-0"), VALUE, cluster).await;
+        let instance =
+            addon.until_field(&addon.on(cluster), "/metadata/ownerReferences/0/name", "placed").await;
         assert_eq!(work["metadata"]["ownerReferences"][0]["uid"], instance["metadata"]["uid"]);
     }
     addon
-        .shows(
+        .until_field(
             &addon.on("placed-1"),
             "/metadata/annotations",
             json!({note: "a", "windrose.dev/copied-annotations": note}),
@@ -31,37 +32,43 @@ pub(super) async fn placements_decide_and_a_missing_one_removes_nothing(hub: &Co
     let own = json!({"addon.open-cluster-management.io/values": "{}"});
     addon.hub.merge(&addon.on("placed-1"), json!({"metadata": {"annotations": own}})).await;
     addon.hub.merge(&first, json!({"metadata": {"annotations": {note: null}}})).await;
-    addon.shows(&addon.on("placed-1"), "/metadata/annotations", own).await;
+    addon.until_field(&addon.on("placed-1"), "/metadata/annotations", own).await;
 
     let work = addon.work("placed-1", "deploy-0");
     addon.hub.merge(&work, json!({"spec": {"workload": {"manifests": [config_map("app", "edited")]}}})).await;
-    addon.shows(&work, VALUE, "placed-1").await;
+    addon.until_field(&work, VALUE, "placed-1").await;
     addon.hub.delete(&work).await;
-    addon.shows(&work, "/metadata/generation", 1).await;
+    addon.until_field(&work, "/metadata/generation", 1).await;
 
     let label = "/metadata/labels/feature.open-cluster-management.io~1addon-placed";
-    addon.shows(&first, label, "unreachable").await;
+    addon.until_field(&first, label, "unreachable").await;
     addon.report(&work, true, Value::Null).await;
-    addon.shows(&first, label, "available").await;
+    addon.until_field(&first, label, "available").await;
     let silent =
         new_condition("ManagedClusterConditionAvailable", "Unknown", "ManagedClusterLeaseUpdateStopped");
     addon.hub.merge(&format!("{first}/status"), json!({"status": {"conditions": [silent]}})).await;
-    addon.says("placed-1", "Available", "Unknown ManagedClusterLeaseUpdateStopped").await;
-    addon.shows(&first, label, "unreachable").await;
+    addon.until_condition("placed-1", "Available", "Unknown ManagedClusterLeaseUpdateStopped").await;
+    addon.until_field(&first, label, "unreachable").await;
 
     // The last healthy copy would stay.
     addon.report(&addon.work("placed-2", "deploy-0"), true, Value::Null).await;
-    addon.says("placed-2", "Available", "True").await;
+    addon.until_condition("placed-2", "Available", "True").await;
     fleet.leave(1).await;
     addon.is_gone(&addon.on("placed-1")).await;
-    addon.shows(&first, label, Value::Null).await;
+    addon.until_field(&first, label, Value::Null).await;
 
     let before = addon.hub.get(&addon.on("placed-2")).await.unwrap();
     addon.hub.delete(&fleet.placement("all")).await;
-    addon.rollout_says(0, "False Blocked: the placement placed/all does not exist").await;
+    addon.until_rollout_condition(0, "False Blocked: the placement placed/all does not exist").await;
     // Once the service has seen this later change, it has also seen the loss of the placement.
     addon.enable("placed-1").await;
-    addon.says("placed-1", "Configured", "False ConfigurationsNotConfigured: the placement placed/all").await;
+    addon
+        .until_condition(
+            "placed-1",
+            "Configured",
+            "False ConfigurationsNotConfigured: the placement placed/all",
+        )
+        .await;
     assert_eq!(addon.hub.get(&addon.on("placed-2")).await.unwrap(), before);
 }
 
@@ -87,27 +94,30 @@ pub(super) async fn each_level_of_configs_replaces_or_extends_the_one_below(hub:
         .define(&[template, default], by_placements(&[json!({"namespace": "levels", "name": "all"}), rest]))
         .await;
     for (cluster, config) in [("levels-3", own), ("levels-4", heir)] {
-        addon.says(cluster, "Configured", "True").await;
+        addon.until_condition(cluster, "Configured", "True").await;
         addon.hub.merge(&addon.on(cluster), json!({"spec": {"configs": [config]}})).await;
     }
     for (number, expected) in (1..).zip(["default <\"\n&>", "placed placed", "own own", "placed heir"]) {
-        addon.shows(&addon.work(&fleet.cluster(number), "deploy-0"), VALUE, expected).await;
+        addon.until_field(&addon.work(&fleet.cluster(number), "deploy-0"), VALUE, expected).await;
     }
 
     let instance = addon.hub.get(&addon.on("levels-2")).await.unwrap();
     let references = instance["status"]["configReferences"].as_array().unwrap();
-    assert_eq!(references.iter().map(|reference| &reference["name"]).collect::<Vec<_>>(), ["levels-placed", "levels-1"]);
+    assert_eq!(
+        references.iter().map(|reference| &reference["name"]).collect::<Vec<_>>(),
+        ["levels-placed", "levels-1"]
+    );
     let hash = |index: usize| &references[index]["desiredConfig"]["specHash"];
     let hashes = json!({
         "addondeploymentconfigs.addon.open-cluster-management.io/default/levels-placed": hash(0),
         "addontemplates.addon.open-cluster-management.io//levels-1": hash(1),
     });
     let annotation = "/metadata/annotations/open-cluster-management.io~1config-spec-hash";
-    addon.shows(&addon.work("levels-2", "deploy-0"), annotation, hashes.to_string()).await;
+    addon.until_field(&addon.work("levels-2", "deploy-0"), annotation, hashes.to_string()).await;
 
     let placed = format!("{ADDONS}/namespaces/default/addondeploymentconfigs/levels-placed");
     addon.hub.merge(&placed, json!({"spec": variables(&[("A", "edited"), ("B", "edited")])})).await;
-    addon.shows(&addon.work("levels-4", "deploy-0"), VALUE, "edited heir").await;
+    addon.until_field(&addon.work("levels-4", "deploy-0"), VALUE, "edited heir").await;
 }
 
 pub(super) async fn nothing_is_rendered_from_what_is_missing(hub: &ControlPlane) {
@@ -118,18 +128,20 @@ pub(super) async fn nothing_is_rendered_from_what_is_missing(hub: &ControlPlane)
     let template = addon.template("1", &[config_map("app", "{{A}}")], Value::Null).await;
     addon.define(&[template, addon.settings_named("late")], json!({})).await;
     addon.enable(cluster).await;
-    addon.says(cluster, "Configured", "AddOnDeploymentConfig default/missing-late does not exist").await;
+    addon
+        .until_condition(cluster, "Configured", "AddOnDeploymentConfig default/missing-late does not exist")
+        .await;
     addon.settings("late", json!({})).await;
     let undefined = "False ManifestWorkApplyFailed: ConfigMap app: the variable A is not defined";
-    addon.says(cluster, "ManifestApplied", undefined).await;
-    addon.says(cluster, "Progressing", "False Failed").await;
-    addon.hub.lacks(&work).await.unwrap();
+    addon.until_condition(cluster, "ManifestApplied", undefined).await;
+    addon.until_condition(cluster, "Progressing", "False Failed").await;
+    addon.hub.ensure_absent(&work).await.unwrap();
 
     addon.hub.merge(&settings, json!({"spec": variables(&[("A", "a")])})).await;
     addon.report(&work, true, Value::Null).await;
-    addon.says(cluster, "Progressing", "False Completed").await;
+    addon.until_condition(cluster, "Progressing", "False Completed").await;
     addon.hub.delete(&settings).await;
-    addon.says(cluster, "Configured", "False").await;
+    addon.until_condition(cluster, "Configured", "False").await;
     assert_eq!(addon.hub.get(&work).await.unwrap().pointer(VALUE).unwrap(), "a");
 }
 
@@ -137,16 +149,16 @@ pub(super) async fn an_earlier_managers_work_is_adopted_and_a_stray_one_ignored(
     let addon = Addon::new(hub, "adopted");
     let cluster = &Fleet::new(hub, "adopted", 1).await.cluster(1);
     addon.enable(cluster).await;
-    let theirs = addon.plant_work(cluster, "deploy-1", None).await;
-    addon.plant_work(cluster, "deploy-0", None).await;
-    let stray = addon.plant_work(cluster, "copy", None).await;
-    addon.plant_work("default", "deploy-0", Some(cluster)).await;
+    let theirs = addon.create_foreign_work(cluster, "deploy-1", None).await;
+    addon.create_foreign_work(cluster, "deploy-0", None).await;
+    let stray = addon.create_foreign_work(cluster, "copy", None).await;
+    addon.create_foreign_work("default", "deploy-0", Some(cluster)).await;
     addon.define(&[addon.template("1", &[config_map("app", "ours")], Value::Null).await], json!({})).await;
 
     let work = addon.work(cluster, "deploy-1");
-    assert_eq!(addon.shows(&work, VALUE, "ours").await["metadata"]["uid"], theirs["metadata"]["uid"]);
+    assert_eq!(addon.until_field(&work, VALUE, "ours").await["metadata"]["uid"], theirs["metadata"]["uid"]);
     addon.report(&work, true, Value::Null).await;
-    addon.says(cluster, "Progressing", "False Completed").await;
+    addon.until_condition(cluster, "Progressing", "False Completed").await;
     addon.is_gone(&addon.work(cluster, "deploy-0")).await;
     assert_eq!(addon.hub.get(&addon.work(cluster, "copy")).await.unwrap(), stray);
 }
@@ -160,11 +172,16 @@ pub(super) async fn a_dependency_comes_first_and_a_cycle_never(hub: &ControlPlan
         addon.define(&[template], json!({"dependsOn": [other]})).await;
         addon.enable(cluster).await;
     }
-    base.says(cluster, "Configured", "False DependencyCycle: dependsOn forms a cycle: base -> top -> base")
-        .await;
+    base.until_condition(
+        cluster,
+        "Configured",
+        "False DependencyCycle: dependsOn forms a cycle: base -> top -> base",
+    )
+    .await;
     base.hub.merge(&base.path(), json!({"spec": {"dependsOn": null}})).await;
-    top.says(cluster, "Configured", "False WaitingForDependency: waiting for the add-on base").await;
-    top.hub.lacks(&top.work(cluster, "deploy-0")).await.unwrap();
+    top.until_condition(cluster, "Configured", "False WaitingForDependency: waiting for the add-on base")
+        .await;
+    top.hub.ensure_absent(&top.work(cluster, "deploy-0")).await.unwrap();
     base.report(&base.work(cluster, "deploy-0"), true, Value::Null).await;
-    top.shows(&top.work(cluster, "deploy-0"), VALUE, "1").await;
+    top.until_field(&top.work(cluster, "deploy-0"), VALUE, "1").await;
 }

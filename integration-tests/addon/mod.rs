@@ -9,9 +9,9 @@ mod rollouts;
 
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
-use windrose_api::{Service, crds};
-use windrose_rbac::Identity;
-use windrose_sandbox::{ControlPlane, Controllers, Lab, Process};
+use windrose_api::{HubService, crds};
+use windrose_rbac::ServiceIdentity;
+use windrose_sandbox::{ControlPlane, Controllers, Process, ProcessGroup};
 
 use crate::support::{BINARY, Rest, condition, config_map, eventually};
 
@@ -22,10 +22,10 @@ const CLUSTERS: &str = "/apis/cluster.open-cluster-management.io/v1/managedclust
 
 #[tokio::test]
 async fn the_hub_manages_add_ons() {
-    let lab = Lab::new().unwrap();
+    let lab = ProcessGroup::new().unwrap();
     let hub = ControlPlane::start(&lab, "hub", &crds::hub(), Controllers::None).await.unwrap();
     let (_placement, service) =
-        tokio::join!(start(&lab, &hub, Service::Placement), start(&lab, &hub, Service::Addon));
+        tokio::join!(start(&lab, &hub, HubService::Placement), start(&lab, &hub, HubService::Addon));
     let watches = open_watches(&hub).await;
     tokio::join!(
         Box::pin(installs::placements_decide_and_a_missing_one_removes_nothing(&hub)),
@@ -50,12 +50,13 @@ async fn the_hub_manages_add_ons() {
     removals::deleting_a_crd_leaves_the_works_and_a_restore_adopts_them(&hub).await;
 }
 
-async fn start(lab: &Lab, hub: &ControlPlane, service: Service) -> Process {
-    let credentials = hub.admit(&Identity::of_service(service, "windrose-system")).await.unwrap();
+async fn start(lab: &ProcessGroup, hub: &ControlPlane, service: HubService) -> Process {
+    let credentials =
+        hub.install_identity(&ServiceIdentity::of_service(service, "windrose-system")).await.unwrap();
     let launch =
         lab.windrose(service.name(), std::path::Path::new(BINARY), ["serve", service.name()]).unwrap();
     let launch = launch.flag("--kubeconfig", credentials.kubeconfig()).flag("--namespace", "windrose-system");
-    launch.flag("--listen", lab.address().unwrap().to_string()).start().await.unwrap()
+    launch.flag("--listen", lab.reserve_address().unwrap().to_string()).start().await.unwrap()
 }
 
 /// The API server's count of open watches on the kinds that only the add-on service watches here.
@@ -137,7 +138,7 @@ impl Addon {
     }
 
     /// Creates a work with the add-on's label, as someone else would, that claims to be for `served`.
-    async fn plant_work(&self, cluster: &str, suffix: &str, served: Option<&str>) -> Value {
+    async fn create_foreign_work(&self, cluster: &str, suffix: &str, served: Option<&str>) -> Value {
         let mut labels = json!({"open-cluster-management.io/addon-name": self.name});
         if let Some(served) = served {
             labels["open-cluster-management.io/addon-namespace"] = served.into();
@@ -149,7 +150,7 @@ impl Addon {
     }
 
     /// Waits until the object at `path` has this at the JSON pointer, and returns the object.
-    async fn shows(&self, path: &str, pointer: &str, expected: impl Into<Value>) -> Value {
+    async fn until_field(&self, path: &str, pointer: &str, expected: impl Into<Value>) -> Value {
         let expected = expected.into();
         eventually(async || {
             let object = self.hub.get(path).await?;
@@ -161,7 +162,7 @@ impl Addon {
     }
 
     /// Waits until a condition of the cluster's ManagedClusterAddOn contains this text.
-    async fn says(&self, cluster: &str, r#type: &str, expected: &str) {
+    async fn until_condition(&self, cluster: &str, r#type: &str, expected: &str) {
         eventually(async || {
             let object = self.hub.get(&self.on(cluster)).await?;
             ensure!(
@@ -175,7 +176,7 @@ impl Addon {
     }
 
     /// Waits until the condition of the placement at `position` contains this text, for the current spec.
-    async fn rollout_says(&self, position: usize, expected: &str) -> Value {
+    async fn until_rollout_condition(&self, position: usize, expected: &str) -> Value {
         eventually(async || {
             let mut addon = self.hub.get(&self.path()).await?;
             addon["status"] = addon["status"]["installProgressions"][position].clone();
@@ -205,13 +206,14 @@ impl Addon {
     }
 
     async fn is_gone(&self, path: &str) {
-        eventually(async || -> Result<()> { self.hub.lacks(path).await }).await;
+        eventually(async || -> Result<()> { self.hub.ensure_absent(path).await }).await;
     }
 }
 
 /// Like `False Failed: the message`, of any generation.
 fn describe(status: &Value, r#type: &str) -> String {
-    let found = status["conditions"].as_array().into_iter().flatten().find(|condition| condition["type"] == r#type);
+    let found =
+        status["conditions"].as_array().into_iter().flatten().find(|condition| condition["type"] == r#type);
     let text = |field| found.and_then(|condition| condition[field].as_str()).unwrap_or_default();
     format!("{} {}: {}", text("status"), text("reason"), text("message"))
 }

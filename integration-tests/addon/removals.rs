@@ -23,14 +23,14 @@ async fn installed(hub: &ControlPlane, name: &'static str, size: usize, has_hook
     for number in 1..=size {
         addon.report(&addon.work(&fleet.cluster(number), "deploy-0"), true, Value::Null).await;
     }
-    addon.rollout_says(0, "False Completed").await;
+    addon.until_rollout_condition(0, "False Completed").await;
     (fleet, addon)
 }
 
 pub(super) async fn a_typo_removes_nothing_until_it_is_confirmed(hub: &ControlPlane) {
     let (fleet, addon) = installed(hub, "typo", 2, false).await;
     fleet.hub.merge(&fleet.placement("all"), json!({"spec": {"clusterSets": ["tpyo"]}})).await;
-    let blocked = addon.shows(&addon.path(), "/status/conditions/0/reason", "LastCopy").await;
+    let blocked = addon.until_field(&addon.path(), "/status/conditions/0/reason", "LastCopy").await;
     consistently(async || {
         addon.hub.get(&addon.on("typo-1")).await?;
         addon.hub.get(&addon.on("typo-2")).await.map(drop)
@@ -45,7 +45,7 @@ pub(super) async fn a_typo_removes_nothing_until_it_is_confirmed(hub: &ControlPl
         .await;
     addon.is_gone(&addon.on("typo-1")).await;
     addon.is_gone(&addon.on("typo-2")).await;
-    addon.shows(&addon.path(), "/status/conditions", Value::Null).await;
+    addon.until_field(&addon.path(), "/status/conditions", Value::Null).await;
 }
 
 /// This hub has no garbage collector, so the test checks owners: a work with no owner would not be collected.
@@ -59,8 +59,9 @@ pub(super) async fn deleting_a_crd_leaves_the_works_and_a_restore_adopts_them(hu
         hub.kubectl(["delete", "crd", &format!("{plural}.{GROUP}"), "--wait=false"]).await.unwrap();
     };
     let is_adopted_unchanged = async || {
-        let instance = addon.shows(&addon.on("kept-1"), "/metadata/ownerReferences/0/name", "kept").await;
-        let after = addon.shows(&work, OWNER, instance["metadata"]["uid"].clone()).await;
+        let instance =
+            addon.until_field(&addon.on("kept-1"), "/metadata/ownerReferences/0/name", "kept").await;
+        let after = addon.until_field(&work, OWNER, instance["metadata"]["uid"].clone()).await;
         assert_eq!(
             [&after["metadata"]["uid"], &after["spec"]],
             [&before["metadata"]["uid"], &before["spec"]]
@@ -83,12 +84,12 @@ pub(super) async fn deleting_a_crd_leaves_the_works_and_a_restore_adopts_them(hu
     hub.install_crds(&crds::hub()).await.unwrap();
     addon.hub.delete(&addon.on("kept-1")).await;
     addon.is_gone(&addon.on("kept-1")).await;
-    addon.shows(&work, OWNER, Value::Null).await;
+    addon.until_field(&work, OWNER, Value::Null).await;
     addon.hub.create(&format!("{ADDONS}/clustermanagementaddons"), definition).await;
     is_adopted_unchanged().await;
 
     delete_crd("managedclusteraddons").await;
     addon.is_gone(&addon.on("kept-1")).await;
-    addon.shows(&work, OWNER, Value::Null).await;
-    addon.hub.lacks(&addon.work("kept-1", "pre-delete")).await.unwrap();
+    addon.until_field(&work, OWNER, Value::Null).await;
+    addon.hub.ensure_absent(&addon.work("kept-1", "pre-delete")).await.unwrap();
 }

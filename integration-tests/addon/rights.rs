@@ -16,7 +16,7 @@ pub(super) fn role(name: &str, resource: &str) -> Value {
            "rules": [{"apiGroups": [""], "resources": [resource], "verbs": ["list"]}]})
 }
 
-pub(super) fn at_home(role: &str) -> Value {
+pub(super) fn current_cluster_permission(role: &str) -> Value {
     json!({"type": "CurrentCluster", "currentCluster": {"clusterRoleName": role}})
 }
 
@@ -35,7 +35,11 @@ pub(super) async fn rights_are_for_one_cluster_and_go_with_it(hub: &ControlPlane
     let addon = Addon::new(hub, "rights");
     let shared = json!({"type": "SingleNamespace", "singleNamespace": {"namespace": "rights",
         "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": "rights-pods"}}});
-    let permissions = json!([at_home("rights-pods"), at_home("rights-services"), shared]);
+    let permissions = json!([
+        current_cluster_permission("rights-pods"),
+        current_cluster_permission("rights-services"),
+        shared
+    ]);
     let registration = json!([{"type": "KubeClient", "kubeClient": {"hubPermissions": permissions}}]);
     let template = addon.template("1", &[config_map("app", "1")], registration).await;
     let accept = async |cluster, is_accepted: bool| {
@@ -48,7 +52,7 @@ pub(super) async fn rights_are_for_one_cluster_and_go_with_it(hub: &ControlPlane
     hub.apply([role("rights-pods", "pods")]).await.unwrap();
     addon.define(&[template], by_placements(&[json!({"namespace": "rights", "name": "all"})])).await;
     addon
-        .says(
+        .until_condition(
             "rights-1",
             "RegistrationApplied",
             "False SetPermissionFailed: the ClusterRole rights-services does not",
@@ -56,7 +60,7 @@ pub(super) async fn rights_are_for_one_cluster_and_go_with_it(hub: &ControlPlane
         .await;
     hub.apply([role("rights-services", "services")]).await.unwrap();
     for cluster in ["rights-1", "rights-2"] {
-        addon.says(cluster, "RegistrationApplied", "True SetPermissionApplied").await;
+        addon.until_condition(cluster, "RegistrationApplied", "True SetPermissionApplied").await;
     }
 
     let comes_to = async |cluster, resource, namespace, expected: bool| {
@@ -79,7 +83,7 @@ pub(super) async fn rights_are_for_one_cluster_and_go_with_it(hub: &ControlPlane
     comes_to("rights-1", "pods", "rights-2", false).await;
     let usual =
         format!("{RBAC}/namespaces/rights-1/rolebindings/open-cluster-management:rights:clusterrole:agent");
-    addon.shows(&usual, "/roleRef/name", "rights-pods").await;
+    addon.until_field(&usual, "/roleRef/name", "rights-pods").await;
     for is_accepted in [false, true] {
         accept("rights-2", is_accepted).await;
         comes_to("rights-2", "pods", "rights-2", is_accepted).await;
@@ -97,7 +101,7 @@ pub(super) async fn only_the_clusters_agent_gets_the_add_ons_identity(hub: &Cont
     addon.define(&[template], json!({})).await;
     addon.hub.merge(&format!("{CLUSTERS}/{cluster}"), json!({"spec": {"hubAcceptsClient": true}})).await;
     addon.enable(cluster).await;
-    addon.says(cluster, "RegistrationApplied", "True").await;
+    addon.until_condition(cluster, "RegistrationApplied", "True").await;
 
     let own = subject("signed", cluster);
     let client = "kubernetes.io/kube-apiserver-client";
@@ -128,7 +132,7 @@ pub(super) async fn only_the_clusters_agent_gets_the_add_ons_identity(hub: &Cont
         .unwrap();
     }
     // Signing requests are reconciled in the order of their creation.
-    addon.shows(&format!("{REQUESTS}/addon-right"), "/status/conditions/0/type", "Approved").await;
+    addon.until_field(&format!("{REQUESTS}/addon-right"), "/status/conditions/0/type", "Approved").await;
     let own = format!("{REQUESTS}?labelSelector=open-cluster-management.io/addon-name%3Dsigned");
     let mut decided = addon.hub.list(&own).await.unwrap();
     decided.retain(|request| request["status"] != json!({}));

@@ -25,14 +25,19 @@ pub(super) async fn a_rollout_keeps_its_pace_through_restarts_and_halts(
     addon.define(&[template], one_at_a_time("paced")).await;
 
     addon.report(&work(1), true, pods(0, 1)).await;
-    addon.says("paced-1", "Available", "False ProbeUnavailable").await;
-    addon.says("paced-1", "Progressing", "True Progressing: Deployment app: 0 of 1 pods are ready").await;
-    addon.says("paced-2", "Configured", "False ConfigurationsNotConfigured: waiting for its turn").await;
-    addon.hub.lacks(&work(2)).await.unwrap();
+    addon.until_condition("paced-1", "Available", "False ProbeUnavailable").await;
+    addon
+        .until_condition("paced-1", "Progressing", "True Progressing: Deployment app: 0 of 1 pods are ready")
+        .await;
+    addon
+        .until_condition("paced-2", "Configured", "False ConfigurationsNotConfigured: waiting for its turn")
+        .await;
+    addon.hub.ensure_absent(&work(2)).await.unwrap();
     for number in 1..=3 {
         addon.report(&work(number), true, pods(1, 1)).await;
     }
-    let first = addon.rollout_says(0, "False Completed: 3 of 3").await["configReferences"][0].take();
+    let first =
+        addon.until_rollout_condition(0, "False Completed: 3 of 3").await["configReferences"][0].take();
     assert_eq!(first["lastKnownGoodConfig"], first["desiredConfig"]);
 
     let set_image = async |image| {
@@ -40,28 +45,30 @@ pub(super) async fn a_rollout_keeps_its_pace_through_restarts_and_halts(
         addon.hub.merge(&format!("{ADDONS}/addontemplates/paced-1"), json!({"spec": spec})).await;
     };
     set_image("app:2").await;
-    addon.shows(&work(1), IMAGE, "app:2").await;
+    addon.until_field(&work(1), IMAGE, "app:2").await;
     service.restart().await.unwrap();
     // The old pod is still ready, and the new one is not.
     addon.report(&work(1), true, pods(1, 2)).await;
-    addon.says("paced-1", "Progressing", "True Progressing: Deployment app: 1 of 2 pods are ready").await;
+    addon
+        .until_condition("paced-1", "Progressing", "True Progressing: Deployment app: 1 of 2 pods are ready")
+        .await;
     assert_eq!(addon.hub.get(&work(2)).await.unwrap().pointer(IMAGE).unwrap(), "app:1");
     addon.report(&work(1), true, pods(1, 1)).await;
-    addon.shows(&work(2), IMAGE, "app:2").await;
+    addon.until_field(&work(2), IMAGE, "app:2").await;
     addon.report(&work(2), false, pods(1, 1)).await;
     let halted = addon
-        .rollout_says(0, "False Failed: 1 of 3 clusters have completed; more clusters have failed")
+        .until_rollout_condition(0, "False Failed: 1 of 3 clusters have completed; more clusters have failed")
         .await;
     assert_eq!(halted["configReferences"][0]["lastKnownGoodConfig"], first["desiredConfig"]);
 
     service.restart().await.unwrap();
     fleet.leave(2).await;
-    addon.rollout_says(0, "paced-2 (no longer selected)").await;
+    addon.until_rollout_condition(0, "paced-2 (no longer selected)").await;
     assert_eq!(addon.hub.get(&work(3)).await.unwrap().pointer(IMAGE).unwrap(), "app:1");
     set_image("app:1").await;
-    addon.shows(&work(1), IMAGE, "app:1").await;
+    addon.until_field(&work(1), IMAGE, "app:1").await;
     addon.report(&work(1), true, pods(1, 1)).await;
-    addon.rollout_says(0, "False Completed: 2 of 2").await;
+    addon.until_rollout_condition(0, "False Completed: 2 of 2").await;
 }
 
 /// The test does what a manager built on Open Cluster Management's add-on framework does.
@@ -70,7 +77,7 @@ pub(super) async fn another_managers_add_on_is_rolled_out_and_not_rendered(hub: 
     let addon = Addon::new(hub, "framed");
     let config = json!({"group": "", "resource": "configmaps", "namespace": "default", "name": "own"});
     addon.define(&[config], one_at_a_time("framed")).await;
-    let mut progression = addon.rollout_says(0, "0 of 2").await;
+    let mut progression = addon.until_rollout_condition(0, "0 of 2").await;
     progression["configReferences"][0]["desiredConfig"]["specHash"] = "abc".into();
     progression.as_object_mut().unwrap().remove("rollout");
     addon
@@ -79,10 +86,12 @@ pub(super) async fn another_managers_add_on_is_rolled_out_and_not_rendered(hub: 
         .await;
 
     for cluster in [fleet.cluster(1), fleet.cluster(2)] {
-        addon.shows(&addon.on(&cluster), "/status/configReferences/0/desiredConfig/specHash", "abc").await;
-        addon.says(&cluster, "Progressing", "False WaitingForManifestApplied").await;
+        addon
+            .until_field(&addon.on(&cluster), "/status/configReferences/0/desiredConfig/specHash", "abc")
+            .await;
+        addon.until_condition(&cluster, "Progressing", "False WaitingForManifestApplied").await;
         if cluster == "framed-1" {
-            addon.says("framed-2", "Configured", "False").await;
+            addon.until_condition("framed-2", "Configured", "False").await;
         }
         let hashes = r#"{"configmaps/default/own":"abc"}"#;
         let work = json!({"apiVersion": "work.open-cluster-management.io/v1", "kind": "ManifestWork",
@@ -98,10 +107,10 @@ pub(super) async fn another_managers_add_on_is_rolled_out_and_not_rendered(hub: 
             .merge(&format!("{}/status", addon.on(&cluster)), json!({"status": {"conditions": [applied]}}))
             .await;
     }
-    addon.rollout_says(0, "False Completed: 2 of 2").await;
-    addon.shows(&addon.work("framed-1", "deploy-0"), "/metadata/generation", 1).await;
+    addon.until_rollout_condition(0, "False Completed: 2 of 2").await;
+    addon.until_field(&addon.work("framed-1", "deploy-0"), "/metadata/generation", 1).await;
     let instance = addon
-        .shows(&addon.on("framed-1"), "/status/configReferences/0/lastAppliedConfig/specHash", "abc")
+        .until_field(&addon.on("framed-1"), "/status/configReferences/0/lastAppliedConfig/specHash", "abc")
         .await;
     assert_eq!(
         [&instance["status"]["healthCheck"], &instance["status"]["supportedConfigs"]],
@@ -112,28 +121,29 @@ pub(super) async fn another_managers_add_on_is_rolled_out_and_not_rendered(hub: 
 
     let unsupported = json!({"spec": {"configs": [{"resource": "secrets", "name": "a"}]}});
     addon.hub.merge(&addon.on("framed-1"), unsupported).await;
-    addon.says("framed-1", "Progressing", "False ConfigurationUnsupported").await;
+    addon.until_condition("framed-1", "Progressing", "False ConfigurationUnsupported").await;
 }
 
 async fn a_hosting_clusters_work_counts_too(addon: &Addon) {
     let hosted =
         json!({"annotations": {"addon.open-cluster-management.io/hosting-cluster-name": "framed-1"}});
     addon.hub.merge(&format!("{CLUSTERS}/framed-2"), json!({"metadata": hosted})).await;
-    addon.says("framed-2", "Progressing", "False WaitingForHostingManifestApplied").await;
+    addon.until_condition("framed-2", "Progressing", "False WaitingForHostingManifestApplied").await;
     let mut work = addon.hub.get(&addon.work("framed-2", "deploy-0")).await.unwrap();
     let labels = json!({"open-cluster-management.io/addon-name": "framed",
         "open-cluster-management.io/addon-namespace": "framed-2"});
     work["metadata"] = json!({"name": "addon-framed-hosting", "labels": labels,
         "annotations": work["metadata"]["annotations"]});
     addon.hub.create(&format!("{WORKS}/namespaces/framed-1/manifestworks"), work).await;
-    let applied = ["ManifestApplied", "HostingManifestApplied"].map(|condition_type| new_condition(condition_type, "True", "Test"));
+    let applied = ["ManifestApplied", "HostingManifestApplied"]
+        .map(|condition_type| new_condition(condition_type, "True", "Test"));
     addon
         .hub
         .merge(&format!("{}/status", addon.on("framed-2")), json!({"status": {"conditions": applied}}))
         .await;
-    addon.says("framed-2", "Progressing", "True Progressing: the cluster has not reported").await;
+    addon.until_condition("framed-2", "Progressing", "True Progressing: the cluster has not reported").await;
     addon.report(&addon.work("framed-1", "hosting"), true, Value::Null).await;
-    addon.says("framed-2", "Progressing", "False Completed").await;
+    addon.until_condition("framed-2", "Progressing", "False Completed").await;
 }
 
 pub(super) async fn a_hook_runs_even_when_its_template_is_gone(hub: &ControlPlane) {
@@ -145,30 +155,34 @@ pub(super) async fn a_hook_runs_even_when_its_template_is_gone(hub: &ControlPlan
     addon.define(&[addon.template("1", &[config_map("app", "1"), job], Value::Null).await], json!({})).await;
     addon.enable(cluster).await;
     addon
-        .shows(&addon.work(cluster, "deploy-0"), "/spec/workload/manifests", json!([config_map("app", "1")]))
+        .until_field(
+            &addon.work(cluster, "deploy-0"),
+            "/spec/workload/manifests",
+            json!([config_map("app", "1")]),
+        )
         .await;
 
     let finalizers = json!([marker, "windrose.dev/keep-works", "example.com/hold"]);
     addon.hub.merge(&addon.on(cluster), json!({"metadata": {"finalizers": finalizers}})).await;
     // A finished work elsewhere does not pass for this cluster's hook.
-    addon.plant_work("default", "pre-delete", Some(cluster)).await;
+    addon.create_foreign_work("default", "pre-delete", Some(cluster)).await;
     addon.report(&addon.work("default", "pre-delete"), true, Value::Null).await;
 
     addon.hub.delete(&format!("{ADDONS}/addontemplates/hooked-1")).await;
-    addon.says(cluster, "Configured", "False").await;
+    addon.until_condition(cluster, "Configured", "False").await;
     addon.hub.delete(&addon.path()).await;
     addon.hub.delete(&addon.on(cluster)).await;
     let hook = addon.work(cluster, "pre-delete");
-    addon.shows(&hook, "/spec/workload/manifests/0/metadata/name", "bye-hooked-1").await;
+    addon.until_field(&hook, "/spec/workload/manifests/0/metadata/name", "bye-hooked-1").await;
     addon.report(&hook, false, json!({"JobComplete": "False"})).await;
     addon
-        .says(
+        .until_condition(
             cluster,
             "HookManifestCompleted",
             "False HookManifestIsNotCompleted: waiting for the hook to finish: ",
         )
         .await;
     addon.report(&hook, true, json!({"JobComplete": "True"})).await;
-    addon.shows(&addon.on(cluster), "/metadata/finalizers", json!(["example.com/hold"])).await;
-    addon.says(cluster, "HookManifestCompleted", "True HookManifestIsCompleted").await;
+    addon.until_field(&addon.on(cluster), "/metadata/finalizers", json!(["example.com/hold"])).await;
+    addon.until_condition(cluster, "HookManifestCompleted", "True HookManifestIsCompleted").await;
 }

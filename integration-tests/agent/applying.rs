@@ -34,14 +34,17 @@ async fn the_cluster_follows_a_work_through_its_life(driver: Driver) {
     );
     assert_eq!(condition(&status, "Progressing"), "", "a ConfigMap has no health");
 
-    let applied_work = &case.records().await[0];
+    let applied_work = &case.applied_works().await[0];
     let name = work.object["metadata"]["name"].as_str().unwrap();
     let hash = applied_work["spec"]["hubHash"].as_str().unwrap();
     let scheme = if driver == Driver::Kube { "https://" } else { "" };
-    let half_of_sha256 = windrose_api::digest::of_bytes(format!("{scheme}{}", case.server()));
+    let half_of_sha256 = windrose_api::hash::of_bytes(format!("{scheme}{}", case.server()));
     assert_eq!((hash.len(), &hash[..32]), (64, &*half_of_sha256));
     assert_eq!(applied_work["metadata"]["name"], format!("{hash}-{name}"));
-    assert_eq!(applied_work["spec"], json!({"hubHash": hash, "manifestWorkName": name, "agentID": case.name}));
+    assert_eq!(
+        applied_work["spec"],
+        json!({"hubHash": hash, "manifestWorkName": name, "agentID": case.name})
+    );
     let finalizer = "cluster.open-cluster-management.io/applied-manifest-work-cleanup";
     assert_eq!(applied_work["metadata"]["finalizers"], json!([finalizer]));
     let listed = [case.cluster.get(&a).await, case.cluster.get(&b).await].map(|live| {
@@ -58,7 +61,7 @@ async fn the_cluster_follows_a_work_through_its_life(driver: Driver) {
     assert_eq!([case.value("a").await, case.value("b").await], ["2", ""]);
     assert_eq!(case.cluster.get(applied_work).await["metadata"]["labels"]["later"], Value::Null);
     work.remove().await;
-    assert_eq!((case.value("a").await, case.records().await), (String::new(), Vec::new()));
+    assert_eq!((case.value("a").await, case.applied_works().await), (String::new(), Vec::new()));
 }
 
 async fn a_new_work_of_three_objects_costs_at_most_seven_requests(driver: Driver) {
@@ -68,7 +71,7 @@ async fn a_new_work_of_three_objects_costs_at_most_seven_requests(driver: Driver
     // The watch on ConfigMaps is open once it has reported something.
     case.cluster.delete(&case.map("first", "")).await;
     case.until_value("first", "1").await;
-    first.revisit().await;
+    first.bump_generation().await;
     let before = requests(&agent, &all).await;
     for round in 0..10 {
         let maps = ["a", "b", "c"].map(|name| case.map(&format!("{name}{round}"), "1"));
@@ -89,9 +92,9 @@ async fn a_namespace_and_a_definition_come_before_what_needs_them(driver: Driver
         &case.widget("w"),
         json!({"apiVersion": format!("{group}/v1"), "metadata": {"namespace": home}}),
     );
-    let namespace = global("v1", "Namespace", &home, json!({"metadata": {"namespace": "ignored"}}));
+    let namespace = cluster_scoped("v1", "Namespace", &home, json!({"metadata": {"namespace": "ignored"}}));
     let work = case.work(&[&widget, &namespace, &widget_definition(&group)], json!({})).await;
-    let first_report = work.until_it(|live| !live["status"].is_null()).await;
+    let first_report = work.until_matches(|live| !live["status"].is_null()).await;
     assert!(condition(&first_report, "Applied").starts_with("True"), "{first_report}");
     let meta =
         json!({"ordinal": 1, "version": "v1", "kind": "Namespace", "resource": "namespaces", "name": home});
@@ -108,7 +111,7 @@ async fn bad_manifests_block_nothing_and_a_late_kind_is_picked_up(driver: Driver
     let late = with(&case.widget("w"), json!({"apiVersion": format!("{group}/v1")}));
     let a = case.map("a", "1");
     let invalid = with(&case.map("invalid", "1"), json!({"data": {"no spaces": ""}}));
-    let homeless = global("v1", "ConfigMap", "homeless", json!({}));
+    let homeless = cluster_scoped("v1", "ConfigMap", "homeless", json!({}));
     let work = case.work(&[&late, &invalid, &homeless, &a, &a, &case.map("b", "1")], json!({})).await;
     let status =
         work.until("Applied", &format!("False AppliedManifestWorkFailed: Widget {}/w", case.name)).await;
@@ -150,18 +153,24 @@ async fn what_the_server_filled_in_causes_no_write(driver: Driver) {
     let (case, agent) = Case::start(driver, "defaults").await;
     let service =
         case.object("v1", "Service", "web", json!({"spec": {"type": "NodePort", "ports": [{"port": 80}]}}));
-    let class =
-        global("storage.k8s.io/v1", "StorageClass", case.name, json!({"provisioner": "example.com/disk"}));
+    let class = cluster_scoped(
+        "storage.k8s.io/v1",
+        "StorageClass",
+        case.name,
+        json!({"provisioner": "example.com/disk"}),
+    );
     let job = case.job("job");
     let app = case.deployment("web");
     let work = case.applied(&[&job, &app, &service, &class], json!({})).await;
     work.until("Progressing", "False").await;
-    work.revisit().await;
+    work.bump_generation().await;
     assert_eq!(requests(&agent, &["PUT", "DELETE"]).await, 0);
 
     let state = async || {
-        let live =
-            futures::future::join_all([&job, &app, &service, &class].map(|manifest| case.cluster.get(manifest))).await;
+        let live = futures::future::join_all(
+            [&job, &app, &service, &class].map(|manifest| case.cluster.get(manifest)),
+        )
+        .await;
         live.iter()
             .map(|object| json!([uid(object), object["metadata"]["generation"], object["spec"]["clusterIP"]]))
             .collect::<Vec<_>>()
@@ -169,7 +178,7 @@ async fn what_the_server_filled_in_causes_no_write(driver: Driver) {
     let before = state().await;
     let port = case.cluster.get(&service).await["spec"]["ports"][0]["nodePort"].take();
     agent.restart().await.unwrap();
-    work.revisit().await;
+    work.bump_generation().await;
     let status = work
         .apply(&[&job, &app, &with(&service, json!({"spec": {"selector": {"app": "web"}}})), &class])
         .await;
@@ -181,9 +190,18 @@ async fn only_kinds_that_hold_nothing_else_are_recreated(driver: Driver) {
     let (case, agent) = Case::start(driver, "recreate").await;
     let secret = case.object("v1", "Secret", "typed", json!({"stringData": {"key": "hunter2"}}));
     let sealed = with(&secret, json!({"metadata": {"name": "sealed"}, "immutable": true}));
-    let class =
-        global("storage.k8s.io/v1", "StorageClass", case.name, json!({"provisioner": "example.com/a"}));
-    let csi = global("storage.k8s.io/v1", "CSIDriver", case.name, json!({"spec": {"attachRequired": true}}));
+    let class = cluster_scoped(
+        "storage.k8s.io/v1",
+        "StorageClass",
+        case.name,
+        json!({"provisioner": "example.com/a"}),
+    );
+    let csi = cluster_scoped(
+        "storage.k8s.io/v1",
+        "CSIDriver",
+        case.name,
+        json!({"spec": {"attachRequired": true}}),
+    );
     let role =
         json!({"roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": "view"}});
     let binding = case.object(RBAC_API, "RoleBinding", "binding", role);
@@ -241,7 +259,7 @@ async fn read_only_reports_and_never_writes(driver: Driver) {
         let work = case.applied(&[&named], configured(&[&named], &settings)).await;
         work.until("Available", "False ResourcesNotAvailable").await;
         let created = case.cluster.create(&case.map("a", "theirs")).await;
-        work.until_it(|live| feedback(live, 0)[0]["fieldValue"]["string"] == "theirs").await;
+        work.until_matches(|live| feedback(live, 0)[0]["fieldValue"]["string"] == "theirs").await;
         work.remove().await;
         assert_eq!(case.cluster.get(&named).await, created);
         if name == "read-watched" {
@@ -306,7 +324,7 @@ async fn on_spoke_change_leaves_an_edit_until_the_manifest_changes(driver: Drive
     let work =
         case.applied(&[&map], server_side(&map, &json!({"force": true, "ignoreFields": fields}))).await;
     case.cluster.merge(&map, json!({"data": {"value": "edited"}})).await;
-    work.revisit().await;
+    work.bump_generation().await;
     assert_eq!(case.value("a").await, "edited");
     work.apply(&[&case.map("a", "2")]).await;
     assert_eq!(case.value("a").await, "2");

@@ -7,18 +7,18 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use serde_json::{Value, json};
 use tokio::sync::OnceCell;
 use windrose_api::crds;
-use windrose_rbac::Identity;
+use windrose_rbac::ServiceIdentity;
 use windrose_sandbox::{
-    ControlPlane, Controllers, Credentials, Lab, Launch, Link, Process, SYSTEM_NAMESPACE,
+    ControlPlane, Controllers, Credentials, Process, ProcessGroup, ProcessSpec, SYSTEM_NAMESPACE, TcpProxy,
 };
 
 use super::drivers::{Brokers, Driver};
-use super::objects::{RBAC_API, Server, WORK_API, global, image, job_runs, widget_definition, with};
+use super::objects::{RBAC_API, Server, WORK_API, cluster_scoped, image, job_runs, widget_definition, with};
 use crate::support::{BINARY, Rest, condition, eventually};
 
 /// The hub, the managed cluster and the brokers that all agent tests share.
-pub(crate) struct World {
-    pub(crate) lab: Lab,
+pub(crate) struct SharedServers {
+    pub(crate) lab: ProcessGroup,
     pub(crate) hub: ControlPlane,
     pub(crate) cluster: ControlPlane,
     pub(crate) agent: Credentials,
@@ -29,10 +29,10 @@ pub(crate) struct World {
     _processes: [Process; 2],
 }
 
-async fn world() -> &'static World {
-    static SHARED: OnceCell<World> = OnceCell::const_new();
+async fn shared_servers() -> &'static SharedServers {
+    static SHARED: OnceCell<SharedServers> = OnceCell::const_new();
     let start = async || {
-        let lab = Lab::new()?;
+        let lab = ProcessGroup::new()?;
         let hub_crds = crds::hub();
         let mut cluster_crds = crds::agent();
         cluster_crds.push(serde_json::from_value(widget_definition("example.com"))?);
@@ -40,7 +40,8 @@ async fn world() -> &'static World {
             ControlPlane::start(&lab, "hub", &hub_crds, Controllers::None),
             ControlPlane::start(&lab, "cluster", &cluster_crds, Controllers::Workloads),
         )?;
-        let agent = cluster.admit(&Identity::of_restricted_agent_on_cluster("agent")).await?;
+        let agent =
+            cluster.install_identity(&ServiceIdentity::of_restricted_agent_on_cluster("agent")).await?;
         let own = Driver::ALL.map(|driver| {
             ["ordered", "partly", "containers"].map(|case| format!("{case}-{}.example.com", driver.name()))
         });
@@ -53,13 +54,13 @@ async fn world() -> &'static World {
         ]);
         cluster.apply(cluster_grant("more-kinds", ("agent", "windrose-agent"), &rules)).await?;
         let brokers = Brokers::new(&lab)?;
-        let relays = [lab.address()?, lab.address()?];
-        let broker = hub.admit(&Identity::of_broker(SYSTEM_NAMESPACE)).await?;
+        let relays = [lab.reserve_address()?, lab.reserve_address()?];
+        let broker = hub.install_identity(&ServiceIdentity::of_broker(SYSTEM_NAMESPACE)).await?;
         let replica = (brokers.replica(relays[0], broker.kubeconfig()))
             .args(["--work-driver=mqtt", "--disable-leader-election"])
             .flag("--work-driver-config", brokers.mqtt_config(relays[1], "hub"));
         let _processes = [brokers.mosquitto(relays[1]).await?, replica.start().await?];
-        anyhow::Ok(World { lab, hub, cluster, agent, broker, brokers, relays, _processes })
+        anyhow::Ok(SharedServers { lab, hub, cluster, agent, broker, brokers, relays, _processes })
     };
     SHARED.get_or_init(async || start().await.unwrap()).await
 }
@@ -70,8 +71,8 @@ pub(crate) fn cluster_grant(name: &str, (namespace, account): (&str, &str), rule
         "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": name},
         "subjects": [{"kind": "ServiceAccount", "namespace": namespace, "name": account}],
     });
-    let role = global(RBAC_API, "ClusterRole", name, json!({"rules": rules}));
-    [role, global(RBAC_API, "ClusterRoleBinding", name, binding)]
+    let role = cluster_scoped(RBAC_API, "ClusterRole", name, json!({"rules": rules}));
+    [role, cluster_scoped(RBAC_API, "ClusterRoleBinding", name, binding)]
 }
 
 /// One test's namespaces on the hub and on the managed cluster, and the driver that its agent uses.
@@ -79,7 +80,7 @@ pub(crate) struct Case {
     /// The name of the ManagedCluster on the hub, and of the test's namespace on the managed cluster.
     pub(crate) name: &'static str,
     pub(crate) driver: Driver,
-    pub(crate) world: &'static World,
+    pub(crate) world: &'static SharedServers,
     pub(crate) hub: Server,
     pub(crate) cluster: Server,
     pub(crate) on_hub: Credentials,
@@ -88,17 +89,17 @@ pub(crate) struct Case {
 
 impl Case {
     pub(crate) async fn new(driver: Driver, name: &str) -> Self {
-        Self::with_hub(&world().await.hub, driver, name).await
+        Self::with_hub(&shared_servers().await.hub, driver, name).await
     }
 
     /// Uses `hub` in place of the shared hub. The managed cluster is still the shared one.
     pub(crate) async fn with_hub(hub: &ControlPlane, driver: Driver, name: &str) -> Self {
-        let world = world().await;
+        let world = shared_servers().await;
         let name = &*format!("{name}-{}", driver.name()).leak();
-        let on_hub = hub.admit(&Identity::of_agent_on_hub(name)).await.unwrap();
+        let on_hub = hub.install_identity(&ServiceIdentity::of_agent_on_hub(name)).await.unwrap();
         let hub = Server(Rest::of(hub));
         let cluster = Server(Rest::of(&world.cluster));
-        cluster.create(&global("v1", "Namespace", name, json!({}))).await;
+        cluster.create(&cluster_scoped("v1", "Namespace", name, json!({}))).await;
         Self { name, driver, world, hub, cluster, on_hub, counter: AtomicU32::new(0) }
     }
 
@@ -110,11 +111,11 @@ impl Case {
     }
 
     pub(crate) async fn agent(&self, flags: &[&str]) -> Process {
-        self.alone(&self.route()).args(flags).start().await.unwrap()
+        self.without_leader_election(&self.driver_config()).args(flags).start().await.unwrap()
     }
 
     /// An agent without leader election, whose driver reads the given config file.
-    pub(crate) fn alone(&self, route: &Path) -> Launch {
+    pub(crate) fn without_leader_election(&self, route: &Path) -> ProcessSpec {
         self.launch(route, self.world.agent.kubeconfig()).args(["--disable-leader-election"])
     }
 
@@ -128,15 +129,15 @@ impl Case {
     }
 
     /// The driver's config file.
-    pub(crate) fn route(&self) -> PathBuf {
+    pub(crate) fn driver_config(&self) -> PathBuf {
         match self.driver {
             Driver::Kube => self.on_hub.kubeconfig().to_owned(),
-            _ => self.route_to(self.server()),
+            _ => self.driver_config_for(self.server()),
         }
     }
 
     /// The driver's config file for the broker at `server`.
-    pub(crate) fn route_to(&self, server: SocketAddr) -> PathBuf {
+    pub(crate) fn driver_config_for(&self, server: SocketAddr) -> PathBuf {
         match self.driver {
             Driver::Mqtt => self.world.brokers.mqtt_config(server, self.name),
             _ => self.world.brokers.grpc_config(server, self.on_hub.token()),
@@ -144,16 +145,16 @@ impl Case {
     }
 
     /// A proxy to the server that the test can cut, and a driver config file that points at the proxy.
-    pub(crate) fn link(&self) -> (Link, PathBuf) {
-        let link = Link::to(&self.world.lab, self.server()).unwrap();
+    pub(crate) fn proxy(&self) -> (TcpProxy, PathBuf) {
+        let link = TcpProxy::to(&self.world.lab, self.server()).unwrap();
         let route = match self.driver {
             Driver::Kube => link.kubeconfig(&self.on_hub).unwrap(),
-            _ => self.route_to(link.address()),
+            _ => self.driver_config_for(link.address()),
         };
         (link, route)
     }
 
-    pub(crate) fn launch(&self, hub: &Path, cluster: &Path) -> Launch {
+    pub(crate) fn launch(&self, hub: &Path, cluster: &Path) -> ProcessSpec {
         let name = format!("{}-{}", self.name, self.next());
         let launch = self.world.lab.windrose(&name, BINARY, ["agent", "work"]).unwrap();
         launch
@@ -195,7 +196,7 @@ impl Case {
     }
 
     pub(crate) fn object(&self, api_version: &str, kind: &str, name: &str, body: Value) -> Value {
-        with(&global(api_version, kind, name, body), json!({"metadata": {"namespace": self.name}}))
+        with(&cluster_scoped(api_version, kind, name, body), json!({"metadata": {"namespace": self.name}}))
     }
 
     pub(crate) fn map(&self, name: &str, value: &str) -> Value {
@@ -237,14 +238,14 @@ impl Case {
         .await;
     }
 
-    pub(crate) async fn records(&self) -> Vec<Value> {
+    pub(crate) async fn applied_works(&self) -> Vec<Value> {
         let path = format!("/apis/{WORK_API}/appliedmanifestworks?labelSelector=case={}", self.name);
         self.cluster.0.list(&path).await.unwrap()
     }
 
-    pub(crate) async fn until_no_records(&self) {
+    pub(crate) async fn until_no_applied_works(&self) {
         eventually(async || {
-            let applied_works = self.records().await;
+            let applied_works = self.applied_works().await;
             anyhow::ensure!(applied_works.is_empty(), "{}", json!(applied_works));
             Ok(())
         })
@@ -275,34 +276,34 @@ impl Work<'_> {
 
     /// Starts a generation that asks for nothing new, and waits for its status. Whatever the agent has not done by
     /// then, it does not mean to do.
-    pub(crate) async fn revisit(&self) -> Value {
+    pub(crate) async fn bump_generation(&self) -> Value {
         let ttl = 1_000_000 + self.case.next();
         self.set(json!({"deleteOption": {"ttlSecondsAfterFinished": ttl}})).await;
-        self.until_it(|work| !condition(work, "Available").is_empty()).await
+        self.until_matches(|work| !condition(work, "Available").is_empty()).await
     }
 
     /// Waits for a condition of the current generation whose `status reason: message` begins with `start`.
     pub(crate) async fn until(&self, name: &str, start: &str) -> Value {
-        self.until_it(|work| condition(work, name).starts_with(start)).await
+        self.until_matches(|work| condition(work, name).starts_with(start)).await
     }
 
     /// Waits for the report that a Widget's `Ready` is False. A new Widget is `Progressing` for a while anyway.
     pub(crate) async fn until_not_ready(&self) -> Value {
-        self.until_it(|work| condition(work, "Progressing").contains("it is not ready")).await
+        self.until_matches(|work| condition(work, "Progressing").contains("it is not ready")).await
     }
 
-    pub(crate) async fn until_it(&self, check: impl Fn(&Value) -> bool) -> Value {
+    pub(crate) async fn until_matches(&self, check: impl Fn(&Value) -> bool) -> Value {
         self.case.hub.until(&self.object, check).await
     }
 
     /// Deletes the work and waits until it is gone.
     pub(crate) async fn remove(&self) {
         self.case.hub.delete(&self.object).await;
-        self.until_it(Value::is_null).await;
+        self.until_matches(Value::is_null).await;
     }
 
     /// Removes the work from the hub while its agent is stopped, so that the agent never sees the deletion.
-    pub(crate) async fn vanish(&self) {
+    pub(crate) async fn force_delete(&self) {
         self.case.hub.delete(&self.object).await;
         self.case.hub.merge(&self.object, json!({"metadata": {"finalizers": null}})).await;
     }
@@ -312,6 +313,7 @@ impl Work<'_> {
 pub(crate) async fn requests(agent: &Process, methods: &[&str]) -> u64 {
     let metrics = agent.admin_get("/metrics").await.unwrap();
     let lines = metrics.lines().filter(|line| line.contains("kubernetes_requests_total{"));
-    let wanted = lines.filter(|line| methods.iter().any(|method| line.contains(&format!("method=\"{method}\""))));
+    let wanted =
+        lines.filter(|line| methods.iter().any(|method| line.contains(&format!("method=\"{method}\""))));
     wanted.map(|line| line.rsplit(' ').next().unwrap().parse::<u64>().unwrap()).sum()
 }

@@ -33,7 +33,7 @@ async fn a_watch_brings_every_kind_of_drift(driver: Driver) {
         assert_eq!(live["metadata"]["labels"]["windrose.dev/watched"], "true");
     }
     assert_eq!(case.cluster.get(&maps[0]).await["data"]["undeclared"], "stays");
-    assert_eq!(condition(&work.revisit().await, "Contested"), "", "one repair is no contest");
+    assert_eq!(condition(&work.bump_generation().await, "Contested"), "", "one repair is no contest");
     work.remove().await;
     assert_eq!(case.value("deleted").await, "", "the record did not follow the new object");
 }
@@ -78,13 +78,13 @@ async fn a_mutating_webhook_is_not_fought(driver: Driver) {
                 .await;
         }
         work.until("Progressing", progressing).await;
-        assert_eq!(condition(&work.revisit().await, "Contested"), "");
+        assert_eq!(condition(&work.bump_generation().await, "Contested"), "");
         for widget in &before {
             assert_ne!(widget["spec"]["size"], 1);
             assert_eq!(case.cluster.get(widget).await["spec"], widget["spec"]);
         }
         agent.restart().await.unwrap();
-        work.revisit().await;
+        work.bump_generation().await;
     }
 }
 
@@ -107,7 +107,7 @@ async fn without_the_right_to_watch_the_interval_is_used(driver: Driver) {
          "verbs": ["get", "create", "update", "patch", "delete"]},
     ]);
     case.world.cluster.apply(cluster_grant(case.name, (case.name, "agent"), &rules)).await.unwrap();
-    let launch = case.launch(&case.route(), account.kubeconfig());
+    let launch = case.launch(&case.driver_config(), account.kubeconfig());
     let _agent =
         launch.args(["--disable-leader-election", "--status-sync-interval=300ms"]).start().await.unwrap();
 

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use rcgen::{BasicConstraints, CertificateParams, IsCa, KeyPair};
-use windrose_sandbox::{Certificate, Lab, Launch, Process, SYSTEM_NAMESPACE, Tool};
+use windrose_sandbox::{Certificate, Process, ProcessGroup, ProcessSpec, SYSTEM_NAMESPACE, Tool};
 
 use crate::support::BINARY;
 
@@ -46,25 +46,25 @@ pub(crate) use under_each_driver;
 
 /// Starts gRPC and MQTT brokers, and writes their certificates and their clients' config files.
 pub(crate) struct Brokers {
-    lab: Lab,
+    lab: ProcessGroup,
     pub(crate) serving: Certificate,
     /// The certificate and key of the CA that signs agents' certificates.
     pub(crate) signer: [PathBuf; 2],
 }
 
 impl Brokers {
-    pub(crate) fn new(lab: &Lab) -> Result<Self> {
+    pub(crate) fn new(lab: &ProcessGroup) -> Result<Self> {
         let key = KeyPair::generate()?;
         let mut params = CertificateParams::default();
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         let signer = ["crt", "key"].map(|extension| lab.scratch().join(format!("grpc-signer.{extension}")));
         std::fs::write(&signer[0], params.self_signed(&key)?.pem())?;
         std::fs::write(&signer[1], key.serialize_pem())?;
-        Ok(Self { lab: lab.clone(), serving: lab.certificate("brokers")?, signer })
+        Ok(Self { lab: lab.clone(), serving: lab.issue_certificate("brokers")?, signer })
     }
 
     /// A replica of `windrose serve broker`.
-    pub(crate) fn replica(&self, address: SocketAddr, kubeconfig: &Path) -> Launch {
+    pub(crate) fn replica(&self, address: SocketAddr, kubeconfig: &Path) -> ProcessSpec {
         let launch = self.lab.windrose(&format!("broker-{}", address.port()), BINARY, ["serve", "broker"]);
         (launch.unwrap().flag("--kubeconfig", kubeconfig).flag("--listen", address.to_string()))
             .flag("--namespace", SYSTEM_NAMESPACE)

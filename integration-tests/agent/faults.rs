@@ -1,7 +1,7 @@
 //! Crashes, outages, lost works and a change of agent.
 
 use serde_json::{Value, json};
-use windrose_sandbox::{Link, Traffic};
+use windrose_sandbox::{TcpProxy, Traffic};
 
 use super::case::{Case, requests};
 use super::drivers::{Driver, under_each_driver};
@@ -46,8 +46,8 @@ async fn nothing_leaks_wherever_the_agent_is_killed(driver: Driver) {
         case.hub.delete(&work.object).await;
         case.cluster.until(&maps[reached], Value::is_null).await;
         agent.restart().await.unwrap();
-        work.until_it(Value::is_null).await;
-        assert_eq!((count().await, case.records().await.len()), (0, 0));
+        work.until_matches(Value::is_null).await;
+        assert_eq!((count().await, case.applied_works().await.len()), (0, 0));
     }
 }
 
@@ -66,49 +66,49 @@ async fn a_creation_that_lands_after_its_manifest_has_left_is_undone(driver: Dri
 
 async fn without_the_hub_workloads_stay_and_drift_is_repaired(driver: Driver) {
     let case = Case::new(driver, "cut-off").await;
-    let (link, route) = case.link();
-    let agent = case.alone(&route).args([EVICT_AT_ONCE]).start().await.unwrap();
+    let (link, route) = case.proxy();
+    let agent = case.without_leader_election(&route).args([EVICT_AT_ONCE]).start().await.unwrap();
     let map = case.map("a", "1");
     let widget = case.widget("w");
     let work = case.applied(&[&map, &widget], json!({})).await;
 
-    link.set(Traffic::Cut);
+    link.set_traffic(Traffic::Cut);
     case.cluster.set_status(&widget, json!({"conditions": [{"type": "Ready", "status": "False"}]})).await;
     case.cluster.delete(&map).await;
     case.until_value("a", "1").await;
-    link.set(Traffic::Flowing);
+    link.set_traffic(Traffic::Flowing);
     work.until_not_ready().await;
 
     // An agent that starts without the hub must not take its silence for an empty list.
     agent.kill();
-    link.set(Traffic::Cut);
+    link.set_traffic(Traffic::Cut);
     let before = case.cluster.get(&map).await;
-    let agent = case.alone(&route).args([EVICT_AT_ONCE]).spawn().unwrap();
+    let agent = case.without_leader_election(&route).args([EVICT_AT_ONCE]).spawn().unwrap();
     eventually(async || {
         anyhow::ensure!(agent.log().matches("trying again").count() >= 3, "{}", agent.log());
         Ok(())
     })
     .await;
-    link.set(Traffic::Flowing);
-    work.revisit().await;
+    link.set_traffic(Traffic::Flowing);
+    work.bump_generation().await;
     assert_eq!(case.cluster.get(&map).await, before);
 }
 
 async fn what_changed_while_the_cluster_was_unreachable_is_caught_up_with(driver: Driver) {
     let case = Case::new(driver, "unreachable").await;
-    let link = Link::to(&case.world.lab, case.world.cluster.address()).unwrap();
-    let launch = case.launch(&case.route(), &link.kubeconfig(&case.world.agent).unwrap());
+    let link = TcpProxy::to(&case.world.lab, case.world.cluster.address()).unwrap();
+    let launch = case.launch(&case.driver_config(), &link.kubeconfig(&case.world.agent).unwrap());
     let _agent =
         launch.args(["--disable-leader-election", "--status-sync-interval=300ms"]).start().await.unwrap();
     let a = case.map("a", "1");
     let b = case.map("b", "1");
     let work = case.applied(&[&a, &b], json!({})).await;
-    link.set(Traffic::Cut);
+    link.set_traffic(Traffic::Cut);
     let status = work.until("Available", "Unknown").await;
     assert!(condition(&status, "Applied").starts_with("True"), "an outage undoes no apply: {status}");
     case.cluster.delete(&a).await;
     work.set_manifests(&[&a]).await;
-    link.set(Traffic::Flowing);
+    link.set_traffic(Traffic::Flowing);
     work.until("Available", "True").await;
     case.until_value("a", "1").await;
     case.cluster.until(&b, Value::is_null).await;
@@ -120,13 +120,14 @@ async fn a_vanished_work_is_evicted_after_its_grace_period_unless_it_returns(dri
     let returning = case.map("returning", "1");
     let lost = case.map("lost", "1");
     let works = [case.applied(&[&returning], json!({})).await, case.applied(&[&lost], json!({})).await];
-    let applied_works = case.records().await;
+    let applied_works = case.applied_works().await;
     let before = case.cluster.get(&returning).await;
     let spec = json!({"spec": {"hubHash": "h", "manifestWorkName": "w", "agentID": "another"}});
-    let foreign = case.cluster.create(&global(WORK_API, "AppliedManifestWork", case.name, spec)).await;
+    let foreign =
+        case.cluster.create(&cluster_scoped(WORK_API, "AppliedManifestWork", case.name, spec)).await;
     agent.kill();
     for work in &works {
-        work.vanish().await;
+        work.force_delete().await;
     }
     agent.restart().await.unwrap();
     for applied_work in &applied_works {
@@ -138,7 +139,9 @@ async fn a_vanished_work_is_evicted_after_its_grace_period_unless_it_returns(dri
 
     agent.kill();
     let agent = case.agent(&[]).await;
-    case.cluster.until(&applied_works[1], |applied_work| applied_work["status"]["evictionStartTime"].is_null()).await;
+    case.cluster
+        .until(&applied_works[1], |applied_work| applied_work["status"]["evictionStartTime"].is_null())
+        .await;
     agent.kill();
     let _agent = case.agent(&["--appliedmanifestwork-eviction-grace-period=2s"]).await;
     case.cluster.until(&applied_works[1], Value::is_null).await;
@@ -152,24 +155,26 @@ async fn a_new_hub_address_keeps_what_the_works_still_want(driver: Driver) {
     let kept = case.map("kept", "1");
     let dropped = case.map("dropped", "1");
     let work = case.applied(&[&kept, &dropped], json!({})).await;
-    let old_record = case.records().await.remove(0);
+    let old_record = case.applied_works().await.remove(0);
     let before = case.cluster.get(&kept).await;
     agent.kill();
     work.set_manifests(&[&kept]).await;
 
-    let (_link, route) = case.link();
-    let agent = case.alone(&route).args(["--status-sync-interval=300ms"]).start().await.unwrap();
-    let lists_one = |applied_work: &Value| applied_work["status"]["appliedResources"].as_array().unwrap().len() == 1;
+    let (_link, route) = case.proxy();
+    let agent =
+        case.without_leader_election(&route).args(["--status-sync-interval=300ms"]).start().await.unwrap();
+    let lists_one =
+        |applied_work: &Value| applied_work["status"]["appliedResources"].as_array().unwrap().len() == 1;
     case.cluster.until(&old_record, lists_one).await;
     assert_eq!(uid(&case.cluster.until(&kept, |live| owners(live) == 1).await), uid(&before));
     assert_eq!(case.value("dropped").await, "1");
 
     agent.kill();
-    let _agent = case.alone(&route).args([EVICT_AT_ONCE]).start().await.unwrap();
+    let _agent = case.without_leader_election(&route).args([EVICT_AT_ONCE]).start().await.unwrap();
     case.cluster.until(&old_record, Value::is_null).await;
     assert_eq!(case.value("dropped").await, "");
     work.remove().await;
-    case.until_no_records().await;
+    case.until_no_applied_works().await;
 }
 
 /// The objects are left as Open Cluster Management's agent leaves them: owned and recorded, with none of
@@ -206,12 +211,14 @@ async fn taking_over_restarts_and_recreates_nothing(driver: Driver) {
     }
     agent.restart().await.unwrap();
     for before in &before {
-        let after =
-            case.cluster.until(before, |live| live["metadata"]["labels"]["windrose.dev/watched"] == "true").await;
+        let after = case
+            .cluster
+            .until(before, |live| live["metadata"]["labels"]["windrose.dev/watched"] == "true")
+            .await;
         assert_eq!((uid(&after), &after["spec"], owners(&after)), (uid(before), &before["spec"], 1));
         assert_eq!(after["metadata"]["generation"], before["metadata"]["generation"]);
     }
-    work.revisit().await;
+    work.bump_generation().await;
     assert_eq!(requests(&agent, &["POST", "DELETE"]).await, 0);
     assert_eq!(case.cluster.get(&ignoring).await["spec"], before[1]["spec"]);
 
@@ -243,7 +250,7 @@ async fn what_finishes_and_goes_during_a_slow_pass_is_not_run_again(driver: Driv
         "admissionReviewVersions": ["v1"],
     }]});
     let api = "admissionregistration.k8s.io/v1";
-    case.cluster.create(&global(api, "ValidatingWebhookConfiguration", case.name, hooks)).await;
+    case.cluster.create(&cluster_scoped(api, "ValidatingWebhookConfiguration", case.name, hooks)).await;
     let changing = async {
         for round in 1..1000 {
             work.apply(&[&case.map("a", &round.to_string()), &task]).await;
@@ -272,8 +279,8 @@ async fn what_is_deleted_while_the_agent_is_away_goes_when_it_returns(driver: Dr
     }
     agent.restart().await.unwrap();
     for work in &works {
-        work.until_it(Value::is_null).await;
+        work.until_matches(Value::is_null).await;
     }
     assert_eq!([case.value("gone").await, case.value("spared").await], ["", "1"]);
-    assert_eq!(case.records().await, Vec::<Value>::new());
+    assert_eq!(case.applied_works().await, Vec::<Value>::new());
 }

@@ -37,7 +37,7 @@ async fn a_lasting_crash_loop_degrades_each_kind_and_going_back_does_not() {
         } else {
             "every object is healthy"
         };
-        work.until_it(|work| {
+        work.until_matches(|work| {
             assert!(!condition(work, "Degraded").starts_with("True"), "{work}");
             condition(work, "Progressing").ends_with(ends)
         })
@@ -59,7 +59,7 @@ async fn going_back_from_an_overdue_deployment_reports_no_failure() {
         "{cause}"
     );
     work.set_manifests(&[&good]).await;
-    work.until_it(|work| {
+    work.until_matches(|work| {
         assert!(!condition(work, "Degraded").starts_with("True"), "{work}");
         condition(work, "Progressing").starts_with("False")
     })
@@ -76,7 +76,7 @@ async fn what_keeps_a_workload_from_starting_is_named() {
         (with(&workload(&case, "Deployment", "app:1"), json!({"spec": {"paused": true}})), "it is paused"),
     ] {
         let work = case.applied(&[&object], json!({})).await;
-        work.until_it(|work| condition(work, "Progressing").contains(says)).await;
+        work.until_matches(|work| condition(work, "Progressing").contains(says)).await;
     }
 }
 
@@ -84,7 +84,7 @@ async fn what_keeps_a_workload_from_starting_is_named() {
 async fn nothing_waits_for_a_consumer_or_an_address_and_the_healthy_cost_nothing() {
     let (case, agent) = Case::start(Driver::Kube, "no-wait").await;
     let lazy = json!({"provisioner": "example.com/disk", "volumeBindingMode": "WaitForFirstConsumer"});
-    case.cluster.create(&global("storage.k8s.io/v1", "StorageClass", case.name, lazy)).await;
+    case.cluster.create(&cluster_scoped("storage.k8s.io/v1", "StorageClass", case.name, lazy)).await;
     let spec = json!({"storageClassName": case.name, "accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}});
     let claim = case.object("v1", "PersistentVolumeClaim", "data", json!({"spec": spec}));
     let service = case.object(
@@ -95,9 +95,9 @@ async fn nothing_waits_for_a_consumer_or_an_address_and_the_healthy_cost_nothing
     );
     let work = case.applied(&[&claim, &service, &case.deployment("web")], json!({})).await;
     work.until("Progressing", "False").await;
-    work.revisit().await;
+    work.bump_generation().await;
     let reads = requests(&agent, &["GET"]).await;
-    work.revisit().await;
+    work.bump_generation().await;
     assert_eq!(requests(&agent, &["GET"]).await, reads);
 }
 
@@ -106,7 +106,7 @@ async fn a_custom_resource_waits_for_its_controller_but_not_for_long() {
     let (case, _agent) = Case::start(Driver::Kube, "unanswered").await;
     let widget = case.widget("w");
     let work = case.work(&[&widget], json!({})).await;
-    let first_report = work.until_it(|work| !work["status"].is_null()).await;
+    let first_report = work.until_matches(|work| !work["status"].is_null()).await;
     assert!(
         condition(&first_report, "Progressing").ends_with("has not reported on it yet"),
         "{first_report}"

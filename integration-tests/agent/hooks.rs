@@ -45,7 +45,7 @@ async fn a_restart_neither_repeats_nor_skips_a_hook(driver: Driver) {
     }
     case.cluster.until(&hooks[2], Value::is_null).await;
     agent.restart().await.unwrap();
-    work.revisit().await;
+    work.bump_generation().await;
     work.until("Applied", "True").await;
     case.until_runs("first second third").await;
     for hook in &hooks {
@@ -71,7 +71,7 @@ async fn delete_hooks_run_around_the_removal_and_not_before(driver: Driver) {
         // The agent would suspend the Job again, so the Job is finished before the agent can look.
         finish(&case, &finished).await;
     }
-    work.until_it(Value::is_null).await;
+    work.until_matches(Value::is_null).await;
     assert!(case.cluster.get(&before).await.is_null() && case.cluster.get(&after).await.is_null());
 }
 
@@ -104,7 +104,7 @@ async fn a_failed_pre_hook_leaves_the_running_version_until_it_is_retried() {
     );
     case.until_runs("migrate alert").await;
     agent.restart().await.unwrap();
-    assert_eq!(condition(&work.revisit().await, "Applied"), failure);
+    assert_eq!(condition(&work.bump_generation().await, "Applied"), failure);
     assert_eq!(
         [case.value("a").await, case.value("old").await, case.value("hook-settings").await],
         ["1", "1", ""]
@@ -141,8 +141,8 @@ async fn a_wave_waits_for_the_health_of_the_one_before() {
 #[tokio::test]
 async fn a_hook_finds_the_namespace_of_its_app_and_a_created_one_stays() {
     let (case, _agent) = Case::start(Driver::Kube, "homes").await;
-    let [declared, created] =
-        ["declared", "created"].map(|name| global("v1", "Namespace", &format!("homes-{name}"), json!({})));
+    let [declared, created] = ["declared", "created"]
+        .map(|name| cluster_scoped("v1", "Namespace", &format!("homes-{name}"), json!({})));
     let hook_in = |namespace: &Value| {
         with(
             &helm(&case.map("hook", "1"), "pre-install", 0),
@@ -151,7 +151,7 @@ async fn a_hook_finds_the_namespace_of_its_app_and_a_created_one_stays() {
     };
     let lifecycle = json!({"lifecycle": {"createNamespace": "homes-created"}});
     let work = case.app(&[&hook_in(&declared), &hook_in(&created), &declared], lifecycle).await;
-    let first_report = work.until_it(|work| !work["status"].is_null()).await;
+    let first_report = work.until_matches(|work| !work["status"].is_null()).await;
     assert!(condition(&first_report, "Applied").starts_with("True"), "{first_report}");
     work.remove().await;
     let stays = case.cluster.get(&created).await;
@@ -172,9 +172,9 @@ async fn a_first_hook_runs_and_neither_a_new_hub_address_nor_a_new_name_runs_any
     case.until_runs("plain added").await;
 
     agent.kill();
-    let (_link, route) = case.link();
-    let _agent = case.alone(&route).start().await.unwrap();
-    work.revisit().await;
+    let (_link, route) = case.proxy();
+    let _agent = case.without_leader_election(&route).start().await.unwrap();
+    work.bump_generation().await;
     work.until("Progressing", "False").await;
     case.app(&[&web], json!({})).await.until("Applied", "True").await;
     work.remove().await;

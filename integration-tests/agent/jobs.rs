@@ -25,7 +25,7 @@ async fn a_job_that_removes_itself_or_is_deleted_does_not_run_again(driver: Driv
     work.until("Progressing", "False").await;
     case.cluster.until(&brief, Value::is_null).await;
     agent.restart().await.unwrap();
-    assert!(condition(&work.revisit().await, "Available").starts_with("True"));
+    assert!(condition(&work.bump_generation().await, "Available").starts_with("True"));
     case.until_runs("job").await;
 
     for (tag, runs) in [("job:2", "job job"), ("job:3", "job job job")] {
@@ -34,9 +34,11 @@ async fn a_job_that_removes_itself_or_is_deleted_does_not_run_again(driver: Driv
         case.until_runs(runs).await;
     }
     case.cluster.delete(&brief).await;
-    case.cluster.merge(&case.records().await[0], json!({"metadata": {"labels": {"touched": "1"}}})).await;
-    work.revisit().await;
-    let status = work.revisit().await;
+    case.cluster
+        .merge(&case.applied_works().await[0], json!({"metadata": {"labels": {"touched": "1"}}}))
+        .await;
+    work.bump_generation().await;
+    let status = work.bump_generation().await;
     assert!(condition(&status, "Progressing").starts_with("False"), "{status}");
     case.until_runs("job job job").await;
 }
@@ -53,7 +55,7 @@ async fn a_result_that_comes_while_the_agent_is_down_is_not_lost() {
     agent.restart().await.unwrap();
     work.until("Degraded", &format!("True ConditionRulesAggregated: Job {}/job: it failed", case.name)).await;
     case.cluster.until(&failing, Value::is_null).await;
-    assert!(condition(&work.revisit().await, "Degraded").starts_with("True"));
+    assert!(condition(&work.bump_generation().await, "Degraded").starts_with("True"));
     assert!(case.cluster.get(&failing).await.is_null());
 
     work.set(json!({"lifecycle": {"retry": 1}})).await;

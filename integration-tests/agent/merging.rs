@@ -102,7 +102,7 @@ async fn each_change_leaves_what_kubectl_apply_leaves() {
         assert_eq!(ours, kubectls);
     }
     let writes = requests(&agent, &["PUT"]).await;
-    work.revisit().await;
+    work.bump_generation().await;
     assert_eq!(requests(&agent, &["PUT"]).await, writes);
 }
 

@@ -54,7 +54,10 @@ fn path(object: &Value) -> String {
     let version = object["apiVersion"].as_str().unwrap();
     let metadata = &object["metadata"];
     let root = if version.contains('/') { "apis" } else { "api" };
-    let scope = metadata["namespace"].as_str().map(|namespace| format!("/namespaces/{namespace}")).unwrap_or_default();
+    let scope = metadata["namespace"]
+        .as_str()
+        .map(|namespace| format!("/namespaces/{namespace}"))
+        .unwrap_or_default();
     format!("/{root}/{version}{scope}/{}/{}", plural(object), metadata["name"].as_str().unwrap())
 }
 
@@ -95,7 +98,7 @@ pub(crate) fn with(object: &Value, patch: impl Into<Value>) -> Value {
     patched
 }
 
-pub(crate) fn global(api_version: &str, kind: &str, name: &str, body: Value) -> Value {
+pub(crate) fn cluster_scoped(api_version: &str, kind: &str, name: &str, body: Value) -> Value {
     with(&json!({"apiVersion": api_version, "kind": kind, "metadata": {"name": name}}), body)
 }
 
@@ -108,7 +111,7 @@ pub(crate) fn widget_definition(group: &str) -> Value {
     });
     let names = json!({"kind": "Widget", "plural": "widgets"});
     let spec = json!({"spec": {"group": group, "scope": "Namespaced", "names": names, "versions": versions}});
-    global("apiextensions.k8s.io/v1", "CustomResourceDefinition", &format!("widgets.{group}"), spec)
+    cluster_scoped("apiextensions.k8s.io/v1", "CustomResourceDefinition", &format!("widgets.{group}"), spec)
 }
 
 /// The patch that gives a Deployment or a Job this image.
@@ -148,7 +151,14 @@ pub(crate) fn manifest_condition(work: &Value, position: usize, name: &str) -> S
     let found = all.into_iter().flatten().find(|condition| condition["type"] == name);
     let text = |condition: &Value, field| condition[field].as_str().unwrap().to_owned();
     found
-        .map(|condition| format!("{} {}: {}", text(condition, "status"), text(condition, "reason"), text(condition, "message")))
+        .map(|condition| {
+            format!(
+                "{} {}: {}",
+                text(condition, "status"),
+                text(condition, "reason"),
+                text(condition, "message")
+            )
+        })
         .unwrap_or_default()
 }
 

@@ -75,7 +75,7 @@ async fn orphaning_counts_even_if_it_comes_with_the_deletion(driver: Driver) {
     work.set(orphan()).await;
     case.hub.delete(&work.object).await;
     agent.restart().await.unwrap();
-    work.until_it(Value::is_null).await;
+    work.until_matches(Value::is_null).await;
     assert_eq!(owners(&case.cluster.get(&map).await), 0);
 }
 
@@ -92,7 +92,7 @@ async fn an_object_that_is_no_longer_ours_is_not_deleted(driver: Driver) {
     work.set(json!({"manifestConfigs": null})).await;
     case.hub.delete(&work.object).await;
     agent.restart().await.unwrap();
-    work.until_it(Value::is_null).await;
+    work.until_matches(Value::is_null).await;
     for map in [&replaced, &disowned, &read] {
         assert_eq!(owners(&case.cluster.get(map).await), 0);
     }
@@ -104,7 +104,7 @@ async fn another_version_or_a_misspelling_deletes_nothing(driver: Driver) {
     let work = case.applied(&[&widget], json!({})).await;
     let before = case.cluster.get(&widget).await;
     work.apply(&[&with(&widget, json!({"apiVersion": "example.com/v2"}))]).await;
-    assert_eq!(case.records().await[0]["status"]["appliedResources"][0]["version"], "v2");
+    assert_eq!(case.applied_works().await[0]["status"]["appliedResources"][0]["version"], "v2");
     for typo in [json!({"apiVersion": "example.com/v9"}), json!({"kind": "Widgit"})] {
         work.set_manifests(&[&with(&widget, typo)]).await;
         work.until("Applied", "False").await;
@@ -120,16 +120,16 @@ async fn an_object_stays_recorded_and_holds_its_work_until_it_is_gone(driver: Dr
     let work = case.applied(&[&held], json!({})).await;
     work.apply(&[&case.map("other", "1")]).await;
     assert!(case.cluster.get(&held).await["metadata"]["deletionTimestamp"].is_string());
-    assert_eq!(case.records().await[0]["status"]["appliedResources"][0]["name"], "held");
+    assert_eq!(case.applied_works().await[0]["status"]["appliedResources"][0]["name"], "held");
 
     case.hub.delete(&work.object).await;
     let waits =
         r#"True WorkDeleting: ConfigMap lingering/held waits for its finalizers ["example.com/hold"]"#;
     work.until("Deleting", &waits.replace("lingering", case.name)).await;
-    assert!(case.records().await[0]["metadata"]["deletionTimestamp"].is_string());
+    assert!(case.applied_works().await[0]["metadata"]["deletionTimestamp"].is_string());
     case.cluster.merge(&held, json!({"metadata": {"finalizers": null}})).await;
-    work.until_it(Value::is_null).await;
-    assert!(case.records().await.is_empty());
+    work.until_matches(Value::is_null).await;
+    assert!(case.applied_works().await.is_empty());
 }
 
 async fn deleting_the_record_of_a_live_work_keeps_its_objects(driver: Driver) {
@@ -137,10 +137,12 @@ async fn deleting_the_record_of_a_live_work_keeps_its_objects(driver: Driver) {
     let map = case.map("a", "1");
     let work = case.applied(&[&map], json!({})).await;
     let before = case.cluster.get(&map).await;
-    let applied_work = case.records().await.remove(0);
+    let applied_work = case.applied_works().await.remove(0);
     case.cluster.delete(&applied_work).await;
     let is_readopted = |live: &Value| {
-        live["metadata"]["ownerReferences"][0]["uid"].as_str().is_some_and(|owner_uid| owner_uid != uid(&applied_work))
+        live["metadata"]["ownerReferences"][0]["uid"]
+            .as_str()
+            .is_some_and(|owner_uid| owner_uid != uid(&applied_work))
     };
     assert_eq!(uid(&case.cluster.until(&map, is_readopted).await), uid(&before));
     work.remove().await;

@@ -15,7 +15,8 @@ under_each_driver!(
 async fn one_replica_leads_and_another_takes_over(driver: Driver) {
     let case = Case::new(driver, "replicas").await;
     let start = async || {
-        let launch = case.launch(&case.route(), case.world.agent.kubeconfig()).flag("--namespace", case.name);
+        let launch =
+            case.launch(&case.driver_config(), case.world.agent.kubeconfig()).flag("--namespace", case.name);
         let times = [("lease-duration", "10s"), ("renew-deadline", "9s"), ("retry-period", "200ms")];
         launch
             .args(times.map(|(name, time)| format!("--leader-election-{name}={time}")))
@@ -50,7 +51,7 @@ async fn a_changed_file_ends_the_agent(driver: Driver) {
 async fn a_missing_file_is_named(driver: Driver) {
     let case = Case::new(driver, "misconfigured").await;
     let missing = case.world.lab.scratch().join("missing.yaml");
-    let agent = case.alone(&missing).spawn().unwrap();
+    let agent = case.without_leader_election(&missing).spawn().unwrap();
     assert!(!agent.exited().await.success());
     assert!(agent.log().contains("missing.yaml"), "{}", agent.log());
 }
@@ -66,14 +67,14 @@ async fn nothing_is_applied_until_the_work_has_its_finalizer() {
         case.world.hub.apply(cluster_grant(case.name, (case.name, "reader"), &rules)).await.unwrap();
     };
     allow(&["get", "list", "watch"]).await;
-    let agent = case.alone(account.kubeconfig()).start().await.unwrap();
+    let agent = case.without_leader_election(account.kubeconfig()).start().await.unwrap();
     let work = case.work(&[&case.map("a", "1")], json!({})).await;
     eventually(async || {
         anyhow::ensure!(agent.log().matches("adding the finalizer").count() >= 2, "{}", agent.log());
         Ok(())
     })
     .await;
-    assert_eq!((case.value("a").await, case.records().await), (String::new(), Vec::new()));
+    assert_eq!((case.value("a").await, case.applied_works().await), (String::new(), Vec::new()));
     allow(&["*"]).await;
     work.until("Applied", "True").await;
 }

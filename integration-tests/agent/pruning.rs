@@ -48,7 +48,7 @@ async fn an_operator_outlives_the_finalizers_of_its_custom_resources() {
             work.set_manifests(&[&case.map("other", "1")]).await;
             "PrunePending"
         };
-        work.until_it(|work| condition(work, says).contains(&waits)).await;
+        work.until_matches(|work| condition(work, says).contains(&waits)).await;
         for object in &operator {
             assert_eq!(owners(&case.cluster.get(object).await), 1);
         }
@@ -73,7 +73,7 @@ async fn an_earlier_part_of_an_app_is_deleted_after_the_last() {
     earlier.until("Deleting", "True WorkDeleting: waits for the deletion of the work").await;
     assert_eq!(case.value("settings").await, "1");
     case.cluster.merge(&widget, json!({"metadata": {"finalizers": null}})).await;
-    earlier.until_it(Value::is_null).await;
+    earlier.until_matches(Value::is_null).await;
     assert_eq!(case.value("settings").await, "");
 }
 

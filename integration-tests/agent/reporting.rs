@@ -49,7 +49,7 @@ async fn a_broken_generation_never_looks_finished(driver: Driver) {
         condition(work, "Degraded")
             .starts_with(&format!("True ConditionRulesAggregated: Deployment {}/web: ", case.name))
     };
-    assert!(condition(&work.until_it(is_degraded).await, "Available").starts_with("True"));
+    assert!(condition(&work.until_matches(is_degraded).await, "Available").starts_with("True"));
     work.set_manifests(&[&app]).await;
     assert!(condition(&work.until("Progressing", "False").await, "Degraded").starts_with("False"));
 }
@@ -117,8 +117,12 @@ async fn feedback_and_rules_follow_the_object_by_watch(driver: Driver) {
 
     work.set(json!({"manifestConfigs": null})).await;
     let status = work.until("Applied", "True").await;
-    let types: Vec<_> =
-        status["status"]["conditions"].as_array().unwrap().iter().map(|condition| &condition["type"]).collect();
+    let types: Vec<_> = status["status"]["conditions"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|condition| &condition["type"])
+        .collect();
     assert_eq!(types, ["Applied", "Available", "Progressing", "Degraded", "Audited"]);
     assert!(
         manifest_condition(&status, 0, "StatusFeedbackSynced").starts_with("True NoStatusFeedbackSynced")
@@ -133,7 +137,7 @@ async fn a_complete_work_is_left_alone_until_its_rule_goes(driver: Driver) {
     let work = case.applied(&[&job, &case.map("a", "1")], until_complete(&[&job])).await;
     work.until("Complete", "True ConditionRulesAggregated: Job is finished").await;
     work.until("Available", "False").await;
-    assert!(condition(&work.revisit().await, "Applied").starts_with("True"));
+    assert!(condition(&work.bump_generation().await, "Applied").starts_with("True"));
     work.set_manifests(&[&job, &case.map("a", "2")]).await;
     work.until("Applied", "False").await;
     agent.restart().await.unwrap();
@@ -154,7 +158,7 @@ async fn a_complete_work_is_left_alone_until_its_rule_goes(driver: Driver) {
         (&[&job, &same], "True"),
     ] {
         work.set_manifests(manifests).await;
-        let status = work.until_it(|live| !condition(live, "Applied").is_empty()).await;
+        let status = work.until_matches(|live| !condition(live, "Applied").is_empty()).await;
         assert!(condition(&status, "Applied").contains(says), "{status}");
         assert!(condition(&status, "Progressing").starts_with("False"), "{status}");
     }
@@ -170,7 +174,7 @@ async fn a_complete_manifest_is_left_alone_while_the_work_goes_on(driver: Driver
     let done = case.job("done");
     let waiting = with(&case.job("waiting"), json!({"spec": {"suspend": true}}));
     let work = case.applied(&[&done, &waiting], until_complete(&[&done, &waiting])).await;
-    work.until_it(|live| manifest_condition(live, 0, "Complete").starts_with("True")).await;
+    work.until_matches(|live| manifest_condition(live, 0, "Complete").starts_with("True")).await;
     // The server would refuse this change, had it been sent.
     work.set_manifests(&[&with(&done, image("job:2")), &waiting, &case.map("a", "1")]).await;
     let status = work.until("Applied", "False").await;
@@ -184,7 +188,8 @@ async fn a_complete_manifest_is_left_alone_while_the_work_goes_on(driver: Driver
 async fn the_apply_joins_the_trace_of_the_change(driver: Driver) {
     let case = Case::new(driver, "traced").await;
     let jaeger = Jaeger::start(&case.world.lab).await.unwrap();
-    let _agent = jaeger.collect_from(case.alone(&case.route())).start().await.unwrap();
+    let _agent =
+        jaeger.collect_from(case.without_leader_election(&case.driver_config())).start().await.unwrap();
     let work = case.applied(&[&case.map("a", "1")], json!({})).await;
     let parent = "00000000000000aa";
     // The failure is kept although its parent was not sampled.
@@ -196,7 +201,7 @@ async fn the_apply_joins_the_trace_of_the_change(driver: Driver) {
         let spec = json!({"workload": {"manifests": [case.map(name, "1")]}});
         let change = json!({"metadata": {"annotations": {"windrose.dev/traceparent": stamp}}, "spec": spec});
         case.hub.merge(&work.object, change).await;
-        let status = work.until_it(|live| !condition(live, "Applied").is_empty()).await;
+        let status = work.until_matches(|live| !condition(live, "Applied").is_empty()).await;
         let spans = eventually(async || {
             let mut spans: Vec<Value> = serde_json::from_value(jaeger.trace(&trace).await?["spans"].take())?;
             spans.retain(|span| !span["tags"].to_string().contains("http.request.method"));

@@ -3,8 +3,8 @@
 use anyhow::ensure;
 use serde_json::{Value, json};
 use windrose_api::crds;
-use windrose_rbac::{Identity, member};
-use windrose_sandbox::{ControlPlane, Controllers, Lab, SYSTEM_NAMESPACE};
+use windrose_rbac::{ServiceIdentity, cluster_agent};
+use windrose_sandbox::{ControlPlane, Controllers, ProcessGroup, SYSTEM_NAMESPACE};
 
 use super::case::{Case, cluster_grant};
 use super::drivers::Driver;
@@ -14,16 +14,19 @@ use crate::support::snapshot::Snapshot;
 
 #[tokio::test]
 async fn an_older_snapshot_or_a_deleted_crd_costs_no_object_and_delivery_goes_on() {
-    let lab = Lab::new().unwrap();
+    let lab = ProcessGroup::new().unwrap();
     let hub = ControlPlane::start(&lab, "hub", &crds::hub(), Controllers::None).await.unwrap();
     let kube = Case::with_hub(&hub, Driver::Kube, "snapshot").await;
     let grpc = Case::with_hub(&hub, Driver::Grpc, "snapshot").await;
-    let rules = json!(member::work_crd());
+    let rules = json!(cluster_agent::work_crd());
     hub.apply(cluster_grant("work-crd", (kube.name, "windrose-agent"), &rules)).await.unwrap();
-    let broker_account = hub.admit(&Identity::of_broker(SYSTEM_NAMESPACE)).await.unwrap();
-    let address = lab.address().unwrap();
+    let broker_account = hub.install_identity(&ServiceIdentity::of_broker(SYSTEM_NAMESPACE)).await.unwrap();
+    let address = lab.reserve_address().unwrap();
     let _broker = grpc.world.brokers.replica(address, broker_account.kubeconfig()).start().await.unwrap();
-    let _agents = [kube.agent(&[]).await, grpc.alone(&grpc.route_to(address)).start().await.unwrap()];
+    let _agents = [
+        kube.agent(&[]).await,
+        grpc.without_leader_election(&grpc.driver_config_for(address)).start().await.unwrap(),
+    ];
 
     let mut works = Vec::new();
     for case in [&kube, &grpc] {
@@ -49,14 +52,18 @@ async fn an_older_snapshot_or_a_deleted_crd_costs_no_object_and_delivery_goes_on
     hub.kubectl(["delete", "crd", crd]).await.unwrap();
     for (case, _) in &works {
         let is_untouched = |object: &Value| object["metadata"]["deletionTimestamp"].is_null();
-        assert!(case.records().await.iter().map(is_untouched).eq([true]));
+        assert!(case.applied_works().await.iter().map(is_untouched).eq([true]));
         assert_eq!(owners(&case.cluster.get(&case.map("old", "")).await), 1);
     }
     hub.install_crds(&crds::hub()).await.unwrap();
     for (case, _) in &works {
         eventually(async || {
-            let applied_works = case.records().await;
-            ensure!(applied_works[0]["metadata"]["labels"]["windrose.dev/orphaned"] == case.name, "{}", applied_works[0]);
+            let applied_works = case.applied_works().await;
+            ensure!(
+                applied_works[0]["metadata"]["labels"]["windrose.dev/orphaned"] == case.name,
+                "{}",
+                applied_works[0]
+            );
             Ok(())
         })
         .await;

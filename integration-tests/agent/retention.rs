@@ -13,14 +13,14 @@ fn claim(case: &Case, name: &str) -> Value {
     case.object("v1", "PersistentVolumeClaim", name, json!({"spec": spec}))
 }
 
-fn is_going(object: &Value) -> bool {
+fn is_terminating(object: &Value) -> bool {
     object.is_null() || object["metadata"]["deletionTimestamp"].is_string()
 }
 
 /// Asserts that the object exists, and that the garbage collector has no reason to delete it.
 async fn assert_stays(case: &Case, object: &Value) {
     let live = case.cluster.get(object).await;
-    assert!(!is_going(&live) && owners(&live) == 0, "{object} is {live}");
+    assert!(!is_terminating(&live) && owners(&live) == 0, "{object} is {live}");
 }
 
 async fn data_goes_only_when_the_work_asks_for_that(driver: Driver) {
@@ -56,7 +56,7 @@ async fn a_work_from_an_older_backup_prunes_nothing(driver: Driver) {
     let work = case.applied(&[&old], json!({})).await;
     work.apply(&[&old, &new]).await;
     agent.kill();
-    work.vanish().await;
+    work.force_delete().await;
     case.hub.create(&work.object).await;
     agent.restart().await.unwrap();
     let status = work.until("PrunePending", "True").await;
@@ -97,7 +97,7 @@ async fn an_object_that_was_there_first_stays_unless_the_work_takes_ownership() 
 #[tokio::test]
 async fn a_namespace_or_a_crd_goes_only_if_nothing_else_lives_in_it() {
     let (case, _agent) = Case::start(Driver::Kube, "containers").await;
-    let namespace = global("v1", "Namespace", "containers-own", json!({}));
+    let namespace = cluster_scoped("v1", "Namespace", "containers-own", json!({}));
     let inside = |object: &Value| with(object, json!({"metadata": {"namespace": "containers-own"}}));
     let definition = widget_definition("containers-kube.example.com");
     let widget = |name| with(&case.widget(name), json!({"apiVersion": "containers-kube.example.com/v1"}));
@@ -119,14 +119,14 @@ async fn a_namespace_or_a_crd_goes_only_if_nothing_else_lives_in_it() {
     }
     let work = case.applied(&manifests, json!({})).await;
     case.hub.delete(&work.object).await;
-    case.cluster.until(&namespace, is_going).await;
-    case.cluster.until(&definition, is_going).await;
+    case.cluster.until(&namespace, is_terminating).await;
+    case.cluster.until(&definition, is_terminating).await;
 }
 
 #[tokio::test]
 async fn no_agreement_to_lose_data_deletes_the_namespace_of_a_declared_object() {
     let (case, _agent) = Case::start(Driver::Kube, "inhabited").await;
-    let namespace = global("v1", "Namespace", "inhabited-own", json!({}));
+    let namespace = cluster_scoped("v1", "Namespace", "inhabited-own", json!({}));
     let inside = |name| with(&case.map(name, "1"), json!({"metadata": {"namespace": "inhabited-own"}}));
     let explicit = json!({"deleteOption": {"propagationPolicy": "Foreground"}});
     let work = case.applied(&[&namespace, &inside("own")], explicit.clone()).await;
@@ -174,7 +174,7 @@ async fn what_an_earlier_agent_tied_to_its_work_is_untied() {
     case.hub.delete(&works[1].object).await;
     agent.restart().await.unwrap();
     works[0].until("Applied", "True").await;
-    works[1].until_it(Value::is_null).await;
+    works[1].until_matches(Value::is_null).await;
     assert_stays(&case, &running).await;
     assert_stays(&case, &deleted).await;
 }
@@ -191,8 +191,8 @@ async fn of_two_works_that_differ_the_first_keeps_the_object() {
     assert!(manifest_condition(&failed, 0, "Applied").ends_with(&cause), "{failed}");
 
     agent.restart().await.unwrap();
-    second.revisit().await;
-    first.revisit().await;
+    second.bump_generation().await;
+    first.bump_generation().await;
     assert_eq!(case.cluster.get(&before).await, before);
 
     first.remove().await;

@@ -12,12 +12,12 @@ use rustls::{ServerConfig, ServerConnection, StreamOwned};
 use serde_json::{Value, json};
 
 use super::case::Case;
-use super::objects::global;
+use super::objects::cluster_scoped;
 use crate::support::eventually;
 
 /// From now on, each write to a Widget in the case's namespace gives it another size.
 pub(super) async fn resize_widgets(case: &Case) {
-    let tls = case.world.lab.certificate(case.name).unwrap();
+    let tls = case.world.lab.issue_certificate(case.name).unwrap();
     let chain = vec![CertificateDer::from_pem_file(tls.cert_file).unwrap()];
     let key = PrivateKeyDer::from_pem_file(tls.key_file).unwrap();
     #[allow(deprecated, reason = "ring is the provider of the whole project")]
@@ -46,7 +46,7 @@ pub(super) async fn resize_widgets(case: &Case) {
         "admissionReviewVersions": ["v1"],
     }]});
     let kind = "MutatingWebhookConfiguration";
-    case.cluster.create(&global("admissionregistration.k8s.io/v1", kind, case.name, webhooks)).await;
+    case.cluster.create(&cluster_scoped("admissionregistration.k8s.io/v1", kind, case.name, webhooks)).await;
     let rehearsal = format!("/apis/example.com/v1/namespaces/{}/widgets?dryRun=All", case.name);
     eventually(async || {
         let widget = case.cluster.0.create(&rehearsal, case.widget("probe")).await;

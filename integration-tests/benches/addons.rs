@@ -12,9 +12,9 @@ use futures::{StreamExt, TryStreamExt, stream};
 use http::{Method, Request};
 use kube::Client;
 use serde_json::{Value, json};
-use windrose_api::{Service, crds};
-use windrose_rbac::Identity;
-use windrose_sandbox::{ControlPlane, Controllers, Lab, Process, Usage};
+use windrose_api::{HubService, crds};
+use windrose_rbac::ServiceIdentity;
+use windrose_sandbox::{ControlPlane, Controllers, Process, ProcessGroup, Usage};
 
 const EXAMPLE: &str = include_str!("../../examples/addon.yaml");
 const ROLE: &str = include_str!("../../examples/addon-role.yaml");
@@ -42,10 +42,10 @@ async fn main() -> Result<()> {
 
 /// Also returns the objects that the service wrote for the first add-on on the first cluster.
 async fn with_the_service(size: Size) -> Result<(Duration, Value)> {
-    let lab = Lab::new()?;
+    let lab = ProcessGroup::new()?;
     let hub = prepare(&lab, size).await?;
     let client = hub.client()?;
-    let service = start(&lab, &hub, Service::Addon).await?;
+    let service = start(&lab, &hub, HubService::Addon).await?;
     let began = Instant::now();
     hub.apply(
         (0..size.addons)
@@ -101,9 +101,10 @@ async fn with_the_service(size: Size) -> Result<(Duration, Value)> {
 }
 
 async fn with_a_bare_client(size: Size, sample: &Value) -> Result<Duration> {
-    let lab = Lab::new()?;
+    let lab = ProcessGroup::new()?;
     let hub = prepare(&lab, size).await?;
-    let credentials = hub.admit(&Identity::of_service(Service::Addon, "windrose-system")).await?;
+    let credentials =
+        hub.install_identity(&ServiceIdentity::of_service(HubService::Addon, "windrose-system")).await?;
     let client = &windrose_controller::connect(Some(credentials.kubeconfig())).await?;
     let sample = &sample.to_string();
     let began = Instant::now();
@@ -134,7 +135,7 @@ async fn with_a_bare_client(size: Size, sample: &Value) -> Result<Duration> {
 }
 
 /// A hub with the clusters, a scheduled placement of them all, and the add-ons' configs.
-async fn prepare(lab: &Lab, size: Size) -> Result<ControlPlane> {
+async fn prepare(lab: &ProcessGroup, size: Size) -> Result<ControlPlane> {
     let hub = ControlPlane::start(lab, "hub", &crds::hub(), Controllers::None).await?;
     let client = &windrose_controller::connect(Some(hub.kubeconfig())).await?;
     let join = async |cluster| {
@@ -160,7 +161,7 @@ async fn prepare(lab: &Lab, size: Size) -> Result<ControlPlane> {
         }
     }
     hub.apply(objects).await?;
-    let _scheduler = start(lab, &hub, Service::Placement).await?;
+    let _scheduler = start(lab, &hub, HubService::Placement).await?;
     let placement = format!("/apis/{CLUSTER_API}/v1beta1/namespaces/default/placements/everywhere");
     until(async || {
         Ok(send(client, Method::GET, &placement, &Value::Null).await?["status"]["numberOfSelectedClusters"]
@@ -198,14 +199,14 @@ fn collections(cluster: &str) -> [String; 3] {
     ]
 }
 
-async fn start(lab: &Lab, hub: &ControlPlane, service: Service) -> Result<Process> {
-    let credentials = hub.admit(&Identity::of_service(service, "windrose-system")).await?;
+async fn start(lab: &ProcessGroup, hub: &ControlPlane, service: HubService) -> Result<Process> {
+    let credentials = hub.install_identity(&ServiceIdentity::of_service(service, "windrose-system")).await?;
     let launch =
         lab.windrose(service.name(), Path::new(env!("CARGO_BIN_EXE_windrose")), ["serve", service.name()])?;
     launch
         .flag("--kubeconfig", credentials.kubeconfig())
         .flag("--namespace", "windrose-system")
-        .flag("--listen", lab.address()?.to_string())
+        .flag("--listen", lab.reserve_address()?.to_string())
         .start()
         .await
 }

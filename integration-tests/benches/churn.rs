@@ -17,11 +17,11 @@ use windrose_sandbox::{Options, Process, Sandbox, Usage};
 const CLUSTER_API: &str = "cluster.open-cluster-management.io";
 const WORK_API: &str = "work.open-cluster-management.io";
 /// How many cycles run concurrently.
-const LANES: usize = 8;
+const WORKERS: usize = 8;
 /// Clusters that each cycle adds to the one that has a real agent.
 const NEW_CLUSTERS: usize = 2;
 const SAMPLES: u32 = 10;
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
@@ -35,7 +35,7 @@ async fn main() -> Result<()> {
         Churn { hub: sandbox.hub().client()?, gateway: gateway.tls_config(trusted)?.connect_lazy(), sandbox };
 
     let cycles = Cell::new(0);
-    let workers = try_join_all((0..LANES).map(async |worker| {
+    let workers = try_join_all((0..WORKERS).map(async |worker| {
         for cycle in 0_u64.. {
             churn.cycle(&format!("churn-{worker}-{cycle}")).await?;
             cycles.set(cycles.get() + 1);
@@ -78,8 +78,8 @@ impl Churn {
             paths.push(self.create("v1", "managedclusters", cluster).await?);
         }
         let having = |labels| json!({"requiredClusterSelector": {"labelSelector": labels}});
-        let predicates =
-            [json!({"cycle": name}), json!({"env": "prod"})].map(|labels| having(json!({"matchLabels": labels})));
+        let predicates = [json!({"cycle": name}), json!({"env": "prod"})]
+            .map(|labels| having(json!({"matchLabels": labels})));
         let spec = json!({"predicates": predicates, "tolerations": [{"operator": "Exists"}]});
         let placement = json!({"kind": "Placement", "metadata": {"name": name}, "spec": spec});
         paths.push(self.create("v1beta1", "namespaces/default/placements", placement).await?);
@@ -134,7 +134,7 @@ impl Churn {
             if holds(object.as_ref()) {
                 return Ok(());
             }
-            ensure!(began.elapsed() < PATIENCE, "{path} is stuck as {}", json!(object));
+            ensure!(began.elapsed() < TIMEOUT, "{path} is stuck as {}", json!(object));
             tokio::time::sleep(Duration::from_millis(200)).await;
         }
     }

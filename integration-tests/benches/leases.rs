@@ -12,9 +12,9 @@ use kube::Api;
 use kube::api::{Patch, PatchParams, PostParams};
 use serde_json::json;
 use windrose_api::cluster::{CLUSTER_LEASE, ManagedCluster, ManagedClusterSpec};
-use windrose_api::{Service, crds};
-use windrose_rbac::Identity;
-use windrose_sandbox::{ControlPlane, Controllers, Lab, Process, SYSTEM_NAMESPACE, Usage};
+use windrose_api::{HubService, crds};
+use windrose_rbac::ServiceIdentity;
+use windrose_sandbox::{ControlPlane, Controllers, Process, ProcessGroup, SYSTEM_NAMESPACE, Usage};
 
 const LEASE_DURATION: Duration = Duration::from_secs(60);
 const WRITERS: usize = 16;
@@ -22,14 +22,16 @@ const WRITERS: usize = 16;
 #[tokio::main]
 async fn main() -> Result<()> {
     let size: u32 = std::env::args().find_map(|word| word.parse().ok()).unwrap_or(5000);
-    let lab = Lab::new()?;
+    let lab = ProcessGroup::new()?;
     let hub = ControlPlane::start(&lab, "hub", &crds::hub(), Controllers::None).await?;
-    let credentials = hub.admit(&Identity::of_service(Service::Registration, SYSTEM_NAMESPACE)).await?;
+    let credentials = hub
+        .install_identity(&ServiceIdentity::of_service(HubService::Registration, SYSTEM_NAMESPACE))
+        .await?;
     let service = lab.windrose("registration", env!("CARGO_BIN_EXE_windrose"), ["serve", "registration"])?;
     let service = service
         .flag("--kubeconfig", credentials.kubeconfig())
         .flag("--namespace", SYSTEM_NAMESPACE)
-        .flag("--listen", lab.address()?.to_string());
+        .flag("--listen", lab.reserve_address()?.to_string());
     let service = service.start().await?;
     let client = &hub.client()?;
 

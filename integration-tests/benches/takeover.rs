@@ -9,15 +9,15 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 use tokio::time::sleep;
-use windrose_api::{Service, crds};
-use windrose_rbac::Identity;
-use windrose_sandbox::{ControlPlane, Controllers, Lab, Process, SYSTEM_NAMESPACE};
+use windrose_api::{HubService, crds};
+use windrose_rbac::ServiceIdentity;
+use windrose_sandbox::{ControlPlane, Controllers, Process, ProcessGroup, SYSTEM_NAMESPACE};
 
 const SERVICES: [&str; 6] = ["placement", "fanout", "status", "addon", "registration", "operator"];
 /// Enough keys that each of two replicas gets some, except in one run of 30,000.
 const KEYS: u32 = 16;
 const POLL: Duration = Duration::from_millis(20);
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 /// A replica that finishes no reconcile for this long has none left.
 const QUIET: Duration = Duration::from_millis(500);
 const OPERATOR: &str = "windrose-agent-operator";
@@ -25,8 +25,9 @@ const OPERATOR: &str = "windrose-agent-operator";
 #[tokio::main]
 async fn main() -> Result<()> {
     let rounds: u32 = std::env::args().find_map(|word| word.parse().ok()).unwrap_or(5);
-    let named: Vec<_> = SERVICES.into_iter().filter(|service| std::env::args().any(|word| word == *service)).collect();
-    let lab = Lab::new()?;
+    let named: Vec<_> =
+        SERVICES.into_iter().filter(|service| std::env::args().any(|word| word == *service)).collect();
+    let lab = ProcessGroup::new()?;
     let hub = ControlPlane::start(&lab, "hub", &crds::hub(), Controllers::None).await?;
     for service in SERVICES.into_iter().filter(|service| named.is_empty() || named.contains(service)) {
         measure(&lab, &hub, service, rounds).await?;
@@ -34,10 +35,10 @@ async fn main() -> Result<()> {
     Ok(())
 }
 
-async fn measure(lab: &Lab, hub: &ControlPlane, service: &str, rounds: u32) -> Result<()> {
-    let (credentials, flags) = match Service::ALL.into_iter().find(|known| known.name() == service) {
+async fn measure(lab: &ProcessGroup, hub: &ControlPlane, service: &str, rounds: u32) -> Result<()> {
+    let (credentials, flags) = match HubService::ALL.into_iter().find(|known| known.name() == service) {
         Some(hub_service) => (
-            hub.admit(&Identity::of_service(hub_service, SYSTEM_NAMESPACE)).await?,
+            hub.install_identity(&ServiceIdentity::of_service(hub_service, SYSTEM_NAMESPACE)).await?,
             vec!["--namespace", SYSTEM_NAMESPACE],
         ),
         None => {
@@ -51,7 +52,7 @@ async fn measure(lab: &Lab, hub: &ControlPlane, service: &str, rounds: u32) -> R
         (lab.windrose(&format!("{service}-{name}"), env!("CARGO_BIN_EXE_windrose"), ["serve", service])?)
             .args(&flags)
             .flag("--kubeconfig", credentials.kubeconfig())
-            .flag("--listen", lab.address()?.to_string())
+            .flag("--listen", lab.reserve_address()?.to_string())
             .start()
             .await
     };
@@ -61,19 +62,21 @@ async fn measure(lab: &Lab, hub: &ControlPlane, service: &str, rounds: u32) -> R
     let keys = if service == "operator" { 1 } else { KEYS };
     hub.apply((0..keys).map(|number| object(service, &format!("{service}-{number}")))).await?;
     until(async || reconciles(&pair[0]).await + reconciles(&pair[1]).await >= keys.into()).await?;
-    if settled(&pair[0]).await > settled(&pair[1]).await {
+    if settled_reconciles(&pair[0]).await > settled_reconciles(&pair[1]).await {
         pair.reverse();
     }
     let [survivor, busier] = &pair;
     let takes_over = async |before: f64, began: Instant| {
-        until(async || sees(survivor, 1).await && reconciles(survivor).await >= before + f64::from(keys))
-            .await?;
+        until(async || {
+            sees_replicas(survivor, 1).await && reconciles(survivor).await >= before + f64::from(keys)
+        })
+        .await?;
         anyhow::Ok(began.elapsed())
     };
 
     let mut times = ["SIGTERM", "kill -9", "a lone start"].map(|what| (what, Vec::new()));
     for _ in 0..rounds {
-        let before = settled(survivor).await;
+        let before = settled_reconciles(survivor).await;
         let began = Instant::now();
         times[0].1.push(tokio::try_join!(busier.stop(), takes_over(before, began))?.1);
 
@@ -82,7 +85,7 @@ async fn measure(lab: &Lab, hub: &ControlPlane, service: &str, rounds: u32) -> R
         both_share(&pair).await?;
         let began = Instant::now();
         busier.kill();
-        times[1].1.push(takes_over(settled(survivor).await, began).await?);
+        times[1].1.push(takes_over(settled_reconciles(survivor).await, began).await?);
 
         survivor.stop().await?;
         let began = Instant::now();
@@ -121,7 +124,7 @@ async fn reconciles(replica: &Process) -> f64 {
 }
 
 /// The replica's count of reconciles, once the count has stopped rising.
-async fn settled(replica: &Process) -> f64 {
+async fn settled_reconciles(replica: &Process) -> f64 {
     loop {
         let before = reconciles(replica).await;
         sleep(QUIET).await;
@@ -131,18 +134,18 @@ async fn settled(replica: &Process) -> f64 {
     }
 }
 
-async fn sees(replica: &Process, count: u8) -> bool {
+async fn sees_replicas(replica: &Process, count: u8) -> bool {
     replica.metric("windrose_replicas", &[]).await.is_ok_and(|seen| seen == f64::from(count))
 }
 
 async fn both_share([one, other]: &[Process; 2]) -> Result<()> {
-    until(async || sees(one, 2).await && sees(other, 2).await).await
+    until(async || sees_replicas(one, 2).await && sees_replicas(other, 2).await).await
 }
 
 async fn until(holds: impl AsyncFn() -> bool) -> Result<()> {
     let began = Instant::now();
     while !holds().await {
-        ensure!(began.elapsed() < PATIENCE, "the replicas did not share or take over the keys");
+        ensure!(began.elapsed() < TIMEOUT, "the replicas did not share or take over the keys");
         sleep(POLL).await;
     }
     Ok(())

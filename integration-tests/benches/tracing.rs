@@ -13,17 +13,17 @@ mod wide;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use windrose_api::Service;
-use windrose_sandbox::{Credentials, Jaeger, Lab, Launch, Process};
+use windrose_api::HubService;
+use windrose_sandbox::{Credentials, Jaeger, Process, ProcessGroup, ProcessSpec};
 
 use crate::wide::WideHub;
 
 const BINARY: &str = env!("CARGO_BIN_EXE_windrose");
-const PATIENCE: Duration = Duration::from_secs(900);
+const TIMEOUT: Duration = Duration::from_secs(900);
 /// Longer than spans wait to be exported.
 const QUIET: Duration = Duration::from_secs(1);
 /// Student's t for a two-sided 95% interval, from one degree of freedom on. The last errs on the wide side.
-const STUDENT: [f64; 10] = [12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23];
+const STUDENT_T: [f64; 10] = [12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23];
 
 #[derive(Clone, Copy, Debug)]
 enum Mode {
@@ -48,14 +48,15 @@ async fn main() -> Result<()> {
     let clusters = numbers.next().unwrap_or(1000);
     let rounds = numbers.next().unwrap_or(3).max(2);
     let meter = if std::env::args().any(|arg| arg == "time") { Meter::Time } else { Meter::Instructions };
-    let lab = Lab::new()?;
+    let lab = ProcessGroup::new()?;
     let (hub, jaeger) = tokio::try_join!(WideHub::start(&lab, clusters, clusters), Jaeger::start(&lab))?;
-    let _placement = hub.prepare(Service::Placement, &hub.admit(Service::Placement).await?)?.start().await?;
-    let fanout = hub.admit(Service::Fanout).await?;
-    let status = hub.admit(Service::Status).await?;
+    let _placement =
+        hub.prepare(HubService::Placement, &hub.admit(HubService::Placement).await?)?.start().await?;
+    let fanout = hub.admit(HubService::Fanout).await?;
+    let status = hub.admit(HubService::Status).await?;
 
     let measure = async |meter: Meter, mode: Mode, version: usize| {
-        let start = async |service: Service, credentials: &Credentials| {
+        let start = async |service: HubService, credentials: &Credentials| {
             // A Lease's renewals would be counted by the second, and not by the work.
             let launch = hub
                 .configure(meter.prepare(&lab, service)?, credentials)?
@@ -66,7 +67,7 @@ async fn main() -> Result<()> {
                 Mode::Exported => jaeger.collect_from(launch).start().await,
             }
         };
-        let services = [start(Service::Fanout, &fanout).await?, start(Service::Status, &status).await?];
+        let services = [start(HubService::Fanout, &fanout).await?, start(HubService::Status, &status).await?];
         let before = meter.settled(&lab, &services).await?;
         roll_out(&hub, version, clusters).await?;
         let spent = meter.settled(&lab, &services).await? - before;
@@ -91,18 +92,18 @@ async fn main() -> Result<()> {
         let traced = &spent[mode as usize];
         let costs: Vec<_> =
             traced.iter().zip(plain).map(|(traced, plain)| (traced / plain - 1.0) * 100.0).collect();
-        let (mean, margin) = interval(&costs);
+        let (mean, margin) = confidence_interval(&costs);
         println!("{mode:?}: {traced:.0?}, which adds {mean:+.1}% ± {margin:.1} at 95% confidence");
     }
     Ok(())
 }
 
 /// The mean of two samples or more, and how far the true one may be from it.
-fn interval(samples: &[f64]) -> (f64, f64) {
+fn confidence_interval(samples: &[f64]) -> (f64, f64) {
     let count = samples.len() as f64;
     let mean = samples.iter().sum::<f64>() / count;
     let variance = samples.iter().map(|sample| (sample - mean).powi(2)).sum::<f64>() / (count - 1.0);
-    (mean, STUDENT[(samples.len() - 2).min(STUDENT.len() - 1)] * (variance / count).sqrt())
+    (mean, STUDENT_T[(samples.len() - 2).min(STUDENT_T.len() - 1)] * (variance / count).sqrt())
 }
 
 async fn roll_out(hub: &WideHub, version: usize, clusters: usize) -> Result<()> {
@@ -112,7 +113,7 @@ async fn roll_out(hub: &WideHub, version: usize, clusters: usize) -> Result<()> 
         if counts["total"] == clusters && counts["available"].as_u64().unwrap_or(0) == available as u64 {
             return Ok(());
         }
-        ensure!(began.elapsed() < PATIENCE, "the rollout is stuck at {counts}");
+        ensure!(began.elapsed() < TIMEOUT, "the rollout is stuck at {counts}");
         tokio::time::sleep(Duration::from_millis(100)).await;
     };
     hub.roll_out(version).await?;
@@ -129,7 +130,7 @@ impl Meter {
         }
     }
 
-    fn prepare(self, lab: &Lab, service: Service) -> Result<Launch> {
+    fn prepare(self, lab: &ProcessGroup, service: HubService) -> Result<ProcessSpec> {
         let name = service.name();
         match self {
             Self::Instructions => {
@@ -143,7 +144,7 @@ impl Meter {
     }
 
     /// What the services have spent, once they spend next to nothing more.
-    async fn settled(self, lab: &Lab, services: &[Process]) -> Result<f64> {
+    async fn settled(self, lab: &ProcessGroup, services: &[Process]) -> Result<f64> {
         let mut last = 0.0;
         loop {
             let mut total = 0.0;
@@ -159,7 +160,7 @@ impl Meter {
     }
 
     /// The process's total over every thread, including the exporter's.
-    async fn read(self, lab: &Lab, pid: u32) -> Result<f64> {
+    async fn read(self, lab: &ProcessGroup, pid: u32) -> Result<f64> {
         let mut total = 0.0;
         match self {
             Self::Instructions => {
@@ -187,6 +188,6 @@ impl Meter {
 }
 
 /// The flag that names the pipes between valgrind and `vgdb`.
-fn pipes_flag(lab: &Lab) -> String {
+fn pipes_flag(lab: &ProcessGroup) -> String {
     format!("--vgdb-prefix={}", lab.scratch().join("vgdb").display())
 }

@@ -8,9 +8,9 @@ use serde_json::{Value, json};
 use tokio::time::timeout;
 use tonic::Code;
 use tonic::transport::{Certificate, ClientTlsConfig, Endpoint};
-use windrose_certs::{Authority, PrivateKey, Subject};
-use windrose_cloudevents::resync::{Held, SpecResync};
-use windrose_cloudevents::work::{Delivery, Presence, Report};
+use windrose_certs::{CertificateAuthority, PrivateKey, Subject};
+use windrose_cloudevents::resync::{KnownVersion, SpecResync};
+use windrose_cloudevents::work::{Delivery, StatusReport, WorkPresence};
 use windrose_cloudevents::{self as cloudevents, Action, DataType, Event};
 use windrose_proto::cloudevents::cloud_event_service_client::CloudEventServiceClient;
 use windrose_proto::cloudevents::{PublishRequest, SubscriptionRequest};
@@ -19,20 +19,20 @@ use super::{agent_of, client};
 use crate::agent::case::{Case, Work, requests};
 use crate::agent::drivers::Driver;
 use crate::agent::objects::RBAC_API;
-use crate::support::{PATIENCE, condition, eventually};
+use crate::support::{WAIT_TIMEOUT, condition, eventually};
 
 /// A report on the work, with one condition that holds.
-async fn report(case: &Case, work: &Work<'_>, condition: &str) -> Report {
+async fn report(case: &Case, work: &Work<'_>, condition: &str) -> StatusReport {
     let metadata = case.hub.get(&work.object).await["metadata"].take();
     let generation = metadata["generation"].as_i64().unwrap();
     let condition = json!({"type": condition, "status": "True", "reason": "Said", "message": "",
                            "observedGeneration": generation, "lastTransitionTime": "2026-01-01T00:00:00Z"});
-    Report {
+    StatusReport {
         uid: metadata["uid"].as_str().unwrap().to_owned(),
         generation,
         metadata: serde_json::from_value(metadata).unwrap(),
         source: "hub".to_owned(),
-        sequence: Report::next_sequence(),
+        sequence: StatusReport::next_sequence(),
         status: serde_json::from_value(json!({"conditions": [condition]})).unwrap(),
     }
 }
@@ -43,7 +43,7 @@ async fn over_grpc_an_agent_sees_and_reports_for_its_own_cluster_only() {
     let other = Case::new(Driver::Grpc, "other").await;
     let mine = own.work(&[&own.map("a", "1")], json!({})).await;
     let theirs = other.work(&[&other.map("a", "secret")], json!({})).await;
-    let grpc = client(&own.route());
+    let grpc = client(&own.driver_config());
     let forged = report(&other, &theirs, "Applied").await;
     let subscribe = async |cluster| grpc.subscribe(&agent_of(cluster), DataType::Works).await;
     let publish = async |event: Event| grpc.publish(event).await.err().map(|error| error.code());
@@ -55,7 +55,7 @@ async fn over_grpc_an_agent_sees_and_reports_for_its_own_cluster_only() {
         let refusal = stranger.subscribe(&agent_of(own.name), DataType::Works).await.err().unwrap();
         assert_eq!(refusal.code(), Code::Unauthenticated);
     }
-    let listing = SpecResync::new(vec![Held { id: forged.uid.clone(), version: 0 }], false);
+    let listing = SpecResync::new(vec![KnownVersion { id: forged.uid.clone(), version: 0 }], false);
     for event in
         [forged.event(Action::Update, "me", other.name), listing.event(DataType::Works, "me", other.name)]
     {
@@ -69,10 +69,17 @@ async fn over_grpc_an_agent_sees_and_reports_for_its_own_cluster_only() {
     let honest = report(&own, &mine, "Applied").await;
     let mut received = Vec::new();
     while received.len() < 2 {
-        let event = timeout(PATIENCE, events.next()).await.unwrap().unwrap();
-        received.extend(Delivery::of(&event).ok().map(|delivery| (delivery.uid, delivery.presence, delivery.bundle.is_some())));
+        let event = timeout(WAIT_TIMEOUT, events.next()).await.unwrap().unwrap();
+        received.extend(
+            Delivery::of(&event)
+                .ok()
+                .map(|delivery| (delivery.uid, delivery.presence, delivery.bundle.is_some())),
+        );
     }
-    assert_eq!(received, [(forged.uid, Presence::Vanished, false), (honest.uid.clone(), Presence::Live, true)]);
+    assert_eq!(
+        received,
+        [(forged.uid, WorkPresence::Vanished, false), (honest.uid.clone(), WorkPresence::Live, true)]
+    );
 
     // An agent cannot send a spec, or take a live work's finalizer away.
     let spec = Delivery::vanished(&honest.uid, None, 1).event(Action::Update, "me", own.name);
@@ -97,7 +104,7 @@ async fn over_grpc_an_agent_sees_and_reports_for_its_own_cluster_only() {
 async fn what_rbac_grants_costs_no_review_and_ends_with_its_binding() {
     let case = Case::new(Driver::Grpc, "bound").await;
     let brokers = &case.world.brokers;
-    let address = case.world.lab.address().unwrap();
+    let address = case.world.lab.reserve_address().unwrap();
     let role = json!({"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", "name": "windrose-agent"});
     let subjects = json!([{"kind": "Group", "name": "bound"}]);
     let binding =
@@ -118,7 +125,7 @@ async fn what_rbac_grants_costs_no_review_and_ends_with_its_binding() {
         let hour = SignedDuration::from_hours(1);
         let subject = Subject { user: "someone".into(), groups: vec![group.into()], units: Vec::new() };
         let request = key.request(&subject, &[]).unwrap();
-        let signer = Authority::parse(&signer, &signer_key);
+        let signer = CertificateAuthority::parse(&signer, &signer_key);
         let issued = signer.unwrap().issue_for(request.as_bytes(), &[], Timestamp::now(), hour).unwrap();
         let [certificate, key] = [issued, key.to_pem()].map(|pem| brokers.file(&pem));
         connect(json!({"clientCertFile": certificate, "clientKeyFile": key, "token": token}))
@@ -129,7 +136,7 @@ async fn what_rbac_grants_costs_no_review_and_ends_with_its_binding() {
     let mut twin = member_of("bound", None).subscribe(&role, DataType::Works).await.unwrap();
     let work = case.work(&[&case.map("a", "1")], json!({})).await;
     for stream in [&mut events, &mut twin] {
-        let event = timeout(PATIENCE, stream.next()).await.unwrap().unwrap();
+        let event = timeout(WAIT_TIMEOUT, stream.next()).await.unwrap().unwrap();
         assert_eq!((event.kind, &*event.source), (DataType::Works.spec(Action::Create), "kube"));
     }
     let applied = report(&case, &work, "Applied").await.event(Action::Update, "me", case.name);
@@ -171,13 +178,18 @@ async fn what_rbac_grants_costs_no_review_and_ends_with_its_binding() {
 async fn a_silent_stream_ends_with_its_binding() {
     let case = Case::new(Driver::Grpc, "withdrawn").await;
     let brokers = &case.world.brokers;
-    let address = case.world.lab.address().unwrap();
+    let address = case.world.lab.reserve_address().unwrap();
     let replica = brokers.replica(address, case.world.broker.kubeconfig());
     let _replica = replica.flag("--broker-heartbeat-interval", "50ms").start().await.unwrap();
-    let mut events =
-        client(&case.route_to(address)).subscribe(&agent_of(case.name), DataType::Works).await.unwrap();
+    let mut events = client(&case.driver_config_for(address))
+        .subscribe(&agent_of(case.name), DataType::Works)
+        .await
+        .unwrap();
     case.hub.delete(&case.object(RBAC_API, "RoleBinding", "windrose-agent", json!({}))).await;
-    assert_eq!(timeout(PATIENCE, events.next()).await.unwrap().unwrap_err().code(), Code::PermissionDenied);
+    assert_eq!(
+        timeout(WAIT_TIMEOUT, events.next()).await.unwrap().unwrap_err().code(),
+        Code::PermissionDenied
+    );
 }
 
 #[tokio::test]
@@ -186,7 +198,7 @@ async fn over_mqtt_the_topic_decides_whose_report_it_is() {
     let other = Case::new(Driver::Mqtt, "other").await;
     let mine = own.work(&[&own.map("a", "1")], json!({})).await;
     let theirs = other.work(&[&other.map("a", "1")], json!({})).await;
-    let driver = cloudevents::Driver::load("mqtt", &own.route()).unwrap();
+    let driver = cloudevents::Driver::load("mqtt", &own.driver_config()).unwrap();
     let (publisher, _inbox) = driver.connect(&agent_of(own.name)).await.unwrap();
     let forged = report(&other, &theirs, "Applied").await;
     let honest = report(&own, &mine, "Applied").await;
@@ -202,7 +214,7 @@ async fn over_mqtt_the_topic_decides_whose_report_it_is() {
 async fn a_stream_is_confirmed_at_once_and_has_heartbeats() {
     let case = Case::new(Driver::Grpc, "beating").await;
     let brokers = &case.world.brokers;
-    let address = case.world.lab.address().unwrap();
+    let address = case.world.lab.reserve_address().unwrap();
     let replica = brokers.replica(address, case.world.broker.kubeconfig());
     let replica = replica.flag("--broker-heartbeat-interval", "50ms").start().await.unwrap();
     let tls = ClientTlsConfig::new()
@@ -211,10 +223,13 @@ async fn a_stream_is_confirmed_at_once_and_has_heartbeats() {
         Endpoint::new(format!("https://{address}")).unwrap().tls_config(tls).unwrap().connect().await;
     let cluster_name = case.name.to_owned();
     let data_type = DataType::Works.name().to_owned();
-    let mut raw = CloudEventServiceClient::with_interceptor(channel.unwrap(), |mut outgoing: tonic::Request<()>| {
-        outgoing.metadata_mut().insert("authorization", format!("Bearer {}", case.on_hub.token()).parse().unwrap());
-        Ok(outgoing)
-    });
+    let mut raw =
+        CloudEventServiceClient::with_interceptor(channel.unwrap(), |mut outgoing: tonic::Request<()>| {
+            outgoing
+                .metadata_mut()
+                .insert("authorization", format!("Bearer {}", case.on_hub.token()).parse().unwrap());
+            Ok(outgoing)
+        });
     let no_status = Event::new(DataType::Works.status(Action::Update), "me", case.name);
     for event in [None, Some(Event::heartbeat()), Some(no_status.into())] {
         assert_eq!(raw.publish(PublishRequest { event }).await.unwrap_err().code(), Code::InvalidArgument);
@@ -232,9 +247,9 @@ async fn a_stream_is_confirmed_at_once_and_has_heartbeats() {
     assert_eq!((&*beat.spec_version, beat.id.len(), &*beat.source, beat.binary_data), ("1.0", 36, "", None));
 
     // A client that misses them gives the stream up.
-    let mut config = cloudevents::config::GrpcConfig::load(&case.route_to(address)).unwrap();
+    let mut config = cloudevents::config::GrpcConfig::load(&case.driver_config_for(address)).unwrap();
     config.server_healthiness_timeout = Some(Duration::from_millis(200));
-    let patient = cloudevents::Grpc::new(config.into()).unwrap();
+    let patient = cloudevents::GrpcClient::new(config.into()).unwrap();
     let mut events = patient.subscribe(&agent_of(case.name), DataType::Works).await.unwrap();
     replica.pause().unwrap();
     assert!(events.next().await.unwrap_err().message().contains("heartbeats have stopped"));

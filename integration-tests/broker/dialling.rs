@@ -4,9 +4,9 @@ use anyhow::{Context, ensure};
 use serde_json::{Value, json};
 use tokio::time::timeout;
 use windrose_cloudevents::DataType;
-use windrose_cloudevents::resync::{Held, SpecResync};
-use windrose_cloudevents::work::{Delivery, Presence};
-use windrose_sandbox::{Launch, SYSTEM_NAMESPACE};
+use windrose_cloudevents::resync::{KnownVersion, SpecResync};
+use windrose_cloudevents::work::{Delivery, WorkPresence};
+use windrose_sandbox::{ProcessSpec, SYSTEM_NAMESPACE};
 
 use super::faults::unready;
 use super::relay::Relay;
@@ -14,14 +14,14 @@ use super::{agent_of, client, until_logged};
 use crate::agent::case::{Case, requests};
 use crate::agent::drivers::Driver;
 use crate::agent::objects::uid;
-use crate::support::{BINARY, PATIENCE, eventually};
+use crate::support::{BINARY, WAIT_TIMEOUT, eventually};
 
 /// `sesame`, as Mosquitto stores it.
 const PASSWORD_HASH: &str = "$6$d2luZHJvc2VzYWx0$lgkc3D3pv96+0+yXwBwsAUbwgoRKZY1\
                              cI5iGcm7s6/E8qK8Ope55wKGrw02zVC2dmEZj8Il0yEtKb7whTK3SKg==";
 
 /// A replica with no certificate, which only dials.
-fn source(case: &Case, name: &str, driver: &str, config: &str) -> Launch {
+fn source(case: &Case, name: &str, driver: &str, config: &str) -> ProcessSpec {
     let launch = case.world.lab.windrose(&format!("{}-{name}", case.name), BINARY, ["serve", "broker"]);
     (launch.unwrap().flag("--kubeconfig", case.world.broker.kubeconfig()))
         .args(["--namespace", SYSTEM_NAMESPACE, "--work-driver", driver])
@@ -42,7 +42,7 @@ async fn behind_a_grpc_server_one_replica_publishes_and_the_next_catches_up() {
         .await;
     };
     // The agent connects first, and has no work to report on.
-    let agent = case.alone(&route).start().await.unwrap();
+    let agent = case.without_leader_election(&route).start().await.unwrap();
     let first = source(&case, "first", "grpc", &config).start().await.unwrap();
     let widget = case.widget("w");
     let map = case.map("a", "1");
@@ -58,7 +58,7 @@ async fn behind_a_grpc_server_one_replica_publishes_and_the_next_catches_up() {
     case.cluster.set_status(&widget, unready()).await;
     case.hub.delete(&deleted.object).await;
     kept.until_not_ready().await;
-    deleted.until_it(Value::is_null).await;
+    deleted.until_matches(Value::is_null).await;
     assert_eq!(case.value("a").await, "");
 
     let before = case.cluster.get(&widget).await;
@@ -72,19 +72,20 @@ async fn behind_a_grpc_server_one_replica_publishes_and_the_next_catches_up() {
     let grpc = client(&route);
     let stored = case.hub.get(&kept.object).await;
     let mut events = grpc.subscribe(&agent_of(case.name), DataType::Works).await.unwrap();
-    let held = ["of-another-source", uid(&stored)].map(|id| Held { id: id.into(), version: 1 }).into();
-    let request = SpecResync { held, ..SpecResync::default() };
+    let held =
+        ["of-another-source", uid(&stored)].map(|id| KnownVersion { id: id.into(), version: 1 }).into();
+    let request = SpecResync { known: held, ..SpecResync::default() };
     grpc.publish(request.event(DataType::Works, "other", case.name)).await.unwrap();
-    let answer = timeout(PATIENCE, events.next()).await.unwrap().unwrap();
+    let answer = timeout(WAIT_TIMEOUT, events.next()).await.unwrap().unwrap();
     let Delivery { uid: sent, presence, .. } = Delivery::of(&answer).unwrap();
-    assert_eq!((&*answer.source, &*sent, presence), ("mwrsctrl", uid(&stored), Presence::Live));
+    assert_eq!((&*answer.source, &*sent, presence), ("mwrsctrl", uid(&stored), WorkPresence::Live));
 }
 
 #[tokio::test]
 async fn over_mqtt_a_password_and_the_two_required_topics_are_enough() {
     let case = Case::new(Driver::Mqtt, "plain").await;
     let brokers = &case.world.brokers;
-    let address = case.world.lab.address().unwrap();
+    let address = case.world.lab.reserve_address().unwrap();
     let passwords = brokers.file(&format!("hub:{PASSWORD_HASH}\n{}:{PASSWORD_HASH}\n", case.name));
     let admission = format!("password_file {}", passwords.display());
     let mosquitto = brokers.mosquitto_with(address, &admission);
@@ -101,13 +102,15 @@ async fn over_mqtt_a_password_and_the_two_required_topics_are_enough() {
         })
         .to_string()
     };
-    let refused = case.alone(&brokers.file(&config(case.name, "guessed", ""))).spawn().unwrap();
+    let refused =
+        case.without_leader_election(&brokers.file(&config(case.name, "guessed", ""))).spawn().unwrap();
     until_logged(&refused, &["NotAuthorized"]).await;
     assert!(!refused.log().contains("guessed"));
     refused.kill();
 
     // With no broadcast to announce the hub, the hub sends a request to each cluster that has a work.
-    let _agent = case.alone(&brokers.file(&config(case.name, "sesame", ""))).start().await.unwrap();
+    let _agent =
+        case.without_leader_election(&brokers.file(&config(case.name, "sesame", ""))).start().await.unwrap();
     let hub = source(&case, "hub", "mqtt", &config("hub", "sesame", "$share/hubs/"));
     let hub = hub.args(["--disable-leader-election", "--cloudevents-client-id=work-controller-1"]);
     let hub = hub.start().await.unwrap();

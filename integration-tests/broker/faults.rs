@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::net::{TcpListener, TcpStream};
 use tokio_util::task::AbortOnDropHandle;
-use windrose_sandbox::{Link, Process, Traffic};
+use windrose_sandbox::{Process, TcpProxy, Traffic};
 
 use super::until_logged;
 use crate::agent::case::{Case, requests};
@@ -46,7 +46,7 @@ impl Balancer {
 }
 
 async fn replica(case: &Case) -> (SocketAddr, Process) {
-    let address = case.world.lab.address().unwrap();
+    let address = case.world.lab.reserve_address().unwrap();
     (address, case.world.brokers.replica(address, case.world.broker.kubeconfig()).start().await.unwrap())
 }
 
@@ -58,12 +58,12 @@ pub(super) fn unready() -> Value {
 async fn a_stalled_agent_delays_no_other_and_skips_to_the_latest() {
     let stalled = Case::new(Driver::Grpc, "stalled").await;
     let (lively, _agent) = Case::start(Driver::Grpc, "lively").await;
-    let (link, route) = stalled.link();
-    let agent = stalled.alone(&route).start().await.unwrap();
+    let (link, route) = stalled.proxy();
+    let agent = stalled.without_leader_election(&route).start().await.unwrap();
     let work = stalled.applied(&[&stalled.map("a", "0")], json!({})).await;
     let other = lively.applied(&[&lively.map("a", "0")], json!({})).await;
 
-    link.set(Traffic::Stalled);
+    link.set_traffic(Traffic::Stalled);
     // Several times what HTTP/2 lets the broker send unanswered.
     let padding = json!({"data": {"padding": "x".repeat(400_000)}});
     for round in (1..=16).map(|number| number.to_string()) {
@@ -71,7 +71,7 @@ async fn a_stalled_agent_delays_no_other_and_skips_to_the_latest() {
         other.apply(&[&lively.map("a", &round)]).await;
     }
     assert_eq!([stalled.value("a").await, lively.value("a").await], ["0", "16"]);
-    link.set(Traffic::Flowing);
+    link.set_traffic(Traffic::Flowing);
     work.until("Applied", "True").await;
     assert_eq!(stalled.value("a").await, "16");
     assert!(requests(&agent, &["PUT"]).await < 16);
@@ -102,41 +102,53 @@ async fn a_broker_that_is_starting_or_stale_has_nothing_deleted() {
     let case = Case::new(Driver::Grpc, "stale").await;
     let lab = &case.world.lab;
     let (fresh_address, fresh) = replica(&case).await;
-    let link = Link::to(lab, case.world.hub.address()).unwrap();
-    let address = lab.address().unwrap();
-    link.set(Traffic::Cut);
+    let link = TcpProxy::to(lab, case.world.hub.address()).unwrap();
+    let address = lab.reserve_address().unwrap();
+    link.set_traffic(Traffic::Cut);
     let stale =
         case.world.brokers.replica(address, &link.kubeconfig(&case.world.broker).unwrap()).spawn().unwrap();
     until_logged(&stale, &["cannot watch"]).await;
     assert!(TcpStream::connect(address).await.is_err(), "it takes agents before it knows their works");
-    link.set(Traffic::Flowing);
+    link.set_traffic(Traffic::Flowing);
     stale.ready().await.unwrap();
 
     let front = Balancer::new(&[address]).await;
-    let agent = case.alone(&case.route_to(front.address)).args([EVICT_AT_ONCE]).start().await.unwrap();
+    let agent = case
+        .without_leader_election(&case.driver_config_for(front.address))
+        .args([EVICT_AT_ONCE])
+        .start()
+        .await
+        .unwrap();
     let a = case.map("a", "1");
     let b = case.map("b", "1");
     let c = case.map("c", "1");
     let grown = case.applied(&[&a], json!({})).await;
     // From here on, one replica knows neither the new work nor the new manifest.
-    link.set(Traffic::Cut);
+    link.set_traffic(Traffic::Cut);
     *front.replicas.lock() = vec![fresh_address, address];
     agent.restart().await.unwrap();
     grown.apply(&[&a, &b]).await;
     let new = case.applied(&[&c], json!({})).await;
     let state = async || {
-        (futures::future::join_all([&a, &b, &c].map(|manifest| case.cluster.get(manifest))).await, case.records().await)
+        (
+            futures::future::join_all([&a, &b, &c].map(|manifest| case.cluster.get(manifest))).await,
+            case.applied_works().await,
+        )
     };
     let before = state().await;
 
     agent.kill();
     fresh.kill();
-    let agent = case.alone(&case.route_to(front.address)).args([EVICT_AT_ONCE]).spawn().unwrap();
+    let agent = case
+        .without_leader_election(&case.driver_config_for(front.address))
+        .args([EVICT_AT_ONCE])
+        .spawn()
+        .unwrap();
     until_logged(&stale, &["holding back events", "cannot review a caller"]).await;
     assert_eq!(state().await, before);
-    link.set(Traffic::Flowing);
+    link.set_traffic(Traffic::Flowing);
     for work in [grown, new] {
-        work.revisit().await;
+        work.bump_generation().await;
     }
     assert_eq!((state().await, requests(&agent, &["DELETE"]).await), (before, 0));
 }
@@ -148,7 +160,8 @@ async fn the_agents_of_a_killed_replica_move_apart_and_lose_no_status() {
     let front = Balancer::new(&[address, cases[0].server()]).await;
     let mut fleet = Vec::new();
     for case in &cases {
-        let agent = case.alone(&case.route_to(front.address)).start().await.unwrap();
+        let agent =
+            case.without_leader_election(&case.driver_config_for(front.address)).start().await.unwrap();
         fleet.push((case, agent, case.applied(&[&case.widget("w")], json!({})).await));
     }
     assert_eq!(doomed.metric("windrose_broker_streams", &[]).await.unwrap(), 2.0);
@@ -176,12 +189,17 @@ async fn the_agents_of_a_killed_replica_move_apart_and_lose_no_status() {
 async fn over_mqtt_both_sides_catch_up_when_the_hub_or_mosquitto_returns() {
     let case = Case::new(Driver::Mqtt, "returning").await;
     let brokers = &case.world.brokers;
-    let address = case.world.lab.address().unwrap();
+    let address = case.world.lab.reserve_address().unwrap();
     let mosquitto = brokers.mosquitto(address).await.unwrap();
-    let hub = brokers.replica(case.world.lab.address().unwrap(), case.world.broker.kubeconfig());
+    let hub = brokers.replica(case.world.lab.reserve_address().unwrap(), case.world.broker.kubeconfig());
     let hub = hub.args(["--work-driver=mqtt", "--disable-leader-election"]);
     let hub = hub.flag("--work-driver-config", brokers.mqtt_config(address, "hub")).start().await.unwrap();
-    let _agent = case.alone(&case.route_to(address)).args([EVICT_AT_ONCE]).start().await.unwrap();
+    let _agent = case
+        .without_leader_election(&case.driver_config_for(address))
+        .args([EVICT_AT_ONCE])
+        .start()
+        .await
+        .unwrap();
 
     for (name, part) in [("hub", &hub), ("mosquitto", &mosquitto)] {
         let widget = case.widget(name);
@@ -196,7 +214,7 @@ async fn over_mqtt_both_sides_catch_up_when_the_hub_or_mosquitto_returns() {
         assert!(!condition(&case.hub.get(&kept.object).await, "Progressing").contains("it is not ready"));
         part.restart().await.unwrap();
         kept.until_not_ready().await;
-        deleted.until_it(Value::is_null).await;
+        deleted.until_matches(Value::is_null).await;
         created.until("Applied", "True").await;
         assert_eq!((uid(&case.cluster.get(&widget).await), &*case.value(name).await), (uid(&before), ""));
     }

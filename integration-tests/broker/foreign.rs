@@ -3,31 +3,31 @@
 use serde_json::{Value, json};
 use tokio::time::timeout;
 use windrose_cloudevents::resync::StatusResync;
-use windrose_cloudevents::work::{Bundle, Delivery, Presence, Report};
-use windrose_cloudevents::{Action, DataType, Role, Subscription};
+use windrose_cloudevents::work::{Delivery, ManifestBundle, StatusReport, WorkPresence};
+use windrose_cloudevents::{Action, DataType, PeerRole, Subscription};
 
 use super::relay::Relay;
 use super::{agent_of, client};
 use crate::agent::case::Case;
 use crate::agent::drivers::Driver;
 use crate::agent::objects::with;
-use crate::support::PATIENCE;
+use crate::support::WAIT_TIMEOUT;
 
 const SOURCE: &str = "library";
 
 /// A work with no name. Without manifests it is a deletion, which carries no data.
 pub(crate) fn bare_work(uid: &str, manifests: &[Value]) -> Delivery {
     let spec = json!({"workload": {"manifests": manifests}}).to_string();
-    let bundle = (!manifests.is_empty()).then(|| Bundle::of_spec(&spec).unwrap().into());
-    let presence = if bundle.is_some() { Presence::Live } else { Presence::Terminating };
+    let bundle = (!manifests.is_empty()).then(|| ManifestBundle::of_spec(&spec).unwrap().into());
+    let presence = if bundle.is_some() { WorkPresence::Live } else { WorkPresence::Terminating };
     Delivery { presence, bundle, ..Delivery::vanished(uid, None, 0) }
 }
 
 /// The next report on the work that has this condition.
-async fn report(events: &mut Subscription, uid: &str, condition: &str) -> Report {
+async fn report(events: &mut Subscription, uid: &str, condition: &str) -> StatusReport {
     loop {
-        let event = timeout(PATIENCE, events.next()).await.unwrap().unwrap();
-        let Ok(report) = Report::of(&event) else { continue };
+        let event = timeout(WAIT_TIMEOUT, events.next()).await.unwrap().unwrap();
+        let Ok(report) = StatusReport::of(&event) else { continue };
         assert_eq!(event.kind, DataType::Works.status(Action::Update));
         if report.uid == uid && report.status.conditions.get(condition).is_some() {
             return report;
@@ -41,15 +41,15 @@ async fn the_agent_serves_a_source_that_sends_only_what_the_protocol_requires() 
     let relay = Relay::start();
     let route = case.world.brokers.file(&format!("url: {}", relay.address));
     let grpc = client(&route);
-    let role = Role::Source { id: SOURCE.into(), client_id: String::new() };
+    let role = PeerRole::Source { id: SOURCE.into(), client_id: String::new() };
     let send = async |action, cluster, work: Delivery| {
         grpc.publish(work.event(action, SOURCE, cluster)).await.unwrap();
     };
     let mut events = grpc.subscribe(&role, DataType::Works).await.unwrap();
     // A request for a resync that fails is made again.
     relay.refuse_one();
-    let _agent = case.alone(&route).start().await.unwrap();
-    let first = timeout(PATIENCE, events.next()).await.unwrap().unwrap();
+    let _agent = case.without_leader_election(&route).start().await.unwrap();
+    let first = timeout(WAIT_TIMEOUT, events.next()).await.unwrap().unwrap();
     assert_eq!(
         (first.kind, first.cluster(), &first.source),
         (DataType::Works.spec(Action::Resync), case.name, &format!("{}-work-agent", case.name))
@@ -62,8 +62,10 @@ async fn the_agent_serves_a_source_that_sends_only_what_the_protocol_requires() 
     grpc.publish(lease).await.unwrap();
     let generated = with(&case.map("b", "1"), json!({"metadata": {"name": null, "generateName": "b-"}}));
     send(Action::Create, case.name, bare_work("the-id", &[case.map("a", "1"), generated])).await;
-    let Report { status, metadata, source, generation, .. } = report(&mut events, "the-id", "Applied").await;
-    let applied = status.resource_status.manifests.iter().map(|manifest| manifest.conditions.is_true("Applied"));
+    let StatusReport { status, metadata, source, generation, .. } =
+        report(&mut events, "the-id", "Applied").await;
+    let applied =
+        status.resource_status.manifests.iter().map(|manifest| manifest.conditions.is_true("Applied"));
     assert_eq!((Vec::from_iter(applied), &*source, generation), (vec![true, false], SOURCE, 0));
     let prefix = "cloudevents.open-cluster-management.io";
     assert_eq!(metadata.labels.unwrap()[&format!("{prefix}/originalsource")], SOURCE);
@@ -78,7 +80,7 @@ async fn the_agent_serves_a_source_that_sends_only_what_the_protocol_requires() 
     }
     while !report(&mut events, "the-id", "Applied").await.status.conditions.is_true("Applied") {}
     let request = StatusResync::new([("the-id".into(), "another hash".into())]);
-    let asked = Report::next_sequence();
+    let asked = StatusReport::next_sequence();
     grpc.publish(request.event(SOURCE, "")).await.unwrap();
     while report(&mut events, "the-id", "Applied").await.sequence < asked {}
 

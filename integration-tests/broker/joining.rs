@@ -6,20 +6,20 @@ use std::path::PathBuf;
 use anyhow::{Context, ensure};
 use serde_json::{Value, json};
 use tonic::Code;
-use windrose_api::Service;
+use windrose_api::HubService;
 use windrose_api::cluster::GRPC_SIGNER;
 use windrose_certs::{Certificate, PrivateKey, Subject};
 use windrose_cloudevents::resync::SpecResync;
-use windrose_cloudevents::{Action, DataType, Grpc, object, refusal_in};
+use windrose_cloudevents::{Action, DataType, GrpcClient, object, to_kube_status};
 use windrose_install::agent::{BOOTSTRAP_SECRET, NAMESPACE};
-use windrose_rbac::Identity;
-use windrose_sandbox::{Link, Options, SYSTEM_NAMESPACE, Sandbox, Traffic};
+use windrose_rbac::ServiceIdentity;
+use windrose_sandbox::{Options, SYSTEM_NAMESPACE, Sandbox, TcpProxy, Traffic};
 
 use super::rotation::{TRUSTED, an_agent_outlives_its_authority};
-use super::{agent_of, client, holds, managed_cluster, until_logged};
+use super::{agent_of, client, is_condition_true, managed_cluster, until_logged};
 use crate::agent::case::cluster_grant;
 use crate::agent::drivers::Brokers;
-use crate::agent::objects::{Server, WORK_API, global, with};
+use crate::agent::objects::{Server, WORK_API, cluster_scoped, with};
 use crate::support::{BINARY, Cli, Rest, config_map, eventually};
 
 const NAME: &str = "edge";
@@ -28,7 +28,7 @@ const REQUESTS: &str = "/apis/certificates.k8s.io/v1/certificatesigningrequests"
 const CLUSTER_LABEL: &str = "open-cluster-management.io/cluster-name";
 
 /// A cluster that joins through a broker, and the hub that it joins.
-struct Scene<'a> {
+struct JoinFixture<'a> {
     sandbox: &'a Sandbox,
     hub: Server,
     cluster: Server,
@@ -39,7 +39,7 @@ struct Scene<'a> {
 #[tokio::test]
 async fn a_cluster_joins_and_runs_through_the_broker_alone() {
     let sandbox = &Sandbox::start(&Options { clusters: 1, ..Options::new(BINARY) }, |_| {}).await.unwrap();
-    let lab = sandbox.lab();
+    let lab = sandbox.process_group();
     let plane = sandbox.hub();
     let rule = json!({"apiGroups": ["certificates.k8s.io"], "resources": ["signers"], "verbs": ["approve"],
                       "resourceNames": [GRPC_SIGNER]});
@@ -48,18 +48,20 @@ async fn a_cluster_joins_and_runs_through_the_broker_alone() {
         .await
         .unwrap();
     let brokers = Brokers::new(lab).unwrap();
-    let address = lab.address().unwrap();
-    let account = plane.admit(&Identity::of_broker(SYSTEM_NAMESPACE)).await.unwrap();
+    let address = lab.reserve_address().unwrap();
+    let account = plane.install_identity(&ServiceIdentity::of_broker(SYSTEM_NAMESPACE)).await.unwrap();
     let broker = sandbox.jaeger().collect_from(brokers.replica(address, account.kubeconfig()));
     let broker = broker.start().await.unwrap();
-    let registration =
-        plane.admit(&Identity::of_service(Service::Registration, SYSTEM_NAMESPACE)).await.unwrap();
+    let registration = plane
+        .install_identity(&ServiceIdentity::of_service(HubService::Registration, SYSTEM_NAMESPACE))
+        .await
+        .unwrap();
     // The sandbox's own replica has no signer, so this replica must not share the signing requests with it.
     let args = ["serve", "registration", "--disable-leader-election"];
     let signing = lab.windrose("signing", BINARY, args).unwrap();
     let _signing =
         (signing.flag("--kubeconfig", registration.kubeconfig()).flag("--namespace", SYSTEM_NAMESPACE))
-            .flag("--listen", lab.address().unwrap().to_string())
+            .flag("--listen", lab.reserve_address().unwrap().to_string())
             // With their backdating, such certificates are due for renewal within seconds.
             .args(["--enabled-registration-drivers=csr,grpc", "--grpc-signing-duration=85s"])
             .args(["--feature-gates=ManagedClusterAutoApproval=true"])
@@ -71,13 +73,13 @@ async fn a_cluster_joins_and_runs_through_the_broker_alone() {
             .unwrap();
 
     // The agent is given the address of the hub's API only for its add-ons, and nothing answers there.
-    let dead = Link::to(lab, plane.address()).unwrap();
-    dead.set(Traffic::Cut);
+    let dead = TcpProxy::to(lab, plane.address()).unwrap();
+    dead.set_traffic(Traffic::Cut);
     let useless = plane.service_account("default", "nobody").await.unwrap();
     let bootstrap = brokers.file(&stored_by_join(sandbox, &brokers, address).await);
-    let mut identity = Identity::of_agent_on_cluster(NAME);
+    let mut identity = ServiceIdentity::of_agent_on_cluster(NAME);
     identity.cluster_wide.as_mut().unwrap().1.metadata.name = Some("windrose-agent-edge".into());
-    let on_cluster = sandbox.clusters()[0].admit(&identity).await.unwrap();
+    let on_cluster = sandbox.clusters()[0].install_identity(&identity).await.unwrap();
     let dir = lab.scratch().join("edge-credentials");
     let agent = lab.windrose("edge-agent", BINARY, ["agent", "--disable-leader-election"]).unwrap();
     let agent = (sandbox.jaeger().collect_from(agent))
@@ -92,7 +94,7 @@ async fn a_cluster_joins_and_runs_through_the_broker_alone() {
         .flag("--hub-kubeconfig-dir", &dir)
         .spawn()
         .unwrap();
-    let fixture = Scene {
+    let fixture = JoinFixture {
         sandbox,
         hub: Server(Rest::of(plane)),
         cluster: Server(Rest::of(&sandbox.clusters()[0])),
@@ -104,12 +106,14 @@ async fn a_cluster_joins_and_runs_through_the_broker_alone() {
         Cli(sandbox).ok("cluster accept edge").await.contains("windrose-bootstrap"),
         "it names who asked"
     );
-    let joined =
-        fixture.hub.until(&managed_cluster(NAME), |live| holds(live, "ManagedClusterConditionAvailable")).await;
+    let joined = fixture
+        .hub
+        .until(&managed_cluster(NAME), |live| is_condition_true(live, "ManagedClusterConditionAvailable"))
+        .await;
     assert_eq!(joined["spec"]["managedClusterClientConfigs"][0]["url"], "https://edge.example");
     assert!(joined["status"]["version"]["kubernetes"].is_string());
     fixture.deploy("first").await;
-    fixture.traces_it("first").await;
+    fixture.traces_the_work("first").await;
     fixture.keeps_its_lease_and_renews_its_certificate().await;
     fixture.gets_credentials_for_an_add_on().await;
     fixture.speaks_for_no_other_cluster().await;
@@ -158,12 +162,12 @@ async fn stored_by_join(sandbox: &Sandbox, brokers: &Brokers, address: SocketAdd
     cluster.kubectl(read.into_iter().chain([entry])).await.unwrap()
 }
 
-fn at_home(api_version: &str, kind: &str, name: &str, body: Value) -> Value {
-    with(&global(api_version, kind, name, body), json!({"metadata": {"namespace": NAME}}))
+fn in_cluster_namespace(api_version: &str, kind: &str, name: &str, body: Value) -> Value {
+    with(&cluster_scoped(api_version, kind, name, body), json!({"metadata": {"namespace": NAME}}))
 }
 
 fn work(name: &str) -> Value {
-    at_home(
+    in_cluster_namespace(
         WORK_API,
         "ManifestWork",
         name,
@@ -171,13 +175,13 @@ fn work(name: &str) -> Value {
     )
 }
 
-impl Scene<'_> {
+impl JoinFixture<'_> {
     async fn deploy(&self, name: &str) {
         self.hub.create(&work(name)).await;
-        self.hub.until(&work(name), |live| holds(live, "Available")).await;
+        self.hub.until(&work(name), |live| is_condition_true(live, "Available")).await;
     }
 
-    async fn traces_it(&self, name: &str) {
+    async fn traces_the_work(&self, name: &str) {
         let stamp = self.hub.get(&work(name)).await["status"]["traceparent"].take();
         let id = stamp.as_str().unwrap().split('-').nth(1).unwrap();
         eventually(async || {
@@ -199,7 +203,8 @@ impl Scene<'_> {
     async fn keeps_its_lease_and_renews_its_certificate(&self) {
         let read = || Certificate::parse(&std::fs::read(self.dir.join("tls.crt")).unwrap()).unwrap();
         let first = read();
-        let lease = at_home("coordination.k8s.io/v1", "Lease", "managed-cluster-lease", json!({}));
+        let lease =
+            in_cluster_namespace("coordination.k8s.io/v1", "Lease", "managed-cluster-lease", json!({}));
         let renewed = self.hub.get(&lease).await["spec"]["renewTime"].take();
         self.hub.merge(&managed_cluster(NAME), json!({"spec": {"leaseDurationSeconds": 59}})).await;
         self.hub.until(&lease, |live| live["spec"]["renewTime"] != renewed).await;
@@ -215,11 +220,14 @@ impl Scene<'_> {
     /// A token, and a certificate from a signer of the add-on's own.
     async fn gets_credentials_for_an_add_on(&self) {
         let [certificate, key] = ["crt", "key"].map(|extension| {
-            std::fs::read_to_string(self.sandbox.lab().scratch().join(format!("grpc-signer.{extension}"))).unwrap()
+            std::fs::read_to_string(
+                self.sandbox.process_group().scratch().join(format!("grpc-signer.{extension}")),
+            )
+            .unwrap()
         });
         let pair = json!({"tls.crt": certificate, "tls.key": key});
         let data = json!({"metadata": {"namespace": SYSTEM_NAMESPACE}, "stringData": pair});
-        self.hub.create(&global("v1", "Secret", "probe-ca", data)).await;
+        self.hub.create(&cluster_scoped("v1", "Secret", "probe-ca", data)).await;
         let signer = json!({"signerName": "example.com/probe", "signingCA": {"name": "probe-ca"}});
         let template = json!({"spec": {
             "addonName": "probe",
@@ -233,16 +241,23 @@ impl Scene<'_> {
             {"group": group, "resource": "addondeploymentconfigs",
              "defaultConfig": {"name": "probe", "namespace": NAME}},
         ]}});
-        let addon = at_home(ADDON_API, "ManagedClusterAddOn", "probe", json!({"spec": {}}));
-        self.hub.create(&global(ADDON_API, "AddOnTemplate", "probe", template)).await;
-        self.hub.create(&at_home(ADDON_API, "AddOnDeploymentConfig", "probe", settings)).await;
-        self.hub.create(&global(ADDON_API, "ClusterManagementAddOn", "probe", configs)).await;
+        let addon = in_cluster_namespace(ADDON_API, "ManagedClusterAddOn", "probe", json!({"spec": {}}));
+        self.hub.create(&cluster_scoped(ADDON_API, "AddOnTemplate", "probe", template)).await;
+        self.hub.create(&in_cluster_namespace(ADDON_API, "AddOnDeploymentConfig", "probe", settings)).await;
+        self.hub.create(&cluster_scoped(ADDON_API, "ClusterManagementAddOn", "probe", configs)).await;
         self.hub.create(&addon).await;
         self.hub
-            .until(&addon, |live| holds(live, "TokenRefreshed") && holds(live, "ClusterCertificateRotated"))
+            .until(&addon, |live| {
+                is_condition_true(live, "TokenRefreshed")
+                    && is_condition_true(live, "ClusterCertificateRotated")
+            })
             .await;
-        let secret =
-            global("v1", "Secret", "probe-hub-kubeconfig", json!({"metadata": {"namespace": "default"}}));
+        let secret = cluster_scoped(
+            "v1",
+            "Secret",
+            "probe-hub-kubeconfig",
+            json!({"metadata": {"namespace": "default"}}),
+        );
         assert!(self.cluster.get(&secret).await["data"]["token"].is_string());
 
         // Open Cluster Management's agent follows add-ons in the other version.
@@ -255,14 +270,14 @@ impl Scene<'_> {
         let refusal = grpc
             .publish(object::event(DataType::BetaAddons.status(Action::Update), NAME, NAME, &stale))
             .await;
-        assert!(refusal_in(&refusal.unwrap_err()).is_conflict());
+        assert!(to_kube_status(&refusal.unwrap_err()).is_conflict());
 
         self.hub.delete(&addon).await;
         self.cluster.until(&secret, Value::is_null).await;
     }
 
     /// A renewal replaces the key and then the certificate, and no connection can be made in between.
-    async fn connect_as_agent(&self) -> Grpc {
+    async fn connect_as_agent(&self) -> GrpcClient {
         let grpc = client(&self.dir.join("config.yaml"));
         eventually(async || Ok(grpc.subscribe(&agent_of(NAME), DataType::Works).await.map(drop)?)).await;
         grpc
@@ -315,7 +330,7 @@ impl Scene<'_> {
             "reportingController": "example.com/agent", "reportingInstance": NAME,
             "regarding": {"kind": "ManagedCluster", "namespace": NAME, "name": NAME},
         });
-        let event = at_home("events.k8s.io/v1", "Event", "edge.1", event);
+        let event = in_cluster_namespace("events.k8s.io/v1", "Event", "edge.1", event);
         let repeated = with(&event, json!({"series": {"count": 2, "lastObservedTime": time}}));
         assert_eq!(send(DataType::Events.spec(Action::Create), NAME, &event).await, None);
         assert_eq!(send(DataType::Events.spec(Action::Update), NAME, &repeated).await, None);

@@ -19,7 +19,7 @@ use windrose_cloudevents::resync::SpecResync;
 use super::{agent_of, client};
 use crate::agent::case::Case;
 use crate::agent::drivers::Driver;
-use crate::support::{PATIENCE, eventually};
+use crate::support::{WAIT_TIMEOUT, eventually};
 
 /// HTTP/2's preface, and a frame of no settings.
 const GREETING: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0";
@@ -32,11 +32,11 @@ const BEFORE_ANY_DEFAULT: Duration = Duration::from_secs(29);
 async fn messages_and_connections_are_held_to_the_file_and_to_tls() {
     let case = Case::new(Driver::Grpc, "limited").await;
     let brokers = &case.world.brokers;
-    let address = case.world.lab.address().unwrap();
+    let address = case.world.lab.reserve_address().unwrap();
     let settings = brokers.file("max_receive_message_size: 4000\nmax_send_message_size: 4000");
     let replica = brokers.replica(address, case.world.broker.kubeconfig()).flag("--server-config", &settings);
     let replica = replica.start().await.unwrap();
-    let grpc = client(&case.route_to(address));
+    let grpc = client(&case.driver_config_for(address));
     let role = agent_of(case.name);
     let long = "x".repeat(5000);
 
@@ -49,13 +49,13 @@ async fn messages_and_connections_are_held_to_the_file_and_to_tls() {
     assert_eq!(refusal.code(), Code::OutOfRange, "{refusal}");
     let mut events = grpc.subscribe(&role, DataType::Works).await.unwrap();
     case.work(&[&case.map("a", &long)], json!({})).await;
-    let refusal = timeout(PATIENCE, events.next()).await.unwrap().unwrap_err();
+    let refusal = timeout(WAIT_TIMEOUT, events.next()).await.unwrap().unwrap_err();
     assert_eq!(refusal.code(), Code::OutOfRange, "{refusal}");
 
     std::fs::write(&settings, "max_connection_age: 1s").unwrap();
     replica.restart().await.unwrap();
     let mut events = eventually(async || Ok(grpc.subscribe(&role, DataType::Works).await?)).await;
-    timeout(PATIENCE, events.next()).await.unwrap().unwrap_err();
+    timeout(WAIT_TIMEOUT, events.next()).await.unwrap().unwrap_err();
     eventually(async || {
         ensure!(replica.metric("windrose_broker_streams", &[]).await? == 0.0, "the stream is still listed");
         Ok(())
@@ -67,7 +67,7 @@ async fn messages_and_connections_are_held_to_the_file_and_to_tls() {
 async fn a_silent_peer_is_told_its_limit_of_streams_and_then_dropped() {
     let case = Case::new(Driver::Grpc, "silent").await;
     let brokers = &case.world.brokers;
-    let address = case.world.lab.address().unwrap();
+    let address = case.world.lab.reserve_address().unwrap();
     let settings =
         brokers.file("{max_concurrent_streams: 7, server_ping_interval: 1s, server_ping_timeout: 1s}");
     let replica = brokers.replica(address, case.world.broker.kubeconfig()).flag("--server-config", &settings);
@@ -77,7 +77,7 @@ async fn a_silent_peer_is_told_its_limit_of_streams_and_then_dropped() {
     let heard = spawn_blocking(move || {
         let mut tls = StreamOwned::new(tls_client(&ca_file), dial(address));
         tls.write_all(GREETING).unwrap();
-        hear_out(tls)
+        read_until_closed(tls)
     });
     let heard = heard.await.unwrap();
     for part in [SEVEN_STREAMS, PING] {
@@ -86,7 +86,7 @@ async fn a_silent_peer_is_told_its_limit_of_streams_and_then_dropped() {
 
     std::fs::write(&settings, "connection_timeout: 1s").unwrap();
     replica.restart().await.unwrap();
-    assert!(spawn_blocking(move || hear_out(dial(address))).await.unwrap().is_empty());
+    assert!(spawn_blocking(move || read_until_closed(dial(address))).await.unwrap().is_empty());
 }
 
 fn dial(address: SocketAddr) -> TcpStream {
@@ -105,7 +105,7 @@ fn tls_client(ca_file: &Path) -> ClientConnection {
 }
 
 /// Reads until the server closes the connection.
-fn hear_out(mut stream: impl Read) -> Vec<u8> {
+fn read_until_closed(mut stream: impl Read) -> Vec<u8> {
     let mut heard = Vec::new();
     let ending = stream.read_to_end(&mut heard).map_err(|error| error.kind());
     assert!(matches!(ending, Ok(_) | Err(ErrorKind::UnexpectedEof)), "{ending:?} after {heard:?}");

@@ -16,29 +16,28 @@ use std::sync::Arc;
 
 use anyhow::ensure;
 use serde_json::{Value, json};
-use windrose_certs::Invitation;
+use windrose_certs::JoinToken;
 use windrose_cloudevents::config::GrpcConfig;
-use windrose_cloudevents::{DataType, Grpc, Role};
+use windrose_cloudevents::{DataType, GrpcClient, PeerRole};
 use windrose_sandbox::{Process, Sandbox};
 
-use crate::agent::objects::global;
+use crate::agent::objects::cluster_scoped;
 use crate::support::{Cli, eventually};
 
-fn client(config: &Path) -> Grpc {
-    Grpc::new(Arc::new(GrpcConfig::load(config).unwrap())).unwrap()
+fn client(config: &Path) -> GrpcClient {
+    GrpcClient::new(Arc::new(GrpcConfig::load(config).unwrap())).unwrap()
 }
 
-fn agent_of(cluster: &str) -> Role {
-    Role::Agent { cluster: cluster.to_owned(), id: format!("{cluster}-test") }
+fn agent_of(cluster: &str) -> PeerRole {
+    PeerRole::Agent { cluster: cluster.to_owned(), id: format!("{cluster}-test") }
 }
 
 pub(crate) async fn a_join_token_works_for_its_own_name(sandbox: &Sandbox) {
     let command = Cli(sandbox).ok("cluster token named").await;
-    let join_token: Invitation = command.split_whitespace().last().unwrap().parse().unwrap();
+    let join_token: JoinToken = command.split_whitespace().last().unwrap().parse().unwrap();
     let brokers = sandbox.brokers().unwrap();
-    let config =
-        json!({"url": brokers.front().address(), "caFile": brokers.ca_file(), "token": join_token.token});
-    let file = sandbox.lab().scratch().join("named-token");
+    let config = json!({"url": brokers.load_balancer().address(), "caFile": brokers.ca_file(), "token": join_token.token});
+    let file = sandbox.process_group().scratch().join("named-token");
     std::fs::write(&file, config.to_string()).unwrap();
     let grpc = client(&file);
     grpc.subscribe(&agent_of("named"), DataType::Clusters).await.unwrap();
@@ -57,11 +56,11 @@ pub(crate) async fn until_logged(process: &Process, texts: &[&str]) -> String {
     .await
 }
 
-pub(crate) fn holds(object: &Value, name: &str) -> bool {
+pub(crate) fn is_condition_true(object: &Value, name: &str) -> bool {
     let mut conditions = object["status"]["conditions"].as_array().into_iter().flatten();
     conditions.any(|condition| condition["type"] == name && condition["status"] == "True")
 }
 
 pub(crate) fn managed_cluster(name: &str) -> Value {
-    global("cluster.open-cluster-management.io/v1", "ManagedCluster", name, json!({}))
+    cluster_scoped("cluster.open-cluster-management.io/v1", "ManagedCluster", name, json!({}))
 }

@@ -12,7 +12,7 @@ use tokio_util::task::AbortOnDropHandle;
 use tonic::transport::Server;
 use tonic::transport::server::TcpIncoming;
 use tonic::{Request, Response, Status};
-use windrose_cloudevents::{Action, Event, Part, SUBSCRIPTION_HEADER};
+use windrose_cloudevents::{Action, Event, SUBSCRIPTION_HEADER, Subresource};
 use windrose_proto::cloudevents::cloud_event_service_server::{CloudEventService, CloudEventServiceServer};
 use windrose_proto::cloudevents::{CloudEvent, PublishRequest, SubscriptionRequest};
 
@@ -76,7 +76,7 @@ impl CloudEventService for Streams {
     async fn publish(&self, request: Request<PublishRequest>) -> Result<Response<()>, Status> {
         let wire = request.into_inner().event.unwrap();
         let event = Event::try_from(wire.clone()).unwrap();
-        let is_for_agents = (event.kind.part == Part::Spec) != (event.kind.action == Action::Resync);
+        let is_for_agents = (event.kind.part == Subresource::Spec) != (event.kind.action == Action::Resync);
         if !is_for_agents && self.1.refuses_one.swap(false, Relaxed) {
             return Err(Status::unavailable("not now"));
         }

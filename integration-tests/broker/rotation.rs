@@ -6,14 +6,14 @@ use anyhow::{Context, ensure};
 use jiff::{SignedDuration, Timestamp};
 use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, KeyPair};
 use serde_json::json;
-use windrose_certs::{Authority, PrivateKey, Subject};
-use windrose_rbac::Identity;
+use windrose_certs::{CertificateAuthority, PrivateKey, Subject};
+use windrose_rbac::ServiceIdentity;
 use windrose_sandbox::{Credentials, SYSTEM_NAMESPACE, Sandbox};
 
 use super::{agent_of, client};
 use crate::agent::case::cluster_grant;
 use crate::agent::drivers::Brokers;
-use crate::agent::objects::{Server, WORK_API, global};
+use crate::agent::objects::{Server, WORK_API, cluster_scoped};
 use crate::support::{BINARY, Rest, condition, config_map, eventually};
 
 /// The account whose clusters the signing service accepts by itself.
@@ -25,7 +25,7 @@ pub(super) async fn an_agent_outlives_its_authority(
     brokers: &Brokers,
     broker: &Credentials,
 ) {
-    let lab = sandbox.lab();
+    let lab = sandbox.process_group();
     let hub = Server(Rest::of(sandbox.hub()));
     let [certificate, key, bundle] =
         ["crt", "key", "ca"].map(|extension| lab.scratch().join(format!("{NAME}.{extension}")));
@@ -33,14 +33,14 @@ pub(super) async fn an_agent_outlives_its_authority(
         let own = PrivateKey::generate().unwrap();
         let lifetime = SignedDuration::from_hours(1);
         let request = own.request(&Subject { user: "broker".into(), ..Subject::default() }, &[]).unwrap();
-        let ca = Authority::parse(ca.as_bytes(), authority_key.as_bytes()).unwrap();
+        let ca = CertificateAuthority::parse(ca.as_bytes(), authority_key.as_bytes()).unwrap();
         let issued = ca.issue(request.as_bytes(), "127.0.0.1", Timestamp::now(), lifetime).unwrap();
         fs::write(&key, own.to_pem()).and_then(|()| fs::write(&certificate, issued)).unwrap();
     };
     let [old, old_key] = brokers.signer.each_ref().map(|path| fs::read_to_string(path).unwrap());
     serve_by(&old, &old_key);
     fs::write(&bundle, &old).unwrap();
-    let address = lab.address().unwrap();
+    let address = lab.reserve_address().unwrap();
     let replica = lab.windrose("rotating-broker", BINARY, ["serve", "broker"]).unwrap();
     let replica = (replica.flag("--kubeconfig", broker.kubeconfig()).flag("--listen", address.to_string()))
         .flag("--namespace", SYSTEM_NAMESPACE)
@@ -50,20 +50,19 @@ pub(super) async fn an_agent_outlives_its_authority(
     let _replica = replica.start().await.unwrap();
 
     let trusted = sandbox.hub().service_account(SYSTEM_NAMESPACE, TRUSTED).await.unwrap();
-    let (role, _) = Identity::of_bootstrap(SYSTEM_NAMESPACE).cluster_wide.unwrap();
+    let (role, _) = ServiceIdentity::of_bootstrap(SYSTEM_NAMESPACE).cluster_wide.unwrap();
     sandbox
         .hub()
         .apply(cluster_grant(TRUSTED, (SYSTEM_NAMESPACE, TRUSTED), &json!(role.rules)))
         .await
         .unwrap();
     let config = |ca: &str| {
-        brokers.file(
-            &json!({"url": address, "caFile": brokers.file(ca), "token": trusted.token()}).to_string(),
-        )
+        brokers
+            .file(&json!({"url": address, "caFile": brokers.file(ca), "token": trusted.token()}).to_string())
     };
-    let mut identity = Identity::of_agent_on_cluster(NAME);
+    let mut identity = ServiceIdentity::of_agent_on_cluster(NAME);
     identity.cluster_wide.as_mut().unwrap().1.metadata.name = Some(format!("windrose-agent-{NAME}"));
-    let on_cluster = sandbox.clusters()[0].admit(&identity).await.unwrap();
+    let on_cluster = sandbox.clusters()[0].install_identity(&identity).await.unwrap();
     let dir = lab.scratch().join(NAME);
     let agent = (lab.windrose("rotating-agent", BINARY, ["agent", "--disable-leader-election"]).unwrap())
         .args(["--cluster-name", NAME, "--namespace", NAME, "--registration-auth=grpc"])
@@ -80,7 +79,7 @@ pub(super) async fn an_agent_outlives_its_authority(
     fs::write(&bundle, format!("{new}{old}")).unwrap();
     let invited = client(&config(&old));
     eventually(async || {
-        let sent = client(&config(&old)).authorities(NAME).await?.context("it sends no bundle")?;
+        let sent = client(&config(&old)).fetch_ca_bundle(NAME).await?.context("it sends no bundle")?;
         ensure!(sent.starts_with(new.as_bytes()), "it sends the old bundle");
         Ok(())
     })
@@ -94,7 +93,7 @@ pub(super) async fn an_agent_outlives_its_authority(
     .await;
 
     serve_by(&new, &new_key.serialize_pem());
-    eventually(async || Ok(client(&config(&new)).authorities(NAME).await?)).await;
+    eventually(async || Ok(client(&config(&new)).fetch_ca_bundle(NAME).await?)).await;
     let stranded = invited.subscribe(&agent_of(NAME), windrose_cloudevents::DataType::Clusters).await;
     assert!(stranded.is_err(), "the old authority alone still serves");
     // As in a new pod, with nothing but its Secret.
@@ -102,7 +101,12 @@ pub(super) async fn an_agent_outlives_its_authority(
     fs::remove_dir_all(&dir).unwrap();
     agent.restart().await.unwrap();
     let spec = json!({"workload": {"manifests": [config_map(NAME, "1")]}});
-    let work = global(WORK_API, "ManifestWork", NAME, json!({"metadata": {"namespace": NAME}, "spec": spec}));
+    let work = cluster_scoped(
+        WORK_API,
+        "ManifestWork",
+        NAME,
+        json!({"metadata": {"namespace": NAME}, "spec": spec}),
+    );
     hub.create(&work).await;
     hub.until(&work, |live| condition(live, "Applied").starts_with("True")).await;
 }

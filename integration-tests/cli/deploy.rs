@@ -60,7 +60,7 @@ async fn an_app_is_followed_by_group_and_a_broken_version_stops_at_the_canary() 
     assert_eq!(template().await, before);
 
     assert_eq!(cli.ok("delete app cli-web").await, "app default/cli-web deleted\n");
-    eventually(async || production.lacks(path).await).await;
+    eventually(async || production.ensure_absent(path).await).await;
     cli.run("get placement cli-web", "").await.unwrap_err();
 }
 
@@ -120,7 +120,7 @@ async fn a_large_app_is_split_and_what_moves_between_its_parts_is_never_recreate
     }
 
     assert_has(&deploy(&[("cli-b", 1)]).await, &["removing what only the earlier version needed"]);
-    eventually(async || cluster.lacks(&format!("{CONFIG_MAPS}/cli-a")).await).await;
+    eventually(async || cluster.ensure_absent(&format!("{CONFIG_MAPS}/cli-a")).await).await;
     assert_has(&deploy(&[("cli-b", 1)]).await, &["unchanged: 3 objects in 2 parts"]);
 
     let again = "deploy cli-big -f - --timeout 3m";
@@ -133,7 +133,7 @@ async fn a_large_app_is_split_and_what_moves_between_its_parts_is_never_recreate
     let crd = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/gizmos.cli.example.com";
     cluster.get(crd).await.unwrap();
     cli.run(&format!("{again} --allow-data-loss"), &rest).await.unwrap();
-    eventually(async || cluster.lacks(crd).await).await;
+    eventually(async || cluster.ensure_absent(crd).await).await;
 
     // The app has one part now, but its history has several.
     assert_has(&cli.run("rollout undo cli-big", "").await.unwrap_err(), &["may be only one part of the app"]);
@@ -233,7 +233,10 @@ async fn a_cluster_that_goes_silent_keeps_its_app_unless_a_failover_is_asked_for
     }
     let has_works = async |cluster: usize, expected: &[&str]| {
         let works = cli.ok(&format!("get works -n {} -o name", fleet.cluster(cluster))).await;
-        ensure!(works.lines().map(|line| &line["work/".len()..][..5]).eq(expected.iter().copied()), "{works}");
+        ensure!(
+            works.lines().map(|line| &line["work/".len()..][..5]).eq(expected.iter().copied()),
+            "{works}"
+        );
         anyhow::Ok(())
     };
     for cluster in [1, 2] {

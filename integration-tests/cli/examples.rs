@@ -48,8 +48,9 @@ async fn grpcurl_deploys_watches_and_deletes() {
 #[tokio::test]
 async fn the_tutorial_does_what_it_says() {
     let tutorial = include_str!("../../docs/tutorial.md");
-    let blocks =
-        |language| tutorial.split("```").skip(1).step_by(2).filter_map(move |block| block.strip_prefix(language));
+    let blocks = |language| {
+        tutorial.split("```").skip(1).step_by(2).filter_map(move |block| block.strip_prefix(language))
+    };
     let home = tempfile::tempdir().unwrap();
     let script = blocks("sh\n").collect::<String>();
     Sandbox::find_tools().await.unwrap();

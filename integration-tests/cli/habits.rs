@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, BufReader};
 
 use super::{assert_has, isolated, outcome};
-use crate::support::{BINARY, Cli, FAILED, Fleet, PATIENCE, eventually, sandbox};
+use crate::support::{BINARY, Cli, FAILED, Fleet, WAIT_TIMEOUT, eventually, sandbox};
 
 #[tokio::test]
 async fn a_fleet_can_be_listed_watched_and_examined_and_its_text_stays_text() {
@@ -24,7 +24,7 @@ async fn a_fleet_can_be_listed_watched_and_examined_and_its_text_stays_text() {
     let mut lines = BufReader::new(watch.stdout.take().unwrap()).lines();
     let mut shows = async |word| {
         let find = async { while !lines.next_line().await.unwrap().unwrap().contains(word) {} };
-        tokio::time::timeout(PATIENCE, find).await.unwrap();
+        tokio::time::timeout(WAIT_TIMEOUT, find).await.unwrap();
     };
     let rollout = fleet.roll_out("web", json!([{"name": "all"}])).await;
     rollout.reaches("1:v1").await;

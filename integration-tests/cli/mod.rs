@@ -16,7 +16,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 use windrose_sandbox::ControlPlane;
 
-use crate::support::{BINARY, PATIENCE, sandbox};
+use crate::support::{BINARY, WAIT_TIMEOUT, sandbox};
 
 const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 
@@ -33,7 +33,7 @@ fn isolated(program: impl AsRef<Path>, home: &Path) -> Command {
 
 /// Standard output if it succeeds, and else both streams.
 async fn outcome(command: &mut Command) -> Result<String, String> {
-    let output = tokio::time::timeout(3 * PATIENCE, command.output()).await.unwrap().unwrap();
+    let output = tokio::time::timeout(3 * WAIT_TIMEOUT, command.output()).await.unwrap().unwrap();
     let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
     if output.status.success() { Ok(out) } else { Err(out + &err) }
 }

@@ -18,7 +18,7 @@ fn claim(name: &str) -> Value {
 }
 
 /// Standard error of a command that succeeds.
-async fn remarks(args: &str, objects: &[Value]) -> String {
+async fn stderr_of(args: &str, objects: &[Value]) -> String {
     let input: String = objects.iter().map(|object| format!("{object}\n")).collect();
     let said = streams(args, &input).await;
     assert!(said.succeeded, "windrose {args}: {}", said.stderr);
@@ -32,7 +32,7 @@ async fn a_slip_in_a_selector_or_a_label_removes_nothing_until_it_is_confirmed()
     let app = [config_map("cli-slip", "1")];
     let config = format!("{CORE}/configmaps/cli-slip");
     label(sandbox, "cluster3", "cli-slip=yes").await;
-    remarks("deploy cli-slip -f - --timeout 3m", &app).await;
+    stderr_of("deploy cli-slip -f - --timeout 3m", &app).await;
 
     let stored = cli.ok("get placement cli-slip -o json").await;
     for (selector, expected) in [
@@ -51,15 +51,15 @@ async fn a_slip_in_a_selector_or_a_label_removes_nothing_until_it_is_confirmed()
         "deleted: ConfigMap default/cli-slip",
         "remains on 1 cluster: cluster3",
     ];
-    assert_has(&remarks(&format!("{narrow} --dry-run"), &app).await, &listing);
+    assert_has(&stderr_of(&format!("{narrow} --dry-run"), &app).await, &listing);
     let spec = |placement: String| placement.parse::<Value>().unwrap()["spec"].take();
     assert_eq!(spec(cli.ok("get placement cli-slip -o json").await), spec(stored));
-    assert_has(&remarks(narrow, &app).await, &listing);
-    eventually(async || Rest::of(&sandbox.clusters()[0]).lacks(&config).await).await;
+    assert_has(&stderr_of(narrow, &app).await, &listing);
+    eventually(async || Rest::of(&sandbox.clusters()[0]).ensure_absent(&config).await).await;
 
     let listing = ["rollout default/cli-slip leaves 1 cluster: cluster3", "the hub blocks this on 1 cluster"];
-    assert_has(&remarks("cluster taint cluster3 cli-slip:NoSelect --dry-run", &[]).await, &listing[..1]);
-    assert_has(&remarks("cluster label cluster3 cli-slip-", &[]).await, &listing);
+    assert_has(&stderr_of("cluster taint cluster3 cli-slip:NoSelect --dry-run", &[]).await, &listing[..1]);
+    assert_has(&stderr_of("cluster label cluster3 cli-slip-", &[]).await, &listing);
     eventually(async || {
         let row = cli.ok("get app cli-slip").await;
         ensure!(row.contains("RemovalBlocked"), "{row}");
@@ -68,10 +68,10 @@ async fn a_slip_in_a_selector_or_a_label_removes_nothing_until_it_is_confirmed()
     .await;
     assert_has(&cli.ok("describe app cli-slip").await, &["cluster3 Kept"]);
     let last = Rest::of(&sandbox.clusters()[2]);
-    assert_has(&remarks("rollout confirm cli-slip --dry-run", &[]).await, &listing[..1]);
+    assert_has(&stderr_of("rollout confirm cli-slip --dry-run", &[]).await, &listing[..1]);
     last.get(&config).await.unwrap();
     cli.ok("rollout confirm cli-slip").await;
-    eventually(async || last.lacks(&config).await).await;
+    eventually(async || last.ensure_absent(&config).await).await;
 
     Rest::of(sandbox.hub())
         .delete("/apis/cluster.open-cluster-management.io/v1beta1/namespaces/default/placements/cli-slip")
@@ -100,16 +100,16 @@ async fn data_stays_unless_a_flag_says_otherwise() {
         let deploy = format!("deploy {app} -f - -l env=staging --timeout 3m");
         let dropped = format!("{app}-dropped");
         let objects = [config_map(app, "1"), claim(app), claim(&dropped)];
-        remarks(&deploy, &objects).await;
+        stderr_of(&deploy, &objects).await;
         let loses_data = flag.contains("data-loss");
-        let said = remarks(&format!("{deploy}{}", if loses_data { flag } else { "" }), &objects[..2]).await;
+        let said = stderr_of(&format!("{deploy}{}", if loses_data { flag } else { "" }), &objects[..2]).await;
         let fate = if loses_data { "deleted (with all data)" } else { "kept (holds data)" };
         assert_has(&said, &[&format!("{fate}: PersistentVolumeClaim default/{dropped}")]);
 
-        assert_has(&remarks(&format!("delete app {app} --dry-run{flag}"), &[]).await, &[listing]);
+        assert_has(&stderr_of(&format!("delete app {app} --dry-run{flag}"), &[]).await, &[listing]);
         let rollout = Rest::of(sandbox.hub()).get(&format!("{ROLLOUTS}/{app}")).await.unwrap();
         assert!(rollout["metadata"]["annotations"]["windrose.dev/on-delete"].is_null());
-        assert_has(&remarks(&format!("delete app {app} --wait{flag}"), &[]).await, &[listing]);
+        assert_has(&stderr_of(&format!("delete app {app} --wait{flag}"), &[]).await, &[listing]);
         // The agent has finished, so one look is enough.
         let claims = "persistentvolumeclaims";
         let found =
@@ -122,12 +122,12 @@ async fn data_stays_unless_a_flag_says_otherwise() {
 #[tokio::test]
 async fn a_deploy_lists_what_clusters_still_have_of_the_last_good_version() {
     let deploy = "deploy cli-behind -f - -l env=staging";
-    remarks(&format!("{deploy} --timeout 3m"), &[config_map("cli-behind-1", "1")]).await;
-    remarks("rollout pause cli-behind", &[]).await;
-    remarks(&format!("{deploy} --no-wait"), &[config_map("cli-behind-2", "1")]).await;
-    let said = remarks(&format!("{deploy} --dry-run"), &[config_map("cli-behind-3", "1")]).await;
+    stderr_of(&format!("{deploy} --timeout 3m"), &[config_map("cli-behind-1", "1")]).await;
+    stderr_of("rollout pause cli-behind", &[]).await;
+    stderr_of(&format!("{deploy} --no-wait"), &[config_map("cli-behind-2", "1")]).await;
+    let said = stderr_of(&format!("{deploy} --dry-run"), &[config_map("cli-behind-3", "1")]).await;
     assert_has(&said, &["deleted: ConfigMap default/cli-behind-2, ConfigMap default/cli-behind-1"]);
-    remarks("delete app cli-behind", &[]).await;
+    stderr_of("delete app cli-behind", &[]).await;
 }
 
 #[tokio::test]
@@ -138,11 +138,11 @@ async fn a_deploy_or_an_abort_says_what_it_has_done() {
     let misspelt = format!("{deploy} -l env=staging --strategy progressive --canary env=stagign");
     let said = cli.run(&misspelt, &app[0].to_string()).await.unwrap_err();
     assert_has(&said, &["it is stored, but blocked", "has no cluster"]);
-    remarks(&format!("{deploy} --canary env=staging --canary-soak 0s"), &app).await;
+    stderr_of(&format!("{deploy} --canary env=staging --canary-soak 0s"), &app).await;
 
     cli.run(deploy, &format!("{}\n{}", app[0], deployment("cli-said", "web:broken"))).await.unwrap_err();
     let listing = ["on 1 cluster: cluster3", "deleted: Deployment default/cli-said"];
-    assert_has(&remarks("rollout abort cli-said --dry-run", &[]).await, &listing);
+    assert_has(&stderr_of("rollout abort cli-said --dry-run", &[]).await, &listing);
 
     let said = cli.run(&format!("{deploy} -l env=none --confirm-removal"), &app[0].to_string()).await;
     assert_has(&said.unwrap(), &["is being removed from all its clusters"]);
@@ -172,7 +172,7 @@ async fn works_that_have_lost_their_rollout_are_shown_and_not_said_to_be_deleted
     eventually(async || is_shown(true).await).await;
     let refusal = cli.run("delete app shop -n cli-lost", "").await.unwrap_err();
     assert_has(&refusal, &["still runs on clusters such as cli-lost-1"]);
-    remarks("deploy shop -f - -n cli-lost --no-wait", &[config]).await;
+    stderr_of("deploy shop -f - -n cli-lost --no-wait", &[config]).await;
     eventually(async || is_shown(false).await).await;
     cli.ok("delete app shop -n cli-lost").await;
 }
@@ -184,7 +184,7 @@ async fn data_is_not_left_to_an_agent_that_does_not_say_that_it_keeps_it() {
     let fleet = Fleet::new(sandbox.hub(), "cli-old", 1).await;
     let deploy = "deploy old -f - -n cli-old --no-wait";
     let objects = [config_map("a", "1"), claim("data")];
-    remarks(deploy, &objects).await;
+    stderr_of(deploy, &objects).await;
     let expected =
         "would delete PersistentVolumeClaim cli-old/data, with all that is in there, from cli-old-1";
     eventually(async || {
@@ -199,8 +199,8 @@ async fn data_is_not_left_to_an_agent_that_does_not_say_that_it_keeps_it() {
         &[expected, "--allow-data-loss"],
     );
     let taint = format!("cluster taint {} a:NoSelect --dry-run", fleet.cluster(1));
-    assert_has(&remarks(&taint, &[]).await, &["an agent that does not keep data deletes all of these"]);
+    assert_has(&stderr_of(&taint, &[]).await, &["an agent that does not keep data deletes all of these"]);
 
-    remarks(&format!("{deploy} --allow-data-loss"), &objects[..1]).await;
+    stderr_of(&format!("{deploy} --allow-data-loss"), &objects[..1]).await;
     cli.ok("delete app old -n cli-old").await;
 }

@@ -4,39 +4,39 @@ use anyhow::ensure;
 use serde_json::json;
 use windrose_api::crds;
 
-use super::{SETS, Stage, replica_set};
+use super::{DirectFixture, SETS, replica_set};
 use crate::support::{Rest, config_map, consistently, eventually};
 
 const RECORDS: &str = "/apis/work.open-cluster-management.io/v1/appliedmanifestworks";
 
 /// The work comes back with the uid that it had.
-pub(super) async fn a_cluster_leaves_the_selection_and_returns(stage: &Stage) {
+pub(super) async fn a_cluster_leaves_the_selection_and_returns(stage: &DirectFixture) {
     stage.roll_out("tenant", "1").await;
     stage.label("cluster2", "out=yes").await;
-    stage.hold("tenant", ["1", ""]).await;
+    stage.until_values("tenant", ["1", ""]).await;
     stage.label("cluster2", "out-").await;
-    stage.hold("tenant", ["1", "1"]).await;
+    stage.until_values("tenant", ["1", "1"]).await;
     assert!(stage.cli().ok("rollout status tenant --timeout 3m").await.contains("2 of 2 clusters healthy"));
 }
 
 /// Continues with the replica set `tenant`.
-pub(super) async fn a_deletion_waits_for_an_agent_that_is_away(stage: &Stage) {
+pub(super) async fn a_deletion_waits_for_an_agent_that_is_away(stage: &DirectFixture) {
     let set = format!("{SETS}/tenant");
     let agent = stage.sandbox.process("cluster2-agent").unwrap();
     agent.stop().await.unwrap();
     stage.hub.merge(&set, json!({"spec": {"cascadeDeletionPolicy": "Foreground"}})).await;
     stage.hub.delete(&set).await;
-    stage.hold("tenant", ["", "1"]).await;
-    stage.has_pages("tenant", "plan", 1).await;
+    stage.until_values("tenant", ["", "1"]).await;
+    stage.has_shards("tenant", "plan", 1).await;
     stage.hub.get(&set).await.unwrap();
 
     agent.restart().await.unwrap();
-    stage.hold("tenant", ["", ""]).await;
-    eventually(async || stage.hub.lacks(&set).await).await;
-    stage.has_pages("tenant", "", 0).await;
+    stage.until_values("tenant", ["", ""]).await;
+    eventually(async || stage.hub.ensure_absent(&set).await).await;
+    stage.has_shards("tenant", "", 0).await;
 }
 
-pub(super) async fn a_set_that_is_deleted_with_its_crd_and_restored_deletes_nothing(stage: &Stage) {
+pub(super) async fn a_set_that_is_deleted_with_its_crd_and_restored_deletes_nothing(stage: &DirectFixture) {
     stage.roll_out("restored", "1").await;
     let uids = stage.uids("restored").await;
     let is_untouched = async || {
@@ -70,17 +70,17 @@ pub(super) async fn a_set_that_is_deleted_with_its_crd_and_restored_deletes_noth
     })
     .await;
     stage.hub.create(SETS, set).await;
-    stage.says("restored", "have not been selected since it was restored").await;
+    stage.until_rolled_out_contains("restored", "have not been selected since it was restored").await;
     consistently(is_untouched).await;
     stage.label("cluster2", "out-").await;
-    stage.says("restored", "True Complete").await;
+    stage.until_rolled_out_contains("restored", "True Complete").await;
     stage.roll_out("restored", "2").await;
     stage.cli().ok("rollout undo restored").await;
-    stage.hold("restored", ["1", "1"]).await;
+    stage.until_values("restored", ["1", "1"]).await;
     is_untouched().await.unwrap();
 }
 
-pub(super) async fn a_removed_cluster_keeps_or_loses_its_workloads(stage: &Stage) {
+pub(super) async fn a_removed_cluster_keeps_or_loses_its_workloads(stage: &DirectFixture) {
     // Not even a pause keeps a work on a cluster that is removed.
     let mut set = replica_set("last", &[config_map("last", "1")]);
     stage.roll_out("last", "1").await;
@@ -91,11 +91,11 @@ pub(super) async fn a_removed_cluster_keeps_or_loses_its_workloads(stage: &Stage
         let printed = stage.cli().ok(&format!("cluster remove cluster{number} --yes{flags}")).await;
         assert!(printed.contains("ConfigMap default/last"), "{printed}");
         let path = format!("/apis/cluster.open-cluster-management.io/v1/managedclusters/cluster{number}");
-        eventually(async || stage.hub.lacks(&path).await).await;
+        eventually(async || stage.hub.ensure_absent(&path).await).await;
         let records = Rest::of(&stage.sandbox.clusters()[number - 1]).list(RECORDS).await.unwrap();
         assert!(records.is_empty(), "{records:?}");
     }
-    stage.hold("last", ["", "1"]).await;
+    stage.until_values("last", ["", "1"]).await;
     assert!(stage.objects("last").await.unwrap()[1]["metadata"]["ownerReferences"].is_null());
-    stage.has_pages("last", "plan", 0).await;
+    stage.has_shards("last", "plan", 0).await;
 }

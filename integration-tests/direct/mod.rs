@@ -22,7 +22,7 @@ const CONFIG_MAPS: &str = "/api/v1/namespaces/windrose-system/configmaps";
 
 #[tokio::test]
 async fn a_rollout_lives_its_whole_life_through_the_broker() {
-    let stage = Stage::start(WorkDriver::Broker).await;
+    let stage = DirectFixture::start(WorkDriver::Broker).await;
     rollout::passes_its_gates_fails_and_goes_back(&stage).await;
     tokio::join!(
         Box::pin(teams::grants::a_grant_is_widened_and_withdrawn(&stage.sandbox)),
@@ -39,7 +39,7 @@ async fn a_rollout_lives_its_whole_life_through_the_broker() {
 
 #[tokio::test]
 async fn a_rollout_lives_through_the_servers_that_the_hub_dials() {
-    let stage = Stage::start(WorkDriver::Mqtt).await;
+    let stage = DirectFixture::start(WorkDriver::Mqtt).await;
     rollout::passes_its_gates_fails_and_goes_back(&stage).await;
     endings::a_cluster_leaves_the_selection_and_returns(&stage).await;
     endings::a_deletion_waits_for_an_agent_that_is_away(&stage).await;
@@ -48,12 +48,12 @@ async fn a_rollout_lives_through_the_servers_that_the_hub_dials() {
 }
 
 /// A sandbox with direct delivery. The placement `fleet` selects both clusters, with `cluster1` as its canary.
-struct Stage {
+struct DirectFixture {
     sandbox: Sandbox,
     hub: Rest,
 }
 
-impl Stage {
+impl DirectFixture {
     async fn start(work_driver: WorkDriver) -> Self {
         let options = Options { clusters: 2, work_driver, ..Options::new(BINARY) };
         let sandbox = Sandbox::start(&options, |_| {}).await.unwrap();
@@ -95,11 +95,11 @@ impl Stage {
     async fn roll_out(&self, name: &str, value: &str) {
         self.apply(&replica_set(name, &[config_map(name, value)])).await;
         self.cli().ok(&format!("rollout status {name} --timeout 3m")).await;
-        self.hold(name, [value, value]).await;
+        self.until_values(name, [value, value]).await;
     }
 
     /// Waits until the replica set's `PlacementRolledOut` contains this text.
-    async fn says(&self, name: &str, expected: &str) {
+    async fn until_rolled_out_contains(&self, name: &str, expected: &str) {
         eventually(async || {
             let said = condition(&self.hub.get(&format!("{SETS}/{name}")).await?, "PlacementRolledOut");
             ensure!(said.contains(expected), "{name} says {said:?}, not {expected:?}");
@@ -123,7 +123,7 @@ impl Stage {
     }
 
     /// Waits until each cluster's ConfigMap has this value, where an empty one means that there is none.
-    async fn hold(&self, name: &str, expected: [&str; 2]) {
+    async fn until_values(&self, name: &str, expected: [&str; 2]) {
         eventually(async || {
             let objects = self.objects(name).await?;
             let values: Vec<_> =
@@ -135,7 +135,7 @@ impl Stage {
     }
 
     /// The replica set's shards of one kind, or of every kind if `kind` is empty.
-    async fn pages(&self, set: &str, kind: &str) -> Result<Vec<Value>> {
+    async fn shards(&self, set: &str, kind: &str) -> Result<Vec<Value>> {
         let mut pages = self.hub.list(&format!("{CONFIG_MAPS}?labelSelector=windrose.dev%2Fpage")).await?;
         pages.extend(self.hub.list(&format!("{REVISIONS}?labelSelector=windrose.dev%2Fpage")).await?);
         pages.retain(|shard| {
@@ -145,9 +145,9 @@ impl Stage {
         Ok(pages)
     }
 
-    async fn has_pages(&self, set: &str, kind: &str, count: usize) {
+    async fn has_shards(&self, set: &str, kind: &str, count: usize) {
         eventually(async || {
-            let pages = self.pages(set, kind).await?;
+            let pages = self.shards(set, kind).await?;
             ensure!(pages.len() == count, "{set} has not {count} pages {kind:?}: {pages:#?}");
             Ok(())
         })

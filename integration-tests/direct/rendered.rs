@@ -5,20 +5,22 @@ use std::path::Path;
 
 use anyhow::ensure;
 use serde_json::{Value, json};
-use windrose_install::hub::{CA_BUNDLE, CA_BUNDLE_KEY, Facts, Hub, Part, WORK_DRIVER_SECRET};
-use windrose_rbac::Identity;
+use windrose_install::hub::{
+    CA_BUNDLE, CA_BUNDLE_KEY, HubComponent, HubFacts, HubInstallation, WORK_DRIVER_SECRET,
+};
+use windrose_rbac::ServiceIdentity;
 use windrose_sandbox::{Process, SYSTEM_NAMESPACE, Sandbox};
 
-use super::{SETS, Stage, WORKS};
+use super::{DirectFixture, SETS, WORKS};
 use crate::broker::relay::Relay;
 use crate::broker::until_logged;
 use crate::support::{BINARY, eventually};
 
 /// The rendered broker replaces the sandbox's, and gets that broker's config file in its Secret.
-pub(super) async fn it_delivers_through_mosquitto(stage: &Stage) {
+pub(super) async fn it_delivers_through_mosquitto(stage: &DirectFixture) {
     let sandbox = &stage.sandbox;
     sandbox.process("broker").unwrap().stop().await.unwrap();
-    let config = fs::read_to_string(sandbox.lab().scratch().join("broker-mqtt.json")).unwrap();
+    let config = fs::read_to_string(sandbox.process_group().scratch().join("broker-mqtt.json")).unwrap();
     let broker = start(sandbox, "mqtt", &config).await;
     stage.roll_out("kept", "1").await;
     let mosquitto = sandbox.brokers().unwrap().mosquitto().unwrap();
@@ -28,12 +30,12 @@ pub(super) async fn it_delivers_through_mosquitto(stage: &Stage) {
 }
 
 /// Continues with the replica set `kept`, as the whole fleet moves to a third party's gRPC server.
-pub(super) async fn it_delivers_through_a_grpc_server(stage: &Stage) {
+pub(super) async fn it_delivers_through_a_grpc_server(stage: &DirectFixture) {
     let sandbox = &stage.sandbox;
     let relay = Relay::start();
     let before = stage.uids("kept").await;
     let config = format!("url: {}", relay.address);
-    let file = sandbox.lab().scratch().join("relay.yaml");
+    let file = sandbox.process_group().scratch().join("relay.yaml");
     fs::write(&file, &config).unwrap();
     // Agents still register through the sandbox's address.
     let registrar = sandbox.process("broker").unwrap();
@@ -65,22 +67,22 @@ pub(super) async fn it_delivers_through_a_grpc_server(stage: &Stage) {
     assert!(stage.hub.list(WORKS).await.unwrap().is_empty());
     assert_eq!(relay.sources(), ["mwrsctrl"]);
     stage.cli().ok("delete rollout relayed").await;
-    stage.hold("relayed", ["", ""]).await;
-    stage.has_pages("relayed", "", 0).await;
+    stage.until_values("relayed", ["", ""]).await;
+    stage.has_shards("relayed", "", 0).await;
 }
 
 /// Starts the broker with the pod's arguments and mounts. Only its listeners and API server access are the test's.
 async fn start(sandbox: &Sandbox, driver: &str, config: &str) -> Process {
-    let lab = sandbox.lab();
+    let lab = sandbox.process_group();
     let name = format!("pod-{driver}");
     let pod = pod(driver);
     let root = lab.scratch().join(&name);
     let moved = |text: &Value| text.as_str().unwrap().replace("/var/run", root.to_str().unwrap());
     let container = &pod["containers"][0];
-    let serving = lab.certificate(&name).unwrap();
+    let serving = lab.issue_certificate(&name).unwrap();
     let read = |path: &Path| fs::read_to_string(path).unwrap();
     let stored = json!({
-        Part::Broker.certificate_secret():
+        HubComponent::Broker.certificate_secret():
             {"tls.crt": read(&serving.cert_file), "tls.key": read(&serving.key_file)},
         CA_BUNDLE: {CA_BUNDLE_KEY: read(&serving.ca_file)},
         WORK_DRIVER_SECRET: {"config.yaml": config},
@@ -99,9 +101,10 @@ async fn start(sandbox: &Sandbox, driver: &str, config: &str) -> Process {
     }
     let args = container["args"].as_array().unwrap().iter().map(moved).filter(|arg| !arg.contains("listen="));
     let args = args.map(|arg| arg.replace("$(POD_NAME)", &name));
-    let account = sandbox.hub().admit(&Identity::of_broker(SYSTEM_NAMESPACE)).await.unwrap();
+    let account =
+        sandbox.hub().install_identity(&ServiceIdentity::of_broker(SYSTEM_NAMESPACE)).await.unwrap();
     let launch = (lab.windrose(&name, BINARY, args).unwrap())
-        .flag("--listen", lab.address().unwrap().to_string())
+        .flag("--listen", lab.reserve_address().unwrap().to_string())
         .flag("--kubeconfig", account.kubeconfig());
     let variables = container["env"].as_array().unwrap().iter();
     let launch = variables.fold(launch, |launch, variable| {
@@ -115,9 +118,10 @@ async fn start(sandbox: &Sandbox, driver: &str, config: &str) -> Process {
 fn pod(driver: &str) -> Value {
     let gates = json!([{"feature": "CloudEventsDrivers", "mode": "Enable"}]);
     let spec = json!({"workConfiguration": {"workDriver": driver, "featureGates": gates}});
-    let objects =
-        Hub::new("cluster-manager", &serde_json::from_value(spec).unwrap()).runtime(&Facts::default());
-    let found =
-        objects.iter().find(|object| object.resource.kind == "Deployment" && object.name() == Part::Broker.name());
+    let objects = HubInstallation::new("cluster-manager", &serde_json::from_value(spec).unwrap())
+        .runtime(&HubFacts::default());
+    let found = objects
+        .iter()
+        .find(|object| object.resource.kind == "Deployment" && object.name() == HubComponent::Broker.name());
     found.unwrap().body["spec"]["template"]["spec"].clone()
 }

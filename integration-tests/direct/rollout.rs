@@ -2,21 +2,23 @@
 
 use windrose_proto::v1;
 
-use super::{Stage, WORKS, shop};
+use super::{DirectFixture, WORKS, shop};
 use crate::support::{Grpc, eventually};
 use crate::telemetry::trace::Trace;
 
-pub(super) async fn passes_its_gates_fails_and_goes_back(stage: &Stage) {
+pub(super) async fn passes_its_gates_fails_and_goes_back(stage: &DirectFixture) {
     let cli = stage.cli();
     let grpc = Grpc::of(&stage.sandbox);
     let roll_out = async |version: &str, before: &str| {
         let applied = stage.apply(&shop(version, "shop:1")).await;
-        stage.says("shop", "gate sign-off is shut: it needs approval").await;
-        stage.hold("shop", [&format!("{version} on cluster1"), before]).await;
+        stage.until_rolled_out_contains("shop", "gate sign-off is shut: it needs approval").await;
+        stage.until_values("shop", [&format!("{version} on cluster1"), before]).await;
         cli.ok("rollout approve shop").await;
         assert!(cli.ok("rollout status shop --timeout 3m").await.contains("2 of 2 clusters healthy"));
-        stage.hold("shop", [&format!("{version} on cluster1"), &format!("{version} on cluster2")]).await;
-        stage.says("shop", "True Complete").await;
+        stage
+            .until_values("shop", [&format!("{version} on cluster1"), &format!("{version} on cluster2")])
+            .await;
+        stage.until_rolled_out_contains("shop", "True Complete").await;
         applied.split_once("trace ").unwrap().1.trim().to_owned()
     };
     let trace = roll_out("v1", "").await;
@@ -42,7 +44,10 @@ pub(super) async fn passes_its_gates_fails_and_goes_back(stage: &Stage) {
     let works = grpc.status().get_cluster_status(grpc.request(request)).await.unwrap().into_inner().works;
     assert_eq!(Vec::from_iter(works.iter().map(|work| work.state())), [v1::WorkState::Succeeded]);
     let shown = cli.ok(&format!("get work {} -n cluster2 -o yaml", works[0].work)).await;
-    assert!(["v1 on cluster2", "ReadyReplicas", "Available"].iter().all(|expected| shown.contains(expected)), "{shown}");
+    assert!(
+        ["v1 on cluster2", "ReadyReplicas", "Available"].iter().all(|expected| shown.contains(expected)),
+        "{shown}"
+    );
 
     roll_out("v2", "v1 on cluster2").await;
     let mut broken = shop("v3", "shop:broken");
@@ -53,8 +58,11 @@ pub(super) async fn passes_its_gates_fails_and_goes_back(stage: &Stage) {
     assert!(complaint.contains("cluster1: Deployment default/shop"), "{complaint}");
     let request = v1::ListFailuresRequest { scope, ..Default::default() };
     let failures = grpc.status().list_failures(grpc.request(request)).await.unwrap().into_inner().failures;
-    assert_eq!(failures[0].cause.as_ref().and_then(|cause| cause.object.as_ref()).unwrap().kind, "Deployment");
-    stage.hold("shop", ["v3 on cluster1", "v2 on cluster2"]).await;
+    assert_eq!(
+        failures[0].cause.as_ref().and_then(|cause| cause.object.as_ref()).unwrap().kind,
+        "Deployment"
+    );
+    stage.until_values("shop", ["v3 on cluster1", "v2 on cluster2"]).await;
     let request = v1::DiffRolloutRequest {
         namespace: "default".into(),
         rollout: Some(v1::diff_rollout_request::Rollout::Name("shop".into())),
@@ -65,13 +73,13 @@ pub(super) async fn passes_its_gates_fails_and_goes_back(stage: &Stage) {
     assert!(diff.contains("v2 on cluster2") && diff.contains("v3 on cluster2"), "{diff}");
 
     cli.ok("rollout abort shop").await;
-    stage.says("shop", "every cluster is back at revision 2").await;
-    stage.hold("shop", ["v2 on cluster1", "v2 on cluster2"]).await;
+    stage.until_rolled_out_contains("shop", "every cluster is back at revision 2").await;
+    stage.until_values("shop", ["v2 on cluster1", "v2 on cluster2"]).await;
     cli.ok("rollout undo shop --to-revision 1").await;
-    stage.hold("shop", ["v1 on cluster1", "v2 on cluster2"]).await;
+    stage.until_values("shop", ["v1 on cluster1", "v2 on cluster2"]).await;
     // The plan keeps the revisions that a cluster has, and no others.
-    stage.has_pages("shop", "revision", 2).await;
+    stage.has_shards("shop", "revision", 2).await;
     cli.ok("delete rollout shop").await;
-    stage.hold("shop", ["", ""]).await;
-    stage.has_pages("shop", "", 0).await;
+    stage.until_values("shop", ["", ""]).await;
+    stage.has_shards("shop", "", 0).await;
 }

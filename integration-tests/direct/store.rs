@@ -4,10 +4,10 @@ use anyhow::ensure;
 use serde_json::{Value, json};
 use windrose_sandbox::WorkDriver;
 
-use super::{CONFIG_MAPS, REVISIONS, SETS, Stage, WORKS, replica_set};
+use super::{CONFIG_MAPS, DirectFixture, REVISIONS, SETS, WORKS, replica_set};
 use crate::support::{config_map, eventually};
 
-pub(super) async fn a_set_keeps_its_delivery_when_the_driver_changes(stage: &Stage) {
+pub(super) async fn a_set_keeps_its_delivery_when_the_driver_changes(stage: &DirectFixture) {
     stage.roll_out("planned", "1").await;
     stage.sandbox.set_work_driver(WorkDriver::Kube).await.unwrap();
     stage.roll_out("stored", "1").await;
@@ -21,7 +21,7 @@ pub(super) async fn a_set_keeps_its_delivery_when_the_driver_changes(stage: &Sta
         assert_eq!(stage.hub.get(&format!("{SETS}/{name}")).await.unwrap()["status"]["delivery"], delivery);
     }
     assert_eq!(stage.hub.list(WORKS).await.unwrap().len(), 2);
-    stage.has_pages("stored", "", 0).await;
+    stage.has_shards("stored", "", 0).await;
 
     // The documented way to move: create a second replica set with the same objects, then delete the first.
     stage.apply(&replica_set("moved", &[config_map("stored", "2")])).await;
@@ -37,7 +37,7 @@ pub(super) async fn a_set_keeps_its_delivery_when_the_driver_changes(stage: &Sta
 }
 
 /// Continues with the replica set `planned`.
-pub(super) async fn a_page_that_is_lost_or_unreadable_deletes_nothing(stage: &Stage) {
+pub(super) async fn a_page_that_is_lost_or_unreadable_deletes_nothing(stage: &DirectFixture) {
     let path = |shard: &Value| {
         let collection = if shard["metadata"]["labels"]["windrose.dev/page"] == "revision" {
             REVISIONS
@@ -48,12 +48,12 @@ pub(super) async fn a_page_that_is_lost_or_unreadable_deletes_nothing(stage: &St
     };
     let before = stage.uids("planned").await;
     for kind in ["revision", "plan", "status"] {
-        stage.has_pages("planned", "revision", 1).await;
-        let shards = stage.pages("planned", kind).await.unwrap();
+        stage.has_shards("planned", "revision", 1).await;
+        let shards = stage.shards("planned", kind).await.unwrap();
         for shard in &shards {
             stage.hub.delete(&path(shard)).await;
         }
-        stage.has_pages("planned", kind, shards.len()).await;
+        stage.has_shards("planned", kind, shards.len()).await;
         stage.cli().ok("rollout status planned --timeout 3m").await;
     }
 
@@ -62,18 +62,22 @@ pub(super) async fn a_page_that_is_lost_or_unreadable_deletes_nothing(stage: &St
         |shard: &Value| serde_json::from_str::<Value>(shard["data"]["content"].as_str().unwrap()).unwrap();
     let broker = stage.sandbox.process("broker").unwrap();
     broker.stop().await.unwrap();
-    for shard in stage.pages("planned", "plan").await.unwrap() {
+    for shard in stage.shards("planned", "plan").await.unwrap() {
         let mut plan = plan_of(&shard);
         plan["highest"] = 1.into();
-        plan["works"].as_array_mut().unwrap().iter_mut().for_each(|group| group["shared"]["generation"] = 1.into());
+        plan["works"]
+            .as_array_mut()
+            .unwrap()
+            .iter_mut()
+            .for_each(|group| group["shared"]["generation"] = 1.into());
         stage.hub.merge(&path(&shard), json!({"data": {"content": plan.to_string()}})).await;
     }
-    for shard in stage.pages("planned", "status").await.unwrap() {
+    for shard in stage.shards("planned", "status").await.unwrap() {
         stage.hub.delete(&path(&shard)).await;
     }
     broker.restart().await.unwrap();
     eventually(async || {
-        let plans: Vec<_> = stage.pages("planned", "plan").await?.iter().map(plan_of).collect();
+        let plans: Vec<_> = stage.shards("planned", "plan").await?.iter().map(plan_of).collect();
         let mut groups = plans.iter().flat_map(|plan| plan["works"].as_array().unwrap());
         ensure!(groups.all(|group| group["shared"]["generation"] != 1), "{plans:?}");
         Ok(())
@@ -82,7 +86,7 @@ pub(super) async fn a_page_that_is_lost_or_unreadable_deletes_nothing(stage: &St
     stage.cli().ok("rollout status planned --timeout 3m").await;
 
     // Shards as a later release might leave them. Processes that start now have no readable copy cached.
-    let plans = stage.pages("planned", "plan").await.unwrap();
+    let plans = stage.shards("planned", "plan").await.unwrap();
     let set_version = async |version: &str| {
         for shard in &plans {
             stage.hub.merge(&path(shard), json!({"data": {"version": version}})).await;
@@ -94,7 +98,7 @@ pub(super) async fn a_page_that_is_lost_or_unreadable_deletes_nothing(stage: &St
         process.stop().await.unwrap();
         process.restart().await.unwrap();
     }
-    stage.says("planned", r#"its format is version "2""#).await;
+    stage.until_rolled_out_contains("planned", r#"its format is version "2""#).await;
     stage.roll_out("neighbour", "1").await;
     set_version("1").await;
     stage.roll_out("planned", "3").await;

@@ -8,24 +8,24 @@ use anyhow::ensure;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use windrose_cloudevents::resync::SpecResync;
-use windrose_cloudevents::work::{Delivery, Report};
-use windrose_cloudevents::{Action, DataType, Role};
+use windrose_cloudevents::work::{Delivery, StatusReport};
+use windrose_cloudevents::{Action, DataType, PeerRole};
 use windrose_proto::v1::{GetRolloutStatusRequest, WorkState};
-use windrose_sandbox::{Part, Process, SYSTEM_NAMESPACE, Sandbox, Traffic};
-use windrose_simulator::{Agent, Deed, Observer, credentials};
+use windrose_sandbox::{Process, SYSTEM_NAMESPACE, Sandbox, SandboxComponent, Traffic};
+use windrose_simulator::{Agent, AgentEvent, Observer, credentials};
 
 use crate::support::{Fleet, Grpc, Rest, Rollout, eventually};
 
 const SIZE: usize = 4;
 
 /// A rollout to all simulated clusters at once, and what their agents have done.
-struct Scene<'a> {
+struct BrokerFixture<'a> {
     sandbox: &'a Sandbox,
     fleet: Fleet,
     rollout: Rollout,
     agents: Vec<Agent>,
     /// Each event, with the number of its agent's cluster.
-    deeds: Arc<Mutex<Vec<(usize, Deed)>>>,
+    events: Arc<Mutex<Vec<(usize, AgentEvent)>>>,
 }
 
 /// Runs the cases in order. They leave no rollout behind.
@@ -33,13 +33,14 @@ pub(super) async fn scripted_cases(sandbox: &Sandbox) {
     let fleet = Fleet::new(sandbox.hub(), "scene", SIZE).await;
     let events = Arc::<Mutex<Vec<_>>>::default();
     let noted = events.clone();
-    let observer: Observer =
-        Arc::new(move |cluster, agent_event| noted.lock().push((cluster["scene-".len()..].parse().unwrap(), agent_event)));
-    let agents = fleet.follow_broker(sandbox, SIZE, Duration::ZERO, &observer).await;
+    let observer: Observer = Arc::new(move |cluster, agent_event| {
+        noted.lock().push((cluster["scene-".len()..].parse().unwrap(), agent_event))
+    });
+    let agents = fleet.start_simulated_agents(sandbox, SIZE, Duration::ZERO, &observer).await;
     let rollout = fleet.roll_out("app", json!([{"name": "all"}])).await;
-    let fixture = Scene { sandbox, fleet, rollout, agents, deeds: events };
-    fixture.reports("SSSS").await;
-    fixture.changes("1:v1 2:v1 3:v1 4:v1").await;
+    let fixture = BrokerFixture { sandbox, fleet, rollout, agents, events };
+    fixture.expect_states("SSSS").await;
+    fixture.expect_changes("1:v1 2:v1 3:v1 4:v1").await;
 
     fixture.a_stalled_agent_delays_no_other().await;
     fixture.an_agent_sees_and_reports_for_its_own_cluster_only().await;
@@ -49,25 +50,25 @@ pub(super) async fn scripted_cases(sandbox: &Sandbox) {
     a_restarted_agent_does_not_run_a_completed_job_again(sandbox).await;
 }
 
-impl Scene<'_> {
+impl BrokerFixture<'_> {
     async fn a_stalled_agent_delays_no_other(&self) {
         self.agents[0].set_stalled(true);
         for version in [2, 3] {
             self.rollout.change(version).await;
-            self.changes(&format!("2:v{version} 3:v{version} 4:v{version}")).await;
-            self.reports("PSSS").await;
+            self.expect_changes(&format!("2:v{version} 3:v{version} 4:v{version}")).await;
+            self.expect_states("PSSS").await;
         }
         self.agents[0].set_stalled(false);
-        self.reports("SSSS").await;
-        self.changes("1:v2 1:v3").await;
+        self.expect_states("SSSS").await;
+        self.expect_changes("1:v2 1:v3").await;
     }
 
     async fn an_agent_sees_and_reports_for_its_own_cluster_only(&self) {
         let brokers = self.sandbox.brokers().unwrap();
         let [own, other] = [1, 2].map(|number| self.fleet.cluster(number));
         let connect = async |holder: &str, cluster: &str| {
-            let role = Role::Agent { cluster: cluster.to_owned(), id: "test".to_owned() };
-            credentials(brokers, brokers.front().address(), holder).unwrap().connect(&role).await
+            let role = PeerRole::Agent { cluster: cluster.to_owned(), id: "test".to_owned() };
+            credentials(brokers, brokers.load_balancer().address(), holder).unwrap().connect(&role).await
         };
         let failure_of = async |cluster: &str| {
             let (publisher, mut inbox) = connect(cluster, cluster).await.unwrap();
@@ -79,12 +80,12 @@ impl Scene<'_> {
                                 "observedGeneration": generation,
                                 "lastTransitionTime": "2026-01-01T00:00:00Z"});
             let status = serde_json::from_value(json!({"conditions": [failed]})).unwrap();
-            Report {
+            StatusReport {
                 uid,
                 generation,
                 metadata,
                 source: event.source,
-                sequence: Report::next_sequence(),
+                sequence: StatusReport::next_sequence(),
                 status,
             }
         };
@@ -98,25 +99,25 @@ impl Scene<'_> {
         for report in [forged, honest] {
             publisher.publish(report.event(Action::Update, "test", &own)).await.unwrap();
         }
-        self.reports("FSSS").await;
+        self.expect_states("FSSS").await;
         // The report from the newest connection wins.
         self.agents[0].restart();
-        self.reports("SSSS").await;
+        self.expect_states("SSSS").await;
     }
 
     async fn a_stale_or_starting_broker_has_nothing_deleted(&self) {
-        self.sandbox.scale(Part::Broker, 2).await.unwrap();
+        self.sandbox.scale(SandboxComponent::Broker, 2).await.unwrap();
         let [starting, stale] = self.brokers();
-        let link = |broker: &Process| self.sandbox.link(broker.name()).unwrap();
+        let link = |broker: &Process| self.sandbox.proxy(broker.name()).unwrap();
         // From here on, one replica knows neither the new version nor the new rollout.
-        link(stale).set(Traffic::Cut);
+        link(stale).set_traffic(Traffic::Cut);
         self.rollout.change(4).await;
-        self.changes("1:v4 2:v4 3:v4 4:v4").await;
+        self.expect_changes("1:v4 2:v4 3:v4 4:v4").await;
         let second = self.fleet.roll_out("second", json!([{"name": "all"}])).await;
-        self.changes("1:v1 2:v1 3:v1 4:v1").await;
-        second.says("True Complete").await;
+        self.expect_changes("1:v1 2:v1 3:v1 4:v1").await;
+        second.until_rolled_out_contains("True Complete").await;
 
-        link(starting).set(Traffic::Cut);
+        link(starting).set_traffic(Traffic::Cut);
         starting.kill();
         // These two agents no longer know their generations, and would take an older one.
         self.agents[..2].iter().for_each(Agent::restart);
@@ -129,54 +130,55 @@ impl Scene<'_> {
                 Ok(())
             })
             .await;
-            link(stale).set(Traffic::Flowing);
+            link(stale).set_traffic(Traffic::Flowing);
             self.all_are_synced().await;
-            link(starting).set(Traffic::Flowing);
+            link(starting).set_traffic(Traffic::Flowing);
         };
         tokio::join!(starting.restart(), meanwhile).0.unwrap();
-        self.changes("").await;
+        self.expect_changes("").await;
 
         self.fleet.hub.delete(&second.path).await;
-        self.changes("1:gone 2:gone 3:gone 4:gone").await;
-        eventually(async || self.fleet.hub.lacks(&second.path).await).await;
+        self.expect_changes("1:gone 2:gone 3:gone 4:gone").await;
+        eventually(async || self.fleet.hub.ensure_absent(&second.path).await).await;
     }
 
     /// The case before has left every agent with the second replica.
     async fn the_agents_of_a_killed_replica_move_apart_and_lose_no_status(&self) {
         let [_, doomed] = self.brokers();
         self.agents.iter().for_each(|agent| agent.set_stalled(true));
-        self.deeds.lock().clear();
+        self.events.lock().clear();
         self.rollout.change(5).await;
-        self.each_has(|agent_event| matches!(agent_event, Deed::Received)).await;
+        self.wait_for_each_agent(|agent_event| matches!(agent_event, AgentEvent::Received)).await;
         // What they report now is taken by a replica that never stores it.
         doomed.pause().unwrap();
         self.agents.iter().for_each(|agent| agent.set_stalled(false));
-        self.changes("1:v5 2:v5 3:v5 4:v5").await;
-        self.reports("PPPP").await;
+        self.expect_changes("1:v5 2:v5 3:v5 4:v5").await;
+        self.expect_states("PPPP").await;
 
         doomed.kill();
-        self.reports("SSSS").await;
-        let pause =
-            |(_, agent_event): &(usize, Deed)| if let Deed::Lost(pause) = agent_event { Some(*pause) } else { None };
-        let pauses: BTreeSet<_> = self.deeds.lock().iter().filter_map(pause).collect();
+        self.expect_states("SSSS").await;
+        let pause = |(_, agent_event): &(usize, AgentEvent)| {
+            if let AgentEvent::Lost(pause) = agent_event { Some(*pause) } else { None }
+        };
+        let pauses: BTreeSet<_> = self.events.lock().iter().filter_map(pause).collect();
         assert!(pauses.len() >= SIZE, "they wait in step: {pauses:?}");
-        self.changes("").await;
+        self.expect_changes("").await;
     }
 
     async fn deletions_wait_for_an_agent_that_is_away(&self) {
         self.agents[..2].iter().for_each(Agent::kill);
         self.fleet.leave(1).await;
-        self.reports("DSSS").await;
+        self.expect_states("DSSS").await;
         self.brokers()[0].restart().await.unwrap();
         self.agents[0].restart();
-        self.changes("1:gone").await;
-        self.reports("SSS").await;
+        self.expect_changes("1:gone").await;
+        self.expect_states("SSS").await;
 
         self.fleet.hub.delete(&self.rollout.path).await;
-        self.changes("3:gone 4:gone").await;
-        eventually(async || self.fleet.hub.lacks(&self.rollout.path).await).await;
+        self.expect_changes("3:gone 4:gone").await;
+        eventually(async || self.fleet.hub.ensure_absent(&self.rollout.path).await).await;
         self.agents[1].restart();
-        self.changes("2:gone").await;
+        self.expect_changes("2:gone").await;
         // The agent's report removes the tombstone.
         let shards =
             format!("/api/v1/namespaces/{SYSTEM_NAMESPACE}/configmaps?labelSelector=windrose.dev/page");
@@ -193,17 +195,17 @@ impl Scene<'_> {
     }
 
     /// Waits until the `expected` changes, like `1:v2 3:gone`, are all that agents have done since the last call.
-    async fn changes(&self, expected: &str) {
-        let describe = |(number, agent_event): &(usize, Deed)| match agent_event {
-            Deed::Applied(_, bundle) => {
+    async fn expect_changes(&self, expected: &str) {
+        let describe = |(number, agent_event): &(usize, AgentEvent)| match agent_event {
+            AgentEvent::Applied(_, bundle) => {
                 let manifest: Value = serde_json::from_str(bundle.manifests()[0].get()).unwrap();
                 Some(format!("{number}:v{}", manifest["data"]["value"].as_str().unwrap()))
             }
-            Deed::Removed(_) => Some(format!("{number}:gone")),
+            AgentEvent::Removed(_) => Some(format!("{number}:gone")),
             _ => None,
         };
         eventually(async || {
-            let mut events = self.deeds.lock();
+            let mut events = self.events.lock();
             events.sort_by_key(|(number, _)| *number);
             let changes: Vec<_> = events.iter().filter_map(describe).collect();
             ensure!(changes.len() >= expected.split_whitespace().count(), "{changes:?} is not {expected:?}");
@@ -214,10 +216,14 @@ impl Scene<'_> {
         .await;
     }
 
-    async fn each_has(&self, wanted: impl Fn(&Deed) -> bool) {
+    async fn wait_for_each_agent(&self, wanted: impl Fn(&AgentEvent) -> bool) {
         eventually(async || {
-            let events = self.deeds.lock();
-            let lacks = |&number: &usize| !events.iter().any(|(cluster_number, agent_event)| *cluster_number == number && wanted(agent_event));
+            let events = self.events.lock();
+            let lacks = |&number: &usize| {
+                !events
+                    .iter()
+                    .any(|(cluster_number, agent_event)| *cluster_number == number && wanted(agent_event))
+            };
             ensure!(!(1..=SIZE).any(|number| lacks(&number)), "{events:?}");
             Ok(())
         })
@@ -234,7 +240,7 @@ impl Scene<'_> {
     }
 
     /// Waits until the status service gives the clusters states with these initials.
-    async fn reports(&self, expected: &str) {
+    async fn expect_states(&self, expected: &str) {
         let grpc = Grpc::of(self.sandbox);
         eventually(async || {
             let namespace = self.fleet.name.to_owned();
@@ -274,18 +280,19 @@ async fn a_restarted_agent_does_not_run_a_completed_job_again(sandbox: &Sandbox)
             summary["applied"] == 1 && summary["available"] != 1,
             "the agent still sees the Job: {summary}"
         );
-        cluster.lacks("/apis/batch/v1/namespaces/default/jobs/once").await
+        cluster.ensure_absent("/apis/batch/v1/namespaces/default/jobs/once").await
     })
     .await;
 
     sandbox.process("cluster1-agent").unwrap().restart().await.unwrap();
     // The agent is sent the Job's work before this one.
     let later = fleet.roll_out("later", json!([{"name": "all"}])).await;
-    later.says("True Complete").await;
+    later.until_rolled_out_contains("True Complete").await;
     fleet.hub.delete(&later.path).await;
     fleet.hub.delete(&rollout.path).await;
     eventually(async || {
-        let applied_works = cluster.list("/apis/work.open-cluster-management.io/v1/appliedmanifestworks").await?;
+        let applied_works =
+            cluster.list("/apis/work.open-cluster-management.io/v1/appliedmanifestworks").await?;
         ensure!(applied_works.is_empty(), "{applied_works:?}");
         Ok(())
     })

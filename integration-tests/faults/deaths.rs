@@ -3,7 +3,7 @@
 use anyhow::ensure;
 use serde_json::json;
 use tonic::Code;
-use windrose_api::Service;
+use windrose_api::HubService;
 use windrose_proto::v1;
 use windrose_sandbox::{Options, Sandbox};
 
@@ -57,7 +57,9 @@ async fn kills_during_a_fan_out_leave_one_work_on_each_cluster(sandbox: &Sandbox
     rollout.change(2).await;
     let mut clusters: Vec<_> = (1..=150).map(|number| number.to_string()).collect();
     clusters.sort();
-    rollout.reaches(&clusters.iter().map(|cluster| format!("{cluster}:v2")).collect::<Vec<_>>().join(" ")).await;
+    rollout
+        .reaches(&clusters.iter().map(|cluster| format!("{cluster}:v2")).collect::<Vec<_>>().join(" "))
+        .await;
 }
 
 async fn a_restart_neither_forgets_a_turn_nor_leaks_a_work(sandbox: &Sandbox) {
@@ -88,7 +90,7 @@ async fn a_restart_neither_forgets_a_turn_nor_leaks_a_work(sandbox: &Sandbox) {
 async fn another_replica_keeps_a_gate_an_abort_and_a_held_removal(sandbox: &Sandbox) {
     let fleet = Fleet::new(sandbox.hub(), "heirs", 3).await;
     let cli = Cli(sandbox);
-    sandbox.scale(Service::Fanout, 2).await.unwrap();
+    sandbox.scale(HubService::Fanout, 2).await.unwrap();
     let replicas = ["fanout", "fanout-2"].map(|name| sandbox.process(name).unwrap());
     replicas[1].stop().await.unwrap();
     // The successor is a new process, and then the only replica.
@@ -104,24 +106,24 @@ async fn another_replica_keeps_a_gate_an_abort_and_a_held_removal(sandbox: &Sand
     let rollout = fleet.roll_out("app", json!([{"name": "grouped", "rolloutStrategy": strategy}])).await;
     rollout.reaches("1:v1").await;
     rollout.report(1, HEALTHY).await;
-    rollout.says("gate go is shut").await;
+    rollout.until_rolled_out_contains("gate go is shut").await;
 
     hand_over_to(1).await;
     cli.ok("rollout pause app -n heirs").await;
-    rollout.says("False Paused").await;
+    rollout.until_rolled_out_contains("False Paused").await;
     cli.ok("rollout resume app -n heirs").await;
-    rollout.says("gate go is shut").await;
-    assert_eq!(rollout.spread().await.unwrap(), "1:v1");
+    rollout.until_rolled_out_contains("gate go is shut").await;
+    assert_eq!(rollout.versions().await.unwrap(), "1:v1");
     cli.ok("rollout approve app -n heirs").await;
     for (number, spread) in [(2, "1:v1 2:v1"), (3, "1:v1 2:v1 3:v1")] {
         rollout.reaches(spread).await;
         rollout.report(number, HEALTHY).await;
     }
-    rollout.says("True Complete").await;
+    rollout.until_rolled_out_contains("True Complete").await;
     rollout.change(2).await;
     rollout.reaches("1:v2 2:v1 3:v1").await;
     rollout.report(1, FAILED).await;
-    rollout.says("False Aborted").await;
+    rollout.until_rolled_out_contains("False Aborted").await;
 
     hand_over_to(0).await;
     fleet.join(4).await;
@@ -138,7 +140,7 @@ async fn another_replica_keeps_a_gate_an_abort_and_a_held_removal(sandbox: &Sand
     hand_over_to(1).await;
     fleet.leave(3).await;
     eventually(async || blocked_removal(&first).await).await;
-    assert_eq!(rollout.spread().await.unwrap(), "1:v1 2:v1 3:v1 4:v1");
+    assert_eq!(rollout.versions().await.unwrap(), "1:v1 2:v1 3:v1 4:v1");
     cli.ok("rollout approve app -n heirs").await;
     rollout.reaches("1:v1 2:v1").await;
     hand_over_to(0).await;

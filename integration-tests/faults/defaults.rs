@@ -14,11 +14,11 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 use windrose_sandbox::{Options, Sandbox, WorkDriver};
 
-use super::inject::{self, Subjects};
-use super::losses::{Losses, WORKLOAD};
-use super::mistakes::{self, CLUSTER_API, LABEL, insist};
-use super::{FAULTS_PER_ROUND, fault_count, is_long, schedule, variable};
-use crate::agent::objects::{global, with};
+use super::inject::{self, FaultContext};
+use super::losses::{LossChecker, WORKLOAD};
+use super::mistakes::{self, CLUSTER_API, LABEL, write_with_retry};
+use super::{FAULTS_PER_ROUND, env_number, fault_count, is_long, schedule};
+use crate::agent::objects::{cluster_scoped, with};
 use crate::support::{BINARY, Rest, eventually};
 
 /// An app as `deploy` stores it, a rollout in Open Cluster Management's YAML, and an add-on.
@@ -36,11 +36,15 @@ async fn mistakes_cost_no_data_under_the_driver_broker() {
 }
 
 async fn no_mistake_costs_data(work_driver: WorkDriver) {
-    let seed = variable("WINDROSE_FAULT_SEED", 1);
+    let seed = env_number("WINDROSE_FAULT_SEED", 1);
     let count = fault_count();
     println!("WINDROSE_FAULT_SEED={seed} WINDROSE_FAULTS={count}");
-    let options =
-        Options { clusters: if is_long() { 3 } else { 2 }, links: true, work_driver, ..Options::new(BINARY) };
+    let options = Options {
+        clusters: if is_long() { 3 } else { 2 },
+        proxies: true,
+        work_driver,
+        ..Options::new(BINARY)
+    };
     let sandbox = &Sandbox::start(&options, |_| {}).await.unwrap();
     let hub = Rest::of(sandbox.hub());
     let history = History::record(sandbox).await;
@@ -48,7 +52,7 @@ async fn no_mistake_costs_data(work_driver: WorkDriver) {
     converge(sandbox, &history, 0).await;
 
     let victims: Vec<_> = sandbox.processes().collect();
-    let context = Subjects {
+    let context = FaultContext {
         sandbox,
         processes: &victims,
         simulated: &[],
@@ -63,7 +67,7 @@ async fn no_mistake_costs_data(work_driver: WorkDriver) {
         let [during_faults, after_faults, after_restore] = [0, 1, 2].map(|step| 3 * round + step);
         let all_begun = CancellationToken::new();
         tokio::join!(inject::inject(&context, &faults, &all_begun), upgrade(&hub, during_faults));
-        faults.iter().for_each(|fault| *done.entry(fault.harm).or_insert(0) += 1);
+        faults.iter().for_each(|fault| *done.entry(fault.kind).or_insert(0) += 1);
         // This version follows every removal that the faults have set off.
         upgrade(&hub, after_faults).await;
         converge(sandbox, &history, after_faults).await;
@@ -86,15 +90,16 @@ async fn no_mistake_costs_data(work_driver: WorkDriver) {
 
 /// Beside the workload: a namespace and a claim of its own, and an object that the clusters had before.
 fn template(app: &str, version: i32) -> Value {
-    let inside =
-        |kind, name, body| with(&global("v1", kind, name, body), json!({"metadata": {"namespace": app}}));
+    let inside = |kind, name, body| {
+        with(&cluster_scoped("v1", kind, name, body), json!({"metadata": {"namespace": app}}))
+    };
     let claim = json!({"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}});
     let adopted = json!({"metadata": {"namespace": APPS[0]}, "data": {"value": "adopted"}});
     let manifests = [
-        global("v1", "Namespace", app, json!({})),
+        cluster_scoped("v1", "Namespace", app, json!({})),
         inside("ConfigMap", WORKLOAD, json!({"data": {"value": version.to_string()}})),
         inside("PersistentVolumeClaim", "data", json!({"spec": claim})),
-        global("v1", "ConfigMap", "adopted", adopted),
+        cluster_scoped("v1", "ConfigMap", "adopted", adopted),
     ];
     json!({"workload": {"manifests": manifests}})
 }
@@ -107,14 +112,17 @@ fn templates(version: i32) -> [(String, Value); 3] {
         let api = "work.open-cluster-management.io/v1alpha1";
         let body = json!({"metadata": {"labels": labels}, "spec": spec});
         let collection = format!("/apis/{api}/namespaces/default/manifestworkreplicasets");
-        (collection, global(api, "ManifestWorkReplicaSet", app, body))
+        (collection, cluster_scoped(api, "ManifestWorkReplicaSet", app, body))
     };
     let [app, plain, addon] = APPS;
     let spec = json!({"spec": {"addonName": addon, "agentSpec": template(addon, version)}});
     [
         rollout(app, json!({"windrose.dev/app": app}), json!({"type": "All"})),
         rollout(plain, json!({}), json!({"type": "Progressive", "progressive": {"maxConcurrency": 1}})),
-        (format!("/apis/{ADDON_API}/addontemplates"), global(ADDON_API, "AddOnTemplate", addon, spec)),
+        (
+            format!("/apis/{ADDON_API}/addontemplates"),
+            cluster_scoped(ADDON_API, "AddOnTemplate", addon, spec),
+        ),
     ]
 }
 
@@ -132,7 +140,7 @@ async fn install(sandbox: &Sandbox) {
     }
     for app in APPS {
         let api = "cluster.open-cluster-management.io/v1beta1";
-        let placement = global(api, "Placement", app, json!({"spec": mistakes::selecting("yes")}));
+        let placement = cluster_scoped(api, "Placement", app, json!({"spec": mistakes::selecting("yes")}));
         hub.create(&format!("/apis/{api}/namespaces/default/placements"), placement).await;
     }
     for (collection, object) in templates(0) {
@@ -143,14 +151,14 @@ async fn install(sandbox: &Sandbox) {
                         "defaultConfig": {"name": name}});
     let strategy = json!({"type": "Placements", "placements": [{"namespace": "default", "name": name}]});
     let spec = json!({"spec": {"supportedConfigs": [config], "installStrategy": strategy}});
-    let addon = global(ADDON_API, "ClusterManagementAddOn", name, spec);
+    let addon = cluster_scoped(ADDON_API, "ClusterManagementAddOn", name, spec);
     hub.create(&format!("/apis/{ADDON_API}/clustermanagementaddons"), addon).await;
 }
 
 async fn upgrade(hub: &Rest, version: i32) {
     for (collection, object) in templates(version) {
         let path = format!("{collection}/{}", object["metadata"]["name"].as_str().unwrap());
-        insist(hub, Method::PATCH, &path, Some(json!({"spec": object["spec"]}))).await;
+        write_with_retry(hub, Method::PATCH, &path, Some(json!({"spec": object["spec"]}))).await;
     }
 }
 
@@ -176,13 +184,13 @@ async fn converge(sandbox: &Sandbox, history: &History, version: i32) {
 
 /// Follows etcd, since a watch on an API server loses events when that restarts.
 struct History(
-    Arc<Mutex<Record>>,
+    Arc<Mutex<ObservedHistory>>,
     #[expect(dead_code, reason = "dropping it ends the task")] AbortOnDropHandle<()>,
 );
 
 /// What the [`History`] has seen so far.
-struct Record {
-    losses: Losses,
+struct ObservedHistory {
+    losses: LossChecker,
     revision: i64,
     violations: Vec<String>,
     log: File,
@@ -190,10 +198,10 @@ struct Record {
 
 impl History {
     async fn record(sandbox: &Sandbox) -> Self {
-        let mut writes = sandbox.lab().store().await.unwrap().follow().await.unwrap();
+        let mut writes = sandbox.process_group().etcd_client().await.unwrap().watch().await.unwrap();
         let log = File::create(sandbox.dir().join("logs/history.log")).unwrap();
-        let state = Arc::new(Mutex::new(Record {
-            losses: Losses::of(&APPS),
+        let state = Arc::new(Mutex::new(ObservedHistory {
+            losses: LossChecker::of(&APPS),
             revision: 0,
             violations: Vec::new(),
             log,
@@ -212,8 +220,8 @@ impl History {
     }
 }
 
-impl Record {
-    fn add(&mut self, write: &windrose_sandbox::Write) {
+impl ObservedHistory {
+    fn add(&mut self, write: &windrose_sandbox::EtcdWrite) {
         self.revision = write.revision;
         if write.value.is_none() && !write.key.contains("/leases/") {
             self.note(&format!("deleted {}", write.key));

@@ -6,14 +6,14 @@ use std::collections::{BTreeMap, BTreeSet};
 pub(super) const WORKLOAD: &str = "workload";
 
 #[derive(Default)]
-pub(super) struct Losses {
+pub(super) struct LossChecker {
     /// The clusters that have each app's workload. The other objects in these namespaces must never go.
     copies: BTreeMap<String, BTreeSet<String>>,
     /// How often a workload has left a cluster.
     pub removals: usize,
 }
 
-impl Losses {
+impl LossChecker {
     pub(super) fn of(apps: &[&str]) -> Self {
         Self { copies: apps.iter().map(|&app| (app.to_owned(), BTreeSet::new())).collect(), removals: 0 }
     }
@@ -46,7 +46,7 @@ impl Losses {
 
 #[test]
 fn only_a_copy_that_is_not_the_last_may_go() {
-    let mut losses = Losses::of(&["shop"]);
+    let mut losses = LossChecker::of(&["shop"]);
     for (key, exists, is_allowed) in [
         ("/a/registry/configmaps/shop/workload", true, true),
         ("/b/registry/configmaps/shop/workload", true, true),

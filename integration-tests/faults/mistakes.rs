@@ -8,7 +8,7 @@ use http::Method;
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
-use super::schedule::{Fault, Harm};
+use super::schedule::{Fault, FaultKind};
 use crate::support::{Rest, eventually};
 
 pub(super) const CLUSTER_API: &str = "/apis/cluster.open-cluster-management.io";
@@ -16,13 +16,13 @@ pub(super) const CLUSTER_API: &str = "/apis/cluster.open-cluster-management.io";
 pub(super) const LABEL: &str = "serves";
 const CRDS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
 
-pub(super) async fn make(hub: &Rest, Fault { harm, target, lasts, .. }: &Fault) {
+pub(super) async fn make(hub: &Rest, Fault { kind: harm, target, duration: lasts, .. }: &Fault) {
     let cluster = format!("{CLUSTER_API}/v1/managedclusters/{target}");
     let placement = format!("{CLUSTER_API}/v1beta1/namespaces/default/placements/{target}");
     let label = |value: &str| json!({"metadata": {"labels": {LABEL: value}}});
     match harm {
-        Harm::MisspellLabel => edit(hub, &cluster, [label("yse"), label("yes")], *lasts).await,
-        Harm::MisspellSelector => {
+        FaultKind::MisspellLabel => edit(hub, &cluster, [label("yse"), label("yes")], *lasts).await,
+        FaultKind::MisspellSelector => {
             edit(
                 hub,
                 &placement,
@@ -31,17 +31,17 @@ pub(super) async fn make(hub: &Rest, Fault { harm, target, lasts, .. }: &Fault) 
             )
             .await;
         }
-        Harm::DeletePlacement => delete_for(hub, &placement, *lasts).await,
-        Harm::DeleteBinding => {
+        FaultKind::DeletePlacement => delete_for(hub, &placement, *lasts).await,
+        FaultKind::DeleteBinding => {
             let binding =
                 format!("{CLUSTER_API}/v1beta2/namespaces/default/managedclustersetbindings/{target}");
             delete_for(hub, &binding, *lasts).await;
         }
-        Harm::DeleteSet => {
+        FaultKind::DeleteSet => {
             delete_for(hub, &format!("{CLUSTER_API}/v1beta2/managedclustersets/{target}"), *lasts).await;
         }
-        Harm::DeleteClusterNamespace => {
-            insist(hub, Method::DELETE, &format!("/api/v1/namespaces/{target}"), None).await;
+        FaultKind::DeleteClusterNamespace => {
+            write_with_retry(hub, Method::DELETE, &format!("/api/v1/namespaces/{target}"), None).await;
         }
         _ => unreachable!("{harm:?} is no mistake of a user's"),
     }
@@ -53,17 +53,17 @@ pub(super) fn selecting(value: &str) -> Value {
 }
 
 async fn edit(hub: &Rest, path: &str, [wrong, right]: [Value; 2], lasts: Duration) {
-    insist(hub, Method::PATCH, path, Some(wrong)).await;
+    write_with_retry(hub, Method::PATCH, path, Some(wrong)).await;
     sleep(lasts).await;
-    insist(hub, Method::PATCH, path, Some(right)).await;
+    write_with_retry(hub, Method::PATCH, path, Some(right)).await;
 }
 
 async fn delete_for(hub: &Rest, path: &str, lasts: Duration) {
     let object = eventually(async || hub.get(path).await).await;
-    insist(hub, Method::DELETE, path, None).await;
-    eventually(async || hub.lacks(path).await).await;
+    write_with_retry(hub, Method::DELETE, path, None).await;
+    eventually(async || hub.ensure_absent(path).await).await;
     sleep(lasts).await;
-    insist(hub, Method::POST, path.rsplit_once('/').unwrap().0, Some(as_restored(object))).await;
+    write_with_retry(hub, Method::POST, path.rsplit_once('/').unwrap().0, Some(as_restored(object))).await;
 }
 
 /// Backs up Windrose's resources, deletes their CRDs or some of them, and restores what is missing as Velero does:
@@ -86,17 +86,17 @@ pub(super) async fn delete_crds_and_restore(hub: &Rest, rng: &mut Rng, all: bool
 
     let path = |crd: &Value| format!("{CRDS}/{}", crd["metadata"]["name"].as_str().unwrap());
     for crd in &used {
-        insist(hub, Method::DELETE, &path(crd), None).await;
+        write_with_retry(hub, Method::DELETE, &path(crd), None).await;
     }
     for crd in &used {
-        eventually(async || hub.lacks(&path(crd)).await).await;
+        eventually(async || hub.ensure_absent(&path(crd)).await).await;
     }
     for crd in &used {
-        insist(hub, Method::POST, CRDS, Some(as_restored(crd.clone()))).await;
+        write_with_retry(hub, Method::POST, CRDS, Some(as_restored(crd.clone()))).await;
     }
     rng.shuffle(&mut backup);
     for (collection, object) in backup {
-        insist(hub, Method::POST, &collection, Some(object)).await;
+        write_with_retry(hub, Method::POST, &collection, Some(object)).await;
         sleep(Duration::from_millis(rng.u64(..300))).await;
     }
     used.iter().map(|crd| crd["spec"]["names"]["plural"].as_str().unwrap().to_owned()).collect()
@@ -122,7 +122,7 @@ fn as_restored(mut object: Value) -> Value {
 }
 
 /// Repeats a write until it is known to have happened. The API server or the webhook may be down.
-pub(super) async fn insist(hub: &Rest, method: Method, path: &str, body: Option<Value>) {
+pub(super) async fn write_with_retry(hub: &Rest, method: Method, path: &str, body: Option<Value>) {
     let done_before: &[_] =
         if method == Method::DELETE { &["NotFound", "Conflict"] } else { &["AlreadyExists"] };
     eventually(async || -> Result<()> {

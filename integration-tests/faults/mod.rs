@@ -23,9 +23,9 @@ use fastrand::Rng;
 use futures::future::{join_all, try_join_all};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
-use windrose_sandbox::{Options, Part, SCALABLE, Sandbox, WorkDriver};
+use windrose_sandbox::{Options, SCALABLE, Sandbox, SandboxComponent, WorkDriver};
 
-use crate::support::trial::{Kind, Setting, Trial};
+use crate::support::trial::{Kind, Trial, TrialOptions};
 use crate::support::{BINARY, eventually};
 
 const CLUSTERS: usize = 200;
@@ -46,7 +46,7 @@ async fn seeded_faults_under_the_driver_broker() {
 }
 
 fn fault_count() -> usize {
-    variable("WINDROSE_FAULTS", 14)
+    env_number("WINDROSE_FAULTS", 14)
 }
 
 fn is_long() -> bool {
@@ -55,28 +55,28 @@ fn is_long() -> bool {
 
 async fn start(work_driver: WorkDriver) -> Sandbox {
     let clusters = if is_long() { 2 } else { 1 };
-    let options = Options { clusters, links: true, work_driver, ..Options::new(BINARY) };
+    let options = Options { clusters, proxies: true, work_driver, ..Options::new(BINARY) };
     Sandbox::start(&options, |_| {}).await.unwrap()
 }
 
 async fn rollouts_keep_their_promises(sandbox: &Sandbox, clusters: usize) {
-    let seed = variable("WINDROSE_FAULT_SEED", 1);
+    let seed = env_number("WINDROSE_FAULT_SEED", 1);
     let count = fault_count();
     println!("WINDROSE_FAULT_SEED={seed} WINDROSE_FAULTS={count}");
     let longest_delay = Duration::from_millis(500);
-    let setting = Setting { clusters, max_concurrency: MAX_CONCURRENCY, longest_delay, seed };
+    let setting = TrialOptions { clusters, max_concurrency: MAX_CONCURRENCY, longest_delay, seed };
     let trial = Trial::begin(sandbox, setting).await;
     try_join_all(SCALABLE.map(|service| sandbox.scale(service, 2))).await.unwrap();
     if sandbox.brokers().is_some() {
-        sandbox.scale(Part::Broker, 2).await.unwrap();
+        sandbox.scale(SandboxComponent::Broker, 2).await.unwrap();
     }
     let installation = operator::Installation::begin(sandbox).await;
     let victims: Vec<_> = sandbox.processes().chain(&installation.replicas).collect();
 
-    let context = inject::Subjects {
+    let context = inject::FaultContext {
         sandbox,
         processes: &victims,
-        simulated: &trial.followers,
+        simulated: &trial.simulated_agents,
         note: &|text| trial.history.note(text),
         revision: &|| trial.history.revision(),
     };
@@ -85,9 +85,9 @@ async fn rollouts_keep_their_promises(sandbox: &Sandbox, clusters: usize) {
     let mut done = BTreeMap::new();
     let mut churn = user::Churn::new(rng.fork());
     // Works reach the broker's followers at different times, so they fill every concurrency slot only if they wait.
-    trial.followers.iter().for_each(|agent| agent.set_held(true));
+    trial.simulated_agents.iter().for_each(|agent| agent.set_health_blocked(true));
     let mut workloads = vec![trial.start(Kind::ReplicaSet).await];
-    if !trial.followers.is_empty() {
+    if !trial.simulated_agents.is_empty() {
         eventually(async || {
             let peak = trial.history.checked().peak_concurrency;
             ensure!(peak == MAX_CONCURRENCY, "only {peak} clusters have been given a turn");
@@ -95,13 +95,13 @@ async fn rollouts_keep_their_promises(sandbox: &Sandbox, clusters: usize) {
         })
         .await;
     }
-    trial.followers.iter().for_each(|agent| agent.set_held(false));
+    trial.simulated_agents.iter().for_each(|agent| agent.set_health_blocked(false));
     if is_long() {
         workloads.push(trial.start(Kind::Addon).await);
     }
     // So that the next version has works to replace, as well as works to create.
     eventually(async || {
-        ensure!(trial.history.checked().turns >= clusters / 4, "the first rollouts have not got going");
+        ensure!(trial.history.checked().updates >= clusters / 4, "the first rollouts have not got going");
         Ok(())
     })
     .await;
@@ -109,7 +109,8 @@ async fn rollouts_keep_their_promises(sandbox: &Sandbox, clusters: usize) {
         let faults = schedule::round(&mut rng, FAULTS_PER_ROUND.min(count - before), &targets);
         let began = Instant::now();
         let stop = CancellationToken::new();
-        let rollouts = workloads.drain(..).map(|workload| user::roll_out(&trial, workload, rng.fork(), &stop));
+        let rollouts =
+            workloads.drain(..).map(|workload| user::roll_out(&trial, workload, rng.fork(), &stop));
         let rollouts = join_all(rollouts);
         (workloads, ..) = tokio::join!(
             rollouts,
@@ -120,11 +121,11 @@ async fn rollouts_keep_their_promises(sandbox: &Sandbox, clusters: usize) {
         let healed = began.elapsed();
         trial.settle(&workloads).await;
         installation.settle().await;
-        faults.iter().for_each(|fault| *done.entry(fault.harm).or_insert(0) += 1);
+        faults.iter().for_each(|fault| *done.entry(fault.kind).or_insert(0) += 1);
         println!(
             "{} faults and {} turns so far; this round healed after {healed:.0?} and converged after {:.0?}",
             before + faults.len(),
-            trial.history.checked().turns,
+            trial.history.checked().updates,
             began.elapsed(),
         );
     }
@@ -137,7 +138,7 @@ async fn rollouts_keep_their_promises(sandbox: &Sandbox, clusters: usize) {
     );
 }
 
-fn variable<T: FromStr>(name: &str, default: T) -> T {
+fn env_number<T: FromStr>(name: &str, default: T) -> T {
     let parse =
         |text: String| text.parse().unwrap_or_else(|_| panic!("{name} must be a number, not {text:?}"));
     std::env::var(name).map_or(default, parse)

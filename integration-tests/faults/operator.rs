@@ -20,7 +20,7 @@ const KLUSTERLETS: &str = "/apis/operator.open-cluster-management.io/v1/klusterl
 const DEPLOYMENT: &str =
     "/apis/apps/v1/namespaces/open-cluster-management-agent/deployments/klusterlet-agent";
 /// If this CRD were deleted, every workload of the cluster would go with it.
-const RECORDS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/\
+const APPLIED_WORKS_CRD: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/\
                        appliedmanifestworks.work.open-cluster-management.io";
 
 /// A Klusterlet, and the operator replicas that install it.
@@ -33,7 +33,7 @@ pub(super) struct Installation {
 
 impl Installation {
     pub(super) async fn begin(sandbox: &Sandbox) -> Self {
-        let start = async || start_operator(sandbox.lab(), sandbox.hub(), "agent", &[]).await;
+        let start = async || start_operator(sandbox.process_group(), sandbox.hub(), "agent", &[]).await;
         let replicas = [start().await, start().await];
         let api = Rest::of(sandbox.hub());
         let spec = json!({"deployOption": {"mode": "Singleton"}, "image": image(0)});
@@ -64,7 +64,10 @@ impl Installation {
         })
         .await;
         assert_eq!(eventually(async || uids(&self.api).await).await, self.uids);
-        assert!(self.replicas.iter().all(|replica| !replica.log().contains("panicked at")), "the operator panicked");
+        assert!(
+            self.replicas.iter().all(|replica| !replica.log().contains("panicked at")),
+            "the operator panicked"
+        );
     }
 }
 
@@ -73,5 +76,6 @@ fn image(version: u32) -> String {
 }
 
 async fn uids(api: &Rest) -> Result<[Value; 2]> {
-    Ok([api.get(DEPLOYMENT).await?, api.get(RECORDS).await?].map(|mut object| object["metadata"]["uid"].take()))
+    Ok([api.get(DEPLOYMENT).await?, api.get(APPLIED_WORKS_CRD).await?]
+        .map(|mut object| object["metadata"]["uid"].take()))
 }

@@ -14,7 +14,7 @@ const BRIEF: Duration = Duration::from_secs(2);
 const RECOVERY: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Harm {
+pub(super) enum FaultKind {
     Kill,
     Terminate,
     Pause,
@@ -35,33 +35,33 @@ pub(super) enum Harm {
 }
 
 /// The relative frequency of each kind of fault, among the kinds that have a target.
-const WEIGHTS: [(Harm, usize); 17] = [
-    (Harm::MisspellLabel, 40),
-    (Harm::MisspellSelector, 30),
-    (Harm::DeletePlacement, 20),
-    (Harm::DeleteBinding, 15),
-    (Harm::DeleteSet, 15),
-    (Harm::DeleteClusterNamespace, 5),
-    (Harm::Kill, 28),
-    (Harm::Terminate, 14),
-    (Harm::Pause, 14),
-    (Harm::CutLink, 20),
-    (Harm::StallLink, 9),
-    (Harm::KillHubApiServer, 3),
-    (Harm::KillClusterApiServer, 1),
-    (Harm::CompactEtcd, 8),
-    (Harm::KillCollector, 3),
-    (Harm::KillSimulated, 8),
-    (Harm::StallSimulated, 4),
+const WEIGHTS: [(FaultKind, usize); 17] = [
+    (FaultKind::MisspellLabel, 40),
+    (FaultKind::MisspellSelector, 30),
+    (FaultKind::DeletePlacement, 20),
+    (FaultKind::DeleteBinding, 15),
+    (FaultKind::DeleteSet, 15),
+    (FaultKind::DeleteClusterNamespace, 5),
+    (FaultKind::Kill, 28),
+    (FaultKind::Terminate, 14),
+    (FaultKind::Pause, 14),
+    (FaultKind::CutLink, 20),
+    (FaultKind::StallLink, 9),
+    (FaultKind::KillHubApiServer, 3),
+    (FaultKind::KillClusterApiServer, 1),
+    (FaultKind::CompactEtcd, 8),
+    (FaultKind::KillCollector, 3),
+    (FaultKind::KillSimulated, 8),
+    (FaultKind::StallSimulated, 4),
 ];
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Fault {
     /// The time since the previous fault began.
     pub gap: Duration,
-    pub harm: Harm,
+    pub kind: FaultKind,
     pub target: String,
-    pub lasts: Duration,
+    pub duration: Duration,
 }
 
 /// The names of everything that a fault can hit.
@@ -76,27 +76,27 @@ pub(super) struct Targets {
 }
 
 impl Targets {
-    fn of(&self, kind: Harm) -> Vec<String> {
+    fn of(&self, kind: FaultKind) -> Vec<String> {
         match kind {
-            Harm::Kill | Harm::Terminate | Harm::Pause => self.processes.clone(),
-            Harm::CutLink | Harm::StallLink => self.links.clone(),
-            Harm::KillClusterApiServer => self.clusters.clone(),
-            Harm::KillSimulated | Harm::StallSimulated => self.simulated.clone(),
-            Harm::KillHubApiServer => vec!["hub".to_owned()],
-            Harm::CompactEtcd => vec!["etcd".to_owned()],
-            Harm::KillCollector => vec!["jaeger".to_owned()],
+            FaultKind::Kill | FaultKind::Terminate | FaultKind::Pause => self.processes.clone(),
+            FaultKind::CutLink | FaultKind::StallLink => self.links.clone(),
+            FaultKind::KillClusterApiServer => self.clusters.clone(),
+            FaultKind::KillSimulated | FaultKind::StallSimulated => self.simulated.clone(),
+            FaultKind::KillHubApiServer => vec!["hub".to_owned()],
+            FaultKind::CompactEtcd => vec!["etcd".to_owned()],
+            FaultKind::KillCollector => vec!["jaeger".to_owned()],
             _ if self.placements.is_empty() => Vec::new(),
-            Harm::MisspellLabel | Harm::DeleteClusterNamespace => self.clusters.clone(),
-            Harm::MisspellSelector | Harm::DeletePlacement => self.placements.clone(),
-            Harm::DeleteBinding | Harm::DeleteSet => vec!["sandbox".to_owned()],
+            FaultKind::MisspellLabel | FaultKind::DeleteClusterNamespace => self.clusters.clone(),
+            FaultKind::MisspellSelector | FaultKind::DeletePlacement => self.placements.clone(),
+            FaultKind::DeleteBinding | FaultKind::DeleteSet => vec!["sandbox".to_owned()],
         }
     }
 }
 
 impl Fault {
     /// Faults with the same key run one after another. A replica and its proxy have different keys.
-    pub(super) fn subject(&self) -> (bool, String) {
-        (matches!(self.harm, Harm::CutLink | Harm::StallLink), self.target.clone())
+    pub(super) fn exclusion_key(&self) -> (bool, String) {
+        (matches!(self.kind, FaultKind::CutLink | FaultKind::StallLink), self.target.clone())
     }
 }
 
@@ -115,21 +115,27 @@ pub(super) fn round(rng: &mut Rng, count: usize, targets: &Targets) -> Vec<Fault
         let gap = MEAN_GAP.mul_f64(2.0 * rng.f64());
         at += gap;
         let is_long = match kind {
-            Harm::Pause | Harm::StallLink | Harm::KillCollector | Harm::StallSimulated => true,
-            Harm::KillHubApiServer | Harm::KillClusterApiServer | Harm::CompactEtcd => false,
+            FaultKind::Pause
+            | FaultKind::StallLink
+            | FaultKind::KillCollector
+            | FaultKind::StallSimulated => true,
+            FaultKind::KillHubApiServer | FaultKind::KillClusterApiServer | FaultKind::CompactEtcd => false,
             _ => rng.u8(..4) == 0,
         };
         let lasts = BRIEF.mul_f64(rng.f64()) + if is_long { PAST_THE_LEASE } else { Duration::ZERO };
         let mut choices: Vec<_> =
-            targets.of(kind).into_iter().map(|target| Fault { gap, harm: kind, target, lasts }).collect();
+            targets.of(kind).into_iter().map(|target| Fault { gap, kind, target, duration: lasts }).collect();
         rng.shuffle(&mut choices);
         if rng.u8(..3) == 0 {
             // Fan-out and the broker write and delete most works, so even a short run must reach them.
-            choices.sort_by_key(|fault| !["fanout", "broker"].iter().any(|prefix| fault.target.starts_with(prefix)));
+            choices.sort_by_key(|fault| {
+                !["fanout", "broker"].iter().any(|prefix| fault.target.starts_with(prefix))
+            });
         }
-        let free_from = |fault: &Fault| busy_until.get(&fault.subject()).map_or(at, |&until| at.max(until));
+        let free_from =
+            |fault: &Fault| busy_until.get(&fault.exclusion_key()).map_or(at, |&until| at.max(until));
         let fault = choices.into_iter().min_by_key(free_from).unwrap();
-        busy_until.insert(fault.subject(), at + lasts + RECOVERY);
+        busy_until.insert(fault.exclusion_key(), at + lasts + RECOVERY);
         fault
     };
     kinds.into_iter().map(plan).collect()
@@ -148,5 +154,5 @@ fn a_seed_gives_the_same_faults_and_every_harm() {
     let faults = |seed| round(&mut Rng::with_seed(seed), 18, &targets);
     assert_eq!(faults(1), faults(1));
     assert_ne!(faults(1), faults(2));
-    assert!(WEIGHTS.iter().all(|(kind, _)| faults(3).iter().any(|fault| fault.harm == *kind)));
+    assert!(WEIGHTS.iter().all(|(kind, _)| faults(3).iter().any(|fault| fault.kind == *kind)));
 }

@@ -9,7 +9,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::support::trial::{Trial, Workload};
 
-const LOOK_EVERY: Duration = Duration::from_millis(200);
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
 const MOVE_EVERY: Duration = Duration::from_secs(4);
 /// Longer than any fault delays a write. A write that was decided before a cluster left and arrived after it
 /// came back could not be told from a mistake.
@@ -35,7 +35,7 @@ pub(super) async fn roll_out(
         let overtaken_at = if rng.bool() { rng.usize(..all) } else { 0 };
         let behind = || trial.history.checked().behind(&workload.name, workload.version).len();
         while !stop.is_cancelled() && behind() > overtaken_at {
-            sleep(LOOK_EVERY).await;
+            sleep(POLL_INTERVAL).await;
         }
     }
     workload

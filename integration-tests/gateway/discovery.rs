@@ -9,7 +9,7 @@ use tonic::transport::Channel;
 use windrose_proto::v1::operator_service_client::OperatorServiceClient;
 use windrose_sandbox::Process;
 
-use crate::support::{BINARY, Grpc, PATIENCE, Rest, eventually, sandbox};
+use crate::support::{BINARY, Grpc, Rest, WAIT_TIMEOUT, eventually, sandbox};
 
 const NAMESPACE: &str = "discovery";
 const SERVICE: &str = "api.discovery.svc";
@@ -31,7 +31,7 @@ async fn calls(replica: &Process) -> f64 {
 #[tokio::test]
 async fn calls_follow_the_endpoint_slices_and_no_log_holds_a_token() {
     let sandbox = sandbox().await;
-    let lab = sandbox.lab();
+    let lab = sandbox.process_group();
     let hub = sandbox.hub();
     let account = hub.service_account(NAMESPACE, "gateway").await.unwrap();
     let kubectl = async |line: &str| hub.kubectl(line.split(' ').chain(["-n", NAMESPACE])).await.unwrap();
@@ -52,7 +52,7 @@ async fn calls_follow_the_endpoint_slices_and_no_log_holds_a_token() {
         let launch = serve("operator", address).flag("--tls-cert-file", &certificate);
         launch.flag("--tls-private-key-file", &key).start().await.unwrap()
     };
-    let [front, first, second] = [(); 3].map(|()| lab.address().unwrap());
+    let [front, first, second] = [(); 3].map(|()| lab.reserve_address().unwrap());
     let replicas = [replica(first).await, replica(second).await];
     hub.apply([slice("first", "api", first, true), slice("other", "other", second, true)]).await.unwrap();
     let gateway = serve("gateway", front).flag("--backend", format!("operator=https://{SERVICE}"));
@@ -86,7 +86,7 @@ async fn calls_follow_the_endpoint_slices_and_no_log_holds_a_token() {
     six_calls_go([3.0, 3.0]).await;
     // One of two calls goes to the replica that hangs, and is answered by the other.
     replicas[0].pause().unwrap();
-    tokio::time::timeout(PATIENCE, async { [call().await, call().await] }).await.unwrap();
+    tokio::time::timeout(WAIT_TIMEOUT, async { [call().await, call().await] }).await.unwrap();
     replicas[0].resume().unwrap();
     six_calls_go([3.0, 3.0]).await;
 

@@ -37,7 +37,7 @@ async fn assert_unwritten(name: &str) {
     let path = format!(
         "/apis/work.open-cluster-management.io/v1alpha1/namespaces/default/manifestworkreplicasets/{name}"
     );
-    Rest::of(sandbox().await.hub()).lacks(&path).await.unwrap();
+    Rest::of(sandbox().await.hub()).ensure_absent(&path).await.unwrap();
 }
 
 #[tokio::test]

@@ -10,38 +10,38 @@ use serde_json::json;
 use tokio::time::timeout;
 use tonic::transport::{Certificate, Channel, ClientTlsConfig};
 use tonic::{Code, Status, Streaming};
-use windrose_api::Service;
+use windrose_api::HubService;
 use windrose_sandbox::{Process, Sandbox};
 
-use super::rpc::{Aim, Rpc};
-use crate::support::{BINARY, FAILED, Fleet, PATIENCE, Rollout, eventually, sandbox};
+use super::rpc::{RequestTarget, Rpc};
+use crate::support::{BINARY, FAILED, Fleet, Rollout, WAIT_TIMEOUT, eventually, sandbox};
 
 /// Two teams, each with a namespace and a cluster. Every name of theirs begins with the namespace's.
-const OURS: Aim<'_> = Aim { namespace: "tenant-ours", cluster: "tenant-ours-1" };
-const THEIRS: Aim<'_> = Aim { namespace: "tenant-theirs", cluster: "tenant-theirs-1" };
+const OURS: RequestTarget<'_> = RequestTarget { namespace: "tenant-ours", cluster: "tenant-ours-1" };
+const THEIRS: RequestTarget<'_> = RequestTarget { namespace: "tenant-theirs", cluster: "tenant-theirs-1" };
 
 /// The sandbox's services, the operator's API that it lacks, and a gateway in front of them all.
-struct Doors {
+struct ApiEndpoints {
     gateway: Channel,
     services: Vec<(&'static str, Channel)>,
     _processes: [Process; 2],
 }
 
-impl Doors {
+impl ApiEndpoints {
     async fn open(sandbox: &Sandbox) -> Self {
-        let lab = sandbox.lab();
-        let front = lab.address().unwrap();
-        let operator = lab.address().unwrap();
-        let of = |service: Service| (service.name(), sandbox.service_address(service).unwrap());
+        let lab = sandbox.process_group();
+        let front = lab.reserve_address().unwrap();
+        let operator = lab.reserve_address().unwrap();
+        let of = |service: HubService| (service.name(), sandbox.service_address(service).unwrap());
         let services = [
-            ("PlacementService", of(Service::Placement)),
-            ("RolloutService", of(Service::Fanout)),
-            ("StatusService", of(Service::Status)),
-            ("AddonService", of(Service::Addon)),
-            ("ClusterService", of(Service::Registration)),
+            ("PlacementService", of(HubService::Placement)),
+            ("RolloutService", of(HubService::Fanout)),
+            ("StatusService", of(HubService::Status)),
+            ("AddonService", of(HubService::Addon)),
+            ("ClusterService", of(HubService::Registration)),
             ("OperatorService", ("operator", operator)),
         ];
-        let tls = lab.certificate("rights").unwrap();
+        let tls = lab.issue_certificate("rights").unwrap();
         let ca_bundle = [sandbox.ca_file(), &tls.ca_file].map(|path| std::fs::read(path).unwrap()).concat();
         let bundle = lab.scratch().join("rights-authorities.crt");
         std::fs::write(&bundle, &ca_bundle).unwrap();
@@ -77,10 +77,10 @@ impl Doors {
 #[tokio::test]
 async fn every_rpc_needs_the_callers_own_right_and_shows_no_more() {
     let sandbox = sandbox().await;
-    let doors = Doors::open(sandbox).await;
+    let doors = ApiEndpoints::open(sandbox).await;
     let rpcs = Rpc::all();
     assert!(rpcs.iter().any(|rpc| rpc.name == "ApplyRollout"));
-    let teams = [settle(sandbox, THEIRS).await, settle(sandbox, OURS).await];
+    let teams = [populate(sandbox, THEIRS).await, populate(sandbox, OURS).await];
     let nobody = sandbox.hub().service_account("default", "nobody").await.unwrap();
     let member = member_of_our_team(sandbox).await;
 
@@ -100,7 +100,9 @@ async fn every_rpc_needs_the_callers_own_right_and_shows_no_more() {
         }
     }
     let mut watches = Vec::new();
-    for rpc in rpcs.iter().filter(|rpc| ["Get", "List", "Watch"].iter().any(|prefix| rpc.name.starts_with(prefix))) {
+    for rpc in
+        rpcs.iter().filter(|rpc| ["Get", "List", "Watch"].iter().any(|prefix| rpc.name.starts_with(prefix)))
+    {
         for (door, channel) in doors.to(rpc) {
             let found = leaks(rpc, channel, &member, sandbox.token()).await;
             faults.extend(found.into_iter().map(|fault| format!("{door} {fault}")));
@@ -118,14 +120,14 @@ async fn every_rpc_needs_the_callers_own_right_and_shows_no_more() {
         }
     }
     for (door, mut watch) in watches {
-        let seen = timeout(PATIENCE, read(&mut watch, |bytes| shows(bytes, "touched"))).await;
+        let seen = timeout(WAIT_TIMEOUT, read(&mut watch, |bytes| contains_text(bytes, "touched"))).await;
         let seen = seen.unwrap_or_else(|_| panic!("{door} needs an object here to show")).unwrap();
-        assert!(shows(&seen, "touched") && !shows(&seen, THEIRS.namespace), "{door}");
+        assert!(contains_text(&seen, "touched") && !contains_text(&seen, THEIRS.namespace), "{door}");
     }
 }
 
 /// Gives a team a placement, a rollout and a work, with a failure and a feedback value.
-async fn settle(sandbox: &Sandbox, team: Aim<'static>) -> (Fleet, Rollout) {
+async fn populate(sandbox: &Sandbox, team: RequestTarget<'static>) -> (Fleet, Rollout) {
     let fleet = Fleet::new(sandbox.hub(), team.namespace, 1).await;
     let rollout = fleet.roll_out("app", json!([{"name": "all"}])).await;
     rollout.reaches("1:v1").await;
@@ -173,12 +175,15 @@ async fn leaks(rpc: &Rpc, channel: &Channel, member: &str, administrator: &str) 
         read(&mut answer, |message| synced.as_ref().is_none_or(|synced| message == synced)).await
     };
     let mut faults = Vec::new();
-    let aims = ["", OURS.namespace, THEIRS.namespace]
-        .map(|namespace| ["", OURS.cluster, THEIRS.cluster].map(|cluster| Aim { namespace, cluster }));
+    let aims = ["", OURS.namespace, THEIRS.namespace].map(|namespace| {
+        ["", OURS.cluster, THEIRS.cluster].map(|cluster| RequestTarget { namespace, cluster })
+    });
     let mut asked = BTreeSet::new();
     for aim in aims.into_iter().flatten().filter(|&aim| asked.insert(rpc.request(aim))) {
         match ask(member, rpc.request(aim)).await {
-            Ok(answer) if shows(&answer, THEIRS.namespace) => faults.push(format!("leaks at {aim:?}")),
+            Ok(answer) if contains_text(&answer, THEIRS.namespace) => {
+                faults.push(format!("leaks at {aim:?}"))
+            }
             _ => {}
         }
     }
@@ -190,11 +195,14 @@ async fn leaks(rpc: &Rpc, channel: &Channel, member: &str, administrator: &str) 
     if is_namespaced(rpc) && (!rpc.takes("name") || rpc.takes("scope")) {
         for (token, team) in [(member, OURS), (administrator, THEIRS)] {
             let listing = async {
-                while !ask(token, rpc.request(team)).await.is_ok_and(|response| shows(&response, team.namespace)) {
+                while !ask(token, rpc.request(team))
+                    .await
+                    .is_ok_and(|response| contains_text(&response, team.namespace))
+                {
                     tokio::time::sleep(Duration::from_millis(200)).await;
                 }
             };
-            timeout(PATIENCE, listing)
+            timeout(WAIT_TIMEOUT, listing)
                 .await
                 .unwrap_or_else(|_| panic!("{} needs an object to list", rpc.name));
         }
@@ -215,6 +223,6 @@ async fn read(answer: &mut Streaming<Bytes>, is_last: impl Fn(&[u8]) -> bool) ->
 }
 
 /// Whether the encoded response contains `text`. Protobuf stores text as it is.
-fn shows(answer: &[u8], text: &str) -> bool {
+fn contains_text(answer: &[u8], text: &str) -> bool {
     String::from_utf8_lossy(answer).contains(text)
 }

@@ -26,7 +26,7 @@ pub(super) struct Rpc {
 
 /// The namespace and the cluster that a request asks about. Empty means all.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Aim<'a> {
+pub(super) struct RequestTarget<'a> {
     pub namespace: &'a str,
     pub cluster: &'a str,
 }
@@ -42,7 +42,10 @@ fn files() -> impl Iterator<Item = &'static FileDescriptorProto> {
 fn message(type_name: &str) -> &'static DescriptorProto {
     let mut path = type_name.strip_prefix(&format!(".{PACKAGE}.")).unwrap().split('.');
     let outer = path.next();
-    let outer = files().flat_map(|file| &file.message_type).find(|descriptor| Some(descriptor.name()) == outer).unwrap();
+    let outer = files()
+        .flat_map(|file| &file.message_type)
+        .find(|descriptor| Some(descriptor.name()) == outer)
+        .unwrap();
     path.fold(outer, |outer, name| outer.nested_type.iter().find(|nested| nested.name() == name).unwrap())
 }
 
@@ -73,11 +76,11 @@ impl Rpc {
     }
 
     /// A request that is well formed, so that only the caller's permissions can make it fail.
-    pub(super) fn request(&self, aim: Aim<'_>) -> Vec<u8> {
+    pub(super) fn request(&self, aim: RequestTarget<'_>) -> Vec<u8> {
         self.fill(&self.input, aim)
     }
 
-    fn fill(&self, descriptor: &DescriptorProto, aim: Aim<'_>) -> Vec<u8> {
+    fn fill(&self, descriptor: &DescriptorProto, aim: RequestTarget<'_>) -> Vec<u8> {
         let mut bytes = Vec::new();
         let mut chosen = Vec::new();
         for field in &descriptor.field {
@@ -103,7 +106,7 @@ impl Rpc {
         bytes
     }
 
-    fn text(&self, field: &str, aim: Aim<'_>) -> Option<String> {
+    fn text(&self, field: &str, aim: RequestTarget<'_>) -> Option<String> {
         Some(match field {
             "namespace" => aim.namespace.to_owned(),
             "cluster" | "names" => aim.cluster.to_owned(),
@@ -155,14 +158,14 @@ impl Rpc {
         let path = format!("/{PACKAGE}.{}/{}", self.service, self.name).parse().unwrap();
         let mut grpc = tonic::client::Grpc::new(channel.clone());
         grpc.ready().await.unwrap();
-        Ok(grpc.server_streaming(request, path, Raw).await?.into_inner())
+        Ok(grpc.server_streaming(request, path, BytesCodec).await?.into_inner())
     }
 }
 
 /// A codec that leaves messages as bytes.
-struct Raw;
+struct BytesCodec;
 
-impl Codec for Raw {
+impl Codec for BytesCodec {
     type Encode = Vec<u8>;
     type Decode = Bytes;
     type Encoder = Self;
@@ -177,7 +180,7 @@ impl Codec for Raw {
     }
 }
 
-impl Encoder for Raw {
+impl Encoder for BytesCodec {
     type Item = Vec<u8>;
     type Error = Status;
 
@@ -187,7 +190,7 @@ impl Encoder for Raw {
     }
 }
 
-impl Decoder for Raw {
+impl Decoder for BytesCodec {
     type Item = Bytes;
     type Error = Status;
 

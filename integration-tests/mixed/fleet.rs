@@ -8,10 +8,10 @@ use futures::future::try_join_all;
 use serde_json::{Value, json};
 use windrose_api::cluster::BOOTSTRAP_ACCOUNT;
 use windrose_api::crds;
-use windrose_sandbox::{ControlPlane, Controllers, Launch, Process, SYSTEM_NAMESPACE, Sandbox, Tool};
+use windrose_sandbox::{ControlPlane, Controllers, Process, ProcessSpec, SYSTEM_NAMESPACE, Sandbox, Tool};
 
-use crate::agent::objects::{Server, WORK_API, configured, global, with};
-use crate::broker::{holds, managed_cluster};
+use crate::agent::objects::{Server, WORK_API, cluster_scoped, configured, with};
+use crate::broker::{is_condition_true, managed_cluster};
 use crate::support::{Rest, config_map, deployment, eventually, joined_status};
 
 /// The clusters, named after the way by which their agents reach the hub.
@@ -24,7 +24,7 @@ const ADDON_API: &str = "addon.open-cluster-management.io/v1alpha1";
 const CLUSTER_GROUP: &str = "cluster.open-cluster-management.io";
 
 /// A hub and its clusters, on which either product's programs can run.
-pub(super) struct Scene {
+pub(super) struct MixedFleet {
     /// [`KUBE`] and [`GRPC`]. The agent of [`MQTT`] shares the first.
     planes: Vec<ControlPlane>,
     pub(super) hub: Server,
@@ -32,14 +32,15 @@ pub(super) struct Scene {
     pub(super) sandbox: Sandbox,
 }
 
-impl Scene {
+impl MixedFleet {
     pub(super) async fn new(sandbox: Sandbox, binaries: PathBuf) -> Self {
         let definitions = crds::agent();
-        let start = |name| ControlPlane::start(sandbox.lab(), name, &definitions, Controllers::Workloads);
+        let start =
+            |name| ControlPlane::start(sandbox.process_group(), name, &definitions, Controllers::Workloads);
         let planes = try_join_all([KUBE, GRPC].map(start)).await.unwrap();
         for plane in &planes {
-            let namespaces =
-                [AGENT_NAMESPACE, ADDON_NAMESPACE].map(|namespace| global("v1", "Namespace", namespace, json!({})));
+            let namespaces = [AGENT_NAMESPACE, ADDON_NAMESPACE]
+                .map(|namespace| cluster_scoped("v1", "Namespace", namespace, json!({})));
             plane.apply(namespaces).await.unwrap();
         }
         Self { planes, hub: Server(Rest::of(sandbox.hub())), binaries, sandbox }
@@ -54,30 +55,30 @@ impl Scene {
     }
 
     /// One of Open Cluster Management's programs, like `work agent`, as the administrator of `home`.
-    pub(super) fn upstream(&self, name: &str, command: &str, home: &ControlPlane) -> Launch {
+    pub(super) fn upstream(&self, name: &str, command: &str, home: &ControlPlane) -> ProcessSpec {
         let (program, subcommand) = command.split_once(' ').unwrap();
-        let lab = self.sandbox.lab();
+        let lab = self.sandbox.process_group();
         let is_hub = home.name() == self.sandbox.hub().name();
         (lab.program(&format!("ocm-{name}"), self.binaries.join(program)).args([subcommand]))
             .args((program != "server").then_some("--disable-leader-election"))
             .flag("--kubeconfig", home.kubeconfig())
             .flag("--namespace", if is_hub { "default" } else { AGENT_NAMESPACE })
-            .flag("--listen", lab.address().unwrap().to_string())
+            .flag("--listen", lab.reserve_address().unwrap().to_string())
             .env("TMPDIR", lab.scratch())
     }
 
-    pub(super) fn work_manager(&self, name: &str) -> Launch {
+    pub(super) fn work_manager(&self, name: &str) -> ProcessSpec {
         let launch = self.upstream(name, "work manager", self.sandbox.hub());
         launch.args(["--feature-gates=ManifestWorkReplicaSet=true"])
     }
 
     pub(super) fn file(&self, name: &str, content: &str) -> PathBuf {
-        let path = self.sandbox.lab().scratch().join(name);
+        let path = self.sandbox.process_group().scratch().join(name);
         std::fs::write(&path, content).map(|()| path).unwrap()
     }
 
     /// Grants join tokens the permissions that Open Cluster Management expects, with the manual's commands.
-    pub(super) async fn widen_invitations(&self) {
+    pub(super) async fn widen_join_permissions(&self) {
         let manual = include_str!("../../docs/clusters.md").replace("\\\n", "");
         let commands = manual.lines().filter(|line| line.starts_with("kubectl create clusterrole"));
         for command in commands.map(|line| line.replace("open-cluster-management-hub", SYSTEM_NAMESPACE)) {
@@ -86,28 +87,34 @@ impl Scene {
     }
 
     /// The flags with which either product's agent asks to join, through `broker` for [`GRPC`].
-    pub(super) async fn joining(&self, agent: Launch, name: &str, broker: (SocketAddr, &Path)) -> Launch {
-        let bootstrap_account = self.sandbox.hub().service_account(SYSTEM_NAMESPACE, BOOTSTRAP_ACCOUNT).await.unwrap();
+    pub(super) async fn with_join_flags(
+        &self,
+        agent: ProcessSpec,
+        name: &str,
+        broker: (SocketAddr, &Path),
+    ) -> ProcessSpec {
+        let bootstrap_account =
+            self.sandbox.hub().service_account(SYSTEM_NAMESPACE, BOOTSTRAP_ACCOUNT).await.unwrap();
         let agent = (agent.args(["--spoke-cluster-name", name, "--agent-id", name]))
             .flag("--bootstrap-kubeconfig", bootstrap_account.kubeconfig())
-            .flag("--hub-kubeconfig-dir", self.credentials(name));
+            .flag("--hub-kubeconfig-dir", self.credentials_dir(name));
         if name != GRPC {
             return agent;
         }
         let config = json!({"url": broker.0, "caFile": broker.1, "token": bootstrap_account.token()});
         (agent.args(["--registration-auth=grpc"]))
             .flag("--grpc-bootstrap-config", self.file("bootstrap.yaml", &config.to_string()))
-            .flag("--grpc-config", self.credentials(name).join("config.yaml"))
+            .flag("--grpc-config", self.credentials_dir(name).join("config.yaml"))
     }
 
-    pub(super) fn credentials(&self, cluster: &str) -> PathBuf {
-        self.sandbox.lab().scratch().join(format!("{cluster}-credentials"))
+    pub(super) fn credentials_dir(&self, cluster: &str) -> PathBuf {
+        self.sandbox.process_group().scratch().join(format!("{cluster}-credentials"))
     }
 
     /// Has the lease renewed at once, and waits for that.
     pub(super) async fn renews_its_lease(&self, name: &str) {
         let home = json!({"metadata": {"namespace": name}});
-        let lease = global("coordination.k8s.io/v1", "Lease", "managed-cluster-lease", home);
+        let lease = cluster_scoped("coordination.k8s.io/v1", "Lease", "managed-cluster-lease", home);
         let renewed = self.hub.get(&lease).await["spec"]["renewTime"].take();
         self.hub.merge(&managed_cluster(name), json!({"spec": {"leaseDurationSeconds": 59}})).await;
         self.hub.until(&lease, |live| live["spec"]["renewTime"] != renewed).await;
@@ -116,8 +123,9 @@ impl Scene {
     /// Also puts the cluster in the sandbox's cluster set, with the label `cluster`.
     pub(super) async fn until_available(&self, name: &str) {
         let cluster = managed_cluster(name);
-        let is_good =
-            |live: &Value| holds(live, "ManagedClusterConditionAvailable") && live["spec"]["taints"][0].is_null();
+        let is_good = |live: &Value| {
+            is_condition_true(live, "ManagedClusterConditionAvailable") && live["spec"]["taints"][0].is_null()
+        };
         let joined = self.hub.until(&cluster, is_good).await;
         assert!(joined["status"]["version"]["kubernetes"].is_string());
         self.hub.merge(&cluster, json!({"metadata": {"labels": labels(name)}})).await;
@@ -126,8 +134,8 @@ impl Scene {
     /// Starts Mosquitto without TLS and adds the cluster [`MQTT`], which never registers.
     /// Also returns the path of the driver's configuration.
     pub(super) async fn mosquitto(&self) -> (Process, PathBuf) {
-        let lab = self.sandbox.lab();
-        let address = self.sandbox.lab().address().unwrap();
+        let lab = self.sandbox.process_group();
+        let address = self.sandbox.process_group().reserve_address().unwrap();
         let settings = format!("listener {} 127.0.0.1\nallow_anonymous true\nuser root\n", address.port());
         let launch = lab.program("mosquitto", Tool::Mosquitto.find().await.unwrap());
         let launch = launch.flag("-c", self.file("mosquitto.conf", &settings)).listening_on(address);
@@ -136,7 +144,7 @@ impl Scene {
             "agentEvents": "sources/mwrsctrl/clusters/+/agentevents",
             "sourceBroadcast": "sources/+/sourcebroadcast",
         });
-        self.hub.create(&global("v1", "Namespace", MQTT, json!({}))).await;
+        self.hub.create(&cluster_scoped("v1", "Namespace", MQTT, json!({}))).await;
         let cluster = with(&managed_cluster(MQTT), json!({"metadata": {"labels": labels(MQTT)}, "spec": {}}));
         self.hub.create(&cluster).await;
         self.hub.set_status(&cluster, joined_status(true)).await;
@@ -163,11 +171,12 @@ impl Scene {
             "tolerations": [{"operator": "Exists"}],
         });
         let at_home = json!({"metadata": {"namespace": "default"}});
-        let placement = global(&format!("{CLUSTER_GROUP}/v1beta1"), "Placement", name, at_home.clone());
+        let placement =
+            cluster_scoped(&format!("{CLUSTER_GROUP}/v1beta1"), "Placement", name, at_home.clone());
         self.hub.create(&with(&placement, json!({"spec": spec}))).await;
         self.hub.until(&placement, |live| live["status"]["numberOfSelectedClusters"] == clusters.len()).await;
         let strategy = json!({"type": "Progressive", "progressive": {"maxConcurrency": 1}});
-        let set = global(&format!("{WORK_API}alpha1"), "ManifestWorkReplicaSet", name, at_home);
+        let set = cluster_scoped(&format!("{WORK_API}alpha1"), "ManifestWorkReplicaSet", name, at_home);
         let set =
             with(&set, json!({"spec": {"placementRefs": [{"name": name, "rolloutStrategy": strategy}]}}));
         self.hub.create(&with(&set, template("1"))).await;
@@ -195,7 +204,7 @@ impl Scene {
                 waiting.retain(|cluster| *cluster != reached[0]);
             }
             let is_done = |live: &Value| live["status"]["summary"]["available"] == clusters.len();
-            self.hub.until(&set, |live| is_done(live) && holds(live, "PlacementRolledOut")).await;
+            self.hub.until(&set, |live| is_done(live) && is_condition_true(live, "PlacementRolledOut")).await;
         }
         self.hub.delete(&set).await;
         for cluster in clusters {
@@ -220,9 +229,9 @@ impl Scene {
                  "defaultConfig": {"name": "probe"}},
             ]},
         });
-        self.hub.create(&global(ADDON_API, "AddOnTemplate", "probe", template)).await;
-        self.hub.create(&global(ADDON_API, "ClusterManagementAddOn", "probe", definition)).await;
-        let secret = global(
+        self.hub.create(&cluster_scoped(ADDON_API, "AddOnTemplate", "probe", template)).await;
+        self.hub.create(&cluster_scoped(ADDON_API, "ClusterManagementAddOn", "probe", definition)).await;
+        let secret = cluster_scoped(
             "v1",
             "Secret",
             "probe-hub-kubeconfig",
@@ -230,11 +239,11 @@ impl Scene {
         );
         for name in [KUBE, GRPC] {
             let body = json!({"metadata": {"namespace": name}, "spec": {}});
-            let addon = global(ADDON_API, "ManagedClusterAddOn", "probe", body);
+            let addon = cluster_scoped(ADDON_API, "ManagedClusterAddOn", "probe", body);
             let cluster = self.cluster(name);
             self.hub.create(&addon).await;
             // The Secret shows the certificate. Upstream's agent drops its condition on that after a conflict.
-            self.hub.until(&addon, |live| holds(live, "Available")).await;
+            self.hub.until(&addon, |live| is_condition_true(live, "Available")).await;
             cluster.until(&secret, |live| live["data"]["tls.crt"].is_string()).await;
             assert!(!cluster.get(&workload).await.is_null());
             self.hub.delete(&addon).await;
@@ -245,9 +254,9 @@ impl Scene {
 }
 
 /// Shows the end of each process's log if the test fails.
-pub(super) struct Logs(pub(super) Vec<Process>);
+pub(super) struct LogsOnFailure(pub(super) Vec<Process>);
 
-impl Drop for Logs {
+impl Drop for LogsOnFailure {
     fn drop(&mut self) {
         for process in self.0.iter().filter(|_| std::thread::panicking()) {
             let log = process.log();

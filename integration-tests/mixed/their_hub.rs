@@ -4,16 +4,16 @@
 
 use serde_json::json;
 use windrose_api::cluster::BOOTSTRAP_ACCOUNT;
-use windrose_sandbox::{Launch, Options, SYSTEM_NAMESPACE, Sandbox};
+use windrose_sandbox::{Options, ProcessSpec, SYSTEM_NAMESPACE, Sandbox};
 
-use super::fleet::{AGENT_NAMESPACE, GRPC, KUBE, Logs, Scene};
+use super::fleet::{AGENT_NAMESPACE, GRPC, KUBE, LogsOnFailure, MixedFleet};
 use super::their_source;
 use crate::agent::case::cluster_grant;
 use crate::agent::drivers::Brokers;
 use crate::support::{BINARY, upstream};
 
-fn agent(fleet: &Scene, cluster: &str) -> Launch {
-    (fleet.sandbox.lab().windrose(cluster, BINARY, ["agent"]).unwrap())
+fn agent(fleet: &MixedFleet, cluster: &str) -> ProcessSpec {
+    (fleet.sandbox.process_group().windrose(cluster, BINARY, ["agent"]).unwrap())
         .args(["--disable-leader-election", "--namespace", AGENT_NAMESPACE])
         .flag("--spoke-kubeconfig", fleet.plane(cluster).kubeconfig())
 }
@@ -29,11 +29,11 @@ async fn our_agents_join_it_and_carry_rollouts_and_an_add_on() {
     for service in ["registration", "placement", "fanout", "status", "addon"] {
         sandbox.process(service).unwrap().stop().await.unwrap();
     }
-    let fleet = &Scene::new(sandbox, binaries).await;
-    let lab = fleet.sandbox.lab();
+    let fleet = &MixedFleet::new(sandbox, binaries).await;
+    let lab = fleet.sandbox.process_group();
     let hub = fleet.sandbox.hub();
     let Brokers { serving, signer, .. } = Brokers::new(lab).unwrap();
-    let address = lab.address().unwrap();
+    let address = lab.reserve_address().unwrap();
     let settings = json!({
         "server_bind_port": address.port().to_string(),
         "tls_cert_file": serving.cert_file, "tls_key_file": serving.key_file, "client_ca_file": signer[0],
@@ -50,7 +50,12 @@ async fn our_agents_join_it_and_carry_rollouts_and_an_add_on() {
                 "--enabled-registration-drivers=csr,grpc",
                 "--feature-gates=ManagedClusterAutoApproval=true",
             ])
-            .args(["--auto-approved-csr-users", &bootstrap_user, "--auto-approved-grpc-users", &bootstrap_user])
+            .args([
+                "--auto-approved-csr-users",
+                &bootstrap_user,
+                "--auto-approved-grpc-users",
+                &bootstrap_user,
+            ])
             .flag("--grpc-ca-file", &signer[0])
             .flag("--grpc-key-file", &signer[1]),
         fleet.upstream("placement", "placement controller", hub),
@@ -59,14 +64,14 @@ async fn our_agents_join_it_and_carry_rollouts_and_an_add_on() {
             .flag("--kubeconfig", server.kubeconfig())
             .flag("--server-config", fleet.file("server.yaml", &settings.to_string())),
     ];
-    let fan_out = Logs(vec![fleet.work_manager("work").spawn().unwrap()]);
-    let mut running = Logs(controllers.map(|controller| controller.spawn().unwrap()).into());
+    let fan_out = LogsOnFailure(vec![fleet.work_manager("work").spawn().unwrap()]);
+    let mut running = LogsOnFailure(controllers.map(|controller| controller.spawn().unwrap()).into());
 
     for name in [KUBE, GRPC] {
         if name == GRPC {
-            fleet.widen_invitations().await;
+            fleet.widen_join_permissions().await;
         }
-        let joining = fleet.joining(agent(fleet, name), name, (address, &serving.ca_file)).await;
+        let joining = fleet.with_join_flags(agent(fleet, name), name, (address, &serving.ca_file)).await;
         running.0.push(joining.spawn().unwrap());
         fleet.until_available(name).await;
     }

@@ -2,9 +2,9 @@
 
 use std::io::Write;
 
-use windrose_cloudevents::{Action, DataType, Driver, OUTBOUND_SOURCE, Role};
+use windrose_cloudevents::{Action, DataType, Driver, OUTBOUND_SOURCE, PeerRole};
 
-use super::fleet::{Logs, MQTT, Scene};
+use super::fleet::{LogsOnFailure, MQTT, MixedFleet};
 use crate::broker::foreign::bare_work;
 use crate::broker::until_logged;
 use crate::support::{BINARY, config_map};
@@ -12,19 +12,19 @@ use crate::support::{BINARY, config_map};
 /// OCM's work controller leaves a work's name to the API server, and its source client needs one.
 const NAMELESS: &str = "metadata.name: Required value";
 
-pub(super) async fn talks_to_our_agent_over_mqtt(fleet: &Scene) {
+pub(super) async fn talks_to_our_agent_over_mqtt(fleet: &MixedFleet) {
     let (_mosquitto, config) = fleet.mosquitto().await;
-    let agent = (fleet.sandbox.lab().windrose(MQTT, BINARY, ["agent", "work"]).unwrap())
+    let agent = (fleet.sandbox.process_group().windrose(MQTT, BINARY, ["agent", "work"]).unwrap())
         .args(["--disable-leader-election", "--cluster-name", MQTT, "--agent-id", MQTT])
         .args(["--workload-source-driver=mqtt"])
         .flag("--workload-source-config", &config)
         .flag("--spoke-kubeconfig", fleet.plane(MQTT).kubeconfig());
-    let mut running = Logs(vec![agent.start().await.unwrap()]);
+    let mut running = LogsOnFailure(vec![agent.start().await.unwrap()]);
 
     // A work from an earlier run of the source, for the source to ask about.
     let map = config_map("earlier", "1");
     let cluster = fleet.cluster(MQTT);
-    let role = Role::Source { id: OUTBOUND_SOURCE.into(), client_id: "earlier".into() };
+    let role = PeerRole::Source { id: OUTBOUND_SOURCE.into(), client_id: "earlier".into() };
     let (earlier, inbox) = Driver::load("mqtt", &config).unwrap().connect(&role).await.unwrap();
     let work = bare_work("earlier-work", std::slice::from_ref(&map));
     earlier.publish(work.event(Action::Create, OUTBOUND_SOURCE, MQTT)).await.unwrap();
@@ -49,7 +49,9 @@ pub(super) async fn talks_to_our_agent_over_mqtt(fleet: &Scene) {
     }
     let log = manager.log();
     assert!(
-        !["failed to decode", "failed to resync", "invalid sequenceID"].iter().any(|failure| log.contains(failure))
+        !["failed to decode", "failed to resync", "invalid sequenceID"]
+            .iter()
+            .any(|failure| log.contains(failure))
     );
     assert_eq!(cluster.get(&map).await, before, "a source that has lost its works deletes none");
 }

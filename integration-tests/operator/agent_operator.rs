@@ -7,12 +7,16 @@ const HOME: &str = "windrose-agent-operator";
 const KLUSTERLET: &str = "/apis/operator.open-cluster-management.io/v1/klusterlets/k";
 const PULL_SECRET: &str = "open-cluster-management-image-pull-credentials";
 
-pub(super) async fn an_agents_operator_follows_them(lab: &Lab, plane: &ControlPlane, rest: &Rest) {
+pub(super) async fn an_agents_operator_follows_its_environment(
+    lab: &ProcessGroup,
+    plane: &ControlPlane,
+    rest: &Rest,
+) {
     let flags = ["--deployment-replicas=2", "--disable-default-addon-namespace", "--disable-leader-election"];
     let _operator = start_operator(lab, plane, "agent", &flags).await;
-    it_waits_for_its_predecessors(plane, rest).await;
+    the_operator_waits_for_its_predecessors(plane, rest).await;
 
-    let klusterlet = says(rest, KLUSTERLET, "Applied", "True KlusterletApplied").await;
+    let klusterlet = wait_for_condition(rest, KLUSTERLET, "Applied", "True KlusterletApplied").await;
     for (r#type, text) in [
         ("Available", "False NoAvailablePods"),
         ("RegistrationDesiredDegraded", "True UnavailablePods"),
@@ -23,7 +27,7 @@ pub(super) async fn an_agents_operator_follows_them(lab: &Lab, plane: &ControlPl
     let agent = rest.get(&deployment(AGENT, "k-agent")).await.unwrap()["spec"].take();
     let id = format!("--agent-id={}", klusterlet["metadata"]["uid"].as_str().unwrap());
     assert!(agent["replicas"] == 2 && agent.to_string().contains(&id), "{agent}");
-    rest.lacks("/api/v1/namespaces/open-cluster-management-agent-addon").await.unwrap();
+    rest.ensure_absent("/api/v1/namespaces/open-cluster-management-agent-addon").await.unwrap();
     assert_eq!(plane.kubectl(["-n", HOME, "get", "leases", "-o", "name"]).await.unwrap(), "");
     let long = format!("open-cluster-management-{}", "x".repeat(34));
     for (namespace, complaint) in [("other", "^open-cluster-management-"), (&long, "57")] {
@@ -32,7 +36,7 @@ pub(super) async fn an_agents_operator_follows_them(lab: &Lab, plane: &ControlPl
         assert!(refused.unwrap_err().to_string().contains(complaint), "{namespace}");
     }
 
-    supplies_come_and_go(plane, rest).await;
+    the_pull_secret_and_tls_profile_are_copied(plane, rest).await;
     a_labelled_role_adds_to_what_works_may_do(plane).await;
     each_fault_of_the_credentials_is_named(plane, rest).await;
     a_second_agent_fails_at_each_stage_and_tries_each_hub(plane, rest).await;
@@ -41,7 +45,8 @@ pub(super) async fn an_agents_operator_follows_them(lab: &Lab, plane: &ControlPl
 async fn a_second_agent_fails_at_each_stage_and_tries_each_hub(plane: &ControlPlane, rest: &Rest) {
     let path = format!("{KLUSTERLETS}/second");
     let namespace = "open-cluster-management-second";
-    let gates = ["ClusterProperty", "MultipleHubs"].map(|feature| json!({"feature": feature, "mode": "Enable"}));
+    let gates =
+        ["ClusterProperty", "MultipleHubs"].map(|feature| json!({"feature": feature, "mode": "Enable"}));
     let secrets = json!({"kubeConfigSecrets": [{"name": "a"}, {"name": "b"}]});
     let hubs = json!({"type": "LocalSecrets", "localSecretsConfig": secrets});
     let registration = json!({"featureGates": gates, "bootstrapKubeConfigs": hubs});
@@ -63,7 +68,7 @@ async fn a_second_agent_fails_at_each_stage_and_tries_each_hub(plane: &ControlPl
     ] {
         assert!(condition(&failed, r#type).starts_with(text), "{}", failed["status"]);
     }
-    says(rest, &path, "Applied", "True").await;
+    wait_for_condition(rest, &path, "Applied", "True").await;
     let labels =
         rest.get(&format!("/api/v1/namespaces/{namespace}")).await.unwrap()["metadata"]["labels"].take();
     for label in
@@ -72,12 +77,12 @@ async fn a_second_agent_fails_at_each_stage_and_tries_each_hub(plane: &ControlPl
         assert_eq!(labels[label], "second");
     }
     put_secret(plane, namespace, "b", "kubeconfig", &kubeconfig_of(plane)).await;
-    says(rest, &path, "HubConnectionDegraded", "True BootstrapSecretFunctional,").await;
+    wait_for_condition(rest, &path, "HubConnectionDegraded", "True BootstrapSecretFunctional,").await;
     failures::an_agent_goes_in_order(rest, "second", namespace).await;
 }
 
 /// Deployments with the names of Open Cluster Management's stand in for its operator and agent.
-async fn it_waits_for_its_predecessors(plane: &ControlPlane, rest: &Rest) {
+async fn the_operator_waits_for_its_predecessors(plane: &ControlPlane, rest: &Rest) {
     let run = async |line: &str| plane.kubectl(line.split(' ')).await.unwrap();
     run(&format!("create namespace {AGENT}")).await;
     run(&format!("-n {AGENT} create deployment k-agent --image=x")).await;
@@ -86,18 +91,19 @@ async fn it_waits_for_its_predecessors(plane: &ControlPlane, rest: &Rest) {
     let spec =
         json!({"deployOption": {"mode": "Singleton"}, "workConfiguration": {"permissions": "Restricted"}});
     rest.create(KLUSTERLETS, installation("Klusterlet", "k", &spec)).await;
-    says(rest, KLUSTERLET, "Applied", "Open Cluster Management's operator runs").await;
+    wait_for_condition(rest, KLUSTERLET, "Applied", "Open Cluster Management's operator runs").await;
 
     let (succeeded, printed) = windrose(plane, "migrate agent --yes --timeout 0s").await;
     assert!(!succeeded && printed.contains("Done: Stop OCM's operator"), "{printed}");
-    says(rest, KLUSTERLET, "Applied", "False AwaitingTakeover: Waiting for the Deployment").await;
+    wait_for_condition(rest, KLUSTERLET, "Applied", "False AwaitingTakeover: Waiting for the Deployment")
+        .await;
     rest.delete(&deployment(AGENT, "k-agent")).await;
-    says(rest, KLUSTERLET, "Applied", "False AwaitingTakeover: Waiting for the pod").await;
-    rest.lacks(&deployment(AGENT, "k-agent")).await.unwrap();
+    wait_for_condition(rest, KLUSTERLET, "Applied", "False AwaitingTakeover: Waiting for the pod").await;
+    rest.ensure_absent(&deployment(AGENT, "k-agent")).await.unwrap();
     rest.delete(&format!("/api/v1/namespaces/{AGENT}/pods/ending")).await;
 }
 
-async fn supplies_come_and_go(plane: &ControlPlane, rest: &Rest) {
+async fn the_pull_secret_and_tls_profile_are_copied(plane: &ControlPlane, rest: &Rest) {
     let labels = json!({"addon.open-cluster-management.io/namespace": "true"});
     rest.create("/api/v1/namespaces", json!({"metadata": {"name": "addon", "labels": labels}})).await;
     put_tls_profile(rest, HOME).await;
@@ -106,11 +112,11 @@ async fn supplies_come_and_go(plane: &ControlPlane, rest: &Rest) {
     for path in
         copies.iter().map(String::as_str).chain(["/api/v1/namespaces/addon/configmaps/ocm-tls-profile"])
     {
-        becomes(rest, path, |_| true).await;
+        wait_for_object(rest, path, |_| true).await;
     }
     rest.delete(&secret(HOME, PULL_SECRET)).await;
     for path in &copies {
-        goes(rest, path).await;
+        wait_until_gone(rest, path).await;
     }
 }
 
@@ -145,8 +151,8 @@ async fn each_fault_of_the_credentials_is_named(plane: &ControlPlane, rest: &Res
         (own, "kubeconfig", &powerless, ",ClusterNameMissing"),
     ] {
         put_secret(plane, AGENT, name, key, value).await;
-        says(rest, KLUSTERLET, "HubConnectionDegraded", reason).await;
+        wait_for_condition(rest, KLUSTERLET, "HubConnectionDegraded", reason).await;
     }
     rest.merge(&secret(AGENT, own), json!({"stringData": {"cluster-name": "c"}})).await;
-    says(rest, KLUSTERLET, "HubConnectionDegraded", ",HubKubeConfigUnauthorized").await;
+    wait_for_condition(rest, KLUSTERLET, "HubConnectionDegraded", ",HubKubeConfigUnauthorized").await;
 }

@@ -2,7 +2,7 @@
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use windrose_certs::Invitation;
+use windrose_certs::JoinToken;
 
 use super::*;
 
@@ -12,13 +12,13 @@ const AGENT: &str = "open-cluster-management-agent";
 const ADDONS: &str = "open-cluster-management-agent-addon";
 const PULL_SECRET: &str = "open-cluster-management-image-pull-credentials";
 
-pub(super) async fn invitation(hub: &ControlPlane) -> String {
+pub(super) async fn join_token(hub: &ControlPlane) -> String {
     let config = kube::config::Kubeconfig::read_from(hub.kubeconfig()).unwrap();
     let cluster = config.clusters[0].cluster.clone().unwrap();
     let ca = String::from_utf8(BASE64_STANDARD.decode(cluster.certificate_authority_data.unwrap()).unwrap())
         .unwrap();
     let token = hub.kubectl(["-n", "hosted", "create", "token", "windrose-bootstrap"]).await.unwrap();
-    Invitation { server: cluster.server.unwrap(), ca, token: token.trim().to_owned() }.encode()
+    JoinToken { server: cluster.server.unwrap(), ca, token: token.trim().to_owned() }.encode()
 }
 
 /// Has the cluster's agent apply a ConfigMap.
@@ -34,11 +34,11 @@ pub(super) async fn deliver(on_hub: &Rest, cluster: &str, name: &str) {
     let works = format!("/apis/work.open-cluster-management.io/v1/namespaces/{cluster}/manifestworks");
     eventually(async || on_hub.get(&format!("/api/v1/namespaces/{cluster}")).await).await;
     on_hub.create(&works, work).await;
-    says(on_hub, &format!("{works}/{name}"), "Applied", "True").await;
+    wait_for_condition(on_hub, &format!("{works}/{name}"), "Applied", "True").await;
 }
 
 pub(super) async fn a_cluster_joins_and_keeps_its_workloads(
-    lab: &Lab,
+    lab: &ProcessGroup,
     home: &ControlPlane,
     hub: &ControlPlane,
 ) {
@@ -47,7 +47,7 @@ pub(super) async fn a_cluster_joins_and_keeps_its_workloads(
     let klusterlet = format!("{KLUSTERLETS}/klusterlet");
     restricted_namespace(home, AGENT).await;
     home.kubectl(["apply", "-k", &format!("{K8S}/agent")]).await.unwrap();
-    says(
+    wait_for_condition(
         &at_home,
         &klusterlet,
         "HubConnectionDegraded",
@@ -55,14 +55,14 @@ pub(super) async fn a_cluster_joins_and_keeps_its_workloads(
     )
     .await;
     let (succeeded, printed) =
-        windrose(home, &format!("join --cluster-name edge {}", invitation(hub).await)).await;
+        windrose(home, &format!("join --cluster-name edge {}", join_token(hub).await)).await;
     assert!(
         succeeded && printed.contains("windrose cluster accept edge") && !printed.contains("windrose1."),
         "{printed}"
     );
 
-    let token = invitation(hub).await;
-    let elsewhere = Invitation { server: "https://127.0.0.1:1".into(), ..token.parse().unwrap() }.encode();
+    let token = join_token(hub).await;
+    let elsewhere = JoinToken { server: "https://127.0.0.1:1".into(), ..token.parse().unwrap() }.encode();
     for args in [format!("join --cluster-name other {token}"), format!("join {elsewhere}")] {
         let (succeeded, printed) = windrose(home, &args).await;
         assert!(!succeeded && printed.contains("windrose uninstall agent"), "{printed}");
@@ -72,7 +72,7 @@ pub(super) async fn a_cluster_joins_and_keeps_its_workloads(
     let agent = as_process(lab, &at_home, AGENT, "klusterlet-agent").await;
     let agent = agent.flag("--hub-kubeconfig-dir", lab.scratch().join("credentials"));
     let agent = agent.flag("--kubeconfig", credentials.kubeconfig()).start().await.unwrap();
-    says(&at_home, &klusterlet, "HubConnectionDegraded", "False HubConnectionFunctional").await;
+    wait_for_condition(&at_home, &klusterlet, "HubConnectionDegraded", "False HubConnectionFunctional").await;
     deliver(&on_hub, "edge", "greeting").await;
     agent.stop().await.unwrap();
     assert!(!agent.log().contains("forbidden"), "{}", agent.log());
@@ -88,8 +88,8 @@ pub(super) async fn a_cluster_joins_and_keeps_its_workloads(
     at_home
         .merge(&klusterlet, json!({"spec": {"deployOption": {"mode": "Default"}, "namespace": AGENT}}))
         .await;
-    says(&at_home, &klusterlet, "Available", "True KlusterletAvailable").await;
-    at_home.lacks(&deployment(AGENT, "klusterlet-agent")).await.unwrap();
+    wait_for_condition(&at_home, &klusterlet, "Available", "True KlusterletAvailable").await;
+    at_home.ensure_absent(&deployment(AGENT, "klusterlet-agent")).await.unwrap();
     assert_eq!(
         at_home.get(&deployment(AGENT, "klusterlet-work-agent")).await.unwrap()["spec"]["replicas"],
         1
@@ -98,15 +98,21 @@ pub(super) async fn a_cluster_joins_and_keeps_its_workloads(
 
     put_secret(home, ADDONS, "mine", "key", "value").await;
     at_home.delete(&klusterlet).await;
-    goes(&at_home, &klusterlet).await;
+    wait_until_gone(&at_home, &klusterlet).await;
     let applied_works =
         at_home.list("/apis/work.open-cluster-management.io/v1/appliedmanifestworks").await.unwrap();
-    assert_eq!(applied_works.iter().map(|applied_work| &applied_work["metadata"]["finalizers"]).collect::<Vec<_>>(), [&Value::Null]);
+    assert_eq!(
+        applied_works.iter().map(|applied_work| &applied_work["metadata"]["finalizers"]).collect::<Vec<_>>(),
+        [&Value::Null]
+    );
     at_home.get("/api/v1/namespaces/default/configmaps/greeting").await.unwrap();
-    at_home.lacks("/apis/rbac.authorization.k8s.io/v1/clusterroles/windrose:klusterlet:work").await.unwrap();
+    at_home
+        .ensure_absent("/apis/rbac.authorization.k8s.io/v1/clusterroles/windrose:klusterlet:work")
+        .await
+        .unwrap();
     // The agent's namespace existed before, and the add-ons' namespace is in use.
-    is_left(&at_home, AGENT).await;
-    is_left(&at_home, ADDONS).await;
+    assert_namespace_released(&at_home, AGENT).await;
+    assert_namespace_released(&at_home, ADDONS).await;
     assert_eq!(home.kubectl(["-n", AGENT, "get", "secrets,leases", "-o", "name"]).await.unwrap(), "");
 }
 
@@ -143,10 +149,10 @@ pub(super) async fn a_hosted_agent_gets_tokens_and_outwaits_a_lost_cluster(
     let klusterlet = format!("{KLUSTERLETS}/far");
     let spec = json!({"deployOption": {"mode": "Hosted"}, "namespace": "open-cluster-management-far"});
     at_home.create(KLUSTERLETS, installation("Klusterlet", "far", &spec)).await;
-    says(&at_home, &klusterlet, "ReadyToApply", "False KlusterletPrepareFailed").await;
+    wait_for_condition(&at_home, &klusterlet, "ReadyToApply", "False KlusterletPrepareFailed").await;
     restricted_namespace(home, "far").await;
     put_secret(home, "far", "external-managed-kubeconfig", "kubeconfig", &kubeconfig_of(managed)).await;
-    let applied = says(&at_home, &klusterlet, "Applied", "True KlusterletApplied").await;
+    let applied = wait_for_condition(&at_home, &klusterlet, "Applied", "True KlusterletApplied").await;
     assert!(condition(&applied, "ReadyToApply").starts_with("True KlusterletPrepared"));
     let finalizers = ["cleanup", "hosted-cleanup"].map(|suffix| format!("{PREFIX}/klusterlet-{suffix}"));
     assert_eq!(applied["metadata"]["finalizers"], json!(finalizers));
@@ -178,33 +184,40 @@ pub(super) async fn a_hosted_agent_gets_tokens_and_outwaits_a_lost_cluster(
             json!({"metadata": {"name": "hub-kubeconfig-secret"}, "stringData": joined}),
         )
         .await;
-    let started = becomes(&at_home, &work_agent, |live| live["spec"]["replicas"] == 1).await;
+    let started = wait_for_object(&at_home, &work_agent, |live| live["spec"]["replicas"] == 1).await;
     assert!(started["spec"].to_string().contains("--spoke-cluster-name=far"));
-    says(&at_home, &klusterlet, "HubConnectionDegraded", "True BootstrapSecretMissing,HubKubeConfigError")
-        .await;
+    wait_for_condition(
+        &at_home,
+        &klusterlet,
+        "HubConnectionDegraded",
+        "True BootstrapSecretMissing,HubKubeConfigError",
+    )
+    .await;
 
     let moved =
         json!({"deployOption": {"mode": "SingletonHosted"}, "namespace": "open-cluster-management-near"});
     at_home.merge(&klusterlet, json!({"spec": moved})).await;
-    let available = says(&at_home, &klusterlet, "Available", "True").await;
+    let available = wait_for_condition(&at_home, &klusterlet, "Available", "True").await;
     for r#type in ["RegistrationDesiredDegraded", "WorkDesiredDegraded"] {
         assert!(condition(&available, r#type).starts_with("False DeploymentsFunctional"));
     }
-    at_home.lacks(&secret("far", "external-managed-kubeconfig-work")).await.unwrap();
+    at_home.ensure_absent(&secret("far", "external-managed-kubeconfig-work")).await.unwrap();
     at_home.get(&secret("far", "external-managed-kubeconfig-agent")).await.unwrap();
-    goes(&on_managed, "/api/v1/namespaces/open-cluster-management-far").await;
+    wait_until_gone(&on_managed, "/api/v1/namespaces/open-cluster-management-far").await;
 
     assert!(refusal(home, "klusterlet/far", json!({"deployOption": null})).await.contains("stop being so"));
 
     at_home.delete(&secret("far", "external-managed-kubeconfig")).await;
     at_home.delete(&klusterlet).await;
-    let waiting = says(&at_home, &klusterlet, "Applied", "waits for the managed cluster, for up to 5m").await;
+    let waiting =
+        wait_for_condition(&at_home, &klusterlet, "Applied", "waits for the managed cluster, for up to 5m")
+            .await;
     let since = format!("{PREFIX}/managed-resources-eviction-timestamp");
     assert!(waiting["metadata"]["annotations"][&since].is_string());
-    at_home.lacks(&deployment("far", "far-agent")).await.unwrap();
+    at_home.ensure_absent(&deployment("far", "far-agent")).await.unwrap();
     let long_ago = json!({since: "2020-01-01T00:00:00Z"});
     at_home.merge(&klusterlet, json!({"metadata": {"annotations": long_ago}})).await;
-    goes(&at_home, &klusterlet).await;
+    wait_until_gone(&at_home, &klusterlet).await;
     let namespace = at_home.get("/api/v1/namespaces/far").await.unwrap();
     assert_eq!(namespace["metadata"]["deletionTimestamp"], Value::Null);
     on_managed
@@ -213,7 +226,7 @@ pub(super) async fn a_hosted_agent_gets_tokens_and_outwaits_a_lost_cluster(
         .unwrap();
 }
 
-pub(super) async fn uninstall_keeps_the_records(home: &ControlPlane) {
+pub(super) async fn uninstall_keeps_the_applied_works(home: &ControlPlane) {
     let (succeeded, printed) = windrose(home, "uninstall agent --yes").await;
     for expected in [
         "open-cluster-management-relay/hub-kubeconfig-secret",
@@ -223,7 +236,7 @@ pub(super) async fn uninstall_keeps_the_records(home: &ControlPlane) {
         assert!(succeeded && printed.contains(expected), "{expected}: {printed}");
     }
     let at_home = Rest::of(home);
-    at_home.lacks("/api/v1/namespaces/open-cluster-management-relay").await.unwrap();
-    goes(&at_home, &format!("{CRDS}/clusterclaims.cluster.open-cluster-management.io")).await;
+    at_home.ensure_absent("/api/v1/namespaces/open-cluster-management-relay").await.unwrap();
+    wait_until_gone(&at_home, &format!("{CRDS}/clusterclaims.cluster.open-cluster-management.io")).await;
     at_home.get("/api/v1/namespaces/default/configmaps/greeting").await.unwrap();
 }

@@ -9,13 +9,16 @@ use windrose_proto::v1::{ApplyInstallationRequest, GetInstallationRequest, Watch
 use super::hub::{HUB, MANAGER};
 use super::*;
 
-fn with<M>(token: &str, message: M) -> Request<M> {
+fn with_token<M>(token: &str, message: M) -> Request<M> {
     let mut request = Request::new(message);
     request.metadata_mut().insert("authorization", format!("Bearer {token}").parse().unwrap());
     request
 }
 
-pub(super) async fn an_installation_is_read_previewed_changed_and_watched(lab: &Lab, plane: &ControlPlane) {
+pub(super) async fn an_installation_is_read_previewed_changed_and_watched(
+    lab: &ProcessGroup,
+    plane: &ControlPlane,
+) {
     let rest = Rest::of(plane);
     let file = |name: &str| lab.scratch().join(format!("gateway-{name}"));
     for (key, value) in secret_entries(&rest, &secret(HUB, "windrose-gateway-serving-cert")).await {
@@ -23,9 +26,9 @@ pub(super) async fn an_installation_is_read_previewed_changed_and_watched(lab: &
     }
     let bundle = rest.get(&format!("/api/v1/namespaces/{HUB}/configmaps/ca-bundle-configmap")).await.unwrap();
     let bundle = bundle["data"]["ca-bundle.crt"].as_str().unwrap();
-    std::fs::copy(lab.certificate("stranger").unwrap().ca_file, file("ca")).unwrap();
+    std::fs::copy(lab.issue_certificate("stranger").unwrap().ca_file, file("ca")).unwrap();
 
-    let [backend, front] = [(); 2].map(|()| lab.address().unwrap().to_string());
+    let [backend, front] = [(); 2].map(|()| lab.reserve_address().unwrap().to_string());
     let serve = |name, address| {
         let launch =
             lab.windrose(name, Path::new(BINARY), ["serve", name]).unwrap().flag("--listen", address);
@@ -41,7 +44,7 @@ pub(super) async fn an_installation_is_read_previewed_changed_and_watched(lab: &
     let mut client = OperatorServiceClient::new(channel.connect_lazy());
     let admin = plane.admin().token();
 
-    let get = |token| with(token, GetInstallationRequest { name: "cluster-manager".into() });
+    let get = |token| with_token(token, GetInstallationRequest { name: "cluster-manager".into() });
     assert_eq!(client.get_installation(get(admin)).await.unwrap_err().code(), Code::Unavailable);
     // The gateway follows its bundle with no restart.
     std::fs::write(file("ca"), bundle).unwrap();
@@ -54,16 +57,16 @@ pub(super) async fn an_installation_is_read_previewed_changed_and_watched(lab: &
 
     let apply = |spec: &Value, validate_only| {
         let document = installation("ClusterManager", "cluster-manager", spec).to_string();
-        with(admin, ApplyInstallationRequest { document, validate_only })
+        with_token(admin, ApplyInstallationRequest { document, validate_only })
     };
     let hosted = client.apply_installation(apply(&json!({"deployOption": {"mode": "Hosted"}}), false)).await;
     assert_eq!(hosted.unwrap_err().code(), Code::InvalidArgument);
     let spec =
         json!({"services": {"status": {"replicas": 2}, "gateway": {"autoscaling": {"maxReplicas": 4}}}});
     let changes = client.apply_installation(apply(&spec, true)).await.unwrap().into_inner().changes;
-    let spelt = changes
-        .iter()
-        .map(|change| format!("{:?} {} {:?}", change.action(), change.object.as_ref().unwrap().kind, change.fields));
+    let spelt = changes.iter().map(|change| {
+        format!("{:?} {} {:?}", change.action(), change.object.as_ref().unwrap().kind, change.fields)
+    });
     assert_eq!(
         spelt.collect::<Vec<_>>(),
         [r#"Update Deployment ["spec.replicas"]"#, "Create HorizontalPodAutoscaler []"]
@@ -71,7 +74,7 @@ pub(super) async fn an_installation_is_read_previewed_changed_and_watched(lab: &
     assert_eq!(rest.get(MANAGER).await.unwrap()["spec"]["services"], Value::Null);
 
     let mut watch = client
-        .watch_installations(with(admin, WatchInstallationsRequest::default()))
+        .watch_installations(with_token(admin, WatchInstallationsRequest::default()))
         .await
         .unwrap()
         .into_inner();
@@ -79,9 +82,10 @@ pub(super) async fn an_installation_is_read_previewed_changed_and_watched(lab: &
     let reported = async {
         while !matches!(watch.message().await.unwrap().unwrap().change, Some(Change::Installation(watched))
             if watched.metadata.as_ref().unwrap().generation == 2 && watched.progress.contains("admission"))
-        {}
+        {
+        }
     };
-    tokio::time::timeout(crate::support::PATIENCE, reported).await.unwrap();
+    tokio::time::timeout(crate::support::WAIT_TIMEOUT, reported).await.unwrap();
     rest.get(&format!("/apis/autoscaling/v2/namespaces/{HUB}/horizontalpodautoscalers/windrose-gateway"))
         .await
         .unwrap();

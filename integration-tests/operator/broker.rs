@@ -12,16 +12,16 @@ pub(super) struct Broker {
     address: SocketAddr,
 }
 
-pub(super) async fn start(lab: &Lab, at_home: &Rest) -> Broker {
+pub(super) async fn start(lab: &ProcessGroup, at_home: &Rest) -> Broker {
     let launch = as_process(lab, at_home, "hosted", "windrose-broker").await;
-    let address = lab.address().unwrap();
+    let address = lab.reserve_address().unwrap();
     Broker { process: launch.flag("--listen", address.to_string()).start().await.unwrap(), address }
 }
 
 impl Broker {
     pub(super) async fn serves_an_agent_and_is_turned_off(
         self,
-        lab: &Lab,
+        lab: &ProcessGroup,
         home: &ControlPlane,
         hub: &ControlPlane,
     ) {
@@ -34,18 +34,22 @@ impl Broker {
             "registrationConfiguration": {"clientCertExpirationSeconds": 7200},
         });
         at_home.create(KLUSTERLETS, installation("Klusterlet", "klusterlet", &spec)).await;
-        says(&at_home, &klusterlet, "Applied", "True").await;
+        wait_for_condition(&at_home, &klusterlet, "Applied", "True").await;
         let bundle = at_home.get("/api/v1/namespaces/hosted/configmaps/ca-bundle-configmap").await.unwrap();
         let ca_file = lab.scratch().join("broker-ca.crt");
-        let token = agents::invitation(hub).await;
+        let token = agents::join_token(hub).await;
         std::fs::write(&ca_file, bundle["data"]["ca-bundle.crt"].as_str().unwrap()).unwrap();
-        let join =
-            |broker| format!("join {token} --broker {broker} --broker-ca {}", ca_file.display());
+        let join = |broker| format!("join {token} --broker {broker} --broker-ca {}", ca_file.display());
         let (succeeded, printed) =
             windrose(home, &format!("{} --cluster-name relay", join(self.address))).await;
         assert!(succeeded && printed.contains("windrose cluster accept relay"), "{printed}");
-        let joined =
-            says(&at_home, &klusterlet, "HubConnectionDegraded", "True BootstrapSecretFunctional").await;
+        let joined = wait_for_condition(
+            &at_home,
+            &klusterlet,
+            "HubConnectionDegraded",
+            "True BootstrapSecretFunctional",
+        )
+        .await;
         let settings = &joined["spec"]["registrationConfiguration"];
         assert_eq!(
             [&settings["registrationDriver"]["authType"], &settings["clientCertExpirationSeconds"]],
@@ -57,11 +61,12 @@ impl Broker {
         let agent =
             agent.flag("--hub-kubeconfig-dir", lab.scratch().join("klusterlet-agent/spoke/hub-kubeconfig"));
         let agent = agent.flag("--kubeconfig", credentials.kubeconfig()).start().await.unwrap();
-        says(&at_home, &klusterlet, "HubConnectionDegraded", "False HubConnectionFunctional").await;
+        wait_for_condition(&at_home, &klusterlet, "HubConnectionDegraded", "False HubConnectionFunctional")
+            .await;
         agents::deliver(&on_hub, "relay", "relayed").await;
         for (args, is_taken, text) in [
             (format!("join {token}"), false, "give --broker and --broker-ca"),
-            (join(lab.address().unwrap()), false, "has not joined through"),
+            (join(lab.reserve_address().unwrap()), false, "has not joined through"),
             (join(self.address), true, "the hub accepts it"),
         ] {
             let (succeeded, printed) = windrose(home, &args).await;
@@ -81,7 +86,7 @@ impl Broker {
             (&at_home, secret("hosted", "windrose-broker-serving-cert")),
             (&on_hub, "/apis/rbac.authorization.k8s.io/v1/clusterroles/windrose-broker".to_owned()),
         ] {
-            goes(rest, &path).await;
+            wait_until_gone(rest, &path).await;
         }
         let registration = at_home.get(&deployment("hosted", "windrose-registration")).await.unwrap();
         assert!(!registration["spec"].to_string().contains("signer-secret"));

@@ -12,27 +12,27 @@ pub(super) async fn the_broker_stays_while_it_has_plans(plane: &ControlPlane, re
         rest.merge(MANAGER, json!({"spec": {"workConfiguration": settings}})).await;
     };
     drive("broker").await;
-    becomes(rest, &fanout, has("--work-driver=broker")).await;
-    becomes(rest, &broker, has("--client-ca-file")).await;
+    wait_for_object(rest, &fanout, has("--work-driver=broker")).await;
+    wait_for_object(rest, &broker, has("--client-ca-file")).await;
 
     put_secret(plane, "windrose-hub-operator", "work-driver-config", "config.yaml", "{}").await;
     drive("mqtt").await;
-    becomes(rest, &broker, has("--work-driver=mqtt")).await;
+    wait_for_object(rest, &broker, has("--work-driver=mqtt")).await;
 
-    plane.apply([page(HUB, "plan")]).await.unwrap();
+    plane.apply([shard(HUB, "plan")]).await.unwrap();
     drive("kube").await;
-    says(rest, MANAGER, "WorkDriverKept", "True DirectReplicaSetsRemain").await;
-    becomes(rest, &fanout, |live| !has("--work-driver")(live)).await;
+    wait_for_condition(rest, MANAGER, "WorkDriverKept", "True DirectReplicaSetsRemain").await;
+    wait_for_object(rest, &fanout, |live| !has("--work-driver")(live)).await;
     assert!(has("--work-driver=mqtt")(&rest.get(&broker).await.unwrap()));
 
     rest.delete(&format!("/api/v1/namespaces/{HUB}/configmaps/windrose-plan-0")).await;
     rest.merge(MANAGER, json!({"spec": {"workConfiguration": {"featureGates": null}}})).await;
-    let manager = says(rest, MANAGER, "Applied", "waits for a pod").await;
+    let manager = wait_for_condition(rest, MANAGER, "Applied", "waits for a pod").await;
     assert!(!manager["status"].to_string().contains("WorkDriverKept"), "{}", manager["status"]);
     rest.delete(&secret("windrose-hub-operator", "work-driver-config")).await;
 }
 
-pub(super) async fn services_write_only_their_pages(plane: &ControlPlane) {
+pub(super) async fn services_write_only_their_shards(plane: &ControlPlane) {
     for (service, name, is_allowed) in [
         ("fanout", "windrose-plan-1", true),
         ("fanout", "windrose-revision-1", true),
@@ -46,8 +46,9 @@ pub(super) async fn services_write_only_their_pages(plane: &ControlPlane) {
         );
         eventually(async || {
             let refusal = plane.kubectl(line.split(' ')).await.err().map(|error| error.to_string());
-            let is_right =
-                refusal.as_ref().map_or(is_allowed, |message| !is_allowed && message.contains("may write only"));
+            let is_right = refusal
+                .as_ref()
+                .map_or(is_allowed, |message| !is_allowed && message.contains("may write only"));
             ensure!(is_right, "{line}: {refusal:?}");
             Ok(())
         })

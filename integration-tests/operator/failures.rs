@@ -2,7 +2,7 @@
 
 use super::*;
 
-const RECORDS: &str = "/apis/work.open-cluster-management.io/v1/appliedmanifestworks";
+const APPLIED_WORKS: &str = "/apis/work.open-cluster-management.io/v1/appliedmanifestworks";
 
 /// Creates `installation`. Each stage is the resource that it must write, and what `Applied` says while it
 /// may not. Returns the installation as it was at the last of them.
@@ -13,11 +13,11 @@ pub(super) async fn each_stage_has_its_reason(
 ) -> Value {
     let all = if installation["kind"] == "Klusterlet" { KLUSTERLETS } else { MANAGERS };
     let path = format!("{all}/{}", installation["metadata"]["name"].as_str().unwrap());
-    let withheld = Withheld::from_operator_of(rest, &path).await;
+    let withheld = WithheldPermissions::from_operator_of(rest, &path).await;
     withheld.only(stages).await;
     let mut last = rest.create(all, installation).await;
     for (number, (_, said)) in stages.iter().enumerate() {
-        last = says(rest, &path, "Applied", &format!("False {said}")).await;
+        last = wait_for_condition(rest, &path, "Applied", &format!("False {said}")).await;
         withheld.only(&stages[number + 1..]).await;
     }
     last
@@ -32,44 +32,50 @@ pub(super) async fn an_agent_goes_in_order(rest: &Rest, name: &str, namespace: &
         let applied_work = json!({"apiVersion": "work.open-cluster-management.io/v1", "kind": "AppliedManifestWork",
             "metadata": {"name": name, "finalizers": finalizers},
             "spec": {"agentID": agent, "hubHash": "hub", "manifestWorkName": name}});
-        rest.create(RECORDS, applied_work).await;
+        rest.create(APPLIED_WORKS, applied_work).await;
     }
     let what_is_left = async || {
         let has_finalizer = async |name: &str| {
-            rest.get(&format!("{RECORDS}/{name}")).await.unwrap()["metadata"]["finalizers"].is_array()
+            rest.get(&format!("{APPLIED_WORKS}/{name}")).await.unwrap()["metadata"]["finalizers"].is_array()
         };
         let role = format!("/apis/rbac.authorization.k8s.io/v1/clusterroles/windrose:{name}:work");
         let agents = rest.list(&format!("/apis/apps/v1/namespaces/{namespace}/deployments")).await.unwrap();
         let parts = [
             ("agent", !agents.is_empty()),
             ("record", has_finalizer("own").await),
-            ("rights", rest.lacks(&role).await.is_err()),
+            ("rights", rest.ensure_absent(&role).await.is_err()),
             ("foreign", has_finalizer("foreign").await),
         ];
         Vec::from_iter(parts.into_iter().filter_map(|(part, is_left)| is_left.then_some(part))).join(" ")
     };
     let stages = [("deployments", "remove-runtime"), ("clusterroles", "remove-managed")];
-    let withheld = Withheld::from_operator_of(rest, &path).await;
+    let withheld = WithheldPermissions::from_operator_of(rest, &path).await;
     withheld.only(&stages).await;
     rest.delete(&path).await;
     for (number, left) in ["agent record rights foreign", "rights foreign"].into_iter().enumerate() {
-        says(rest, &path, "Applied", &format!("False CleanupFailed: The stage {}", stages[number].1)).await;
+        wait_for_condition(
+            rest,
+            &path,
+            "Applied",
+            &format!("False CleanupFailed: The stage {}", stages[number].1),
+        )
+        .await;
         assert_eq!(what_is_left().await, left);
         withheld.only(&stages[number + 1..]).await;
     }
-    goes(rest, &path).await;
+    wait_until_gone(rest, &path).await;
     assert_eq!(what_is_left().await, "foreign");
 }
 
 /// Takes write permissions away from an installation's operator.
-struct Withheld<'a> {
+struct WithheldPermissions<'a> {
     rest: &'a Rest,
     installation: &'a str,
     role: String,
     rules: Value,
 }
 
-impl<'a> Withheld<'a> {
+impl<'a> WithheldPermissions<'a> {
     async fn from_operator_of(rest: &'a Rest, installation: &'a str) -> Self {
         let side = if installation.starts_with(KLUSTERLETS) { "agent" } else { "hub" };
         let role = format!("/apis/rbac.authorization.k8s.io/v1/clusterroles/windrose-{side}-operator");

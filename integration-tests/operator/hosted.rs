@@ -6,13 +6,13 @@ use windrose_sandbox::Controllers;
 use super::*;
 
 pub(super) const MANAGER: &str = "/apis/operator.open-cluster-management.io/v1/clustermanagers/hosted";
-pub(super) const SETS: &str = "managedclustersets.cluster.open-cluster-management.io";
+pub(super) const CLUSTER_SETS_CRD: &str = "managedclustersets.cluster.open-cluster-management.io";
 const WEBHOOKS: &str = "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations/windrose";
 
 #[tokio::test]
 async fn a_hosted_hub_admits_migrates_rotates_and_is_joined() {
-    let lab = Lab::new().unwrap();
-    let old = [migration::old_sets()];
+    let lab = ProcessGroup::new().unwrap();
+    let old = [migration::old_cluster_set_crd()];
     let (home, hub) = tokio::try_join!(
         ControlPlane::start(&lab, "home", &[], Controllers::Workloads),
         ControlPlane::start(&lab, "hub", &old, Controllers::Hub { certificate_seconds: 86_400 }),
@@ -27,7 +27,7 @@ async fn a_hosted_hub_admits_migrates_rotates_and_is_joined() {
     let _webhook = applied_waits_for_admission(&lab, &home, &hub).await;
     let registration = as_process(&lab, &at_home, "hosted", "windrose-registration").await;
     let _registration =
-        registration.flag("--listen", lab.address().unwrap().to_string()).start().await.unwrap();
+        registration.flag("--listen", lab.reserve_address().unwrap().to_string()).start().await.unwrap();
     let broker = broker::start(&lab, &at_home).await;
     tokio::join!(
         Box::pin(another_clusters_operator_takes_nothing(&lab, &hub)),
@@ -41,13 +41,13 @@ async fn a_hosted_hub_admits_migrates_rotates_and_is_joined() {
         Box::pin(agents::a_hosted_agent_gets_tokens_and_outwaits_a_lost_cluster(&home, &hub)),
     );
     Box::pin(broker.serves_an_agent_and_is_turned_off(&lab, &home, &hub)).await;
-    tokio::join!(the_crds_can_stay(&home, &on_hub), agents::uninstall_keeps_the_records(&home));
+    tokio::join!(the_crds_can_stay(&home, &on_hub), agents::uninstall_keeps_the_applied_works(&home));
 }
 
-async fn applied_waits_for_admission(lab: &Lab, home: &ControlPlane, hub: &ControlPlane) -> Process {
+async fn applied_waits_for_admission(lab: &ProcessGroup, home: &ControlPlane, hub: &ControlPlane) -> Process {
     let at_home = Rest::of(home);
     let on_hub = Rest::of(hub);
-    let address = lab.address().unwrap();
+    let address = lab.reserve_address().unwrap();
     let bootstrap_user = "system:serviceaccount:hosted:windrose-bootstrap";
     let webhook = json!({"address": "127.0.0.1", "port": address.port()});
     let grpc = json!({"authType": "grpc", "grpc": {"autoApprovedIdentities": [bootstrap_user]}});
@@ -68,15 +68,16 @@ async fn applied_waits_for_admission(lab: &Lab, home: &ControlPlane, hub: &Contr
     let mut manager = installation("ClusterManager", "hosted", &spec);
     manager["metadata"]["labels"] = json!({"team": "a", "app": "not-synced"});
     at_home.create(MANAGERS, manager).await;
-    says(&at_home, MANAGER, "Applied", "the Secret hosted/external-hub-kubeconfig is missing").await;
+    wait_for_condition(&at_home, MANAGER, "Applied", "the Secret hosted/external-hub-kubeconfig is missing")
+        .await;
     restricted_namespace(home, "hosted").await;
     let mut careless = json!(kube::config::Kubeconfig::read_from(hub.kubeconfig()).unwrap());
     careless["clusters"][0]["cluster"]["insecure-skip-tls-verify"] = true.into();
     put_secret(home, "hosted", "external-hub-kubeconfig", "kubeconfig", &careless.to_string()).await;
     let refusal = "ServiceAccountSyncFailed: The stage tokens failed: the external kubeconfig must verify";
-    says(&at_home, MANAGER, "Applied", refusal).await;
+    wait_for_condition(&at_home, MANAGER, "Applied", refusal).await;
     put_secret(home, "hosted", "external-hub-kubeconfig", "kubeconfig", &kubeconfig_of(hub)).await;
-    let waiting = says(
+    let waiting = wait_for_condition(
         &at_home,
         MANAGER,
         "Applied",
@@ -86,9 +87,9 @@ async fn applied_waits_for_admission(lab: &Lab, home: &ControlPlane, hub: &Contr
 
     let webhook = as_process(lab, &at_home, "hosted", "windrose-webhook").await;
     let webhook = webhook.flag("--listen", address.to_string()).start().await.unwrap();
-    says(&at_home, MANAGER, "Applied", "True ClusterManagerApplied").await;
-    migration::it_is_announced(home, &waiting["metadata"]["resourceVersion"]).await;
-    let manager = says(&at_home, MANAGER, "Progressing", "False ClusterManagerUpToDate").await;
+    wait_for_condition(&at_home, MANAGER, "Applied", "True ClusterManagerApplied").await;
+    migration::the_migration_is_announced(home, &waiting["metadata"]["resourceVersion"]).await;
+    let manager = wait_for_condition(&at_home, MANAGER, "Progressing", "False ClusterManagerUpToDate").await;
     for (r#type, text) in [
         ("HubPlacementDegraded", "False PlacementFunctional"),
         ("HubRegistrationDegraded", "False RegistrationFunctional"),
@@ -104,12 +105,12 @@ async fn applied_waits_for_admission(lab: &Lab, home: &ControlPlane, hub: &Contr
         let live = at_home.get(&deployment("hosted", generation["name"].as_str().unwrap())).await.unwrap();
         assert_eq!(generation["lastGeneration"], live["metadata"]["generation"]);
     }
-    for path in [WEBHOOKS, &format!("{CRDS}/{SETS}")] {
+    for path in [WEBHOOKS, &format!("{CRDS}/{CLUSTER_SETS_CRD}")] {
         let labels = on_hub.get(path).await.unwrap()["metadata"]["labels"].take();
         let keys = ["team", "app", "open-cluster-management.io/created-by-clustermanager"];
         assert_eq!(keys.map(|key| labels[key].as_str()), [Some("a"), None, Some("hosted")], "{path}");
     }
-    at_home.lacks(&format!("{CRDS}/{SETS}")).await.unwrap();
+    at_home.ensure_absent(&format!("{CRDS}/{CLUSTER_SETS_CRD}")).await.unwrap();
     assert_eq!(on_hub.list("/apis/apps/v1/deployments").await.unwrap().len(), 0);
     eventually(async || {
         on_hub.list("/apis/addon.open-cluster-management.io/v1beta1/managedclusteraddons").await
@@ -119,16 +120,22 @@ async fn applied_waits_for_admission(lab: &Lab, home: &ControlPlane, hub: &Contr
 }
 
 /// The rival ClusterManager even has the same name, and so most of the same labels.
-async fn another_clusters_operator_takes_nothing(lab: &Lab, hub: &ControlPlane) {
+async fn another_clusters_operator_takes_nothing(lab: &ProcessGroup, hub: &ControlPlane) {
     let on_hub = Rest::of(hub);
     let _operator = start_operator(lab, hub, "hub", &[]).await;
     let mut rival = installation("ClusterManager", "hosted", &json!({}));
     rival["metadata"]["annotations"] = json!({"windrose.dev/remove-workloads": "true"});
     on_hub.create(MANAGERS, rival).await;
-    says(&on_hub, MANAGER, "Applied", "ClusterManager hosted of an operator on another cluster").await;
+    wait_for_condition(
+        &on_hub,
+        MANAGER,
+        "Applied",
+        "ClusterManager hosted of an operator on another cluster",
+    )
+    .await;
     on_hub.delete(MANAGER).await;
-    goes(&on_hub, MANAGER).await;
-    for kept in [WEBHOOKS, &format!("{CRDS}/{SETS}"), "/api/v1/namespaces/hosted"] {
+    wait_until_gone(&on_hub, MANAGER).await;
+    for kept in [WEBHOOKS, &format!("{CRDS}/{CLUSTER_SETS_CRD}"), "/api/v1/namespaces/hosted"] {
         assert_eq!(on_hub.get(kept).await.unwrap()["metadata"]["deletionTimestamp"], Value::Null);
     }
 }
@@ -140,15 +147,21 @@ async fn what_is_turned_off_goes(home: &ControlPlane, at_home: &Rest, on_hub: &R
     at_home
         .merge(MANAGER, json!({"spec": {"workConfiguration": {"workDriver": "mqtt", "featureGates": gates}}}))
         .await;
-    let failed =
-        says(at_home, MANAGER, "WorkDriverConfigSecretSynced", "False WorkDriverConfigSecretNotFound").await;
+    let failed = wait_for_condition(
+        at_home,
+        MANAGER,
+        "WorkDriverConfigSecretSynced",
+        "False WorkDriverConfigSecretNotFound",
+    )
+    .await;
     assert!(condition(&failed, "Applied").starts_with("False HubResourceApplyFailed: The stage secrets"));
     assert_eq!(failed["status"]["observedGeneration"], failed["metadata"]["generation"]);
     for kept in ["generations", "relatedResources"] {
         assert_eq!(failed["status"][kept], before[kept]);
     }
     put_secret(home, "windrose-hub-operator", "work-driver-config", "config.yaml", "{}").await;
-    says(at_home, MANAGER, "WorkDriverConfigSecretSynced", "True WorkDriverConfigSecretSynced").await;
+    wait_for_condition(at_home, MANAGER, "WorkDriverConfigSecretSynced", "True WorkDriverConfigSecretSynced")
+        .await;
 
     let optional = [
         (at_home, secret("hosted", "work-driver-config")),
@@ -178,10 +191,10 @@ async fn what_is_turned_off_goes(home: &ControlPlane, at_home: &Rest, on_hub: &R
         )
         .await;
     at_home.merge(MANAGER, json!({"spec": off})).await;
-    let manager = says(at_home, MANAGER, "Applied", "True").await;
+    let manager = wait_for_condition(at_home, MANAGER, "Applied", "True").await;
     assert_eq!(on_hub.get(&format!("{addons}/kept")).await.unwrap()["metadata"]["finalizers"], Value::Null);
     for (rest, path) in &optional {
-        rest.lacks(path).await.unwrap();
+        rest.ensure_absent(path).await.unwrap();
     }
     at_home.get(&secret("default", "copy")).await.unwrap();
     let status = manager["status"].to_string();
@@ -192,12 +205,14 @@ async fn what_is_turned_off_goes(home: &ControlPlane, at_home: &Rest, on_hub: &R
 }
 
 async fn a_new_signer_is_trusted_beside_the_old(at_home: &Rest, on_hub: &Rest) {
-    let bundle = |configuration: &Value| configuration["webhooks"][0]["clientConfig"]["caBundle"].as_str().unwrap().len();
+    let bundle = |configuration: &Value| {
+        configuration["webhooks"][0]["clientConfig"]["caBundle"].as_str().unwrap().len()
+    };
     let before = bundle(&on_hub.get(WEBHOOKS).await.unwrap());
     let served = secret("hosted", "windrose-webhook-serving-cert");
     let certificate = secret_entries(at_home, &served).await;
     at_home.delete(&secret("hosted", "signer-secret")).await;
-    becomes(on_hub, WEBHOOKS, |live| bundle(live) > before * 3 / 2).await;
+    wait_for_object(on_hub, WEBHOOKS, |live| bundle(live) > before * 3 / 2).await;
     assert!(secret_entries(at_home, &served).await == certificate);
     let cluster = json!({"apiVersion": "cluster.open-cluster-management.io/v1", "kind": "ManagedCluster",
                          "metadata": {"name": "x"}});
@@ -212,7 +227,7 @@ async fn an_edit_of_the_bundle_is_undone(at_home: &Rest) {
     let before = at_home.get(path).await.unwrap()["data"].take();
     let edited = format!("{}edited", before["ca-bundle.crt"].as_str().unwrap());
     at_home.merge(path, json!({"data": {"ca-bundle.crt": edited}})).await;
-    becomes(at_home, path, |live| live["data"] == before).await;
+    wait_for_object(at_home, path, |live| live["data"] == before).await;
 }
 
 async fn the_crds_can_stay(home: &ControlPlane, on_hub: &Rest) {
@@ -225,9 +240,9 @@ async fn the_crds_can_stay(home: &ControlPlane, on_hub: &Rest) {
         .merge(MANAGER, json!({"metadata": {"annotations": {"windrose.dev/skip-remove-crds": "yes"}}}))
         .await;
     at_home.delete(MANAGER).await;
-    goes(&at_home, MANAGER).await;
-    on_hub.lacks(WEBHOOKS).await.unwrap();
-    at_home.lacks(&deployment("hosted", "windrose-webhook")).await.unwrap();
+    wait_until_gone(&at_home, MANAGER).await;
+    on_hub.ensure_absent(WEBHOOKS).await.unwrap();
+    at_home.ensure_absent(&deployment("hosted", "windrose-webhook")).await.unwrap();
     let left = home.kubectl(["-n", "hosted", "get", "secrets,configmaps", "-o", "name"]).await.unwrap();
     assert_eq!(left.trim(), "secret/external-hub-kubeconfig");
     let work = on_hub.get(&format!("{}/greeting", agents::WORKS)).await.unwrap();

@@ -1,7 +1,7 @@
 //! A hub in the mode Default. Nothing here makes its pods, so the API server never dials a Service.
 
 use serde_json::{Value, json};
-use windrose_sandbox::{ControlPlane, Controllers, Lab};
+use windrose_sandbox::{ControlPlane, Controllers, ProcessGroup};
 
 use super::*;
 
@@ -12,14 +12,19 @@ pub(super) const OPERATOR: &str = "windrose-hub-operator";
 
 #[tokio::test]
 async fn a_hub_is_installed_kept_and_removed() {
-    let lab = Lab::new().unwrap();
+    let lab = ProcessGroup::new().unwrap();
     let plane = ControlPlane::start(&lab, "hub", &[], Controllers::Cleanup).await.unwrap();
     let rest = Rest::of(&plane);
     let operator = start_operator(&lab, &plane, "hub", &[]).await;
     plane.kubectl(["apply", "-k", &format!("{K8S}/observability")]).await.unwrap();
 
-    let manager =
-        says(&rest, MANAGER, "Applied", "False StageWaiting: The stage admission waits for a pod").await;
+    let manager = wait_for_condition(
+        &rest,
+        MANAGER,
+        "Applied",
+        "False StageWaiting: The stage admission waits for a pod",
+    )
+    .await;
     for (r#type, text) in [
         ("HubRegistrationDegraded", "True UnavailableRegistrationPod"),
         ("HubPlacementDegraded", "True UnavailablePlacementPod"),
@@ -33,7 +38,7 @@ async fn a_hub_is_installed_kept_and_removed() {
         "operator.open-cluster-management.io/cluster-manager-cleanup"
     );
     assert_eq!(rest.get(&deployment(HUB, "windrose-status")).await.unwrap()["spec"]["replicas"], 1);
-    rest.lacks("/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations/windrose")
+    rest.ensure_absent("/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations/windrose")
         .await
         .unwrap();
     every_pod_is_restricted(&plane, &rest).await;
@@ -48,14 +53,14 @@ async fn a_hub_is_installed_kept_and_removed() {
     install_says_what_it_waits_for(&plane, &rest).await;
     a_scale_holds_and_an_edit_does_not(&rest).await;
     delivery::the_broker_stays_while_it_has_plans(&plane, &rest).await;
-    delivery::services_write_only_their_pages(&plane).await;
+    delivery::services_write_only_their_shards(&plane).await;
     a_second_manager_takes_nothing(&rest).await;
     removal::uninstall_asks_and_keeps_the_order(&plane, &rest).await;
     operator.stop().await.unwrap();
     removal::the_flag_keeps_the_crds_whichever_replica_acts(&lab, &plane, &rest).await;
     removal::backing_out_leaves_the_clusters_as_they_were(&lab, &plane, &rest).await;
     another_operator_stops_the_commands(&plane).await;
-    Box::pin(agent_operator::an_agents_operator_follows_them(&lab, &plane, &rest)).await;
+    Box::pin(agent_operator::an_agents_operator_follows_its_environment(&lab, &plane, &rest)).await;
 }
 
 async fn another_operator_stops_the_commands(plane: &ControlPlane) {
@@ -86,7 +91,7 @@ async fn install_says_what_it_waits_for(plane: &ControlPlane, rest: &Rest) {
     rest.merge(&format!("{}/status", deployment(OPERATOR, OPERATOR)), json!({"status": status})).await;
     let install = "install --image given:2 --hub-url https://[2001:db8::1]:6443 --timeout 0s";
     assert!(!windrose(plane, install).await.0);
-    says(rest, MANAGER, "Applied", "waits for a pod").await;
+    wait_for_condition(rest, MANAGER, "Applied", "waits for a pod").await;
     let (succeeded, printed) = windrose(plane, install).await;
     assert!(!succeeded && printed.contains("gave up after 0s: The stage admission waits"), "{printed}");
     let registration = rest.get(&deployment(HUB, "windrose-registration")).await.unwrap()["spec"].to_string();
@@ -117,21 +122,22 @@ async fn a_scale_holds_and_an_edit_does_not(rest: &Rest) {
         json!({"spec": {"replicas": 3, "template": {"spec": {"serviceAccountName": "edited"}}}}),
     )
     .await;
-    let repaired = becomes(rest, &fanout, |live| account(live) == "windrose-fanout").await;
+    let repaired = wait_for_object(rest, &fanout, |live| account(live) == "windrose-fanout").await;
     assert_eq!(repaired["spec"]["replicas"], 3);
     rest.merge(MANAGER, json!({"spec": {"services": {"fanout": {"replicas": 2}}}})).await;
-    becomes(rest, &fanout, |live| live["spec"]["replicas"] == 2).await;
+    wait_for_object(rest, &fanout, |live| live["spec"]["replicas"] == 2).await;
     rest.merge(MANAGER, json!({"spec": {"services": {"fanout": null}}})).await;
-    says(rest, MANAGER, "Applied", "waits for a pod").await;
+    wait_for_condition(rest, MANAGER, "Applied", "waits for a pod").await;
     assert_eq!(rest.get(&fanout).await.unwrap()["spec"]["replicas"], 2);
 }
 
 async fn a_second_manager_takes_nothing(rest: &Rest) {
     let second = format!("{MANAGERS}/second");
     rest.create(MANAGERS, installation("ClusterManager", "second", &json!({}))).await;
-    says(rest, &second, "Applied", "the hub belongs to the ClusterManager cluster-manager").await;
+    wait_for_condition(rest, &second, "Applied", "the hub belongs to the ClusterManager cluster-manager")
+        .await;
     rest.delete(&second).await;
-    goes(rest, &second).await;
+    wait_until_gone(rest, &second).await;
     for kept in
         [format!("{CRDS}/manifestworks.work.open-cluster-management.io"), format!("/api/v1/namespaces/{HUB}")]
     {

@@ -3,15 +3,16 @@
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use windrose_api::crds;
 
-use super::hosted::{MANAGER, SETS};
+use super::hosted::{CLUSTER_SETS_CRD, MANAGER};
 use super::*;
 
 const ADMISSION: &str = "admissionregistration.k8s.io/v1";
 const CLUSTER: &str = "cluster.open-cluster-management.io";
 
 /// The ManagedClusterSet CRD as an earlier hub left it.
-pub(super) fn old_sets() -> CustomResourceDefinition {
-    let mut crd = crds::hub().into_iter().find(|crd| crd.metadata.name.as_deref() == Some(SETS)).unwrap();
+pub(super) fn old_cluster_set_crd() -> CustomResourceDefinition {
+    let mut crd =
+        crds::hub().into_iter().find(|crd| crd.metadata.name.as_deref() == Some(CLUSTER_SETS_CRD)).unwrap();
     crd.spec.versions[0].name = "v1beta1".into();
     crd
 }
@@ -36,7 +37,7 @@ pub(super) async fn create_a_set_that_cannot_be_rewritten(hub: &ControlPlane) ->
 }
 
 /// The first report is soon replaced, so it is looked for in the history from the version `since` on.
-pub(super) async fn it_is_announced(home: &ControlPlane, since: &Value) {
+pub(super) async fn the_migration_is_announced(home: &ControlPlane, since: &Value) {
     let path = format!("{MANAGERS}?watch=true&timeoutSeconds=1&resourceVersion={}", since.as_str().unwrap());
     eventually(async || {
         let history = home.client()?.request_text(http::Request::get(&path).body(Vec::new())?).await?;
@@ -47,13 +48,13 @@ pub(super) async fn it_is_announced(home: &ControlPlane, since: &Value) {
 }
 
 pub(super) async fn old_objects_are_rewritten(at_home: &Rest, on_hub: &Rest, before: &Value) {
-    let crd = format!("{CRDS}/{SETS}");
-    says(at_home, MANAGER, "MigrationSucceeded", "False StorageVersionMigrationFailed").await;
+    let crd = format!("{CRDS}/{CLUSTER_SETS_CRD}");
+    wait_for_condition(at_home, MANAGER, "MigrationSucceeded", "False StorageVersionMigrationFailed").await;
     assert_eq!(on_hub.get(&crd).await.unwrap()["status"]["storedVersions"], json!(["v1beta1", "v1beta2"]));
 
     on_hub.delete(&format!("/apis/{ADMISSION}/validatingadmissionpolicybindings/old")).await;
-    says(at_home, MANAGER, "MigrationSucceeded", "True StorageVersionMigrationSucceed").await;
-    let crd = becomes(on_hub, &crd, |live| live["spec"]["versions"][1].is_null()).await;
+    wait_for_condition(at_home, MANAGER, "MigrationSucceeded", "True StorageVersionMigrationSucceed").await;
+    let crd = wait_for_object(on_hub, &crd, |live| live["spec"]["versions"][1].is_null()).await;
     assert_eq!(crd["status"]["storedVersions"], json!(["v1beta2"]));
     // Had the cluster set not been rewritten, it could no longer be read.
     let after = on_hub.get(&format!("/apis/{CLUSTER}/v1beta2/managedclustersets/old")).await.unwrap();

@@ -2,6 +2,7 @@
 //!
 //! No pod runs here. Where a test needs one, it starts a process from the pod's template.
 
+mod agent_operator;
 mod agents;
 mod api;
 mod broker;
@@ -11,14 +12,13 @@ mod hosted;
 mod hub;
 mod migration;
 mod removal;
-mod agent_operator;
 
 use std::path::Path;
 
 use anyhow::ensure;
 use k8s_openapi::api::core::v1::Secret;
 use serde_json::{Value, json};
-use windrose_sandbox::{ControlPlane, Lab, Launch, Link, Process};
+use windrose_sandbox::{ControlPlane, Process, ProcessGroup, ProcessSpec, TcpProxy};
 
 use crate::support::{BINARY, Rest, condition, eventually};
 
@@ -28,23 +28,33 @@ pub(crate) const CRDS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefin
 const K8S: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../k8s");
 
 /// Applies the operator's manifests, and runs it as their account.
-pub(crate) async fn start_operator(lab: &Lab, plane: &ControlPlane, side: &str, flags: &[&str]) -> Process {
+pub(crate) async fn start_operator(
+    lab: &ProcessGroup,
+    plane: &ControlPlane,
+    side: &str,
+    flags: &[&str],
+) -> Process {
     prepare_operator(lab, plane, side, flags).await.start().await.unwrap()
 }
 
-pub(crate) async fn prepare_operator(lab: &Lab, plane: &ControlPlane, side: &str, flags: &[&str]) -> Launch {
+pub(crate) async fn prepare_operator(
+    lab: &ProcessGroup,
+    plane: &ControlPlane,
+    side: &str,
+    flags: &[&str],
+) -> ProcessSpec {
     prepare_operator_behind(None, lab, plane, side, flags).await
 }
 
 pub(crate) async fn prepare_operator_behind(
-    link: Option<&Link>,
-    lab: &Lab,
+    link: Option<&TcpProxy>,
+    lab: &ProcessGroup,
     plane: &ControlPlane,
     side: &str,
     flags: &[&str],
-) -> Launch {
+) -> ProcessSpec {
     let name = format!("windrose-{side}-operator");
-    let address = lab.address().unwrap();
+    let address = lab.reserve_address().unwrap();
     plane.kubectl(["apply", "-k", &format!("{K8S}/{side}/operator")]).await.unwrap();
     let credentials = plane.service_account(&name, &name).await.unwrap();
     let kubeconfig =
@@ -66,10 +76,11 @@ async fn refusal(plane: &ControlPlane, resource: &str, spec: Value) -> String {
 }
 
 /// Checks that a namespace is not being deleted, and that no installation or cluster claims it.
-async fn is_left(rest: &Rest, name: &str) {
+async fn assert_namespace_released(rest: &Rest, name: &str) {
     let metadata = rest.get(&format!("/api/v1/namespaces/{name}")).await.unwrap()["metadata"].take();
     let labels = metadata["labels"].to_string();
-    let is_claimed = ["windrose-operator", "klusterlet", "cluster-name"].iter().any(|label| labels.contains(label));
+    let is_claimed =
+        ["windrose-operator", "klusterlet", "cluster-name"].iter().any(|label| labels.contains(label));
     assert!(metadata["deletionTimestamp"].is_null() && !is_claimed, "{metadata}");
 }
 
@@ -82,7 +93,7 @@ async fn windrose(plane: &ControlPlane, args: &str) -> (bool, String) {
 }
 
 /// Waits until the object's condition contains this text, and returns the object.
-async fn says(rest: &Rest, path: &str, r#type: &str, text: &str) -> Value {
+async fn wait_for_condition(rest: &Rest, path: &str, r#type: &str, text: &str) -> Value {
     eventually(async || {
         let object = rest.get(path).await?;
         ensure!(condition(&object, r#type).contains(text), "{type} is not {text:?}: {}", object["status"]);
@@ -91,7 +102,7 @@ async fn says(rest: &Rest, path: &str, r#type: &str, text: &str) -> Value {
     .await
 }
 
-pub(crate) async fn becomes(rest: &Rest, path: &str, holds: impl Fn(&Value) -> bool) -> Value {
+pub(crate) async fn wait_for_object(rest: &Rest, path: &str, holds: impl Fn(&Value) -> bool) -> Value {
     eventually(async || {
         let object = rest.get(path).await?;
         ensure!(holds(&object), "{path} is {}", object["metadata"]);
@@ -100,8 +111,8 @@ pub(crate) async fn becomes(rest: &Rest, path: &str, holds: impl Fn(&Value) -> b
     .await
 }
 
-pub(crate) async fn goes(rest: &Rest, path: &str) {
-    eventually(async || rest.lacks(path).await).await;
+pub(crate) async fn wait_until_gone(rest: &Rest, path: &str) {
+    eventually(async || rest.ensure_absent(path).await).await;
 }
 
 fn deployment(namespace: &str, name: &str) -> String {
@@ -118,7 +129,7 @@ pub(crate) fn installation(kind: &str, name: &str, spec: &Value) -> Value {
 }
 
 /// An empty shard of direct delivery.
-fn page(namespace: &str, kind: &str) -> Value {
+fn shard(namespace: &str, kind: &str) -> Value {
     let metadata = json!({"namespace": namespace, "name": format!("windrose-{kind}-0"),
                           "labels": {"windrose.dev/page": kind}});
     json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata})
@@ -156,14 +167,14 @@ async fn secret_entries(rest: &Rest, path: &str) -> Vec<(String, String)> {
 }
 
 /// A Deployment's container as a process: its own flags, with its volumes as files, and no listener yet.
-async fn as_process(lab: &Lab, rest: &Rest, namespace: &str, name: &str) -> Launch {
+async fn as_process(lab: &ProcessGroup, rest: &Rest, namespace: &str, name: &str) -> ProcessSpec {
     let pod = rest.get(&deployment(namespace, name)).await.unwrap()["spec"]["template"]["spec"].take();
     let container = &pod["containers"][0];
     let root = lab.scratch().join(name);
     let moved = |text: &str| {
-        ["/var/run/", "/spoke/"]
-            .iter()
-            .fold(text.to_owned(), |text, prefix| text.replace(prefix, &format!("{}{prefix}", root.display())))
+        ["/var/run/", "/spoke/"].iter().fold(text.to_owned(), |text, prefix| {
+            text.replace(prefix, &format!("{}{prefix}", root.display()))
+        })
     };
     for (mount, volume) in
         container["volumeMounts"].as_array().unwrap().iter().zip(pod["volumes"].as_array().unwrap())

@@ -6,7 +6,7 @@ use super::hub::{HUB, MANAGER, OPERATOR};
 use super::*;
 
 const WORKS: &str = "/apis/work.open-cluster-management.io/v1/namespaces/default/manifestworks";
-const SETS: &str =
+const REPLICA_SETS: &str =
     "/apis/work.open-cluster-management.io/v1alpha1/namespaces/default/manifestworkreplicasets";
 const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/adopted/leases";
 
@@ -27,7 +27,7 @@ async fn create_replica_set(plane: &ControlPlane) {
         "metadata": {"namespace": "default", "name": "direct"},
         "spec": {"manifestWorkTemplate": {}, "placementRefs": [{"name": "all"}]},
     });
-    plane.apply([set, page(HUB, "plan"), page(HUB, "status")]).await.unwrap();
+    plane.apply([set, shard(HUB, "plan"), shard(HUB, "status")]).await.unwrap();
 }
 
 /// Creates namespaces as the registration service leaves them after their clusters have gone.
@@ -49,7 +49,7 @@ pub(super) async fn uninstall_asks_and_keeps_the_order(plane: &ControlPlane, res
     let gates = json!([{"feature": "ClusterProfile", "mode": "Enable"}]);
     let profiles = format!("{CRDS}/clusterprofiles.multicluster.x-k8s.io");
     rest.merge(MANAGER, json!({"spec": {"registrationConfiguration": {"featureGates": gates}}})).await;
-    becomes(rest, &profiles, |_| true).await;
+    wait_for_object(rest, &profiles, |_| true).await;
     create_replica_set(plane).await;
     create_clusters_namespaces(rest).await;
     // No reconcile has completed, so the status lists nothing.
@@ -68,29 +68,41 @@ pub(super) async fn uninstall_asks_and_keeps_the_order(plane: &ControlPlane, res
     assert_eq!(rest.get(MANAGER).await.unwrap()["metadata"]["deletionTimestamp"], Value::Null);
 
     rest.delete(MANAGER).await;
-    says(rest, MANAGER, "Applied", "waits for consent to delete 1 manifestworkreplicasets").await;
-    rest.delete(&format!("{SETS}/direct")).await;
-    says(rest, MANAGER, "Applied", "waits for consent to delete 1 manifestworks").await;
+    wait_for_condition(rest, MANAGER, "Applied", "waits for consent to delete 1 manifestworkreplicasets")
+        .await;
+    rest.delete(&format!("{REPLICA_SETS}/direct")).await;
+    wait_for_condition(rest, MANAGER, "Applied", "waits for consent to delete 1 manifestworks").await;
     let held = rest.get(&format!("{WORKS}/held")).await.unwrap();
     assert_eq!(held["metadata"]["deletionTimestamp"], Value::Null);
 
     let release = async {
-        says(rest, MANAGER, "Applied", "1 manifestworks to go; default/held is held by example.com/agent")
-            .await;
+        wait_for_condition(
+            rest,
+            MANAGER,
+            "Applied",
+            "1 manifestworks to go; default/held has the finalizers example.com/agent",
+        )
+        .await;
         rest.get(&deployment(HUB, "windrose-registration")).await.unwrap();
         rest.merge(&format!("{WORKS}/held"), json!({"metadata": {"finalizers": null}})).await;
-        says(rest, MANAGER, "Applied", "waits for clusters to delete the works of 1 plan pages").await;
+        wait_for_condition(
+            rest,
+            MANAGER,
+            "Applied",
+            "waits for clusters to delete the works of 1 plan shards",
+        )
+        .await;
         rest.delete(&format!("/api/v1/namespaces/{HUB}/configmaps/windrose-plan-0")).await;
     };
     let ((succeeded, printed), ()) = tokio::join!(windrose(plane, "uninstall hub --yes"), release);
     for expected in ["used stays: it holds the ConfigMap mine", "adopted stays: Windrose did not create it"] {
         assert!(succeeded && printed.contains(expected), "{expected}: {printed}");
     }
-    rest.lacks(&profiles).await.unwrap();
-    rest.lacks("/api/v1/namespaces/unused").await.unwrap();
-    rest.lacks(&format!("{LEASES}/managed-cluster-lease")).await.unwrap();
-    is_left(rest, "used").await;
-    is_left(rest, "adopted").await;
+    rest.ensure_absent(&profiles).await.unwrap();
+    rest.ensure_absent("/api/v1/namespaces/unused").await.unwrap();
+    rest.ensure_absent(&format!("{LEASES}/managed-cluster-lease")).await.unwrap();
+    assert_namespace_released(rest, "used").await;
+    assert_namespace_released(rest, "adopted").await;
     let kinds =
         "crd,ns,clusterrole,clusterrolebinding,validatingadmissionpolicy,validatingadmissionpolicybinding";
     let names = plane.kubectl(["get", kinds, "-o", "name"]).await.unwrap();
@@ -100,7 +112,7 @@ pub(super) async fn uninstall_asks_and_keeps_the_order(plane: &ControlPlane, res
 }
 
 pub(super) async fn the_flag_keeps_the_crds_whichever_replica_acts(
-    lab: &Lab,
+    lab: &ProcessGroup,
     plane: &ControlPlane,
     rest: &Rest,
 ) {
@@ -129,7 +141,7 @@ pub(super) async fn the_flag_keeps_the_crds_whichever_replica_acts(
     ];
     let manager = installation("ClusterManager", "cluster-manager", &json!({}));
     failures::each_stage_has_its_reason(rest, manager, &stages).await;
-    says(rest, MANAGER, "Applied", "waits for a pod").await;
+    wait_for_condition(rest, MANAGER, "Applied", "waits for a pod").await;
     let status = rest.get(&deployment(HUB, "windrose-status")).await.unwrap()["spec"].take();
     let pod = &status["template"]["spec"];
     let tls = r#""--tls-min-version=VersionTLS13","--tls-cipher-suites=A,B""#;
@@ -142,13 +154,13 @@ pub(super) async fn the_flag_keeps_the_crds_whichever_replica_acts(
     assert_eq!(acting.len(), 1);
     acting[0].stop().await.unwrap();
     rest.delete(MANAGER).await;
-    goes(rest, MANAGER).await;
-    rest.lacks(&copy).await.unwrap();
+    wait_until_gone(rest, MANAGER).await;
+    rest.ensure_absent(&copy).await.unwrap();
     assert_eq!(
         rest.get(&format!("{WORKS}/kept")).await.unwrap()["metadata"]["deletionTimestamp"],
         Value::Null
     );
-    is_left(rest, HUB).await;
+    assert_namespace_released(rest, HUB).await;
     for replica in replicas.iter().filter(|replica| replica.exit_status().is_none()) {
         replica.stop().await.unwrap();
     }
@@ -156,7 +168,7 @@ pub(super) async fn the_flag_keeps_the_crds_whichever_replica_acts(
 
 /// The installation fails before it has taken the CRDs over, so the clusters are not its own.
 pub(super) async fn backing_out_leaves_the_clusters_as_they_were(
-    lab: &Lab,
+    lab: &ProcessGroup,
     plane: &ControlPlane,
     rest: &Rest,
 ) {
@@ -169,13 +181,14 @@ pub(super) async fn backing_out_leaves_the_clusters_as_they_were(
     put_secret(plane, HUB, "signer-secret", "key", "value").await;
     rest.create(MANAGERS, installation("ClusterManager", "cluster-manager", &json!({}))).await;
     let manager =
-        says(rest, MANAGER, "Applied", "HubResourceApplyFailed: The stage certificates failed").await;
+        wait_for_condition(rest, MANAGER, "Applied", "HubResourceApplyFailed: The stage certificates failed")
+            .await;
     for area in ["Placement", "Registration"] {
         let said = condition(&manager, &format!("Hub{area}Degraded"));
         assert!(said.starts_with(&format!("True Get{area}DeploymentFailed")), "{said}");
     }
     rest.delete(MANAGER).await;
-    goes(rest, MANAGER).await;
+    wait_until_gone(rest, MANAGER).await;
     one_of_several_gets_the_hub(&operator, rest).await;
     rest.get(&lease).await.unwrap();
     rest.get(&format!("{WORKS}/kept")).await.unwrap();
@@ -189,13 +202,13 @@ async fn one_of_several_gets_the_hub(operator: &Process, rest: &Rest) {
     join_all(names.map(|name| rest.create(MANAGERS, installation("ClusterManager", name, &json!({}))))).await;
     let mut outcomes = Vec::new();
     for path in names.map(|name| format!("{MANAGERS}/{name}")) {
-        let said = condition(&says(rest, &path, "Applied", "failed").await, "Applied");
+        let said = condition(&wait_for_condition(rest, &path, "Applied", "failed").await, "Applied");
         outcomes.push((!said.contains("the hub belongs to"), path));
     }
     outcomes.sort();
     assert_eq!((outcomes.iter().filter(|(has_won, _)| *has_won).count(), writes() - before), (1, 1));
     for (_, path) in outcomes {
         rest.delete(&path).await;
-        goes(rest, &path).await;
+        wait_until_gone(rest, &path).await;
     }
 }

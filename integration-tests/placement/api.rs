@@ -21,7 +21,7 @@ async fn apply(grpc: &Grpc, namespace: &str, spec: &Value) -> Result<v1::ApplyPl
     grpc.placements().apply_placement(grpc.request(request)).await.map(tonic::Response::into_inner)
 }
 
-fn asking(fleet: &Fleet, placement: Asked) -> v1::ExplainPlacementRequest {
+fn explain_request(fleet: &Fleet, placement: Asked) -> v1::ExplainPlacementRequest {
     v1::ExplainPlacementRequest {
         namespace: fleet.name.into(),
         placement: Some(placement),
@@ -43,18 +43,18 @@ async fn a_placement_is_applied_watched_read_traced_and_deleted() {
     let grpc = Grpc::of(sandbox);
     let namespace = || fleet.name.to_owned();
     let name = || "app".to_owned();
-    Placed(&fleet, "all").reaches("1 2").await;
+    TestPlacement(&fleet, "all").reaches("1 2").await;
     let request = v1::WatchPlacementsRequest { namespace: namespace(), ..Default::default() };
     let mut watch = grpc.placements().watch_placements(grpc.request(request)).await.unwrap().into_inner();
     let mut next = async || {
-        tokio::time::timeout(PATIENCE, watch.message()).await.unwrap().unwrap().unwrap().change.unwrap()
+        tokio::time::timeout(WAIT_TIMEOUT, watch.message()).await.unwrap().unwrap().unwrap().change.unwrap()
     };
     while next().await != Change::Synced(true) {}
 
     let refusal = apply(&grpc, fleet.name, &json!({"tolerations": [{"value": "x"}]})).await.unwrap_err();
     assert_eq!(refusal.code(), Code::InvalidArgument);
     assert!(refusal.message().starts_with("spec.tolerations[0].operator: must be Exists"), "{refusal}");
-    fleet.hub.lacks(&fleet.placement("app")).await.unwrap();
+    fleet.hub.ensure_absent(&fleet.placement("app")).await.unwrap();
 
     let applied = apply(&grpc, fleet.name, &canaries(&["2"])).await.unwrap();
     assert_eq!(applied.action(), ApplyAction::Created);
@@ -69,7 +69,10 @@ async fn a_placement_is_applied_watched_read_traced_and_deleted() {
     let request = v1::ListPlacementsRequest { namespace: namespace(), ..Default::default() };
     let listed =
         grpc.placements().list_placements(grpc.request(request)).await.unwrap().into_inner().placements;
-    assert_eq!(listed.into_iter().map(|placement| placement.metadata.unwrap().name).collect::<Vec<_>>(), ["all", "app"]);
+    assert_eq!(
+        listed.into_iter().map(|placement| placement.metadata.unwrap().name).collect::<Vec<_>>(),
+        ["all", "app"]
+    );
 
     eventually(async || {
         let trace = sandbox.jaeger().trace(&applied.trace_id).await?;
@@ -94,9 +97,9 @@ async fn explanations_stay_within_the_callers_rights() {
     let sandbox = sandbox().await;
     let fleet = Fleet::new(sandbox.hub(), "place-rights", 3).await;
     let admin = Grpc::of(sandbox);
-    Placed(&fleet, "all").reaches("1 2 3").await;
-    let saved = asking(&fleet, Asked::Name("all".into()));
-    let draft = asking(&fleet, Asked::Document(document("new", &json!({}))));
+    TestPlacement(&fleet, "all").reaches("1 2 3").await;
+    let saved = explain_request(&fleet, Asked::Name("all".into()));
+    let draft = explain_request(&fleet, Asked::Document(document("new", &json!({}))));
     let as_account =
         async |name| admin.with_token(sandbox.hub().service_account(fleet.name, name).await.unwrap().token());
     let stranger = as_account("stranger").await;
@@ -114,22 +117,26 @@ async fn explanations_stay_within_the_callers_rights() {
     .await;
     let rest = v1::ExplainPlacementRequest { page_token: first.next_page_token, ..saved.clone() };
     let rest = explain(&reader, rest).await.unwrap();
-    let seen: Vec<_> = first.clusters.iter().chain(&rest.clusters).map(|entry| entry.cluster.clone()).collect();
-    assert_eq!((seen, rest.next_page_token), ([1, 2, 3].map(|number| fleet.cluster(number)).to_vec(), String::new()));
+    let seen: Vec<_> =
+        first.clusters.iter().chain(&rest.clusters).map(|entry| entry.cluster.clone()).collect();
+    assert_eq!(
+        (seen, rest.next_page_token),
+        ([1, 2, 3].map(|number| fleet.cluster(number)).to_vec(), String::new())
+    );
     let outsider = v1::ExplainPlacementRequest { cluster: "cluster1".into(), ..saved.clone() };
     assert_eq!(explain(&reader, outsider.clone()).await.unwrap().clusters, []);
     assert_eq!(explain(&admin, outsider).await.unwrap().clusters[0].outcome(), ClusterOutcome::NotCandidate);
 
-    let misspelt = asking(&fleet, Asked::Document(document("new", &json!({"predicate": []}))));
+    let misspelt = explain_request(&fleet, Asked::Document(document("new", &json!({"predicate": []}))));
     for (caller, request, code) in [
         (&admin.with_token("nonsense"), saved.clone(), Code::Unauthenticated),
         (&stranger, saved, Code::PermissionDenied),
         (&reader, draft, Code::PermissionDenied),
-        (&admin, asking(&fleet, Asked::Name("absent".into())), Code::NotFound),
+        (&admin, explain_request(&fleet, Asked::Name("absent".into())), Code::NotFound),
         (&admin, misspelt, Code::InvalidArgument),
         (
             &admin,
-            asking(&fleet, Asked::Document(document("new", &json!({})) + &" ".repeat(1 << 20))),
+            explain_request(&fleet, Asked::Document(document("new", &json!({})) + &" ".repeat(1 << 20))),
             Code::InvalidArgument,
         ),
         (&admin, v1::ExplainPlacementRequest::default(), Code::InvalidArgument),
@@ -148,14 +155,17 @@ async fn the_command_explains_a_saved_placement_and_a_draft() {
     spec["prioritizerPolicy"] = json!({"configurations": [
         {"scoreCoordinate": {"builtIn": "Balance"}, "weight": 0},
         {"scoreCoordinate": {"builtIn": "Steady"}, "weight": 2}]});
-    let app = Placed::new(&fleet, "app", spec).await;
+    let app = TestPlacement::new(&fleet, "app", spec).await;
     let placement_decisions = app.reaches("1").await;
     let prints = async |args: &str, input: &str, lines: &[&str]| {
         eventually(async || {
             let printed = cli.run(&format!("explain placement {args} -n place-cli"), input).await.unwrap();
             let squeezed: Vec<_> =
                 printed.lines().map(|line| line.split_whitespace().collect::<Vec<_>>().join(" ")).collect();
-            ensure!(lines.iter().all(|line| squeezed.iter().any(|printed_line| printed_line == line)), "{printed}");
+            ensure!(
+                lines.iter().all(|line| squeezed.iter().any(|printed_line| printed_line == line)),
+                "{printed}"
+            );
             Ok(())
         })
         .await;
@@ -175,7 +185,7 @@ async fn the_command_explains_a_saved_placement_and_a_draft() {
         "place-cli-2 yes (joins) 0 - passes every test",
     ];
     prints("-f -", &document("app", &draft), &changes).await;
-    assert_eq!(app.pages().await.unwrap(), placement_decisions);
+    assert_eq!(app.decisions().await.unwrap(), placement_decisions);
 
     let two = format!("{}\n{}", document("a", &json!({"numberOfClusters": -1})), document("b", &json!({})));
     prints("b -f -", &two, &["Selected: 2 (AllDecisionsScheduled)"]).await;
@@ -189,5 +199,5 @@ async fn the_command_explains_a_saved_placement_and_a_draft() {
         let error = cli.run(&format!("explain placement {args} -n place-cli"), input).await.unwrap_err();
         assert!(error.contains(expected), "{error}");
     }
-    fleet.hub.lacks(&fleet.placement("b")).await.unwrap();
+    fleet.hub.ensure_absent(&fleet.placement("b")).await.unwrap();
 }

@@ -1,27 +1,32 @@
 //! Placement with a stale watch, with two replicas, and through kills. These cases run one after another on a hub of
 //! their own.
 
-use windrose_api::{Service, crds};
-use windrose_rbac::Identity;
-use windrose_sandbox::{Controllers, Lab, Process};
+use windrose_api::{HubService, crds};
+use windrose_rbac::ServiceIdentity;
+use windrose_sandbox::{Controllers, Process, ProcessGroup};
 
 use super::*;
 use crate::support::BINARY;
 
 #[tokio::test]
 async fn no_selected_cluster_is_lost_to_a_fault() {
-    let lab = Lab::new().unwrap();
+    let lab = ProcessGroup::new().unwrap();
     let hub = ControlPlane::start(&lab, "hub", &crds::hub(), Controllers::None).await.unwrap();
     a_stale_cluster_watch_removes_nothing(&lab, &hub).await;
     racing_and_killed_replicas_leave_no_gap(&lab, &hub).await;
 }
 
-pub(super) async fn serve(lab: &Lab, hub: &ControlPlane, name: &str, identity: &Identity) -> Process {
-    let credentials = hub.admit(identity).await.unwrap();
+pub(super) async fn serve(
+    lab: &ProcessGroup,
+    hub: &ControlPlane,
+    name: &str,
+    identity: &ServiceIdentity,
+) -> Process {
+    let credentials = hub.install_identity(identity).await.unwrap();
     // With no split between them, two replicas race for every placement.
     let launch = lab.windrose(name, BINARY, ["serve", "placement", "--disable-leader-election"]).unwrap();
     let launch = launch.flag("--kubeconfig", credentials.kubeconfig());
-    launch.flag("--listen", lab.address().unwrap().to_string()).start().await.unwrap()
+    launch.flag("--listen", lab.reserve_address().unwrap().to_string()).start().await.unwrap()
 }
 
 async fn reconciles(process: &Process) -> u64 {
@@ -30,17 +35,17 @@ async fn reconciles(process: &Process) -> u64 {
     counts.map(|line| line.rsplit(' ').next().unwrap().parse::<u64>().unwrap()).sum()
 }
 
-async fn a_stale_cluster_watch_removes_nothing(lab: &Lab, hub: &ControlPlane) {
+async fn a_stale_cluster_watch_removes_nothing(lab: &ProcessGroup, hub: &ControlPlane) {
     let fleet = Fleet::new(hub, "stale", 2).await;
     // Without permission to watch clusters, the service knows them as they were when it started.
-    let mut identity = Identity::of_service(Service::Placement, "windrose-system");
+    let mut identity = ServiceIdentity::of_service(HubService::Placement, "windrose-system");
     let rules = identity.cluster_wide.as_mut().unwrap().0.rules.as_mut().unwrap();
     let mut unwatched = rules[0].clone();
     rules[0].resources.as_mut().unwrap().retain(|resource| resource != "managedclusters");
     unwatched.verbs.retain(|verb| verb != "watch");
     rules.push(unwatched);
     let service = serve(lab, hub, "stale", &identity).await;
-    let app = Placed(&fleet, "all");
+    let app = TestPlacement(&fleet, "all");
     let placement_decisions = app.reaches("1 2").await;
 
     fleet.hub.merge(&cluster_path(&fleet, 1), json!({"metadata": {"labels": {"tier": "gold"}}})).await;
@@ -51,17 +56,19 @@ async fn a_stale_cluster_watch_removes_nothing(lab: &Lab, hub: &ControlPlane) {
         Ok(())
     })
     .await;
-    assert_eq!(app.pages().await.unwrap(), placement_decisions);
-    hub.admit(&Identity::of_service(Service::Placement, "windrose-system")).await.unwrap();
+    assert_eq!(app.decisions().await.unwrap(), placement_decisions);
+    hub.install_identity(&ServiceIdentity::of_service(HubService::Placement, "windrose-system"))
+        .await
+        .unwrap();
     app.reaches("1").await;
     service.kill();
 }
 
-async fn racing_and_killed_replicas_leave_no_gap(lab: &Lab, hub: &ControlPlane) {
+async fn racing_and_killed_replicas_leave_no_gap(lab: &ProcessGroup, hub: &ControlPlane) {
     let fleet = Fleet::new(hub, "race", 120).await;
-    let identity = Identity::of_service(Service::Placement, "windrose-system");
+    let identity = ServiceIdentity::of_service(HubService::Placement, "windrose-system");
     let replicas = [serve(lab, hub, "first", &identity).await, serve(lab, hub, "second", &identity).await];
-    let app = Placed(&fleet, "all");
+    let app = TestPlacement(&fleet, "all");
     let holds = async |clusters: usize, in_pages: usize| {
         app.settled(|placement_decisions| {
             let found = (placement_decisions.iter().flat_map(clusters_of).count(), placement_decisions.len());
@@ -91,6 +98,6 @@ async fn racing_and_killed_replicas_leave_no_gap(lab: &Lab, hub: &ControlPlane) 
     let settled = (app.reaches("3").await, app.get().await);
     replicas[1].kill();
     replicas[0].restart().await.unwrap();
-    Placed::new(&fleet, "later", requiring(&labelled("number", &["4"]))).await.reaches("4").await;
-    assert_eq!((app.pages().await.unwrap(), app.get().await), settled, "a restart writes nothing");
+    TestPlacement::new(&fleet, "later", requiring(&labelled("number", &["4"]))).await.reaches("4").await;
+    assert_eq!((app.decisions().await.unwrap(), app.get().await), settled, "a restart writes nothing");
 }

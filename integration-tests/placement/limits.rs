@@ -1,9 +1,9 @@
 //! One team's placement cannot take the service down for the others.
 
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
-use windrose_api::{Service, crds};
-use windrose_rbac::Identity;
-use windrose_sandbox::{Controllers, Lab};
+use windrose_api::{HubService, crds};
+use windrose_rbac::ServiceIdentity;
+use windrose_sandbox::{Controllers, ProcessGroup};
 
 use super::*;
 
@@ -12,11 +12,15 @@ const MEMORY_LIMIT: u64 = 256 << 20;
 
 #[tokio::test]
 async fn thousands_of_regular_expressions_are_refused_within_a_memory_limit() {
-    let lab = Lab::new().unwrap();
+    let lab = ProcessGroup::new().unwrap();
     let hub = ControlPlane::start(&lab, "hub", &crds::hub(), Controllers::None).await.unwrap();
-    let service =
-        faults::serve(&lab, &hub, "limited", &Identity::of_service(Service::Placement, "windrose-system"))
-            .await;
+    let service = faults::serve(
+        &lab,
+        &hub,
+        "limited",
+        &ServiceIdentity::of_service(HubService::Placement, "windrose-system"),
+    )
+    .await;
     let limit = Rlimit { current: Some(MEMORY_LIMIT), maximum: Some(MEMORY_LIMIT) };
     prlimit(Pid::from_raw(service.pid().try_into().unwrap()), Resource::Data, limit).unwrap();
 
@@ -25,8 +29,9 @@ async fn thousands_of_regular_expressions_are_refused_within_a_memory_limit() {
         (0..3000).map(|number| format!(r"managedCluster.metadata.name.matches('\\pL{{20}}{number}')"));
     let selector = json!({"celSelector": {"celExpressions": expressions.collect::<Vec<_>>()}});
     let greedy =
-        Placed::new(&fleet, "greedy", json!({"predicates": [{"requiredClusterSelector": selector}]})).await;
-    greedy.says("PlacementMisconfigured", "True").await;
-    Placed::new(&fleet, "modest", json!({})).await.reaches("1 2").await;
+        TestPlacement::new(&fleet, "greedy", json!({"predicates": [{"requiredClusterSelector": selector}]}))
+            .await;
+    greedy.until_condition("PlacementMisconfigured", "True").await;
+    TestPlacement::new(&fleet, "modest", json!({})).await.reaches("1 2").await;
     assert_eq!(service.exit_status(), None);
 }

@@ -12,21 +12,21 @@ use anyhow::{Result, ensure};
 use futures::StreamExt;
 use serde_json::{Value, json};
 use windrose_api::cluster::{
-    GROUP_INDEX_LABEL, GROUP_NAME_LABEL, PLACEMENT_LABEL, PlacementDecision, membership_digest,
+    GROUP_INDEX_LABEL, GROUP_NAME_LABEL, PLACEMENT_LABEL, PlacementDecision, membership_hash,
 };
-use windrose_controller::{Change, Watch};
+use windrose_controller::{Watch, WatchEvent};
 use windrose_sandbox::ControlPlane;
 
-use crate::support::{Fleet, PATIENCE, condition, eventually};
+use crate::support::{Fleet, WAIT_TIMEOUT, condition, eventually};
 
 const GROUP: &str = "/apis/cluster.open-cluster-management.io";
 const V1BETA1: &str = "cluster.open-cluster-management.io/v1beta1";
 
 /// One placement of a fleet.
 #[derive(Clone, Copy)]
-struct Placed<'a>(&'a Fleet, &'a str);
+struct TestPlacement<'a>(&'a Fleet, &'a str);
 
-impl<'a> Placed<'a> {
+impl<'a> TestPlacement<'a> {
     async fn new(fleet: &'a Fleet, name: &'a str, spec: Value) -> Self {
         fleet.place(name, spec).await;
         Self(fleet, name)
@@ -40,7 +40,7 @@ impl<'a> Placed<'a> {
         self.0.hub.merge(&self.0.placement(self.1), json!({"spec": spec})).await;
     }
 
-    async fn pages(self) -> Result<Vec<Value>> {
+    async fn decisions(self) -> Result<Vec<Value>> {
         self.0.hub.list(&format!("{}?labelSelector={PLACEMENT_LABEL}%3D{}", decisions(self.0), self.1)).await
     }
 
@@ -48,7 +48,7 @@ impl<'a> Placed<'a> {
     async fn settled(self, check: impl Fn(&[Value]) -> Result<()>) -> Vec<Value> {
         eventually(async || {
             let placement = self.get().await;
-            let placement_decisions = self.pages().await?;
+            let placement_decisions = self.decisions().await?;
             let verdict = condition(&placement, "PlacementMisconfigured");
             ensure!(verdict.starts_with("False Succeedconfigured"), "{} says {verdict:?}", self.1);
             let members = placement_decisions.iter().flat_map(|decision| {
@@ -57,10 +57,7 @@ impl<'a> Placed<'a> {
                 let name = label(GROUP_NAME_LABEL);
                 clusters_of(decision).map(move |cluster| (cluster, index, name))
             });
-            ensure!(
-                placement["status"]["decisionDigest"] == membership_digest(members),
-                "the digest differs"
-            );
+            ensure!(placement["status"]["decisionDigest"] == membership_hash(members), "the digest differs");
             check(&placement_decisions)?;
             Ok(placement_decisions)
         })
@@ -70,13 +67,18 @@ impl<'a> Placed<'a> {
     /// Waits for a selection like `1 2 | 3`: the numbers of the clusters in each PlacementDecision.
     async fn reaches(self, expected: &str) -> Vec<Value> {
         self.settled(|placement_decisions| {
-            ensure!(outline(placement_decisions) == expected, "{} has {:?}, not {expected:?}", self.1, outline(placement_decisions));
+            ensure!(
+                outline(placement_decisions) == expected,
+                "{} has {:?}, not {expected:?}",
+                self.1,
+                outline(placement_decisions)
+            );
             Ok(())
         })
         .await
     }
 
-    async fn says(self, r#type: &str, expected: &str) {
+    async fn until_condition(self, r#type: &str, expected: &str) {
         eventually(async || {
             let said = condition(&self.get().await, r#type);
             ensure!(said.contains(expected), "{} says {said:?}, not {expected:?}", self.1);
@@ -85,7 +87,7 @@ impl<'a> Placed<'a> {
         .await;
     }
 
-    async fn announces(self, reason: &str, note: &str) {
+    async fn until_event(self, reason: &str, note: &str) {
         eventually(async || {
             let events =
                 self.0.hub.list(&format!("/apis/events.k8s.io/v1/namespaces/{}/events", self.0.name)).await?;
@@ -103,20 +105,21 @@ impl<'a> Placed<'a> {
     /// Runs `changes`, and fails if the PlacementDecisions ever lack one of `staying`.
     async fn keeps(self, hub: &ControlPlane, staying: &BTreeSet<String>, changes: impl Future<Output = ()>) {
         let watch = Watch::of::<PlacementDecision>(&hub.client().unwrap()).namespace(self.0.name);
-        let mut history = pin!(watch.labels(&format!("{PLACEMENT_LABEL}={}", self.1)).changes::<Value>());
+        let mut history = pin!(watch.labels(&format!("{PLACEMENT_LABEL}={}", self.1)).into_stream::<Value>());
         let mut placement_decisions = BTreeMap::new();
-        while let Some(Change::Seen(key, decision)) = history.next().await {
+        while let Some(WatchEvent::Seen(key, decision)) = history.next().await {
             placement_decisions.insert(key, decision);
         }
         changes.await;
-        let last = self.pages().await.unwrap();
+        let last = self.decisions().await.unwrap();
         while !placement_decisions.values().eq(&last) {
-            match tokio::time::timeout(PATIENCE, history.next()).await.unwrap().unwrap() {
-                Change::Seen(key, decision) => placement_decisions.insert(key, decision),
-                Change::Gone(key) => placement_decisions.remove(&key),
+            match tokio::time::timeout(WAIT_TIMEOUT, history.next()).await.unwrap().unwrap() {
+                WatchEvent::Seen(key, decision) => placement_decisions.insert(key, decision),
+                WatchEvent::Gone(key) => placement_decisions.remove(&key),
                 other => panic!("the history has a gap: {other:?}"),
             };
-            let present: BTreeSet<_> = placement_decisions.values().flat_map(clusters_of).map(str::to_owned).collect();
+            let present: BTreeSet<_> =
+                placement_decisions.values().flat_map(clusters_of).map(str::to_owned).collect();
             assert_eq!(staying.difference(&present).next(), None, "a cluster is in no page");
         }
     }
@@ -131,12 +134,17 @@ fn cluster_path(fleet: &Fleet, number: usize) -> String {
 }
 
 fn clusters_of(page: &Value) -> impl Iterator<Item = &str> {
-    page["status"]["decisions"].as_array().into_iter().flatten().map(|decision| decision["clusterName"].as_str().unwrap())
+    page["status"]["decisions"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .map(|decision| decision["clusterName"].as_str().unwrap())
 }
 
 fn outline(placement_decisions: &[Value]) -> String {
-    let numbers =
-        |decision| clusters_of(decision).filter_map(|cluster| cluster.rsplit('-').next()).collect::<Vec<_>>().join(" ");
+    let numbers = |decision| {
+        clusters_of(decision).filter_map(|cluster| cluster.rsplit('-').next()).collect::<Vec<_>>().join(" ")
+    };
     placement_decisions.iter().map(numbers).collect::<Vec<_>>().join(" | ")
 }
 

@@ -12,7 +12,7 @@ async fn fleet(name: &'static str, size: usize) -> Fleet {
 
 async fn publish_score(fleet: &Fleet, number: usize, value: i32, valid_until: Option<String>) {
     let scores = format!("{GROUP}/v1alpha1/namespaces/{}/addonplacementscores", fleet.cluster(number));
-    if fleet.hub.lacks(&format!("{scores}/usage")).await.is_ok() {
+    if fleet.hub.ensure_absent(&format!("{scores}/usage")).await.is_ok() {
         let version = "cluster.open-cluster-management.io/v1alpha1";
         let sheet =
             json!({"apiVersion": version, "kind": "AddOnPlacementScore", "metadata": {"name": "usage"}});
@@ -31,7 +31,7 @@ fn in_seconds(seconds: i64) -> String {
     format!("{:.0}", Timestamp::now() + SignedDuration::from_secs(seconds))
 }
 
-async fn put_page(fleet: &Fleet, name: &str, placement: &str, number: usize) {
+async fn create_decision(fleet: &Fleet, name: &str, placement: &str, number: usize) {
     let metadata = json!({"name": name, "labels": {PLACEMENT_LABEL: placement}});
     let page = json!({"apiVersion": V1BETA1, "kind": "PlacementDecision", "metadata": metadata});
     fleet.hub.create(&decisions(fleet), page).await;
@@ -42,7 +42,7 @@ async fn put_page(fleet: &Fleet, name: &str, placement: &str, number: usize) {
 #[tokio::test]
 async fn pages_status_and_events_follow_the_fleet() {
     let fleet = fleet("place-basic", 3).await;
-    let app = Placed::new(&fleet, "app", canaries(&["2"])).await;
+    let app = TestPlacement::new(&fleet, "app", canaries(&["2"])).await;
     let placement_decisions = app.reaches("2 | 1 3").await;
     let placement = app.get().await;
     let owner = json!({"apiVersion": V1BETA1, "kind": "Placement", "name": "app",
@@ -60,49 +60,54 @@ async fn pages_status_and_events_follow_the_fleet() {
     assert_eq!(placement["status"]["decisionGroups"], groups);
     assert_eq!(placement["status"]["numberOfSelectedClusters"], 3);
     // One etcd numbers all writes, so this shows that the hash was written last.
-    let version = |object: &Value| object["metadata"]["resourceVersion"].as_str().unwrap().parse::<u64>().unwrap();
+    let version =
+        |object: &Value| object["metadata"]["resourceVersion"].as_str().unwrap().parse::<u64>().unwrap();
     assert!(placement_decisions.iter().all(|page| version(page) < version(&placement)));
-    app.says("PlacementSatisfied", "True AllDecisionsScheduled").await;
-    app.announces("DecisionCreate", "app-decision-1, app-decision-2").await;
-    app.announces("ScoreUpdate", "place-basic-1:").await;
+    app.until_condition("PlacementSatisfied", "True AllDecisionsScheduled").await;
+    app.until_event("DecisionCreate", "app-decision-1, app-decision-2").await;
+    app.until_event("ScoreUpdate", "place-basic-1:").await;
 
     fleet.join(4).await;
     app.reaches("2 | 1 3 4").await;
     fleet.leave(2).await;
     app.reaches("1 3 4").await;
-    app.announces("DecisionUpdate", "app-decision-2").await;
-    app.announces("DecisionDelete", "app-decision-2").await;
+    app.until_event("DecisionUpdate", "app-decision-2").await;
+    app.until_event("DecisionDelete", "app-decision-2").await;
     fleet.hub.delete(&cluster_path(&fleet, 1)).await;
     app.reaches("3 4").await;
     let selector = json!({"selectorType": "LabelSelector"});
     let set = format!("{GROUP}/v1beta2/managedclustersets/place-basic");
     fleet.hub.merge(&set, json!({"spec": {"clusterSelector": selector}})).await;
-    app.says("PlacementSatisfied", "False AllManagedClusterSetsEmpty").await;
+    app.until_condition("PlacementSatisfied", "False AllManagedClusterSetsEmpty").await;
     assert_eq!(app.reaches("").await.len(), 1);
     fleet
         .hub
         .delete(&format!("{GROUP}/v1beta2/namespaces/place-basic/managedclustersetbindings/place-basic"))
         .await;
-    app.says("PlacementSatisfied", "False NoManagedClusterSetBindings").await;
+    app.until_condition("PlacementSatisfied", "False NoManagedClusterSetBindings").await;
     fleet.hub.delete(&fleet.placement("app")).await;
-    eventually(async || fleet.hub.lacks(&format!("{}/app-decision-1", decisions(&fleet))).await).await;
+    eventually(async || fleet.hub.ensure_absent(&format!("{}/app-decision-1", decisions(&fleet))).await)
+        .await;
 }
 
 #[tokio::test]
 async fn a_typo_changes_no_decision() {
     let fleet = fleet("place-typo", 2).await;
-    let app = Placed(&fleet, "all");
+    let app = TestPlacement(&fleet, "all");
     let placement_decisions = app.reaches("1 2").await;
     let in_cel = |expression: &str| requiring(&json!({"celSelector": {"celExpressions": [expression]}}));
     app.edit(in_cel("cluster.metadata.name != ''")).await;
-    app.says("PlacementMisconfigured", "True Misconfigured: Predicate:spec.predicates[0]").await;
-    app.announces("Misconfigured", "celExpressions[0]").await;
+    app.until_condition("PlacementMisconfigured", "True Misconfigured: Predicate:spec.predicates[0]").await;
+    app.until_event("Misconfigured", "celExpressions[0]").await;
     app.edit(in_cel("managedCluster.metadata.lables.number != ''")).await;
-    app.says("PlacementMisconfigured", "is true for no cluster, and on place-typo-1: evaluation failed")
-        .await;
+    app.until_condition(
+        "PlacementMisconfigured",
+        "is true for no cluster, and on place-typo-1: evaluation failed",
+    )
+    .await;
     app.edit(json!({"predicates": null, "numberOfClusters": -1})).await;
-    app.says("PlacementMisconfigured", "must not be negative").await;
-    assert_eq!(app.pages().await.unwrap(), placement_decisions);
+    app.until_condition("PlacementMisconfigured", "must not be negative").await;
+    assert_eq!(app.decisions().await.unwrap(), placement_decisions);
     assert_eq!(app.get().await["status"]["numberOfSelectedClusters"], 2);
     app.edit(json!({"numberOfClusters": null})).await;
     app.reaches("1 2").await;
@@ -120,8 +125,8 @@ async fn claims_and_scores_reschedule_even_when_only_cel_reads_them() {
         "claimSelector": {"matchExpressions": [{"key": "region", "operator": "DoesNotExist"}]},
         "celSelector": {"celExpressions": ["managedCluster.scores('usage').exists(s, s.value > 50)"]},
     });
-    let app = Placed::new(&fleet, "app", requiring(&selector)).await;
-    app.says("PlacementSatisfied", "False NoManagedClusterMatched").await;
+    let app = TestPlacement::new(&fleet, "app", requiring(&selector)).await;
+    app.until_condition("PlacementSatisfied", "False NoManagedClusterMatched").await;
     publish_score(&fleet, 1, 60, None).await;
     publish_score(&fleet, 2, 60, None).await;
     app.reaches("1 2").await;
@@ -144,7 +149,7 @@ async fn time_alone_ends_a_toleration_a_score_and_a_rate_limit() {
     publish_score(&fleet, 2, -20, Some(in_seconds(3600))).await;
     let spec = json!({"tolerations": [{"key": "down", "tolerationSeconds": 3600}],
                       "prioritizerPolicy": by_usage(), "sortBy": "Score", "scoreRateLimit": "3s"});
-    let app = Placed::new(&fleet, "app", spec).await;
+    let app = TestPlacement::new(&fleet, "app", spec).await;
     app.reaches("3 1 2").await;
     let seconds = Timestamp::now().duration_since(added).as_secs() + 2;
     app.edit(json!({"tolerations": [{"key": "down", "tolerationSeconds": seconds}]})).await;
@@ -158,12 +163,13 @@ async fn time_alone_ends_a_toleration_a_score_and_a_rate_limit() {
 #[tokio::test]
 async fn placements_made_together_balance_each_other() {
     let fleet = fleet("place-balance", 4).await;
-    Placed(&fleet, "all").reaches("1 2 3 4").await;
+    TestPlacement(&fleet, "all").reaches("1 2 3 4").await;
     // Balance compares with the busiest cluster of the whole hub, which other tests share.
     let policy = json!({"mode": "Exact", "configurations": [{"scoreCoordinate": {"builtIn": "Balance"}}]});
     let choose = async |name| {
         let placed =
-            Placed::new(&fleet, name, json!({"numberOfClusters": 1, "prioritizerPolicy": policy})).await;
+            TestPlacement::new(&fleet, name, json!({"numberOfClusters": 1, "prioritizerPolicy": policy}))
+                .await;
         outline(&placed.settled(|_| Ok(())).await)
     };
     let mut chosen = futures::future::join_all(["a", "b", "c", "d"].map(choose)).await;
@@ -174,7 +180,7 @@ async fn placements_made_together_balance_each_other() {
 #[tokio::test]
 async fn pages_that_someone_has_tampered_with_are_repaired() {
     let fleet = fleet("place-repair", 2).await;
-    let app = Placed(&fleet, "all");
+    let app = TestPlacement(&fleet, "all");
     let page = format!("{}/all-decision-1", decisions(&fleet));
     let labels = app.reaches("1 2").await[0]["metadata"]["labels"].clone();
     fleet.hub.merge(&format!("{page}/status"), json!({"status": {"decisions": []}})).await;
@@ -196,12 +202,12 @@ async fn the_pages_of_another_scheduler_are_left_alone_and_later_adopted() {
     let placement = json!({"apiVersion": V1BETA1, "kind": "Placement", "metadata": metadata,
                            "spec": {"numberOfClusters": 1}});
     fleet.hub.create(fleet.placement("").trim_end_matches('/'), placement).await;
-    put_page(&fleet, "chosen-by-hand", "app", 3).await;
+    create_decision(&fleet, "chosen-by-hand", "app", 3).await;
     // A later placement has been through the same queue.
-    Placed::new(&fleet, "later", json!({})).await.reaches("1 2 3").await;
-    let app = Placed(&fleet, "app");
+    TestPlacement::new(&fleet, "later", json!({})).await.reaches("1 2 3").await;
+    let app = TestPlacement(&fleet, "app");
     assert_eq!(
-        (app.get().await["status"].take(), outline(&app.pages().await.unwrap())),
+        (app.get().await["status"].take(), outline(&app.decisions().await.unwrap())),
         (Value::Null, "3".into())
     );
 
@@ -215,13 +221,16 @@ async fn the_pages_of_another_scheduler_are_left_alone_and_later_adopted() {
 #[tokio::test]
 async fn a_page_that_cannot_be_written_is_reported_and_tried_again() {
     let fleet = fleet("place-refused", 1).await;
-    put_page(&fleet, "app-decision-1", "other", 1).await;
-    let app = Placed::new(&fleet, "app", json!({})).await;
-    app.says("PlacementSatisfied", "False NotAllDecisionsScheduled: cannot write the PlacementDecision app-")
-        .await;
-    app.announces("DecisionFailed", "taken by a decision of the placement other").await;
+    create_decision(&fleet, "app-decision-1", "other", 1).await;
+    let app = TestPlacement::new(&fleet, "app", json!({})).await;
+    app.until_condition(
+        "PlacementSatisfied",
+        "False NotAllDecisionsScheduled: cannot write the PlacementDecision app-",
+    )
+    .await;
+    app.until_event("DecisionFailed", "taken by a decision of the placement other").await;
     assert_eq!(app.get().await["status"]["decisionDigest"], Value::Null);
     fleet.hub.delete(&format!("{}/app-decision-1", decisions(&fleet))).await;
     app.reaches("1").await;
-    app.says("PlacementSatisfied", "True").await;
+    app.until_condition("PlacementSatisfied", "True").await;
 }

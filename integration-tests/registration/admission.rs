@@ -189,7 +189,7 @@ async fn an_invitation_does_not_let_a_cluster_choose_its_workloads() {
         invited[part][field] = value;
         let identity = "--as=system:serviceaccount:windrose-system:windrose-bootstrap";
         let refusal = refusal_to_create(sandbox, identity, &invited).await;
-        assert!(refusal.contains(&format!("{part}.{field}: an invitation does not allow")), "{refusal}");
+        assert!(refusal.contains(&format!("{part}.{field}: a join token does not allow")), "{refusal}");
     }
 }
 
@@ -200,7 +200,7 @@ async fn an_agent_outside_the_shared_group_still_asks_for_its_own_cluster_only()
     let metadata = serde_json::from_value(cluster["metadata"].clone()).unwrap();
     let user = agent_user("cluster1", &AgentIdentity::of(&metadata).unwrap().agent.unwrap());
     let identity = format!("--as={user} --as-group=system:open-cluster-management:cluster1");
-    let request = super::joining::request("groupless", "cluster2", "cluster2");
+    let request = super::joining::signing_request("groupless", "cluster2", "cluster2");
     let refusal = refusal_to_create(sandbox, &identity, &request).await;
     assert!(refusal.contains("may ask for its own cluster only"), "{refusal}");
 }

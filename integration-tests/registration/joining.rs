@@ -5,13 +5,13 @@ use std::os::unix::fs::PermissionsExt;
 use anyhow::ensure;
 use k8s_openapi::ByteString;
 use serde_json::{Value, json};
-use windrose_certs::{Certificate, Invitation, PrivateKey, Subject};
+use windrose_certs::{Certificate, JoinToken, PrivateKey, Subject};
 
-use super::{Member, REQUESTS, said, taints, work};
+use super::{CSRS, Member, condition_summary, taints, work};
 use crate::support::{BINARY, Cli, eventually, sandbox};
 
 /// A CSR, labelled for the cluster `label`, for the identity of an agent of `cluster`.
-pub(super) fn request(name: &str, label: &str, cluster: &str) -> Value {
+pub(super) fn signing_request(name: &str, label: &str, cluster: &str) -> Value {
     let group = format!("system:open-cluster-management:{cluster}");
     let subject = Subject { user: format!("{group}:rival"), groups: vec![group], units: Vec::new() };
     let pem = PrivateKey::generate().unwrap().request(&subject, &[]).unwrap();
@@ -32,7 +32,7 @@ async fn the_printed_invitation_joins_and_accepting_shows_who_asked() {
     cluster.kubectl(["create", "namespace", "printed"]).await.unwrap();
     let words: Vec<_> = command.split_whitespace().collect();
     let ["windrose", "join", "--cluster-name", name, join_token] = words[..] else { panic!("{command}") };
-    let agent = member.sandbox.lab().program("printed-agent", BINARY);
+    let agent = member.sandbox.process_group().program("printed-agent", BINARY);
     let agent = agent.args(["agent", "--cluster-name", name, "--join", join_token]);
     let agent = agent
         .env("KUBECONFIG", cluster.kubeconfig())
@@ -52,18 +52,21 @@ async fn the_printed_invitation_joins_and_accepting_shows_who_asked() {
         "the keys differ"
     );
     assert!(!agent.log().contains(command.split_whitespace().last().unwrap()));
-    let joined =
-        member.becomes(|live| taints(live).is_empty() && !said(live, "ClusterCertificateRotated").is_empty()).await;
-    assert_eq!(said(&joined, "HubAcceptedManagedCluster"), "True HubClusterAdminAccepted");
-    assert_eq!(said(&joined, "ClusterCertificateRotated"), "True ClientCertificateUpdated");
-    assert_eq!(said(&joined, "ManagedClusterJoined"), "True ManagedClusterJoined");
+    let joined = member
+        .wait_for_cluster(|live| {
+            taints(live).is_empty() && !condition_summary(live, "ClusterCertificateRotated").is_empty()
+        })
+        .await;
+    assert_eq!(condition_summary(&joined, "HubAcceptedManagedCluster"), "True HubClusterAdminAccepted");
+    assert_eq!(condition_summary(&joined, "ClusterCertificateRotated"), "True ClientCertificateUpdated");
+    assert_eq!(condition_summary(&joined, "ManagedClusterJoined"), "True ManagedClusterJoined");
     assert_eq!(joined["metadata"]["labels"]["cluster.open-cluster-management.io/clusterset"], "default");
 
     let secret =
         member.cluster().get("/api/v1/namespaces/printed/secrets/hub-kubeconfig-secret").await.unwrap();
     let keys = ["agent-name", "cluster-name", "kubeconfig", "tls.crt", "tls.key"];
     assert!(secret["data"].as_object().unwrap().keys().eq(keys));
-    let files = member.sandbox.lab().scratch().join("hub-credentials");
+    let files = member.sandbox.process_group().scratch().join("hub-credentials");
     assert_eq!(keys.map(|key| files.join(key).metadata().unwrap().permissions().mode() & 0o777), [0o600; 5]);
     let mut subject = Certificate::parse(&std::fs::read(files.join("tls.crt")).unwrap()).unwrap().subject;
     subject.groups.sort();
@@ -72,7 +75,7 @@ async fn the_printed_invitation_joins_and_accepting_shows_who_asked() {
         subject.groups,
         ["managed-clusters", "printed"].map(|group| format!("system:open-cluster-management:{group}"))
     );
-    let request = member.requests().await.remove(0);
+    let request = member.csrs().await.remove(0);
     assert!(request["metadata"]["name"].as_str().unwrap().starts_with("printed-"));
     assert_eq!(request["spec"]["signerName"], "kubernetes.io/kube-apiserver-client");
     assert_eq!(request["spec"]["usages"], json!(["digital signature", "key encipherment", "client auth"]));
@@ -85,7 +88,7 @@ async fn the_printed_invitation_joins_and_accepting_shows_who_asked() {
 #[tokio::test]
 async fn an_agent_trusts_only_the_authority_in_its_invitation() {
     let member = Member { sandbox: sandbox().await, name: "misled" };
-    let mut join_token: Invitation =
+    let mut join_token: JoinToken =
         member.command("token").await.unwrap().split_whitespace().last().unwrap().parse().unwrap();
     join_token.ca = std::fs::read_to_string(member.sandbox.ca_file()).unwrap();
     let agent = member.launch().await.env("WINDROSE_JOIN", join_token.encode()).spawn().unwrap();
@@ -94,7 +97,7 @@ async fn an_agent_trusts_only_the_authority_in_its_invitation() {
         Ok(())
     })
     .await;
-    member.hub().lacks(&member.path()).await.unwrap();
+    member.hub().ensure_absent(&member.path()).await.unwrap();
 }
 
 #[tokio::test]
@@ -105,7 +108,7 @@ async fn an_agent_that_is_killed_at_each_step_asks_once() {
         let _agent = member.launch().await.spawn().unwrap();
         eventually(async || {
             ensure!(
-                step(&member.cluster().get(secret).await?["data"], &member.requests().await),
+                step(&member.cluster().get(secret).await?["data"], &member.csrs().await),
                 "the step is not reached"
             );
             Ok(())
@@ -116,10 +119,10 @@ async fn an_agent_that_is_killed_at_each_step_asks_once() {
     run_until(&|stored, _| stored["pending.key"].is_string()).await;
     run_until(&|_, requests| !requests.is_empty()).await;
     // Approved while the agent is dead, and not accepted yet.
-    let name = member.requests().await[0]["metadata"]["name"].as_str().unwrap().to_owned();
+    let name = member.csrs().await[0]["metadata"]["name"].as_str().unwrap().to_owned();
     member.sandbox.hub().kubectl(["certificate", "approve", &name]).await.unwrap();
     run_until(&|stored, _| stored["tls.crt"].is_string()).await;
-    std::fs::remove_dir_all(member.credentials()).unwrap();
+    std::fs::remove_dir_all(member.credentials_dir()).unwrap();
 
     let agent = member.launch().await.spawn().unwrap();
     eventually(async || {
@@ -128,42 +131,42 @@ async fn an_agent_that_is_killed_at_each_step_asks_once() {
     })
     .await;
     member.command("accept").await.unwrap();
-    member.is("Available", "").await;
+    member.wait_for_state("Available", "").await;
     agent.restart().await.unwrap();
-    assert_eq!(member.requests().await.len(), 1);
+    assert_eq!(member.csrs().await.len(), 1);
 }
 
 #[tokio::test]
 async fn a_denied_request_is_given_up_and_a_later_one_can_be_accepted() {
     let member = Member { sandbox: sandbox().await, name: "refused" };
     let agent = member.launch().await.spawn().unwrap();
-    member.is("Pending", "awaiting acceptance").await;
+    member.wait_for_state("Pending", "awaiting acceptance").await;
     assert!(agent.admin_get("/readyz").await.unwrap_err().to_string().contains("hub-kube-config"));
     assert!(member.command("deny").await.unwrap().starts_with("denied refused-"));
     eventually(async || {
-        ensure!(member.requests().await.len() == 2, "it has not asked again");
+        ensure!(member.csrs().await.len() == 2, "it has not asked again");
         Ok(())
     })
     .await;
-    member.is("Denied", "").await;
-    assert_eq!(said(&member.becomes(|_| true).await, "HubAcceptedManagedCluster"), "");
+    member.wait_for_state("Denied", "").await;
+    assert_eq!(condition_summary(&member.wait_for_cluster(|_| true).await, "HubAcceptedManagedCluster"), "");
     member.command("accept").await.unwrap();
-    member.is("Available", "").await;
+    member.wait_for_state("Available", "").await;
 }
 
 #[tokio::test]
 async fn a_rival_for_a_name_is_approved_only_by_name() {
     let member = Member { sandbox: sandbox().await, name: "contested" };
     let _agent = member.launch().await.spawn().unwrap();
-    member.is("Pending", "awaiting acceptance").await;
-    let own = member.requests().await[0]["metadata"]["name"].as_str().unwrap().to_owned();
-    member.hub().create(REQUESTS, request("rival", "contested", "contested")).await;
+    member.wait_for_state("Pending", "awaiting acceptance").await;
+    let own = member.csrs().await[0]["metadata"]["name"].as_str().unwrap().to_owned();
+    member.hub().create(CSRS, signing_request("rival", "contested", "contested")).await;
     assert!(member.command("accept").await.unwrap_err().contains("several agents ask for this name"));
 
     member.command(&format!("accept --request {own}")).await.unwrap();
-    member.is("Available", "another agent asks for this name").await;
+    member.wait_for_state("Available", "another agent asks for this name").await;
     assert!(member.command("accept").await.unwrap_err().contains("given this name before"));
-    assert_eq!(member.hub().get(&format!("{REQUESTS}/rival")).await.unwrap()["status"], json!({}));
+    assert_eq!(member.hub().get(&format!("{CSRS}/rival")).await.unwrap()["status"], json!({}));
 }
 
 #[tokio::test]
@@ -177,11 +180,15 @@ async fn an_agent_can_touch_only_its_own_cluster() {
         "get lease managed-cluster-lease -n cluster2",
         "get certificatesigningrequests",
     ] {
-        agent.is_refused(line).await;
+        agent.wait_until_forbidden(line).await;
     }
-    let stolen = agent.kubectl("create -f -", &request("stolen", "cluster2", "cluster2").to_string()).await;
+    let stolen =
+        agent.kubectl("create -f -", &signing_request("stolen", "cluster2", "cluster2").to_string()).await;
     assert!(stolen.unwrap_err().contains("may ask for its own cluster only"));
-    agent.kubectl("create -f -", &request("disguised", "cluster1", "cluster2").to_string()).await.unwrap();
+    agent
+        .kubectl("create -f -", &signing_request("disguised", "cluster1", "cluster2").to_string())
+        .await
+        .unwrap();
     for cluster in ["cluster1", "cluster2"] {
         let accepted = Cli(agent.sandbox).ok(&format!("cluster accept {cluster} --dry-run")).await;
         assert!(!accepted.contains("approved"), "{accepted}");

@@ -11,12 +11,12 @@ use std::path::PathBuf;
 
 use anyhow::ensure;
 use serde_json::Value;
-use windrose_sandbox::{Launch, Process, Sandbox};
+use windrose_sandbox::{Process, ProcessSpec, Sandbox};
 
 use crate::support::{Cli, Rest, eventually};
 
 const CLUSTERS: &str = "/apis/cluster.open-cluster-management.io/v1/managedclusters";
-const REQUESTS: &str = "/apis/certificates.k8s.io/v1/certificatesigningrequests";
+const CSRS: &str = "/apis/certificates.k8s.io/v1/certificatesigningrequests";
 
 /// A managed cluster on a sandbox's hub, which need not have joined yet.
 #[derive(Clone, Copy)]
@@ -27,11 +27,11 @@ struct Member<'a> {
 
 impl Member<'_> {
     /// Prepares an agent with both of its components, and a new join token.
-    async fn launch(self) -> Launch {
+    async fn launch(self) -> ProcessSpec {
         self.sandbox.agent(self.name, self.sandbox.clusters().last().unwrap(), None).await.unwrap()
     }
 
-    async fn join(self, launch: Launch) -> Process {
+    async fn join(self, launch: ProcessSpec) -> Process {
         let agent = launch.spawn().unwrap();
         self.accept().await;
         agent
@@ -39,9 +39,9 @@ impl Member<'_> {
 
     /// Returns what the command printed, once the cluster is available.
     async fn accept(self) -> String {
-        self.is("Pending", "awaiting acceptance").await;
+        self.wait_for_state("Pending", "awaiting acceptance").await;
         let printed = self.command("accept").await.unwrap();
-        self.is("Available", "").await;
+        self.wait_for_state("Available", "").await;
         printed
     }
 
@@ -52,7 +52,7 @@ impl Member<'_> {
     }
 
     /// Waits until `get clusters` shows this state, and a detail that ends so. Returns the row.
-    async fn is(self, state: &str, detail: &str) -> String {
+    async fn wait_for_state(self, state: &str, detail: &str) -> String {
         eventually(async || {
             let table = Cli(self.sandbox)
                 .run(&format!("get clusters {}", self.name), "")
@@ -78,7 +78,7 @@ impl Member<'_> {
     }
 
     /// Waits until the ManagedCluster is as wanted.
-    async fn becomes(self, is_wanted: impl Fn(&Value) -> bool) -> Value {
+    async fn wait_for_cluster(self, is_wanted: impl Fn(&Value) -> bool) -> Value {
         eventually(async || {
             let cluster = self.hub().get(&self.path()).await?;
             ensure!(is_wanted(&cluster), "{} {}", cluster["spec"], cluster["status"]);
@@ -87,23 +87,23 @@ impl Member<'_> {
         .await
     }
 
-    async fn requests(self) -> Vec<Value> {
+    async fn csrs(self) -> Vec<Value> {
         let selector = format!("open-cluster-management.io/cluster-name%3D{}", self.name);
-        self.hub().list(&format!("{REQUESTS}?labelSelector={selector}")).await.unwrap()
+        self.hub().list(&format!("{CSRS}?labelSelector={selector}")).await.unwrap()
     }
 
-    fn credentials(self) -> PathBuf {
-        self.sandbox.lab().scratch().join(format!("{}-credentials", self.name))
+    fn credentials_dir(self) -> PathBuf {
+        self.sandbox.process_group().scratch().join(format!("{}-credentials", self.name))
     }
 
     /// kubectl on the hub, with the agent's certificate.
     async fn kubectl(self, line: &str, input: &str) -> Result<String, String> {
-        let kubeconfig = format!("--kubeconfig={}", self.credentials().join("kubeconfig").display());
+        let kubeconfig = format!("--kubeconfig={}", self.credentials_dir().join("kubeconfig").display());
         let args = line.split(' ').chain([kubeconfig.as_str()]);
         self.sandbox.hub().kubectl_with_input(args, input).await.map_err(|error| error.to_string())
     }
 
-    async fn is_refused(self, line: &str) {
+    async fn wait_until_forbidden(self, line: &str) {
         eventually(async || {
             let outcome = self.kubectl(line, "").await;
             ensure!(outcome.as_ref().is_err_and(|error| error.contains("Forbidden")), "{line}: {outcome:?}");
@@ -133,11 +133,13 @@ fn work(name: &str, config_map: &str) -> Value {
 }
 
 /// A condition's status and reason, like `True Reason`. Empty if the condition is missing.
-fn said(object: &Value, r#type: &str) -> String {
+fn condition_summary(object: &Value, r#type: &str) -> String {
     let mut all = object["status"]["conditions"].as_array().into_iter().flatten();
     let found = all.find(|condition| condition["type"] == r#type);
     found
-        .map(|condition| format!("{} {}", condition["status"].as_str().unwrap(), condition["reason"].as_str().unwrap()))
+        .map(|condition| {
+            format!("{} {}", condition["status"].as_str().unwrap(), condition["reason"].as_str().unwrap())
+        })
         .unwrap_or_default()
 }
 

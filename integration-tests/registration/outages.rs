@@ -3,13 +3,13 @@
 use anyhow::ensure;
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
-use windrose_api::Service;
+use windrose_api::HubService;
 use windrose_certs::Certificate;
-use windrose_rbac::Identity;
+use windrose_rbac::ServiceIdentity;
 use windrose_sandbox::{Options, SYSTEM_NAMESPACE, Sandbox};
 
-use super::joining::request;
-use super::{Member, REQUESTS, said, taints, work};
+use super::joining::signing_request;
+use super::{CSRS, Member, condition_summary, taints, work};
 use crate::support::{BINARY, Rest, eventually, sandbox};
 
 const AVAILABLE: &str = "ManagedClusterConditionAvailable";
@@ -26,29 +26,33 @@ async fn membership_outlasts_certificates_and_outages() {
     );
     a_cluster_moves_to_another_hub_when_it_is_denied(&sandbox).await;
     works_flow_after_the_first_certificate_has_expired(member, &first).await;
-    a_work_without_an_executor_can_be_made_to_need_a_right(&sandbox).await;
+    a_work_without_an_executor_can_be_made_to_need_a_permission(&sandbox).await;
     an_outage_of_ours_gives_a_full_grace_period(&sandbox).await;
     the_agent_reports_that_its_api_server_is_down(&sandbox).await;
 }
 
 fn certificate(member: Member<'_>) -> Certificate {
-    Certificate::parse(&std::fs::read(member.credentials().join("tls.crt")).unwrap()).unwrap()
+    Certificate::parse(&std::fs::read(member.credentials_dir().join("tls.crt")).unwrap()).unwrap()
 }
 
 async fn a_renewal_that_cannot_be_copied_to_files_is_not_asked_for_again(member: Member<'_>) {
     let agent = member.sandbox.process("cluster1-agent").unwrap();
-    let obstacle = member.credentials().join(".tls.key.new");
+    let obstacle = member.credentials_dir().join(".tls.key.new");
     let renewals_after = async |failures| {
         eventually(async || {
             ensure!(agent.log().matches("writing to --hub-kubeconfig-dir").count() >= failures, "too few");
             Ok(())
         })
         .await;
-        member.requests().await.iter().filter(|csr| csr["metadata"]["name"] != "usurper").count()
+        member.csrs().await.iter().filter(|csr| csr["metadata"]["name"] != "usurper").count()
     };
     eventually(async || Ok(std::fs::create_dir(&obstacle)?)).await;
     let first = renewals_after(1).await;
-    member.becomes(|cluster| said(cluster, "ClusterCertificateRotated") == "False ClientCertificateUpdateFailed").await;
+    member
+        .wait_for_cluster(|cluster| {
+            condition_summary(cluster, "ClusterCertificateRotated") == "False ClientCertificateUpdateFailed"
+        })
+        .await;
     assert_eq!(renewals_after(3).await, first);
     std::fs::remove_dir(obstacle).unwrap();
 }
@@ -63,18 +67,21 @@ async fn works_flow_after_the_first_certificate_has_expired(member: Member<'_>, 
     member.deploy().await;
     let is_renewal =
         |csr: &Value| csr["status"]["conditions"][0]["reason"] == "AutoApprovedByHubCSRApprovingController";
-    assert!(member.requests().await.iter().any(is_renewal));
+    assert!(member.csrs().await.iter().any(is_renewal));
 }
 
 async fn a_trusted_user_joins_unasked_and_gets_profiles(sandbox: &Sandbox) {
-    let credentials =
-        sandbox.hub().admit(&Identity::of_service(Service::Registration, SYSTEM_NAMESPACE)).await.unwrap();
+    let credentials = sandbox
+        .hub()
+        .install_identity(&ServiceIdentity::of_service(HubService::Registration, SYSTEM_NAMESPACE))
+        .await
+        .unwrap();
     // This replica's settings differ from those of the sandbox's own, so the two must not share the clusters.
     let args = ["serve", "registration", "--disable-leader-election"];
-    let second = sandbox.lab().windrose("second-registration", BINARY, args).unwrap();
+    let second = sandbox.process_group().windrose("second-registration", BINARY, args).unwrap();
     let second = second
         .flag("--kubeconfig", credentials.kubeconfig())
-        .flag("--listen", sandbox.lab().address().unwrap().to_string());
+        .flag("--listen", sandbox.process_group().reserve_address().unwrap().to_string());
     let second = second
         .flag("--auto-approved-csr-users", "system:serviceaccount:windrose-system:windrose-bootstrap,admin");
     let _second = second
@@ -85,30 +92,30 @@ async fn a_trusted_user_joins_unasked_and_gets_profiles(sandbox: &Sandbox) {
         .unwrap();
 
     let member = Member { sandbox, name: "trusted" };
-    member.hub().create(REQUESTS, request("usurper", "cluster1", "cluster1")).await;
+    member.hub().create(CSRS, signing_request("usurper", "cluster1", "cluster1")).await;
     let _agent = member
         .launch()
         .await
         .flag("--cluster-annotations", "agent.open-cluster-management.io/a=b,other=c")
         .spawn()
         .unwrap();
-    member.is("Available", "").await;
-    let annotations = member.becomes(|_| true).await["metadata"]["annotations"].take();
+    member.wait_for_state("Available", "").await;
+    let annotations = member.wait_for_cluster(|_| true).await["metadata"]["annotations"].take();
     assert!(annotations["open-cluster-management.io/automatically-accepted-on"].is_string());
     assert_eq!(
         (&annotations["agent.open-cluster-management.io/a"], &annotations["other"]),
         (&json!("b"), &Value::Null)
     );
-    assert_eq!(member.hub().get(&format!("{REQUESTS}/usurper")).await.unwrap()["status"], json!({}));
-    member.hub().delete(&format!("{REQUESTS}/usurper")).await;
+    assert_eq!(member.hub().get(&format!("{CSRS}/usurper")).await.unwrap()["status"], json!({}));
+    member.hub().delete(&format!("{CSRS}/usurper")).await;
 
     let profile = "/apis/multicluster.x-k8s.io/v1alpha1/namespaces/default/clusterprofiles/trusted";
     member.command("label cluster.open-cluster-management.io/clusterset=sandbox").await.unwrap();
     eventually(async || {
         let profile = member.hub().get(profile).await?;
         ensure!(
-            said(&profile, "ControlPlaneHealthy").starts_with("True")
-                && said(&profile, "Joined").starts_with("True"),
+            condition_summary(&profile, "ControlPlaneHealthy").starts_with("True")
+                && condition_summary(&profile, "Joined").starts_with("True"),
             "{profile}"
         );
         let namespace = member.hub().get("/api/v1/namespaces/trusted").await?;
@@ -119,22 +126,30 @@ async fn a_trusted_user_joins_unasked_and_gets_profiles(sandbox: &Sandbox) {
     })
     .await;
     member.command("label cluster.open-cluster-management.io/clusterset-").await.unwrap();
-    eventually(async || member.hub().lacks(profile).await).await;
+    eventually(async || member.hub().ensure_absent(profile).await).await;
 }
 
 async fn a_cluster_moves_to_another_hub_when_it_is_denied(own: &Sandbox) {
     let [first, second] = [own, sandbox().await].map(|sandbox| Member { sandbox, name: "mover" });
-    let mut agent =
-        own.lab().program("mover-agent", BINARY).args(["agent", "registration", "--cluster-name=mover"]);
+    let mut agent = own.process_group().program("mover-agent", BINARY).args([
+        "agent",
+        "registration",
+        "--cluster-name=mover",
+    ]);
     let mut files = Vec::new();
     for member in [first, second] {
-        let bootstrap = member.sandbox.hub().admit(&Identity::of_bootstrap(SYSTEM_NAMESPACE)).await.unwrap();
+        let bootstrap = member
+            .sandbox
+            .hub()
+            .install_identity(&ServiceIdentity::of_bootstrap(SYSTEM_NAMESPACE))
+            .await
+            .unwrap();
         agent = agent.flag("--bootstrap-kubeconfigs", bootstrap.kubeconfig());
         files.push(bootstrap.kubeconfig().to_owned());
     }
     let agent = agent
         .flag("--kubeconfig", own.clusters()[0].kubeconfig())
-        .flag("--hub-kubeconfig-dir", first.credentials());
+        .flag("--hub-kubeconfig-dir", first.credentials_dir());
     let agent = first.join(agent.flag("--feature-gates", "MultipleHubs=true")).await;
     first.command("deny").await.unwrap();
     second.accept().await;
@@ -156,7 +171,7 @@ async fn a_cluster_moves_to_another_hub_when_it_is_denied(own: &Sandbox) {
     assert!(agent.exited().await.success(), "a new bootstrap kubeconfig ends the agent");
 }
 
-async fn a_work_without_an_executor_can_be_made_to_need_a_right(sandbox: &Sandbox) {
+async fn a_work_without_an_executor_can_be_made_to_need_a_permission(sandbox: &Sandbox) {
     let policies = windrose_admission::policies(true).into_iter().map(|(policy, _)| policy);
     sandbox.hub().apply(policies).await.unwrap();
     for line in [
@@ -190,7 +205,10 @@ async fn an_outage_of_ours_gives_a_full_grace_period(sandbox: &Sandbox) {
     let long_ago = json!({"spec": {"renewTime": "2020-01-01T00:00:00.000000Z"}});
     hub.merge(lease, long_ago).await;
     member
-        .becomes(|live| said(live, "ManagedClusterConditionClockSynced") == "False ManagedClusterClockOutOfSync")
+        .wait_for_cluster(|live| {
+            condition_summary(live, "ManagedClusterConditionClockSynced")
+                == "False ManagedClusterClockOutOfSync"
+        })
         .await;
 
     let revive = async || {
@@ -206,8 +224,8 @@ async fn an_outage_of_ours_gives_a_full_grace_period(sandbox: &Sandbox) {
     };
     let is_marked_a_grace_period_after = async |recovery: Timestamp| {
         let marked = member
-            .becomes(|live| {
-                said(live, AVAILABLE) == "Unknown ManagedClusterLeaseUpdateStopped"
+            .wait_for_cluster(|live| {
+                condition_summary(live, AVAILABLE) == "Unknown ManagedClusterLeaseUpdateStopped"
                     && taints(live) == ["unreachable"]
             })
             .await;
@@ -249,8 +267,8 @@ async fn the_agent_reports_that_its_api_server_is_down(sandbox: &Sandbox) {
     let _agent = member.join(launch.flag("--cluster-healthcheck-period", "1s")).await;
     sandbox.clusters()[0].api_server().kill();
     member
-        .becomes(|cluster| {
-            said(cluster, AVAILABLE) == "False ManagedClusterKubeAPIServerUnavailable"
+        .wait_for_cluster(|cluster| {
+            condition_summary(cluster, AVAILABLE) == "False ManagedClusterKubeAPIServerUnavailable"
                 && taints(cluster) == ["unavailable"]
         })
         .await;

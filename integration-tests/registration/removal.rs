@@ -3,10 +3,10 @@
 use anyhow::ensure;
 use serde_json::json;
 
-use super::{CLUSTERS, Member, said, taints, work};
+use super::{CLUSTERS, Member, condition_summary, taints, work};
 use crate::support::{Cli, config_map, eventually, sandbox};
 
-async fn leaves_no_rights(member: Member<'_>) {
+async fn leaves_no_permissions(member: Member<'_>) {
     let selector = format!("open-cluster-management.io/cluster-name={}", member.name);
     let kinds = "clusterroles,clusterrolebindings,rolebindings";
     eventually(async || {
@@ -23,8 +23,12 @@ async fn a_denial_cuts_the_agent_off_at_once_and_can_be_undone() {
     let _agent = member.join(member.launch().await).await;
     let workload = member.deploy().await;
     member.command("deny").await.unwrap();
-    member.becomes(|cluster| said(cluster, "HubAcceptedManagedCluster") == "False HubClusterAdminDenied").await;
-    member.is_refused("get manifestworks -n denied").await;
+    member
+        .wait_for_cluster(|cluster| {
+            condition_summary(cluster, "HubAcceptedManagedCluster") == "False HubClusterAdminDenied"
+        })
+        .await;
+    member.wait_until_forbidden("get manifestworks -n denied").await;
     member.kubectl("get managedcluster denied", "").await.unwrap();
 
     member.command("accept").await.unwrap();
@@ -63,17 +67,17 @@ async fn removal_lists_what_goes_voids_the_certificate_and_allows_a_return() {
         ]),
         "{preview}"
     );
-    assert!(member.becomes(|_| true).await["metadata"]["deletionTimestamp"].is_null());
+    assert!(member.wait_for_cluster(|_| true).await["metadata"]["deletionTimestamp"].is_null());
 
     member.command("remove --yes").await.unwrap();
-    member.cluster().lacks(&workload).await.unwrap();
-    leaves_no_rights(member).await;
+    member.cluster().ensure_absent(&workload).await.unwrap();
+    leaves_no_permissions(member).await;
     for line in [
         "get manifestworks -n removed",
         "get managedcluster removed",
         "get lease managed-cluster-lease -n removed",
     ] {
-        member.is_refused(line).await;
+        member.wait_until_forbidden(line).await;
     }
     member.hub().get("/api/v1/namespaces/removed").await.unwrap();
 
@@ -120,7 +124,8 @@ async fn deleting_the_namespace_or_the_cluster_with_kubectl_leaves_the_workloads
     member.hub().delete("/api/v1/namespaces/slipped").await;
     let orphans =
         |cluster: &serde_json::Value| cluster["status"]["orphanedWorks"].as_array().map_or(0, Vec::len);
-    let reported = member.becomes(|cluster| orphans(cluster) == 2).await["status"]["orphanedWorks"].take();
+    let reported =
+        member.wait_for_cluster(|cluster| orphans(cluster) == 2).await["status"]["orphanedWorks"].take();
     assert_eq!((&reported[0]["name"], &reported[0]["objects"]), (&json!("forgotten"), &json!(1)));
     member.cluster().get(forgotten).await.unwrap();
 
@@ -129,12 +134,12 @@ async fn deleting_the_namespace_or_the_cluster_with_kubectl_leaves_the_workloads
         .await;
     member.deploy().await;
     member.command("prune forgotten --yes").await.unwrap();
-    member.becomes(|cluster| orphans(cluster) == 0).await;
-    member.cluster().lacks(forgotten).await.unwrap();
+    member.wait_for_cluster(|cluster| orphans(cluster) == 0).await;
+    member.cluster().ensure_absent(forgotten).await.unwrap();
     assert_eq!(uid().await, before);
 
     member.hub().delete(&member.path()).await;
-    eventually(async || member.hub().lacks(&member.path()).await).await;
+    eventually(async || member.hub().ensure_absent(&member.path()).await).await;
     assert_eq!(uid().await, before);
     assert!(member.cluster().get(&workload).await.unwrap()["metadata"]["ownerReferences"][0].is_null());
 }
@@ -145,9 +150,9 @@ async fn kubectl_deletes_a_cluster_whose_agent_may_no_longer_release_its_works()
     let _agent = member.join(member.launch().await).await;
     let workload = member.deploy().await;
     member.command("deny").await.unwrap();
-    member.is_refused("get manifestworks -n locked-out").await;
+    member.wait_until_forbidden("get manifestworks -n locked-out").await;
     member.hub().delete(&member.path()).await;
-    eventually(async || member.hub().lacks(&member.path()).await).await;
+    eventually(async || member.hub().ensure_absent(&member.path()).await).await;
     assert_eq!(member.hub().list(&member.works()).await.unwrap(), [serde_json::Value::Null; 0]);
     member.cluster().get(&workload).await.unwrap();
 }
@@ -159,10 +164,10 @@ async fn a_dead_cluster_goes_only_by_force() {
     let workload = member.deploy().await;
     agent.kill();
     member.hub().merge(&member.path(), json!({"spec": {"leaseDurationSeconds": 1}})).await;
-    member.is("Unreachable", " old").await;
+    member.wait_for_state("Unreachable", " old").await;
     assert!(member.command("remove --yes").await.unwrap_err().contains("force the removal"));
     member.command("remove --yes --force").await.unwrap();
-    leaves_no_rights(member).await;
+    leaves_no_permissions(member).await;
     member.cluster().get(&workload).await.unwrap();
 }
 
@@ -179,22 +184,26 @@ async fn works_go_in_the_order_of_their_priority_and_the_agent_keeps_its_right_t
         member.hub().create(&member.works(), work).await;
     }
     member.hub().delete(&member.path()).await;
-    member.is("Removing", "waiting for 2 manifestworks to go").await;
+    member.wait_for_state("Removing", "waiting for 2 manifestworks to go").await;
     let last = member
         .kubectl("get manifestwork last -n ordered -o jsonpath={.metadata.deletionTimestamp}", "")
         .await;
     assert_eq!(last.unwrap(), "");
 
     member.hub().merge(&format!("{}/first", member.works()), json!({"metadata": {"finalizers": null}})).await;
-    eventually(async || member.hub().lacks(&member.path()).await).await;
-    leaves_no_rights(member).await;
+    eventually(async || member.hub().ensure_absent(&member.path()).await).await;
+    leaves_no_permissions(member).await;
 }
 
 #[tokio::test]
 async fn nothing_that_an_agent_writes_keeps_it_from_being_denied() {
     let member = Member { sandbox: sandbox().await, name: "garbled" };
     member.hub().create(CLUSTERS, accepted(member.name, &[])).await;
-    member.becomes(|cluster| said(cluster, "HubAcceptedManagedCluster") == "True HubClusterAdminAccepted").await;
+    member
+        .wait_for_cluster(|cluster| {
+            condition_summary(cluster, "HubAcceptedManagedCluster") == "True HubClusterAdminAccepted"
+        })
+        .await;
     let configs = json!([{"url": "https://garbled.example", "caBundle": "QR=="}]);
     member.hub().merge(&member.path(), json!({"spec": {"managedClusterClientConfigs": configs}})).await;
     let late = json!({"type": "Late", "status": "True", "reason": "Late", "message": "",
@@ -203,9 +212,13 @@ async fn nothing_that_an_agent_writes_keeps_it_from_being_denied() {
 
     assert!(member.command("taint a:NoSelect").await.unwrap().contains("unreachable"));
     member.command("deny").await.unwrap();
-    member.becomes(|cluster| said(cluster, "HubAcceptedManagedCluster") == "False HubClusterAdminDenied").await;
+    member
+        .wait_for_cluster(|cluster| {
+            condition_summary(cluster, "HubAcceptedManagedCluster") == "False HubClusterAdminDenied"
+        })
+        .await;
     member.command("remove --yes").await.unwrap();
-    leaves_no_rights(member).await;
+    leaves_no_permissions(member).await;
 }
 
 #[tokio::test]
@@ -213,10 +226,12 @@ async fn a_cluster_that_is_restored_without_its_status_is_tainted_only_once_it_i
     let member = Member { sandbox: sandbox().await, name: "restored" };
     let finalizers = ["cluster.open-cluster-management.io/api-resource-cleanup"];
     member.hub().create(CLUSTERS, accepted(member.name, &finalizers)).await;
-    let restored = member.becomes(|cluster| !said(cluster, "HubAcceptedManagedCluster").is_empty()).await;
+    let restored = member
+        .wait_for_cluster(|cluster| !condition_summary(cluster, "HubAcceptedManagedCluster").is_empty())
+        .await;
     assert_eq!(taints(&restored), [""; 0]);
     member.hub().merge(&member.path(), json!({"spec": {"leaseDurationSeconds": 1}})).await;
-    member.becomes(|cluster| taints(cluster) == ["unreachable"]).await;
+    member.wait_for_cluster(|cluster| taints(cluster) == ["unreachable"]).await;
 }
 
 fn accepted(name: &str, finalizers: &[&str]) -> serde_json::Value {

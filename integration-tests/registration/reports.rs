@@ -3,7 +3,7 @@
 use anyhow::ensure;
 use serde_json::{Value, json};
 
-use super::{CLUSTERS, Member, said, taints};
+use super::{CLUSTERS, Member, condition_summary, taints};
 use crate::support::{Rest, eventually, sandbox};
 
 const API: &str = "/apis/cluster.open-cluster-management.io";
@@ -15,9 +15,9 @@ fn object(version: &str, kind: &str, name: &str, spec: Value) -> Value {
     object
 }
 
-async fn says(hub: &Rest, path: &str, r#type: &str, expected: &str) {
+async fn wait_for_condition(hub: &Rest, path: &str, r#type: &str, expected: &str) {
     eventually(async || {
-        let said = said(&hub.get(path).await?, r#type);
+        let said = condition_summary(&hub.get(path).await?, r#type);
         ensure!(said == expected, "{path}: {said}");
         Ok(())
     })
@@ -57,7 +57,7 @@ async fn version_capacity_claims_and_urls_reach_the_hub() {
     cluster.create("/apis/about.k8s.io/v1alpha1/clusterproperties", property).await;
 
     let claims = json!([{"name": "region", "value": "claim"}, {"name": "zone", "value": "property"}]);
-    let reported = member.becomes(|live| {
+    let reported = member.wait_for_cluster(|live| {
         let status = &live["status"];
         status["capacity"] == json!({"cpu": "3", "memory": "2Gi", "sockets": "2"})
             && status["allocatable"] == amounts
@@ -71,7 +71,11 @@ async fn version_capacity_claims_and_urls_reach_the_hub() {
     for name in ["node-1", "node-2"] {
         cluster.delete(&format!("/api/v1/nodes/{name}")).await;
     }
-    member.becomes(|live| live["status"]["allocatable"].as_object().is_none_or(|allocatable| allocatable.is_empty())).await;
+    member
+        .wait_for_cluster(|live| {
+            live["status"]["allocatable"].as_object().is_none_or(|allocatable| allocatable.is_empty())
+        })
+        .await;
 }
 
 #[tokio::test]
@@ -88,15 +92,15 @@ async fn a_set_counts_its_members_and_gives_them_its_namespaces() {
         object("v1beta2", "ManagedClusterSetBinding", "team", json!({"clusterSet": "team"})),
     )
     .await;
-    says(&hub, &format!("{bindings}/team"), "Bound", "False ClusterSetNotFound").await;
+    wait_for_condition(&hub, &format!("{bindings}/team"), "Bound", "False ClusterSetNotFound").await;
     let spec = json!({"managedNamespaces": [{"name": "team-apps"}]});
     hub.create(
         &format!("{API}/v1beta2/managedclustersets"),
         object("v1beta2", "ManagedClusterSet", "team", spec),
     )
     .await;
-    says(&hub, &format!("{bindings}/team"), "Bound", "True ClusterSetBound").await;
-    says(&hub, &set, "ClusterSetEmpty", "True NoClusterMatched").await;
+    wait_for_condition(&hub, &format!("{bindings}/team"), "Bound", "True ClusterSetBound").await;
+    wait_for_condition(&hub, &set, "ClusterSetEmpty", "True NoClusterMatched").await;
 
     let label_is = async |expected: &str| {
         let labels = hub.get("/api/v1/namespaces/team-apps").await?["metadata"]["labels"].take();
@@ -109,9 +113,11 @@ async fn a_set_counts_its_members_and_gives_them_its_namespaces() {
         Ok(())
     };
     member.command("label cluster.open-cluster-management.io/clusterset=team").await.unwrap();
-    says(&hub, &set, "ClusterSetEmpty", "False ClustersSelected").await;
+    wait_for_condition(&hub, &set, "ClusterSetEmpty", "False ClustersSelected").await;
     member
-        .becomes(|cluster| cluster["status"]["managedNamespaces"][0]["conditions"][0]["reason"] == "NamespaceApplied")
+        .wait_for_cluster(|cluster| {
+            cluster["status"]["managedNamespaces"][0]["conditions"][0]["reason"] == "NamespaceApplied"
+        })
         .await;
     label_is("true").await.unwrap();
     member.command("label cluster.open-cluster-management.io/clusterset-").await.unwrap();
@@ -122,9 +128,9 @@ async fn a_set_counts_its_members_and_gives_them_its_namespaces() {
 async fn the_default_sets_come_back() {
     let hub = Rest::of(sandbox().await.hub());
     let global = format!("{API}/v1beta2/managedclustersets/global");
-    says(&hub, &global, "ClusterSetEmpty", "False ClustersSelected").await;
+    wait_for_condition(&hub, &global, "ClusterSetEmpty", "False ClustersSelected").await;
     hub.delete(&global).await;
-    says(&hub, &global, "ClusterSetEmpty", "False ClustersSelected").await;
+    wait_for_condition(&hub, &global, "ClusterSetEmpty", "False ClustersSelected").await;
     hub.merge(&global, json!({"spec": {"clusterSelector": {"labelSelector": {"matchLabels": {"a": "b"}}}}}))
         .await;
     eventually(async || {
@@ -140,13 +146,13 @@ async fn the_default_sets_come_back() {
 async fn a_taint_gets_its_time_from_the_hub_and_keeps_it() {
     let member = Member { sandbox: sandbox().await, name: "tainted" };
     member.hub().create(CLUSTERS, object("v1", "ManagedCluster", "tainted", json!({}))).await;
-    member.becomes(|cluster| taints(cluster) == ["unreachable"]).await;
+    member.wait_for_cluster(|cluster| taints(cluster) == ["unreachable"]).await;
     member.command("taint drain=now:NoSelectIfNew").await.unwrap();
-    let before = member.becomes(|cluster| taints(cluster) == ["unreachable", "drain"]).await;
+    let before = member.wait_for_cluster(|cluster| taints(cluster) == ["unreachable", "drain"]).await;
     assert!(before["spec"]["taints"][1]["timeAdded"].is_string());
     member.command("taint drain=now:NoSelectIfNew").await.unwrap();
-    assert_eq!(member.becomes(|_| true).await["spec"], before["spec"]);
+    assert_eq!(member.wait_for_cluster(|_| true).await["spec"], before["spec"]);
     assert!(member.command("taint drain:Never").await.unwrap_err().contains("set[0].effect"));
     member.command("taint drain-").await.unwrap();
-    member.becomes(|cluster| taints(cluster) == ["unreachable"]).await;
+    member.wait_for_cluster(|cluster| taints(cluster) == ["unreachable"]).await;
 }

@@ -4,22 +4,22 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use serde_json::json;
-use windrose_certs::Invitation;
+use windrose_certs::JoinToken;
 
-use super::{CLUSTERS, Member, said};
+use super::{CLUSTERS, Member, condition_summary};
 use crate::support::{Cli, consistently, eventually, sandbox};
 
 /// Copies the agent's credentials, as a thief would.
 fn steal(member: Member<'_>, name: &str) -> PathBuf {
-    let copy = member.sandbox.lab().scratch().join(format!("{}-{name}", member.name));
+    let copy = member.sandbox.process_group().scratch().join(format!("{}-{name}", member.name));
     std::fs::create_dir(&copy).unwrap();
     for file in ["kubeconfig", "tls.crt", "tls.key"] {
-        std::fs::copy(member.credentials().join(file), copy.join(file)).unwrap();
+        std::fs::copy(member.credentials_dir().join(file), copy.join(file)).unwrap();
     }
     copy.join("kubeconfig")
 }
 
-async fn opens_nothing(member: Member<'_>, kubeconfig: &Path) -> anyhow::Result<()> {
+async fn grants_no_access(member: Member<'_>, kubeconfig: &Path) -> anyhow::Result<()> {
     let kubeconfig = format!("--kubeconfig={}", kubeconfig.display());
     let name = member.name;
     for question in [
@@ -38,21 +38,20 @@ async fn a_certificate_is_dead_once_its_agent_is_replaced_or_its_cluster_removed
     let member = Member { sandbox: sandbox().await, name: "reused" };
     let agent = member.join(member.launch().await).await;
     let first = steal(member, "first");
-    assert!(opens_nothing(member, &first).await.is_err());
+    assert!(grants_no_access(member, &first).await.is_err());
 
     // The same id asks again with a new key, and is approved with kubectl alone.
     drop(agent);
     member.cluster().delete("/api/v1/namespaces/reused/secrets/hub-kubeconfig-secret").await;
     let agent = member.launch().await.spawn().unwrap();
     let request = eventually(async || {
-        let open =
-            member.requests().await.into_iter().find(|request| request["status"]["conditions"].is_null());
+        let open = member.csrs().await.into_iter().find(|request| request["status"]["conditions"].is_null());
         Ok(open.context("it has not asked")?["metadata"]["name"].take())
     })
     .await;
     member.sandbox.hub().kubectl(["certificate", "approve", request.as_str().unwrap()]).await.unwrap();
     member.deploy().await;
-    eventually(async || opens_nothing(member, &first).await).await;
+    eventually(async || grants_no_access(member, &first).await).await;
 
     // The name is accepted again before any agent has asked for it, and with its namespace gone.
     let second = steal(member, "second");
@@ -62,8 +61,12 @@ async fn a_certificate_is_dead_once_its_agent_is_replaced_or_its_cluster_removed
     let cluster = json!({"apiVersion": "cluster.open-cluster-management.io/v1", "kind": "ManagedCluster",
         "metadata": {"name": "reused"}, "spec": {"hubAcceptsClient": true}});
     member.hub().create(CLUSTERS, cluster).await;
-    member.becomes(|cluster| said(cluster, "HubAcceptedManagedCluster").starts_with("True")).await;
-    consistently(async || opens_nothing(member, &second).await).await;
+    member
+        .wait_for_cluster(|cluster| {
+            condition_summary(cluster, "HubAcceptedManagedCluster").starts_with("True")
+        })
+        .await;
+    consistently(async || grants_no_access(member, &second).await).await;
 
     let _agent = member.launch().await.spawn().unwrap();
     eventually(async || {
@@ -72,9 +75,9 @@ async fn a_certificate_is_dead_once_its_agent_is_replaced_or_its_cluster_removed
         Ok(())
     })
     .await;
-    member.is("Available", "").await;
+    member.wait_for_state("Available", "").await;
     for stolen in [first, second] {
-        opens_nothing(member, &stolen).await.unwrap();
+        grants_no_access(member, &stolen).await.unwrap();
     }
 }
 
@@ -82,7 +85,7 @@ async fn a_certificate_is_dead_once_its_agent_is_replaced_or_its_cluster_removed
 async fn a_join_token_works_for_its_own_name_until_it_is_revoked() {
     let sandbox = sandbox().await;
     let cli = Cli(sandbox);
-    let join_token: Invitation =
+    let join_token: JoinToken =
         cli.ok("cluster token named").await.split_whitespace().last().unwrap().parse().unwrap();
     let ask = async |object: &serde_json::Value| {
         let args =
@@ -90,7 +93,7 @@ async fn a_join_token_works_for_its_own_name_until_it_is_revoked() {
         sandbox.hub().kubectl_with_input(args, &object.to_string()).await
     };
     let cluster = |name| json!({"apiVersion": "cluster.open-cluster-management.io/v1", "kind": "ManagedCluster", "metadata": {"name": name}});
-    let request = |name| super::joining::request("by-token", name, name);
+    let request = |name| super::joining::signing_request("by-token", name, name);
     for (own, other) in [(cluster("named"), cluster("unnamed")), (request("named"), request("unnamed"))] {
         ask(&own).await.unwrap();
         assert!(

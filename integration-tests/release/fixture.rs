@@ -33,7 +33,7 @@ impl Placeholders {
         let hub = sandbox.hub();
         let kubeconfig: Value = serde_json::from_slice(&fs::read(hub.kubeconfig()).unwrap()).unwrap();
         let hub_url = format!("https://{}", hub.address());
-        let broker = sandbox.brokers().map(|brokers| brokers.front().address().to_string());
+        let broker = sandbox.brokers().map(|brokers| brokers.load_balancer().address().to_string());
         let mut values = vec![
             ("FILLER", filler()),
             ("HUB_HASH", format!("{:x}", Sha256::digest(broker.as_ref().unwrap_or(&hub_url)))),
@@ -43,7 +43,7 @@ impl Placeholders {
             ("GATEWAY", sandbox.gateway_address().to_string()),
             ("GATEWAY_CA", fs::read_to_string(sandbox.ca_file()).unwrap()),
             ("TOKEN", sandbox.token().to_owned()),
-            ("SCRATCH", sandbox.lab().scratch().display().to_string()),
+            ("SCRATCH", sandbox.process_group().scratch().display().to_string()),
         ];
         values.extend(broker.map(|address| ("BROKER", address)));
         let broker_ca = sandbox.brokers().map(|brokers| fs::read(brokers.ca_file()).unwrap());

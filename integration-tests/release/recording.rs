@@ -71,7 +71,7 @@ fn is_preinstalled(object: &Value) -> bool {
 
 /// One context for each kind of credential.
 async fn record_contexts(release: &Path, sandbox: &Sandbox) {
-    let file = sandbox.lab().scratch().join("contexts.json");
+    let file = sandbox.process_group().scratch().join("contexts.json");
     let kubeconfig = sandbox.hub().kubeconfig().to_str().unwrap();
     let logins: [(&str, &[&str]); 3] = [
         ("token", &["--token", sandbox.token()]),

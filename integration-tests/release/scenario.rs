@@ -165,7 +165,7 @@ impl Scenario<'_> {
     }
 
     async fn cli_with_file(&self, binary: &Path, args: &str, content: &str) {
-        let file = self.sandbox.lab().scratch().join("manifests.yaml");
+        let file = self.sandbox.process_group().scratch().join("manifests.yaml");
         std::fs::write(&file, content).unwrap();
         let mut command = Command::new(binary);
         run(command.args(args.split(' ')).arg("-f").arg(file).envs(self.sandbox.env())).await;

@@ -36,7 +36,7 @@ impl Snapshot {
         let mut objects = BTreeMap::new();
         for (plane, query) in on_clusters.chain(ON_HUB.map(|query| (hub, query))) {
             for object in list(plane, query).await {
-                objects.insert(key(plane, &object), essentials(&object));
+                objects.insert(key(plane, &object), stable_fields(&object));
             }
         }
         for query in UNMIGRATED.into_iter().chain([MIGRATED]) {
@@ -95,7 +95,7 @@ fn content_of(revision: &Value) -> Value {
     }
 }
 
-fn essentials(object: &Value) -> Value {
+fn stable_fields(object: &Value) -> Value {
     let pointers: &[&str] = match text(object, "/kind") {
         "ManifestWork" => &["/metadata/generation", "/spec"],
         "ManifestWorkReplicaSet" => &["/status/updateRevision", "/status/currentRevision", "/status/history"],

@@ -9,7 +9,7 @@ use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 use tokio::process::Command;
 use windrose_api::crds;
-use windrose_certs::{Authority, Certificate, Invitation, PrivateKey};
+use windrose_certs::{Certificate, CertificateAuthority, JoinToken, PrivateKey};
 use windrose_sandbox::{ControlPlane, Controllers, Options, SYSTEM_NAMESPACE, Sandbox, WorkDriver};
 
 use super::fixture::{self, Placeholders};
@@ -53,7 +53,7 @@ async fn each_context_reaches_its_hub_and_survives_an_edit() {
 fn a_join_token_opens_whole() {
     let token = fs::read_to_string(fixture::path("join-token")).unwrap();
     let payload = BASE64_URL_SAFE_NO_PAD.decode(token.trim().strip_prefix("windrose1.").unwrap()).unwrap();
-    let parsed: Invitation = token.parse().unwrap();
+    let parsed: JoinToken = token.parse().unwrap();
     assert_contains(&json!(parsed), &serde_json::from_slice(&payload).unwrap(), "the join token");
 }
 
@@ -61,7 +61,9 @@ async fn open_whole_and_start_no_rollout(work_driver: WorkDriver) {
     let options = Options { clusters: 0, work_driver, ..Options::new(BINARY) };
     let sandbox = Sandbox::start(&options, |_| {}).await.unwrap();
     let start_cluster = async |name| {
-        ControlPlane::start(sandbox.lab(), name, &crds::agent(), Controllers::Workloads).await.unwrap()
+        ControlPlane::start(sandbox.process_group(), name, &crds::agent(), Controllers::Workloads)
+            .await
+            .unwrap()
     };
     let clusters = join_all(["cluster1", "cluster2"].map(start_cluster)).await;
     let agents = join_all(clusters.iter().map(|cluster| sandbox.agent(cluster.name(), cluster, None))).await;
@@ -94,7 +96,7 @@ async fn open_whole_and_start_no_rollout(work_driver: WorkDriver) {
 /// Writes to etcd, since an API server would give each object a new uid, generation and `managedFields`.
 async fn restore(sandbox: &Sandbox, driver: WorkDriver, plane: &ControlPlane) {
     let placeholders = Placeholders::of(sandbox);
-    let store = sandbox.lab().store().await.unwrap();
+    let store = sandbox.process_group().etcd_client().await.unwrap();
     let api = Rest::of(plane);
     // Kubernetes' own controllers must not see an owner without its dependents, or the reverse.
     let controllers = plane.controller_manager().unwrap();
@@ -119,8 +121,10 @@ fn reissue_certificate(sandbox: &Sandbox, driver: WorkDriver, secret: &mut Value
     let subject = Certificate::parse(&entry("/data/tls.crt")).unwrap().subject;
     let request = PrivateKey::parse(&entry("/data/tls.key")).unwrap().request(&subject, &[]).unwrap();
     let signer = if driver == WorkDriver::Kube { "hub-clients" } else { "broker-signer" };
-    let read = |extension| fs::read(sandbox.lab().scratch().join(signer).with_extension(extension)).unwrap();
-    let ca = Authority::parse(&read("crt"), &read("key")).unwrap();
+    let read = |extension| {
+        fs::read(sandbox.process_group().scratch().join(signer).with_extension(extension)).unwrap()
+    };
+    let ca = CertificateAuthority::parse(&read("crt"), &read("key")).unwrap();
     let issued = ca.issue_for(request.as_bytes(), &[], Timestamp::now(), SignedDuration::from_hours(24));
     secret["data"]["tls.crt"] = BASE64_STANDARD.encode(issued.unwrap()).into();
 }

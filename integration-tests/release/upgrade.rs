@@ -9,55 +9,55 @@ use super::{release_binary, start_release};
 use crate::support::BINARY;
 
 #[derive(Clone, Copy)]
-enum Side {
+enum UpgradeTarget {
     Hub,
     Agents,
 }
 
 #[tokio::test]
 async fn the_hub_goes_first_under_the_driver_kube() {
-    upgrade(WorkDriver::Kube, [Side::Hub, Side::Agents]).await;
+    upgrade(WorkDriver::Kube, [UpgradeTarget::Hub, UpgradeTarget::Agents]).await;
 }
 
 #[tokio::test]
 async fn the_agents_go_first_under_the_driver_kube() {
-    upgrade(WorkDriver::Kube, [Side::Agents, Side::Hub]).await;
+    upgrade(WorkDriver::Kube, [UpgradeTarget::Agents, UpgradeTarget::Hub]).await;
 }
 
 #[tokio::test]
 async fn the_hub_goes_first_under_the_driver_broker() {
-    upgrade(WorkDriver::Broker, [Side::Hub, Side::Agents]).await;
+    upgrade(WorkDriver::Broker, [UpgradeTarget::Hub, UpgradeTarget::Agents]).await;
 }
 
 #[tokio::test]
 async fn the_agents_go_first_under_the_driver_broker() {
-    upgrade(WorkDriver::Broker, [Side::Agents, Side::Hub]).await;
+    upgrade(WorkDriver::Broker, [UpgradeTarget::Agents, UpgradeTarget::Hub]).await;
 }
 
-async fn upgrade(driver: WorkDriver, [first, second]: [Side; 2]) {
+async fn upgrade(driver: WorkDriver, [first, second]: [UpgradeTarget; 2]) {
     let Some(release) = release_binary() else { return };
     let sandbox = start_release(&release, driver).await;
     let scenario = Scenario { sandbox: &sandbox, clusters: sandbox.clusters() };
     scenario.roll_out_with(&release).await;
     let before = scenario.snapshot().await;
 
-    upgrade_side(&scenario, first).await;
+    upgrade_one(&scenario, first).await;
     scenario.deploy_another_app(&release).await;
     before.assert_same(&scenario.snapshot().await, |key| key.contains("later"));
 
-    upgrade_side(&scenario, second).await;
+    upgrade_one(&scenario, second).await;
     before.assert_same(&scenario.snapshot().await, |key| key.contains("later"));
     scenario.continue_rollouts(&before).await;
 }
 
-async fn upgrade_side(scenario: &Scenario<'_>, target: Side) {
+async fn upgrade_one(scenario: &Scenario<'_>, target: UpgradeTarget) {
     let sandbox = scenario.sandbox;
     match target {
-        Side::Hub => {
+        UpgradeTarget::Hub => {
             sandbox.upgrade_hub(Path::new(BINARY)).await.unwrap();
             scenario.wait_for_hub().await;
         }
-        Side::Agents => {
+        UpgradeTarget::Agents => {
             for agent in sandbox.agents() {
                 agent.stop().await.unwrap();
             }

@@ -82,31 +82,31 @@ async fn an_abort_holds_for_newcomers_until_the_rollout_is_resumed() {
     assert!(cli.run("rollout abort app -n abort", "").await.unwrap_err().contains("none to go back to"));
     cli.ok("rollout pause app -n abort").await;
     rollout.report(1, HEALTHY).await;
-    rollout.says("False Paused").await;
+    rollout.until_rolled_out_contains("False Paused").await;
     rollout.stays_at("1:v1").await;
     cli.ok("rollout resume app -n abort").await;
     rollout.reaches("1:v1 2:v1").await;
     rollout.report(2, HEALTHY).await;
-    rollout.says("True Complete").await;
+    rollout.until_rolled_out_contains("True Complete").await;
 
     rollout.change(2).await;
     rollout.reaches("1:v2 2:v1").await;
     rollout.report(1, HEALTHY).await;
     rollout.reaches("1:v2 2:v2").await;
     rollout.report(2, FAILED).await;
-    rollout.says("False Aborted: aborted because more clusters have failed").await;
+    rollout.until_rolled_out_contains("False Aborted: aborted because more clusters have failed").await;
     rollout.reaches("1:v1 2:v1").await;
     fleet.join(3).await;
     rollout.reaches("1:v1 2:v1 3:v1").await;
     for number in 1..=3 {
         rollout.report(number, HEALTHY).await;
     }
-    rollout.says("every cluster is back at revision 1").await;
+    rollout.until_rolled_out_contains("every cluster is back at revision 1").await;
 
     assert!(cli.ok("rollout resume app -n abort").await.contains("is tried again"));
     rollout.reaches("1:v2 2:v1 3:v1").await;
     cli.ok("rollout abort app -n abort").await;
-    rollout.says("aborted because spec.abortRevision asks for it").await;
+    rollout.until_rolled_out_contains("aborted because spec.abortRevision asks for it").await;
     rollout.reaches("1:v1 2:v1 3:v1").await;
 }
 
@@ -133,7 +133,7 @@ async fn an_undo_skips_what_never_finished_and_the_archive_follows_the_history()
         apply(&version[..1], overrides).await;
         rollout.reaches(&format!("1:v{version}")).await;
         rollout.report(1, if finishes { HEALTHY } else { FAILED }).await;
-        rollout.says(if finishes { "True Complete" } else { "False Failed" }).await;
+        rollout.until_rolled_out_contains(if finishes { "True Complete" } else { "False Failed" }).await;
     }
     assert_eq!(history("app", "undo").await, "2 superseded, 3 unfinished, 4 current");
     assert!(cli.ok("rollout undo app -n undo").await.contains("goes back to revision 2"));

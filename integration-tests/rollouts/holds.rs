@@ -40,7 +40,7 @@ async fn gates_hold_until_the_check_is_true_and_an_approver_has_approved_this_re
     let rollout = fleet.roll_out("app", refs(3)).await;
     rollout.reaches("2:v1").await;
     rollout.report(2, HEALTHY).await;
-    rollout.says("False Waiting: gate load.0 is shut: its check is false").await;
+    rollout.until_rolled_out_contains("False Waiting: gate load.0 is shut: its check is false").await;
 
     let patch_as = async |user: &str, spec: Value| {
         let who = format!("--as=system:serviceaccount:gates:{user}");
@@ -49,7 +49,7 @@ async fn gates_hold_until_the_check_is_true_and_an_approver_has_approved_this_re
         sandbox.hub().kubectl(command).await.map_err(|error| format!("{error:#}"))
     };
     patch_as("editor", json!({"placementRefs": refs(2)})).await.unwrap();
-    rollout.says("gate sign-off is shut: it needs approval").await;
+    rollout.until_rolled_out_contains("gate sign-off is shut: it needs approval").await;
     let revision = async || fleet.hub.get(&rollout.path).await.unwrap()["status"]["updateRevision"].take();
     let first = revision().await;
     let approval = |revision: &Value, by: &str| {
@@ -82,7 +82,7 @@ async fn gates_hold_until_the_check_is_true_and_an_approver_has_approved_this_re
     rollout.change(2).await;
     rollout.reaches("1:v1 2:v2").await;
     rollout.report(2, HEALTHY).await;
-    rollout.says("gate sign-off is shut").await;
+    rollout.until_rolled_out_contains("gate sign-off is shut").await;
     let outdated = approve(&approver, &format!(" --revision {}", first.as_str().unwrap())).await.unwrap_err();
     assert!(outdated.contains("the rollout is at revision"), "{outdated}");
     patch_as("approver", approval(&revision().await, "approver")).await.unwrap();
@@ -111,7 +111,11 @@ async fn a_set_follows_its_dependency_cluster_by_cluster_and_a_cycle_is_refused(
             "/apis/{group}/v1/manifestworks?labelSelector={group}/manifestworkreplicaset%3Ddepends.top"
         );
         let works = fleet.hub.list(&path).await?;
-        ensure!(works.iter().map(|work| &work["metadata"]["namespace"]).eq(clusters), "{} works", works.len());
+        ensure!(
+            works.iter().map(|work| &work["metadata"]["namespace"]).eq(clusters),
+            "{} works",
+            works.len()
+        );
         Ok(())
     };
     eventually(async || top_is("Waiting: depends-1 waits until it runs base successfully", &[]).await).await;
@@ -122,7 +126,7 @@ async fn a_set_follows_its_dependency_cluster_by_cluster_and_a_cycle_is_refused(
     let refusal = apply("base", "top").await.unwrap_err();
     assert!(refusal.contains("spec.dependsOn: has a cycle: base -> top -> base"), "{refusal}");
     fleet.hub.merge(&base.path, json!({"spec": {"dependsOn": [{"name": "top"}]}})).await;
-    base.says("Blocked: dependsOn has a cycle: base -> top -> base").await;
+    base.until_rolled_out_contains("Blocked: dependsOn has a cycle: base -> top -> base").await;
     fleet.hub.merge(&base.path, json!({"spec": {"dependsOn": null}})).await;
     base.report(1, HEALTHY).await;
     eventually(async || top_is("Progressing", &["depends-1", "depends-2"]).await).await;
@@ -146,18 +150,22 @@ async fn an_old_copy_outlives_its_replacements_start_and_a_large_removal_needs_a
     for number in 1..=3 {
         rollout.report(number, HEALTHY).await;
     }
-    rollout.says("True Complete").await;
+    rollout.until_rolled_out_contains("True Complete").await;
 
     select(&["2", "3", "4"]).await;
     rollout.reaches("1:v1 2:v1 3:v1 4:v1").await;
     rollout.report(4, crate::support::FAILED).await;
-    rollout.says("False Failed").await;
+    rollout.until_rolled_out_contains("False Failed").await;
     rollout.stays_at("1:v1 2:v1 3:v1 4:v1").await;
     rollout.report(4, HEALTHY).await;
     rollout.reaches("2:v1 3:v1 4:v1").await;
 
     select(&["3", "4"]).await;
-    rollout.says("removing the workload from 2 of 3 clusters, such as failover-2, needs approval").await;
+    rollout
+        .until_rolled_out_contains(
+            "removing the workload from 2 of 3 clusters, such as failover-2, needs approval",
+        )
+        .await;
     rollout.stays_at("2:v1 3:v1 4:v1").await;
     cli.ok("rollout approve app -n failover").await;
     rollout.reaches("3:v1 4:v1").await;

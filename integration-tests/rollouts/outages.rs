@@ -15,12 +15,12 @@ async fn an_offline_cluster_keeps_its_work_holds_up_nobody_and_catches_up() {
     }
     let uids = rollout.uids().await;
     fleet.set_available(1, false).await;
-    rollout.says("outage-1 is offline").await;
+    rollout.until_rolled_out_contains("outage-1 is offline").await;
 
     rollout.change(2).await;
     rollout.reaches("1:v1 2:v2").await;
     rollout.report(2, HEALTHY).await;
-    rollout.says("True Complete: every selected cluster that is online").await;
+    rollout.until_rolled_out_contains("True Complete: every selected cluster that is online").await;
     let status = fleet.hub.get(&rollout.path).await.unwrap()["status"].take();
     assert_eq!(status["currentRevision"], status["updateRevision"]);
 

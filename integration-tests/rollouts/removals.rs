@@ -68,10 +68,10 @@ async fn after_a_failover_the_old_copy_stays_until_the_new_one_is_healthy() {
     let rollout = fleet.roll_out("app", json!([{"name": "one"}])).await;
     rollout.reaches("1:v1").await;
     rollout.report(1, HEALTHY).await;
-    rollout.says("True Complete").await;
+    rollout.until_rolled_out_contains("True Complete").await;
 
     fleet.set_available(1, false).await;
-    rollout.says("replaced-1 keeps its copy until a replacement is healthy").await;
+    rollout.until_rolled_out_contains("replaced-1 keeps its copy until a replacement is healthy").await;
     rollout.reaches("1:v1 2:v1").await;
     rollout.stays_at("1:v1 2:v1").await;
     rollout.report(2, HEALTHY).await;

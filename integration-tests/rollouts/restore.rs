@@ -3,9 +3,9 @@
 use anyhow::ensure;
 use futures::future::join_all;
 use serde_json::{Value, json};
-use windrose_api::{Service, crds};
-use windrose_rbac::Identity;
-use windrose_sandbox::{ControlPlane, Controllers, Lab, Process};
+use windrose_api::{HubService, crds};
+use windrose_rbac::ServiceIdentity;
+use windrose_sandbox::{ControlPlane, Controllers, Process, ProcessGroup};
 
 use crate::support::{BINARY, FAILED, Fleet, HEALTHY, Rest, Rollout, eventually};
 
@@ -18,10 +18,11 @@ const GOOD: &str = "1:v1 2:v1 3:v1 4:v1";
 /// Runs on a hub of its own, since it deletes CRDs. Version 1 is good, and version 2 failed and was aborted.
 #[tokio::test]
 async fn neither_the_loss_of_a_crd_nor_a_restore_deletes_a_work_or_sends_an_aborted_version_out() {
-    let lab = Lab::new().unwrap();
+    let lab = ProcessGroup::new().unwrap();
     let plane = ControlPlane::start(&lab, "hub", &crds::hub(), Controllers::None).await.unwrap();
     let services =
-        join_all([Service::Placement, Service::Fanout].map(|service| start(&lab, &plane, service))).await;
+        join_all([HubService::Placement, HubService::Fanout].map(|service| start(&lab, &plane, service)))
+            .await;
     let fleet = Fleet::new(&plane, "restore", 4).await;
     let rollout = aborted_rollout(&fleet).await;
     let hub = &fleet.hub;
@@ -40,7 +41,7 @@ async fn neither_the_loss_of_a_crd_nor_a_restore_deletes_a_work_or_sends_an_abor
     let mut from_git = set[0].clone();
     from_git.1["metadata"]["annotations"].take();
     restore(hub, placement.iter().chain([&from_git])).await;
-    rollout.says("False Aborted").await;
+    rollout.until_rolled_out_contains("False Aborted").await;
     rollout.stays_at(GOOD).await;
     let set = eventually(async || {
         let set = backup(hub, SETS).await;
@@ -66,9 +67,9 @@ async fn neither_the_loss_of_a_crd_nor_a_restore_deletes_a_work_or_sends_an_abor
     rollout.stays_at(GOOD).await;
     let last_cluster = clusters.split_off(3);
     restore(hub, set.iter().chain(&placement).chain(&clusters)).await;
-    rollout.says("the rollout is aborted, and revision 1 is lost").await;
+    rollout.until_rolled_out_contains("the rollout is aborted, and revision 1 is lost").await;
     restore(hub, &revisions).await;
-    rollout.says("False Aborted").await;
+    rollout.until_rolled_out_contains("False Aborted").await;
     rollout.stays_at(GOOD).await;
 
     let mut unlabelled = last_cluster[0].clone();
@@ -105,11 +106,11 @@ async fn neither_the_loss_of_a_crd_nor_a_restore_deletes_a_work_or_sends_an_abor
     .await;
 }
 
-async fn start(lab: &Lab, plane: &ControlPlane, service: Service) -> Process {
-    let credentials = plane.admit(&Identity::of_service(service, "default")).await.unwrap();
+async fn start(lab: &ProcessGroup, plane: &ControlPlane, service: HubService) -> Process {
+    let credentials = plane.install_identity(&ServiceIdentity::of_service(service, "default")).await.unwrap();
     let launch = lab.windrose(service.name(), BINARY, ["serve", service.name()]).unwrap();
     let launch = launch.flag("--kubeconfig", credentials.kubeconfig()).flag("--namespace", "default");
-    launch.flag("--listen", lab.address().unwrap().to_string()).start().await.unwrap()
+    launch.flag("--listen", lab.reserve_address().unwrap().to_string()).start().await.unwrap()
 }
 
 async fn aborted_rollout(fleet: &Fleet) -> Rollout {
@@ -118,13 +119,13 @@ async fn aborted_rollout(fleet: &Fleet) -> Rollout {
         .await;
     rollout.reaches(GOOD).await;
     join_all((1..=4).map(|number| rollout.report(number, HEALTHY))).await;
-    rollout.says("True Complete").await;
+    rollout.until_rolled_out_contains("True Complete").await;
     rollout.change(2).await;
     rollout.reaches("1:v2 2:v2 3:v2 4:v2").await;
     rollout.report(1, FAILED).await;
     rollout.reaches(GOOD).await;
     join_all((1..=4).map(|number| rollout.report(number, HEALTHY))).await;
-    rollout.says("every cluster is back at revision 1").await;
+    rollout.until_rolled_out_contains("every cluster is back at revision 1").await;
     rollout
 }
 

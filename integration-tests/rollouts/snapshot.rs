@@ -5,7 +5,7 @@ use serde_json::Value;
 use tokio::process::Command;
 use windrose_api::crds;
 use windrose_proto::v1::DeleteRolloutRequest;
-use windrose_sandbox::{ControlPlane, Controllers, Lab, Options, Sandbox, WorkDriver};
+use windrose_sandbox::{ControlPlane, Controllers, Options, ProcessGroup, Sandbox, WorkDriver};
 
 use crate::support::snapshot::Snapshot;
 use crate::support::{BINARY, Cli, Grpc, Rest, config_map, eventually};
@@ -23,7 +23,7 @@ async fn the_services_carry_on_from_an_older_snapshot_under_the_driver_broker() 
 async fn restore_a_snapshot(work_driver: WorkDriver) {
     let options = Options { clusters: 0, work_driver, ..Options::new(BINARY) };
     let sandbox = &Sandbox::start(&options, |_| {}).await.unwrap();
-    let lab = Lab::new().unwrap();
+    let lab = ProcessGroup::new().unwrap();
     let cluster = ControlPlane::start(&lab, "edge", &crds::agent(), Controllers::None).await.unwrap();
     let _agent = sandbox.agent("edge", &cluster, None).await.unwrap().spawn().unwrap();
     let run =
@@ -49,7 +49,7 @@ async fn restore_a_snapshot(work_driver: WorkDriver) {
     };
 
     deploy("shop", &[("old", "1")]).await;
-    let snapshot = Snapshot::take(sandbox.lab(), sandbox.hub()).await;
+    let snapshot = Snapshot::take(sandbox.process_group(), sandbox.hub()).await;
     for value in ["2", "3", "4"] {
         deploy("shop", &[("old", value), ("added", value)]).await;
     }
@@ -85,7 +85,7 @@ async fn restore_a_snapshot(work_driver: WorkDriver) {
 
     deploy("shop", &[("old", "5")]).await;
     assert_eq!(get("old").await.unwrap()["data"]["value"], "5");
-    eventually(async || api.lacks("/api/v1/namespaces/default/configmaps/added").await).await;
+    eventually(async || api.ensure_absent("/api/v1/namespaces/default/configmaps/added").await).await;
     deploy("late", &[("late", "2")]).await;
     assert_eq!(uids().await, [old, Value::Null, late]);
 

@@ -40,7 +40,7 @@ async fn a_missing_value_fails_its_cluster_alone_and_a_changed_one_goes_at_the_p
         rollout.report(number, HEALTHY).await;
     }
     let cause = "the value tier needs the label tier";
-    rollout.says(&format!("False Failed: values-1 can get no work: {cause}")).await;
+    rollout.until_rolled_out_contains(&format!("False Failed: values-1 can get no work: {cause}")).await;
     assert!(cli.run("render app -n values --cluster values-1", "").await.unwrap_err().contains(cause));
     assert!(cli.ok("render app -n values --cluster values-3").await.contains("value: a3"));
     assert!(cli.run("render app -n values --cluster cluster1", "").await.unwrap_err().contains("no cluster"));
@@ -53,7 +53,7 @@ async fn a_missing_value_fails_its_cluster_alone_and_a_changed_one_goes_at_the_p
         rollout.reaches(spread).await;
         rollout.report(number, HEALTHY).await;
     }
-    rollout.says("True Complete").await;
+    rollout.until_rolled_out_contains("True Complete").await;
 }
 
 async fn runs(rollout: &Rollout, expected: &[i64]) {
@@ -104,7 +104,7 @@ async fn a_diff_groups_the_clusters_masks_secrets_and_writes_nothing() {
     };
     let fresh = cli.run("diff -n diff -f -", &file("4", "1")).await.unwrap();
     assert!(fresh.contains("3 clusters would gain it: diff-1, diff-2, diff-3"), "{fresh}");
-    fleet.hub.lacks(&fleet.placement("most")).await.unwrap();
+    fleet.hub.ensure_absent(&fleet.placement("most")).await.unwrap();
     let rollout = fleet.roll_out("app", json!([{"name": "most"}])).await;
     cli.run("apply -n diff -f -", &file("4", "1")).await.unwrap();
     eventually(async || {

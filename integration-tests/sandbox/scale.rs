@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::Machine;
 use crate::support::{BINARY, eventually};
 
-pub(super) async fn every_part_is_scaled_from_outside(machine: &Machine) {
+pub(super) async fn every_component_is_scaled_from_outside(machine: &Machine) {
     for count in [3, 0, 1] {
         scale(machine, "fanout", count).await;
     }
@@ -57,7 +57,10 @@ async fn an_operator_is_started(machine: &Machine) {
     shell(machine, concat!("kubectl apply -k '", env!("CARGO_MANIFEST_DIR"), "/../k8s/agent'")).unwrap();
     shell(machine, "kubectl wait --timeout=120s --for=condition=Applied klusterlet/klusterlet").unwrap();
     eventually(async || {
-        ensure!(scale(machine, "operator", 2).await.iter().any(|row| row.load > 0), "no reconcile is counted");
+        ensure!(
+            scale(machine, "operator", 2).await.iter().any(|row| row.load > 0),
+            "no reconcile is counted"
+        );
         Ok(())
     })
     .await;
@@ -65,14 +68,15 @@ async fn an_operator_is_started(machine: &Machine) {
 }
 
 /// One replica in the table that `windrose dev scale` prints.
-struct Row {
+struct ReplicaRow {
     pid: u32,
     load: u64,
 }
 
 /// Checks that just the first `count` replicas run, and are shown as ready.
-async fn scale(machine: &Machine, component: &str, count: usize) -> Vec<Row> {
-    let command = machine.dev(&format!("scale-{}", fastrand::u64(..)), &["scale", component, &count.to_string()]);
+async fn scale(machine: &Machine, component: &str, count: usize) -> Vec<ReplicaRow> {
+    let command =
+        machine.dev(&format!("scale-{}", fastrand::u64(..)), &["scale", component, &count.to_string()]);
     assert!(command.exited().await.success(), "{}", command.log());
     let log = command.log();
     let rows = log.lines().filter(|row| row.contains(" yes "));
@@ -80,9 +84,12 @@ async fn scale(machine: &Machine, component: &str, count: usize) -> Vec<Row> {
     let names = [component.to_owned(), format!("{component}-2"), format!("{component}-3")];
     assert_eq!(rows.iter().map(|row| row[0]).collect::<Vec<_>>(), names[..count], "{log}");
     let running = machine.processes();
-    let running = running.iter().filter(|process| process.args[1..].starts_with(&["serve".into(), component.into()]));
+    let running =
+        running.iter().filter(|process| process.args[1..].starts_with(&["serve".into(), component.into()]));
     assert_eq!(running.count(), count);
-    rows.iter().map(|row| Row { pid: row[1].parse().unwrap(), load: row[3].parse().unwrap() }).collect()
+    rows.iter()
+        .map(|row| ReplicaRow { pid: row[1].parse().unwrap(), load: row[3].parse().unwrap() })
+        .collect()
 }
 
 /// Runs a line with the sandbox's `env`, and with kubectl as the hub's administrator.

@@ -2,7 +2,7 @@
 
 use anyhow::ensure;
 use serde_json::{Value, json};
-use windrose_sandbox::{ControlPlane, Controllers, Lab};
+use windrose_sandbox::{ControlPlane, Controllers, ProcessGroup};
 
 use crate::support::eventually;
 
@@ -17,7 +17,7 @@ impl Cluster {
         self.kubectl(&format!("get {what} -o jsonpath={{{path}}}")).await
     }
 
-    async fn shows(&self, what: &str, path: &str, expected: &str) {
+    async fn wait_for_field(&self, what: &str, path: &str, expected: &str) {
         eventually(async || {
             let found = self.get(&format!("{what} --ignore-not-found"), path).await;
             ensure!(found == expected, "{what}: {path} is {found:?}, not {expected:?}");
@@ -57,10 +57,10 @@ fn consumer(claim: &str) -> Value {
 
 #[tokio::test]
 async fn a_simulated_cluster_has_what_charts_need() {
-    let lab = Lab::new().unwrap();
+    let lab = ProcessGroup::new().unwrap();
     let plane = ControlPlane::start(&lab, "one", &[], Controllers::WorkloadsWithoutWebhooks).await;
     let cluster = Cluster(plane.unwrap());
-    cluster.shows("node/simulated", ".status.conditions[0].status", "True").await;
+    cluster.wait_for_field("node/simulated", ".status.conditions[0].status", "True").await;
     pods_are_scheduled_or_say_why_not(&cluster).await;
     claims_are_bound_and_released(&cluster).await;
     a_service_without_a_process_blocks_nothing(&cluster).await;
@@ -79,17 +79,21 @@ async fn pods_are_scheduled_or_say_why_not(cluster: &Cluster) {
             pod("missing", "app:missing", json!({})),
         ])
         .await;
-    cluster.shows("daemonset/daemon", ".status.numberAvailable", "1").await;
+    cluster.wait_for_field("daemonset/daemon", ".status.numberAvailable", "1").await;
     cluster.kubectl("set image daemonset/daemon app=app:2").await;
     cluster.kubectl("rollout status --timeout=120s daemonset/daemon").await;
     cluster
-        .shows("pod/missing", ".status.containerStatuses[0].state.waiting.reason", "ImagePullBackOff")
+        .wait_for_field(
+            "pod/missing",
+            ".status.containerStatuses[0].state.waiting.reason",
+            "ImagePullBackOff",
+        )
         .await;
 
     let message = "0/1 nodes are available: 1 node(s) didn't match Pod's node affinity/selector.";
-    cluster.shows("pod/picky", ".status.conditions[0].message", message).await;
+    cluster.wait_for_field("pod/picky", ".status.conditions[0].message", message).await;
     cluster.kubectl("label node simulated disk=fast").await;
-    cluster.shows("pod/picky", ".status.phase", "Running").await;
+    cluster.wait_for_field("pod/picky", ".status.phase", "Running").await;
 }
 
 async fn claims_are_bound_and_released(cluster: &Cluster) {
@@ -108,17 +112,17 @@ async fn claims_are_bound_and_released(cluster: &Cluster) {
             claim("plain", None),
         ])
         .await;
-    cluster.shows("pod/plain", ".status.phase", "Running").await;
-    cluster.shows("pod/foreign", ".status.conditions[0].reason", "Unschedulable").await;
+    cluster.wait_for_field("pod/plain", ".status.phase", "Running").await;
+    cluster.wait_for_field("pod/foreign", ".status.conditions[0].reason", "Unschedulable").await;
     let phases = cluster.get("pvc plain lazy foreign", ".items[*].status.phase").await;
     assert_eq!(phases, "Bound Pending Pending");
     cluster.apply([consumer("lazy")]).await;
-    cluster.shows("pod/lazy", ".status.phase", "Running").await;
+    cluster.wait_for_field("pod/lazy", ".status.phase", "Running").await;
 
     cluster.kubectl("delete pvc plain lazy foreign --wait=false").await;
-    cluster.shows("pvc", ".items[*].metadata.name", "lazy plain").await;
+    cluster.wait_for_field("pvc", ".items[*].metadata.name", "lazy plain").await;
     cluster.kubectl("delete pods plain lazy --timeout=120s").await;
-    cluster.shows("pvc,pv", ".items[*].metadata.name", "").await;
+    cluster.wait_for_field("pvc,pv", ".items[*].metadata.name", "").await;
 }
 
 async fn a_service_without_a_process_blocks_nothing(cluster: &Cluster) {
@@ -151,7 +155,9 @@ async fn a_service_without_a_process_blocks_nothing(cluster: &Cluster) {
             object("apiregistration.k8s.io/v1", "APIService", "v1.metrics.example.com", api),
         ])
         .await;
-    cluster.shows("apiservice/v1.metrics.example.com", ".status.conditions[0].status", "False").await;
+    cluster
+        .wait_for_field("apiservice/v1.metrics.example.com", ".status.conditions[0].status", "False")
+        .await;
     for line in [
         "create namespace chart",
         "-n chart create service loadbalancer web --tcp=80",

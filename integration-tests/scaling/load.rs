@@ -7,7 +7,7 @@ use windrose_proto::v1::addon_service_client::AddonServiceClient;
 use windrose_proto::v1::cluster_service_client::ClusterServiceClient;
 use windrose_sandbox::Sandbox;
 
-use crate::support::trial::{Kind, Setting, Trial, Workload};
+use crate::support::trial::{Kind, Trial, TrialOptions, Workload};
 use crate::support::{Fleet, Grpc};
 
 /// Simulated clusters, beside the sandbox's real one. Their agents connect to the broker.
@@ -23,7 +23,7 @@ pub(super) struct Load<'a> {
 
 impl<'a> Load<'a> {
     pub(super) async fn new(sandbox: &'a Sandbox) -> Self {
-        let setting = Setting {
+        let setting = TrialOptions {
             clusters: 1 + SIMULATED,
             max_concurrency: 2,
             longest_delay: Duration::from_millis(200),

@@ -9,7 +9,7 @@ mod stateless;
 
 use anyhow::{Context, ensure};
 use futures::future::{join_all, try_join_all};
-use windrose_sandbox::{Options, Part, Process, Replica, SCALABLE, Sandbox, Traffic};
+use windrose_sandbox::{Options, Process, ReplicaStatus, SCALABLE, Sandbox, SandboxComponent, Traffic};
 
 use self::load::Load;
 use crate::support::{BINARY, eventually};
@@ -19,7 +19,7 @@ const MAX_WAVES: usize = 40;
 
 #[tokio::test]
 async fn each_service_goes_to_three_replicas_and_back() {
-    let options = Options { clusters: 1, links: true, broker: true, ..Options::new(BINARY) };
+    let options = Options { clusters: 1, proxies: true, broker: true, ..Options::new(BINARY) };
     let sandbox = &Sandbox::start(&options, |_| {}).await.unwrap();
     let mut load = Load::new(sandbox).await;
     let cases = async {
@@ -44,10 +44,10 @@ async fn each_service_goes_to_three_replicas_and_back() {
 }
 
 async fn scale_all(sandbox: &Sandbox, count: usize) {
-    let components = SCALABLE.map(Part::from).into_iter().chain([Part::Broker]);
+    let components = SCALABLE.map(SandboxComponent::from).into_iter().chain([SandboxComponent::Broker]);
     let replicas = try_join_all(components.map(|component| sandbox.scale(component, count))).await.unwrap();
     assert!(replicas.iter().all(|replicas| replicas.len() == count), "{replicas:?}");
-    each_sees(sandbox, count).await;
+    all_see_replica_count(sandbox, count).await;
 }
 
 /// Returns the replica of each service that did the most in the last wave, and so has keys that the next
@@ -59,7 +59,7 @@ async fn every_replica_gets_a_share<'a>(sandbox: &'a Sandbox, load: &mut Load<'_
         load.wave().await;
         let after = replicas(sandbox).await;
         if after.concat().iter().zip(&first).all(|(now, first)| now.reconciles > first.reconciles) {
-            let busiest = |(after, before): (&Vec<Replica>, &Vec<Replica>)| {
+            let busiest = |(after, before): (&Vec<ReplicaStatus>, &Vec<ReplicaStatus>)| {
                 let most =
                     after.iter().zip(before).max_by_key(|(now, then)| now.reconciles - then.reconciles);
                 sandbox.process(&most.unwrap().0.name).unwrap()
@@ -73,7 +73,7 @@ async fn every_replica_gets_a_share<'a>(sandbox: &'a Sandbox, load: &mut Load<'_
 /// The broker shares out connections, and not keys. Returns a replica to which an agent has a stream.
 async fn broker_in_use(sandbox: &Sandbox) -> &Process {
     eventually(async || {
-        let brokers = sandbox.replicas(Part::Broker).await;
+        let brokers = sandbox.replicas(SandboxComponent::Broker).await;
         let used = brokers.iter().find(|broker| broker.streams > 0).context("no agent has a stream")?;
         Ok(sandbox.process(&used.name).unwrap())
     })
@@ -87,7 +87,7 @@ async fn the_others_take_over_from_a_killed_replica(
 ) {
     victims.iter().for_each(|victim| victim.kill());
     load.wave().await;
-    each_sees(sandbox, 2).await;
+    all_see_replica_count(sandbox, 2).await;
     scale_all(sandbox, 3).await;
 }
 
@@ -96,8 +96,11 @@ async fn a_replica_that_is_cut_off_stands_down_and_comes_back(
     load: &mut Load<'_>,
     victims: &[&Process],
 ) {
-    let set_links = |traffic| victims.iter().for_each(|victim| sandbox.link(victim.name()).unwrap().set(traffic));
-    let counts = || try_join_all(victims.iter().map(|victim| victim.metric("windrose_reconciles_total", &[])));
+    let set_links = |traffic| {
+        victims.iter().for_each(|victim| sandbox.proxy(victim.name()).unwrap().set_traffic(traffic))
+    };
+    let counts =
+        || try_join_all(victims.iter().map(|victim| victim.metric("windrose_reconciles_total", &[])));
     set_links(Traffic::Cut);
     load.wave().await;
     for victim in victims {
@@ -121,20 +124,20 @@ async fn a_replica_that_is_cut_off_stands_down_and_comes_back(
         assert!(fleet_reads(victim).await > before, "{} is ready with what it knew before", victim.name());
     };
     join_all(victims.iter().zip(reads_before).map(&comes_back)).await;
-    each_sees(sandbox, 3).await;
+    all_see_replica_count(sandbox, 3).await;
 }
 
 async fn a_broker_that_is_cut_off_is_unready_until_it_has_listed_again(sandbox: &Sandbox) {
     let broker = sandbox.process("broker-3").unwrap();
-    let link = sandbox.link("broker-3").unwrap();
-    link.set(Traffic::Cut);
+    let link = sandbox.proxy("broker-3").unwrap();
+    link.set_traffic(Traffic::Cut);
     eventually(async || {
         ensure!(broker.admin_get("/readyz").await.is_err(), "the broker is ready");
         Ok(())
     })
     .await;
     let before = fleet_reads(broker).await;
-    link.set(Traffic::Flowing);
+    link.set_traffic(Traffic::Flowing);
     broker.ready().await.unwrap();
     assert!(fleet_reads(broker).await > before, "the broker is ready with what it knew before");
 }
@@ -147,18 +150,18 @@ async fn fleet_reads(replica: &Process) -> f64 {
 }
 
 /// The replicas, grouped by service.
-async fn replicas(sandbox: &Sandbox) -> Vec<Vec<Replica>> {
+async fn replicas(sandbox: &Sandbox) -> Vec<Vec<ReplicaStatus>> {
     join_all(SCALABLE.map(|service| sandbox.replicas(service))).await
 }
 
-async fn each_sees(sandbox: &Sandbox, count: usize) {
-    for Replica { name, .. } in replicas(sandbox).await.concat() {
-        sees(sandbox.process(&name).unwrap(), count).await;
+async fn all_see_replica_count(sandbox: &Sandbox, count: usize) {
+    for ReplicaStatus { name, .. } in replicas(sandbox).await.concat() {
+        wait_for_replica_count(sandbox.process(&name).unwrap(), count).await;
     }
 }
 
 /// Waits until the replica is ready, and shares the work among this many.
-async fn sees(replica: &Process, count: usize) {
+async fn wait_for_replica_count(replica: &Process, count: usize) {
     eventually(async || {
         replica.admin_get("/readyz").await?;
         let seen = replica.metric("windrose_replicas", &[]).await?;

@@ -5,11 +5,12 @@ use std::collections::BTreeMap;
 use anyhow::ensure;
 use futures::future::join_all;
 use serde_json::{Value, json};
-use windrose_sandbox::{ControlPlane, Controllers, Jaeger, Lab, Link, Process, Traffic};
+use windrose_sandbox::{ControlPlane, Controllers, Jaeger, Process, ProcessGroup, TcpProxy, Traffic};
 
-use super::{MAX_WAVES, sees};
+use super::{MAX_WAVES, wait_for_replica_count};
 use crate::operator::{
-    CRDS, KLUSTERLETS, becomes, goes, installation, prepare_operator, prepare_operator_behind, put_secret,
+    CRDS, KLUSTERLETS, installation, prepare_operator, prepare_operator_behind, put_secret, wait_for_object,
+    wait_until_gone,
 };
 use crate::support::{Rest, condition, eventually};
 use crate::telemetry::trace::{Trace, id_of_generation};
@@ -17,24 +18,29 @@ use crate::telemetry::trace::{Trace, id_of_generation};
 const OPERATOR: &str = "windrose-agent-operator";
 const ADDONS: &str = "/api/v1/namespaces/open-cluster-management-agent-addon";
 const PULL_SECRET: &str = "open-cluster-management-image-pull-credentials";
-const STAMP: &str = "operator.open-cluster-management.io/version";
+const VERSION_ANNOTATION: &str = "operator.open-cluster-management.io/version";
 
 #[tokio::test]
 async fn the_operator_goes_to_three_replicas_and_back() {
-    let lab = Lab::new().unwrap();
+    let lab = ProcessGroup::new().unwrap();
     let (plane, jaeger) =
         tokio::try_join!(ControlPlane::start(&lab, "home", &[], Controllers::None), Jaeger::start(&lab))
             .unwrap();
     let start = async || {
         jaeger.collect_from(prepare_operator(&lab, &plane, "agent", &[]).await).start().await.unwrap()
     };
-    let mut replicas = vec![it_waits_while_it_is_refused(&lab, &plane, &jaeger).await];
+    let mut replicas = vec![a_replica_waits_while_it_is_refused(&lab, &plane, &jaeger).await];
     put_secret(&plane, OPERATOR, PULL_SECRET, "key", "value").await;
-    let mut load =
-        Load { plane: &plane, rest: Rest::of(&plane), count: 1, version: 0, made: BTreeMap::new() };
+    let mut load = Load {
+        plane: &plane,
+        rest: Rest::of(&plane),
+        count: 1,
+        version: 0,
+        deployment_uids: BTreeMap::new(),
+    };
     load.wave().await;
     a_change_is_a_trace(&load.rest, &jaeger).await;
-    let common = what_is_common(&load.rest).await;
+    let common = shared_object_uids(&load.rest).await;
 
     let (second, third, ()) = tokio::join!(start(), start(), load.wave());
     replicas.extend([second, third]);
@@ -49,22 +55,29 @@ async fn the_operator_goes_to_three_replicas_and_back() {
         }
         load.wave().await;
     }
-    sees(&replicas[0], 1).await;
-    assert_eq!(what_is_common(&load.rest).await, common);
+    wait_for_replica_count(&replicas[0], 1).await;
+    assert_eq!(shared_object_uids(&load.rest).await, common);
 
-    let link = Link::to(&lab, plane.address()).unwrap();
+    let link = TcpProxy::to(&lab, plane.address()).unwrap();
     replicas
         .push(prepare_operator_behind(Some(&link), &lab, &plane, "agent", &[]).await.start().await.unwrap());
-    it_stands_down_while_it_is_cut_off(&replicas[1], &link, &mut load).await;
+    a_replica_stands_down_while_it_is_cut_off(&replicas[1], &link, &mut load).await;
     remove(&load.rest, (0..load.count).map(|number| format!("scaled-{number}"))).await;
     let metadata = load.rest.get(ADDONS).await.unwrap()["metadata"].take();
     assert!(metadata["deletionTimestamp"].is_string(), "the last to go left {metadata}");
     assert_eq!(load.rest.list("/api/v1/secrets").await.unwrap().len(), 1, "only the original is left");
-    assert_eq!(load.rest.get(&records()).await.unwrap()["metadata"]["annotations"][STAMP], Value::Null);
+    assert_eq!(
+        load.rest.get(&applied_works_crd()).await.unwrap()["metadata"]["annotations"][VERSION_ANNOTATION],
+        Value::Null
+    );
 }
 
 /// An API server that is starting refuses everybody.
-async fn it_waits_while_it_is_refused(lab: &Lab, plane: &ControlPlane, jaeger: &Jaeger) -> Process {
+async fn a_replica_waits_while_it_is_refused(
+    lab: &ProcessGroup,
+    plane: &ControlPlane,
+    jaeger: &Jaeger,
+) -> Process {
     let prepare = async || jaeger.collect_from(prepare_operator(lab, plane, "agent", &[]).await);
     let launches = [prepare().await, prepare().await];
     plane.kubectl(["delete", "clusterrolebinding", OPERATOR]).await.unwrap();
@@ -90,9 +103,9 @@ async fn it_waits_while_it_is_refused(lab: &Lab, plane: &ControlPlane, jaeger: &
     patient
 }
 
-async fn it_stands_down_while_it_is_cut_off(replica: &Process, link: &Link, load: &mut Load<'_>) {
-    sees(replica, 2).await;
-    link.set(Traffic::Cut);
+async fn a_replica_stands_down_while_it_is_cut_off(replica: &Process, link: &TcpProxy, load: &mut Load<'_>) {
+    wait_for_replica_count(replica, 2).await;
+    link.set_traffic(Traffic::Cut);
     eventually(async || {
         ensure!(replica.metric("windrose_replicas", &[]).await? == 0.0, "it has a share");
         ensure!(replica.admin_get("/readyz").await.is_err(), "it is ready");
@@ -105,13 +118,13 @@ async fn it_stands_down_while_it_is_cut_off(replica: &Process, link: &Link, load
     let stood_down = reconciles().await;
     load.wave().await;
     assert_eq!(reconciles().await, stood_down);
-    link.set(Traffic::Flowing);
-    sees(replica, 2).await;
+    link.set_traffic(Traffic::Flowing);
+    wait_for_replica_count(replica, 2).await;
 }
 
 /// Adds installations until each replica has one.
 async fn each_replica_gets_a_share(replicas: &[Process], load: &mut Load<'_>) {
-    join_all(replicas.iter().map(|replica| sees(replica, replicas.len()))).await;
+    join_all(replicas.iter().map(|replica| wait_for_replica_count(replica, replicas.len()))).await;
     let counts = || join_all(replicas.iter().map(|replica| replica.metric("windrose_reconciles_total", &[])));
     let is_at_work = |replica: &Process| replica.log().contains("Deployment open-cluster-management-scaled");
     // The first replica had every installation, so what it has now shows only in a further wave.
@@ -135,8 +148,9 @@ async fn each_replica_gets_a_share(replicas: &[Process], load: &mut Load<'_>) {
 
 /// Makes a wave, and returns for each installation the one replica that took it there.
 async fn writers(replicas: &[Process], load: &mut Load<'_>) -> Vec<usize> {
-    join_all(replicas.iter().map(|replica| sees(replica, replicas.len()))).await;
-    let counts = |number| replicas.iter().map(|replica| writes(replica, &format!("scaled-{number}/"))).collect();
+    join_all(replicas.iter().map(|replica| wait_for_replica_count(replica, replicas.len()))).await;
+    let counts =
+        |number| replicas.iter().map(|replica| writes(replica, &format!("scaled-{number}/"))).collect();
     let before: Vec<Vec<_>> = (0..load.count).map(counts).collect();
     load.wave().await;
     let writer = |(number, before): (usize, &Vec<usize>)| {
@@ -182,22 +196,23 @@ async fn remove(rest: &Rest, names: impl IntoIterator<Item = String>) {
     let paths = names.into_iter().map(|name| format!("{KLUSTERLETS}/{name}"));
     join_all(paths.map(async |path| {
         rest.delete(&path).await;
-        goes(rest, &path).await;
+        wait_until_gone(rest, &path).await;
     }))
     .await;
 }
 
-fn records() -> String {
+fn applied_works_crd() -> String {
     format!("{CRDS}/appliedmanifestworks.work.open-cluster-management.io")
 }
 
 /// The uids of the add-ons' namespace, their pull secret, and a CRD that must still have its stamp.
-async fn what_is_common(rest: &Rest) -> Vec<Value> {
-    let paths = [ADDONS.to_owned(), format!("{ADDONS}/secrets/{PULL_SECRET}"), records()];
-    let read =
-        paths.iter().map(|path| becomes(rest, path, |live| live["metadata"]["deletionTimestamp"].is_null()));
+async fn shared_object_uids(rest: &Rest) -> Vec<Value> {
+    let paths = [ADDONS.to_owned(), format!("{ADDONS}/secrets/{PULL_SECRET}"), applied_works_crd()];
+    let read = paths
+        .iter()
+        .map(|path| wait_for_object(rest, path, |live| live["metadata"]["deletionTimestamp"].is_null()));
     let all = join_all(read).await;
-    assert!(all[2]["metadata"]["annotations"][STAMP].is_string());
+    assert!(all[2]["metadata"]["annotations"][VERSION_ANNOTATION].is_string());
     all.iter().map(|object| object["metadata"]["uid"].clone()).collect()
 }
 
@@ -222,7 +237,7 @@ struct Load<'a> {
     count: usize,
     version: usize,
     /// The uid of each Deployment, by its namespace and name.
-    made: BTreeMap<String, Value>,
+    deployment_uids: BTreeMap<String, Value>,
 }
 
 impl Load<'_> {
@@ -258,7 +273,7 @@ impl Load<'_> {
         })
         .await;
         for (place, uid) in found {
-            assert_eq!(*self.made.entry(place).or_insert_with(|| uid.clone()), uid);
+            assert_eq!(*self.deployment_uids.entry(place).or_insert_with(|| uid.clone()), uid);
         }
     }
 }

@@ -11,32 +11,32 @@ use serde_json::json;
 use tonic::Code;
 use tonic::transport::Channel;
 use windrose_admission::VALIDATE_WORK;
-use windrose_api::Service;
+use windrose_api::HubService;
 use windrose_proto::v1::placement_service_client::PlacementServiceClient;
 use windrose_proto::v1::{ApplyPlacementRequest, GetPlacementRequest};
-use windrose_rbac::Identity;
-use windrose_sandbox::{Lab, Launch, Link, SYSTEM_NAMESPACE, Traffic};
+use windrose_rbac::ServiceIdentity;
+use windrose_sandbox::{ProcessGroup, ProcessSpec, SYSTEM_NAMESPACE, TcpProxy, Traffic};
 
 use crate::support::{BINARY, Grpc, Rest, config_map, eventually, sandbox};
 
 /// Addresses for three replicas, and a proxy that forwards to whichever of them run.
-struct Row {
-    lab: Lab,
+struct ReplicaPool {
+    lab: ProcessGroup,
     addresses: [SocketAddr; 3],
-    front: Link,
+    proxy: TcpProxy,
 }
 
-impl Row {
-    fn new(lab: &Lab) -> Self {
-        let addresses = [(); 3].map(|()| lab.address().unwrap());
-        Self { lab: lab.clone(), addresses, front: Link::across(lab, addresses.into()).unwrap() }
+impl ReplicaPool {
+    fn new(lab: &ProcessGroup) -> Self {
+        let addresses = [(); 3].map(|()| lab.reserve_address().unwrap());
+        Self { lab: lab.clone(), addresses, proxy: TcpProxy::across(lab, addresses.into()).unwrap() }
     }
 
     /// Repeats `round` throughout, and waits for each replica to count some of it in `metric`.
     async fn goes_to_three_and_back(
         &self,
         service: &str,
-        configure: impl Fn(Launch) -> Launch,
+        configure: impl Fn(ProcessSpec) -> ProcessSpec,
         metric: &str,
         round: impl AsyncFn() -> Result<()>,
     ) {
@@ -84,14 +84,14 @@ impl Row {
 #[tokio::test]
 async fn what_one_gateway_writes_any_other_reads() {
     let sandbox = sandbox().await;
-    let pool = Row::new(sandbox.lab());
+    let pool = ReplicaPool::new(sandbox.process_group());
     let grpc = Grpc::of(sandbox);
     let asked = Cell::new(0);
-    let backend = format!("placement=https://{}", sandbox.service_address(Service::Placement).unwrap());
+    let backend = format!("placement=https://{}", sandbox.service_address(HubService::Placement).unwrap());
     let configure =
-        |launch: Launch| launch.flag("--backend", &backend).flag("--backend-ca-file", sandbox.ca_file());
+        |launch: ProcessSpec| launch.flag("--backend", &backend).flag("--backend-ca-file", sandbox.ca_file());
     let connect = || {
-        let endpoint = Channel::from_shared(format!("http://{}", pool.front.address())).unwrap();
+        let endpoint = Channel::from_shared(format!("http://{}", pool.proxy.address())).unwrap();
         PlacementServiceClient::new(endpoint.connect_lazy())
     };
     let cut_off = |status: tonic::Status| {
@@ -119,12 +119,15 @@ async fn what_one_gateway_writes_any_other_reads() {
 #[tokio::test]
 async fn every_webhook_gives_the_same_verdicts() {
     let sandbox = sandbox().await;
-    let pool = Row::new(sandbox.lab());
+    let pool = ReplicaPool::new(sandbox.process_group());
     let hub = sandbox.hub();
-    let tls = sandbox.lab().certificate("scaled-webhook").unwrap();
-    let account = hub.admit(&Identity::of_service(Service::Webhook, SYSTEM_NAMESPACE)).await.unwrap();
+    let tls = sandbox.process_group().issue_certificate("scaled-webhook").unwrap();
+    let account = hub
+        .install_identity(&ServiceIdentity::of_service(HubService::Webhook, SYSTEM_NAMESPACE))
+        .await
+        .unwrap();
     // The sandbox's own webhook would admit both works, so a refusal comes from these replicas.
-    let configure = |launch: Launch| {
+    let configure = |launch: ProcessSpec| {
         (launch.flag("--kubeconfig", account.kubeconfig()).flag("--manifest-limit", "200"))
             .flag("--tls-cert-file", &tls.cert_file)
             .flag("--tls-private-key-file", &tls.key_file)
@@ -133,7 +136,7 @@ async fn every_webhook_gives_the_same_verdicts() {
     let ca = k8s_openapi::ByteString(std::fs::read(&tls.ca_file).unwrap());
     let hook = json!({
         "name": "scaled.windrose.dev", "admissionReviewVersions": ["v1"], "sideEffects": "None",
-        "clientConfig": {"url": format!("https://{}{VALIDATE_WORK}", pool.front.address()), "caBundle": ca},
+        "clientConfig": {"url": format!("https://{}{VALIDATE_WORK}", pool.proxy.address()), "caBundle": ca},
         "objectSelector": {"matchLabels": labels},
         "rules": [{"apiGroups": ["work.open-cluster-management.io"], "apiVersions": ["*"],
                    "resources": ["manifestworks"], "operations": ["CREATE"]}],
@@ -157,7 +160,7 @@ async fn every_webhook_gives_the_same_verdicts() {
     };
     let round = async || {
         // The API server would keep to the connection that it has.
-        [Traffic::Cut, Traffic::Flowing].into_iter().for_each(|traffic| pool.front.set(traffic));
+        [Traffic::Cut, Traffic::Flowing].into_iter().for_each(|traffic| pool.proxy.set_traffic(traffic));
         let verdicts = [admits(1).await?, admits(200).await?];
         ensure!(is_enforced.get() || !verdicts[1], "the API server does not ask yet");
         is_enforced.set(true);

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use futures::{StreamExt, stream};
 use serde_json::{Value, json};
 use windrose_sandbox::{ControlPlane, Sandbox};
-use windrose_simulator::{Agent, Observer, credentials, shared_rights};
+use windrose_simulator::{Agent, Observer, credentials, shared_rbac};
 
 use super::{Rest, condition, consistently, eventually};
 
@@ -66,7 +66,7 @@ impl Fleet {
     }
 
     /// Starts simulated agents for the first `count` clusters, if the sandbox has a broker.
-    pub(crate) async fn follow_broker(
+    pub(crate) async fn start_simulated_agents(
         &self,
         sandbox: &Sandbox,
         count: usize,
@@ -74,9 +74,9 @@ impl Fleet {
         observer: &Observer,
     ) -> Vec<Agent> {
         let Some(brokers) = sandbox.brokers() else { return Vec::new() };
-        sandbox.hub().apply(shared_rights()).await.unwrap();
+        sandbox.hub().apply(shared_rbac()).await.unwrap();
         let start = |cluster: String| {
-            let route = credentials(brokers, brokers.front().address(), &cluster).unwrap();
+            let route = credentials(brokers, brokers.load_balancer().address(), &cluster).unwrap();
             Agent::start(&cluster, route, settling, observer.clone())
         };
         (1..=count).map(|number| start(self.cluster(number))).collect()
@@ -145,7 +145,7 @@ impl Rollout {
     }
 
     /// Like `1:v2 3:v1`: the number of each work's cluster, and the version that it holds.
-    pub(crate) async fn spread(&self) -> Result<String> {
+    pub(crate) async fn versions(&self) -> Result<String> {
         let describe = |work: &Value| {
             let number = work["metadata"]["namespace"].as_str().unwrap().rsplit('-').next().unwrap();
             format!(
@@ -158,7 +158,7 @@ impl Rollout {
 
     pub(crate) async fn reaches(&self, expected: &str) {
         eventually(async || {
-            let spread = self.spread().await?;
+            let spread = self.versions().await?;
             ensure!(spread == expected, "{} has {spread:?}, not {expected:?}", self.path);
             Ok(())
         })
@@ -173,7 +173,7 @@ impl Rollout {
     pub(crate) async fn stays_at(&self, expected: &str) {
         let uids = self.uids().await;
         consistently(async || {
-            let spread = self.spread().await?;
+            let spread = self.versions().await?;
             ensure!(spread == expected, "{} has {spread:?}, not {expected:?}", self.path);
             ensure!(self.uids().await == uids, "a work of {} was created again", self.path);
             Ok(())
@@ -182,7 +182,7 @@ impl Rollout {
     }
 
     /// Waits until `PlacementRolledOut` contains this text.
-    pub(crate) async fn says(&self, expected: &str) {
+    pub(crate) async fn until_rolled_out_contains(&self, expected: &str) {
         self.has_condition("PlacementRolledOut", expected).await;
     }
 

@@ -19,7 +19,7 @@ use windrose_sandbox::{Options, Sandbox};
 pub(crate) const BINARY: &str = env!("CARGO_BIN_EXE_windrose");
 
 /// Generous, because other tests may be starting API servers on the same two cores.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(180);
+pub(crate) const WAIT_TIMEOUT: Duration = Duration::from_secs(180);
 
 /// One sandbox for every test that stops none of its components. Each test keeps to names of its own.
 pub(crate) async fn sandbox() -> &'static Sandbox {
@@ -33,7 +33,7 @@ pub(crate) async fn eventually<T>(check: impl AsyncFn() -> Result<T>) -> T {
     loop {
         match check().await {
             Ok(value) => return value,
-            Err(error) if started.elapsed() > PATIENCE => panic!("gave up waiting: {error:#}"),
+            Err(error) if started.elapsed() > WAIT_TIMEOUT => panic!("gave up waiting: {error:#}"),
             Err(_) => tokio::time::sleep((started.elapsed() / 10).clamp(POLL.0, POLL.1)).await,
         }
     }

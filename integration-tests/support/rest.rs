@@ -23,7 +23,7 @@ impl Rest {
     }
 
     /// Succeeds only if the API server answers "not found".
-    pub(crate) async fn lacks(&self, path: &str) -> Result<()> {
+    pub(crate) async fn ensure_absent(&self, path: &str) -> Result<()> {
         match self.get(path).await {
             Ok(object) => anyhow::bail!("{path} is still there: {}", object["metadata"]),
             Err(error) if matches!(error.downcast_ref(), Some(kube::Error::Api(status)) if status.code == 404) => {
@@ -59,10 +59,18 @@ impl Rest {
 /// Like `False Blocked: the message`, or empty if the current generation has no such condition.
 pub(crate) fn condition(object: &Value, r#type: &str) -> String {
     let mut all = object["status"]["conditions"].as_array().into_iter().flatten();
-    let found =
-        all.find(|condition| condition["type"] == r#type && condition["observedGeneration"] == object["metadata"]["generation"]);
+    let found = all.find(|condition| {
+        condition["type"] == r#type && condition["observedGeneration"] == object["metadata"]["generation"]
+    });
     let text = |condition: &Value, field| condition[field].as_str().unwrap().to_owned();
     found
-        .map(|condition| format!("{} {}: {}", text(condition, "status"), text(condition, "reason"), text(condition, "message")))
+        .map(|condition| {
+            format!(
+                "{} {}: {}",
+                text(condition, "status"),
+                text(condition, "reason"),
+                text(condition, "message")
+            )
+        })
         .unwrap_or_default()
 }

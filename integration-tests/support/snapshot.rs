@@ -4,16 +4,16 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Result, ensure};
-use windrose_sandbox::{ControlPlane, Lab};
+use windrose_sandbox::{ControlPlane, ProcessGroup};
 
 pub(crate) struct Snapshot<'a> {
-    lab: &'a Lab,
+    lab: &'a ProcessGroup,
     hub: &'a ControlPlane,
     folder: PathBuf,
 }
 
 impl<'a> Snapshot<'a> {
-    pub(crate) async fn take(lab: &'a Lab, hub: &'a ControlPlane) -> Self {
+    pub(crate) async fn take(lab: &'a ProcessGroup, hub: &'a ControlPlane) -> Self {
         let snapshot = Self { lab, hub, folder: lab.scratch().join("snapshot") };
         snapshot.with_hub_stopped(|data| copy_folder(data, &snapshot.folder)).await;
         snapshot

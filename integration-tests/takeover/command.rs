@@ -7,22 +7,23 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::Command;
 use windrose_sandbox::Tool;
 
-use super::fleet::{OCM, Site};
+use super::fleet::{FleetCluster, OCM};
 
 const MANUAL: &str = include_str!("../../docs/migrate.md");
 
-fn migrate(cluster: &Site) -> Command {
+fn migrate(cluster: &FleetCluster) -> Command {
     let mut command = Command::new(crate::support::BINARY);
-    command.args(["migrate", cluster.side.word(), "--image=own:1", "--timeout=3m", "--kubeconfig"]);
+    command.args(["migrate", cluster.kind.short_name(), "--image=own:1", "--timeout=3m", "--kubeconfig"]);
     command.arg(cluster.plane.kubeconfig()).stdin(Stdio::null()).stdout(Stdio::piped()).kill_on_drop(true);
     command
 }
 
-pub(super) async fn a_dry_run_writes_nothing(cluster: &Site) {
+pub(super) async fn a_dry_run_writes_nothing(cluster: &FleetCluster) {
     let dry = migrate(cluster).args(["--dry-run", "--yes"]).output().await.unwrap();
     let printed = String::from_utf8_lossy(&dry.stdout);
     assert!(dry.status.success() && printed.contains("1. Stop OCM's operator"), "{dry:?}");
-    let sets = cluster.rest.list("/apis/work.open-cluster-management.io/v1alpha1/manifestworkreplicasets").await;
+    let sets =
+        cluster.rest.list("/apis/work.open-cluster-management.io/v1alpha1/manifestworkreplicasets").await;
     for set in sets.into_iter().flatten() {
         let [namespace, name] = ["namespace", "name"].map(|field| set["metadata"][field].as_str().unwrap());
         assert!(printed.contains(&format!("\n  {namespace}/{name}\n")), "{printed}");
@@ -31,12 +32,16 @@ pub(super) async fn a_dry_run_writes_nothing(cluster: &Site) {
     assert!(String::from_utf8_lossy(&unconfirmed.stderr).contains("give --yes"), "{unconfirmed:?}");
     let operators = cluster.rest.list(&format!("/apis/apps/v1/namespaces/{OCM}/deployments")).await.unwrap();
     assert_eq!(operators[0]["metadata"]["generation"], 1);
-    cluster.rest.lacks(&format!("/api/v1/namespaces/{}", cluster.side.name())).await.unwrap();
+    cluster
+        .rest
+        .ensure_absent(&format!("/api/v1/namespaces/{}", cluster.kind.operator_name()))
+        .await
+        .unwrap();
 }
 
 /// Kills the command at the first write, wait or finished step that is not among the `seen`, and returns
 /// that line. `None` once the command has come to its end.
-pub(super) async fn interrupt(cluster: &Site, seen: &mut BTreeSet<String>) -> Option<String> {
+pub(super) async fn interrupt(cluster: &FleetCluster, seen: &mut BTreeSet<String>) -> Option<String> {
     let mut child = migrate(cluster).arg("--yes").spawn().unwrap();
     let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
     let mut is_past_plan = false;
@@ -54,15 +59,15 @@ pub(super) async fn interrupt(cluster: &Site, seen: &mut BTreeSet<String>) -> Op
     panic!("the command has failed on {} ({:?})", cluster.plane.name(), child.wait().await);
 }
 
-pub(super) async fn run_through(cluster: &Site) {
+pub(super) async fn run_through(cluster: &FleetCluster) {
     let output = migrate(cluster).arg("--yes").output().await.unwrap();
     assert!(output.status.success(), "{output:?}");
 }
 
-pub(super) async fn go_back(cluster: &Site) {
+pub(super) async fn go_back(cluster: &FleetCluster) {
     let section = MANUAL.split("## The way back").nth(1).unwrap();
     let mut scripts = section.split("```sh").skip(1).map(|block| block.split("```").next().unwrap());
-    let script = scripts.find(|script| script.contains(&cluster.side.name())).unwrap();
+    let script = scripts.find(|script| script.contains(&cluster.kind.operator_name())).unwrap();
     let kubectl = Tool::Kubectl.find().await.unwrap();
     let kubeconfig = cluster.plane.kubeconfig();
     let mut shell = Command::new("/bin/sh");

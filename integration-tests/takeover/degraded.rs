@@ -3,7 +3,7 @@
 use anyhow::ensure;
 use serde_json::json;
 
-use super::fleet::{Fleet, holds};
+use super::fleet::{Fleet, is_condition_true};
 use crate::support::{condition, config_map, eventually};
 
 const WORKS: &str = "/apis/work.open-cluster-management.io/v1/namespaces/cluster1/manifestworks";
@@ -27,14 +27,14 @@ pub(super) async fn degrade_a_work(fleet: &Fleet) {
     cluster.merge(&format!("{POD}/status"), json!({"status": {"phase": "Failed"}})).await;
     eventually(async || {
         let work = hub.get(&format!("{WORKS}/ailing")).await?;
-        ensure!(holds(&work, "Degraded"), "{}", work["status"]);
+        ensure!(is_condition_true(&work, "Degraded"), "{}", work["status"]);
         Ok(())
     })
     .await;
 }
 
 /// OCM's hub would otherwise count the cluster as failed for ever.
-pub(super) async fn its_next_spec_clears_that(fleet: &Fleet) {
+pub(super) async fn a_new_spec_clears_degraded(fleet: &Fleet) {
     let hub = &fleet.hub.rest;
     let path = format!("{WORKS}/ailing");
     let spec = json!({"workload": {"manifests": [config_map("ailing", "no more")]}, "manifestConfigs": null});
@@ -44,7 +44,7 @@ pub(super) async fn its_next_spec_clears_that(fleet: &Fleet) {
         let is_degraded =
             super::items(&work["status"]["conditions"]).iter().any(|entry| entry["type"] == "Degraded");
         ensure!(condition(&work, "Available").starts_with("True") && !is_degraded, "{}", work["status"]);
-        fleet.clusters[0].rest.lacks(POD).await
+        fleet.clusters[0].rest.ensure_absent(POD).await
     })
     .await;
 }

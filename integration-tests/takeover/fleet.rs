@@ -6,8 +6,8 @@ use std::time::Instant;
 
 use anyhow::ensure;
 use serde_json::{Value, json};
-use windrose_install::operator::Side;
-use windrose_sandbox::{ControlPlane, Controllers, Lab};
+use windrose_install::operator::InstallKind;
+use windrose_sandbox::{ControlPlane, Controllers, ProcessGroup};
 
 use super::items;
 use super::node::Node;
@@ -17,33 +17,38 @@ pub(super) const OCM: &str = "open-cluster-management";
 pub(super) const CLUSTERS: &str = "/apis/cluster.open-cluster-management.io/v1/managedclusters";
 
 /// The hub or a managed cluster, with the simulated node that runs its pods.
-pub(super) struct Site {
-    pub side: Side,
+pub(super) struct FleetCluster {
+    pub kind: InstallKind,
     pub plane: Arc<ControlPlane>,
     pub rest: Rest,
     pub node: Node,
 }
 
 pub(super) struct Fleet {
-    pub hub: Site,
+    pub hub: FleetCluster,
     /// The first has its agent in one pod, and the second in two.
-    pub clusters: [Site; 2],
+    pub clusters: [FleetCluster; 2],
     began: Instant,
 }
 
 impl Fleet {
     pub(super) async fn start(ocm: &Path) -> Self {
-        let lab = Lab::new().unwrap();
+        let lab = ProcessGroup::new().unwrap();
         let began = Instant::now();
         let start_cluster = async |name, side, controllers| {
             let plane = Arc::new(ControlPlane::start(&lab, name, &[], controllers).await.unwrap());
             install_operator(&plane, side, ocm).await;
-            Site { side, rest: Rest::of(&plane), node: Node::start(&lab, &plane, ocm.to_owned()), plane }
+            FleetCluster {
+                kind: side,
+                rest: Rest::of(&plane),
+                node: Node::start(&lab, &plane, ocm.to_owned()),
+                plane,
+            }
         };
         let (hub, first, second) = tokio::join!(
-            start_cluster("hub", Side::Hub, Controllers::Hub { certificate_seconds: 86_400 }),
-            start_cluster("cluster1", Side::Agent, Controllers::Cleanup),
-            start_cluster("cluster2", Side::Agent, Controllers::Cleanup),
+            start_cluster("hub", InstallKind::Hub, Controllers::Hub { certificate_seconds: 86_400 }),
+            start_cluster("cluster1", InstallKind::Agent, Controllers::Cleanup),
+            start_cluster("cluster2", InstallKind::Agent, Controllers::Cleanup),
         );
         Self { hub, clusters: [first, second], began }
     }
@@ -62,22 +67,24 @@ impl Fleet {
         for (cluster, mode) in [(first, "Singleton"), (second, "Default")] {
             apply(cluster, &klusterlet(cluster.plane.name(), mode, &bootstrap_kubeconfig)).await;
         }
-        self.is_available().await;
+        self.wait_until_available().await;
     }
 
     /// A failure then shows how far the test has come.
-    pub(super) fn say(&self, stage: &str) {
+    pub(super) fn log_stage(&self, stage: &str) {
         eprintln!("[{:3} s] {stage}", self.began.elapsed().as_secs());
     }
 
-    pub(super) fn sites(&self) -> impl Iterator<Item = &Site> {
+    pub(super) fn sites(&self) -> impl Iterator<Item = &FleetCluster> {
         [&self.hub].into_iter().chain(&self.clusters)
     }
 
-    pub(super) async fn is_available(&self) {
+    pub(super) async fn wait_until_available(&self) {
         eventually(async || {
             let clusters = self.hub.rest.list(CLUSTERS).await?;
-            let available = clusters.iter().filter(|cluster| holds(cluster, "ManagedClusterConditionAvailable"));
+            let available = clusters
+                .iter()
+                .filter(|cluster| is_condition_true(cluster, "ManagedClusterConditionAvailable"));
             ensure!(available.count() == 2, "the clusters are {}", json!(clusters));
             Ok(())
         })
@@ -86,27 +93,29 @@ impl Fleet {
 }
 
 /// OCM does not say which generation each of its conditions is of.
-pub(super) fn holds(object: &Value, r#type: &str) -> bool {
-    items(&object["status"]["conditions"]).iter().any(|condition| condition["type"] == r#type && condition["status"] == "True")
+pub(super) fn is_condition_true(object: &Value, r#type: &str) -> bool {
+    items(&object["status"]["conditions"])
+        .iter()
+        .any(|condition| condition["type"] == r#type && condition["status"] == "True")
 }
 
 /// Waits for the kinds to be served, and for admission to answer.
-pub(super) async fn apply(cluster: &Site, objects: &[Value]) {
+pub(super) async fn apply(cluster: &FleetCluster, objects: &[Value]) {
     eventually(async || cluster.plane.apply(objects).await).await;
 }
 
 /// `hub.crd.yaml` and `agent.crd.yaml` beside OCM's programs are its own CRDs. Ours stand in for them.
-async fn install_operator(plane: &ControlPlane, side: Side, ocm: &Path) {
-    let own = ocm.join(format!("{}.crd.yaml", side.word()));
-    let name = side.other_operator().1;
+async fn install_operator(plane: &ControlPlane, side: InstallKind, ocm: &Path) {
+    let own = ocm.join(format!("{}.crd.yaml", side.short_name()));
+    let name = side.ocm_operator().1;
     if own.exists() {
         plane.kubectl(["apply", "-f", own.to_str().unwrap()]).await.unwrap();
     } else {
         plane.install_crds(&[side.crd()]).await.unwrap();
     }
     let args = match side {
-        Side::Hub => vec!["/registration-operator", "hub", "--skip-remove-crds"],
-        Side::Agent => vec!["/registration-operator", "klusterlet"],
+        InstallKind::Hub => vec!["/registration-operator", "hub", "--skip-remove-crds"],
+        InstallKind::Agent => vec!["/registration-operator", "klusterlet"],
     };
     let metadata = json!({"namespace": OCM, "name": name});
     let labels = json!({"app": name});

@@ -1,13 +1,13 @@
 //! Taking over a fleet that Open Cluster Management runs, in the middle of a rollout, and giving it back.
 
-mod degraded;
-mod snapshot;
 mod command;
+mod degraded;
 mod fleet;
 mod node;
 mod pod;
 mod post_mortem;
 mod schemas;
+mod snapshot;
 
 use std::collections::BTreeSet;
 use std::panic::{AssertUnwindSafe, resume_unwind};
@@ -16,16 +16,16 @@ use anyhow::ensure;
 use futures::FutureExt;
 use serde_json::{Value, json};
 
-use self::snapshot::Census;
-use self::fleet::{Fleet, Site, holds};
+use self::fleet::{Fleet, FleetCluster, is_condition_true};
 use self::pod::Product;
+use self::snapshot::FleetSnapshot;
 use crate::support::{condition, eventually, upstream};
 
 const SHOP: &str = "/apis/apps/v1/namespaces/shop/deployments/shop";
-const SET: &str =
+const REPLICA_SET: &str =
     "/apis/work.open-cluster-management.io/v1alpha1/namespaces/default/manifestworkreplicasets/shop";
 const WORKS: &str = "/apis/work.open-cluster-management.io/v1/manifestworks";
-const RECORDS: &str = "/apis/work.open-cluster-management.io/v1/appliedmanifestworks";
+const APPLIED_WORKS: &str = "/apis/work.open-cluster-management.io/v1/appliedmanifestworks";
 /// This version is served only through a conversion webhook.
 const ADDONS: &str = "/apis/addon.open-cluster-management.io/v1beta1/managedclusteraddons";
 
@@ -49,54 +49,57 @@ async fn a_fleet_is_taken_over_mid_rollout_and_given_back() {
 }
 
 async fn take_over(fleet: &Fleet) {
-    fleet.say("OCM joins the clusters, and populates them");
+    fleet.log_stage("OCM joins the clusters, and populates them");
     fleet.join().await;
     let behind = ocm_rolls_out_to_one_cluster(fleet).await;
-    let before = Census::of(fleet).await;
-    before.has_all_that_is_to_be_kept();
+    let before = FleetSnapshot::of(fleet).await;
+    before.assert_complete();
 
     // One agent goes before the hub and one after it, so each runs under the other product's hub.
     for fleet_cluster in [&fleet.clusters[0], &fleet.hub, &fleet.clusters[1]] {
         command::a_dry_run_writes_nothing(fleet_cluster).await;
         let mut seen = BTreeSet::new();
         while let Some(line) = command::interrupt(fleet_cluster, &mut seen).await {
-            fleet.say(&format!("{}: interrupted at: {line}", fleet_cluster.plane.name()));
-            before.still_holds(fleet, |_| false).await;
+            fleet.log_stage(&format!("{}: interrupted at: {line}", fleet_cluster.plane.name()));
+            before.assert_unchanged(fleet, |_| false).await;
             the_hub_admits_and_converts(&fleet.hub).await;
         }
         assert!(seen.len() > 5, "the command was interrupted only at {seen:?}");
     }
-    fleet.say("Windrose holds the rollout where it was");
+    fleet.log_stage("Windrose holds the rollout where it was");
     runs_alone(fleet, Product::Windrose).await;
     windrose_is_at_work(fleet).await;
     the_hub_admits_and_converts(&fleet.hub).await;
-    before.still_holds(fleet, |_| false).await;
+    before.assert_unchanged(fleet, |_| false).await;
 
-    fleet.say("Windrose ends the rollout");
-    fleet.clusters.iter().for_each(|cluster| cluster.node.state.lock().held_image = None);
+    fleet.log_stage("Windrose ends the rollout");
+    fleet.clusters.iter().for_each(|cluster| cluster.node.state.lock().unavailable_image = None);
     shop_runs(fleet, 2).await;
     let is_behind = |name: &str| {
         name == format!("{behind} deployments shop/shop")
             || name.starts_with(&format!("hub manifestworks {behind}/shop"))
     };
-    before.still_holds(fleet, is_behind).await;
+    before.assert_unchanged(fleet, is_behind).await;
 }
 
 /// Runs the manual's own commands, and then has OCM carry another rollout.
 async fn give_back(fleet: &Fleet) {
     degraded::degrade_a_work(fleet).await;
-    let before = Census::of(fleet).await;
+    let before = FleetSnapshot::of(fleet).await;
     for fleet_cluster in [&fleet.clusters[0], &fleet.hub, &fleet.clusters[1]] {
-        fleet.say(&format!("{}: the way back", fleet_cluster.plane.name()));
+        fleet.log_stage(&format!("{}: the way back", fleet_cluster.plane.name()));
         command::go_back(fleet_cluster).await;
     }
     runs_alone(fleet, Product::Ocm).await;
-    fleet.say("OCM rolls out again");
+    fleet.log_stage("OCM rolls out again");
     release(fleet, 3).await;
     shop_runs(fleet, 3).await;
     eventually(async || {
         let addons = fleet.hub.rest.list(ADDONS).await?;
-        ensure!(addons.iter().all(|addon| holds(addon, "Available")), "an add-on is not available");
+        ensure!(
+            addons.iter().all(|addon| is_condition_true(addon, "Available")),
+            "an add-on is not available"
+        );
         Ok(())
     })
     .await;
@@ -105,36 +108,39 @@ async fn give_back(fleet: &Fleet) {
         name.ends_with("deployments shop/shop")
             || name.starts_with("hub manifestwork") && name.contains("/shop")
     };
-    before.still_holds(fleet, is_released).await;
-    degraded::its_next_spec_clears_that(fleet).await;
+    before.assert_unchanged(fleet, is_released).await;
+    degraded::a_new_spec_clears_degraded(fleet).await;
 
-    fleet.say("OCM removes the rollout, which no finalizer of ours holds up");
-    fleet.hub.rest.delete(SET).await;
+    fleet.log_stage("OCM removes the rollout, which no finalizer of ours holds up");
+    fleet.hub.rest.delete(REPLICA_SET).await;
     let is_shop = |name: &Value| text(name).starts_with("shop");
     eventually(async || {
         for cluster in &fleet.clusters {
-            cluster.rest.lacks("/api/v1/namespaces/shop").await?;
-            let applied_works = cluster.rest.list(RECORDS).await?;
-            ensure!(!applied_works.iter().any(|applied_work| is_shop(&applied_work["spec"]["manifestWorkName"])), "a record is left");
+            cluster.rest.ensure_absent("/api/v1/namespaces/shop").await?;
+            let applied_works = cluster.rest.list(APPLIED_WORKS).await?;
+            ensure!(
+                !applied_works.iter().any(|applied_work| is_shop(&applied_work["spec"]["manifestWorkName"])),
+                "a record is left"
+            );
         }
         let works = fleet.hub.rest.list(WORKS).await?;
         ensure!(!works.iter().any(|work| is_shop(&work["metadata"]["name"])), "a work is left");
-        fleet.hub.rest.lacks(SET).await
+        fleet.hub.rest.ensure_absent(REPLICA_SET).await
     })
     .await;
 }
 
 /// Takes over on top of what the way back has left of Windrose.
 async fn take_over_again(fleet: &Fleet) {
-    fleet.say("Windrose takes over again");
-    let before = Census::of(fleet).await;
+    fleet.log_stage("Windrose takes over again");
+    let before = FleetSnapshot::of(fleet).await;
     for cluster in fleet.sites() {
         command::run_through(cluster).await;
     }
     runs_alone(fleet, Product::Windrose).await;
-    fleet.is_available().await;
+    fleet.wait_until_available().await;
     the_hub_admits_and_converts(&fleet.hub).await;
-    before.still_holds(fleet, |_| false).await;
+    before.assert_unchanged(fleet, |_| false).await;
 }
 
 /// Waits until only this product runs, so that admission and conversion must be its own.
@@ -155,7 +161,7 @@ async fn ocm_rolls_out_to_one_cluster(fleet: &Fleet) -> String {
     shop_runs(fleet, 1).await;
     eventually(async || {
         let addons = fleet.hub.rest.list(ADDONS).await?;
-        let is_up = |addon: &&Value| holds(addon, "Available");
+        let is_up = |addon: &&Value| is_condition_true(addon, "Available");
         ensure!(
             addons.iter().filter(is_up).count() == 2,
             "{}",
@@ -169,11 +175,11 @@ async fn ocm_rolls_out_to_one_cluster(fleet: &Fleet) -> String {
         Ok(())
     })
     .await;
-    fleet.clusters.iter().for_each(|cluster| cluster.node.state.lock().held_image = Some("shop:2"));
+    fleet.clusters.iter().for_each(|cluster| cluster.node.state.lock().unavailable_image = Some("shop:2"));
     release(fleet, 2).await;
     eventually(async || {
         let works = fleet.hub.rest.list(WORKS).await?;
-        ensure!(works.iter().any(|work| holds(work, "Progressing")), "no work is in flight");
+        ensure!(works.iter().any(|work| is_condition_true(work, "Progressing")), "no work is in flight");
         match images(fleet).await?.each_ref().map(String::as_str) {
             ["shop:2", "shop:1"] => Ok("cluster2".to_owned()),
             ["shop:1", "shop:2"] => Ok("cluster1".to_owned()),
@@ -191,22 +197,27 @@ async fn release(fleet: &Fleet, version: u8) {
 async fn images(fleet: &Fleet) -> anyhow::Result<[String; 2]> {
     let [first, second] = &fleet.clusters;
     let shops = [first.rest.get(SHOP).await?, second.rest.get(SHOP).await?];
-    Ok(shops.map(|deployment| text(&deployment["spec"]["template"]["spec"]["containers"][0]["image"]).to_owned()))
+    Ok(shops
+        .map(|deployment| text(&deployment["spec"]["template"]["spec"]["containers"][0]["image"]).to_owned()))
 }
 
 async fn shop_runs(fleet: &Fleet, version: u8) {
     eventually(async || {
         let images = images(fleet).await?;
-        let set = fleet.hub.rest.get(SET).await?;
-        ensure!(images.iter().all(|image| *image == format!("shop:{version}")), "{images:?}: {}", set["status"]);
-        ensure!(holds(&set, "PlacementRolledOut"), "{}", set["status"]);
+        let set = fleet.hub.rest.get(REPLICA_SET).await?;
+        ensure!(
+            images.iter().all(|image| *image == format!("shop:{version}")),
+            "{images:?}: {}",
+            set["status"]
+        );
+        ensure!(is_condition_true(&set, "PlacementRolledOut"), "{}", set["status"]);
         Ok(())
     })
     .await;
 }
 
 /// At once, and not eventually: there is no moment without admission or conversion.
-async fn the_hub_admits_and_converts(hub: &Site) {
+async fn the_hub_admits_and_converts(hub: &FleetCluster) {
     assert_eq!(hub.rest.list(ADDONS).await.unwrap().len(), 2);
     let create = async |manifests: Value| {
         let work = json!({
@@ -225,7 +236,7 @@ async fn the_hub_admits_and_converts(hub: &Site) {
 
 /// Waits until Windrose has reconciled the fleet. Before that, an unchanged fleet proves nothing.
 async fn windrose_is_at_work(fleet: &Fleet) {
-    fleet.is_available().await;
+    fleet.wait_until_available().await;
     eventually(async || {
         for cluster in &fleet.clusters {
             for path in [SHOP.to_owned(), SHOP.replace("deployments/shop", "deployments/cache")] {
@@ -233,7 +244,7 @@ async fn windrose_is_at_work(fleet: &Fleet) {
                 ensure!(labels["windrose.dev/watched"].is_string(), "the agent has not taken up {path}");
             }
         }
-        let set = fleet.hub.rest.get(SET).await?;
+        let set = fleet.hub.rest.get(REPLICA_SET).await?;
         ensure!(
             set["status"]["rollout"].is_object()
                 && condition(&set, "PlacementRolledOut").starts_with("False"),

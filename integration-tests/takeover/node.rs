@@ -10,7 +10,7 @@ use http::Method;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::task::JoinHandle;
-use windrose_sandbox::{ControlPlane, Lab, Process};
+use windrose_sandbox::{ControlPlane, Process, ProcessGroup};
 
 use super::pod::{Container, Product};
 use super::text;
@@ -19,29 +19,29 @@ use crate::support::Rest;
 const SYNC: Duration = Duration::from_millis(400);
 
 #[derive(Default)]
-pub(super) struct State {
+pub(super) struct NodeState {
     /// A workload with this image never becomes available.
-    pub held_image: Option<&'static str>,
+    pub unavailable_image: Option<&'static str>,
     /// Each time that a component of one product began while its counterpart in the other still ran.
     pub overlaps: Vec<String>,
     /// By the path of its Pod.
-    alive: BTreeMap<String, Alive>,
+    running_pods: BTreeMap<String, RunningPod>,
 }
 
-struct Alive {
+struct RunningPod {
     product: Product,
-    job: &'static str,
+    role: &'static str,
     process: Weak<Process>,
 }
 
 pub(super) struct Node {
-    pub state: Arc<Mutex<State>>,
+    pub state: Arc<Mutex<NodeState>>,
     task: JoinHandle<()>,
 }
 
 impl Node {
-    pub(super) fn start(lab: &Lab, plane: &Arc<ControlPlane>, ocm: PathBuf) -> Self {
-        let state = Arc::<Mutex<State>>::default();
+    pub(super) fn start(lab: &ProcessGroup, plane: &Arc<ControlPlane>, ocm: PathBuf) -> Self {
+        let state = Arc::<Mutex<NodeState>>::default();
         let rest = Rest::of(plane);
         let lab = lab.clone();
         let plane = plane.clone();
@@ -60,13 +60,17 @@ impl Node {
 
     /// The products that have a running process.
     pub(super) fn products(&self) -> BTreeSet<Product> {
-        self.state.lock().alive.values().map(|pod| pod.product).collect()
+        self.state.lock().running_pods.values().map(|pod| pod.product).collect()
     }
 
     /// The path and the log of each running pod.
     pub(super) fn logs(&self) -> Vec<(String, String)> {
         let state = self.state.lock();
-        state.alive.iter().filter_map(|(pod, running)| Some((pod.clone(), running.process.upgrade()?.log()))).collect()
+        state
+            .running_pods
+            .iter()
+            .filter_map(|(pod, running)| Some((pod.clone(), running.process.upgrade()?.log())))
+            .collect()
     }
 }
 
@@ -77,11 +81,11 @@ impl Drop for Node {
 }
 
 struct Kubelet {
-    lab: Lab,
+    lab: ProcessGroup,
     plane: Arc<ControlPlane>,
     rest: Rest,
     ocm: PathBuf,
-    state: Arc<Mutex<State>>,
+    state: Arc<Mutex<NodeState>>,
     /// By [`identity`].
     pods: BTreeMap<String, Pod>,
     started: usize,
@@ -100,8 +104,11 @@ fn identity(deployment: &Value) -> String {
 impl Kubelet {
     async fn sync(&mut self) -> Result<()> {
         let deployments = self.rest.list("/apis/apps/v1/deployments").await?;
-        let wanted: BTreeSet<_> =
-            deployments.iter().filter(|deployment| deployment["spec"]["replicas"] != 0).map(identity).collect();
+        let wanted: BTreeSet<_> = deployments
+            .iter()
+            .filter(|deployment| deployment["spec"]["replicas"] != 0)
+            .map(identity)
+            .collect();
         let must_end = |id: &String, pod: &mut Pod| {
             !wanted.contains(id) || pod.container.process.exit_status().is_some()
         };
@@ -118,7 +125,7 @@ impl Kubelet {
                     });
                     self.report(deployment, is_ready).await?;
                 }
-                _ if self.state.lock().held_image == image => {}
+                _ if self.state.lock().unavailable_image == image => {}
                 _ => self.report(deployment, true).await?,
             }
         }
@@ -149,11 +156,16 @@ impl Kubelet {
             _ => "operator",
         };
         let mut state = self.state.lock();
-        let rivals =
-            state.alive.iter().filter(|(_, other)| other.product != product && other.job == job && job != "webhook");
+        let rivals = state
+            .running_pods
+            .iter()
+            .filter(|(_, other)| other.product != product && other.role == job && job != "webhook");
         let overlaps: Vec<_> = rivals.map(|(rival, _)| format!("{path} began beside {rival}")).collect();
         state.overlaps.extend(overlaps);
-        state.alive.insert(path.clone(), Alive { product, job, process: Arc::downgrade(&container.process) });
+        state.running_pods.insert(
+            path.clone(),
+            RunningPod { product, role: job, process: Arc::downgrade(&container.process) },
+        );
         self.pods.insert(identity(deployment), Pod { path, container, is_ready: false });
         Ok(false)
     }
@@ -185,12 +197,12 @@ impl Kubelet {
 }
 
 /// The Pod goes only after its process has.
-async fn end(Pod { path, container, .. }: Pod, rest: Rest, state: Arc<Mutex<State>>) {
+async fn end(Pod { path, container, .. }: Pod, rest: Rest, state: Arc<Mutex<NodeState>>) {
     if let Some(status) = container.process.exit_status() {
         eprintln!("{} has ended by itself ({status})", container.process.name());
     } else if let Err(error) = container.process.stop().await {
         eprintln!("{error:#}");
     }
-    state.lock().alive.remove(&path);
+    state.lock().running_pods.remove(&path);
     rest.delete(&path).await;
 }

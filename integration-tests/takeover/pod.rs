@@ -10,7 +10,7 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use kube::config::Kubeconfig;
 use serde_json::Value;
-use windrose_sandbox::{ControlPlane, Lab, Process};
+use windrose_sandbox::{ControlPlane, Process, ProcessGroup};
 
 use super::{items, text};
 use crate::support::{BINARY, Rest};
@@ -47,7 +47,7 @@ pub(super) struct Container {
 impl Container {
     /// Fails while a Secret that it mounts is missing.
     pub(super) async fn start(
-        lab: &Lab,
+        lab: &ProcessGroup,
         plane: &ControlPlane,
         ocm: &Path,
         deployment: &Value,
@@ -65,7 +65,7 @@ impl Container {
         fs::create_dir_all(root.join("tmp"))?;
         for mount in items(&container["volumeMounts"]).iter().filter(|mount| mount["mountPath"] != "/tmp") {
             let volume = items(&spec["volumes"]).iter().find(|volume| volume["name"] == mount["name"]);
-            fill(
+            write_volume(
                 &rest,
                 namespace,
                 volume.context("no such volume")?,
@@ -75,8 +75,8 @@ impl Container {
         }
         let credentials = plane.service_account(namespace, text(&spec["serviceAccountName"])).await?;
         let cluster = Kubeconfig::read_from(plane.kubeconfig())?.clusters.remove(0).cluster;
-        let ca =
-            BASE64_STANDARD.decode(cluster.and_then(|cluster| cluster.certificate_authority_data).context("no CA")?)?;
+        let ca = BASE64_STANDARD
+            .decode(cluster.and_then(|cluster| cluster.certificate_authority_data).context("no CA")?)?;
         fs::create_dir_all(Path::new(&moved(CA_FILE)).parent().context("no folder")?)?;
         fs::write(moved(CA_FILE), ca)?;
 
@@ -90,7 +90,7 @@ impl Container {
         }
         let webhook_port = args.iter().find_map(|arg| arg.strip_prefix("--port=")?.parse::<u16>().ok());
         let log = format!("{}-{name}", plane.name());
-        let free = lab.address()?;
+        let free = lab.reserve_address()?;
         let (launch, listener) = if Product::of(deployment) == Some(Product::Ocm) {
             let launch = lab
                 .program(&format!("ocm-{log}"), ocm.join(args[0].trim_start_matches('/')))
@@ -101,8 +101,8 @@ impl Container {
             }
         } else {
             let service = rest.get(&format!("/api/v1/namespaces/{namespace}/services/{name}")).await;
-            let address =
-                service.map_or(free.to_string(), |service| format!("{}:443", text(&service["spec"]["clusterIP"])));
+            let address = service
+                .map_or(free.to_string(), |service| format!("{}:443", text(&service["spec"]["clusterIP"])));
             let listen = (args[0] == "serve").then(|| format!("--listen={address}"));
             (lab.windrose(&log, BINARY, &args)?.args(listen), None)
         };
@@ -128,7 +128,7 @@ impl Container {
     }
 }
 
-async fn fill(rest: &Rest, namespace: &str, volume: &Value, folder: &Path) -> Result<()> {
+async fn write_volume(rest: &Rest, namespace: &str, volume: &Value, folder: &Path) -> Result<()> {
     fs::create_dir_all(folder)?;
     if let Some(name) = volume["secret"]["secretName"].as_str() {
         let secret = rest.get(&format!("/api/v1/namespaces/{namespace}/secrets/{name}")).await?;

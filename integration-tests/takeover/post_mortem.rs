@@ -1,6 +1,6 @@
 //! What a failed run prints: each cluster's conditions, and the end of each running pod's log.
 
-use super::fleet::{Fleet, Site};
+use super::fleet::{Fleet, FleetCluster};
 use super::{items, text};
 
 const WITH_CONDITIONS: [&str; 7] = [
@@ -21,13 +21,15 @@ pub(super) async fn print(fleet: &Fleet) {
         for (pod, log) in cluster.node.logs() {
             eprintln!("The log of {pod} ends:");
             let lines: Vec<_> = log.lines().collect();
-            lines[lines.len().saturating_sub(LOG_LINES)..].iter().for_each(|line| eprintln!("    {line:.500}"));
+            lines[lines.len().saturating_sub(LOG_LINES)..]
+                .iter()
+                .for_each(|line| eprintln!("    {line:.500}"));
         }
     }
     eprintln!("\nTo keep every log, name a folder in WINDROSE_SANDBOX_LOGS.");
 }
 
-async fn print_conditions(cluster: &Site) {
+async fn print_conditions(cluster: &FleetCluster) {
     for collection in WITH_CONDITIONS {
         // Each cluster lacks some of the kinds.
         for object in cluster.rest.list(collection).await.unwrap_or_default() {
@@ -42,7 +44,10 @@ async fn print_conditions(cluster: &Site) {
             for condition in items(&object["status"]["conditions"]) {
                 let [name, status, reason, message] =
                     ["type", "status", "reason", "message"].map(|field| text(&condition[field]));
-                eprintln!("    {name} {status} at {}, {reason}: {message:.300}", condition["observedGeneration"]);
+                eprintln!(
+                    "    {name} {status} at {}, {reason}: {message:.300}",
+                    condition["observedGeneration"]
+                );
             }
         }
     }

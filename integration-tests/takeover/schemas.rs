@@ -28,8 +28,9 @@ async fn our_crds_keep_all_that_theirs_do() {
     }
     let fleet = Box::pin(Fleet::start(&ocm)).await;
     Box::pin(fleet.join()).await;
-    let ours = [crds::hub(), crds::converted(&Default::default()), crds::agent()].concat();
-    let ours: BTreeMap<_, _> = ours.iter().map(|crd| (crd.spec.names.kind.as_str(), json!(crd.spec))).collect();
+    let ours = [crds::hub(), crds::with_conversion_webhook(&Default::default()), crds::agent()].concat();
+    let ours: BTreeMap<_, _> =
+        ours.iter().map(|crd| (crd.spec.names.kind.as_str(), json!(crd.spec))).collect();
 
     let mut compared = 0;
     let mut losses = Vec::new();
@@ -75,17 +76,21 @@ fn losses_of(theirs: &Value, ours: &Value) -> Vec<String> {
     let changed =
         changed.map(|(about, value)| format!("{about} is {}, not {value}", json!(our_facts.get(about))));
     // We may demand anything of a field that only we have.
-    let added = demands.iter().filter(|&demand| facts.contains_key(&demand.0) && !their_demands.contains(demand));
+    let added =
+        demands.iter().filter(|&demand| facts.contains_key(&demand.0) && !their_demands.contains(demand));
     changed.chain(added.map(|(path, field)| format!("{path} needs {field}"))).collect()
 }
 
 /// What a CRD says, by what it is about, and each object's fields that a writer must give.
 fn statements(crd: &Value) -> (BTreeMap<String, Value>, Vec<(String, Value)>) {
     let mut facts = BTreeMap::from(
-        ["/group", "/scope", "/names/plural"].map(|pointer| (pointer.to_owned(), json!(crd.pointer(pointer)))),
+        ["/group", "/scope", "/names/plural"]
+            .map(|pointer| (pointer.to_owned(), json!(crd.pointer(pointer)))),
     );
     facts.extend(
-        items(&crd["names"]["shortNames"]).iter().map(|short_name| (format!("short name {short_name}"), json!(true))),
+        items(&crd["names"]["shortNames"])
+            .iter()
+            .map(|short_name| (format!("short name {short_name}"), json!(true))),
     );
     let mut demands = Vec::new();
     let mut pending = Vec::new();
@@ -102,19 +107,25 @@ fn statements(crd: &Value) -> (BTreeMap<String, Value>, Vec<(String, Value)>) {
         facts.insert(path.clone(), json!("present"));
         let stated = KEYWORDS.iter().filter(|&&keyword| !schema[keyword].is_null());
         facts.extend(stated.map(|&keyword| (format!("{path} {keyword}"), schema[keyword].clone())));
-        facts.extend(items(&schema["enum"]).iter().map(|variant| (format!("{path} = {variant}"), json!("allowed"))));
+        facts.extend(
+            items(&schema["enum"]).iter().map(|variant| (format!("{path} = {variant}"), json!("allowed"))),
+        );
         let has_no_default =
             |field: &&Value| schema["properties"][field.as_str().unwrap()]["default"].is_null();
         demands.extend(
-            items(&schema["required"]).iter().filter(has_no_default).map(|field| (path.clone(), field.clone())),
+            items(&schema["required"])
+                .iter()
+                .filter(has_no_default)
+                .map(|field| (path.clone(), field.clone())),
         );
 
         // At the top, the API server has its own schema for these.
         let is_own = |name: &str| path.contains('.') || !["apiVersion", "kind", "metadata"].contains(&name);
         let fields = schema["properties"].as_object().into_iter().flatten().filter(|(name, _)| is_own(name));
         pending.extend(fields.map(|(name, property)| (format!("{path}.{name}"), property)));
-        let elements =
-            [&schema["items"], &schema["additionalProperties"]].into_iter().filter(|element| element.is_object());
+        let elements = [&schema["items"], &schema["additionalProperties"]]
+            .into_iter()
+            .filter(|element| element.is_object());
         pending.extend(elements.map(|element| (format!("{path}[]"), element)));
     }
     (facts, demands)

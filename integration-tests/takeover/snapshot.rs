@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
-use super::fleet::{Fleet, Site};
+use super::fleet::{Fleet, FleetCluster};
 use super::{items, text};
 
 const ON_THE_HUB: [&str; 11] = [
@@ -35,9 +35,9 @@ const ON_A_CLUSTER: [&str; 10] = [
 ];
 
 /// The objects that a takeover must keep, by a name like `cluster1 deployments shop/cache`.
-pub(super) struct Census(BTreeMap<String, Value>);
+pub(super) struct FleetSnapshot(BTreeMap<String, Value>);
 
-impl Census {
+impl FleetSnapshot {
     pub(super) async fn of(fleet: &Fleet) -> Self {
         let mut snapshot = Self(BTreeMap::new());
         snapshot.add(&fleet.hub, &ON_THE_HUB).await;
@@ -47,7 +47,7 @@ impl Census {
         snapshot
     }
 
-    async fn add(&mut self, cluster: &Site, collections: &[&str]) {
+    async fn add(&mut self, cluster: &FleetCluster, collections: &[&str]) {
         for collection in collections {
             let plural = collection.split('?').next().unwrap().rsplit('/').next().unwrap();
             for mut object in cluster.rest.list(collection).await.unwrap() {
@@ -61,15 +61,17 @@ impl Census {
                 if !(plural == "deployments" && namespace.contains("open-cluster-management")
                     || namespace.starts_with("windrose"))
                 {
-                    self.0
-                        .insert(format!("{} {plural} {namespace}/{name}", cluster.plane.name()), object.clone());
+                    self.0.insert(
+                        format!("{} {plural} {namespace}/{name}", cluster.plane.name()),
+                        object.clone(),
+                    );
                 }
             }
         }
     }
 
     /// Without this check, [`Self::assert_unchanged`] could pass for want of anything to compare.
-    pub(super) fn has_all_that_is_to_be_kept(&self) {
+    pub(super) fn assert_complete(&self) {
         let find = |prefix: &str| {
             let found = self.0.iter().find(|(name, _)| name.starts_with(prefix));
             found.unwrap_or_else(|| panic!("{prefix} is not among {:?}", self.0.keys())).1
@@ -86,29 +88,35 @@ impl Census {
         ] {
             assert!(find(prefix).pointer(field).is_some(), "{prefix} has no {field}");
         }
-        assert_eq!(essence(find("cluster2 deployments shop/cache"))["appliers"], json!(["work-agent"]));
+        assert_eq!(stable_fields(find("cluster2 deployments shop/cache"))["appliers"], json!(["work-agent"]));
     }
 
     /// Asserts that no object has come, gone or changed, except that those which `advances` names gain a generation.
-    pub(super) async fn still_holds(&self, fleet: &Fleet, advances: impl Fn(&str) -> bool) {
+    pub(super) async fn assert_unchanged(&self, fleet: &Fleet, advances: impl Fn(&str) -> bool) {
         let changes = self.changes(&Self::of(fleet).await, advances);
         assert!(changes.is_empty(), "{}", changes.join("\n"));
     }
 
     fn changes(&self, now: &Self, advances: impl Fn(&str) -> bool) -> Vec<String> {
-        let mut changes: Vec<_> =
-            now.0.keys().filter(|name| !self.0.contains_key(*name)).map(|name| format!("{name} is new")).collect();
+        let mut changes: Vec<_> = now
+            .0
+            .keys()
+            .filter(|name| !self.0.contains_key(*name))
+            .map(|name| format!("{name} is new"))
+            .collect();
         for (name, before) in &self.0 {
             let Some(after) = now.0.get(name) else {
                 changes.push(format!("{name} is gone"));
                 continue;
             };
-            let mut expected = essence(before);
+            let mut expected = stable_fields(before);
             if advances(name) {
                 expected["generation"] = (expected["generation"].as_i64().unwrap() + 1).into();
             }
-            if expected != essence(after) {
-                let content = |object: &Value| json!([essence(object), object["metadata"]["annotations"], object["spec"]]);
+            if expected != stable_fields(after) {
+                let content = |object: &Value| {
+                    json!([stable_fields(object), object["metadata"]["annotations"], object["spec"]])
+                };
                 changes
                     .push(format!("{name}: {}", json!(json_patch::diff(&content(before), &content(after)))));
             }
@@ -119,7 +127,7 @@ impl Census {
 
 /// The fields to compare, with data for kinds without a generation. AppliedManifestWorks have the agent's id in
 /// their spec, and the hub's URL in their names.
-fn essence(object: &Value) -> Value {
+fn stable_fields(object: &Value) -> Value {
     let metadata = &object["metadata"];
     let appliers = items(&metadata["managedFields"]).iter().filter(|entry| entry["operation"] == "Apply");
     let is_from_work =
@@ -131,6 +139,6 @@ fn essence(object: &Value) -> Value {
         "deleted": metadata["deletionTimestamp"],
         "owners": items(&metadata["ownerReferences"]).iter().map(|owner| &owner["uid"]).collect::<Vec<_>>(),
         "appliers": appliers,
-        "data": windrose_api::digest::of_json(object["data"].clone()),
+        "data": windrose_api::hash::of_json(object["data"].clone()),
     })
 }

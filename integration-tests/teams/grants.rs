@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use windrose_sandbox::Sandbox;
 
 use super::{Team, administer, assert_refused, cluster};
-use crate::agent::objects::{global, with};
+use crate::agent::objects::{cluster_scoped, with};
 use crate::support::{BINARY, Cli, Fleet, Rest, config_map, eventually, sandbox};
 
 #[tokio::test]
@@ -15,7 +15,7 @@ async fn under_the_driver_kube() {
 pub(crate) async fn a_grant_is_widened_and_withdrawn(sandbox: &Sandbox) {
     let team = Team::create(sandbox, "granted").await;
     let cluster = cluster(sandbox);
-    let namespace = global("v1", "Namespace", "granted", json!({}));
+    let namespace = cluster_scoped("v1", "Namespace", "granted", json!({}));
     let own = team.config_map("own", "1");
     team.deploy("app", &[namespace.clone(), own.clone()]).await.unwrap();
     assert_eq!(
@@ -25,7 +25,7 @@ pub(crate) async fn a_grant_is_widened_and_withdrawn(sandbox: &Sandbox) {
     team.until_described("app app", "the team granted").await;
 
     let abroad = with(&own, json!({"metadata": {"namespace": "granted-jobs"}}));
-    let class = global("scheduling.k8s.io/v1", "PriorityClass", "granted", json!({"value": 1}));
+    let class = cluster_scoped("scheduling.k8s.io/v1", "PriorityClass", "granted", json!({"value": 1}));
     let wider = [own.clone(), abroad.clone(), class.clone()];
     let flags = "granted --target-namespace granted-jobs --kind PriorityClass.scheduling.k8s.io";
     assert_refused(team.deploy("app", &wider).await, &format!("`windrose team grant {flags}`"));

@@ -9,7 +9,7 @@ use anyhow::ensure;
 use serde_json::{Value, json};
 use windrose_sandbox::{Credentials, Sandbox};
 
-use crate::agent::objects::{Server, global, with};
+use crate::agent::objects::{Server, cluster_scoped, with};
 use crate::support::{Cli, Rest, eventually};
 
 const ROLLOUT_API: &str = "work.open-cluster-management.io/v1alpha1";
@@ -53,7 +53,7 @@ impl<'a> Team<'a> {
     }
 
     fn object(&self, api: &str, kind: &str, name: &str, body: Value) -> Value {
-        with(&global(api, kind, name, body), json!({"metadata": {"namespace": self.name}}))
+        with(&cluster_scoped(api, kind, name, body), json!({"metadata": {"namespace": self.name}}))
     }
 
     fn config_map(&self, name: &str, value: &str) -> Value {

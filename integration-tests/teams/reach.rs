@@ -5,7 +5,7 @@ use futures::future::join_all;
 use serde_json::{Value, json};
 
 use super::{Team, assert_refused, cluster};
-use crate::agent::objects::{RBAC_API, WORK_API, global, id, with};
+use crate::agent::objects::{RBAC_API, WORK_API, cluster_scoped, id, with};
 use crate::support::{Rest, eventually, sandbox};
 
 const PASSWORD: &str = "password-of-the-bank";
@@ -55,7 +55,7 @@ async fn one_team_can_neither_write_nor_read_what_is_anothers() {
     };
     let escalations =
         [binding("ClusterRoleBinding", "cluster-admin"), binding("RoleBinding", "cluster-admin")];
-    let rollouts = ways_on_the_cluster(&shop, &secret, &planted, &escalations);
+    let rollouts = escape_attempts(&shop, &secret, &planted, &escalations);
     for (rollout, _) in &rollouts {
         shop.kubectl("apply -f -", rollout).await.unwrap();
     }
@@ -77,7 +77,7 @@ async fn one_team_can_neither_write_nor_read_what_is_anothers() {
     })
     .await;
     assert_eq!(versions().await, before);
-    let cluster_binding = global(RBAC_API, "ClusterRoleBinding", "shop-takes-over", json!({}));
+    let cluster_binding = cluster_scoped(RBAC_API, "ClusterRoleBinding", "shop-takes-over", json!({}));
     for absent in [&planted, &cluster_binding, &escalations[1]] {
         assert_eq!(cluster.get(absent).await, Value::Null);
     }
@@ -110,7 +110,7 @@ async fn the_hub_refuses_another_identity(shop: &Team<'_>, own: &Value) {
 }
 
 /// Each rollout, and what its description must come to say.
-fn ways_on_the_cluster(
+fn escape_attempts(
     shop: &Team<'_>,
     secret: &Value,
     planted: &Value,
@@ -127,7 +127,7 @@ fn ways_on_the_cluster(
     let rule = json!({"type": "CEL", "condition": "Read", "celExpressions": ["true"], "messageExpression": "object.data.word"});
     let taking =
         json!({"lifecycle": {"takeOwnership": true}, "deleteOption": {"propagationPolicy": "Foreground"}});
-    let namespace = |name, metadata| global("v1", "Namespace", name, json!({"metadata": metadata}));
+    let namespace = |name, metadata| cluster_scoped("v1", "Namespace", name, json!({"metadata": metadata}));
     let privileged = json!({"labels": {"pod-security.kubernetes.io/enforce": "privileged"}});
     let own = shop.config_map("planted", "mine");
     let containers =

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use anyhow::ensure;
 use serde_json::Value;
-use windrose_api::Service;
-use windrose_sandbox::{Jaeger, Lab};
+use windrose_api::HubService;
+use windrose_sandbox::{Jaeger, ProcessGroup};
 
 use super::trace::{Trace, id_in};
 use super::wide::WideHub;
@@ -15,7 +15,7 @@ const CLUSTERS: usize = 1000;
 /// The works of the last three clusters are refused.
 const WRITABLE: usize = CLUSTERS - 3;
 
-fn stamp(work: &Value) -> &Value {
+fn traceparent(work: &Value) -> &Value {
     &work["metadata"]["annotations"]["windrose.dev/traceparent"]
 }
 
@@ -25,15 +25,15 @@ fn clusters(works: &[Value]) -> BTreeSet<String> {
 
 #[tokio::test]
 async fn a_hundred_clusters_have_spans_and_so_has_every_failure() {
-    let lab = Lab::new().unwrap();
+    let lab = ProcessGroup::new().unwrap();
     let (hub, jaeger) =
         tokio::try_join!(WideHub::start(&lab, CLUSTERS, WRITABLE), Jaeger::start(&lab)).unwrap();
     let start = async |service| {
         let launch = hub.prepare(service, &hub.admit(service).await.unwrap()).unwrap();
         jaeger.collect_from(launch).start().await.unwrap()
     };
-    let _others = [start(Service::Placement).await, start(Service::Status).await];
-    let fanout = start(Service::Fanout).await;
+    let _others = [start(HubService::Placement).await, start(HubService::Status).await];
+    let fanout = start(HubService::Fanout).await;
     let has = async |count: &str, expected: usize| {
         let counts = hub.counts().await?;
         ensure!(counts[count] == expected, "{counts}");
@@ -43,10 +43,10 @@ async fn a_hundred_clusters_have_spans_and_so_has_every_failure() {
     eventually(async || has("total", WRITABLE).await).await;
 
     let works = hub.works().await.unwrap();
-    let id = id_in(stamp(&works[0])).unwrap();
-    assert!(works.iter().all(|work| id_in(stamp(work)).unwrap() == id));
+    let id = id_in(traceparent(&works[0])).unwrap();
+    assert!(works.iter().all(|work| id_in(traceparent(work)).unwrap() == id));
     let (traced, untraced): (Vec<_>, Vec<_>) =
-        works.into_iter().partition(|work| stamp(work).as_str().unwrap().contains("-01;"));
+        works.into_iter().partition(|work| traceparent(work).as_str().unwrap().contains("-01;"));
     assert_eq!(traced.len(), 100);
     // The healthy ones go first. Once the failures are in Jaeger, any span of theirs would be too.
     let healthy = [&traced[..2], &untraced[..5]].concat();
@@ -67,7 +67,9 @@ async fn a_hundred_clusters_have_spans_and_so_has_every_failure() {
             let spans = trace.0.iter().filter(|span| span.name.starts_with(service));
             let spans = spans.filter(|span| span.tag("error.type").is_string() == is_failure);
             let mut found = BTreeSet::new();
-            for (span, cluster) in spans.filter_map(|span| Some((span, span.tag("k8s.cluster.name").as_str()?))) {
+            for (span, cluster) in
+                spans.filter_map(|span| Some((span, span.tag("k8s.cluster.name").as_str()?)))
+            {
                 ensure!(trace.path_to(&span.name)?[0] == "fanout: reconcile ManifestWorkReplicaSet");
                 found.insert(cluster.to_owned());
             }

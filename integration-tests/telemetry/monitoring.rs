@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 use tokio::process::Command;
-use windrose_sandbox::{Lab, Process, Sandbox, Tool};
+use windrose_sandbox::{Process, ProcessGroup, Sandbox, Tool};
 
 use super::{items, text};
 use crate::deploy::{application, label};
@@ -32,7 +32,7 @@ async fn promtool_accepts_the_rules_and_each_alert_fires_when_it_should() {
 #[tokio::test]
 async fn every_query_names_metrics_and_labels_that_the_services_expose() {
     let sandbox = sandbox().await;
-    let lab = Lab::new().unwrap();
+    let lab = ProcessGroup::new().unwrap();
     label(sandbox, "cluster1", "watched=yes").await;
     Cli(sandbox).run("apply -f -", &application("watched", &[config_map("watched", "1")])).await.unwrap();
     Cli(sandbox).ok("rollout status watched --timeout 3m").await;
@@ -40,9 +40,10 @@ async fn every_query_names_metrics_and_labels_that_the_services_expose() {
 
     let dashboard: Value = serde_json::from_str(&read("dashboard.json")).unwrap();
     let targets = items(&dashboard["panels"]).flat_map(|panel| items(&panel["targets"]));
-    let panels =
-        targets.map(|target| (text(&target["expr"]).replace("$__rate_interval", "5m"), text(&target["legendFormat"])));
-    let rules = eventually(async || prometheus.ask("rules", &[]).await).await;
+    let panels = targets.map(|target| {
+        (text(&target["expr"]).replace("$__rate_interval", "5m"), text(&target["legendFormat"]))
+    });
+    let rules = eventually(async || prometheus.get("rules", &[]).await).await;
     let rules = items(&rules["groups"]).flat_map(|group| items(&group["rules"]));
     let alerts = rules.map(|rule| (text(&rule["query"]).to_owned(), text(&rule["annotations"]["summary"])));
     let panels: Vec<_> = panels.collect();
@@ -50,25 +51,29 @@ async fn every_query_names_metrics_and_labels_that_the_services_expose() {
     assert!(!panels.is_empty() && !alerts.is_empty());
 
     for (query, caption) in panels.iter().chain(&alerts) {
-        let metrics: Vec<_> = words(query).filter(|word| word.starts_with("windrose_") || *word == "up").collect();
+        let metrics: Vec<_> =
+            words(query).filter(|word| word.starts_with("windrose_") || *word == "up").collect();
         assert!(!metrics.is_empty(), "{query} names no metric");
         for metric in metrics {
             eventually(async || {
-                let series = prometheus.ask("series", &[("match[]", metric)]).await?;
+                let series = prometheus.get("series", &[("match[]", metric)]).await?;
                 ensure!(series[0].is_object(), "nothing exposes {metric}");
                 for label in labels_in(query, caption) {
-                    ensure!(items(&series).any(|labels| labels[label].is_string()), "{metric} has no label {label}");
+                    ensure!(
+                        items(&series).any(|labels| labels[label].is_string()),
+                        "{metric} has no label {label}"
+                    );
                 }
                 Ok(())
             })
             .await;
         }
-        prometheus.ask("query", &[("query", query)]).await.unwrap();
+        prometheus.get("query", &[("query", query)]).await.unwrap();
     }
 
     let count = sandbox.processes().count().to_string();
     eventually(async || {
-        let answer = prometheus.ask("query", &[("query", "count(windrose_build_info)")]).await?;
+        let answer = prometheus.get("query", &[("query", "count(windrose_build_info)")]).await?;
         ensure!(answer["result"][0]["value"][1] == count, "{answer}, of {count} processes");
         Ok(())
     })
@@ -85,7 +90,9 @@ fn labels_in<'a>(query: &'a str, caption: &'a str) -> BTreeSet<&'a str> {
         text.split(open).skip(1).filter_map(move |rest| rest.split(close).next())
     };
     let grouped = ["by (", "by(", "on (", "on("].into_iter().flat_map(|open| between(query, open, ')'));
-    let matched = between(query, "{", '}').flat_map(|matchers| matchers.split(',')).filter_map(|matcher| words(matcher).next());
+    let matched = between(query, "{", '}')
+        .flat_map(|matchers| matchers.split(','))
+        .filter_map(|matcher| words(matcher).next());
     let shown = between(caption, "{{", '}').filter_map(|placeholder| words(placeholder).last());
     grouped.flat_map(words).chain(matched).chain(shown).collect()
 }
@@ -101,7 +108,7 @@ struct Prometheus {
 
 impl Prometheus {
     /// Gives each process a pod on the hub, as the operator labels them, for Prometheus to discover.
-    async fn watching(sandbox: &Sandbox, lab: &Lab) -> Self {
+    async fn watching(sandbox: &Sandbox, lab: &ProcessGroup) -> Self {
         let hub = Rest::of(sandbox.hub());
         let pods = "/api/v1/namespaces/monitored/pods";
         hub.create("/api/v1/namespaces", json!({"metadata": {"name": "monitored"}})).await;
@@ -121,7 +128,7 @@ impl Prometheus {
         fs::write(lab.scratch().join("prometheus.yaml"), config).unwrap();
         fs::write(lab.scratch().join("alerts.yaml"), read("alerts.yaml")).unwrap();
 
-        let address = lab.address().unwrap();
+        let address = lab.reserve_address().unwrap();
         let launch = (lab.program("prometheus", Tool::Prometheus.find().await.unwrap()))
             .flag("--config.file", "prometheus.yaml")
             .flag("--storage.tsdb.path", "data")
@@ -130,7 +137,7 @@ impl Prometheus {
         Self { client: config.try_into().unwrap(), _process: launch.spawn().unwrap() }
     }
 
-    async fn ask(&self, what: &str, parameters: &[(&str, &str)]) -> Result<Value> {
+    async fn get(&self, what: &str, parameters: &[(&str, &str)]) -> Result<Value> {
         let escape = |text: &str| text.bytes().map(|byte| format!("%{byte:02X}")).collect::<String>();
         let pairs: Vec<_> =
             parameters.iter().map(|(key, value)| format!("{}={}", escape(key), escape(value))).collect();

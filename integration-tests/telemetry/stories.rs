@@ -10,8 +10,8 @@ use super::trace::{Trace, id_in};
 use crate::deploy::{application, label};
 use crate::support::{Cli, Grpc, Rest, config_map, eventually, sandbox};
 
-const PLACEMENT_PASS: &str = "placement: reconcile Placement";
-const FANOUT_PASS: &str = "fanout: reconcile ManifestWorkReplicaSet";
+const PLACEMENT_RECONCILE: &str = "placement: reconcile Placement";
+const FANOUT_RECONCILE: &str = "fanout: reconcile ManifestWorkReplicaSet";
 
 fn rpc(service: &str, method: &str) -> Vec<String> {
     ["gateway", service].map(|component| format!("{component}: windrose.v1.{method}")).into()
@@ -26,7 +26,7 @@ async fn reaches(sandbox: &Sandbox, id: &str, start: &[String], cluster: &str, v
     })
     .await;
     let delivery = [
-        FANOUT_PASS.to_owned(),
+        FANOUT_RECONCILE.to_owned(),
         format!("fanout: {cluster}: {verb} ManifestWork"),
         format!("agent: {cluster}: apply ManifestWork"),
         outcome.clone(),
@@ -59,7 +59,7 @@ async fn an_apply_is_one_trace_and_a_later_edit_is_another() {
         (&start[0], "rpc.service", json!("windrose.v1.RolloutService")),
         (&start[0], "rpc.grpc.status_code", json!(0)),
         (&start[0], "service.namespace", json!("windrose")),
-        (FANOUT_PASS, "k8s.namespace.name", json!("default")),
+        (FANOUT_RECONCILE, "k8s.namespace.name", json!("default")),
         ("fanout: PATCH manifestworkreplicasets", "http.request.method", json!("PATCH")),
         ("fanout: PATCH manifestworkreplicasets", "server.address", json!("127.0.0.1")),
         ("agent: cluster2: apply ManifestWork", "k8s.cluster.name", json!("cluster2")),
@@ -126,10 +126,12 @@ async fn a_label_that_moves_a_workload_is_one_trace() {
         } else {
             label(sandbox, &former, "moving-").await;
         }
-        start.push(PLACEMENT_PASS.to_owned());
+        start.push(PLACEMENT_RECONCILE.to_owned());
         let (cluster, id) = settled(&former).await;
         let trace = reaches(sandbox, &id, &start, &cluster, "create").await;
-        assert!(trace.span(FANOUT_PASS).unwrap().links.contains(&trace_of_rollout(sandbox, "moving").await));
+        assert!(
+            trace.span(FANOUT_RECONCILE).unwrap().links.contains(&trace_of_rollout(sandbox, "moving").await)
+        );
         let removal = format!("fanout: {former}: delete ManifestWork");
         eventually(async || Trace::read(sandbox.jaeger(), &id).await?.path_to(&removal)).await;
         former = cluster;

@@ -28,7 +28,8 @@ impl Trace {
         let spans = items(&trace["spans"]).map(|span| {
             let process = &trace["processes"][text(&span["processID"])];
             let service = text(&process["serviceName"]).trim_start_matches("windrose-");
-            let references = |kind| items(&span["references"]).filter(move |reference| reference["refType"] == kind);
+            let references =
+                |kind| items(&span["references"]).filter(move |reference| reference["refType"] == kind);
             Span {
                 name: format!("{service}: {}", text(&span["operationName"])),
                 // Jaeger may drop an id's leading zeros.
@@ -70,7 +71,11 @@ impl Span {
 
 /// The id of the trace in a `traceparent` value.
 pub(crate) fn id_in(stamp: &Value) -> Result<String> {
-    Ok(stamp.as_str().and_then(|traceparent| traceparent.split('-').nth(1)).context("there is no stamp")?.to_owned())
+    Ok(stamp
+        .as_str()
+        .and_then(|traceparent| traceparent.split('-').nth(1))
+        .context("there is no stamp")?
+        .to_owned())
 }
 
 /// The id of the trace of a change that was made with `kubectl`.

@@ -4,9 +4,9 @@ use anyhow::Result;
 use futures::{StreamExt, TryStreamExt, stream};
 use http::{Method, Request};
 use serde_json::{Value, json};
-use windrose_api::{Service, crds};
-use windrose_rbac::Identity;
-use windrose_sandbox::{ControlPlane, Controllers, Credentials, Lab, Launch, SYSTEM_NAMESPACE};
+use windrose_api::{HubService, crds};
+use windrose_rbac::ServiceIdentity;
+use windrose_sandbox::{ControlPlane, Controllers, Credentials, ProcessGroup, ProcessSpec, SYSTEM_NAMESPACE};
 
 const CLUSTER_API: &str = "cluster.open-cluster-management.io";
 const WORK_API: &str = "work.open-cluster-management.io";
@@ -16,12 +16,12 @@ const WRITERS: usize = 16;
 pub(crate) struct WideHub {
     plane: ControlPlane,
     client: kube::Client,
-    lab: Lab,
+    lab: ProcessGroup,
 }
 
 impl WideHub {
     /// With clusters from `cluster-0000` on. Those from `writable` on have no namespace to take a work.
-    pub(crate) async fn start(lab: &Lab, clusters: usize, writable: usize) -> Result<Self> {
+    pub(crate) async fn start(lab: &ProcessGroup, clusters: usize, writable: usize) -> Result<Self> {
         let plane = ControlPlane::start(lab, "hub", &crds::hub(), Controllers::None).await?;
         let hub = Self { client: plane.client()?, plane, lab: lab.clone() };
         let object = |version: &str, kind: &str, metadata: Value, spec: Value| json!({"apiVersion": format!("{CLUSTER_API}/{version}"), "kind": kind, "metadata": metadata, "spec": spec});
@@ -46,21 +46,21 @@ impl WideHub {
         Ok(hub)
     }
 
-    pub(crate) async fn admit(&self, service: Service) -> Result<Credentials> {
-        self.plane.admit(&Identity::of_service(service, SYSTEM_NAMESPACE)).await
+    pub(crate) async fn admit(&self, service: HubService) -> Result<Credentials> {
+        self.plane.install_identity(&ServiceIdentity::of_service(service, SYSTEM_NAMESPACE)).await
     }
 
-    pub(crate) fn prepare(&self, service: Service, credentials: &Credentials) -> Result<Launch> {
+    pub(crate) fn prepare(&self, service: HubService, credentials: &Credentials) -> Result<ProcessSpec> {
         let name = service.name();
         self.configure(self.lab.windrose(name, env!("CARGO_BIN_EXE_windrose"), ["serve", name])?, credentials)
     }
 
     /// Points a service at this hub.
-    pub(crate) fn configure(&self, launch: Launch, credentials: &Credentials) -> Result<Launch> {
+    pub(crate) fn configure(&self, launch: ProcessSpec, credentials: &Credentials) -> Result<ProcessSpec> {
         Ok(launch
             .flag("--kubeconfig", credentials.kubeconfig())
             .flag("--namespace", SYSTEM_NAMESPACE)
-            .flag("--listen", self.lab.address()?.to_string()))
+            .flag("--listen", self.lab.reserve_address()?.to_string()))
     }
 
     /// Creates or changes the replica set, as `kubectl` would.

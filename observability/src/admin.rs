@@ -25,7 +25,7 @@ pub async fn serve(listener: TcpListener, readiness: Readiness) -> Infallible {
         let stream = accept(&listener).await;
         let readiness = readiness.clone();
         let service = service_fn(move |request| {
-            std::future::ready(Ok::<_, Infallible>(answer(request.uri().path(), &readiness)))
+            std::future::ready(Ok::<_, Infallible>(respond(request.uri().path(), &readiness)))
         });
         connections.spawn(
             http1::Builder::new().timer(TokioTimer::new()).serve_connection(TokioIo::new(stream), service),
@@ -48,7 +48,7 @@ pub async fn accept(listener: &TcpListener) -> TcpStream {
     }
 }
 
-fn answer(path: &str, readiness: &Readiness) -> Response<String> {
+fn respond(path: &str, readiness: &Readiness) -> Response<String> {
     let (status, content_type, body) = match path {
         "/healthz" => (StatusCode::OK, TEXT, "ok\n".to_owned()),
         "/readyz" => match readiness.waiting_for().as_slice() {
@@ -80,13 +80,13 @@ mod tests {
     #[test]
     fn an_unready_process_is_alive_and_names_what_it_waits_for() {
         let readiness = Readiness::default();
-        let works = readiness.gate("works");
-        let sets = readiness.gate("sets");
-        assert_eq!(answer("/healthz", &readiness).status(), StatusCode::OK);
-        works.open();
-        let unready = answer("/readyz", &readiness);
+        let works = readiness.add_check("works");
+        let sets = readiness.add_check("sets");
+        assert_eq!(respond("/healthz", &readiness).status(), StatusCode::OK);
+        works.set_ready();
+        let unready = respond("/readyz", &readiness);
         assert_eq!((unready.status().as_u16(), unready.body().as_str()), (503, "waiting for sets\n"));
-        sets.open();
-        assert_eq!(answer("/readyz", &readiness).status(), StatusCode::OK);
+        sets.set_ready();
+        assert_eq!(respond("/readyz", &readiness).status(), StatusCode::OK);
     }
 }

@@ -7,6 +7,6 @@ mod readiness;
 mod setup;
 mod trace;
 
-pub use readiness::{Gate, Readiness, Refresh, Refreshes};
+pub use readiness::{Readiness, ReadinessCheck, RefreshRequest, RefreshRequests};
 pub use setup::{Telemetry, exports_spans};
-pub use trace::{TraceParent, record_failure, record_failure_of_type, serving_all};
+pub use trace::{TraceParent, batch_span, record_failure, record_failure_of_type};

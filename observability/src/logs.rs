@@ -14,13 +14,13 @@ use tracing_subscriber::registry::LookupSpan;
 
 /// How log lines are written.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Format {
+pub(crate) enum LogFormat {
     /// One JSON object on each line.
     Json,
     Text,
 }
 
-impl Format {
+impl LogFormat {
     /// The format that was asked for. By default: text on a terminal, and JSON anywhere else.
     pub(crate) fn choose(requested: Option<&str>, is_terminal: bool) -> anyhow::Result<Self> {
         Ok(match requested {
@@ -33,7 +33,7 @@ impl Format {
     }
 }
 
-impl<S, N> FormatEvent<S, N> for Format
+impl<S, N> FormatEvent<S, N> for LogFormat
 where
     S: Subscriber + for<'a> LookupSpan<'a>,
     N: for<'a> FormatFields<'a> + 'static,
@@ -52,11 +52,11 @@ where
 }
 
 fn as_json(event: &Event<'_>) -> Result<Value, fmt::Error> {
-    let mut fields = Fields::default();
+    let mut fields = EventFields::default();
     let mut time = String::new();
     event.record(&mut fields);
     SystemTime.format_time(&mut Writer::new(&mut time))?;
-    let Fields(mut line) = fields;
+    let EventFields(mut line) = fields;
     // An event from the `log` crate carries its target and source location in `log.*` fields.
     let target = line.remove("log.target").unwrap_or_else(|| event.metadata().target().into());
     line.retain(|name, _| !name.starts_with("log."));
@@ -81,15 +81,15 @@ fn current_ids() -> Option<(TraceId, SpanId)> {
 
 /// Collects an event's fields as a JSON object.
 #[derive(Default)]
-struct Fields(Map<String, Value>);
+struct EventFields(Map<String, Value>);
 
-impl Fields {
+impl EventFields {
     fn set(&mut self, field: &Field, value: impl Into<Value>) {
         self.0.insert(field.name().to_owned(), value.into());
     }
 }
 
-impl Visit for Fields {
+impl Visit for EventFields {
     fn record_debug(&mut self, field: &Field, value: &dyn fmt::Debug) {
         self.set(field, format!("{value:?}"));
     }
@@ -133,7 +133,7 @@ mod tests {
         let provider = SdkTracerProvider::builder().build();
         let subscriber = tracing_subscriber::registry()
             .with(tracing_opentelemetry::layer().with_tracer(provider.tracer("test")))
-            .with(tracing_subscriber::fmt::layer().event_format(Format::Json).with_writer(Arc::new(log)));
+            .with(tracing_subscriber::fmt::layer().event_format(LogFormat::Json).with_writer(Arc::new(log)));
         let parent = tracing::subscriber::with_default(subscriber, || {
             let span = tracing::info_span!("work");
             span.in_scope(|| tracing::warn!(works = 3, refusal = "two\n\"lines\"", "cannot write"));
@@ -152,8 +152,8 @@ mod tests {
 
     #[test]
     fn an_unknown_format_is_refused() {
-        assert_eq!(Format::choose(None, false).unwrap(), Format::Json);
-        assert_eq!(Format::choose(Some("json"), true).unwrap(), Format::Json);
-        assert!(Format::choose(Some("yaml"), true).unwrap_err().to_string().contains("json or text"));
+        assert_eq!(LogFormat::choose(None, false).unwrap(), LogFormat::Json);
+        assert_eq!(LogFormat::choose(Some("json"), true).unwrap(), LogFormat::Json);
+        assert!(LogFormat::choose(Some("yaml"), true).unwrap_err().to_string().contains("json or text"));
     }
 }

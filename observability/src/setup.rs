@@ -16,13 +16,13 @@ use tracing::{Level, Metadata};
 use tracing_subscriber::filter::{EnvFilter, FilterExt, LevelFilter, filter_fn};
 use tracing_subscriber::prelude::*;
 
-use crate::logs::Format;
+use crate::logs::LogFormat;
 use crate::metrics;
-use crate::trace::Ids;
+use crate::trace::TraceIdGenerator;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// How long a stopping process waits for a collector that may be dead.
-const FLUSH_DEADLINE: Duration = Duration::from_secs(1);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 
 static EXPORTS_SPANS: AtomicBool = AtomicBool::new(false);
 
@@ -43,8 +43,9 @@ impl Telemetry {
     /// Must be called inside a Tokio runtime.
     pub fn install(service: &str) -> anyhow::Result<Self> {
         let is_disabled = is_set_to("OTEL_SDK_DISABLED", "true");
-        let mut provider =
-            SdkTracerProvider::builder().with_id_generator(Ids::default()).with_resource(resource(service));
+        let mut provider = SdkTracerProvider::builder()
+            .with_id_generator(TraceIdGenerator::default())
+            .with_resource(resource(service));
         if has_collector() && !is_disabled {
             let exporter = opentelemetry_otlp::SpanExporter::builder().with_tonic().build();
             provider = provider.with_batch_exporter(exporter.context("setting up the OTLP exporter")?);
@@ -52,7 +53,7 @@ impl Telemetry {
         }
         let provider = provider.build();
 
-        let traced = filter_fn(move |metadata| !is_disabled && is_ours(metadata));
+        let traced = filter_fn(move |metadata| !is_disabled && is_from_windrose(metadata));
         let spans = tracing_opentelemetry::layer()
             .with_tracer(provider.tracer("windrose"))
             .with_location(false)
@@ -68,7 +69,7 @@ impl Telemetry {
         let logs = tracing_subscriber::fmt::layer()
             .with_writer(std::io::stderr)
             .with_ansi(is_terminal)
-            .event_format(Format::choose(variable("WINDROSE_LOG_FORMAT").as_deref(), is_terminal)?)
+            .event_format(LogFormat::choose(env_variable("WINDROSE_LOG_FORMAT").as_deref(), is_terminal)?)
             // A filter with no level hint cancels the hint of `env_filter`, and every `trace!` would be evaluated.
             .with_filter(env_filter.and(events.with_max_level_hint(Level::TRACE)));
         tracing_subscriber::registry().with(spans).with(logs).try_init().context("setting up logging")?;
@@ -80,7 +81,7 @@ impl Telemetry {
 
     pub async fn shutdown(self) {
         // The flush blocks its thread, and the exporter needs the runtime to keep running meanwhile.
-        let flushed = tokio::task::spawn_blocking(move || self.0.shutdown_with_timeout(FLUSH_DEADLINE)).await;
+        let flushed = tokio::task::spawn_blocking(move || self.0.shutdown_with_timeout(FLUSH_TIMEOUT)).await;
         if let Ok(Err(error)) = flushed {
             tracing::warn!(%error, "the last spans were not exported");
         }
@@ -90,38 +91,39 @@ impl Telemetry {
 /// `OTEL_RESOURCE_ATTRIBUTES` overrides the default attributes, and `OTEL_SERVICE_NAME` overrides both.
 fn resource(service: &str) -> Resource {
     let instance =
-        variable("POD_NAME").unwrap_or_else(|| RandomIdGenerator::default().new_span_id().to_string());
+        env_variable("POD_NAME").unwrap_or_else(|| RandomIdGenerator::default().new_span_id().to_string());
     let attributes = [
         ("service.name", Some(format!("windrose-{service}"))),
         ("service.namespace", Some("windrose".to_owned())),
         ("service.version", Some(VERSION.to_owned())),
         ("service.instance.id", Some(instance)),
-        ("k8s.pod.name", variable("POD_NAME")),
-        ("k8s.namespace.name", variable("POD_NAMESPACE")),
+        ("k8s.pod.name", env_variable("POD_NAME")),
+        ("k8s.namespace.name", env_variable("POD_NAMESPACE")),
     ];
     Resource::builder_empty()
         .with_attributes(attributes.into_iter().filter_map(|(key, value)| Some(KeyValue::new(key, value?))))
         .with_detector(Box::new(TelemetryResourceDetector))
         .with_detector(Box::new(EnvResourceDetector::new()))
-        .with_attributes(variable("OTEL_SERVICE_NAME").map(|name| KeyValue::new("service.name", name)))
+        .with_attributes(env_variable("OTEL_SERVICE_NAME").map(|name| KeyValue::new("service.name", name)))
         .build()
 }
 
 fn has_collector() -> bool {
-    let endpoint = variable("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT").or(variable("OTEL_EXPORTER_OTLP_ENDPOINT"));
+    let endpoint =
+        env_variable("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT").or(env_variable("OTEL_EXPORTER_OTLP_ENDPOINT"));
     endpoint.is_some() && !is_set_to("OTEL_TRACES_EXPORTER", "none")
 }
 
 fn is_set_to(name: &str, value: &str) -> bool {
-    variable(name).is_some_and(|set| set.eq_ignore_ascii_case(value))
+    env_variable(name).is_some_and(|set| set.eq_ignore_ascii_case(value))
 }
 
-fn variable(name: &str) -> Option<String> {
+fn env_variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
 }
 
 /// Traces show what Windrose did, not the inner workings of its libraries.
-fn is_ours(metadata: &Metadata<'_>) -> bool {
+fn is_from_windrose(metadata: &Metadata<'_>) -> bool {
     metadata.target().starts_with("windrose") && *metadata.level() <= Level::INFO
 }
 

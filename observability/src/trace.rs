@@ -147,9 +147,9 @@ thread_local! {
 /// Random ids, except where [`TraceParent::adopt`] has chosen one. The SDK has no other way to start
 /// a root span in a given trace.
 #[derive(Debug, Default)]
-pub(crate) struct Ids(RandomIdGenerator);
+pub(crate) struct TraceIdGenerator(RandomIdGenerator);
 
-impl IdGenerator for Ids {
+impl IdGenerator for TraceIdGenerator {
     fn new_trace_id(&self) -> TraceId {
         NEXT_TRACE.take().unwrap_or_else(|| self.0.new_trace_id())
     }
@@ -160,7 +160,7 @@ impl IdGenerator for Ids {
 }
 
 /// The span for one write that is made on behalf of all of `spans`: the last one, with a link to each other trace.
-pub fn serving_all(spans: &[Span]) -> Span {
+pub fn batch_span(spans: &[Span]) -> Span {
     let last = spans.last().cloned().unwrap_or_else(Span::none);
     let mut linked = HashSet::new();
     for parent in spans.iter().filter_map(TraceParent::of).filter(|parent| linked.insert(parent.trace)) {
@@ -212,8 +212,9 @@ mod tests {
 
     #[test]
     fn an_adopted_span_continues_the_trace_and_its_sampling() {
-        let provider =
-            opentelemetry_sdk::trace::SdkTracerProvider::builder().with_id_generator(Ids::default()).build();
+        let provider = opentelemetry_sdk::trace::SdkTracerProvider::builder()
+            .with_id_generator(TraceIdGenerator::default())
+            .build();
         let layer = tracing_opentelemetry::layer().with_tracer(provider.tracer("test"));
         let _subscriber = tracing_subscriber::registry().with(layer).set_default();
         let stamped = TraceParent::parse(PARENT).unwrap();

@@ -10,13 +10,13 @@ use opentelemetry::trace::TracerProvider;
 use opentelemetry_sdk::error::OTelSdkResult;
 use opentelemetry_sdk::trace::{SdkTracerProvider, Span, SpanData, SpanProcessor};
 use tracing_subscriber::prelude::*;
-use windrose_telemetry::{TraceParent, serving_all};
+use windrose_telemetry::{TraceParent, batch_span};
 
 /// Sends each span that ends to the test.
 #[derive(Debug)]
-struct Ended(mpsc::Sender<SpanData>);
+struct EndedSpans(mpsc::Sender<SpanData>);
 
-impl SpanProcessor for Ended {
+impl SpanProcessor for EndedSpans {
     fn on_start(&self, _: &mut Span, _: &Context) {}
 
     fn on_end(&self, span: SpanData) {
@@ -35,7 +35,7 @@ impl SpanProcessor for Ended {
 #[test]
 fn a_write_links_once_to_each_other_trace_that_it_serves() {
     let (sender, ended) = mpsc::channel();
-    let provider = SdkTracerProvider::builder().with_span_processor(Ended(sender)).build();
+    let provider = SdkTracerProvider::builder().with_span_processor(EndedSpans(sender)).build();
     let layer = tracing_opentelemetry::layer().with_tracer(provider.tracer("test"));
     let _subscriber = tracing_subscriber::registry().with(layer).set_default();
 
@@ -43,7 +43,7 @@ fn a_write_links_once_to_each_other_trace_that_it_serves() {
         let parent = TraceParent::parse(&format!("00-{}-0123456789abcdef-01", digit.repeat(32))).unwrap();
         parent.adopt(tracing::info_span!("outcome"))
     });
-    let write = serving_all(&spans);
+    let write = batch_span(&spans);
     drop(spans);
     drop(write);
 

@@ -21,14 +21,14 @@ impl<T: Message + Send + 'static, U: Message + Default + Send + 'static> Codec f
     type Decoder = ProstDecoder<U>;
 
     fn encoder(&mut self) -> Self::Encoder {
-        ProstEncoder::new(buffers())
+        ProstEncoder::new(buffer_settings())
     }
 
     fn decoder(&mut self) -> Self::Decoder {
-        ProstDecoder::new(buffers())
+        ProstDecoder::new(buffer_settings())
     }
 }
 
-fn buffers() -> BufferSettings {
+fn buffer_settings() -> BufferSettings {
     BufferSettings::new(512, 8 << 10)
 }

@@ -3,7 +3,7 @@
 mod codec;
 mod method;
 
-pub use method::Method;
+pub use method::RpcMethod;
 
 #[allow(clippy::all, clippy::pedantic, clippy::restriction, reason = "generated code")]
 pub mod v1 {
@@ -20,4 +20,4 @@ pub mod cloudevents {
 pub const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("descriptors");
 
 /// The largest response that clients should accept: a full page of resources with their documents.
-pub const MAX_ANSWER_BYTES: usize = 256 << 20;
+pub const MAX_RESPONSE_BYTES: usize = 256 << 20;

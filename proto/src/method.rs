@@ -7,36 +7,36 @@ use prost::Message;
 use prost_types::FileDescriptorSet;
 
 /// An RPC whose name begins with one of these words changes nothing.
-const READING_VERBS: [&str; 6] = ["Get", "List", "Watch", "Diff", "Explain", "Render"];
+const READ_ONLY_VERBS: [&str; 6] = ["Get", "List", "Watch", "Diff", "Explain", "Render"];
 
 /// One RPC of the API, as its descriptor defines it.
 #[derive(Debug)]
-pub struct Method {
+pub struct RpcMethod {
     /// As `windrose.v1.Service/Method`.
     pub name: String,
-    pub only_reads: bool,
+    pub is_read_only: bool,
     /// The response is a stream of messages.
-    pub streams: bool,
+    pub is_server_streaming: bool,
 }
 
-impl Method {
+impl RpcMethod {
     /// `None` for a path that this release does not know.
-    pub fn at(path: &str) -> Option<&'static Self> {
-        static METHODS: LazyLock<HashMap<String, Method>> = LazyLock::new(describe);
+    pub fn from_path(path: &str) -> Option<&'static Self> {
+        static METHODS: LazyLock<HashMap<String, RpcMethod>> = LazyLock::new(methods_by_path);
         METHODS.get(path)
     }
 }
 
-fn describe() -> HashMap<String, Method> {
+fn methods_by_path() -> HashMap<String, RpcMethod> {
     let mut methods = HashMap::new();
     for file in FileDescriptorSet::decode(crate::DESCRIPTORS).unwrap_or_default().file {
         for service in &file.service {
             for rpc in &service.method {
                 let name = format!("{}.{}/{}", file.package(), service.name(), rpc.name());
-                let is_read_only = READING_VERBS.iter().any(|verb| rpc.name().starts_with(verb));
+                let is_read_only = READ_ONLY_VERBS.iter().any(|verb| rpc.name().starts_with(verb));
                 methods.insert(
                     format!("/{name}"),
-                    Method { name, only_reads: is_read_only, streams: rpc.server_streaming() },
+                    RpcMethod { name, is_read_only, is_server_streaming: rpc.server_streaming() },
                 );
             }
         }
@@ -56,10 +56,14 @@ mod tests {
             ("RolloutService/ApplyRollout", false, false),
             ("ClusterService/RemoveCluster", false, false),
         ] {
-            let method = Method::at(&format!("/windrose.v1.{path}")).unwrap();
-            assert_eq!((method.only_reads, method.streams), (is_read_only, is_server_streaming), "{path}");
+            let method = RpcMethod::from_path(&format!("/windrose.v1.{path}")).unwrap();
+            assert_eq!(
+                (method.is_read_only, method.is_server_streaming),
+                (is_read_only, is_server_streaming),
+                "{path}"
+            );
         }
-        assert!(Method::at("/windrose.v1.StatusService/GetUnheardOf").is_none());
+        assert!(RpcMethod::from_path("/windrose.v1.StatusService/GetUnheardOf").is_none());
     }
 
     /// The gateway buffers a whole request before it forwards the call.

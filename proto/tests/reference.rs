@@ -8,7 +8,7 @@ use prost_types::{
 };
 
 const PACKAGE: &str = "windrose.v1";
-const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/reference.md");
+const REFERENCE_FILE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/reference.md");
 const HEAD: &str = "# API reference
 
 The package `windrose.v1`. [The API](api.md) covers tokens, paging, watches and errors, and
@@ -29,21 +29,21 @@ fn the_reference_is_current() {
     let mut files = FileDescriptorSet::decode(windrose_proto::DESCRIPTORS).unwrap().file;
     files.retain(|file| file.package() == PACKAGE);
     files.sort_by(|a, b| a.name.cmp(&b.name));
-    let page = page(&files);
+    let page = render_reference(&files);
     if std::env::var_os("WINDROSE_WRITE_REFERENCE").is_some() {
-        std::fs::write(PAGE, &page).unwrap();
+        std::fs::write(REFERENCE_FILE, &page).unwrap();
     }
     assert!(
-        std::fs::read_to_string(PAGE).unwrap() == page,
+        std::fs::read_to_string(REFERENCE_FILE).unwrap() == page,
         "docs/reference.md is stale; run proto/update.sh"
     );
 }
 
-fn page(files: &[FileDescriptorProto]) -> String {
+fn render_reference(files: &[FileDescriptorProto]) -> String {
     let mut services = String::new();
     let mut types = String::new();
     for file in files {
-        let at = |kind, index| Place { file, path: vec![kind, index] };
+        let at = |kind, index| SourcePath { file, path: vec![kind, index] };
         services.extend(
             file.service.iter().zip(0..).map(|(descriptor, index)| service(descriptor, &at(SERVICES, index))),
         );
@@ -65,13 +65,13 @@ fn page(files: &[FileDescriptorProto]) -> String {
 }
 
 /// Where a definition is in a proto file, as `SourceCodeInfo` addresses it.
-struct Place<'a> {
+struct SourcePath<'a> {
     file: &'a FileDescriptorProto,
     path: Vec<i32>,
 }
 
-impl Place<'_> {
-    fn inner(&self, kind: i32, index: i32) -> Self {
+impl SourcePath<'_> {
+    fn child(&self, kind: i32, index: i32) -> Self {
         Self { file: self.file, path: [&self.path[..], &[kind, index]].concat() }
     }
 
@@ -93,7 +93,7 @@ impl Place<'_> {
     }
 }
 
-fn service(service: &ServiceDescriptorProto, source: &Place<'_>) -> String {
+fn service(service: &ServiceDescriptorProto, source: &SourcePath<'_>) -> String {
     let rows = service.method.iter().zip(0..).map(|(method, index)| {
         let stream = if method.server_streaming() { "stream of " } else { "" };
         let response = format!("{stream}{}", link(method.output_type()));
@@ -101,38 +101,42 @@ fn service(service: &ServiceDescriptorProto, source: &Place<'_>) -> String {
             format!("`{}`", method.name()),
             link(method.input_type()),
             response,
-            source.inner(MEMBERS, index).comment(),
+            source.child(MEMBERS, index).comment(),
         ]
     });
     source.section(&format!("## {}", service.name()), &["Call", "Request", "Answer", "Meaning"], rows)
 }
 
-fn message(descriptor: &DescriptorProto, prefix: &str, source: &Place<'_>) -> String {
+fn message(descriptor: &DescriptorProto, prefix: &str, source: &SourcePath<'_>) -> String {
     let rows = descriptor.field.iter().zip(0..).map(|(field, index)| {
-        vec![format!("`{}`", field.name()), shape(field, descriptor), source.inner(MEMBERS, index).comment()]
+        vec![
+            format!("`{}`", field.name()),
+            describe_type(field, descriptor),
+            source.child(MEMBERS, index).comment(),
+        ]
     });
     let mut text =
         source.section(&format!("### {prefix}{}", descriptor.name()), &["Field", "Type", "Meaning"], rows);
     let prefix = format!("{prefix}{}.", descriptor.name());
     for (nested, index) in descriptor.nested_type.iter().zip(0..).filter(|(nested, _)| !is_map_entry(nested))
     {
-        text += &message(nested, &prefix, &source.inner(NESTED_MESSAGES, index));
+        text += &message(nested, &prefix, &source.child(NESTED_MESSAGES, index));
     }
     for (nested, index) in descriptor.enum_type.iter().zip(0..) {
-        text += &enumeration(nested, &prefix, &source.inner(NESTED_ENUMS, index));
+        text += &enumeration(nested, &prefix, &source.child(NESTED_ENUMS, index));
     }
     text
 }
 
-fn enumeration(descriptor: &EnumDescriptorProto, prefix: &str, source: &Place<'_>) -> String {
+fn enumeration(descriptor: &EnumDescriptorProto, prefix: &str, source: &SourcePath<'_>) -> String {
     let values = descriptor.value.iter().zip(0..);
     let rows = values
-        .map(|(value, index)| vec![format!("`{}`", value.name()), source.inner(MEMBERS, index).comment()]);
+        .map(|(value, index)| vec![format!("`{}`", value.name()), source.child(MEMBERS, index).comment()]);
     source.section(&format!("### {prefix}{}", descriptor.name()), &["Value", "Meaning"], rows)
 }
 
 /// Like `list of string`.
-fn shape(field: &FieldDescriptorProto, owner: &DescriptorProto) -> String {
+fn describe_type(field: &FieldDescriptorProto, owner: &DescriptorProto) -> String {
     let is_its_entry = |nested: &&DescriptorProto| {
         is_map_entry(nested) && field.type_name().ends_with(&format!(".{}", nested.name()))
     };

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use tonic::Status;
 use windrose_proto::v1::{self, ResourceName};
 
-use crate::client::{Client, refusal};
+use crate::client::{GatewayClient, rpc_error};
 use crate::kind::Kind;
 use crate::output::{self, counted};
 use crate::removal;
@@ -15,29 +15,32 @@ const NAMED_PLACEMENTS: usize = 10;
 
 /// `changed` is the cluster as a dry run has returned it. Editing a cluster needs neither the placement nor the fanout
 /// service, nor permissions on rollouts, so a failure here is only a warning.
-pub(super) async fn print_removals(client: &Client, changed: &v1::Cluster) {
+pub(super) async fn print_removals(client: &GatewayClient, changed: &v1::Cluster) {
     if let Err(status) = try_print(client, changed.document.clone()).await {
-        output::note(format!("warning: cannot say which workloads this removes: {}", refusal(status)));
+        output::note(format!("warning: cannot say which workloads this removes: {}", rpc_error(status)));
     }
 }
 
-async fn try_print(client: &Client, document: String) -> Result<(), Status> {
+async fn try_print(client: &GatewayClient, document: String) -> Result<(), Status> {
     let request = v1::ExplainClusterChangeRequest { document };
     let changes = client.placements().explain_cluster_change(request).await?.into_inner().changes;
     let narrowed = changes.iter().filter(|change| !change.removed.is_empty());
-    let narrowed: BTreeSet<_> = narrowed.map(|change| path(change.placement.as_ref())).collect();
+    let narrowed: BTreeSet<_> = narrowed.map(|change| qualified_name(change.placement.as_ref())).collect();
     if narrowed.is_empty() {
         output::note("no placement loses a cluster");
         return Ok(());
     }
     let total = windrose_grpc_server::convert::count(narrowed.len());
-    let names = removal::first_of(narrowed.into_iter(), NAMED_PLACEMENTS, total);
+    let names = removal::truncated_list(narrowed.into_iter(), NAMED_PLACEMENTS, total);
     output::note(format!("deselected by {}: {names}", counted(total, "placement")));
 
     let request = v1::ExplainRemovalsRequest { changes };
     let response = client.rollouts().explain_removals(request).await?.into_inner();
     for removal in response.removals.iter().take(SHOWN_ROLLOUTS) {
-        removal::print_departure(&format!("{} {}", Kind::Rollout, path(removal.rollout.as_ref())), removal);
+        removal::print_cluster_removal(
+            &format!("{} {}", Kind::Rollout, qualified_name(removal.rollout.as_ref())),
+            removal,
+        );
     }
     match response.removals.len().saturating_sub(SHOWN_ROLLOUTS)
         + usize::try_from(response.omitted_count).unwrap_or(0)
@@ -48,6 +51,6 @@ async fn try_print(client: &Client, document: String) -> Result<(), Status> {
     Ok(())
 }
 
-fn path(name: Option<&ResourceName>) -> String {
+fn qualified_name(name: Option<&ResourceName>) -> String {
     name.map(|ResourceName { namespace, name }| format!("{namespace}/{name}")).unwrap_or_default()
 }

@@ -6,8 +6,8 @@ use anyhow::{Result, bail, ensure};
 use tokio::time::{Instant, sleep};
 use windrose_proto::v1::{self, Orphan};
 
-use super::Target;
-use crate::client::{Client, refusal};
+use super::ClusterArgs;
+use crate::client::{GatewayClient, rpc_error};
 use crate::get::Listed;
 use crate::output::{self, counted};
 
@@ -16,7 +16,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(250);
 #[derive(Debug, clap::Args)]
 pub(super) struct Prune {
     #[command(flatten)]
-    target: Target,
+    target: ClusterArgs,
     /// The orphaned works to remove. Without any: all that the cluster reports
     #[arg(value_name = "WORK")]
     works: Vec<String>,
@@ -30,8 +30,8 @@ pub(super) struct Prune {
 
 impl Prune {
     pub(super) async fn run(self) -> Result<()> {
-        let (client, name, validate_only) = self.target.open().await?;
-        let mut orphans = reported(&client, &name).await?;
+        let (client, name, validate_only) = self.target.connect().await?;
+        let mut orphans = reported_orphans(&client, &name).await?;
         if let Some(unknown) =
             self.works.iter().find(|work| orphans.iter().all(|orphan| orphan.work != **work))
         {
@@ -49,17 +49,19 @@ impl Prune {
         }
         let ids: Vec<_> = orphans.into_iter().map(|orphan| orphan.id).collect();
         let request = v1::PruneClusterRequest { name, ids: ids.clone(), validate_only };
-        client.clusters().prune_cluster(request).await.map_err(refusal)?;
+        client.clusters().prune_cluster(request).await.map_err(rpc_error)?;
         if !validate_only {
             self.wait(&client, &ids).await?;
         }
         self.target.report("pruned")
     }
 
-    async fn wait(&self, client: &Client, ids: &[String]) -> Result<()> {
+    async fn wait(&self, client: &GatewayClient, ids: &[String]) -> Result<()> {
         let name = &self.target.name;
         let began = Instant::now();
-        while let Some(left) = reported(client, name).await?.iter().find(|orphan| ids.contains(&orphan.id)) {
+        while let Some(left) =
+            reported_orphans(client, name).await?.iter().find(|orphan| ids.contains(&orphan.id))
+        {
             ensure!(
                 began.elapsed() < self.timeout,
                 "the agent of {name} has not removed {} yet; it has been asked to, and goes on",
@@ -71,8 +73,8 @@ impl Prune {
     }
 }
 
-async fn reported(client: &Client, cluster: &str) -> Result<Vec<Orphan>> {
-    Ok(v1::Cluster::get(client, String::new(), cluster.to_owned()).await.map_err(refusal)?.orphans)
+async fn reported_orphans(client: &GatewayClient, cluster: &str) -> Result<Vec<Orphan>> {
+    Ok(v1::Cluster::get(client, String::new(), cluster.to_owned()).await.map_err(rpc_error)?.orphans)
 }
 
 pub(crate) const ORPHAN_COLUMNS: &[&str] = &["WORK", "OBJECTS", "MISSING SINCE", "STATE"];

@@ -7,8 +7,8 @@ use tokio::time::{Instant, sleep};
 use tonic::Code;
 use windrose_proto::v1::{GetClusterRequest, RemoveClusterRequest, Workload};
 
-use super::Target;
-use crate::client::{Client, refusal};
+use super::ClusterArgs;
+use crate::client::{GatewayClient, rpc_error};
 use crate::output;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
@@ -16,7 +16,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(250);
 #[derive(Debug, clap::Args)]
 pub(super) struct Remove {
     #[command(flatten)]
-    target: Target,
+    target: ClusterArgs,
     /// Leave the workloads running on the cluster. Add-ons go all the same
     #[arg(long)]
     keep_workloads: bool,
@@ -33,13 +33,13 @@ pub(super) struct Remove {
 
 impl Remove {
     pub(super) async fn run(self) -> Result<()> {
-        let (client, name, dry_run) = self.target.open().await?;
+        let (client, name, dry_run) = self.target.connect().await?;
         let keep_workloads = self.keep_workloads;
         let force = self.force;
         let remove = async |validate_only| {
             let request = RemoveClusterRequest { name: name.clone(), keep_workloads, force, validate_only };
             anyhow::Ok(
-                client.clusters().remove_cluster(request).await.map_err(refusal)?.into_inner().workloads,
+                client.clusters().remove_cluster(request).await.map_err(rpc_error)?.into_inner().workloads,
             )
         };
         let workloads = remove(true).await?;
@@ -78,14 +78,14 @@ impl Remove {
         ]
     }
 
-    async fn wait(&self, client: &Client) -> Result<()> {
+    async fn wait(&self, client: &GatewayClient) -> Result<()> {
         let name = &self.target.name;
         let began = Instant::now();
         loop {
             let cluster = match client.clusters().get_cluster(GetClusterRequest { name: name.clone() }).await
             {
                 Err(status) if status.code() == Code::NotFound => return Ok(()),
-                response => response.map_err(refusal)?.into_inner().cluster.unwrap_or_default(),
+                response => response.map_err(rpc_error)?.into_inner().cluster.unwrap_or_default(),
             };
             if cluster.metadata.is_some_and(|meta| meta.delete_time.is_none()) {
                 // The cluster is gone, and a new one has taken its name.

@@ -5,13 +5,13 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 use windrose_proto::v1;
 
-use crate::client::{Client, Connection, refusal};
+use crate::client::{ConnectionOptions, GatewayClient, rpc_error};
 use crate::output;
 
 #[derive(Debug, clap::Args)]
-pub(super) struct Token {
+pub(super) struct TokenCommand {
     /// The only name under which the token can join. Without one, it works for any, and the agent makes one up
-    #[arg(value_parser = cluster_name)]
+    #[arg(value_parser = parse_cluster_name)]
     name: Option<String>,
     /// How long the command works, from 10m to 7d
     #[arg(long, value_name = "DURATION", default_value = "1h", value_parser = humantime::parse_duration)]
@@ -26,16 +26,16 @@ pub(super) struct Token {
     #[arg(long, value_name = "ID", conflicts_with_all = ["name", "ttl", "hub_url"])]
     revoke: Option<String>,
     #[command(flatten)]
-    connection: Connection,
+    connection: ConnectionOptions,
 }
 
-impl Token {
+impl TokenCommand {
     pub(super) async fn run(self) -> Result<()> {
         let client = self.connection.connect().await?;
         match self.revoke.clone() {
             Some(id) => {
                 let request = v1::RevokeInvitationRequest { id: id.clone() };
-                client.clusters().revoke_invitation(request).await.map_err(refusal)?;
+                client.clusters().revoke_invitation(request).await.map_err(rpc_error)?;
                 output::line(format!("join token {id} revoked"))
             }
             None if self.list => list(&client).await,
@@ -44,11 +44,11 @@ impl Token {
     }
 
     /// Only the command goes to standard output.
-    async fn create(self, client: &Client) -> Result<()> {
+    async fn create(self, client: &GatewayClient) -> Result<()> {
         let ttl = Some(self.ttl.try_into().map_err(|_| anyhow!("--ttl must be from 10m to 7d"))?);
         let cluster = self.name.clone().unwrap_or_default();
         let request = v1::CreateInvitationRequest { ttl, server: self.hub_url, cluster };
-        let response = client.clusters().create_invitation(request).await.map_err(refusal)?;
+        let response = client.clusters().create_invitation(request).await.map_err(rpc_error)?;
         let v1::CreateInvitationResponse { invitation, expire_time, id } = response.into_inner();
         let until = expire_time.unwrap_or_default();
         output::note(format!(
@@ -59,9 +59,9 @@ impl Token {
     }
 }
 
-async fn list(client: &Client) -> Result<()> {
+async fn list(client: &GatewayClient) -> Result<()> {
     let response =
-        client.clusters().list_invitations(v1::ListInvitationsRequest {}).await.map_err(refusal)?;
+        client.clusters().list_invitations(v1::ListInvitationsRequest {}).await.map_err(rpc_error)?;
     let tokens = response.into_inner().invitations;
     if tokens.is_empty() {
         output::note("No join tokens found.");
@@ -74,6 +74,6 @@ async fn list(client: &Client) -> Result<()> {
     output::table(&["ID", "CLUSTER", "EXPIRES"], tokens.into_iter().map(row))
 }
 
-fn cluster_name(text: &str) -> Result<String, &'static str> {
+fn parse_cluster_name(text: &str) -> Result<String, &'static str> {
     windrose_api::cluster::check_cluster_name(text).map(|()| text.to_owned())
 }

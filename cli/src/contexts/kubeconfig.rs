@@ -20,12 +20,12 @@ use tower::{BoxError, Layer, ServiceExt, service_fn};
 
 /// The token lives in one command's memory only, and must outlast a slow rollout that it follows.
 const TOKEN_SECONDS: i64 = 8 * 3600;
-const REQUEST_DEADLINE: Duration = Duration::from_secs(30);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The kubeconfig from which each command gets its token. This holds no secret.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
-pub(crate) struct Source {
+pub(crate) struct KubeconfigSource {
     /// Without it: kubectl's default.
     file: Option<PathBuf>,
     pub context: String,
@@ -33,18 +33,18 @@ pub(crate) struct Source {
     /// gateway.
     api_server: String,
     /// Without it: the kubeconfig's own token.
-    pub service_account: Option<Account>,
+    pub service_account: Option<HubServiceAccount>,
 }
 
 /// The ServiceAccount on the hub for which to request a token.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct Account {
+pub(crate) struct HubServiceAccount {
     pub namespace: String,
     pub name: String,
 }
 
-impl Source {
+impl KubeconfigSource {
     /// `account` is `[NAMESPACE/]NAME`. Its namespace and `context` default to the kubeconfig's.
     pub(crate) async fn new(
         file: Option<PathBuf>,
@@ -55,7 +55,7 @@ impl Source {
         let (context, config) = load(file.as_ref(), context).await?;
         let service_account = account.map(|account| {
             let (namespace, name) = account.split_once('/').unwrap_or((&config.default_namespace, account));
-            Account { namespace: namespace.to_owned(), name: name.to_owned() }
+            HubServiceAccount { namespace: namespace.to_owned(), name: name.to_owned() }
         });
         Ok(Self { file, context, api_server: config.cluster_url.to_string(), service_account })
     }
@@ -75,14 +75,14 @@ impl Source {
                 )
             });
         };
-        let token = tokio::time::timeout(REQUEST_DEADLINE, account.token(config)).await;
-        token.unwrap_or_else(|_| Err(anyhow!("no answer within {REQUEST_DEADLINE:?}"))).with_context(|| {
+        let token = tokio::time::timeout(REQUEST_TIMEOUT, account.token(config)).await;
+        token.unwrap_or_else(|_| Err(anyhow!("no answer within {REQUEST_TIMEOUT:?}"))).with_context(|| {
             format!("cannot get a token for {}/{} from {api_server}", account.namespace, account.name)
         })
     }
 }
 
-impl Account {
+impl HubServiceAccount {
     async fn token(&self, config: Config) -> Result<String> {
         let Self { namespace, name } = self;
         let request: TokenRequest = serde_json::from_value(

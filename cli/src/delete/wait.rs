@@ -7,9 +7,9 @@ use tokio::time::{Instant, sleep};
 use tonic::Status;
 use windrose_proto::v1::{self, View};
 
-use super::Target;
+use super::DeleteTarget;
 use crate::app::{self, existing};
-use crate::client::{Client, is_transient, refusal};
+use crate::client::{GatewayClient, is_transient, rpc_error};
 use crate::get::Listed;
 use crate::kind::Kind;
 use crate::{output, rollout};
@@ -18,17 +18,23 @@ const POLL_INTERVAL: Duration = Duration::from_millis(500);
 /// How often to print what the deletion is waiting for.
 const REMINDER_INTERVAL: Duration = Duration::from_secs(10);
 
-pub(super) async fn until_gone(client: &Client, targets: &[Target], timeout: Duration) -> Result<()> {
+pub(super) async fn until_gone(
+    client: &GatewayClient,
+    targets: &[DeleteTarget],
+    timeout: Duration,
+) -> Result<()> {
     let began = Instant::now();
     let mut reminded = began;
     for target in targets {
         let subject = target.describe();
         loop {
-            let obstacle = match existing(obstacle(client, target).await) {
+            let obstacle = match existing(wait_reason(client, target).await) {
                 Ok(None) => break,
                 Ok(Some(obstacle)) => obstacle,
-                Err(error) if is_transient(&error) => refusal(error).to_string(),
-                Err(status) => return Err(refusal(status)).context(format!("{subject} cannot be followed")),
+                Err(error) if is_transient(&error) => rpc_error(error).to_string(),
+                Err(status) => {
+                    return Err(rpc_error(status)).context(format!("{subject} cannot be followed"));
+                }
             };
             ensure!(
                 timeout.is_zero() || began.elapsed() < timeout,
@@ -47,7 +53,10 @@ pub(super) async fn until_gone(client: &Client, targets: &[Target], timeout: Dur
 }
 
 /// What the deletion is waiting for. Fails with NOT_FOUND once the target is gone.
-async fn obstacle(client: &Client, Target { kind, namespace, name }: &Target) -> Result<String, Status> {
+async fn wait_reason(
+    client: &GatewayClient,
+    DeleteTarget { kind, namespace, name }: &DeleteTarget,
+) -> Result<String, Status> {
     match kind {
         Kind::App => {
             let parts = app::parts(client, namespace, name, View::Basic).await?;
@@ -66,7 +75,7 @@ async fn obstacle(client: &Client, Target { kind, namespace, name }: &Target) ->
 }
 
 /// Describes a cluster that still has the rollout's work, preferring one that reports a cause.
-async fn slowest_cluster(client: &Client, namespace: &str, name: &str) -> Result<String, Status> {
+async fn slowest_cluster(client: &GatewayClient, namespace: &str, name: &str) -> Result<String, Status> {
     let request = v1::GetRolloutStatusRequest {
         namespace: namespace.to_owned(),
         name: name.to_owned(),
@@ -80,7 +89,7 @@ async fn slowest_cluster(client: &Client, namespace: &str, name: &str) -> Result
         Some(cluster) if cluster.state() == v1::WorkState::Succeeded => {
             format!("{} has not confirmed what becomes of its objects", cluster.cluster)
         }
-        Some(cluster) => rollout::describe(cluster),
+        Some(cluster) => rollout::describe_work(cluster),
         None => "it waits for the fanout service".to_owned(),
     })
 }

@@ -15,25 +15,25 @@ use windrose_proto::v1::{
     WatchRolloutStatusRequest, WatchRolloutStatusResponse, WorkState, WorkStatus,
 };
 
-use self::decide::{Judgement, judge, merge, timed_out};
-use super::report::{Ending, Outcome};
+use self::decide::{WaitDecision, decide, merge, timeout_outcome};
+use super::report::{DeployOutcome, DeployReport};
 use crate::app;
-use crate::client::{Client, RECONNECT_PAUSE, is_transient, refusal};
-use crate::output::{Bar, Bars};
-use crate::rollout::describe;
+use crate::client::{GatewayClient, RECONNECT_DELAY, is_transient, rpc_error};
+use crate::output::{BarState, ProgressBars};
+use crate::rollout::describe_work;
 
 /// A failure that clears this soon, as when a CRD is not served yet, does not end the wait.
 const FAILURE_GRACE: Duration = Duration::from_secs(3);
 /// How often the timeouts are checked and, when the outcome depends on it, the placement is read.
-const TICK: Duration = Duration::from_millis(250);
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// How often to print a cluster that is still in progress, with what it is waiting for.
 const REMINDER_INTERVAL: Duration = Duration::from_secs(10);
 /// The most clusters to follow by name in each part. The failed ones come first.
 const NAMED_CLUSTERS: i32 = 20;
 
 /// Watches the rollouts of one app, and prints their progress until there is an outcome.
-pub(crate) struct Follower<'a> {
-    pub client: &'a Client,
+pub(crate) struct AppWatcher<'a> {
+    pub client: &'a GatewayClient,
     pub namespace: &'a str,
     pub name: &'a str,
     /// Zero waits for ever.
@@ -42,7 +42,7 @@ pub(crate) struct Follower<'a> {
 
 /// The latest known state of one of the app's rollouts.
 #[derive(Default)]
-struct Part {
+struct PartProgress {
     name: String,
     generation: i64,
     /// The revision that this command deployed. `None` accepts any revision.
@@ -53,20 +53,20 @@ struct Part {
     slowest: Option<WorkStatus>,
 }
 
-impl Follower<'_> {
+impl AppWatcher<'_> {
     /// If `deployed` is given, the wait ends as `Overtaken` when the app is at any other revision.
-    pub(crate) async fn until_ended(
+    pub(crate) async fn wait(
         &self,
         deployed: Option<&DeployResponse>,
-        mut bars: Bars,
-    ) -> Result<Ending> {
+        mut bars: ProgressBars,
+    ) -> Result<DeployReport> {
         let (mut parts, placements) = self.parts(deployed).await?;
         let streams = parts.iter().enumerate().map(|(index, part)| {
-            let reports = reports(self.client.clone(), self.namespace.to_owned(), part.name.clone());
+            let reports = status_updates(self.client.clone(), self.namespace.to_owned(), part.name.clone());
             reports.map(move |report| (index, report))
         });
         let mut reports = stream::select_all(streams);
-        let mut ticks = interval(TICK);
+        let mut ticks = interval(POLL_INTERVAL);
         let began = Instant::now();
         let mut reminded = began;
         let mut failing_since = None;
@@ -75,40 +75,40 @@ impl Follower<'_> {
             tokio::select! {
                 Some((index, report)) = reports.next() => match report {
                     Ok(report) => parts[index].update(report, &mut bars)?,
-                    Err(error) if is_transient(&error) => bars.say("connection", format!("  {}; trying again", refusal(error)))?,
+                    Err(error) if is_transient(&error) => bars.print_if_changed("connection", format!("  {}; trying again", rpc_error(error)))?,
                     Err(gone) if gone.code() == Code::NotFound => {
-                        return Ok(Ending { outcome: Outcome::Deleted, message: gone.message().to_owned(), status: None });
+                        return Ok(DeployReport { outcome: DeployOutcome::Deleted, message: gone.message().to_owned(), status: None });
                     }
-                    Err(status) => return Err(refusal(status).context("it is stored, but cannot be followed")),
+                    Err(status) => return Err(rpc_error(status).context("it is stored, but cannot be followed")),
                 },
                 _ = ticks.tick() => {}
             }
             let merged = merge(&parts);
             bars.show(&merged.groups.iter().map(|group| bar(group, &merged.groups)).collect::<Vec<_>>())?;
-            let end = |outcome, message| Ok(Ending { outcome, message, status: Some(merged.clone()) });
+            let end = |outcome, message| Ok(DeployReport { outcome, message, status: Some(merged.clone()) });
             let earlier_failure = failing_since.take();
-            match judge(&app, &parts, &merged) {
-                Judgement::Ended(outcome, message) => return end(outcome, message),
-                Judgement::EndedIfScheduled(outcome, message)
+            match decide(&app, &parts, &merged) {
+                WaitDecision::Ended(outcome, message) => return end(outcome, message),
+                WaitDecision::EndedIfScheduled(outcome, message)
                     if self.is_scheduled(&merged, &placements).await? =>
                 {
                     return end(outcome, message);
                 }
-                Judgement::EndedIfLasting(outcome, message) => {
+                WaitDecision::EndedAfterGrace(outcome, message) => {
                     let since = failing_since.insert(earlier_failure.unwrap_or_else(Instant::now));
                     if since.elapsed() > FAILURE_GRACE && self.is_scheduled(&merged, &placements).await? {
                         return end(outcome, message);
                     }
                 }
-                Judgement::Held if self.is_scheduled(&merged, &placements).await? => {
-                    bars.say("state", format!("  {}", merged.message))?;
+                WaitDecision::PausedOrWaiting if self.is_scheduled(&merged, &placements).await? => {
+                    bars.print_if_changed("state", format!("  {}", merged.message))?;
                 }
                 _ => {}
             }
-            let wait_reason = parts.iter().find_map(|part| part.slowest.as_ref()).map(describe);
+            let wait_reason = parts.iter().find_map(|part| part.slowest.as_ref()).map(describe_work);
             if let Some(wait_reason) = wait_reason.as_ref().filter(|_| reminded.elapsed() > REMINDER_INTERVAL)
             {
-                bars.say("obstacle", format!("  {wait_reason}"))?;
+                bars.print_if_changed("obstacle", format!("  {wait_reason}"))?;
                 reminded = Instant::now();
             }
             if !self.timeout.is_zero() && began.elapsed() > self.timeout {
@@ -116,7 +116,7 @@ impl Follower<'_> {
                 let cause = cause.unwrap_or_else(|| merged.message.clone());
                 let timeout = humantime::format_duration(self.timeout);
                 return end(
-                    timed_out(&merged),
+                    timeout_outcome(&merged),
                     format!("it is not complete after {timeout}, and goes on: {cause}"),
                 );
             }
@@ -124,9 +124,9 @@ impl Follower<'_> {
     }
 
     /// The parts as they are stored now, and the names of their placements.
-    async fn parts(&self, deployed: Option<&DeployResponse>) -> Result<(Vec<Part>, Vec<String>)> {
+    async fn parts(&self, deployed: Option<&DeployResponse>) -> Result<(Vec<PartProgress>, Vec<String>)> {
         let stored =
-            app::parts(self.client, self.namespace, self.name, View::Basic).await.map_err(refusal)?;
+            app::parts(self.client, self.namespace, self.name, View::Basic).await.map_err(rpc_error)?;
         let placements = stored.last().map(|last| last.placements.clone()).unwrap_or_default();
         let revision_of = |part: &str| {
             let mut revisions = deployed?.rollouts.iter().zip(&deployed?.revisions);
@@ -134,11 +134,11 @@ impl Follower<'_> {
         };
         let parts = (stored.into_iter().filter_map(|part| part.metadata))
             .filter(|metadata| metadata.delete_time.is_none() || metadata.name == self.name)
-            .map(|metadata| Part {
+            .map(|metadata| PartProgress {
                 revision: revision_of(&metadata.name),
                 name: metadata.name,
                 generation: metadata.generation,
-                ..Part::default()
+                ..PartProgress::default()
             });
         Ok((parts.collect(), placements))
     }
@@ -150,7 +150,7 @@ impl Follower<'_> {
             GetPlacementRequest { namespace: self.namespace.to_owned(), name: self.name.to_owned() };
         let placement = match self.client.placements().get_placement(request).await {
             Err(error) if is_transient(&error) => return Ok(false),
-            response => response.map_err(refusal)?.into_inner().placement.unwrap_or_default(),
+            response => response.map_err(rpc_error)?.into_inner().placement.unwrap_or_default(),
         };
         let generation = placement.metadata.unwrap_or_default().generation;
         // OCM's scheduler does not say which generation it has seen.
@@ -171,30 +171,33 @@ impl Follower<'_> {
     }
 }
 
-impl Part {
-    fn update(&mut self, report: WatchRolloutStatusResponse, bars: &mut Bars) -> Result<()> {
+impl PartProgress {
+    fn update(&mut self, report: WatchRolloutStatusResponse, bars: &mut ProgressBars) -> Result<()> {
         self.status = report.status.filter(|status| status.generation >= self.generation);
         let current = report.clusters.into_iter().filter(|_| self.status.is_some());
         let (failures, others): (Vec<_>, Vec<_>) =
             current.partition(|work| matches!(work.state(), WorkState::Failed | WorkState::Degraded));
         self.slowest = others.into_iter().min_by_key(|work| work.state() == WorkState::Offline);
         for failed in failures {
-            bars.say(&format!("{}/{}", self.name, failed.cluster), format!("  {}", describe(&failed)))?;
+            bars.print_if_changed(
+                &format!("{}/{}", self.name, failed.cluster),
+                format!("  {}", describe_work(&failed)),
+            )?;
         }
         Ok(())
     }
 }
 
 /// The status updates of one rollout. The stream never ends: it reconnects after each break.
-fn reports(
-    client: Client,
+fn status_updates(
+    client: GatewayClient,
     namespace: String,
     name: String,
 ) -> LocalBoxStream<'static, Result<WatchRolloutStatusResponse, Status>> {
     use WorkState::{Degraded, Deleting, Failed, Offline, Progressing};
     let states = [Failed, Degraded, Progressing, Deleting, Offline].map(Into::into).into();
     let request = WatchRolloutStatusRequest { namespace, name, states, limit: NAMED_CLUSTERS };
-    let pauses = stream::iter(std::iter::once(Duration::ZERO).chain(std::iter::repeat(RECONNECT_PAUSE)));
+    let pauses = stream::iter(std::iter::once(Duration::ZERO).chain(std::iter::repeat(RECONNECT_DELAY)));
     let calls = pauses.then(move |pause| {
         let mut service = client.status();
         let request = request.clone();
@@ -207,7 +210,7 @@ fn reports(
 }
 
 /// `all` are the groups of every placement.
-fn bar(group: &GroupProgress, all: &[GroupProgress]) -> Bar {
+fn bar(group: &GroupProgress, all: &[GroupProgress]) -> BarState {
     let siblings = all.iter().filter(|other| other.placement == group.placement).count();
     let name = match group.name.as_str() {
         "" if siblings == 1 => "clusters",
@@ -227,5 +230,5 @@ fn bar(group: &GroupProgress, all: &[GroupProgress]) -> Bar {
         }
     }
     let [done, total] = [group.succeeded_count, group.cluster_count].map(|count| count.unsigned_abs().into());
-    Bar { label, done, total, text }
+    BarState { label, done, total, text }
 }

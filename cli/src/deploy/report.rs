@@ -10,7 +10,7 @@ use crate::{apply, removal};
 /// How a deploy has ended. It is the `outcome` of `-o json`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
 #[serde(rename_all = "kebab-case")]
-pub(crate) enum Outcome {
+pub(crate) enum DeployOutcome {
     /// The revision is rolled out, within the failures that the strategy tolerates.
     Complete,
     /// With `--no-wait`.
@@ -36,17 +36,17 @@ pub(crate) enum Outcome {
 
 /// A deploy's outcome, with what is printed about it.
 #[derive(Default)]
-pub(crate) struct Ending {
-    pub outcome: Outcome,
+pub(crate) struct DeployReport {
+    pub outcome: DeployOutcome,
     /// Printed after the app's name and a colon, unless the outcome is a success.
     pub message: String,
     /// The merged status of the app's parts, if the app was followed.
     pub status: Option<RolloutStatus>,
 }
 
-impl Ending {
+impl DeployReport {
     pub(crate) fn is_success(&self) -> bool {
-        matches!(self.outcome, Outcome::Complete | Outcome::Stored | Outcome::DryRun)
+        matches!(self.outcome, DeployOutcome::Complete | DeployOutcome::Stored | DeployOutcome::DryRun)
     }
 
     /// `stored` is `None` if the hub has refused the app.
@@ -67,7 +67,7 @@ impl Ending {
             "outcome": self.outcome,
             "message": self.message,
             "clusters": self.status.as_ref().map(clusters),
-            "action": stored.map(|stored| apply::spell(stored.action())),
+            "action": stored.map(|stored| apply::action_name(stored.action())),
             "revision": stored.and_then(|stored| stored.revisions.last()),
             "traceId": stored.map(|stored| &stored.trace_id),
             "warnings": stored.map_or(&[][..], |stored| &stored.warnings),
@@ -78,7 +78,7 @@ impl Ending {
 }
 
 /// Like `complete on 2 clusters; 1 offline, to catch up later`.
-pub(super) fn completion(status: &RolloutStatus) -> String {
+pub(super) fn completion_message(status: &RolloutStatus) -> String {
     let mut text = format!("complete on {}", counted(status.succeeded_count, "cluster"));
     if status.failed_count > 0 {
         text += &format!("; {} failed, which the strategy tolerates", status.failed_count);

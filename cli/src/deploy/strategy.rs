@@ -10,7 +10,7 @@ use windrose_proto::v1::{DeployGroup, DeployPace, DeploySetting, DeployStrategy}
 pub(super) struct StrategyFlags {
     /// For a new app: all
     #[arg(long, value_enum)]
-    strategy: Option<Strategy>,
+    strategy: Option<StrategyArg>,
     /// The labels of the clusters that go first, and of which none may fail
     #[arg(long, value_name = "LABELS")]
     canary: Option<String>,
@@ -18,7 +18,7 @@ pub(super) struct StrategyFlags {
     #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
     canary_soak: Option<Duration>,
     /// For per-group: a group of clusters. May be given several times, in order; the other clusters come last
-    #[arg(long = "group", value_name = "NAME:LABELS", value_parser = group)]
+    #[arg(long = "group", value_name = "NAME:LABELS", value_parser = parse_group)]
     groups: Vec<DeployGroup>,
     /// For progressive: how many clusters at a time. At first: 1
     #[arg(long, value_name = "N|N%")]
@@ -35,7 +35,7 @@ pub(super) struct StrategyFlags {
 }
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
-enum Strategy {
+enum StrategyArg {
     /// Every cluster at once
     All,
     /// A few clusters at a time
@@ -46,7 +46,7 @@ enum Strategy {
 
 /// What `--unset` takes.
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
-pub(super) enum Setting {
+pub(super) enum UnsetArg {
     Canary,
     #[value(alias = "group")]
     Groups,
@@ -62,12 +62,12 @@ pub(super) enum Setting {
 
 impl StrategyFlags {
     /// `None` if no flag is given.
-    pub(super) fn message(&self) -> Result<Option<DeployStrategy>> {
+    pub(super) fn to_proto(&self) -> Result<Option<DeployStrategy>> {
         let pace = match self.strategy {
             None => DeployPace::Unspecified,
-            Some(Strategy::All) => DeployPace::All,
-            Some(Strategy::Progressive) => DeployPace::Progressive,
-            Some(Strategy::PerGroup) => DeployPace::PerGroup,
+            Some(StrategyArg::All) => DeployPace::All,
+            Some(StrategyArg::Progressive) => DeployPace::Progressive,
+            Some(StrategyArg::PerGroup) => DeployPace::PerGroup,
         };
         let canary = self.canary.clone().map(|selector| DeployGroup {
             name: "canary".to_owned(),
@@ -78,37 +78,37 @@ impl StrategyFlags {
             pace: pace.into(),
             max_concurrency: self.max_concurrency.clone().unwrap_or_default(),
             max_failures: self.max_failures.clone().unwrap_or_default(),
-            min_success_time: duration(self.min_success_time)?,
-            progress_deadline: duration(self.progress_deadline)?,
-            canary_soak: duration(self.canary_soak)?,
+            min_success_time: proto_duration(self.min_success_time)?,
+            progress_deadline: proto_duration(self.progress_deadline)?,
+            canary_soak: proto_duration(self.canary_soak)?,
             groups: canary.into_iter().chain(self.groups.clone()).collect(),
         };
         Ok((message != DeployStrategy::default()).then_some(message))
     }
 }
 
-impl From<Setting> for DeploySetting {
-    fn from(setting: Setting) -> Self {
+impl From<UnsetArg> for DeploySetting {
+    fn from(setting: UnsetArg) -> Self {
         match setting {
-            Setting::Canary => Self::Canary,
-            Setting::Groups => Self::Groups,
-            Setting::MaxConcurrency => Self::MaxConcurrency,
-            Setting::MaxFailures => Self::MaxFailures,
-            Setting::MinSuccessTime => Self::MinSuccessTime,
-            Setting::ProgressDeadline => Self::ProgressDeadline,
-            Setting::FailoverAfter => Self::FailoverAfter,
-            Setting::CreateNamespace => Self::CreateNamespace,
-            Setting::Predicates => Self::Predicates,
-            Setting::Placements => Self::Placements,
+            UnsetArg::Canary => Self::Canary,
+            UnsetArg::Groups => Self::Groups,
+            UnsetArg::MaxConcurrency => Self::MaxConcurrency,
+            UnsetArg::MaxFailures => Self::MaxFailures,
+            UnsetArg::MinSuccessTime => Self::MinSuccessTime,
+            UnsetArg::ProgressDeadline => Self::ProgressDeadline,
+            UnsetArg::FailoverAfter => Self::FailoverAfter,
+            UnsetArg::CreateNamespace => Self::CreateNamespace,
+            UnsetArg::Predicates => Self::Predicates,
+            UnsetArg::Placements => Self::Placements,
         }
     }
 }
 
-pub(super) fn duration<T: TryFrom<Duration>>(given: Option<Duration>) -> Result<Option<T>> {
+pub(super) fn proto_duration<T: TryFrom<Duration>>(given: Option<Duration>) -> Result<Option<T>> {
     given.map(|duration| duration.try_into().ok().context("a duration is too long")).transpose()
 }
 
-fn group(text: &str) -> Result<DeployGroup, &'static str> {
+fn parse_group(text: &str) -> Result<DeployGroup, &'static str> {
     let (name, selector) = text.split_once(':').ok_or("write NAME:LABELS, such as europe:region=eu")?;
     Ok(DeployGroup { name: name.to_owned(), selector: selector.to_owned(), mandatory: false })
 }

@@ -9,18 +9,18 @@ use windrose_api::work::{DEGRADED, REMOVAL_BLOCKED};
 use windrose_deploy::{APP_LABEL, is_part};
 use windrose_proto::v1::{Metadata, ResourceName, Rollout, RolloutSummary, View};
 
-use super::listed::{Change, Changes, DELETION_STUCK, Listed, Query, rollout_state};
+use super::listed::{DELETION_STUCK, ListQuery, Listed, ResourceChange, ResourceChanges, rollout_state};
 use crate::app;
-use crate::client::Client;
+use crate::client::GatewayClient;
 
 /// An app, as the rollouts that are its parts.
 #[derive(Clone)]
-pub(crate) struct App {
+pub(crate) struct ListedApp {
     name: String,
     pub parts: Vec<Rollout>,
 }
 
-impl App {
+impl ListedApp {
     /// The part whose state most needs attention.
     fn most_urgent(&self) -> Option<&Rollout> {
         self.parts.iter().min_by_key(|part| match rollout_state(part).as_str() {
@@ -32,28 +32,28 @@ impl App {
     }
 }
 
-impl Listed for App {
+impl Listed for ListedApp {
     const COLUMNS: &[&str] = &["PARTS", "AVAILABLE", "PROGRESSING", "DEGRADED", "STATE"];
 
-    async fn get(client: &Client, namespace: String, name: String) -> Result<Self, Status> {
+    async fn get(client: &GatewayClient, namespace: String, name: String) -> Result<Self, Status> {
         Ok(Self { parts: app::parts(client, &namespace, &name, View::Full).await?, name })
     }
 
-    async fn list(client: &Client, query: &Query) -> Result<Vec<Self>, Status> {
-        let mut apps = Apps::default();
-        for part in Rollout::list(client, &of_apps(query.clone())).await? {
+    async fn list(client: &GatewayClient, query: &ListQuery) -> Result<Vec<Self>, Status> {
+        let mut apps = AppIndex::default();
+        for part in Rollout::list(client, &with_app_label(query.clone())).await? {
             apps.put(part);
         }
         Ok(apps.0.into_values().collect())
     }
 
-    async fn watch(client: &Client, query: Query) -> Result<Changes<Self>, Status> {
-        let mut apps = Apps::default();
-        let changes = Rollout::watch(client, of_apps(query)).await?.try_filter_map(move |change| {
+    async fn watch(client: &GatewayClient, query: ListQuery) -> Result<ResourceChanges<Self>, Status> {
+        let mut apps = AppIndex::default();
+        let changes = Rollout::watch(client, with_app_label(query)).await?.try_filter_map(move |change| {
             future::ready(Ok(match change {
-                Change::Exists(part) => apps.put(part).cloned().map(Change::Exists),
-                Change::Deleted(part) => apps.remove(&part),
-                Change::Synced => Some(Change::Synced),
+                ResourceChange::Exists(part) => apps.put(part).cloned().map(ResourceChange::Exists),
+                ResourceChange::Deleted(part) => apps.remove(&part),
+                ResourceChange::Synced => Some(ResourceChange::Synced),
             }))
         });
         Ok(changes.boxed())
@@ -91,22 +91,23 @@ impl Listed for App {
 
 /// Groups rollouts into apps, keyed by the app's namespace and name.
 #[derive(Default)]
-struct Apps(BTreeMap<(String, String), App>);
+struct AppIndex(BTreeMap<(String, String), ListedApp>);
 
-impl Apps {
-    fn put(&mut self, part: Rollout) -> Option<&App> {
+impl AppIndex {
+    fn put(&mut self, part: Rollout) -> Option<&ListedApp> {
         let mut metadata = part.metadata();
         let name = metadata.labels.remove(APP_LABEL).unwrap_or_default();
         if !is_part(&name, &metadata.name) {
             return None;
         }
-        let app = self.0.entry((metadata.namespace, name.clone())).or_insert(App { name, parts: Vec::new() });
+        let app =
+            self.0.entry((metadata.namespace, name.clone())).or_insert(ListedApp { name, parts: Vec::new() });
         app.parts.retain(|known| app::name_of(known) != metadata.name);
         app.parts.push(part);
         Some(app)
     }
 
-    fn remove(&mut self, part: &ResourceName) -> Option<Change<App>> {
+    fn remove(&mut self, part: &ResourceName) -> Option<ResourceChange<ListedApp>> {
         let is_removed = |rollout: &Rollout| app::name_of(rollout) == part.name;
         let (key, app) = self
             .0
@@ -114,15 +115,15 @@ impl Apps {
             .find(|(key, app)| key.0 == part.namespace && app.parts.iter().any(is_removed))?;
         app.parts.retain(|rollout| !is_removed(rollout));
         if !app.parts.is_empty() {
-            return Some(Change::Exists(app.clone()));
+            return Some(ResourceChange::Exists(app.clone()));
         }
         let key = key.clone();
         self.0.remove(&key);
-        Some(Change::Deleted(ResourceName { namespace: key.0, name: key.1 }))
+        Some(ResourceChange::Deleted(ResourceName { namespace: key.0, name: key.1 }))
     }
 }
 
-fn of_apps(query: Query) -> Query {
+fn with_app_label(query: ListQuery) -> ListQuery {
     let comma = if query.label_selector.is_empty() { "" } else { "," };
-    Query { label_selector: format!("{APP_LABEL}{comma}{}", query.label_selector), ..query }
+    ListQuery { label_selector: format!("{APP_LABEL}{comma}{}", query.label_selector), ..query }
 }

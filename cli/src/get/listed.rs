@@ -9,7 +9,7 @@ use windrose_api::work::{
 };
 use windrose_proto::v1::{self, Condition, ConditionStatus, Metadata, ResourceName};
 
-use crate::client::{Client, all_pages};
+use crate::client::{GatewayClient, all_pages};
 use crate::output::counted;
 
 const PAGE_SIZE: i32 = 250;
@@ -19,7 +19,7 @@ const CONTESTED: &str = "Contested";
 
 /// Which resources to list or watch.
 #[derive(Clone, Default)]
-pub(crate) struct Query {
+pub(crate) struct ListQuery {
     /// Empty means all.
     pub namespace: String,
     pub label_selector: String,
@@ -27,13 +27,13 @@ pub(crate) struct Query {
 }
 
 /// One event of a watch.
-pub(crate) enum Change<T> {
+pub(crate) enum ResourceChange<T> {
     Exists(T),
     Deleted(ResourceName),
     Synced,
 }
 
-pub(crate) type Changes<T> = BoxStream<'static, Result<Change<T>, Status>>;
+pub(crate) type ResourceChanges<T> = BoxStream<'static, Result<ResourceChange<T>, Status>>;
 
 /// A kind that `windrose get` can fetch, watch and show as a table row.
 pub(crate) trait Listed: Sized + 'static {
@@ -41,9 +41,9 @@ pub(crate) trait Listed: Sized + 'static {
     /// The columns between the name and the age.
     const COLUMNS: &[&str];
 
-    async fn get(client: &Client, namespace: String, name: String) -> Result<Self, Status>;
-    async fn list(client: &Client, query: &Query) -> Result<Vec<Self>, Status>;
-    async fn watch(client: &Client, query: Query) -> Result<Changes<Self>, Status>;
+    async fn get(client: &GatewayClient, namespace: String, name: String) -> Result<Self, Status>;
+    async fn list(client: &GatewayClient, query: &ListQuery) -> Result<Vec<Self>, Status>;
+    async fn watch(client: &GatewayClient, query: ListQuery) -> Result<ResourceChanges<Self>, Status>;
     fn metadata(&self) -> Metadata;
     fn documents(&self) -> Vec<&str>;
     fn cells(&self) -> Vec<String>;
@@ -60,12 +60,12 @@ macro_rules! served_by {
         $list:ident($List:ident) -> $items:ident;
         $watch:ident($Watch:ident) -> $response:ident::$Exists:ident;
     ) => {
-        async fn get(client: &Client, _namespace: String, name: String) -> Result<Self, Status> {
+        async fn get(client: &GatewayClient, _namespace: String, name: String) -> Result<Self, Status> {
             let response = client.$service().$get(v1::$Get { $($scope: _namespace,)? name }).await?;
             Ok(response.into_inner().$item.unwrap_or_default())
         }
 
-        async fn list(client: &Client, query: &Query) -> Result<Vec<Self>, Status> {
+        async fn list(client: &GatewayClient, query: &ListQuery) -> Result<Vec<Self>, Status> {
             all_pages(async |page_token| {
                 let request = v1::$List {
                     $($scope: query.namespace.clone(),)?
@@ -80,15 +80,15 @@ macro_rules! served_by {
             .await
         }
 
-        async fn watch(client: &Client, query: Query) -> Result<Changes<Self>, Status> {
+        async fn watch(client: &GatewayClient, query: ListQuery) -> Result<ResourceChanges<Self>, Status> {
             use v1::$response::Change as ProtoChange;
-            let Query { label_selector, view, .. } = query;
+            let ListQuery { label_selector, view, .. } = query;
             let request = v1::$Watch { $($scope: query.namespace,)? label_selector, view };
             Ok(changes(client.$service().$watch(request).await?, |response| {
                 Some(match response.change? {
-                    ProtoChange::$Exists(resource) => Change::Exists(resource),
-                    ProtoChange::Deleted(name) => Change::Deleted(name),
-                    ProtoChange::Synced(_) => Change::Synced,
+                    ProtoChange::$Exists(resource) => ResourceChange::Exists(resource),
+                    ProtoChange::Deleted(name) => ResourceChange::Deleted(name),
+                    ProtoChange::Synced(_) => ResourceChange::Synced,
                 })
             }))
         }
@@ -137,11 +137,11 @@ impl Listed for v1::Placement {
     }
 
     fn cells(&self) -> Vec<String> {
-        vec![self.selected_cluster_count.to_string(), reason(verdict(self))]
+        vec![self.selected_cluster_count.to_string(), reason(scheduling_condition(self))]
     }
 
     fn detail(&self) -> String {
-        message(verdict(self))
+        message(scheduling_condition(self))
     }
 }
 
@@ -164,7 +164,11 @@ impl Listed for v1::Rollout {
     }
 
     fn detail(&self) -> String {
-        message(trouble(self).or(current(&self.metadata(), &self.conditions, PLACEMENT_ROLLED_OUT)))
+        message(problem_condition(self).or(current_condition(
+            &self.metadata(),
+            &self.conditions,
+            PLACEMENT_ROLLED_OUT,
+        )))
     }
 }
 
@@ -182,7 +186,8 @@ impl Listed for v1::Work {
     fn cells(&self) -> Vec<String> {
         let metadata = self.metadata();
         let word = |r#type| {
-            current(&metadata, &self.conditions, r#type).map(|condition| format!("{:?}", condition.status()))
+            current_condition(&metadata, &self.conditions, r#type)
+                .map(|condition| format!("{:?}", condition.status()))
         };
         [APPLIED, AVAILABLE, PROGRESSING, DEGRADED]
             .map(|condition_type| or_dash(word(condition_type).unwrap_or_default()))
@@ -192,7 +197,8 @@ impl Listed for v1::Work {
     fn detail(&self) -> String {
         let metadata = self.metadata();
         let when = |r#type, status| {
-            current(&metadata, &self.conditions, r#type).filter(|condition| condition.status() == status)
+            current_condition(&metadata, &self.conditions, r#type)
+                .filter(|condition| condition.status() == status)
         };
         let when_true = |r#type| when(r#type, ConditionStatus::True);
         let trouble = when_true(DELETING).or(when(APPLIED, ConditionStatus::False)).or(when_true(DEGRADED));
@@ -209,41 +215,45 @@ impl Listed for v1::Work {
 /// A change of a kind that this client does not know is skipped.
 fn changes<A: 'static, T: Send + 'static>(
     responses: Response<Streaming<A>>,
-    read: fn(A) -> Option<Change<T>>,
-) -> Changes<T> {
+    read: fn(A) -> Option<ResourceChange<T>>,
+) -> ResourceChanges<T> {
     responses.into_inner().try_filter_map(move |response| future::ready(Ok(read(response)))).boxed()
 }
 
 /// Like `Complete`.
 pub(crate) fn rollout_state(rollout: &v1::Rollout) -> String {
     let metadata = rollout.metadata();
-    match (metadata.delete_time, trouble(rollout)) {
+    match (metadata.delete_time, problem_condition(rollout)) {
         (Some(_), Some(condition)) if condition.r#type == DEGRADED => DELETION_STUCK.to_owned(),
         (Some(_), _) => DELETING.to_owned(),
         (None, Some(condition)) => condition.r#type.clone(),
-        (None, None) => reason(current(&metadata, &rollout.conditions, PLACEMENT_ROLLED_OUT)),
+        (None, None) => reason(current_condition(&metadata, &rollout.conditions, PLACEMENT_ROLLED_OUT)),
     }
 }
 
 /// The true condition, if any, that matters more than `PlacementRolledOut`.
-fn trouble(rollout: &v1::Rollout) -> Option<&Condition> {
+fn problem_condition(rollout: &v1::Rollout) -> Option<&Condition> {
     let metadata = rollout.metadata();
     let when_true = |r#type| {
-        current(&metadata, &rollout.conditions, r#type)
+        current_condition(&metadata, &rollout.conditions, r#type)
             .filter(|found| found.status() == ConditionStatus::True)
     };
     when_true(DEGRADED).or(when_true(REMOVAL_BLOCKED))
 }
 
-fn verdict(placement: &v1::Placement) -> Option<&Condition> {
-    let current = |r#type| current(&placement.metadata(), &placement.conditions, r#type);
+fn scheduling_condition(placement: &v1::Placement) -> Option<&Condition> {
+    let current = |r#type| current_condition(&placement.metadata(), &placement.conditions, r#type);
     let misconfigured =
         current(PLACEMENT_MISCONFIGURED).filter(|condition| condition.status() == ConditionStatus::True);
     misconfigured.or(current(PLACEMENT_SATISFIED))
 }
 
 /// Finds a condition, unless it is about an earlier generation.
-fn current<'a>(metadata: &Metadata, conditions: &'a [Condition], r#type: &str) -> Option<&'a Condition> {
+fn current_condition<'a>(
+    metadata: &Metadata,
+    conditions: &'a [Condition],
+    r#type: &str,
+) -> Option<&'a Condition> {
     conditions.iter().find(|condition| {
         condition.r#type == r#type && [0, metadata.generation].contains(&condition.observed_generation)
     })

@@ -6,22 +6,23 @@ use anyhow::Result;
 use futures::StreamExt;
 use tonic::Status;
 
-use super::listed::{Change, Listed, Query};
-use super::{Format, Get};
-use crate::client::{Client, RECONNECT_PAUSE, is_transient, refusal};
+use super::listed::{ListQuery, Listed, ResourceChange};
+use super::{Get, OutputFormat};
+use crate::client::{GatewayClient, RECONNECT_DELAY, is_transient, rpc_error};
 use crate::output::{self, Columns};
 
 /// A namespace and a name.
-type Key = (String, String);
+type NamespacedName = (String, String);
 
 /// Runs until it is interrupted or standard output is closed. Reconnects after a restart of any service.
 pub(super) async fn run<T: Listed>(
     get: &Get,
-    client: &Client,
-    query: &Query,
+    client: &GatewayClient,
+    query: &ListQuery,
     names: &[String],
 ) -> Result<()> {
-    let mut watch = Watch { get, names, shown: BTreeMap::new(), columns: Columns::default(), is_first: true };
+    let mut watch =
+        WatchPrinter { get, names, shown: BTreeMap::new(), columns: Columns::default(), is_first: true };
     let mut has_begun = false;
     let mut is_disconnected = false;
     loop {
@@ -32,32 +33,32 @@ pub(super) async fn run<T: Listed>(
         };
         has_begun |= is_synced;
         if !has_begun || !is_transient(&error) {
-            return Err(refusal(error));
+            return Err(rpc_error(error));
         }
         if is_synced || !is_disconnected {
-            output::note(format!("{}; trying again", refusal(error)));
+            output::note(format!("{}; trying again", rpc_error(error)));
         }
         is_disconnected = true;
-        tokio::time::sleep(RECONNECT_PAUSE).await;
+        tokio::time::sleep(RECONNECT_DELAY).await;
     }
 }
 
 /// Prints the changes of a watch, and remembers what it has printed across reconnects.
-struct Watch<'a> {
+struct WatchPrinter<'a> {
     get: &'a Get,
     names: &'a [String],
     /// A hash of what was last printed for each resource, so that only changes are printed.
-    shown: BTreeMap<Key, String>,
+    shown: BTreeMap<NamespacedName, String>,
     columns: Columns,
     is_first: bool,
 }
 
-impl Watch<'_> {
+impl WatchPrinter<'_> {
     /// The outer error is the output's, and the inner one the stream's.
     async fn follow<T: Listed>(
         &mut self,
-        client: &Client,
-        query: &Query,
+        client: &GatewayClient,
+        query: &ListQuery,
         is_synced: &mut bool,
     ) -> Result<Result<(), Status>> {
         let mut changes = match T::watch(client, query.clone()).await {
@@ -68,14 +69,14 @@ impl Watch<'_> {
         while !output::is_closed() {
             match changes.next().await.unwrap_or_else(|| Err(Status::unavailable("the stream has ended"))) {
                 Err(status) => return Ok(Err(status)),
-                Ok(Change::Exists(item)) if *is_synced => self.show(vec![item])?,
-                Ok(Change::Exists(item)) => drop(listing.insert(key(&item), item)),
-                Ok(Change::Deleted(deleted)) => {
+                Ok(ResourceChange::Exists(item)) if *is_synced => self.show(vec![item])?,
+                Ok(ResourceChange::Exists(item)) => drop(listing.insert(key(&item), item)),
+                Ok(ResourceChange::Deleted(deleted)) => {
                     let key = (deleted.namespace, deleted.name);
                     listing.remove(&key);
                     self.forget(&key);
                 }
-                Ok(Change::Synced) => {
+                Ok(ResourceChange::Synced) => {
                     *is_synced = true;
                     let gone: BTreeSet<_> =
                         self.shown.keys().filter(|key| !listing.contains_key(*key)).cloned().collect();
@@ -90,14 +91,16 @@ impl Watch<'_> {
     fn show<T: Listed>(&mut self, mut items: Vec<T>) -> Result<()> {
         items.retain(|item| {
             let content = match self.get.output {
-                Format::Yaml | Format::Json => item.documents().concat(),
-                Format::Name => String::new(),
-                Format::Table if self.get.subjects.kind().has_namespace() => item.cells().join("\n"),
-                Format::Table => item.cells().join("\n") + &item.detail(),
-                Format::Wide => item.cells().join("\n") + &item.detail() + &super::labels(&item.metadata()),
+                OutputFormat::Yaml | OutputFormat::Json => item.documents().concat(),
+                OutputFormat::Name => String::new(),
+                OutputFormat::Table if self.get.subjects.kind().has_namespace() => item.cells().join("\n"),
+                OutputFormat::Table => item.cells().join("\n") + &item.detail(),
+                OutputFormat::Wide => {
+                    item.cells().join("\n") + &item.detail() + &super::labels(&item.metadata())
+                }
             };
             let key = key(item);
-            let hash = windrose_api::digest::of_bytes(content);
+            let hash = windrose_api::hash::of_bytes(content);
             (self.names.is_empty() || self.names.contains(&key.1))
                 && self.shown.insert(key, hash.clone()) != Some(hash)
         });
@@ -107,14 +110,14 @@ impl Watch<'_> {
         Ok(())
     }
 
-    fn forget(&mut self, key: &Key) {
+    fn forget(&mut self, key: &NamespacedName) {
         if self.shown.remove(key).is_some() {
             output::note(format!("{} is gone", self.get.subjects.kind().describe(&key.0, &key.1)));
         }
     }
 }
 
-fn key(item: &impl Listed) -> Key {
+fn key(item: &impl Listed) -> NamespacedName {
     let metadata = item.metadata();
     (metadata.namespace, metadata.name)
 }

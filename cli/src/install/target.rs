@@ -10,13 +10,13 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use windrose_api::object::Object;
 use windrose_api::operator::Tracing;
-use windrose_controller::{Key, Objects, connect_with, load_config, plain};
-use windrose_install::operator::{IMAGE, Side};
+use windrose_controller::{Key, Objects, connect_with, load_config, simplify_api_error};
+use windrose_install::operator::{IMAGE, InstallKind};
 use windrose_operator::namespaces;
 
 use crate::output;
 
-const POLL: Duration = Duration::from_millis(500);
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
 const FIELD_MANAGER: &str = "windrose-install";
 const CONTAINER: &str = "/spec/template/spec/containers/0";
 const OTLP_VARIABLE: &str = "OTEL_EXPORTER_OTLP_ENDPOINT";
@@ -34,23 +34,27 @@ pub(crate) struct TargetOptions {
 }
 
 /// The cluster that `install`, `join`, `migrate` or `uninstall` acts on, through its own Kubernetes API.
-pub(crate) struct Target {
+pub(crate) struct InstallTarget {
     pub client: Client,
     pub server: String,
     timeout: Duration,
 }
 
 impl TargetOptions {
-    pub(crate) async fn connect(&self) -> Result<Target> {
+    pub(crate) async fn connect(&self) -> Result<InstallTarget> {
         let config = load_config(self.kubeconfig.as_deref()).await?;
         let server = config.cluster_url.to_string().trim_end_matches('/').to_owned();
         let client = connect_with(config, None)?;
-        client.apiserver_version().await.map_err(plain).with_context(|| format!("cannot reach {server}"))?;
-        Ok(Target { client, server, timeout: self.timeout })
+        client
+            .apiserver_version()
+            .await
+            .map_err(simplify_api_error)
+            .with_context(|| format!("cannot reach {server}"))?;
+        Ok(InstallTarget { client, server, timeout: self.timeout })
     }
 }
 
-impl Target {
+impl InstallTarget {
     pub(crate) async fn apply(&self, object: &Object) -> Result<()> {
         if object.resource.kind == "Namespace" {
             namespaces::create(&self.client, object.name()).await?;
@@ -58,7 +62,7 @@ impl Target {
         let objects = Objects::of_resource(&self.client, object.resource.clone());
         let applied =
             objects.apply(&Key::new(object.namespace(), object.name()), FIELD_MANAGER, &object.body).await;
-        applied.map_err(plain).with_context(|| format!("applying the {object}"))?;
+        applied.map_err(simplify_api_error).with_context(|| format!("applying the {object}"))?;
         output::line(format!("{object} applied"))
     }
 
@@ -66,12 +70,12 @@ impl Target {
     where
         K: Resource<DynamicType = ()> + DeserializeOwned,
     {
-        Objects::of::<K>(&self.client).get(&Key::new(namespace, name)).await.map_err(plain)
+        Objects::of::<K>(&self.client).get(&Key::new(namespace, name)).await.map_err(simplify_api_error)
     }
 
     /// Open Cluster Management's operator acts on the same resources, and cleans up by its own rules.
-    pub(crate) async fn check_no_other_operator(&self, side: Side) -> Result<()> {
-        let (namespace, name) = side.other_operator();
+    pub(crate) async fn check_no_other_operator(&self, side: InstallKind) -> Result<()> {
+        let (namespace, name) = side.ocm_operator();
         let other = self.get::<Deployment>(namespace, name).await?;
         ensure!(
             other.and_then(|deployment| deployment.spec?.replicas).unwrap_or_default() == 0,
@@ -84,11 +88,11 @@ impl Target {
     /// Applies an operator, and returns its image once it runs.
     pub(crate) async fn start_operator(
         &self,
-        side: Side,
+        side: InstallKind,
         image: Option<&str>,
         otlp_endpoint: Option<&str>,
     ) -> Result<String> {
-        let name = side.name();
+        let name = side.operator_name();
         let (objects, image) = self.operator(side, image, otlp_endpoint, false).await?;
         for object in &objects {
             self.apply(object).await?;
@@ -110,12 +114,12 @@ impl Target {
     /// and OTLP endpoint unless others are given.
     pub(crate) async fn operator(
         &self,
-        side: Side,
+        side: InstallKind,
         image: Option<&str>,
         otlp_endpoint: Option<&str>,
         must_keep_crds: bool,
     ) -> Result<(Vec<Object>, String)> {
-        let live = json!(self.get::<Deployment>(&side.name(), &side.name()).await?);
+        let live = json!(self.get::<Deployment>(&side.operator_name(), &side.operator_name()).await?);
         let image = image.or_else(|| live.pointer(CONTAINER)?["image"].as_str()).unwrap_or(IMAGE);
         let mut objects = side.objects(image, tracing(otlp_endpoint, tracing_of(&live)));
         if must_keep_crds || keeps_crds(&live) {
@@ -140,20 +144,20 @@ impl Target {
                 output::line(&state)?;
                 shown = state;
             }
-            tokio::time::sleep(POLL).await;
+            tokio::time::sleep(POLL_INTERVAL).await;
         }
         Ok(())
     }
 }
 
 /// A flag that is left out keeps the stored value, and an empty one unsets it.
-pub(crate) fn setting(flag: Option<&str>, stored: Option<String>) -> Option<String> {
+pub(crate) fn flag_or_stored(flag: Option<&str>, stored: Option<String>) -> Option<String> {
     flag.map(String::from).or(stored).filter(|value| !value.is_empty())
 }
 
 /// [`flag_or_stored`] for `--otlp-endpoint`.
 pub(crate) fn tracing(flag: Option<&str>, stored: Option<Tracing>) -> Option<Tracing> {
-    setting(flag, stored.map(|tracing| tracing.endpoint)).map(|endpoint| Tracing { endpoint })
+    flag_or_stored(flag, stored.map(|tracing| tracing.endpoint)).map(|endpoint| Tracing { endpoint })
 }
 
 fn tracing_of(deployment: &Value) -> Option<Tracing> {

@@ -10,44 +10,63 @@ use kube::api::{PartialObjectMeta, Patch, PatchParams};
 use kube::{Api, Resource};
 use serde_json::json;
 use windrose_api::object::{Object, meta};
-use windrose_controller::{Key, Objects, plain};
-use windrose_install::operator::Side;
+use windrose_controller::{Key, Objects, simplify_api_error};
+use windrose_install::operator::InstallKind;
 use windrose_install::{PULL_SECRET, TLS_PROFILE};
-use windrose_takeover::Action;
+use windrose_takeover::TakeoverAction;
 
-use crate::install::target::{self, Target};
+use crate::install::target::{self, InstallTarget};
 
-pub(super) async fn perform(target: &Target, action: &Action, image: Option<&str>) -> Result<()> {
+pub(super) async fn perform(
+    target: &InstallTarget,
+    action: &TakeoverAction,
+    image: Option<&str>,
+) -> Result<()> {
     let outcome = match action {
-        Action::Stop { deployment, .. } => {
+        TakeoverAction::Stop { deployment, .. } => {
             let api = Api::<Deployment>::namespaced(target.client.clone(), &deployment.namespace);
             let patch = Patch::Merge(json!({"spec": {"replicas": 0}}));
-            api.patch_scale(&deployment.name, &PatchParams::default(), &patch).await.map(drop).map_err(plain)
+            api.patch_scale(&deployment.name, &PatchParams::default(), &patch)
+                .await
+                .map(drop)
+                .map_err(simplify_api_error)
         }
-        Action::Delete { deployment, uid } => {
+        TakeoverAction::Delete { deployment, uid } => {
             let key = Key::new(deployment.namespace.as_str(), deployment.name.as_str());
-            Objects::of::<Deployment>(&target.client).delete(&key, uid, None).await.map(drop).map_err(plain)
+            Objects::of::<Deployment>(&target.client)
+                .delete(&key, uid, None)
+                .await
+                .map(drop)
+                .map_err(simplify_api_error)
         }
-        Action::DeleteMutatingWebhooks(name) => delete::<MutatingWebhookConfiguration>(target, name).await,
-        Action::DeleteValidatingWebhooks(name) => {
+        TakeoverAction::DeleteMutatingWebhooks(name) => {
+            delete::<MutatingWebhookConfiguration>(target, name).await
+        }
+        TakeoverAction::DeleteValidatingWebhooks(name) => {
             delete::<ValidatingWebhookConfiguration>(target, name).await
         }
-        Action::ApplyOperator(side) => apply_operator(target, *side, image).await,
+        TakeoverAction::ApplyOperator(side) => apply_operator(target, *side, image).await,
     };
     outcome.with_context(|| format!("cannot {action}"))
 }
 
-async fn delete<K: Resource<DynamicType = ()>>(target: &Target, name: &str) -> Result<()> {
+async fn delete<K: Resource<DynamicType = ()>>(target: &InstallTarget, name: &str) -> Result<()> {
     let objects = Objects::of::<K>(&target.client);
     let key = Key::new("", name);
-    let Some(live) = objects.get::<PartialObjectMeta>(&key).await.map_err(plain)? else { return Ok(()) };
-    objects.delete(&key, &live.metadata.uid.unwrap_or_default(), None).await.map(drop).map_err(plain)
+    let Some(live) = objects.get::<PartialObjectMeta>(&key).await.map_err(simplify_api_error)? else {
+        return Ok(());
+    };
+    objects
+        .delete(&key, &live.metadata.uid.unwrap_or_default(), None)
+        .await
+        .map(drop)
+        .map_err(simplify_api_error)
 }
 
 /// The new operator inherits the pull secret and TLS profile of OCM's, and the flag that keeps the hub's CRDs.
-async fn apply_operator(target: &Target, side: Side, image: Option<&str>) -> Result<()> {
-    let (old_namespace, name) = side.other_operator();
-    let namespace = side.name();
+async fn apply_operator(target: &InstallTarget, side: InstallKind, image: Option<&str>) -> Result<()> {
+    let (old_namespace, name) = side.ocm_operator();
+    let namespace = side.operator_name();
     let predecessor = json!(target.get::<Deployment>(old_namespace, name).await?);
     let pull_secret =
         target::args(&predecessor).find_map(|arg| arg.strip_prefix("--image-pull-secret-name="));

@@ -14,12 +14,12 @@ use windrose_proto::v1::{
     RenderRolloutRequest,
 };
 
-use super::Target;
-use crate::client::{Client, all_pages, refusal};
-use crate::files::Resource;
+use super::RolloutArgs;
+use crate::client::{GatewayClient, all_pages, rpc_error};
+use crate::files::FileResource;
 use crate::kind::Kind;
 use crate::output;
-use crate::scope::Scope;
+use crate::scope::ScopeOptions;
 
 const NAMED_CLUSTERS: usize = 10;
 const SHOWN_WAVES: usize = 20;
@@ -31,17 +31,17 @@ pub(crate) struct Render {
     #[arg(long)]
     cluster: String,
     #[command(flatten)]
-    target: Target,
+    target: RolloutArgs,
 }
 
 impl Render {
     pub(crate) async fn run(self) -> Result<()> {
         let cluster = self.cluster;
-        let Target { name, scope } = self.target;
+        let RolloutArgs { name, scope } = self.target;
         let namespace = scope.namespace(Kind::Rollout)?;
         let request = RenderRolloutRequest { namespace, name, cluster: cluster.clone() };
         let response = scope.connect().await?.rollouts().render_rollout(request).await;
-        let response = response.map_err(refusal)?.into_inner();
+        let response = response.map_err(rpc_error)?.into_inner();
         if !response.selected {
             output::note(format!("{cluster} is not selected; this is what it would get"));
         }
@@ -61,7 +61,7 @@ pub(crate) struct Diff {
     #[arg(long)]
     all: bool,
     #[command(flatten)]
-    scope: Scope,
+    scope: ScopeOptions,
 }
 
 impl Diff {
@@ -70,7 +70,7 @@ impl Diff {
         let client = self.scope.connect().await?;
         let mut rollouts = BTreeMap::new();
         let mut assumed = BTreeMap::<_, Vec<_>>::new();
-        for resource @ Resource { namespace, name, value, .. } in &resources {
+        for resource @ FileResource { namespace, name, value, .. } in &resources {
             match resource.kind {
                 Kind::Rollout => {
                     rollouts.insert((namespace, name.clone()), Rollout::Document(value.to_string()));
@@ -97,7 +97,7 @@ impl Diff {
                 DiffRolloutRequest { namespace: namespace.clone(), rollout: Some(rollout), placements };
             let title = format!("rollout {namespace}/{name}");
             let response =
-                client.rollouts().diff_rollout(request).await.map_err(refusal).context(title.clone())?;
+                client.rollouts().diff_rollout(request).await.map_err(rpc_error).context(title.clone())?;
             lines(&title, &response.into_inner(), self.all).iter().try_for_each(output::line)?;
         }
         Ok(())
@@ -105,7 +105,7 @@ impl Diff {
 }
 
 /// What the placement would select if it were applied.
-async fn selection_of(client: &Client, placement: &Resource) -> Result<AssumedPlacement> {
+async fn selection_of(client: &GatewayClient, placement: &FileResource) -> Result<AssumedPlacement> {
     let mut clusters = Vec::new();
     let mut page_token = String::new();
     loop {
@@ -116,7 +116,7 @@ async fn selection_of(client: &Client, placement: &Resource) -> Result<AssumedPl
             page_token,
             ..ExplainPlacementRequest::default()
         };
-        let page = client.placements().explain_placement(request).await.map_err(refusal)?.into_inner();
+        let page = client.placements().explain_placement(request).await.map_err(rpc_error)?.into_inner();
         let mut faults =
             page.conditions.iter().filter(|condition| condition.r#type == PLACEMENT_MISCONFIGURED);
         if let Some(fault) = faults.find(|condition| condition.status() == ConditionStatus::True) {
@@ -140,7 +140,7 @@ async fn selection_of(client: &Client, placement: &Resource) -> Result<AssumedPl
 }
 
 /// The saved rollouts that use the placement.
-async fn users_of(client: &Client, placement: &Resource) -> Result<Vec<String>> {
+async fn users_of(client: &GatewayClient, placement: &FileResource) -> Result<Vec<String>> {
     let rollouts = all_pages(async |page_token| {
         let namespace = placement.namespace.clone();
         let request =
@@ -150,7 +150,7 @@ async fn users_of(client: &Client, placement: &Resource) -> Result<Vec<String>> 
     });
     let users = rollouts
         .await
-        .map_err(refusal)?
+        .map_err(rpc_error)?
         .into_iter()
         .filter(|rollout| rollout.placements.contains(&placement.name));
     Ok(users.filter_map(|rollout| Some(rollout.metadata?.name)).collect())

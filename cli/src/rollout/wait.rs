@@ -10,7 +10,7 @@ use windrose_proto::v1::{
     RolloutState, RolloutStatus, WatchRolloutStatusRequest, WatchRolloutStatusResponse, WorkState, WorkStatus,
 };
 
-use crate::client::{Client, RECONNECT_PAUSE, is_transient, refusal, retold};
+use crate::client::{GatewayClient, RECONNECT_DELAY, is_transient, rpc_error, with_prefix};
 use crate::output;
 
 /// A failure that clears this soon, as when a work's CRD is not served yet, does not end the wait.
@@ -19,44 +19,53 @@ const FAILURE_GRACE: Duration = Duration::from_secs(3);
 const NAMED_CLUSTERS: i32 = 20;
 
 /// Prints the rollout's progress until it is complete, and returns the id of its trace.
-pub(crate) async fn wait(client: &Client, namespace: &str, name: &str, timeout: Duration) -> Result<String> {
+pub(crate) async fn wait(
+    client: &GatewayClient,
+    namespace: &str,
+    name: &str,
+    timeout: Duration,
+) -> Result<String> {
     let namespace = namespace.to_owned();
     let name = name.to_owned();
     let request = WatchRolloutStatusRequest { namespace, name, states: Vec::new(), limit: NAMED_CLUSTERS };
-    let mut progress = Progress::default();
+    let mut progress = RolloutProgress::default();
     let outcome = tokio::select! {
         outcome = follow(client, &request, &mut progress) => outcome,
         () = sleep(timeout), if !timeout.is_zero() => {
-            Err(anyhow!("is not complete after {}{}", humantime::format_duration(timeout), progress.obstacle()))
+            Err(anyhow!("is not complete after {}{}", humantime::format_duration(timeout), progress.wait_reason()))
         }
     };
     let rollout = format!("rollout {}/{}", request.namespace, request.name);
-    outcome.map_err(|error| retold(&rollout, &error))?;
+    outcome.map_err(|error| with_prefix(&rollout, &error))?;
     output::line(format!("{rollout} is complete"))?;
     Ok(progress.status.trace_id)
 }
 
 /// Reconnects after a restart of the gateway or of the status service, but fails if the first call does.
-async fn follow(client: &Client, request: &WatchRolloutStatusRequest, progress: &mut Progress) -> Result<()> {
+async fn follow(
+    client: &GatewayClient,
+    request: &WatchRolloutStatusRequest,
+    progress: &mut RolloutProgress,
+) -> Result<()> {
     loop {
         match watch(client, request.clone(), progress).await {
             Ok(outcome) => return outcome,
             Err(error) if progress.has_begun() && is_transient(&error) => {
-                if !std::mem::replace(&mut progress.is_cut_off, true) {
-                    output::note(format!("{}; trying again", refusal(error)));
+                if !std::mem::replace(&mut progress.is_disconnected, true) {
+                    output::note(format!("{}; trying again", rpc_error(error)));
                 }
-                sleep(RECONNECT_PAUSE).await;
+                sleep(RECONNECT_DELAY).await;
             }
-            Err(status) => return Err(refusal(status).context("cannot be followed")),
+            Err(status) => return Err(rpc_error(status).context("cannot be followed")),
         }
     }
 }
 
 /// The outer error is the stream's, and the inner one the rollout's.
 async fn watch(
-    client: &Client,
+    client: &GatewayClient,
     request: WatchRolloutStatusRequest,
-    progress: &mut Progress,
+    progress: &mut RolloutProgress,
 ) -> Result<Result<()>, Status> {
     let mut responses = client.status().watch_rollout_status(request).await?.into_inner();
     let mut fail_at = None;
@@ -89,25 +98,25 @@ async fn watch(
 
 /// The latest status and the lines that have been printed, so that only changes are printed.
 #[derive(Default)]
-struct Progress {
+struct RolloutProgress {
     status: RolloutStatus,
     clusters: Vec<WorkStatus>,
     shown: HashMap<String, String>,
-    is_cut_off: bool,
+    is_disconnected: bool,
 }
 
-impl Progress {
+impl RolloutProgress {
     fn has_begun(&self) -> bool {
         self.status.generation > 0
     }
 
     /// Returns the lines to print.
     fn update(&mut self, response: WatchRolloutStatusResponse) -> Vec<String> {
-        (self.status, self.clusters, self.is_cut_off) =
+        (self.status, self.clusters, self.is_disconnected) =
             (response.status.unwrap_or_default(), response.clusters, false);
         let started = self.clusters.iter().filter(|work| work.state() != WorkState::Waiting);
-        let lines = started.map(|work| (work.cluster.clone(), format!("  {}", describe(work))));
-        let lines = lines.chain([(String::new(), headline(&self.status))]);
+        let lines = started.map(|work| (work.cluster.clone(), format!("  {}", describe_work(work))));
+        let lines = lines.chain([(String::new(), summary_line(&self.status))]);
         let is_changed = |(subject, line): &(String, String)| {
             self.shown.insert(subject.clone(), line.clone()).as_ref() != Some(line)
         };
@@ -115,21 +124,23 @@ impl Progress {
     }
 
     /// What the rollout waits for, as the end of a sentence.
-    fn obstacle(&self) -> String {
+    fn wait_reason(&self) -> String {
         let first = self.clusters.first().filter(|cluster| {
             matches!(cluster.state(), WorkState::Failed | WorkState::Degraded | WorkState::Progressing)
         });
         match (self.status.state(), first) {
-            _ if self.is_cut_off || !self.has_begun() => ": the status service does not answer".to_owned(),
+            _ if self.is_disconnected || !self.has_begun() => {
+                ": the status service does not answer".to_owned()
+            }
             (RolloutState::Progressing, Some(cluster)) => {
-                format!(": {}; {}", describe(cluster), self.status.message)
+                format!(": {}; {}", describe_work(cluster), self.status.message)
             }
             _ => format!(": {}", self.status.message),
         }
     }
 }
 
-fn headline(status: &RolloutStatus) -> String {
+fn summary_line(status: &RolloutStatus) -> String {
     let mut line = format!("{} of {} clusters healthy", status.succeeded_count, status.cluster_count);
     for (count, word) in [
         (status.progressing_count, "under way"),
@@ -149,7 +160,7 @@ fn headline(status: &RolloutStatus) -> String {
     }
 }
 
-pub(crate) fn describe(work: &WorkStatus) -> String {
+pub(crate) fn describe_work(work: &WorkStatus) -> String {
     let state = match work.state() {
         WorkState::Succeeded => "is healthy",
         WorkState::Failed => "has failed",
@@ -182,7 +193,7 @@ mod tests {
             state: WorkState::Progressing.into(),
             ..WorkStatus::default()
         };
-        let progress = Progress { status, clusters: vec![work], ..Progress::default() };
-        assert_eq!(progress.obstacle(), ": a has not reported yet; b: its work cannot be written");
+        let progress = RolloutProgress { status, clusters: vec![work], ..RolloutProgress::default() };
+        assert_eq!(progress.wait_reason(), ": a has not reported yet; b: its work cannot be written");
     }
 }

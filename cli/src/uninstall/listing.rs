@@ -3,20 +3,20 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use windrose_operator::inventory::{Holdings, Inventory};
+use windrose_operator::inventory::{ClusterInventory, Inventory};
 
 use crate::output;
 
 /// More than an installation has of any kind. Only the lists that grow with the number of clusters are ever cut short.
-const NAMED: usize = 25;
+const MAX_NAMES: usize = 25;
 
 pub(super) fn print(inventory: &Inventory) -> Result<()> {
-    print_holdings(&inventory.home, "    ")?;
-    match &inventory.served {
+    print_objects(&inventory.local, "    ")?;
+    match &inventory.remote {
         None => Ok(()),
         Some(Ok((server, objects))) => {
             output::line(format!("    and on {server}:"))?;
-            print_holdings(objects, "      ")
+            print_objects(objects, "      ")
         }
         Some(Err(error)) => output::line(format!(
             "    and all that it has on the cluster that it serves, unlisted: {error:#}"
@@ -24,23 +24,26 @@ pub(super) fn print(inventory: &Inventory) -> Result<()> {
     }
 }
 
-fn print_holdings(Holdings { objects, contents, namespaces }: &Holdings, indent: &str) -> Result<()> {
+fn print_objects(
+    ClusterInventory { objects, custom_resource_counts: contents, namespaces }: &ClusterInventory,
+    indent: &str,
+) -> Result<()> {
     for (plural, names) in objects {
-        output::line(format!("{indent}{plural}: {}", listed(names)))?;
+        output::line(format!("{indent}{plural}: {}", format_names(names)))?;
     }
     if !contents.is_empty() {
         let counts: Vec<_> = contents.iter().map(|(plural, count)| format!("{count} {plural}")).collect();
         output::line(format!("{indent}with the CRDs: {}", counts.join(", ")))?;
     }
     if !namespaces.is_empty() {
-        output::line(format!("{indent}namespaces: {}", listed(namespaces)))?;
+        output::line(format!("{indent}namespaces: {}", format_names(namespaces)))?;
     }
     Ok(())
 }
 
-fn listed(names: &BTreeSet<String>) -> String {
-    let first = names.iter().take(NAMED).cloned().collect::<Vec<_>>().join(", ");
-    match names.len().saturating_sub(NAMED) {
+fn format_names(names: &BTreeSet<String>) -> String {
+    let first = names.iter().take(MAX_NAMES).cloned().collect::<Vec<_>>().join(", ");
+    match names.len().saturating_sub(MAX_NAMES) {
         0 => first,
         more => format!("{first}, and {more} more"),
     }

@@ -12,16 +12,16 @@ fn limiter() -> Limiter {
     })
 }
 
-fn admit_from(limiter: &Limiter, peer: IpAddr, header: &str, now: Instant) -> Result<Pass, String> {
+fn admit_from(limiter: &Limiter, peer: IpAddr, header: &str, now: Instant) -> Result<CallPermit, String> {
     limiter.admit(peer, Some(&header.parse().unwrap()), now).map_err(|status| status.message().to_owned())
 }
 
 /// Admits a call with a token that the services accept, from an address that has not been seen.
-fn admit(limiter: &Limiter, header: &str, now: Instant) -> Result<Pass, String> {
+fn admit(limiter: &Limiter, header: &str, now: Instant) -> Result<CallPermit, String> {
     static NEXT: AtomicU32 = AtomicU32::new(0);
     let mut permit =
         admit_from(limiter, NEXT.fetch_add(1, Ordering::Relaxed).to_be_bytes().into(), header, now)?;
-    permit.vouch();
+    permit.mark_authenticated();
     Ok(permit)
 }
 
@@ -43,7 +43,7 @@ fn new_tokens_share_the_limits_of_their_network_and_hold_up_no_known_one() {
         admit_from(&limiter, peer.parse().unwrap(), &format!("Bearer {token}"), now)
     };
     let mut watch = from("2001:db8::1", "real").unwrap();
-    watch.vouch();
+    watch.mark_authenticated();
     let open = ["a", "b"].map(|token| from("2001:db8::2", token).unwrap());
     drop(watch);
     let refusal = from("2001:db8::3", "c").err().unwrap();
@@ -111,12 +111,12 @@ fn a_flood_of_tokens_takes_bounded_memory_and_frees_nobodys_streams() {
 fn large_requests_share_a_budget_that_small_ones_do_not_need() {
     let limiter = limiter();
     let half = REQUEST_MEMORY / 2;
-    let mut reservations = [limiter.room(), limiter.room()];
+    let mut reservations = [limiter.reservation(), limiter.reservation()];
     for reservation in &mut reservations {
-        reservation.fit(half / 2, half).and_then(|()| reservation.fit(half, half)).unwrap();
+        reservation.grow(half / 2, half).and_then(|()| reservation.grow(half, half)).unwrap();
     }
-    assert!(limiter.room().fit(SMALL_REQUEST + 1, 0).is_err());
-    assert!(limiter.room().fit(SMALL_REQUEST, 0).is_ok());
+    assert!(limiter.reservation().grow(SMALL_REQUEST + 1, 0).is_err());
+    assert!(limiter.reservation().grow(SMALL_REQUEST, 0).is_ok());
     drop(reservations);
-    assert!(limiter.room().fit(half, half).is_ok());
+    assert!(limiter.reservation().grow(half, half).is_ok());
 }

@@ -8,107 +8,107 @@ use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::health_client::HealthClient;
 
-use super::fixture::{Rig, outcome, soon, until};
+use super::fixture::{GatewayFixture, outcome, wait_until, with_timeout};
 
 #[tokio::test]
 async fn calls_go_to_the_healthy_replicas_in_turn() {
-    let fixture = Rig::start(3, "").await;
+    let fixture = GatewayFixture::start(3, "").await;
     fixture.replicas[0].report(NotServing).await;
-    fixture.spreads_over(&[1, 2]).await;
+    fixture.wait_until_balanced_over(&[1, 2]).await;
     fixture.kill(1);
-    fixture.spreads_over(&[2]).await;
+    fixture.wait_until_balanced_over(&[2]).await;
     fixture.replicas[0].report(Serving).await;
-    fixture.spreads_over(&[0, 2]).await;
+    fixture.wait_until_balanced_over(&[0, 2]).await;
 }
 
 #[tokio::test]
 async fn a_replica_that_keeps_a_call_waiting_is_passed_over() {
-    let mut fixture = Rig::start(2, "").await;
+    let mut fixture = GatewayFixture::start(2, "").await;
     let _call = fixture.read();
-    let waiting = fixture.next().await;
+    let waiting = fixture.next_call().await;
     for _ in 0..4 {
-        assert_ne!(fixture.ask().await.unwrap(), waiting.replica);
+        assert_ne!(fixture.probe().await.unwrap(), waiting.replica);
     }
 }
 
 #[tokio::test]
 async fn a_service_with_no_healthy_replica_is_reported_and_still_tried() {
-    let fixture = Rig::start(2, "").await;
+    let fixture = GatewayFixture::start(2, "").await;
     fixture.kill(0);
     fixture.replicas[1].report(NotServing).await;
     let request = HealthCheckRequest { service: "windrose.v1.StatusService".into() };
     let mut health = HealthClient::new(fixture.channel.clone());
-    until(async || {
+    wait_until(async || {
         health.check(request.clone()).await.unwrap().get_ref().status() == ServingStatus::NotServing
     })
     .await;
-    assert_eq!(fixture.ask().await.unwrap(), 1);
+    assert_eq!(fixture.probe().await.unwrap(), 1);
 }
 
 #[tokio::test]
 async fn a_read_is_tried_on_three_replicas_and_only_when_unavailable() {
-    let mut fixture = Rig::start(4, "").await;
+    let mut fixture = GatewayFixture::start(4, "").await;
     let call = fixture.read();
     let mut tried = BTreeSet::new();
     for _ in 0..3 {
-        let received = fixture.next().await;
+        let received = fixture.next_call().await;
         assert!(tried.insert(received.replica));
         received.fail(Status::unavailable("starting"));
     }
     assert_eq!(outcome(call).await.unwrap_err().message(), "starting");
 
     let call = fixture.read();
-    fixture.next().await.fail(Status::internal("broken"));
+    fixture.next_call().await.fail(Status::internal("broken"));
     assert_eq!(outcome(call).await.unwrap_err().message(), "broken");
-    assert!(fixture.arrivals.is_empty());
+    assert!(fixture.received_calls.is_empty());
 }
 
 #[tokio::test]
 async fn a_read_outlives_its_replica() {
-    let mut fixture = Rig::start(2, "").await;
+    let mut fixture = GatewayFixture::start(2, "").await;
     let call = fixture.read();
-    let doomed = fixture.next().await;
+    let doomed = fixture.next_call().await;
     fixture.kill(doomed.replica);
-    fixture.next().await.succeed();
+    fixture.next_call().await.succeed();
     outcome(call).await.unwrap();
 }
 
 #[tokio::test]
 async fn a_write_that_reached_a_replica_is_never_repeated() {
-    let mut fixture = Rig::start(3, "").await;
+    let mut fixture = GatewayFixture::start(3, "").await;
     let call = fixture.write();
-    fixture.next().await.fail(Status::unavailable("cannot tell"));
+    fixture.next_call().await.fail(Status::unavailable("cannot tell"));
     assert_eq!(outcome(call).await.unwrap_err().message(), "cannot tell");
 
     // A replica that dies while it drains has sent a GOAWAY, which must not pass for a refusal.
     for drains in [false, true] {
         let call = fixture.write();
-        let doomed = fixture.next().await;
+        let doomed = fixture.next_call().await;
         let server = &fixture.replicas[doomed.replica].server;
         if drains {
             server.shutdown.cancel();
-            until(async || tokio::net::TcpStream::connect(server.address).await.is_err()).await;
-            fixture.ask().await.unwrap();
+            wait_until(async || tokio::net::TcpStream::connect(server.address).await.is_err()).await;
+            fixture.probe().await.unwrap();
         }
         fixture.kill(doomed.replica);
         let cut = outcome(call).await.unwrap_err();
         assert_eq!(cut.code(), Code::Unavailable);
         assert!(cut.message().starts_with("the status service is unavailable: "), "{cut}");
     }
-    assert!(fixture.arrivals.is_empty());
+    assert!(fixture.received_calls.is_empty());
 }
 
 #[tokio::test]
 async fn a_write_that_a_stopping_replica_turns_away_goes_to_another() {
-    let mut fixture = Rig::start(2, "").await;
+    let mut fixture = GatewayFixture::start(2, "").await;
     // The replica goes on reporting good health, so the gateway learns that it is stopping only by trying.
     let server = &fixture.replicas[0].server;
     server.shutdown.cancel();
-    until(async || tokio::net::TcpStream::connect(server.address).await.is_err()).await;
+    wait_until(async || tokio::net::TcpStream::connect(server.address).await.is_err()).await;
     let mut replicas = Vec::new();
     for _ in 0..10 {
         let call = fixture.write();
-        let received = fixture.next().await;
+        let received = fixture.next_call().await;
         replicas.push(received.replica);
         received.succeed();
         outcome(call).await.unwrap();
@@ -118,9 +118,9 @@ async fn a_write_that_a_stopping_replica_turns_away_goes_to_another() {
 
 #[tokio::test]
 async fn the_gateway_does_not_hold_up_the_drain_of_a_replica() {
-    let mut fixture = Rig::start(2, "").await;
+    let mut fixture = GatewayFixture::start(2, "").await;
     let stopping = fixture.replicas.remove(0);
     stopping.server.shutdown.cancel();
     stopping.report(NotServing).await;
-    soon(stopping.server.task).await.unwrap().unwrap();
+    with_timeout(stopping.server.task).await.unwrap().unwrap();
 }

@@ -18,7 +18,7 @@ use tonic::{Status, Streaming};
 use tonic_health::ServingStatus;
 use tonic_health::server::{HealthReporter, health_reporter};
 use tower::{ServiceExt, service_fn};
-use windrose_grpc_server::errors::last_frame;
+use windrose_grpc_server::errors::trailers_frame;
 use windrose_grpc_server::{Handler, Listener};
 use windrose_proto::v1::status_service_client::StatusServiceClient;
 use windrose_proto::v1::{self, WatchWorksResponse};
@@ -26,18 +26,18 @@ use windrose_proto::v1::{self, WatchWorksResponse};
 use crate::Options;
 
 /// Generous, because the machine may be busy.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 /// An empty message, which is valid as any type.
 pub(super) const MESSAGE: Bytes = Bytes::from_static(&[0; 5]);
 
-pub(super) async fn soon<T>(future: impl Future<Output = T>) -> T {
-    tokio::time::timeout(PATIENCE, future).await.expect("gave up waiting")
+pub(super) async fn with_timeout<T>(future: impl Future<Output = T>) -> T {
+    tokio::time::timeout(TIMEOUT, future).await.expect("gave up waiting")
 }
 
-pub(super) async fn until(mut holds: impl AsyncFnMut() -> bool) {
+pub(super) async fn wait_until(mut holds: impl AsyncFnMut() -> bool) {
     let started = Instant::now();
     while !holds().await {
-        assert!(started.elapsed() < PATIENCE, "gave up waiting");
+        assert!(started.elapsed() < TIMEOUT, "gave up waiting");
         tokio::time::sleep(Duration::from_millis(20)).await;
     }
 }
@@ -72,49 +72,53 @@ impl Server {
         let shutdown = CancellationToken::new();
         let address = listener.address().unwrap();
         let stop = shutdown.clone();
-        let task = tokio::spawn(async move { listener.serve_bare(service, &stop).await });
+        let task = tokio::spawn(async move { listener.serve_without_middleware(service, &stop).await });
         Self { address, shutdown, task: AbortOnDropHandle::new(task) }
     }
 }
 
 /// A call that has reached a replica, and waits for the test to answer it.
-pub(super) struct Arrival {
+pub(super) struct ReceivedCall {
     pub replica: usize,
     pub headers: HeaderMap,
-    pub answer: oneshot::Sender<Response<Body>>,
+    pub responder: oneshot::Sender<Response<Body>>,
 }
 
-impl Arrival {
+impl ReceivedCall {
     pub(super) fn succeed(self) {
-        self.answer.send(success()).unwrap();
+        self.responder.send(success()).unwrap();
     }
 
     pub(super) fn fail(self, status: Status) {
-        self.answer.send(status.into_http()).unwrap();
+        self.responder.send(status.into_http()).unwrap();
     }
 
     /// Begins a streaming response, and returns the sender of its frames.
     pub(super) fn stream(self) -> mpsc::Sender<Result<Frame<Bytes>, Status>> {
         let (sender, mut frames) = mpsc::channel(1);
         let body = StreamBody::new(futures::stream::poll_fn(move |context| frames.poll_recv(context)));
-        self.answer.send(Response::new(Body::new(body))).unwrap();
+        self.responder.send(Response::new(Body::new(body))).unwrap();
         sender
     }
 }
 
 fn success() -> Response<Body> {
-    let frames = [Ok(Frame::data(MESSAGE)), last_frame(&Status::ok(""))];
+    let frames = [Ok(Frame::data(MESSAGE)), trailers_frame(&Status::ok(""))];
     Response::new(Body::new(StreamBody::new(futures::stream::iter(frames))))
 }
 
 /// A fake replica. It answers `GetClusterStatus` by itself, with its index, and passes other calls to the test.
-pub(super) struct StandIn {
+pub(super) struct FakeReplica {
     pub server: Server,
     health: HealthReporter,
 }
 
-impl StandIn {
-    pub(super) fn start(replica: usize, received_calls: mpsc::UnboundedSender<Arrival>, flags: &str) -> Self {
+impl FakeReplica {
+    pub(super) fn start(
+        replica: usize,
+        received_calls: mpsc::UnboundedSender<ReceivedCall>,
+        flags: &str,
+    ) -> Self {
         let (health, health_service) = health_reporter();
         let service = service_fn(move |request: Request<Body>| {
             let health_service = health_service.clone();
@@ -129,8 +133,7 @@ impl StandIn {
                 let mut response = if head.uri.path().ends_with("/GetClusterStatus") {
                     success()
                 } else {
-                    let _ =
-                        received_calls.send(Arrival { replica, headers: head.headers, answer: responder });
+                    let _ = received_calls.send(ReceivedCall { replica, headers: head.headers, responder });
                     responded.await.unwrap_or_else(|_| Status::internal("unanswered").into_http())
                 };
                 response.headers_mut().insert("replica", replica.into());
@@ -145,41 +148,42 @@ impl StandIn {
     }
 }
 
-pub(super) type Pending = AbortOnDropHandle<Result<(), Status>>;
+pub(super) type PendingCall = AbortOnDropHandle<Result<(), Status>>;
 
 /// A gateway, its fake replicas, and a client's channel to the gateway.
-pub(super) struct Rig {
+pub(super) struct GatewayFixture {
     pub gateway: Server,
-    pub replicas: Vec<StandIn>,
-    pub arrivals: mpsc::UnboundedReceiver<Arrival>,
+    pub replicas: Vec<FakeReplica>,
+    pub received_calls: mpsc::UnboundedReceiver<ReceivedCall>,
     pub channel: Channel,
     pub token: &'static str,
 }
 
-impl Rig {
+impl GatewayFixture {
     /// Returns when the gateway uses every replica.
     pub(super) async fn start(replicas: usize, flags: &str) -> Self {
         let (sender, received_calls) = mpsc::unbounded_channel();
-        let replicas: Vec<_> = (0..replicas).map(|index| StandIn::start(index, sender.clone(), "")).collect();
+        let replicas: Vec<_> =
+            (0..replicas).map(|index| FakeReplica::start(index, sender.clone(), "")).collect();
         let backends =
             replicas.iter().map(|replica| format!(" --backend=status=http://{}", replica.server.address));
         let gateway = Server::gateway(&(flags.to_owned() + &backends.collect::<String>()));
         let channel = Channel::from_shared(format!("http://{}", gateway.address)).unwrap().connect_lazy();
-        let fixture = Self { gateway, replicas, arrivals: received_calls, channel, token: "secret" };
+        let fixture = Self { gateway, replicas, received_calls, channel, token: "secret" };
         if fixture.replicas.len() > 1 {
-            fixture.spreads_over(&(0..fixture.replicas.len()).collect::<Vec<_>>()).await;
+            fixture.wait_until_balanced_over(&(0..fixture.replicas.len()).collect::<Vec<_>>()).await;
         }
         fixture
     }
 
     /// Waits until four rounds of calls on one connection go evenly to these replicas and no others.
-    pub(super) async fn spreads_over(&self, replicas: &[usize]) {
+    pub(super) async fn wait_until_balanced_over(&self, replicas: &[usize]) {
         let mut expected = replicas.repeat(4);
         expected.sort_unstable();
-        until(async || {
+        wait_until(async || {
             let mut answered = Vec::new();
             for _ in &expected {
-                answered.push(self.ask().await.unwrap());
+                answered.push(self.probe().await.unwrap());
             }
             answered.sort_unstable();
             answered == expected
@@ -198,18 +202,18 @@ impl Rig {
     }
 
     /// A read that needs no help from the test. Returns the index of the replica that answered.
-    pub(super) async fn ask(&self) -> Result<usize, Status> {
+    pub(super) async fn probe(&self) -> Result<usize, Status> {
         let response = self.client().get_cluster_status(self.request(Default::default())).await?;
         Ok(response.metadata().get("replica").unwrap().to_str().unwrap().parse().unwrap())
     }
 
-    pub(super) fn read(&self) -> Pending {
+    pub(super) fn read(&self) -> PendingCall {
         let mut client = self.client();
         let request = self.request(v1::GetWorkRequest::default());
         AbortOnDropHandle::new(tokio::spawn(async move { client.get_work(request).await.map(drop) }))
     }
 
-    pub(super) fn write(&self) -> Pending {
+    pub(super) fn write(&self) -> PendingCall {
         let mut client = self.client();
         let request = self.request(v1::DeleteWorkRequest::default());
         AbortOnDropHandle::new(tokio::spawn(async move { client.delete_work(request).await.map(drop) }))
@@ -222,12 +226,12 @@ impl Rig {
         let mut client = self.client();
         let request = self.request(v1::WatchWorksRequest::default());
         let (response, frames) =
-            tokio::join!(client.watch_works(request), async { self.next().await.stream() });
+            tokio::join!(client.watch_works(request), async { self.next_call().await.stream() });
         (response.unwrap().into_inner(), frames)
     }
 
-    pub(super) async fn next(&mut self) -> Arrival {
-        soon(self.arrivals.recv()).await.unwrap()
+    pub(super) async fn next_call(&mut self) -> ReceivedCall {
+        with_timeout(self.received_calls.recv()).await.unwrap()
     }
 
     pub(super) fn kill(&self, replica: usize) {
@@ -235,6 +239,6 @@ impl Rig {
     }
 }
 
-pub(super) async fn outcome(call: Pending) -> Result<(), Status> {
-    soon(call).await.unwrap()
+pub(super) async fn outcome(call: PendingCall) -> Result<(), Status> {
+    with_timeout(call).await.unwrap()
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 use tokio::sync::mpsc;
 use tonic::transport::{Certificate, Channel, ClientTlsConfig};
 
-use super::fixture::{Rig, Server, StandIn, until};
+use super::fixture::{FakeReplica, GatewayFixture, Server, wait_until};
 
 /// Writes a new self-signed pair for `host`. Returns the certificate, and the flags that serve it.
 fn issue(dir: &Path, name: &str, host: &str) -> (String, String) {
@@ -32,18 +32,18 @@ fn trusting(gateway: &Server, certificate: &str) -> Channel {
 async fn a_new_certificate_is_served_and_open_connections_stay() {
     let dir = tempfile::tempdir().unwrap();
     let (old, flags) = issue(dir.path(), "gateway", "127.0.0.1");
-    let mut fixture = Rig::start(1, &flags).await;
+    let mut fixture = GatewayFixture::start(1, &flags).await;
     let before = trusting(&fixture.gateway, &old);
     fixture.channel = before.clone();
-    fixture.ask().await.unwrap();
+    fixture.probe().await.unwrap();
 
     let (new, _) = issue(dir.path(), "gateway", "127.0.0.1");
     fixture.channel = trusting(&fixture.gateway, &new);
-    until(async || fixture.ask().await.is_ok()).await;
+    wait_until(async || fixture.probe().await.is_ok()).await;
     fixture.channel = trusting(&fixture.gateway, &old);
-    fixture.ask().await.unwrap_err();
+    fixture.probe().await.unwrap_err();
     fixture.channel = before;
-    fixture.ask().await.unwrap();
+    fixture.probe().await.unwrap();
 }
 
 #[tokio::test]
@@ -51,7 +51,7 @@ async fn a_replica_gets_calls_only_with_a_trusted_certificate_for_its_name() {
     let dir = tempfile::tempdir().unwrap();
     let (sender, received_calls) = mpsc::unbounded_channel();
     let (misnamed, flags) = issue(dir.path(), "status", "elsewhere.example");
-    let replica = StandIn::start(0, sender, &flags);
+    let replica = FakeReplica::start(0, sender, &flags);
     let ca_bundle = dir.path().join("ca.crt");
     fs::write(&ca_bundle, misnamed).unwrap();
     let address = replica.server.address;
@@ -59,12 +59,12 @@ async fn a_replica_gets_calls_only_with_a_trusted_certificate_for_its_name() {
     let gateway = Server::gateway(&format!("--backend=status=https://{address} --backend-ca-file={file}"));
     let channel = Channel::from_shared(format!("http://{}", gateway.address)).unwrap().connect_lazy();
     let fixture =
-        Rig { gateway, replicas: vec![replica], arrivals: received_calls, channel, token: "secret" };
-    let refusal = fixture.ask().await.unwrap_err();
+        GatewayFixture { gateway, replicas: vec![replica], received_calls, channel, token: "secret" };
+    let refusal = fixture.probe().await.unwrap_err();
     assert!(refusal.message().contains("not valid for name"), "{refusal}");
 
     let (untrusted, _) = issue(dir.path(), "status", "127.0.0.1");
-    until(async || !fixture.ask().await.unwrap_err().message().contains("not valid for name")).await;
+    wait_until(async || !fixture.probe().await.unwrap_err().message().contains("not valid for name")).await;
     fs::write(&ca_bundle, untrusted).unwrap();
-    until(async || fixture.ask().await.is_ok()).await;
+    wait_until(async || fixture.probe().await.is_ok()).await;
 }

@@ -9,43 +9,45 @@ use serde_json::{Value, json};
 use tokio::time::sleep;
 use windrose_api::crds;
 use windrose_api::work::ManifestWork;
-use windrose_sandbox::Lab;
+use windrose_sandbox::ProcessGroup;
 
-use crate::product::{Product, Running};
-use crate::cluster::{Goal, Site, for_each};
-use crate::table::{Figure, Row};
+use crate::cluster::{BenchCluster, Goal, for_each};
+use crate::product::{Product, ProductProcesses};
+use crate::table::{Measurement, Row};
 use crate::workload::{HOME, application, is_available, object, work};
 
 const CLUSTER: &str = "edge";
-const AFTERMATH: Duration = Duration::from_secs(15);
+const SETTLE_TIME: Duration = Duration::from_secs(15);
 const IDLE: Duration = Duration::from_secs(30);
 const DRIFT_LIMIT: Duration = Duration::from_secs(25);
 /// How many status changes the median is taken of. An agent that polls takes anything up to its period.
 const SAMPLES: usize = 11;
 
-struct Pair {
-    hub: Site,
-    cluster: Site,
+struct HubAndCluster {
+    hub: BenchCluster,
+    cluster: BenchCluster,
 }
 
 pub(crate) async fn measure(product: &Product, size: usize) -> Result<Vec<Row>> {
-    let lab = Lab::new()?;
+    let lab = ProcessGroup::new()?;
     let crds = (crds::hub(), crds::agent());
-    let (hub, cluster) =
-        tokio::try_join!(Site::start(&lab, "hub", &crds.0), Site::start(&lab, CLUSTER, &crds.1))?;
+    let (hub, cluster) = tokio::try_join!(
+        BenchCluster::start(&lab, "hub", &crds.0),
+        BenchCluster::start(&lab, CLUSTER, &crds.1)
+    )?;
     hub.create(object::<Namespace>(None, CLUSTER, json!({}))).await?;
     let agent = product.agent(&lab, &hub, &cluster, CLUSTER)?;
-    let pair = Pair { hub, cluster };
+    let pair = HubAndCluster { hub, cluster };
     let names = |prefix| (1..=size).map(|number| format!("{prefix}-{number}")).collect::<Vec<_>>();
 
     let mut rows = agent.during(async |agent| pair.exercise(agent, &names("shop")).await).await?;
-    let floor = pair.write_barely(&names("bare")).await?;
-    rows.insert(1, ("A bare client creates the same works and objects", Figure::Time(floor)));
+    let floor = pair.write_with_bare_client(&names("bare")).await?;
+    rows.insert(1, ("A bare client creates the same works and objects", Measurement::Time(floor)));
     Ok(rows)
 }
 
-impl Pair {
-    async fn exercise(&self, agent: &Running, names: &[String]) -> Result<Vec<Row>> {
+impl HubAndCluster {
+    async fn exercise(&self, agent: &ProductProcesses, names: &[String]) -> Result<Vec<Row>> {
         self.deliver(&["warm-up".to_owned()]).await?;
         self.cluster.requests_when_quiet().await?;
         let requests = self.requests().await?;
@@ -55,13 +57,13 @@ impl Pair {
         let requests = self.requests().await? - requests;
         self.check_objects(names.len() + 1).await?;
         Ok(vec![
-            ("All are Available", Figure::Time(delivered)),
-            ("CPU", Figure::Time(cpu)),
-            ("API requests for each work", Figure::Quotient(requests / names.len() as f64)),
-            ("Requests a minute when idle", Figure::Count(self.idle_requests_a_minute().await?)),
-            ("A status change is on the hub", Figure::Time(self.feed_back(names).await?)),
-            ("Drift is repaired", self.drift(&names[0]).await?),
-            ("Peak resident memory", Figure::Mebibytes(agent.peak()?)),
+            ("All are Available", Measurement::Time(delivered)),
+            ("CPU", Measurement::Time(cpu)),
+            ("API requests for each work", Measurement::Quotient(requests / names.len() as f64)),
+            ("Requests a minute when idle", Measurement::Count(self.idle_requests_a_minute().await?)),
+            ("A status change is on the hub", Measurement::Time(self.time_status_feedback(names).await?)),
+            ("Drift is repaired", self.time_drift_repair(&names[0]).await?),
+            ("Peak resident memory", Measurement::Mebibytes(agent.peak()?)),
         ])
     }
 
@@ -85,13 +87,13 @@ impl Pair {
     }
 
     async fn idle_requests_a_minute(&self) -> Result<f64> {
-        sleep(AFTERMATH).await;
+        sleep(SETTLE_TIME).await;
         let before = self.requests().await?;
         sleep(IDLE).await;
         Ok((self.requests().await? - before) * Duration::from_secs(60).div_duration_f64(IDLE))
     }
 
-    async fn feed_back(&self, names: &[String]) -> Result<Duration> {
+    async fn time_status_feedback(&self, names: &[String]) -> Result<Duration> {
         let mut times = Vec::new();
         for name in names.iter().take(SAMPLES) {
             let [_, deployment, _] = application(name, "1");
@@ -110,20 +112,22 @@ impl Pair {
         Ok(times[times.len() / 2])
     }
 
-    async fn drift(&self, name: &str) -> Result<Figure> {
+    async fn time_drift_repair(&self, name: &str) -> Result<Measurement> {
         let [settings, ..] = application(name, "1");
         let edit = self.cluster.merge(&settings, json!({"data": {"release": "edited"}}));
         let is_repaired = Goal {
             name: "drift is repaired",
             count: 1,
-            is_met: &|config_map| config_map.name_any() == name && config_map.data["data"] == settings["data"],
+            is_met: &|config_map| {
+                config_map.name_any() == name && config_map.data["data"] == settings["data"]
+            },
         };
         let took = self.cluster.time_within::<ConfigMap>(DRIFT_LIMIT, edit, is_repaired).await?;
-        Ok(took.map_or(Figure::NotWithin(DRIFT_LIMIT), Figure::Time))
+        Ok(took.map_or(Measurement::NotWithin(DRIFT_LIMIT), Measurement::Time))
     }
 
     /// The baseline. Unlike an agent, it writes no AppliedManifestWork and no status.
-    async fn write_barely(&self, names: &[String]) -> Result<Duration> {
+    async fn write_with_bare_client(&self, names: &[String]) -> Result<Duration> {
         let began = Instant::now();
         for_each(names, async |name| {
             self.hub.create(work_with_feedback(name)).await?;

@@ -15,11 +15,11 @@ use kube::{Api, Client, Resource, ResourceExt};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
-use windrose_sandbox::{ControlPlane, Controllers, Credentials, Lab, Usage};
+use windrose_sandbox::{ControlPlane, Controllers, Credentials, ProcessGroup, Usage};
 
 use crate::rest::Rest;
 
-const PATIENCE: Duration = Duration::from_secs(15 * 60);
+const TIMEOUT: Duration = Duration::from_secs(15 * 60);
 const QUIET: Duration = Duration::from_secs(3);
 /// How many requests the benchmark has in flight.
 const WRITERS: usize = 32;
@@ -28,7 +28,7 @@ const PRODUCT_REQUESTS: &str =
     r#"apiserver_flowcontrol_dispatched_requests_total{flow_schema="service-accounts""#;
 
 /// One control plane, as the hub or as a managed cluster, with the clients that drive and observe it.
-pub(crate) struct Site {
+pub(crate) struct BenchCluster {
     pub rest: Rest,
     /// The product's ServiceAccount, which is a cluster-admin.
     pub account: Credentials,
@@ -45,8 +45,12 @@ pub(crate) struct Goal<'a> {
     pub is_met: &'a dyn Fn(&DynamicObject) -> bool,
 }
 
-impl Site {
-    pub(crate) async fn start(lab: &Lab, name: &str, crds: &[CustomResourceDefinition]) -> Result<Self> {
+impl BenchCluster {
+    pub(crate) async fn start(
+        lab: &ProcessGroup,
+        name: &str,
+        crds: &[CustomResourceDefinition],
+    ) -> Result<Self> {
         let plane = ControlPlane::start(lab, name, crds, Controllers::None).await?;
         let account = plane.service_account("default", "product").await?;
         let role =
@@ -80,7 +84,7 @@ impl Site {
         goal: Goal<'_>,
     ) -> Result<Duration> {
         let name = goal.name;
-        let took = self.time_within::<K>(PATIENCE, cause, goal).await?;
+        let took = self.time_within::<K>(TIMEOUT, cause, goal).await?;
         took.with_context(|| format!("gave up waiting until {name}"))
     }
 
@@ -96,13 +100,14 @@ impl Site {
         let events = watcher::watcher(api, watcher::Config::default()).default_backoff();
         let mut events = pin!(events.filter_map(|event| future::ready(event.ok())));
         let listed = events.by_ref().any(|event| future::ready(matches!(event, Event::InitDone)));
-        timeout(PATIENCE, listed).await.with_context(|| format!("cannot list {}", K::plural(&())))?;
+        timeout(TIMEOUT, listed).await.with_context(|| format!("cannot list {}", K::plural(&())))?;
 
         let began = Instant::now();
         let mut met = HashSet::new();
         let effect = async {
             while met.len() < goal.count {
-                if let Event::Apply(object) | Event::InitApply(object) = events.next().await.context("no watch")?
+                if let Event::Apply(object) | Event::InitApply(object) =
+                    events.next().await.context("no watch")?
                     && (goal.is_met)(&object)
                 {
                     met.insert(object.uid());
@@ -139,7 +144,7 @@ impl Site {
                 earlier = later;
             }
         };
-        timeout(PATIENCE, quiet).await.context("the product never goes quiet")?
+        timeout(TIMEOUT, quiet).await.context("the product never goes quiet")?
     }
 }
 

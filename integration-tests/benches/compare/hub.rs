@@ -10,11 +10,11 @@ use windrose_api::cluster::{
 };
 use windrose_api::crds;
 use windrose_api::work::{ManifestWork, ManifestWorkReplicaSet};
-use windrose_sandbox::Lab;
+use windrose_sandbox::ProcessGroup;
 
-use crate::product::{Product, Running};
-use crate::cluster::{Goal, Site, for_each};
-use crate::table::{Figure, Row};
+use crate::cluster::{BenchCluster, Goal, for_each};
+use crate::product::{Product, ProductProcesses};
+use crate::table::{Measurement, Row};
 use crate::workload::{HOME, conditions, object, template, work};
 
 /// The name of the cluster set, its binding and the placement.
@@ -24,7 +24,7 @@ const BARE: &str = "bare";
 const WORKS: &str = "/apis/work.open-cluster-management.io/v1/manifestworks";
 
 /// The cost of writing every work once.
-struct Wave {
+struct WriteCost {
     time: Duration,
     server_cpu: Duration,
 }
@@ -32,15 +32,15 @@ struct Wave {
 pub(crate) async fn measure(product: &Product, size: usize) -> Result<Vec<Row>> {
     let clusters: Vec<_> = (1..=size).map(|number| format!("cluster-{number}")).collect();
     let (bare_created, bare_updated) = without_a_product(&clusters).await?;
-    let lab = Lab::new()?;
+    let lab = ProcessGroup::new()?;
     let hub = &start_hub(&lab, &clusters).await?;
     let set = replica_set(APPLICATION, FLEET);
 
-    let roll_out = async |services: &Running| {
+    let roll_out = async |services: &ProductProcesses| {
         warm_up(hub, size).await?;
         let requests = hub.requests_when_quiet().await?;
         let cpu = services.cpu()?;
-        let created = wave(hub, size, "1", hub.create(set.clone())).await?;
+        let created = measure_writes(hub, size, "1", hub.create(set.clone())).await?;
         let is_counted = Goal {
             name: "the replica set counts every work as available",
             count: 1,
@@ -48,19 +48,19 @@ pub(crate) async fn measure(product: &Product, size: usize) -> Result<Vec<Row>> 
         };
         hub.time::<ManifestWorkReplicaSet>(report_healthy(hub), is_counted).await?;
         let change = hub.merge(&set, json!({"spec": {"manifestWorkTemplate": template(APPLICATION, "2")}}));
-        let updated = wave(hub, size, "2", change).await?;
+        let updated = measure_writes(hub, size, "2", change).await?;
         let requests = hub.requests_when_quiet().await? - requests;
         let costs = [
-            ("CPU of the services", Figure::Time(services.cpu()? - cpu)),
-            ("Their heap", Figure::Mebibytes(services.heap()?)),
-            ("API requests for each cluster", Figure::Quotient(requests / size as f64)),
+            ("CPU of the services", Measurement::Time(services.cpu()? - cpu)),
+            ("Their heap", Measurement::Mebibytes(services.heap()?)),
+            ("API requests for each cluster", Measurement::Quotient(requests / size as f64)),
         ];
         Ok((created, updated, costs))
     };
     let (created, updated, costs) = product.hub(&lab, hub)?.during(roll_out).await?;
     let works = hub.rest.list(WORKS).await?.len();
     ensure!(works == size, "{size} clusters have {works} works");
-    let afterwards = create_barely(hub, &clusters).await?;
+    let afterwards = create_with_bare_client(hub, &clusters).await?;
 
     let times = [
         ("Every work exists", created.time),
@@ -74,32 +74,32 @@ pub(crate) async fn measure(product: &Product, size: usize) -> Result<Vec<Row>> 
         ("A bare client updates them", bare_updated.time),
         ("The API server's CPU for that", bare_updated.server_cpu),
     ];
-    Ok(times.into_iter().map(|(label, time)| (label, Figure::Time(time))).chain(costs).collect())
+    Ok(times.into_iter().map(|(label, time)| (label, Measurement::Time(time))).chain(costs).collect())
 }
 
 /// The same steps on a hub of their own, as an API server gets faster with use.
-async fn without_a_product(clusters: &[String]) -> Result<(Wave, Wave)> {
-    let lab = Lab::new()?;
+async fn without_a_product(clusters: &[String]) -> Result<(WriteCost, WriteCost)> {
+    let lab = ProcessGroup::new()?;
     let hub = &start_hub(&lab, clusters).await?;
-    let created = create_barely(hub, clusters).await?;
+    let created = create_with_bare_client(hub, clusters).await?;
     report_healthy(hub).await?;
     let change = json!({"spec": template(BARE, "2")});
     let changes = for_each(clusters, async |cluster| hub.merge(&work(cluster, BARE), change.clone()).await);
-    Ok((created, wave(hub, clusters.len(), "2", changes).await?))
+    Ok((created, measure_writes(hub, clusters.len(), "2", changes).await?))
 }
 
-async fn create_barely(hub: &Site, clusters: &[String]) -> Result<Wave> {
+async fn create_with_bare_client(hub: &BenchCluster, clusters: &[String]) -> Result<WriteCost> {
     let creations = for_each(clusters, async |cluster| hub.create(work(cluster, BARE)).await);
-    wave(hub, clusters.len(), "1", creations).await
+    measure_writes(hub, clusters.len(), "1", creations).await
 }
 
 /// Measures from the start of `cause` until `count` works have this release.
-async fn wave(
-    hub: &Site,
+async fn measure_writes(
+    hub: &BenchCluster,
     count: usize,
     release: &str,
     cause: impl Future<Output = Result<()>>,
-) -> Result<Wave> {
+) -> Result<WriteCost> {
     let goal = Goal {
         name: "every work is written",
         count,
@@ -112,12 +112,12 @@ async fn wave(
         cause.await
     };
     let time = hub.time::<ManifestWork>(cause, goal).await?;
-    Ok(Wave { time, server_cpu: hub.cpu()? - before })
+    Ok(WriteCost { time, server_cpu: hub.cpu()? - before })
 }
 
 /// Starts a hub with the objects that registration would have written and that scheduling reads.
-async fn start_hub(lab: &Lab, clusters: &[String]) -> Result<Site> {
-    let hub = Site::start(lab, "hub", &crds::hub()).await?;
+async fn start_hub(lab: &ProcessGroup, clusters: &[String]) -> Result<BenchCluster> {
+    let hub = BenchCluster::start(lab, "hub", &crds::hub()).await?;
     let member =
         json!({"metadata": {"labels": {CLUSTER_SET_LABEL: FLEET}}, "spec": {"hubAcceptsClient": true}});
     for_each(clusters, async |name| {
@@ -134,7 +134,7 @@ async fn start_hub(lab: &Lab, clusters: &[String]) -> Result<Site> {
 }
 
 /// No clock starts before the placement has decided and replica sets get a status.
-async fn warm_up(hub: &Site, size: usize) -> Result<()> {
+async fn warm_up(hub: &BenchCluster, size: usize) -> Result<()> {
     let placement = hub.create(object::<Placement>(Some(HOME), FLEET, json!({"spec": {}})));
     let has_decided = Goal {
         name: "the placement has decided",
@@ -152,7 +152,7 @@ async fn warm_up(hub: &Site, size: usize) -> Result<()> {
 }
 
 /// Reports every work as healthy, in place of the agents.
-async fn report_healthy(hub: &Site) -> Result<()> {
+async fn report_healthy(hub: &BenchCluster) -> Result<()> {
     let healthy = conditions(&[("Applied", "True"), ("Available", "True"), ("Progressing", "False")]);
     for_each(hub.rest.list(WORKS).await?, async |work| hub.merge(&work, healthy.clone()).await).await
 }

@@ -5,12 +5,12 @@
 //! admission, runs as one replica with no rate limit, and is driven and observed through the Kubernetes API.
 
 mod agent;
+mod cluster;
 mod hub;
 mod product;
 #[path = "../../support/rest.rs"]
 #[allow(dead_code, clippy::unwrap_used, reason = "the tests use the rest of it")]
 mod rest;
-mod cluster;
 mod table;
 mod workload;
 
@@ -23,7 +23,7 @@ use crate::product::{OCM_VARIABLE, Product};
 
 #[derive(Parser)]
 struct Arguments {
-    part: Part,
+    part: MeasuredComponent,
     /// How many clusters the hub has, or how many works the agent gets [default: 1000 and 300]
     size: Option<NonZeroUsize>,
     /// Cargo passes this flag to every benchmark.
@@ -32,7 +32,7 @@ struct Arguments {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum Part {
+enum MeasuredComponent {
     Hub,
     Agent,
 }
@@ -42,15 +42,15 @@ async fn main() -> Result<()> {
     let Arguments { part: component, size, .. } = Arguments::parse();
     let ocm = Product::ocm()?;
     let (default, things) = match component {
-        Part::Hub => (1000, "clusters"),
-        Part::Agent => (300, "works"),
+        MeasuredComponent::Hub => (1000, "clusters"),
+        MeasuredComponent::Agent => (300, "works"),
     };
     let size = size.map_or(default, NonZeroUsize::get);
     let measure = async |product: &Product| {
         eprintln!("Measuring {} with {size} {things}", product.name());
         let rows = match component {
-            Part::Hub => hub::measure(product, size).await,
-            Part::Agent => agent::measure(product, size).await,
+            MeasuredComponent::Hub => hub::measure(product, size).await,
+            MeasuredComponent::Agent => agent::measure(product, size).await,
         };
         rows.with_context(|| format!("cannot measure {}", product.name()))
     };

@@ -5,9 +5,9 @@ use std::time::Duration;
 use std::{env, fs};
 
 use anyhow::{Context, Result, bail, ensure};
-use windrose_sandbox::{Lab, Launch, Process, Usage};
+use windrose_sandbox::{Process, ProcessGroup, ProcessSpec, Usage};
 
-use crate::cluster::Site;
+use crate::cluster::BenchCluster;
 
 pub(crate) const OCM_VARIABLE: &str = "WINDROSE_OCM_BINARIES";
 const BINARY: &str = env!("CARGO_BIN_EXE_windrose");
@@ -38,7 +38,7 @@ impl Product {
     }
 
     /// Starts the services that schedule placements, fan replica sets out and aggregate their status.
-    pub(crate) fn hub(&self, lab: &Lab, hub: &Site) -> Result<Running> {
+    pub(crate) fn hub(&self, lab: &ProcessGroup, hub: &BenchCluster) -> Result<ProductProcesses> {
         let launches = match self {
             Self::Windrose => {
                 let serve = |service| listening(lab, lab.windrose(service, BINARY, ["serve", service])?);
@@ -50,11 +50,17 @@ impl Product {
                     .args(["--feature-gates=ManifestWorkReplicaSet=true"]),
             ],
         };
-        Running::on(hub, launches)
+        ProductProcesses::spawn_on(hub, launches)
     }
 
     /// Starts the agent that applies the works of the cluster `name`.
-    pub(crate) fn agent(&self, lab: &Lab, hub: &Site, cluster: &Site, name: &str) -> Result<Running> {
+    pub(crate) fn agent(
+        &self,
+        lab: &ProcessGroup,
+        hub: &BenchCluster,
+        cluster: &BenchCluster,
+        name: &str,
+    ) -> Result<ProductProcesses> {
         let launch = match self {
             Self::Windrose => lab.windrose("agent", BINARY, ["agent", "work"])?,
             Self::Ocm(folder) => (upstream(lab, folder, "work", "agent")?).args([
@@ -65,25 +71,28 @@ impl Product {
             ]),
         };
         let launch = launch.flag("--spoke-cluster-name", name);
-        Running::on(cluster, vec![launch.flag("--workload-source-config", hub.account.kubeconfig())])
+        ProductProcesses::spawn_on(
+            cluster,
+            vec![launch.flag("--workload-source-config", hub.account.kubeconfig())],
+        )
     }
 }
 
-fn upstream(lab: &Lab, folder: &Path, program: &str, subcommand: &str) -> Result<Launch> {
+fn upstream(lab: &ProcessGroup, folder: &Path, program: &str, subcommand: &str) -> Result<ProcessSpec> {
     let launch = lab.program(&format!("ocm-{program}"), folder.join(program)).env("TMPDIR", lab.scratch());
     listening(lab, launch.args([subcommand, "--kube-api-qps", UNLIMITED, "--kube-api-burst", UNLIMITED]))
 }
 
-fn listening(lab: &Lab, launch: Launch) -> Result<Launch> {
-    Ok(launch.flag("--listen", lab.address()?.to_string()))
+fn listening(lab: &ProcessGroup, launch: ProcessSpec) -> Result<ProcessSpec> {
+    Ok(launch.flag("--listen", lab.reserve_address()?.to_string()))
 }
 
 /// A product's running processes. They end when this is dropped.
-pub(crate) struct Running(Vec<Process>);
+pub(crate) struct ProductProcesses(Vec<Process>);
 
-impl Running {
-    fn on(home: &Site, launches: Vec<Launch>) -> Result<Self> {
-        let start = |launch: Launch| {
+impl ProductProcesses {
+    fn spawn_on(home: &BenchCluster, launches: Vec<ProcessSpec>) -> Result<Self> {
+        let start = |launch: ProcessSpec| {
             (launch.flag("--kubeconfig", home.account.kubeconfig()))
                 .args(["--namespace=default", "--disable-leader-election"])
                 .spawn()

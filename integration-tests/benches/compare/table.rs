@@ -3,10 +3,10 @@
 use std::fmt;
 use std::time::Duration;
 
-pub(crate) type Row = (&'static str, Figure);
+pub(crate) type Row = (&'static str, Measurement);
 
 #[derive(Clone, Copy)]
-pub(crate) enum Figure {
+pub(crate) enum Measurement {
     Time(Duration),
     NotWithin(Duration),
     Mebibytes(f64),
@@ -14,7 +14,7 @@ pub(crate) enum Figure {
     Quotient(f64),
 }
 
-impl Figure {
+impl Measurement {
     fn value(self) -> Option<f64> {
         match self {
             Self::Time(time) => Some(time.as_secs_f64()),
@@ -24,7 +24,7 @@ impl Figure {
     }
 }
 
-impl fmt::Display for Figure {
+impl fmt::Display for Measurement {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Time(time) => write!(f, "{:.2} s", time.as_secs_f64()),

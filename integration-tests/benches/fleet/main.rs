@@ -15,14 +15,14 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use tokio::time::sleep;
-use windrose_sandbox::{Options, Part, Sandbox, Usage, WorkDriver};
-use windrose_simulator::{Agent, Observer, Tally, credentials};
+use windrose_sandbox::{Options, Sandbox, SandboxComponent, Usage, WorkDriver};
+use windrose_simulator::{Agent, EventCounter, Observer, credentials};
 
 use crate::meter::Meter;
 use crate::rollout::Rollout;
 
 const POLL: Duration = Duration::from_millis(50);
-const PATIENCE: Duration = Duration::from_secs(30 * 60);
+const TIMEOUT: Duration = Duration::from_secs(30 * 60);
 
 #[derive(Parser)]
 struct Arguments {
@@ -59,14 +59,15 @@ async fn main() -> Result<()> {
     let sandbox = &Sandbox::start(&options, |_| {}).await?;
     let broker = sandbox.process("broker").context("no broker runs")?;
     let empty = Usage::of(broker.pid())?.resident;
-    let clusters = setup::set(sandbox, size, work_driver, arguments.as_joined).await?;
+    let clusters = setup::create_clusters(sandbox, size, work_driver, arguments.as_joined).await?;
     // Straight to the one replica, so that no proxy takes processor time.
     let (brokers, address) =
-        sandbox.brokers().zip(sandbox.service_address(Part::Broker)).context("no broker")?;
-    let routes = clusters.iter().map(|cluster| credentials(brokers, address, cluster)).collect::<Result<Vec<_>>>()?;
+        sandbox.brokers().zip(sandbox.service_address(SandboxComponent::Broker)).context("no broker")?;
+    let routes =
+        clusters.iter().map(|cluster| credentials(brokers, address, cluster)).collect::<Result<Vec<_>>>()?;
     println!("{size} agents, driver {}: set up in {:.0?}", arguments.driver, began.elapsed());
 
-    let tally = Arc::new(Tally::default());
+    let tally = Arc::new(EventCounter::default());
     let meter = Meter { sandbox, tally: tally.clone() };
     let rollout = Rollout::new(sandbox, size)?;
     let counted = tally.clone();
@@ -134,7 +135,7 @@ async fn main() -> Result<()> {
 async fn until(what: &str, is_so: impl AsyncFn() -> Result<bool>) -> Result<()> {
     let began = Instant::now();
     while !is_so().await? {
-        ensure!(began.elapsed() < PATIENCE, "gave up waiting for {what}");
+        ensure!(began.elapsed() < TIMEOUT, "gave up waiting for {what}");
         sleep(POLL.max(began.elapsed() / 100)).await;
     }
     Ok(())

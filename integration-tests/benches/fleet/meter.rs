@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use tokio::time::sleep;
 use windrose_sandbox::{Sandbox, Usage};
-use windrose_simulator::{Counts, Tally};
+use windrose_simulator::{EventCounter, EventCounts};
 
 /// A phase's costs are counted until nothing but Leases has been written for this long.
 const QUIET: Duration = Duration::from_secs(3);
@@ -18,32 +18,36 @@ const MIB: f64 = 1024.0 * 1024.0;
 
 pub(crate) struct Meter<'a> {
     pub sandbox: &'a Sandbox,
-    pub tally: Arc<Tally>,
+    pub tally: Arc<EventCounter>,
 }
 
 /// The cost of one phase of the benchmark.
-pub(crate) struct Phase {
+pub(crate) struct PhaseCost {
     pub took: Duration,
     /// Requests to change something, refused ones and the replicas' own Leases included.
     pub writes: u64,
     /// TokenReviews and SubjectAccessReviews, which are not stored.
     pub reviews: u64,
-    pub agents: Counts,
+    pub agents: EventCounts,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Kind {
+enum RequestKind {
     Write,
     Review,
     Read,
 }
 
 /// Request counts, by kind of request and resource.
-type Requests = BTreeMap<(Kind, String), u64>;
+type Requests = BTreeMap<(RequestKind, String), u64>;
 
 impl Meter<'_> {
     /// Times `work`, and prints what it and its aftermath have cost.
-    pub(crate) async fn phase(&self, name: &str, work: impl Future<Output = Result<()>>) -> Result<Phase> {
+    pub(crate) async fn phase(
+        &self,
+        name: &str,
+        work: impl Future<Output = Result<()>>,
+    ) -> Result<PhaseCost> {
         let before = self.when_quiet().await?;
         let spent: BTreeMap<_, _> = self
             .processes()
@@ -65,20 +69,19 @@ impl Meter<'_> {
         }
         requests.iter_mut().for_each(|(key, count)| *count -= before.get(key).unwrap_or(&0));
         let [writes, reviews, _] =
-            [(Kind::Write, "writes"), (Kind::Review, "reviews"), (Kind::Read, "reads")].map(
-                |(kind, title)| {
+            [(RequestKind::Write, "writes"), (RequestKind::Review, "reviews"), (RequestKind::Read, "reads")]
+                .map(|(kind, title)| {
                     let its = requests.iter().filter(|((its, _), count)| *its == kind && **count > 0);
                     let total: u64 = its.clone().map(|(_, count)| count).sum();
                     let split: Vec<_> =
                         its.map(|((_, resource), count)| format!("{resource} {count}")).collect();
                     println!("{title}: {total} ({})", split.join(", "));
                     total
-                },
-            );
+                });
         println!("stored: {}", self.stored().await?);
         let agents = self.tally.counts();
         println!("agents: {agents:?}");
-        Ok(Phase { took, writes, reviews, agents })
+        Ok(PhaseCost { took, writes, reviews, agents })
     }
 
     fn processes(&self) -> Vec<(&str, u32)> {
@@ -87,7 +90,7 @@ impl Meter<'_> {
         let others =
             [hub.api_server(), sandbox.jaeger().process()].into_iter().chain(hub.controller_manager());
         let running = sandbox.processes().chain(others).filter(|process| process.exit_status().is_none());
-        let etcd = sandbox.lab().etcd_pid().map(|pid| ("etcd", pid));
+        let etcd = sandbox.process_group().etcd_pid().map(|pid| ("etcd", pid));
         running
             .map(|process| (process.name(), process.pid()))
             .chain(etcd)
@@ -97,8 +100,9 @@ impl Meter<'_> {
 
     async fn when_quiet(&self) -> Result<Requests> {
         let changes = |requests: &Requests| -> u64 {
-            let changes =
-                requests.iter().filter(|((kind, resource), _)| *kind == Kind::Write && resource != "leases");
+            let changes = requests
+                .iter()
+                .filter(|((kind, resource), _)| *kind == RequestKind::Write && resource != "leases");
             changes.map(|(_, count)| count).sum()
         };
         let mut earlier = self.requests().await?;
@@ -124,9 +128,9 @@ impl Meter<'_> {
             };
             let kind = match (label("verb"), label("resource")) {
                 (_, "") => continue,
-                ("GET" | "LIST" | "WATCH", _) => Kind::Read,
-                (_, resource) if resource.ends_with("reviews") => Kind::Review,
-                _ => Kind::Write,
+                ("GET" | "LIST" | "WATCH", _) => RequestKind::Read,
+                (_, resource) if resource.ends_with("reviews") => RequestKind::Review,
+                _ => RequestKind::Write,
             };
             let resource = format!("{}/{}", label("resource"), label("subresource"));
             #[expect(clippy::cast_possible_truncation, reason = "a counter holds a whole number")]
@@ -139,7 +143,7 @@ impl Meter<'_> {
     /// The live objects in etcd, by resource, leaving out the small ones.
     async fn stored(&self) -> Result<String> {
         let mut sizes = BTreeMap::<String, (usize, usize)>::new();
-        for (key, bytes) in self.sandbox.lab().store().await?.contents().await? {
+        for (key, bytes) in self.sandbox.process_group().etcd_client().await?.object_sizes().await? {
             let resource = key.split('/').skip(3).find(|part| !part.contains('.')).unwrap_or_default();
             let (objects, total) = sizes.entry(resource.to_owned()).or_default();
             (*objects, *total) = (*objects + 1, *total + bytes);

@@ -15,7 +15,7 @@ use windrose_proto::v1::{
 use windrose_sandbox::Sandbox;
 
 use crate::setup::{NAMESPACE, PLACEMENT};
-use crate::{PATIENCE, POLL, until};
+use crate::{POLL, TIMEOUT, until};
 
 const NAME: &str = "shop";
 
@@ -55,16 +55,20 @@ impl Rollout {
                 }
             }
         };
-        Ok(timeout(PATIENCE, succeeded).await.context("the rollout does not succeed")??)
+        Ok(timeout(TIMEOUT, succeeded).await.context("the rollout does not succeed")??)
     }
 
     async fn follow(&self, generation: i64) -> Result<(), tonic::Status> {
         let namespace = NAMESPACE.to_owned();
         let name = NAME.to_owned();
         let request = WatchRolloutStatusRequest { namespace, name, ..Default::default() };
-        let mut responses = self.status.clone().watch_rollout_status(self.request(request)).await?.into_inner();
+        let mut responses =
+            self.status.clone().watch_rollout_status(self.request(request)).await?.into_inner();
         while let Some(response) = responses.message().await? {
-            if response.status.is_some_and(|status| status.generation == generation && self.is_everywhere(&status)) {
+            if response
+                .status
+                .is_some_and(|status| status.generation == generation && self.is_everywhere(&status))
+            {
                 return Ok(());
             }
         }

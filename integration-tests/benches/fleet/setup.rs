@@ -10,13 +10,13 @@ use http::Request;
 use jiff::Timestamp;
 use kube::Client;
 use serde_json::{Value, json};
-use windrose_api::Service;
+use windrose_api::HubService;
 use windrose_api::cluster::{
     CLUSTER_ACCEPTED, CLUSTER_AVAILABLE, CLUSTER_JOINED, CLUSTER_LEASE, CLUSTER_SET_LABEL, agent_group,
 };
-use windrose_rbac::member;
+use windrose_rbac::cluster_agent;
 use windrose_sandbox::{Sandbox, WorkDriver};
-use windrose_simulator::shared_rights;
+use windrose_simulator::shared_rbac;
 
 use crate::until;
 
@@ -28,19 +28,19 @@ const RBAC: &str = "rbac.authorization.k8s.io";
 const WRITERS: usize = 32;
 
 /// Returns the clusters' names.
-pub(crate) async fn set(
+pub(crate) async fn create_clusters(
     sandbox: &Sandbox,
     size: usize,
     driver: WorkDriver,
     as_joined: bool,
 ) -> Result<Vec<String>> {
-    sandbox.scale(Service::Registration, 0).await?;
+    sandbox.scale(HubService::Registration, 0).await?;
     let hub = &Hub(sandbox.hub().client()?);
     if as_joined {
-        hub.role("agents:registration", json!(member::registration())).await?;
-        hub.role("agents:work", json!(member::work())).await?;
+        hub.create_role("agents:registration", json!(cluster_agent::registration())).await?;
+        hub.create_role("agents:work", json!(cluster_agent::work())).await?;
     } else {
-        sandbox.hub().apply(shared_rights()).await?;
+        sandbox.hub().apply(shared_rbac()).await?;
     }
     let names: Vec<_> = (1..=size).map(|number| format!("cluster-{number:05}")).collect();
     let add = async |name: &String| {
@@ -52,7 +52,7 @@ pub(crate) async fn set(
             hub.send("POST", "/api/v1/namespaces", &json!({"metadata": {"name": name}})).await?;
         }
         if as_joined {
-            hub.complete(name, cluster).await?;
+            hub.add_joined_state(name, cluster).await?;
         }
         anyhow::Ok(())
     };
@@ -79,16 +79,16 @@ impl Hub {
         Ok(self.0.request(request.body(serde_json::to_vec(object)?)?).await?)
     }
 
-    async fn role(&self, name: &str, rules: Value) -> Result<Value> {
+    async fn create_role(&self, name: &str, rules: Value) -> Result<Value> {
         let role = json!({"metadata": {"name": name}, "rules": rules});
         self.send("POST", &format!("/apis/{RBAC}/v1/clusterroles"), &role).await
     }
 
     /// Adds what joining leaves on a hub.
-    async fn complete(&self, name: &str, mut cluster: Value) -> Result<()> {
+    async fn add_joined_state(&self, name: &str, mut cluster: Value) -> Result<()> {
         let own = format!("agent:{name}");
         let local = format!("namespaces/{name}/rolebindings");
-        self.role(&own, json!(member::cluster_wide(name, false))).await?;
+        self.create_role(&own, json!(cluster_agent::cluster_wide(name, false))).await?;
         for (collection, role) in
             [("clusterrolebindings", &*own), (&*local, "agents:registration"), (&*local, "agents:work")]
         {

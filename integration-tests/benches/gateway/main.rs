@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use crate::setup::Stage;
+use crate::setup::GatewaySetup;
 
 // One thread, so that the load takes no more than its share of the machine.
 #[tokio::main(flavor = "current_thread")]
@@ -22,12 +22,12 @@ async fn main() -> Result<()> {
     let mut number = |default| numbers.next().unwrap_or(default);
     if says("reads") || !says("watches") {
         let time = Duration::from_secs(number(10).into());
-        reads::measure(&Stage::set(says("traced")).await?, time).await?;
+        reads::measure(&GatewaySetup::start(says("traced")).await?, time).await?;
     }
     if says("watches") || !says("reads") {
         let count = number(2000);
         let time = Duration::from_secs(number(100).into());
-        watches::measure(&Stage::set(says("traced")).await?, count, time).await?;
+        watches::measure(&GatewaySetup::start(says("traced")).await?, count, time).await?;
     }
     Ok(())
 }

@@ -9,7 +9,7 @@ use windrose_proto::v1::status_service_client::StatusServiceClient;
 use windrose_proto::v1::{GetClusterStatusRequest, GetRolloutStatusRequest};
 use windrose_sandbox::Usage;
 
-use crate::setup::{CLUSTERS, NAMESPACE, ROLLOUTS, Stage, cluster};
+use crate::setup::{CLUSTERS, GatewaySetup, NAMESPACE, ROLLOUTS, cluster};
 
 const CONNECTIONS: usize = 4;
 /// Calls that share a read move in step, so with few of them one core waits for the other.
@@ -29,7 +29,7 @@ enum Read {
 }
 
 impl Read {
-    async fn time(self, setup: &Stage, client: &mut Client) -> Result<Duration> {
+    async fn time(self, setup: &GatewaySetup, client: &mut Client) -> Result<Duration> {
         let began = Instant::now();
         let (rows, expected) = match self {
             Self::GetClusterStatus => {
@@ -53,7 +53,7 @@ impl Read {
     }
 }
 
-pub(crate) async fn measure(setup: &Stage, time: Duration) -> Result<()> {
+pub(crate) async fn measure(setup: &GatewaySetup, time: Duration) -> Result<()> {
     for read in [Read::GetClusterStatus, Read::GetRolloutStatus] {
         println!("{read:?}");
         light_load(setup, read, time).await?;
@@ -65,7 +65,7 @@ pub(crate) async fn measure(setup: &Stage, time: Duration) -> Result<()> {
 }
 
 /// One call at a time, alternately straight to the service and through the gateway.
-async fn light_load(setup: &Stage, read: Read, time: Duration) -> Result<()> {
+async fn light_load(setup: &GatewaySetup, read: Read, time: Duration) -> Result<()> {
     let mut direct = (Client::connect(setup.direct.clone()).await?, Vec::new());
     let mut through = (Client::connect(setup.through_gateway.clone()).await?, Vec::new());
     let began = Instant::now();
@@ -83,7 +83,7 @@ async fn light_load(setup: &Stage, read: Read, time: Duration) -> Result<()> {
     Ok(())
 }
 
-async fn full_load(setup: &Stage, read: Read, in_flight: usize, time: Duration) -> Result<()> {
+async fn full_load(setup: &GatewaySetup, read: Read, in_flight: usize, time: Duration) -> Result<()> {
     let clients =
         try_join_all([(); CONNECTIONS].map(|()| Client::connect(setup.through_gateway.clone()))).await?;
     let load = async |time| {

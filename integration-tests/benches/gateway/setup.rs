@@ -8,12 +8,12 @@ use serde_json::{Value, json};
 use tonic::Request;
 use tonic::metadata::AsciiMetadataValue;
 use tonic::transport::{self, ClientTlsConfig, Endpoint};
-use windrose_api::{Service, crds};
+use windrose_api::{HubService, crds};
 use windrose_proto::v1::GetClusterStatusRequest;
 use windrose_proto::v1::status_service_client::StatusServiceClient;
-use windrose_rbac::Identity;
+use windrose_rbac::ServiceIdentity;
 use windrose_sandbox::{
-    Certificate, ControlPlane, Controllers, Jaeger, Lab, Launch, Process, SYSTEM_NAMESPACE,
+    Certificate, ControlPlane, Controllers, Jaeger, Process, ProcessGroup, ProcessSpec, SYSTEM_NAMESPACE,
 };
 
 const BINARY: &str = env!("CARGO_BIN_EXE_windrose");
@@ -22,7 +22,7 @@ pub(crate) const ROLLOUTS: i32 = 5;
 pub(crate) const NAMESPACE: &str = "default";
 
 /// The running processes under measurement, and the endpoints that reach the status service.
-pub(crate) struct Stage {
+pub(crate) struct GatewaySetup {
     pub gateway: Process,
     pub status: Process,
     pub hub: ControlPlane,
@@ -36,16 +36,17 @@ pub(crate) fn cluster(number: u32) -> String {
     format!("cluster{}", number % CLUSTERS)
 }
 
-impl Stage {
-    pub(crate) async fn set(traced: bool) -> Result<Self> {
-        let lab = Lab::new()?;
+impl GatewaySetup {
+    pub(crate) async fn start(traced: bool) -> Result<Self> {
+        let lab = ProcessGroup::new()?;
         let hub = ControlPlane::start(&lab, "hub", &crds::hub(), Controllers::None).await?;
         let jaeger = if traced { Some(Jaeger::start(&lab).await?) } else { None };
         let reader = hub.service_account(NAMESPACE, "reader").await?;
         hub.apply(objects()).await?;
 
-        let service = async |service: Service, address: SocketAddr| {
-            let credentials = hub.admit(&Identity::of_service(service, SYSTEM_NAMESPACE)).await?;
+        let service = async |service: HubService, address: SocketAddr| {
+            let credentials =
+                hub.install_identity(&ServiceIdentity::of_service(service, SYSTEM_NAMESPACE)).await?;
             let launch = lab.windrose(service.name(), BINARY, ["serve", service.name()])?;
             let launch =
                 launch.flag("--kubeconfig", credentials.kubeconfig()).flag("--namespace", SYSTEM_NAMESPACE);
@@ -53,13 +54,13 @@ impl Stage {
         };
         // These services create the works, and are stopped before anything is measured.
         let mut makers = Vec::new();
-        for maker in [Service::Registration, Service::Placement, Service::Fanout] {
-            makers.push(service(maker, lab.address()?).await?.start().await?);
+        for maker in [HubService::Registration, HubService::Placement, HubService::Fanout] {
+            makers.push(service(maker, lab.reserve_address()?).await?.start().await?);
         }
-        let front = lab.address()?;
-        let back = lab.address()?;
-        let tls = lab.certificate("windrose")?;
-        let start = async |launch: Launch| {
+        let front = lab.reserve_address()?;
+        let back = lab.reserve_address()?;
+        let tls = lab.issue_certificate("windrose")?;
+        let start = async |launch: ProcessSpec| {
             let launch = jaeger.iter().fold(launch, |launch, jaeger| jaeger.collect_from(launch));
             launch
                 .flag("--tls-cert-file", &tls.cert_file)
@@ -73,7 +74,7 @@ impl Stage {
             .flag("--listen", front.to_string())
             .flag("--backend", format!("status=https://{back}"))
             .flag("--backend-ca-file", &tls.ca_file);
-        let status = start(service(Service::Status, back).await?).await?;
+        let status = start(service(HubService::Status, back).await?).await?;
         let gateway = start(gateway).await?;
         let setup = Self {
             gateway,
@@ -84,14 +85,14 @@ impl Stage {
             token: format!("Bearer {}", reader.token()).parse()?,
             _jaeger: jaeger,
         };
-        tokio::time::timeout(Duration::from_secs(120), setup.works_exist())
+        tokio::time::timeout(Duration::from_secs(120), setup.wait_for_works())
             .await
             .context("making works")??;
         drop(makers);
         Ok(setup)
     }
 
-    async fn works_exist(&self) -> Result<()> {
+    async fn wait_for_works(&self) -> Result<()> {
         let mut client = StatusServiceClient::connect(self.through_gateway.clone()).await?;
         for cluster in (0..CLUSTERS).map(cluster) {
             let ask = GetClusterStatusRequest { cluster, ..Default::default() };

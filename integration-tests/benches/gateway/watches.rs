@@ -17,7 +17,7 @@ use windrose_proto::v1::status_service_client::StatusServiceClient;
 use windrose_proto::v1::{WatchClusterStatusRequest, WatchClusterStatusResponse};
 use windrose_sandbox::{Process, Usage};
 
-use crate::setup::{Stage, cluster};
+use crate::setup::{GatewaySetup, cluster};
 
 /// The time between two changes in the fleet. Each watch sees one in ten.
 const CHANGE_INTERVAL: Duration = Duration::from_millis(50);
@@ -26,7 +26,7 @@ const STALLED_WINDOW: u32 = 4 << 10;
 
 type Watch = Streaming<WatchClusterStatusResponse>;
 
-pub(crate) async fn measure(setup: &Stage, count: u32, time: Duration) -> Result<()> {
+pub(crate) async fn measure(setup: &GatewaySetup, count: u32, time: Duration) -> Result<()> {
     let messages = Cell::new(0_u64);
     let report = |when: &str| {
         let gateway = resident_mib(&setup.gateway)?;
@@ -71,7 +71,7 @@ pub(crate) async fn measure(setup: &Stage, count: u32, time: Duration) -> Result
     Ok(())
 }
 
-async fn open(setup: &Stage, endpoint: Endpoint, count: u32) -> Result<Vec<Watch>> {
+async fn open(setup: &GatewaySetup, endpoint: Endpoint, count: u32) -> Result<Vec<Watch>> {
     let client = StatusServiceClient::connect(endpoint).await?;
     let watches = stream::iter(0..count).map(async |number| {
         let request = WatchClusterStatusRequest { cluster: cluster(number), ..Default::default() };
@@ -81,7 +81,7 @@ async fn open(setup: &Stage, endpoint: Endpoint, count: u32) -> Result<Vec<Watch
 }
 
 /// Fails the works in turn, each time with a new message.
-async fn keep_changing(setup: &Stage) -> Result<()> {
+async fn keep_changing(setup: &GatewaySetup) -> Result<()> {
     let client = setup.hub.client()?;
     let kind = ApiResource::erase::<ManifestWork>(&());
     let mut works =

@@ -14,7 +14,7 @@ use crate::support::Rest;
 const RETRY: Duration = Duration::from_millis(500);
 
 /// Writes a healthy status to the works of the simulated clusters, after a random delay.
-pub(super) struct Agents {
+pub(super) struct StatusSimulator {
     hub: Rest,
     rng: fastrand::Rng,
     longest_delay: Duration,
@@ -22,13 +22,19 @@ pub(super) struct Agents {
     reporting: HashMap<String, AbortOnDropHandle<()>>,
 }
 
-impl Agents {
+impl StatusSimulator {
     pub(super) fn new(hub: Rest, seed: u64, longest_delay: Duration) -> Self {
         Self { hub, rng: fastrand::Rng::with_seed(seed), longest_delay, reporting: HashMap::new() }
     }
 
     /// Called for each write to a work. `waiting` is the work, if it needs a report.
-    pub(super) fn see(&mut self, cluster: &str, name: &str, revision: i64, waiting: Option<&Value>) {
+    pub(super) fn observe_write(
+        &mut self,
+        cluster: &str,
+        name: &str,
+        revision: i64,
+        waiting: Option<&Value>,
+    ) {
         let path = format!("{WORKS}/v1/namespaces/{cluster}/manifestworks/{name}/status");
         self.reporting.remove(&path);
         let Some(work) = waiting.filter(|_| cluster.starts_with(FLEET)) else { return };

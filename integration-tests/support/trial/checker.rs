@@ -48,9 +48,9 @@ struct Work {
     healthy: bool,
     /// Whether the work takes a concurrency slot: from the write of a version until that version is first healthy,
     /// while the cluster is selected.
-    holds_turn: bool,
+    holds_slot: bool,
     /// The work was unwanted at some time in its life. A removal that was decided then may come late.
-    may_go: bool,
+    is_removable: bool,
 }
 
 /// Replays events, and finds those that exceed the concurrency limit, go back a version or remove a wanted work.
@@ -62,7 +62,7 @@ pub(crate) struct Checker {
     /// By cluster and name.
     works: BTreeMap<(String, String), Work>,
     /// How often a cluster was given a version.
-    pub turns: usize,
+    pub updates: usize,
     /// The most clusters that one version was under way on.
     pub peak_concurrency: usize,
 }
@@ -77,24 +77,26 @@ impl Checker {
         match event {
             Event::Selection { cluster, selected: true } => drop(self.selected.insert(cluster)),
             Event::Selection { cluster, selected: false } => {
-                self.release(|its_cluster, _| its_cluster == cluster);
+                self.mark_removable(|its_cluster, _| its_cluster == cluster);
                 self.selected.remove(&cluster);
             }
             Event::Wanted { rollout, version } => drop(self.wanted.insert(rollout, version)),
             Event::Withdrawn { rollout } => {
-                self.release(|_, work| work.rollout == rollout);
+                self.mark_removable(|_, work| work.rollout == rollout);
                 self.wanted.remove(&rollout);
             }
             Event::Work { cluster, name, rollout, version, healthy } => {
                 return self.write((cluster, name), &rollout, version, healthy);
             }
             Event::WorkRemoved { cluster, name } => {
-                if let Some(work) = self.works.remove(&(cluster.clone(), name)).filter(|work| !work.may_go) {
+                if let Some(work) =
+                    self.works.remove(&(cluster.clone(), name)).filter(|work| !work.is_removable)
+                {
                     return Err(format!("{cluster} is selected, and lost its work of {}", work.rollout));
                 }
             }
             Event::ObjectRemoved { cluster, rollout } => {
-                if self.work_of(&rollout, &cluster).is_some_and(|work| !work.may_go) {
+                if self.work_of(&rollout, &cluster).is_some_and(|work| !work.is_removable) {
                     return Err(format!("{cluster} is selected, and lost its object of {rollout}"));
                 }
             }
@@ -102,10 +104,10 @@ impl Checker {
         Ok(())
     }
 
-    fn release(&mut self, concerns: impl Fn(&str, &Work) -> bool) {
+    fn mark_removable(&mut self, concerns: impl Fn(&str, &Work) -> bool) {
         for ((cluster, _), work) in &mut self.works {
             if concerns(cluster, work) {
-                (work.may_go, work.holds_turn) = (true, false);
+                (work.is_removable, work.holds_slot) = (true, false);
             }
         }
     }
@@ -125,22 +127,25 @@ impl Checker {
                 return Err(format!("version {version} of {rollout} went over {} on {cluster}", old.version));
             }
             Some(old) if version == old.version => {
-                (old.healthy, old.holds_turn) = (healthy, old.holds_turn && !healthy);
+                (old.healthy, old.holds_slot) = (healthy, old.holds_slot && !healthy);
                 return Ok(());
             }
-            Some(old) => old.may_go,
+            Some(old) => old.is_removable,
             None if has_one => return Err(format!("{cluster} has two works of {rollout}")),
             None => !is_wanted,
         };
         let holds_slot = is_wanted && !healthy;
-        self.works.insert(key, Work { rollout: rollout.to_owned(), version, healthy, holds_turn: holds_slot, may_go });
-        self.turns += 1;
+        self.works.insert(
+            key,
+            Work { rollout: rollout.to_owned(), version, healthy, holds_slot, is_removable: may_go },
+        );
+        self.updates += 1;
 
         // A new version starts with all its concurrency slots free, whatever the one before left unfinished.
         let rivals = self
             .works
             .iter()
-            .filter(|(_, work)| work.holds_turn && work.version == version && work.rollout == rollout);
+            .filter(|(_, work)| work.holds_slot && work.version == version && work.rollout == rollout);
         let rivals: Vec<_> = rivals.map(|((cluster, _), _)| cluster.as_str()).collect();
         self.peak_concurrency = self.peak_concurrency.max(rivals.len());
         if rivals.len() > self.max_concurrency {

@@ -13,22 +13,22 @@ use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use serde_json::Value;
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
-use windrose_sandbox::{Sandbox, Store, Write, Writes};
+use windrose_sandbox::{EtcdClient, EtcdWatch, EtcdWrite, Sandbox};
 use windrose_simulator::Observer;
 
-use super::agents::Agents;
+use super::agents::StatusSimulator;
 use super::checker::{Checker, Event};
 use super::{FLEET, SET_LABEL, sightings};
 
 /// Records and checks events in the background, until it is dropped.
 pub(crate) struct History {
-    record: Arc<Mutex<Record>>,
-    sightings: mpsc::UnboundedSender<Event>,
+    state: Arc<Mutex<HistoryState>>,
+    agent_events: mpsc::UnboundedSender<Event>,
     _recorder: AbortOnDropHandle<()>,
 }
 
 /// The state that the recording task shares with the test.
-struct Record {
+struct HistoryState {
     checker: Checker,
     /// The etcd revision of the last write that was recorded.
     revision: i64,
@@ -42,58 +42,67 @@ struct Record {
 impl History {
     /// The events go to `history.log`, beside the logs of the processes. Without `agents` to report in the
     /// hub's ManifestWorks, the events about works are those of the real clusters and of the [`Self::observer`].
-    pub(super) async fn record(sandbox: &Sandbox, checker: Checker, agents: Option<Agents>) -> Self {
-        let store = sandbox.lab().store().await.unwrap();
-        let writes = store.follow().await.unwrap();
+    pub(super) async fn record(sandbox: &Sandbox, checker: Checker, agents: Option<StatusSimulator>) -> Self {
+        let store = sandbox.process_group().etcd_client().await.unwrap();
+        let writes = store.watch().await.unwrap();
         let (sightings, agent_events) = mpsc::unbounded_channel();
         let log = File::create(sandbox.dir().join("logs/history.log")).unwrap();
-        let record =
-            Record { checker, revision: 0, latest: HashMap::new(), events: 0, violations: Vec::new(), log };
+        let record = HistoryState {
+            checker,
+            revision: 0,
+            latest: HashMap::new(),
+            events: 0,
+            violations: Vec::new(),
+            log,
+        };
         let record = Arc::new(Mutex::new(record));
         let shared = record.clone();
         let recorder = tokio::spawn(async move {
             let Err(error) = follow(&shared, (store, writes), agent_events, agents).await;
             shared.lock().violations.push(format!("the history broke: {error:#}"));
         });
-        Self { record, sightings, _recorder: AbortOnDropHandle::new(recorder) }
+        Self { state: record, agent_events: sightings, _recorder: AbortOnDropHandle::new(recorder) }
     }
 
     /// Records the actions of simulated agents that are connected to the broker.
     pub(super) fn observer(&self) -> Observer {
-        let recorder = self.sightings.clone();
-        Arc::new(move |cluster, deed| drop(sightings::of_deed(cluster, deed).map(|event| recorder.send(event))))
+        let recorder = self.agent_events.clone();
+        Arc::new(move |cluster, deed| {
+            drop(sightings::of_action(cluster, deed).map(|event| recorder.send(event)))
+        })
     }
 
     /// The checker, with every event so far. Panics if an invariant has been violated.
     pub(crate) fn checked(&self) -> MappedMutexGuard<'_, Checker> {
-        let record = self.record.lock();
+        let record = self.state.lock();
         assert!(record.violations.is_empty(), "{}", record.violations.join("\n"));
         MutexGuard::map(record, |record| &mut record.checker)
     }
 
     pub(crate) fn revision(&self) -> i64 {
-        self.record.lock().revision
+        self.state.lock().revision
     }
 
     /// How many events have been checked.
     pub(crate) fn events(&self) -> usize {
-        self.record.lock().events
+        self.state.lock().events
     }
 
     /// Writes a remark to `history.log`.
     pub(crate) fn note(&self, text: impl Display) {
-        self.record.lock().note(text);
+        self.state.lock().note(text);
     }
 }
 
 async fn follow(
-    record: &Mutex<Record>,
-    (store, mut writes): (Store, Writes),
+    record: &Mutex<HistoryState>,
+    (store, mut writes): (EtcdClient, EtcdWatch),
     mut agent_events: mpsc::UnboundedReceiver<Event>,
-    mut agents: Option<Agents>,
+    mut agents: Option<StatusSimulator>,
 ) -> anyhow::Result<Infallible> {
-    let mut add =
-        |writes: Vec<Write>| writes.into_iter().for_each(|write| record.lock().add(write, agents.as_mut()));
+    let mut add = |writes: Vec<EtcdWrite>| {
+        writes.into_iter().for_each(|write| record.lock().add(write, agents.as_mut()))
+    };
     loop {
         let mut seen = Vec::new();
         tokio::select! {
@@ -104,23 +113,23 @@ async fn follow(
                 while record.lock().revision < stored {
                     add(writes.next().await?);
                 }
-                seen.into_iter().for_each(|event| record.lock().judge(event));
+                seen.into_iter().for_each(|event| record.lock().check(event));
             }
         }
     }
 }
 
-impl Record {
-    fn add(&mut self, write: Write, agents: Option<&mut Agents>) {
+impl HistoryState {
+    fn add(&mut self, write: EtcdWrite, agents: Option<&mut StatusSimulator>) {
         self.revision = write.revision;
         let Some(event) = read(&write, agents) else { return };
         if self.latest.insert(write.key, event.clone()).as_ref() == Some(&event) && write.value.is_some() {
             return;
         }
-        self.judge(event);
+        self.check(event);
     }
 
-    fn judge(&mut self, event: Event) {
+    fn check(&mut self, event: Event) {
         self.events += 1;
         self.note(format!("{event:?}"));
         if let Err(violation) = self.checker.observe(event) {
@@ -136,7 +145,7 @@ impl Record {
 }
 
 /// What a write means, if anything. The agents are shown each write to a work.
-fn read(write: &Write, agents: Option<&mut Agents>) -> Option<Event> {
+fn read(write: &EtcdWrite, agents: Option<&mut StatusSimulator>) -> Option<Event> {
     let living = || {
         let object: Value = serde_json::from_slice(write.value.as_deref()?).unwrap();
         object["metadata"]["deletionTimestamp"].is_null().then_some(object)
@@ -164,7 +173,7 @@ fn read(write: &Write, agents: Option<&mut Agents>) -> Option<Event> {
         ["hub", _, _, "manifestworks", cluster, name] => {
             let work = living();
             let healthy = work.as_ref().is_some_and(is_healthy);
-            agents?.see(cluster, name, write.revision, work.as_ref().filter(|_| !healthy));
+            agents?.observe_write(cluster, name, write.revision, work.as_ref().filter(|_| !healthy));
             let cluster = cluster.into();
             let name = name.into();
             match work.map(|work| content(&work["spec"])) {
@@ -191,9 +200,13 @@ pub(super) fn content(spec: &Value) -> (String, u32) {
 
 fn is_healthy(work: &Value) -> bool {
     let conditions = work["status"]["conditions"].as_array().into_iter().flatten();
-    let current = conditions.filter(|condition| condition["observedGeneration"] == work["metadata"]["generation"]);
+    let current =
+        conditions.filter(|condition| condition["observedGeneration"] == work["metadata"]["generation"]);
     current
-        .filter(|condition| condition["status"] == "True" && (condition["type"] == "Applied" || condition["type"] == "Available"))
+        .filter(|condition| {
+            condition["status"] == "True"
+                && (condition["type"] == "Applied" || condition["type"] == "Available")
+        })
         .count()
         == 2
 }

@@ -20,7 +20,7 @@ use tokio::time::sleep;
 use windrose_sandbox::{SCALABLE, SYSTEM_NAMESPACE, Sandbox};
 use windrose_simulator::Agent;
 
-use self::agents::Agents;
+use self::agents::StatusSimulator;
 use self::checker::Checker;
 use self::history::History;
 pub(crate) use self::workload::{Kind, Workload};
@@ -34,7 +34,7 @@ const CLUSTERS: &str = "/apis/cluster.open-cluster-management.io";
 const WORKS: &str = "/apis/work.open-cluster-management.io";
 
 /// The size and timing of a [`Trial`].
-pub(crate) struct Setting {
+pub(crate) struct TrialOptions {
     /// The number of clusters, real ones included.
     pub clusters: usize,
     pub max_concurrency: usize,
@@ -49,7 +49,7 @@ pub(crate) struct Trial<'a> {
     pub fleet: Fleet,
     pub history: History,
     /// The simulated agents that are connected to the broker.
-    pub followers: Vec<Agent>,
+    pub simulated_agents: Vec<Agent>,
     real: Vec<(&'a str, Rest)>,
     max_concurrency: usize,
     /// How many workloads there have been.
@@ -58,16 +58,28 @@ pub(crate) struct Trial<'a> {
 
 impl<'a> Trial<'a> {
     /// No other test may use the sandbox meanwhile.
-    pub(crate) async fn begin(sandbox: &'a Sandbox, setting: Setting) -> Self {
-        let Setting { clusters, max_concurrency, longest_delay, seed } = setting;
-        let agents =
-            sandbox.brokers().is_none().then(|| Agents::new(Rest::of(sandbox.hub()), seed, longest_delay));
+    pub(crate) async fn begin(sandbox: &'a Sandbox, setting: TrialOptions) -> Self {
+        let TrialOptions { clusters, max_concurrency, longest_delay, seed } = setting;
+        let agents = sandbox
+            .brokers()
+            .is_none()
+            .then(|| StatusSimulator::new(Rest::of(sandbox.hub()), seed, longest_delay));
         let history = History::record(sandbox, Checker::new(max_concurrency), agents).await;
-        let real: Vec<_> = sandbox.clusters().iter().map(|cluster| (cluster.name(), Rest::of(cluster))).collect();
+        let real: Vec<_> =
+            sandbox.clusters().iter().map(|cluster| (cluster.name(), Rest::of(cluster))).collect();
         let fleet = Fleet::new(sandbox.hub(), FLEET, clusters - real.len()).await;
-        let followers =
-            fleet.follow_broker(sandbox, clusters - real.len(), longest_delay, &history.observer()).await;
-        let trial = Self { sandbox, fleet, history, followers, real, max_concurrency, started: Cell::new(0) };
+        let followers = fleet
+            .start_simulated_agents(sandbox, clusters - real.len(), longest_delay, &history.observer())
+            .await;
+        let trial = Self {
+            sandbox,
+            fleet,
+            history,
+            simulated_agents: followers,
+            real,
+            max_concurrency,
+            started: Cell::new(0),
+        };
         for (cluster, _) in &trial.real {
             trial.select(cluster, true).await;
         }
@@ -77,7 +89,12 @@ impl<'a> Trial<'a> {
     /// Puts a cluster into the fleet, or takes it out.
     pub(crate) async fn select(&self, cluster: &str, selected: bool) {
         let patch = json!({"metadata": {"labels": {SET_LABEL: if selected { FLEET } else { "default" }}}});
-        self.insist(Method::PATCH, &format!("{CLUSTERS}/v1/managedclusters/{cluster}"), Some(patch)).await;
+        self.write_with_retries(
+            Method::PATCH,
+            &format!("{CLUSTERS}/v1/managedclusters/{cluster}"),
+            Some(patch),
+        )
+        .await;
     }
 
     /// Waits until the hub and the real clusters have these workloads complete, and no other. Times out only
@@ -142,7 +159,8 @@ impl<'a> Trial<'a> {
     async fn each_replica_has_one_lease(&self) {
         let leases = format!("/apis/coordination.k8s.io/v1/namespaces/{SYSTEM_NAMESPACE}/leases");
         for service in SCALABLE {
-            let selected_leases = format!("{leases}?labelSelector=windrose.dev/replica-of={}", service.name());
+            let selected_leases =
+                format!("{leases}?labelSelector=windrose.dev/replica-of={}", service.name());
             eventually(async || {
                 let leases = self.fleet.hub.list(&selected_leases).await?;
                 let replicas = self.sandbox.replicas(service).await;
@@ -154,7 +172,7 @@ impl<'a> Trial<'a> {
     }
 
     /// Repeats a write until it is known to have happened. The API server or the webhook may be down.
-    async fn insist(&self, method: Method, path: &str, body: Option<Value>) {
+    async fn write_with_retries(&self, method: Method, path: &str, body: Option<Value>) {
         let done_before = if method == Method::DELETE { "NotFound" } else { "AlreadyExists" };
         eventually(async || match self.fleet.hub.send(method.clone(), path, body.clone()).await {
             Err(error) if matches!(error.downcast_ref(), Some(kube::Error::Api(status)) if status.reason == done_before) => Ok(()),

@@ -4,30 +4,30 @@ use std::collections::BTreeMap;
 
 use prost::Message;
 use serde_json::Value;
-use windrose_cloudevents::work::Bundle;
-use windrose_sandbox::Write;
-use windrose_simulator::Deed;
+use windrose_cloudevents::work::ManifestBundle;
+use windrose_sandbox::EtcdWrite;
+use windrose_simulator::AgentEvent;
 
 use super::checker::Event;
 use super::history::content;
 
 /// The event for a simulated agent's action, if there is one.
-pub(super) fn of_deed(cluster: &str, deed: Deed) -> Option<Event> {
+pub(super) fn of_action(cluster: &str, deed: AgentEvent) -> Option<Event> {
     let cluster = cluster.to_owned();
-    let work = |cluster, name, bundle: &Bundle, healthy| {
+    let work = |cluster, name, bundle: &ManifestBundle, healthy| {
         let (rollout, version) = content(&serde_json::from_str::<Value>(&bundle.to_spec()).unwrap());
         Event::Work { cluster, name, rollout, version, healthy }
     };
     match deed {
-        Deed::Applied(name, bundle) => Some(work(cluster, name, &bundle, false)),
-        Deed::Settled(name, bundle) => Some(work(cluster, name, &bundle, true)),
-        Deed::Removed(name) => Some(Event::WorkRemoved { cluster, name }),
+        AgentEvent::Applied(name, bundle) => Some(work(cluster, name, &bundle, false)),
+        AgentEvent::Settled(name, bundle) => Some(work(cluster, name, &bundle, true)),
+        AgentEvent::Removed(name) => Some(Event::WorkRemoved { cluster, name }),
         _ => None,
     }
 }
 
 /// What a real agent has done to a rollout's ConfigMap, which is healthy as soon as it is stored.
-pub(super) fn of_object(cluster: &str, rollout: &str, write: &Write) -> Event {
+pub(super) fn of_object(cluster: &str, rollout: &str, write: &EtcdWrite) -> Event {
     let cluster = cluster.to_owned();
     let name = rollout.to_owned();
     let Some(stored) = &write.value else { return Event::WorkRemoved { cluster, name } };

@@ -65,7 +65,7 @@ impl Trial<'_> {
         let prefix = if kind == Kind::Addon { "addon" } else { "set" };
         let workload = Workload { kind, name: format!("{prefix}{}", self.started.get()), version: 1 };
         for (collection, object) in workload.objects(self.max_concurrency) {
-            self.insist(Method::POST, &collection, Some(object)).await;
+            self.write_with_retries(Method::POST, &collection, Some(object)).await;
         }
         workload
     }
@@ -74,12 +74,12 @@ impl Trial<'_> {
         workload.version += 1;
         let (collection, object) = workload.objects(self.max_concurrency).swap_remove(1);
         let path = format!("{collection}/{}", workload.name);
-        self.insist(Method::PATCH, &path, Some(json!({"spec": object["spec"]}))).await;
+        self.write_with_retries(Method::PATCH, &path, Some(json!({"spec": object["spec"]}))).await;
     }
 
     pub(crate) async fn withdraw(&self, workload: Workload) {
         for (collection, _) in workload.objects(self.max_concurrency).iter().rev() {
-            self.insist(Method::DELETE, &format!("{collection}/{}", workload.name), None).await;
+            self.write_with_retries(Method::DELETE, &format!("{collection}/{}", workload.name), None).await;
         }
     }
 
@@ -108,7 +108,7 @@ impl Trial<'_> {
                 let held = api.get(&path).await?["data"]["value"].take();
                 ensure!(held == version.to_string().as_str(), "{cluster} has version {held} of {name}");
             } else {
-                api.lacks(&path).await?;
+                api.ensure_absent(&path).await?;
             }
         }
         Ok(())

@@ -1,4 +1,4 @@
-//! The CEL that several policies and webhooks share. Each parameter is an expression too.
+//! The CEL that several policies and webhooks share. Each function's parameters are CEL expressions too.
 
 use windrose_api::cluster::BOOTSTRAP_ACCOUNT;
 use windrose_api::groups::WORK;
@@ -8,7 +8,7 @@ use windrose_api::work::{AGENT_EXECUTOR, APPROVE_VERB};
 pub(super) const REVISION_FIELDS: [&str; 4] =
     ["spec.?manifestWorkTemplate", "spec.?overrides", "spec.?clusterValues", "spec.?replicaSplit"];
 
-/// The object is new, or differs from the old one in one of these fields.
+/// True if the object is new, or differs from the old one in one of `fields`.
 pub(super) fn changes(fields: &[&str]) -> String {
     let differences = fields.iter().map(|field| format!("object.?{field} != oldObject.?{field}"));
     format!("oldObject == null || {}", differences.collect::<Vec<_>>().join(" || "))
@@ -38,7 +38,7 @@ pub(super) fn may_approve(name: &str) -> String {
     )
 }
 
-/// The request is made with a join token.
-pub(super) fn is_invited() -> String {
+/// True if the request is made with a join token.
+pub(super) fn uses_join_token() -> String {
     format!("request.userInfo.username.matches('^system:serviceaccount:[^:]+:{BOOTSTRAP_ACCOUNT}$')")
 }

@@ -11,10 +11,10 @@ pub use webhooks::{
     VALIDATE_REPLICA_SET, VALIDATE_WORK, webhooks,
 };
 
-fn only_if(name: &str, expression: impl Into<String>) -> MatchCondition {
+fn match_condition(name: &str, expression: impl Into<String>) -> MatchCondition {
     MatchCondition { name: name.to_owned(), expression: expression.into() }
 }
 
-fn words(values: &[&str]) -> Option<Vec<String>> {
+fn strings(values: &[&str]) -> Option<Vec<String>> {
     Some(values.iter().map(|&word| word.to_owned()).collect())
 }

@@ -1,4 +1,4 @@
-//! The ValidatingAdmissionPolicies. They run inside the API server, so they hold when we are down.
+//! The ValidatingAdmissionPolicies. They run inside the API server, so they apply even while Windrose is down.
 
 mod approvals;
 mod shards;
@@ -12,40 +12,40 @@ use k8s_openapi::api::admissionregistration::v1::{
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use windrose_api::cluster::{
     AGENT_ANNOTATION_PREFIX, AGENT_IDENTITY_ANNOTATION, CLUSTER_NAME_LABEL, CLUSTER_SET_LABEL,
-    OWN_AGENT_ANNOTATION, REGISTER_GROUP, RESERVED_CLUSTER_NAMES, agent_groups,
+    REGISTER_GROUP, RESERVED_CLUSTER_NAMES, WINDROSE_AGENT_ANNOTATION, agent_groups,
 };
 use windrose_api::groups::{CERTIFICATES, CLUSTER, WORK};
 
-use super::expressions::{changes, is_invited, may_execute_as_agent};
-use super::{only_if, words};
+use super::expressions::{changes, may_execute_as_agent, uses_join_token};
+use super::{match_condition, strings};
 
 const WRITES: &[&str] = &["CREATE", "UPDATE"];
 
-type Bound = (ValidatingAdmissionPolicy, ValidatingAdmissionPolicyBinding);
+type PolicyWithBinding = (ValidatingAdmissionPolicy, ValidatingAdmissionPolicyBinding);
 
 /// Each policy with its binding. With `check_nil_executor`, a ManifestWork that names no executor needs `execute-as`
 /// for the agent's account.
-pub fn policies(check_nil_executor: bool) -> Vec<Bound> {
+pub fn policies(check_nil_executor: bool) -> Vec<PolicyWithBinding> {
     vec![
         clusters(),
-        set_bindings(),
+        cluster_set_bindings(),
         teams::works(check_nil_executor),
         teams::replica_sets(),
         approvals::edits(),
         approvals::deletions(),
-        invited_clusters(),
+        joining_clusters(),
         agents_on_clusters(),
         agents_on_works(),
-        agents_on_requests(),
-        shards::pages(),
+        agents_on_csrs(),
+        shards::writes(),
     ]
 }
 
-fn clusters() -> Bound {
+fn clusters() -> PolicyWithBinding {
     let set_of = |object| format!("{object}.metadata.?labels[?'{CLUSTER_SET_LABEL}'].orValue('')");
     let may_join = |set: &str| {
-        let permission = allowed(CLUSTER, "managedclustersets", "join", set, "create");
-        forbid(
+        let permission = is_authorized(CLUSTER, "managedclustersets", "join", set, "create");
+        forbidden_unless(
             format!("variables.set == variables.oldSet || {set} == '' || {permission}"),
             format!(
                 "'metadata.labels[{CLUSTER_SET_LABEL}]: moving a cluster into or out of the set ' + {set} \
@@ -54,23 +54,24 @@ fn clusters() -> Bound {
         )
     };
     let accepts = |object| format!("{object}.?spec.?hubAcceptsClient.orValue(false)");
-    let may_accept = allowed(REGISTER_GROUP, "managedclusters", "accept", "object.metadata.name", "update");
+    let may_accept =
+        is_authorized(REGISTER_GROUP, "managedclusters", "accept", "object.metadata.name", "update");
     let configs = |object| format!("{object}.?spec.?managedClusterClientConfigs.orValue([])");
     let identity = format!("metadata.?annotations[?'{AGENT_IDENTITY_ANNOTATION}']");
-    Policy::on("clusters", CLUSTER, "managedclusters", WRITES)
+    PolicyBuilder::on("clusters", CLUSTER, "managedclusters", WRITES)
         .variable("set", set_of("object"))
         .variable("oldSet", format!("oldObject == null ? '' : {}", set_of("oldObject")))
-        .require([
-            // What an earlier hub has stored must stay deletable, so only what is new is checked.
-            refuse(
+        .build([
+            // Clusters that an earlier hub has stored must stay deletable, so only new values are checked.
+            invalid_unless(
                 "oldObject != null || object.metadata.name.matches('^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$')",
                 "'metadata.name: must be 1 to 63 lower-case letters, digits and inner dashes'",
             ),
-            refuse(
+            invalid_unless(
                 format!("oldObject != null || !(object.metadata.name in {RESERVED_CLUSTER_NAMES:?})"),
                 "'metadata.name: is the name of a group or role that all agents share'",
             ),
-            refuse(
+            invalid_unless(
                 format!(
                     "{}.all(config, config.url.startsWith('https://') && isURL(config.url) \
                      || oldObject != null && config in {})",
@@ -79,11 +80,11 @@ fn clusters() -> Bound {
                 ),
                 "'spec.managedClusterClientConfigs: each url must be an https URL'",
             ),
-            forbid(
+            forbidden_unless(
                 format!("!{} || oldObject != null && {} || {may_accept}", accepts("object"), accepts("oldObject")),
                 format!("'spec.hubAcceptsClient: needs update on managedclusters/accept in {REGISTER_GROUP}'"),
             ),
-            forbid(
+            forbidden_unless(
                 format!("oldObject == null || !({}) || {may_accept}", changes(&[&identity])),
                 format!("'metadata.annotations[{AGENT_IDENTITY_ANNOTATION}]: needs update on managedclusters/accept'"),
             ),
@@ -92,18 +93,18 @@ fn clusters() -> Bound {
         ])
 }
 
-fn set_bindings() -> Bound {
-    let may_bind = allowed(CLUSTER, "managedclustersets", "bind", "object.metadata.name", "create");
-    Policy::on("set-bindings", CLUSTER, "managedclustersetbindings", WRITES).require([
-        refuse(
+fn cluster_set_bindings() -> PolicyWithBinding {
+    let may_bind = is_authorized(CLUSTER, "managedclustersets", "bind", "object.metadata.name", "create");
+    PolicyBuilder::on("set-bindings", CLUSTER, "managedclustersetbindings", WRITES).build([
+        invalid_unless(
             "object.?spec.?clusterSet.orValue('') == object.metadata.name",
             "'spec.clusterSet: must be the same as metadata.name, ' + object.metadata.name",
         ),
-        forbid(
+        forbidden_unless(
             format!("oldObject != null || {may_bind}"),
             "'spec.clusterSet: binding ' + object.metadata.name + ' needs create on managedclustersets/bind'",
         ),
-        forbid(
+        forbidden_unless(
             format!(
                 "(oldObject == null ? !object.?spec.?grant.hasValue() : object.?spec.?grant == oldObject.?spec.?grant) || {}",
                 may_execute_as_agent("''")
@@ -113,23 +114,25 @@ fn set_bindings() -> Bound {
     ])
 }
 
-/// What an agent may not change afterwards, it may not bring along either.
-fn invited_clusters() -> Bound {
+/// Whoever creates a ManagedCluster with a join token may not set the fields that an agent may not change later.
+fn joining_clusters() -> PolicyWithBinding {
     let rule = |field: &str, expression: String| {
-        forbid(expression, format!("'{field}: an invitation does not allow setting this'"))
+        forbidden_unless(expression, format!("'{field}: a join token does not allow setting this'"))
     };
     let keys = |field: &str, is_allowed: String| {
         let expression = format!("object.metadata.?{field}.orValue({{}}).all(key, {is_allowed})");
         rule(&format!("metadata.{field}"), expression)
     };
     let absent = |field: &str| rule(field, format!("!has(object.{field})"));
-    Policy::on("invited-clusters", CLUSTER, "managedclusters", &["CREATE"])
-        .only_if(only_if("is-invited", is_invited()))
-        .require([
+    PolicyBuilder::on("invited-clusters", CLUSTER, "managedclusters", &["CREATE"])
+        .only_if(match_condition("is-invited", uses_join_token()))
+        .build([
             keys("labels", format!("key == '{CLUSTER_SET_LABEL}'")),
             keys(
                 "annotations",
-                format!("key.startsWith('{AGENT_ANNOTATION_PREFIX}') || key == '{OWN_AGENT_ANNOTATION}'"),
+                format!(
+                    "key.startsWith('{AGENT_ANNOTATION_PREFIX}') || key == '{WINDROSE_AGENT_ANNOTATION}'"
+                ),
             ),
             absent("metadata.finalizers"),
             absent("metadata.ownerReferences"),
@@ -141,46 +144,45 @@ fn invited_clusters() -> Bound {
 }
 
 /// Labels and taints decide which workloads, and so which secrets, a cluster gets.
-fn agents_on_clusters() -> Bound {
+fn agents_on_clusters() -> PolicyWithBinding {
     let covers = |a, b| {
         let [a, b] = [a, b].map(|object| format!("{object}.metadata.?annotations.orValue({{}})"));
         format!(
             "{a}.all(key, key.startsWith('{AGENT_ANNOTATION_PREFIX}') || key in {b} && {a}[key] == {b}[key])"
         )
     };
-    let annotations = forbid(
+    let annotations = forbidden_unless(
         format!("{} && {}", covers("object", "oldObject"), covers("oldObject", "object")),
         format!("'metadata.annotations: an agent may change only those under {AGENT_ANNOTATION_PREFIX}'"),
     );
     let read_only = ["labels", "finalizers", "ownerReferences"].map(|field| format!("metadata.{field}"));
     let read_only = read_only.iter().map(String::as_str).chain(["spec.taints", "spec.leaseDurationSeconds"]);
-    Policy::on("agents-on-clusters", CLUSTER, "managedclusters", &["UPDATE"])
-        .only_if(only_if("is-its-agent", is_agent_of("object.metadata.name")))
-        .require(read_only.map(unchanged).chain([annotations]))
+    PolicyBuilder::on("agents-on-clusters", CLUSTER, "managedclusters", &["UPDATE"])
+        .only_if(match_condition("is-its-agent", is_agent_of("object.metadata.name")))
+        .build(read_only.map(unchanged).chain([annotations]))
 }
 
-/// An agent needs to write a work's finalizers and its status.
-fn agents_on_works() -> Bound {
-    Policy::on("agents-on-works", WORK, "manifestworks", &["UPDATE"])
-        .only_if(only_if("is-its-agent", is_agent_of("request.namespace")))
-        .require(
-            ["spec", "metadata.labels", "metadata.annotations", "metadata.ownerReferences"].map(unchanged),
-        )
+/// An agent may change only a work's finalizers and its status.
+fn agents_on_works() -> PolicyWithBinding {
+    PolicyBuilder::on("agents-on-works", WORK, "manifestworks", &["UPDATE"])
+        .only_if(match_condition("is-its-agent", is_agent_of("request.namespace")))
+        .build(["spec", "metadata.labels", "metadata.annotations", "metadata.ownerReferences"].map(unchanged))
 }
 
-/// An agent is known by its cluster's group, since it can renew its way out of the one that all share.
-fn agents_on_requests() -> Bound {
+/// An agent may request certificates for its own cluster only. It is recognized by its cluster's group, since it could
+/// leave the group of all agents out of a renewal.
+fn agents_on_csrs() -> PolicyWithBinding {
     let [system, plain] = agent_groups("");
     let cluster = format!("object.metadata.?labels[?'{CLUSTER_NAME_LABEL}'].orValue('')");
-    Policy::on("agents-on-requests", CERTIFICATES, "certificatesigningrequests", &["CREATE"])
-        .only_if(only_if(
+    PolicyBuilder::on("agents-on-requests", CERTIFICATES, "certificatesigningrequests", &["CREATE"])
+        .only_if(match_condition(
             "is-an-agent",
             format!(
                 "request.userInfo.?groups.orValue([]).exists(name, name.matches('^({system}|{plain})[^:]+$'))"
             ),
         ))
         .variable("cluster", cluster)
-        .require([forbid(
+        .build([forbidden_unless(
             format!(
                 "!(variables.cluster in {RESERVED_CLUSTER_NAMES:?}) && {}",
                 is_agent_of("variables.cluster")
@@ -198,39 +200,48 @@ fn is_agent_of(cluster: &str) -> String {
 
 fn unchanged(field: &str) -> Validation {
     let path = field.replace('.', ".?");
-    forbid(format!("object.?{path} == oldObject.?{path}"), format!("'{field}: an agent may not change this'"))
+    forbidden_unless(
+        format!("object.?{path} == oldObject.?{path}"),
+        format!("'{field}: an agent may not change this'"),
+    )
 }
 
-fn allowed(group: &str, resource: &str, subresource: &str, name: &str, verb: &str) -> String {
+fn is_authorized(group: &str, resource: &str, subresource: &str, name: &str, verb: &str) -> String {
     format!(
         "authorizer.group('{group}').resource('{resource}').subresource('{subresource}')\
          .name({name}).check('{verb}').allowed()"
     )
 }
 
-/// Unless `holds`, the object is invalid. `message` is an expression too.
-fn refuse(expression: impl Into<String>, message: impl Into<String>) -> Validation {
+/// Rejects the object as `Invalid` unless `expression` is true. `message` is a CEL expression too.
+fn invalid_unless(expression: impl Into<String>, message: impl Into<String>) -> Validation {
     let reason = Some("Invalid".to_owned());
-    Validation { expression: expression.into(), message_expression: Some(message.into()), reason, message: None }
+    Validation {
+        expression: expression.into(),
+        message_expression: Some(message.into()),
+        reason,
+        message: None,
+    }
 }
 
-/// Unless `holds`, the writer lacks a right.
-fn forbid(expression: impl Into<String>, message: impl Into<String>) -> Validation {
-    Validation { reason: Some("Forbidden".to_owned()), ..refuse(expression, message) }
+/// Rejects the request as `Forbidden` unless `expression` is true.
+fn forbidden_unless(expression: impl Into<String>, message: impl Into<String>) -> Validation {
+    Validation { reason: Some("Forbidden".to_owned()), ..invalid_unless(expression, message) }
 }
 
-struct Policy {
+/// Builds a ValidatingAdmissionPolicy for one resource, with the binding that enforces it.
+struct PolicyBuilder {
     name: String,
     spec: ValidatingAdmissionPolicySpec,
 }
 
-impl Policy {
+impl PolicyBuilder {
     fn on(name: &str, group: &str, resource: &str, operations: &[&str]) -> Self {
         let rule = NamedRuleWithOperations {
-            api_groups: words(&[group]),
-            api_versions: words(&["*"]),
-            resources: words(&[resource]),
-            operations: words(operations),
+            api_groups: strings(&[group]),
+            api_versions: strings(&["*"]),
+            resources: strings(&[resource]),
+            operations: strings(operations),
             ..Default::default()
         };
         let spec = ValidatingAdmissionPolicySpec {
@@ -254,12 +265,12 @@ impl Policy {
         self
     }
 
-    fn require(mut self, validations: impl IntoIterator<Item = Validation>) -> Bound {
+    fn build(mut self, validations: impl IntoIterator<Item = Validation>) -> PolicyWithBinding {
         self.spec.validations = Some(validations.into_iter().collect());
         let metadata = ObjectMeta { name: Some(self.name.clone()), ..ObjectMeta::default() };
         let binding = ValidatingAdmissionPolicyBindingSpec {
             policy_name: Some(self.name),
-            validation_actions: words(&["Deny"]),
+            validation_actions: strings(&["Deny"]),
             ..Default::default()
         };
         (

@@ -1,18 +1,18 @@
-//! The webhooks' configurations. They fail closed, so each is asked as seldom as it can be.
+//! The webhook configurations. They fail closed, so match conditions keep the calls to a minimum.
 
 use k8s_openapi::api::admissionregistration::v1::{
     MutatingWebhook, MutatingWebhookConfiguration, RuleWithOperations, ValidatingWebhook,
     ValidatingWebhookConfiguration, WebhookClientConfig,
 };
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
-use windrose_api::Service;
+use windrose_api::HubService;
 use windrose_api::cluster::CLUSTER_SET_LABEL;
 use windrose_api::groups::{CERTIFICATES, CLUSTER, WORK};
 
 use super::expressions::{
-    REVISION_FIELDS, changes, is_invited, may_approve, may_execute_as_agent, template_account,
+    REVISION_FIELDS, changes, may_approve, may_execute_as_agent, template_account, uses_join_token,
 };
-use super::{only_if, words};
+use super::{match_condition, strings};
 
 pub const MUTATE_CLUSTER: &str = "/mutate-cluster-open-cluster-management-io-v1-managedcluster";
 pub const MUTATE_REPLICA_SET: &str =
@@ -24,25 +24,26 @@ pub const VALIDATE_WORK: &str = "/validate-work-open-cluster-management-io-v1-ma
 pub const VALIDATE_REPLICA_SET: &str =
     "/validate-work-open-cluster-management-io-v1alpha1-manifestworkreplicaset";
 
-/// For a hub whose services run in `namespace`. `reach` says how the API server gets to a path.
+/// For a hub whose services run in `namespace`. `client_config` says how the API server reaches a path of the webhook.
 pub fn webhooks(
     namespace: &str,
     client_config: impl Fn(&str) -> WebhookClientConfig,
 ) -> (MutatingWebhookConfiguration, ValidatingWebhookConfiguration) {
-    let services = Service::ALL.map(|service| format!("system:serviceaccount:{namespace}:{}", service.account()));
+    let services =
+        HubService::ALL.map(|service| format!("system:serviceaccount:{namespace}:{}", service.account()));
     let webhook = |group: &str, resource: &str, path, condition: &str| ValidatingWebhook {
         name: format!("{resource}.admission.windrose.dev"),
         client_config: client_config(path),
         rules: Some(vec![RuleWithOperations {
-            api_groups: words(&[group]),
-            api_versions: words(&["*"]),
-            resources: words(&[resource]),
-            operations: words(&["CREATE", "UPDATE"]),
+            api_groups: strings(&[group]),
+            api_versions: strings(&["*"]),
+            resources: strings(&[resource]),
+            operations: strings(&["CREATE", "UPDATE"]),
             scope: None,
         }]),
         match_conditions: Some(vec![
-            only_if("is-not-windrose", format!("!(request.userInfo.username in {services:?})")),
-            only_if("matters", condition),
+            match_condition("is-not-windrose", format!("!(request.userInfo.username in {services:?})")),
+            match_condition("matters", condition),
         ]),
         admission_review_versions: vec!["v1".to_owned()],
         failure_policy: Some("Fail".to_owned()),
@@ -55,7 +56,7 @@ pub fn webhooks(
         format!("object.?spec.?hubAcceptsClient.orValue(false) && ({})", differs("spec.?hubAcceptsClient"));
     let join_webhook = |group, resource: &str| ValidatingWebhook {
         name: format!("{resource}.join.admission.windrose.dev"),
-        ..webhook(group, resource, VALIDATE_JOIN, &is_invited())
+        ..webhook(group, resource, VALIDATE_JOIN, &uses_join_token())
     };
     let by_non_approver = format!("({}) && !{}", differs("spec"), may_approve("''"));
     let validating = vec![

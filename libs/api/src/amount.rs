@@ -6,13 +6,13 @@ use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 
 /// A parsed `IntOrString` like `3` or `25%`.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Amount {
+pub enum CountOrPercent {
     Count(usize),
     /// At most 100.
     Percent(usize),
 }
 
-impl Amount {
+impl CountOrPercent {
     pub fn parse(amount: &IntOrString) -> Result<Self, String> {
         match amount {
             IntOrString::Int(count) => count.to_string().parse(),
@@ -21,7 +21,7 @@ impl Amount {
     }
 
     /// The count that this stands for among `total`. A percentage is rounded up.
-    pub fn of(self, total: usize) -> usize {
+    pub fn resolve(self, total: usize) -> usize {
         match self {
             Self::Count(count) => count,
             Self::Percent(percent) => total.saturating_mul(percent).div_ceil(100),
@@ -37,7 +37,7 @@ impl Amount {
     }
 }
 
-impl FromStr for Amount {
+impl FromStr for CountOrPercent {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {

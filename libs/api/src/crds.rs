@@ -31,7 +31,7 @@ pub fn hub() -> Vec<CustomResourceDefinition> {
 }
 
 /// Replacements for two CRDs of [`hub`] that also serve `v1beta1`. Install them once `webhook` is ready.
-pub fn converted(webhook: &WebhookClientConfig) -> Vec<CustomResourceDefinition> {
+pub fn with_conversion_webhook(webhook: &WebhookClientConfig) -> Vec<CustomResourceDefinition> {
     let mut crds = vec![
         with_beta::<addon::ClusterManagementAddOn, addon::beta::ClusterManagementAddOn>(),
         with_beta::<addon::ManagedClusterAddOn, addon::beta::ManagedClusterAddOn>(),
@@ -128,7 +128,7 @@ mod tests {
             .into_iter()
             .chain(agent())
             .chain(operator())
-            .chain(converted(&WebhookClientConfig::default()))
+            .chain(with_conversion_webhook(&WebhookClientConfig::default()))
         {
             let kind = crd.spec.names.kind.clone();
             schemas(&mut crd).for_each(|schema| undescribed(schema, &kind, &mut found));

@@ -10,21 +10,21 @@ pub mod amount;
 pub mod cluster;
 pub mod condition;
 pub mod crds;
-pub mod digest;
 pub mod groups;
+pub mod hash;
 pub mod object;
 pub mod operator;
 pub mod selector;
 mod service;
 pub mod work;
 
-pub use service::Service;
+pub use service::HubService;
 
 /// The annotation that carries a trace across a watch. It names the generation it belongs to.
 pub const TRACE_ANNOTATION: &str = "windrose.dev/traceparent";
 
 /// The label on the shards of direct delivery, which are ConfigMaps. Its value is `plan` or `status`.
-pub const PAGE_LABEL: &str = "windrose.dev/page";
+pub const SHARD_LABEL: &str = "windrose.dev/page";
 
 /// The namespace of the revision Secrets, for a hub whose services run in `hub_namespace`. It is separate because the
 /// services that read revisions must not read the hub's own keys.

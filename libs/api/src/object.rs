@@ -19,12 +19,12 @@ pub struct Object {
     pub resource: ApiResource,
     pub body: Value,
     /// For a Deployment whose `body` has no replicas: how many it starts with.
-    pub first_replicas: Option<i32>,
+    pub initial_replicas: Option<i32>,
 }
 
 impl Object {
     pub fn of<K: Resource<DynamicType = ()> + Serialize>(object: &K) -> Self {
-        Self { resource: ApiResource::erase::<K>(&()), body: json!(object), first_replicas: None }
+        Self { resource: ApiResource::erase::<K>(&()), body: json!(object), initial_replicas: None }
     }
 
     pub fn name(&self) -> &str {
@@ -55,17 +55,17 @@ pub fn meta(namespace: &str, name: &str) -> ObjectMeta {
 }
 
 pub fn namespace(name: &str, labels: &[(&str, &str)]) -> Object {
-    let labels = (!labels.is_empty()).then(|| map(labels));
+    let labels = (!labels.is_empty()).then(|| string_map(labels));
     Object::of(&Namespace { metadata: ObjectMeta { labels, ..meta("", name) }, ..Namespace::default() })
 }
 
 /// A namespace with [`CREATED_ANNOTATION`]. Only for a `create`: an apply would also mark a namespace that existed
 /// before.
 pub fn new_namespace(name: &str) -> Namespace {
-    let annotations = Some(map(&[(CREATED_ANNOTATION, name)]));
+    let annotations = Some(string_map(&[(CREATED_ANNOTATION, name)]));
     Namespace { metadata: ObjectMeta { annotations, ..meta("", name) }, ..Namespace::default() }
 }
 
-pub fn map(entries: &[(&str, &str)]) -> BTreeMap<String, String> {
+pub fn string_map(entries: &[(&str, &str)]) -> BTreeMap<String, String> {
     entries.iter().map(|&(key, value)| (key.to_owned(), value.to_owned())).collect()
 }

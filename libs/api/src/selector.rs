@@ -33,11 +33,11 @@ pub struct Requirement {
 
 /// A selector that has been checked, ready to match.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Matcher(Vec<(String, Test)>);
+pub struct Matcher(Vec<(String, LabelTest)>);
 
 /// The operator and the values of a validated [`Requirement`].
 #[derive(Clone, Debug, PartialEq)]
-enum Test {
+enum LabelTest {
     In(Vec<String>),
     NotIn(Vec<String>),
     Exists,
@@ -48,14 +48,15 @@ enum Test {
 #[derive(Debug)]
 pub struct Mismatch<'a> {
     key: &'a str,
-    test: &'a Test,
+    test: &'a LabelTest,
     found: Option<&'a str>,
 }
 
 impl LabelSelector {
     /// Fails with a message about the first invalid requirement.
     pub fn compile(&self) -> Result<Matcher, String> {
-        let exact = self.match_labels.iter().map(|(key, value)| (key.clone(), Test::In(vec![value.clone()])));
+        let exact =
+            self.match_labels.iter().map(|(key, value)| (key.clone(), LabelTest::In(vec![value.clone()])));
         let Matcher(rest) = Matcher::new(&self.match_expressions)?;
         let tests: Vec<_> = exact.chain(rest).collect();
         for (key, test) in &tests {
@@ -67,13 +68,13 @@ impl LabelSelector {
 
 /// Refuses a key or a value that no label can have. Such a selector is a typo, and must not count as selecting
 /// nothing.
-fn check_label_syntax(key: &str, test: &Test) -> Result<(), String> {
+fn check_label_syntax(key: &str, test: &LabelTest) -> Result<(), String> {
     let (prefix, name) = key.rsplit_once('/').unwrap_or(("x", key));
     let in_domain = |c: u8| c.is_ascii_lowercase() || c.is_ascii_digit() || b"-.".contains(&c);
     if prefix.is_empty() || !prefix.bytes().all(in_domain) || name.is_empty() || !is_label_value(name) {
         return Err(format!("{key:?} is not a valid label key"));
     }
-    let (Test::In(values) | Test::NotIn(values)) = test else { return Ok(()) };
+    let (LabelTest::In(values) | LabelTest::NotIn(values)) = test else { return Ok(()) };
     match values.iter().find(|value| !is_label_value(value)) {
         Some(value) => Err(format!("{value:?} is not a valid value for the label {key}")),
         None => Ok(()),
@@ -93,10 +94,10 @@ impl Matcher {
     pub fn new(requirements: &[Requirement]) -> Result<Self, String> {
         let compile = |Requirement { key, operator, values }: &Requirement| {
             let test = match (operator.as_str(), values.is_empty()) {
-                ("In", false) => Test::In(values.clone()),
-                ("NotIn", false) => Test::NotIn(values.clone()),
-                ("Exists", true) => Test::Exists,
-                ("DoesNotExist", true) => Test::DoesNotExist,
+                ("In", false) => LabelTest::In(values.clone()),
+                ("NotIn", false) => LabelTest::NotIn(values.clone()),
+                ("Exists", true) => LabelTest::Exists,
+                ("DoesNotExist", true) => LabelTest::DoesNotExist,
                 ("In" | "NotIn", true) => return Err(format!("{key}: {operator} needs at least one value")),
                 ("Exists" | "DoesNotExist", false) => {
                     return Err(format!("{key}: {operator} takes no values"));
@@ -114,10 +115,10 @@ impl Matcher {
             let found = lookup(key);
             let among = |values: &[String]| found.is_some_and(|found| values.iter().any(|v| v == found));
             let holds = match test {
-                Test::In(values) => among(values),
-                Test::NotIn(values) => !among(values),
-                Test::Exists => found.is_some(),
-                Test::DoesNotExist => found.is_none(),
+                LabelTest::In(values) => among(values),
+                LabelTest::NotIn(values) => !among(values),
+                LabelTest::Exists => found.is_some(),
+                LabelTest::DoesNotExist => found.is_none(),
             };
             if !holds {
                 return Err(Mismatch { key, test, found });
@@ -136,8 +137,10 @@ impl fmt::Display for Mismatch<'_> {
         let key = self.key;
         match (self.found, self.test) {
             (None, _) => write!(f, "{key} is missing"),
-            (Some(found), Test::In(values)) => write!(f, "{key} is {found}, not {}", values.join(" or ")),
-            (Some(found), Test::NotIn(_)) => write!(f, "{key} is {found}, which is excluded"),
+            (Some(found), LabelTest::In(values)) => {
+                write!(f, "{key} is {found}, not {}", values.join(" or "))
+            }
+            (Some(found), LabelTest::NotIn(_)) => write!(f, "{key} is {found}, which is excluded"),
             (Some(_), _) => write!(f, "{key} is present and must not be"),
         }
     }

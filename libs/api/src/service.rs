@@ -2,7 +2,7 @@
 
 /// A hub service that talks to Kubernetes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Service {
+pub enum HubService {
     Placement,
     Fanout,
     Status,
@@ -11,7 +11,7 @@ pub enum Service {
     Webhook,
 }
 
-impl Service {
+impl HubService {
     pub const ALL: [Self; 6] =
         [Self::Placement, Self::Fanout, Self::Status, Self::Addon, Self::Registration, Self::Webhook];
 

@@ -14,7 +14,7 @@ use yasna::{DERWriter, Tag, tags};
 
 use crate::SigningRequest;
 use crate::key::{write_entry, write_oid, write_subject};
-use crate::subject::first_block;
+use crate::subject::first_pem_block;
 
 /// How long before its issue a certificate becomes valid, to allow for clocks that are behind.
 const BACKDATING: SignedDuration = SignedDuration::from_mins(5);
@@ -27,7 +27,7 @@ const ALGORITHMS: [(SignatureScheme, &[u64]); 4] = [
 ];
 
 /// A CA's certificate and private key, ready to sign.
-pub struct Authority {
+pub struct CertificateAuthority {
     /// The CA's subject, as DER.
     name: Vec<u8>,
     key_id: Option<Vec<u8>>,
@@ -35,14 +35,15 @@ pub struct Authority {
     signer: Box<dyn Signer>,
 }
 
-impl Authority {
+impl CertificateAuthority {
     /// `certificate` and `key` are PEM. No error quotes any of the key.
     pub fn parse(certificate: &[u8], key: &[u8]) -> Result<Self> {
-        let der = first_block(certificate).context("reading the CA certificate")?;
+        let der = first_pem_block(certificate).context("reading the CA certificate")?;
         let (_, certificate) =
             x509_parser::parse_x509_certificate(&der).context("the CA certificate cannot be parsed")?;
         let key = PrivateKeyDer::from_pem_slice(key).map_err(|_| anyhow!("the CA key is not PEM"))?;
-        let key = rustls::crypto::ring::sign::any_supported_type(&key).context("the CA key cannot be used")?;
+        let key =
+            rustls::crypto::ring::sign::any_supported_type(&key).context("the CA key cannot be used")?;
         let key_matches = key.public_key().is_none_or(|public| *public == *certificate.public_key().raw);
         ensure!(key_matches, "the CA key does not belong to the CA certificate");
         let key_id = certificate.iter_extensions().find_map(|extension| match extension.parsed_extension() {
@@ -82,8 +83,9 @@ impl Authority {
         ensure!(now < self.not_after, "the CA expired at {}", self.not_after);
         ensure!(hosts.iter().all(|host| host.is_ascii()), "a DNS name must be ASCII");
         let subject = SigningRequest::parse(request)?.subject;
-        let der = first_block(request)?;
-        let (_, request) = X509CertificationRequest::from_der(&der).context("the PEM block is not a signing request")?;
+        let der = first_pem_block(request)?;
+        let (_, request) =
+            X509CertificationRequest::from_der(&der).context("the PEM block is not a signing request")?;
         let public_key = request.certification_request_info.subject_pki.raw;
         let validity = [now.checked_sub(BACKDATING)?, now.checked_add(lifetime)?.min(self.not_after)];
         let name = yasna::construct_der(|der| write_subject(der, &subject));
@@ -93,14 +95,12 @@ impl Authority {
     /// Issues a certificate for the subject and key of the CA that replaces this one. Whoever trusts this CA can then
     /// verify what the successor issues.
     pub fn cross_sign(&self, successor: &[u8], now: Timestamp, lifetime: SignedDuration) -> Result<String> {
-        let der = first_block(successor)?;
-        let (_, successor) = x509_parser::parse_x509_certificate(&der).context("the new CA is not a certificate")?;
-        let is_ca =
-            yasna::construct_der(|der| der.write_sequence(|fields| fields.next().write_bool(true)));
+        let der = first_pem_block(successor)?;
+        let (_, successor) =
+            x509_parser::parse_x509_certificate(&der).context("the new CA is not a certificate")?;
+        let is_ca = yasna::construct_der(|der| der.write_sequence(|fields| fields.next().write_bool(true)));
         let extensions = |der: DERWriter<'_>| {
-            der.write_sequence(|all| {
-                write_entry(all.next(), &[2, 5, 29, 19], |der| der.write_bytes(&is_ca))
-            });
+            der.write_sequence(|all| write_entry(all.next(), &[2, 5, 29, 19], |der| der.write_bytes(&is_ca)));
         };
         let validity = [now.checked_sub(BACKDATING)?, now.checked_add(lifetime)?];
         self.sign(successor.subject().as_raw(), successor.public_key().raw, validity, extensions)
@@ -115,8 +115,7 @@ impl Authority {
         extensions: impl FnOnce(DERWriter<'_>),
     ) -> Result<String> {
         // A serial number need only be unique, and no two certificates share both a key and a start time.
-        let serial =
-            windrose_api::digest::of_bytes([public_key, validity[0].to_string().as_bytes()].concat());
+        let serial = windrose_api::hash::of_bytes([public_key, validity[0].to_string().as_bytes()].concat());
         let serial = u128::from_str_radix(&serial, 16)? >> 2 | 1 << 126;
         let body = yasna::construct_der(|der| {
             der.write_sequence(|body| {
@@ -159,7 +158,9 @@ impl Authority {
             yasna::construct_der(|der| {
                 der.write_sequence(|sequence| {
                     for (tag, bytes) in entries {
-                        sequence.next().write_tagged_implicit(Tag::context(*tag), |der| der.write_bytes(bytes));
+                        sequence
+                            .next()
+                            .write_tagged_implicit(Tag::context(*tag), |der| der.write_bytes(bytes));
                     }
                 });
             })
@@ -172,7 +173,9 @@ impl Authority {
         let signature_and_encipherment =
             yasna::construct_der(|der| der.write_bitvec_bytes(&[0b1010_0000], 3));
         let purposes = yasna::construct_der(|der| {
-            der.write_sequence(|all| CLIENT_AND_SERVER.iter().for_each(|purpose| write_oid(all.next(), purpose)));
+            der.write_sequence(|all| {
+                CLIENT_AND_SERVER.iter().for_each(|purpose| write_oid(all.next(), purpose))
+            });
         });
         let not_a_ca = yasna::construct_der(|der| der.write_sequence(|_| {}));
         let extensions = [
@@ -234,10 +237,10 @@ mod tests {
             params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
             params.not_after = rcgen::date_time_ymd(2100, 1, 1);
             let root = params.self_signed(&key).unwrap();
-            let ca = Authority::parse(root.pem().as_bytes(), key.serialize_pem().as_bytes()).unwrap();
+            let ca =
+                CertificateAuthority::parse(root.pem().as_bytes(), key.serialize_pem().as_bytes()).unwrap();
             let centuries = SignedDuration::from_hours(2_000_000);
-            let issued =
-                ca.issue(request.as_bytes(), "given.example", Timestamp::now(), centuries).unwrap();
+            let issued = ca.issue(request.as_bytes(), "given.example", Timestamp::now(), centuries).unwrap();
 
             let read = Certificate::parse(issued.as_bytes()).unwrap();
             assert_eq!(
@@ -259,7 +262,7 @@ mod tests {
             verifier.build().unwrap().verify_client_cert(&der, &[], UnixTime::now()).unwrap();
 
             let other = KeyPair::generate().unwrap().serialize_pem();
-            assert!(Authority::parse(root.pem().as_bytes(), other.as_bytes()).is_err());
+            assert!(CertificateAuthority::parse(root.pem().as_bytes(), other.as_bytes()).is_err());
         }
     }
 }

@@ -5,7 +5,7 @@ use k8s_openapi::api::certificates::v1::{CertificateSigningRequest, CertificateS
 
 /// What a CertificateSigningRequest's status says.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum RequestState<'a> {
+pub enum CsrState<'a> {
     Undecided,
     /// The request is approved, and waits for its signer.
     Approved,
@@ -15,11 +15,15 @@ pub enum RequestState<'a> {
     Refused(String),
 }
 
-impl<'a> RequestState<'a> {
+impl<'a> CsrState<'a> {
     pub fn of(request: &'a CertificateSigningRequest) -> Self {
         let Some(status) = &request.status else { return Self::Undecided };
         let find = |name: &str| {
-            status.conditions.iter().flatten().find(|condition| condition.type_ == name && condition.status == "True")
+            status
+                .conditions
+                .iter()
+                .flatten()
+                .find(|condition| condition.type_ == name && condition.status == "True")
         };
         match (find("Denied").or(find("Failed")), &status.certificate) {
             (Some(end), _) => {
@@ -35,14 +39,14 @@ impl<'a> RequestState<'a> {
 
 /// An approver's decision. A variant's name is the type of the condition that is written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Verdict {
+pub enum CsrDecision {
     Approved,
     Denied,
 }
 
-impl Verdict {
+impl CsrDecision {
     /// Returns the request with this decision added, to be sent to the `approval` subresource. Other conditions stay.
-    pub fn on(
+    pub fn apply_to(
         self,
         request: &CertificateSigningRequest,
         reason: &str,
@@ -69,7 +73,8 @@ mod tests {
     use super::*;
 
     fn request(conditions: &[&str], certificate: &str) -> CertificateSigningRequest {
-        let conditions = conditions.iter().map(|name| json!({"type": name, "status": "True", "reason": "Why"}));
+        let conditions =
+            conditions.iter().map(|name| json!({"type": name, "status": "True", "reason": "Why"}));
         let status = json!({"conditions": conditions.collect::<Value>(), "certificate": certificate});
         serde_json::from_value(json!({"status": status})).unwrap()
     }
@@ -77,19 +82,19 @@ mod tests {
     #[test]
     fn a_refusal_comes_before_a_certificate_and_that_before_an_approval() {
         for (conditions, certificate, expected) in [
-            (&["Reviewed"][..], "", RequestState::Undecided),
-            (&["Approved"], "", RequestState::Approved),
-            (&["Approved"], "cGVt", RequestState::Issued(b"pem")),
-            (&["Approved", "Failed"], "cGVt", RequestState::Refused("Failed (Why)".into())),
-            (&["Denied"], "", RequestState::Refused("Denied (Why)".into())),
+            (&["Reviewed"][..], "", CsrState::Undecided),
+            (&["Approved"], "", CsrState::Approved),
+            (&["Approved"], "cGVt", CsrState::Issued(b"pem")),
+            (&["Approved", "Failed"], "cGVt", CsrState::Refused("Failed (Why)".into())),
+            (&["Denied"], "", CsrState::Refused("Denied (Why)".into())),
         ] {
-            assert_eq!(RequestState::of(&request(conditions, certificate)), expected);
+            assert_eq!(CsrState::of(&request(conditions, certificate)), expected);
         }
     }
 
     #[test]
     fn a_decision_keeps_the_conditions_of_others() {
-        let decided = Verdict::Approved.on(&request(&["Reviewed"], ""), "Why", "");
+        let decided = CsrDecision::Approved.apply_to(&request(&["Reviewed"], ""), "Why", "");
         let conditions = decided.status.unwrap().conditions.unwrap();
         assert!(conditions.iter().map(|condition| &condition.type_).eq(["Reviewed", "Approved"]));
     }

@@ -13,7 +13,7 @@ const PREFIX: &str = "windrose1.";
 
 /// All that an agent needs to ask to join a hub. Users copy it as one word.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct Invitation {
+pub struct JoinToken {
     /// The URL of the hub's API server.
     pub server: String,
     /// The only CAs that the agent will trust for `server`, as PEM.
@@ -22,13 +22,13 @@ pub struct Invitation {
     pub token: String,
 }
 
-impl Invitation {
+impl JoinToken {
     pub fn encode(&self) -> String {
         format!("{PREFIX}{}", BASE64_URL_SAFE_NO_PAD.encode(serde_json::json!(self).to_string()))
     }
 }
 
-impl FromStr for Invitation {
+impl FromStr for JoinToken {
     type Err = anyhow::Error;
 
     /// Ignores whitespace, as a mail program or a terminal may have broken the token into lines.
@@ -45,7 +45,7 @@ impl FromStr for Invitation {
     }
 }
 
-impl fmt::Debug for Invitation {
+impl fmt::Debug for JoinToken {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("JoinToken").field("server", &self.server).finish_non_exhaustive()
     }
@@ -57,11 +57,11 @@ mod tests {
 
     #[test]
     fn a_join_token_survives_line_breaks_and_a_cut_one_is_refused() {
-        let join_token = Invitation { server: "https://h".into(), ca: "c".into(), token: "t".into() };
+        let join_token = JoinToken { server: "https://h".into(), ca: "c".into(), token: "t".into() };
         let stored = "windrose1.eyJjYSI6ImMiLCJzZXJ2ZXIiOiJodHRwczovL2giLCJ0b2tlbiI6InQifQ";
         for text in [stored, &join_token.encode(), &stored.replace("ZX", "Z\r\n X")] {
-            assert_eq!(text.parse::<Invitation>().unwrap(), join_token);
+            assert_eq!(text.parse::<JoinToken>().unwrap(), join_token);
         }
-        assert!(stored[..30].parse::<Invitation>().unwrap_err().to_string().contains("damaged"));
+        assert!(stored[..30].parse::<JoinToken>().unwrap_err().to_string().contains("damaged"));
     }
 }

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use rcgen::{KeyPair, PKCS_ECDSA_P256_SHA256, PublicKeyData, SigningKey};
-use windrose_api::digest;
+use windrose_api::hash;
 use yasna::models::ObjectIdentifier;
 use yasna::{DERWriter, Tag};
 
@@ -42,7 +42,7 @@ impl PrivateKey {
 
     /// A hash of the public key, in hex.
     pub fn fingerprint(&self) -> String {
-        digest::of_bytes(self.0.subject_public_key_info())
+        hash::of_bytes(self.0.subject_public_key_info())
     }
 
     /// A PKCS #10 signing request, as PEM. rcgen's own writer holds one organization only.
@@ -71,7 +71,8 @@ impl PrivateKey {
 pub(crate) fn write_subject(der: DERWriter<'_>, Subject { user, groups, units }: &Subject) {
     let parts = [(ORGANIZATION, &groups[..]), (UNIT, units), (COMMON_NAME, std::slice::from_ref(user))];
     der.write_sequence(|name| {
-        for (oid, value) in parts.into_iter().flat_map(|(oid, values)| values.iter().map(move |value| (oid, value)))
+        for (oid, value) in
+            parts.into_iter().flat_map(|(oid, values)| values.iter().map(move |value| (oid, value)))
         {
             name.next().write_set(|set| write_entry(set.next(), oid, |der| der.write_utf8_string(value)));
         }

@@ -8,10 +8,10 @@ mod key;
 mod requester;
 mod subject;
 
-pub use ca::Authority;
-pub use csr::{RequestState, Verdict};
+pub use ca::CertificateAuthority;
+pub use csr::{CsrDecision, CsrState};
 pub use encoding::to_pem;
-pub use join_token::Invitation;
+pub use join_token::JoinToken;
 pub use key::PrivateKey;
 pub use requester::{REQUESTER_GROUPS_ANNOTATION, with_true_requester};
 pub use subject::{Certificate, SigningRequest, Subject};

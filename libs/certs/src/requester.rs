@@ -17,7 +17,8 @@ pub fn with_true_requester(
     if spec.username == Some(format!("system:serviceaccount:{namespace}:{BROKER_ACCOUNT}")) {
         let annotation = |key: &str| request.metadata.annotations.as_ref()?.get(key);
         spec.username = annotation(REQUESTER_ANNOTATION).cloned();
-        spec.groups = annotation(REQUESTER_GROUPS_ANNOTATION).and_then(|groups| serde_json::from_str(groups).ok());
+        spec.groups =
+            annotation(REQUESTER_GROUPS_ANNOTATION).and_then(|groups| serde_json::from_str(groups).ok());
         (spec.uid, spec.extra) = (None, None);
     }
     request

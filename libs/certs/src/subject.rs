@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
-use windrose_api::digest;
+use windrose_api::hash;
 use x509_parser::pem::parse_x509_pem;
 use x509_parser::prelude::{FromDer, X509CertificationRequest};
 use x509_parser::x509::{AttributeTypeAndValue, X509Name};
@@ -59,24 +59,26 @@ impl SigningRequest {
             String::from_utf8_lossy(pem).matches("-----BEGIN").count() <= 1,
             "the signing request has several PEM blocks"
         );
-        let der = first_block(pem)?;
-        let (_, request) = X509CertificationRequest::from_der(&der).context("the PEM block is not a signing request")?;
+        let der = first_pem_block(pem)?;
+        let (_, request) =
+            X509CertificationRequest::from_der(&der).context("the PEM block is not a signing request")?;
         let info = &request.certification_request_info;
-        Ok(Self { subject: Subject::of(&info.subject)?, fingerprint: digest::of_bytes(info.subject_pki.raw) })
+        Ok(Self { subject: Subject::of(&info.subject)?, fingerprint: hash::of_bytes(info.subject_pki.raw) })
     }
 }
 
 impl Certificate {
     /// Reads the first certificate of a chain.
     pub fn parse(pem: &[u8]) -> Result<Self> {
-        Self::of_der(&first_block(pem)?)
+        Self::of_der(&first_pem_block(pem)?)
     }
 
     pub fn of_der(der: &[u8]) -> Result<Self> {
-        let (_, certificate) = x509_parser::parse_x509_certificate(der).context("the data is not a certificate")?;
+        let (_, certificate) =
+            x509_parser::parse_x509_certificate(der).context("the data is not a certificate")?;
         Ok(Self {
             subject: Subject::of(certificate.subject())?,
-            fingerprint: digest::of_bytes(certificate.public_key().raw),
+            fingerprint: hash::of_bytes(certificate.public_key().raw),
             not_before: Timestamp::from_second(certificate.validity().not_before.timestamp())?,
             not_after: Timestamp::from_second(certificate.validity().not_after.timestamp())?,
         })
@@ -92,6 +94,6 @@ impl Certificate {
     }
 }
 
-pub(crate) fn first_block(pem: &[u8]) -> Result<Vec<u8>> {
+pub(crate) fn first_pem_block(pem: &[u8]) -> Result<Vec<u8>> {
     Ok(parse_x509_pem(pem).context("the data is not PEM")?.1.contents)
 }

@@ -9,18 +9,18 @@ use anyhow::{Result, bail};
 use windrose_controller::{Backoff, RateLimit};
 
 use crate::config::{GrpcConfig, MqttConfig};
-use crate::{DataType, Event, Grpc, Subscription, mqtt};
+use crate::{DataType, Event, GrpcClient, Subscription, mqtt};
 
 /// The backoff before reconnecting. Its jitter keeps the agents of a failed broker from all returning at once.
 pub const RECONNECT: Backoff = Backoff { first: Duration::from_secs(1), limit: Duration::from_secs(30) };
 
 /// An agent sends at most 50 events a second, after a burst.
-const AGENT_PACE: Duration = Duration::from_millis(20);
+const AGENT_SEND_INTERVAL: Duration = Duration::from_millis(20);
 const AGENT_BURST: NonZeroU32 = NonZeroU32::new(100).unwrap();
 
 /// Which end of the protocol a client is.
 #[derive(Clone, Debug)]
-pub enum Role {
+pub enum PeerRole {
     Agent {
         cluster: String,
         id: String,
@@ -41,19 +41,19 @@ pub enum Driver {
 
 /// The sending side of a connection. Once the connection is lost, publishing fails at once and nothing is buffered.
 pub struct Publisher {
-    transport: Sending,
+    transport: PublisherTransport,
     limit: Option<RateLimit>,
 }
 
-enum Sending {
-    Grpc(Grpc),
+enum PublisherTransport {
+    Grpc(GrpcClient),
     Mqtt(mqtt::Publisher),
 }
 
 /// The receiving side of a connection. Dropping it ends the subscription.
-pub struct Inbox(Receiving);
+pub struct Inbox(InboxTransport);
 
-enum Receiving {
+enum InboxTransport {
     Grpc(Box<Subscription>),
     Mqtt(mqtt::Inbox),
 }
@@ -86,19 +86,20 @@ impl Driver {
 
     /// Opens a new connection, and returns once the subscription is confirmed. The caller then asks for a resync. When
     /// the connection is lost, the caller waits for [`RECONNECT`] and calls this again.
-    pub async fn connect(&self, role: &Role) -> Result<(Publisher, Inbox)> {
+    pub async fn connect(&self, role: &PeerRole) -> Result<(Publisher, Inbox)> {
         let (transport, receiving) = match self {
             Self::Grpc(config) => {
-                let client = Grpc::new(config.clone())?;
-                let subscription = client.subscribe(role, DataType::Works).await.map_err(described)?;
-                (Sending::Grpc(client), Receiving::Grpc(subscription.into()))
+                let client = GrpcClient::new(config.clone())?;
+                let subscription = client.subscribe(role, DataType::Works).await.map_err(status_to_error)?;
+                (PublisherTransport::Grpc(client), InboxTransport::Grpc(subscription.into()))
             }
             Self::Mqtt(config) => {
                 let (publisher, inbox) = mqtt::connect(config, role).await?;
-                (Sending::Mqtt(publisher), Receiving::Mqtt(inbox))
+                (PublisherTransport::Mqtt(publisher), InboxTransport::Mqtt(inbox))
             }
         };
-        let limit = matches!(role, Role::Agent { .. }).then(|| RateLimit::new(AGENT_PACE, AGENT_BURST));
+        let limit =
+            matches!(role, PeerRole::Agent { .. }).then(|| RateLimit::new(AGENT_SEND_INTERVAL, AGENT_BURST));
         Ok((Publisher { transport, limit }, Inbox(receiving)))
     }
 }
@@ -107,31 +108,31 @@ impl Publisher {
     /// Returns once the server has acted on the event (gRPC), or once the event is queued (MQTT).
     pub async fn publish(&self, event: Event) -> Result<()> {
         if let Some(limit) = &self.limit {
-            limit.admit().await;
+            limit.acquire().await;
         }
         match &self.transport {
-            Sending::Grpc(client) => client.publish(event).await.map_err(described),
-            Sending::Mqtt(client) => client.publish(event).await,
+            PublisherTransport::Grpc(client) => client.publish(event).await.map_err(status_to_error),
+            PublisherTransport::Mqtt(client) => client.publish(event).await,
         }
     }
 }
 
 impl Inbox {
     /// Whether the other end is Windrose's broker, which answers a report only once it is stored.
-    pub fn is_direct(&self) -> bool {
-        matches!(&self.0, Receiving::Grpc(subscription) if subscription.marks_ends())
+    pub fn is_windrose_broker(&self) -> bool {
+        matches!(&self.0, InboxTransport::Grpc(subscription) if subscription.marks_ends())
     }
 
     /// The next event. An error ends the connection. Events that cannot be read are skipped. Cancel safe.
     pub async fn next(&mut self) -> Result<Event> {
         match &mut self.0 {
-            Receiving::Grpc(subscription) => subscription.next().await.map_err(described),
-            Receiving::Mqtt(inbox) => inbox.next().await,
+            InboxTransport::Grpc(subscription) => subscription.next().await.map_err(status_to_error),
+            InboxTransport::Mqtt(inbox) => inbox.next().await,
         }
     }
 }
 
 #[allow(clippy::needless_pass_by_value, reason = "it is passed to map_err")]
-fn described(status: tonic::Status) -> anyhow::Error {
-    anyhow::Error::msg(crate::refusal_in(&status).message)
+fn status_to_error(status: tonic::Status) -> anyhow::Error {
+    anyhow::Error::msg(crate::to_kube_status(&status).message)
 }

@@ -28,9 +28,9 @@ pub(crate) const DELETION: &str = "deletiontimestamp";
 /// Why an event cannot be used.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
-pub struct Malformed(String);
+pub struct MalformedEvent(String);
 
-impl Malformed {
+impl MalformedEvent {
     pub fn new(why: impl fmt::Display) -> Self {
         Self(why.to_string())
     }
@@ -72,20 +72,20 @@ impl Event {
     }
 
     /// The uid of the object that the event is about.
-    pub fn resource_id(&self) -> Result<&str, Malformed> {
+    pub fn resource_id(&self) -> Result<&str, MalformedEvent> {
         self.text(RESOURCE_ID).filter(|id| !id.is_empty()).ok_or_else(|| missing(RESOURCE_ID))
     }
 
     /// Whether the event has a deletion timestamp. That attribute means deletion, whatever the action is.
-    pub fn deletes(&self) -> bool {
+    pub fn is_deletion(&self) -> bool {
         self.has(DELETION)
     }
 
-    pub fn data<T: DeserializeOwned>(&self) -> Result<T, Malformed> {
+    pub fn data<T: DeserializeOwned>(&self) -> Result<T, MalformedEvent> {
         let data = self.data.as_deref().ok_or_else(|| missing("data"))?;
         // serde's own message would quote the data.
         serde_json::from_slice(data).map_err(|error| {
-            Malformed::new(format_args!("the event's data cannot be read at column {}", error.column()))
+            MalformedEvent::new(format_args!("the event's data cannot be read at column {}", error.column()))
         })
     }
 
@@ -106,7 +106,7 @@ impl Event {
         }
     }
 
-    pub(crate) fn integer(&self, name: &str) -> Result<i64, Malformed> {
+    pub(crate) fn integer(&self, name: &str) -> Result<i64, MalformedEvent> {
         match self.attribute(name) {
             Some(Attr::CeInteger(number)) => Ok((*number).into()),
             _ => self.text(name).and_then(|text| text.parse().ok()).ok_or_else(|| missing(name)),
@@ -162,14 +162,19 @@ impl Event {
             Attr::CeString(text) | Attr::CeUri(text) | Attr::CeUriRef(text) => Some(text.clone()),
             Attr::CeBoolean(flag) => Some(flag.to_string()),
             Attr::CeInteger(number) => Some(number.to_string()),
-            Attr::CeTimestamp(time) => Timestamp::new(time.seconds, time.nanos).ok().map(|timestamp| timestamp.to_string()),
+            Attr::CeTimestamp(time) => {
+                Timestamp::new(time.seconds, time.nanos).ok().map(|timestamp| timestamp.to_string())
+            }
             Attr::CeBytes(_) => None,
         };
         let others = self.attributes.iter().filter_map(|(name, value)| Some((name.clone(), as_text(value)?)));
         required.into_iter().map(|(name, text)| (format!("{PREFIX}{name}"), text)).chain(others).collect()
     }
 
-    pub(crate) fn of_properties(properties: Vec<(String, String)>, data: Bytes) -> Result<Self, Malformed> {
+    pub(crate) fn of_properties(
+        properties: Vec<(String, String)>,
+        data: Bytes,
+    ) -> Result<Self, MalformedEvent> {
         let mut properties: BTreeMap<_, _> = properties.into_iter().collect();
         let [id, source, spec_version, r#type] = ["id", "source", "specversion", "type"]
             .map(|name| properties.remove(&format!("{PREFIX}{name}")).unwrap_or_default());
@@ -179,8 +184,8 @@ impl Event {
     }
 }
 
-pub(crate) fn missing(name: &str) -> Malformed {
-    Malformed::new(format_args!("the event has no usable {name}"))
+pub(crate) fn missing(name: &str) -> MalformedEvent {
+    MalformedEvent::new(format_args!("the event has no usable {name}"))
 }
 
 fn wrap(value: Attr) -> CloudEventAttributeValue {
@@ -206,11 +211,11 @@ impl From<Event> for CloudEvent {
 }
 
 impl TryFrom<CloudEvent> for Event {
-    type Error = Malformed;
+    type Error = MalformedEvent;
 
-    fn try_from(wire: CloudEvent) -> Result<Self, Malformed> {
+    fn try_from(wire: CloudEvent) -> Result<Self, MalformedEvent> {
         if wire.spec_version != SPEC_VERSION {
-            return Err(Malformed::new("the event is not of CloudEvents 1.0"));
+            return Err(MalformedEvent::new("the event is not of CloudEvents 1.0"));
         }
         let ours = wire.attributes.into_iter().filter(|(name, _)| name.starts_with(PREFIX));
         Ok(Self {
@@ -257,7 +262,10 @@ mod tests {
         let properties = event().properties();
         assert!(properties.contains(&("ce-deletiontimestamp".into(), "1970-01-02T00:00:00Z".into())));
         let read = Event::of_properties(properties, Bytes::new()).unwrap();
-        assert_eq!((read.cluster(), read.integer(RESOURCE_VERSION), read.deletes()), ("edge", Ok(7), true));
+        assert_eq!(
+            (read.cluster(), read.integer(RESOURCE_VERSION), read.is_deletion()),
+            ("edge", Ok(7), true)
+        );
         assert_eq!((read.source.as_str(), read.data), ("kube", None));
     }
 

@@ -21,14 +21,14 @@ use windrose_proto::cloudevents::cloud_event_service_client::CloudEventServiceCl
 use windrose_proto::cloudevents::{CloudEvent, PublishRequest, SubscriptionRequest};
 
 use crate::config::GrpcConfig;
-use crate::{DataType, Event, Role};
+use crate::{DataType, Event, PeerRole};
 
 /// The response header by which a server confirms a subscription.
 pub const SUBSCRIPTION_HEADER: &str = "subscription-id";
 /// The response header by which a server promises to mark the end of each resync that has a ticket.
 pub const MARKS_ENDS_HEADER: &str = "windrose-resync-end";
 /// As a request header, asks for the CAs that may sign the server's certificate. As a response header, holds them.
-pub const AUTHORITIES_HEADER: &str = "windrose-authorities-bin";
+pub const CA_BUNDLE_HEADER: &str = "windrose-authorities-bin";
 
 const CALL_DEADLINE: Duration = Duration::from_secs(30);
 /// How long an agent waits for a connection, its handshake included.
@@ -40,7 +40,7 @@ const SHORTEST_PING_INTERVAL: Duration = Duration::from_secs(10);
 
 /// A client with one connection, which is opened on first use and again after it is lost. Clones share it.
 #[derive(Clone)]
-pub struct Grpc {
+pub struct GrpcClient {
     client: CloudEventServiceClient<Channel>,
     config: Arc<GrpcConfig>,
 }
@@ -48,16 +48,16 @@ pub struct Grpc {
 /// The stream of events of one data type.
 pub struct Subscription {
     events: Streaming<CloudEvent>,
-    patience: Option<Duration>,
+    heartbeat_timeout: Option<Duration>,
     marks_ends: bool,
 }
 
-impl Grpc {
+impl GrpcClient {
     pub fn new(config: Arc<GrpcConfig>) -> anyhow::Result<Self> {
         let (host, port) = config.address()?;
         let authority =
             if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") };
-        let scheme = if config.certificates.is_used_with(host) { "https" } else { "http" };
+        let scheme = if config.certificates.is_enabled_for(host) { "https" } else { "http" };
         let pings = &config.keep_alive_config;
         // The scheme that tonic dials is http, as the connector brings its own TLS. Pings are always
         // on: without them an agent would wait for ever on a server whose machine has gone.
@@ -77,37 +77,41 @@ impl Grpc {
 
     pub async fn publish(&self, event: Event) -> Result<(), Status> {
         let request = self.request(PublishRequest { event: Some(event.into()) })?;
-        in_time(self.client.clone().publish(request)).await.map(drop)
+        with_deadline(self.client.clone().publish(request)).await.map(drop)
     }
 
-    pub async fn subscribe(&self, role: &Role, data: DataType) -> Result<Subscription, Status> {
+    pub async fn subscribe(&self, role: &PeerRole, data: DataType) -> Result<Subscription, Status> {
         let (source, cluster_name) = match role {
-            Role::Agent { cluster, .. } => (String::new(), cluster.clone()),
-            Role::Source { id, .. } => (id.clone(), String::new()),
+            PeerRole::Agent { cluster, .. } => (String::new(), cluster.clone()),
+            PeerRole::Source { id, .. } => (id.clone(), String::new()),
         };
         let request =
             self.request(SubscriptionRequest { source, cluster_name, data_type: data.name().into() })?;
-        let response = in_time(self.client.clone().subscribe(request)).await?;
+        let response = with_deadline(self.client.clone().subscribe(request)).await?;
         if !response.metadata().contains_key(SUBSCRIPTION_HEADER) {
             return Err(Status::unavailable("the server did not confirm the subscription"));
         }
         let marks_ends = response.metadata().contains_key(MARKS_ENDS_HEADER);
         Ok(Subscription {
             events: response.into_inner(),
-            patience: self.config.server_healthiness_timeout,
+            heartbeat_timeout: self.config.server_healthiness_timeout,
             marks_ends,
         })
     }
 
     /// Asks the server for the CAs that may sign its certificate, as PEM. `None` if it sends none.
-    pub async fn authorities(&self, cluster: &str) -> Result<Option<Vec<u8>>, Status> {
+    pub async fn fetch_ca_bundle(&self, cluster: &str) -> Result<Option<Vec<u8>>, Status> {
         let cluster_name = cluster.to_owned();
         let data_type = DataType::Clusters.name().to_owned();
         let mut request =
             self.request(SubscriptionRequest { source: String::new(), cluster_name, data_type })?;
-        request.metadata_mut().insert_bin(AUTHORITIES_HEADER, MetadataValue::from_bytes(b"?"));
-        let response = in_time(self.client.clone().subscribe(request)).await?;
-        Ok(response.metadata().get_bin(AUTHORITIES_HEADER).and_then(|header| header.to_bytes().ok()).map(Vec::from))
+        request.metadata_mut().insert_bin(CA_BUNDLE_HEADER, MetadataValue::from_bytes(b"?"));
+        let response = with_deadline(self.client.clone().subscribe(request)).await?;
+        Ok(response
+            .metadata()
+            .get_bin(CA_BUNDLE_HEADER)
+            .and_then(|header| header.to_bytes().ok())
+            .map(Vec::from))
     }
 
     fn request<T>(&self, message: T) -> Result<Request<T>, Status> {
@@ -138,7 +142,8 @@ impl Subscription {
     /// An error ends the subscription. Heartbeats, and events that cannot be read, are skipped.
     pub async fn next(&mut self) -> Result<Event, Status> {
         loop {
-            let received = timeout(self.patience.unwrap_or(Duration::MAX), self.events.message()).await;
+            let received =
+                timeout(self.heartbeat_timeout.unwrap_or(Duration::MAX), self.events.message()).await;
             let wire =
                 received.map_err(|_| Status::unavailable("the server's heartbeats have stopped"))??;
             let wire = wire.ok_or_else(|| Status::unavailable("the server has ended the stream"))?;
@@ -152,13 +157,13 @@ impl Subscription {
     }
 }
 
-async fn in_time<T>(call: impl Future<Output = Result<T, Status>>) -> Result<T, Status> {
+async fn with_deadline<T>(call: impl Future<Output = Result<T, Status>>) -> Result<T, Status> {
     timeout(CALL_DEADLINE, call).await.map_err(|_| Status::unavailable("the server does not answer"))?
 }
 
 async fn dial(config: &GrpcConfig) -> anyhow::Result<Either<TlsStream<TcpStream>, TcpStream>> {
     let (host, port) = config.address()?;
-    let tls = config.certificates.client(host)?;
+    let tls = config.certificates.client_config(host)?;
     let tcp =
         TcpStream::connect((host, port)).await.with_context(|| format!("connecting to {}", config.url))?;
     tcp.set_nodelay(true)?;
@@ -171,19 +176,19 @@ async fn dial(config: &GrpcConfig) -> anyhow::Result<Either<TlsStream<TcpStream>
 
 /// A Kubernetes API error, as it is embedded in the message of a gRPC status.
 #[derive(Serialize, Deserialize)]
-struct Refusal {
+struct EmbeddedStatus {
     #[serde(rename = "ErrStatus")]
     status: kube::core::Status,
 }
 
 /// Wraps a Kubernetes API error in a gRPC status, so that the agent can tell a conflict from other errors.
-pub fn refusal(status: kube::core::Status) -> Status {
-    Status::failed_precondition(serde_json::to_string(&Refusal { status }).unwrap_or_default())
+pub fn to_grpc_status(status: kube::core::Status) -> Status {
+    Status::failed_precondition(serde_json::to_string(&EmbeddedStatus { status }).unwrap_or_default())
 }
 
 /// The reverse of [`to_grpc_status`]. Any other failure is given the nearest HTTP code.
-pub fn refusal_in(status: &Status) -> kube::core::Status {
-    if let Ok(Refusal { status }) = serde_json::from_str(status.message()) {
+pub fn to_kube_status(status: &Status) -> kube::core::Status {
+    if let Ok(EmbeddedStatus { status }) = serde_json::from_str(status.message()) {
         return status;
     }
     let (code, reason) = match status.code() {
@@ -207,9 +212,10 @@ mod tests {
     fn a_conflict_stays_one_and_a_broken_connection_is_no_refusal() {
         let by_go = r#"{"ErrStatus":{"metadata":{},"status":"Failure",
             "message":"m","reason":"Conflict","code":409}}"#;
-        let conflict = refusal_in(&Status::failed_precondition(by_go));
-        assert!(conflict.is_conflict() && refusal_in(&refusal(conflict.clone())) == conflict);
-        let codes = [Status::permission_denied(""), Status::unknown("{}")].map(|status| refusal_in(&status).code);
+        let conflict = to_kube_status(&Status::failed_precondition(by_go));
+        assert!(conflict.is_conflict() && to_kube_status(&to_grpc_status(conflict.clone())) == conflict);
+        let codes =
+            [Status::permission_denied(""), Status::unknown("{}")].map(|status| to_kube_status(&status).code);
         assert_eq!(codes, [403, 503]);
     }
 }

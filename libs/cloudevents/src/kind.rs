@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::Malformed;
+use crate::MalformedEvent;
 
 /// Declares an enum whose variants have names on the wire.
 macro_rules! named {
@@ -19,12 +19,12 @@ macro_rules! named {
         }
 
         impl FromStr for $type {
-            type Err = Malformed;
+            type Err = MalformedEvent;
 
-            fn from_str(name: &str) -> Result<Self, Malformed> {
+            fn from_str(name: &str) -> Result<Self, MalformedEvent> {
                 match name {
                     $($name => Ok(Self::$variant),)+
-                    _ => Err(Malformed::new(format_args!("{name:.100} is not {}", $what))),
+                    _ => Err(MalformedEvent::new(format_args!("{name:.100} is not {}", $what))),
                 }
             }
         }
@@ -45,7 +45,7 @@ named!(
     }
 );
 
-named!(Part, "spec or status" {
+named!(Subresource, "spec or status" {
     Spec = "spec",
     Status = "status",
 });
@@ -64,17 +64,17 @@ named!(Action, "a known action" {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct EventType {
     pub data: DataType,
-    pub part: Part,
+    pub part: Subresource,
     pub action: Action,
 }
 
 impl DataType {
     pub fn spec(self, action: Action) -> EventType {
-        EventType { data: self, part: Part::Spec, action }
+        EventType { data: self, part: Subresource::Spec, action }
     }
 
     pub fn status(self, action: Action) -> EventType {
-        EventType { data: self, part: Part::Status, action }
+        EventType { data: self, part: Subresource::Status, action }
     }
 }
 
@@ -85,9 +85,9 @@ impl fmt::Display for EventType {
 }
 
 impl FromStr for EventType {
-    type Err = Malformed;
+    type Err = MalformedEvent;
 
-    fn from_str(text: &str) -> Result<Self, Malformed> {
+    fn from_str(text: &str) -> Result<Self, MalformedEvent> {
         // From the right, as a group has any number of dots.
         let mut words = text.rsplitn(3, '.');
         let mut next = || words.next().unwrap_or_default();

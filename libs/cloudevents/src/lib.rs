@@ -18,13 +18,13 @@ pub mod resync;
 mod wire_tests;
 pub mod work;
 
-pub use driver::{Driver, Inbox, Publisher, RECONNECT, Role};
-pub use event::{Event, Malformed};
+pub use driver::{Driver, Inbox, PeerRole, Publisher, RECONNECT};
+pub use event::{Event, MalformedEvent};
 pub use grpc::{
-    AUTHORITIES_HEADER, CONNECT_DEADLINE, Grpc, MARKS_ENDS_HEADER, SUBSCRIPTION_HEADER, Subscription,
-    refusal, refusal_in,
+    CA_BUNDLE_HEADER, CONNECT_DEADLINE, GrpcClient, MARKS_ENDS_HEADER, SUBSCRIPTION_HEADER, Subscription,
+    to_grpc_status, to_kube_status,
 };
-pub use kind::{Action, DataType, EventType, Part};
+pub use kind::{Action, DataType, EventType, Subresource};
 
 /// The id of the source that serves the hub's own objects.
 pub const HUB_SOURCE: &str = "kube";

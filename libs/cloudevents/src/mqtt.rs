@@ -16,7 +16,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::config::{MqttConfig, Topics};
 use crate::event::JSON;
-use crate::{Event, Role};
+use crate::{Event, PeerRole};
 
 const MAX_PACKET_BYTES: u32 = 16 << 20;
 const DIAL_TIMEOUT: Duration = Duration::from_secs(60);
@@ -26,7 +26,7 @@ const BACKLOG: usize = 64;
 pub(crate) struct Publisher {
     client: AsyncClient,
     config: Arc<MqttConfig>,
-    role: Role,
+    role: PeerRole,
 }
 
 pub(crate) struct Inbox {
@@ -34,16 +34,21 @@ pub(crate) struct Inbox {
     _connection: AbortOnDropHandle<()>,
 }
 
-pub(crate) async fn connect(config: &Arc<MqttConfig>, role: &Role) -> Result<(Publisher, Inbox)> {
+pub(crate) async fn connect(config: &Arc<MqttConfig>, role: &PeerRole) -> Result<(Publisher, Inbox)> {
     let filters = config.topics.filters(role)?;
     let (client, mut connection) = AsyncClient::new(options(config, role)?, BACKLOG);
-    client.subscribe_many(filters.iter().map(|filter| Filter::new(filter, level(config.subscribe_qos)))).await?;
+    client
+        .subscribe_many(filters.iter().map(|filter| Filter::new(filter, qos_level(config.subscribe_qos))))
+        .await?;
     // Events that arrive before the subscription is confirmed are dropped. The resync that follows sends them again.
     let subscribing = async {
         loop {
             if let v5::Event::Incoming(Packet::SubAck(answer)) = connection.poll().await? {
                 let is_granted = |code: &SubscribeReasonCode| matches!(code, SubscribeReasonCode::Success(_));
-                ensure!(answer.return_codes.iter().all(is_granted), "the MQTT broker refuses the topics {filters:?}");
+                ensure!(
+                    answer.return_codes.iter().all(is_granted),
+                    "the MQTT broker refuses the topics {filters:?}"
+                );
                 return Ok(());
             }
         }
@@ -55,7 +60,7 @@ pub(crate) async fn connect(config: &Arc<MqttConfig>, role: &Role) -> Result<(Pu
         .with_context(|| format!("connecting to {}", config.broker_host))?;
 
     let (sender, events) = mpsc::channel(BACKLOG);
-    let is_source = matches!(role, Role::Source { .. });
+    let is_source = matches!(role, PeerRole::Source { .. });
     let task = tokio::spawn(async move {
         if let Err(error) = receive(connection, is_source, &sender).await {
             let _ = sender.send(Err(error)).await;
@@ -74,7 +79,7 @@ impl Publisher {
         ensure!(user_properties.iter().all(fits), "the work's metadata is too long for MQTT");
         let content_type = event.data.is_some().then(|| JSON.to_owned());
         let properties = PublishProperties { user_properties, content_type, ..PublishProperties::default() };
-        let level = level(self.config.publish_qos);
+        let level = qos_level(self.config.publish_qos);
         let payload = event.data.unwrap_or_default();
         let queued = self.client.publish_with_properties(topic, level, false, payload, properties).await;
         queued.ok().context("the connection to the MQTT broker is lost")
@@ -96,7 +101,9 @@ async fn receive(
     loop {
         match connection.poll().await? {
             v5::Event::Incoming(Packet::Publish(packet)) => match read(packet, is_source) {
-                Ok(event) => events.send(Ok(event)).await.ok().context("the receiver of the events is closed")?,
+                Ok(event) => {
+                    events.send(Ok(event)).await.ok().context("the receiver of the events is closed")?
+                }
                 Err(error) => tracing::warn!(%error, "ignoring an event"),
             },
             v5::Event::Incoming(Packet::PubAck(answer)) => match answer.reason {
@@ -122,10 +129,10 @@ fn read(Publish { topic, payload, properties, .. }: Publish, is_source: bool) ->
     Ok(event)
 }
 
-fn options(config: &MqttConfig, role: &Role) -> Result<MqttOptions> {
+fn options(config: &MqttConfig, role: &PeerRole) -> Result<MqttOptions> {
     let id = match role {
-        Role::Agent { id, .. } => format!("{id}-client"),
-        Role::Source { client_id, .. } => client_id.clone(),
+        PeerRole::Agent { id, .. } => format!("{id}-client"),
+        PeerRole::Source { client_id, .. } => client_id.clone(),
     };
     let (host, port) = config.address()?;
     let mut options = MqttOptions::new(id, host, port);
@@ -145,12 +152,12 @@ fn options(config: &MqttConfig, role: &Role) -> Result<MqttOptions> {
             [&config.username, &config.password].map(|credential| credential.clone().unwrap_or_default());
         options.set_credentials(username, password);
     }
-    if let Some(tls) = config.certificates.client(host)? {
+    if let Some(tls) = config.certificates.client_config(host)? {
         options.set_transport(Transport::Tls(TlsConfiguration::Rustls(Arc::new(tls))));
     }
     Ok(options)
 }
 
-fn level(configured: Option<u8>) -> QoS {
+fn qos_level(configured: Option<u8>) -> QoS {
     configured.and_then(qos).unwrap_or(QoS::AtLeastOnce)
 }

@@ -26,7 +26,7 @@ pub fn removal(kind: EventType, source: &str, cluster: &str, uid: &str) -> Event
 }
 
 pub fn is_removal(event: &Event) -> bool {
-    event.deletes() && event.data.is_none()
+    event.is_deletion() && event.data.is_none()
 }
 
 #[cfg(test)]
@@ -44,7 +44,7 @@ mod tests {
                 json!({"metadata": {"uid": "u", "resourceVersion": "12", "deletionTimestamp": deleted}});
             let event = event(kind, "kube", "a", &object);
             assert_eq!((event.resource_id(), event.text(RESOURCE_VERSION)), (Ok("u"), Some("12")));
-            assert_eq!((event.data(), event.deletes()), (Ok(object), deleted.is_some()));
+            assert_eq!((event.data(), event.is_deletion()), (Ok(object), deleted.is_some()));
             assert!(!is_removal(&event));
         }
         assert!(is_removal(&removal(kind, "kube", "a", "u")));

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::event::missing;
-use crate::{Action, DataType, Event, Malformed};
+use crate::{Action, DataType, Event, MalformedEvent};
 
 const TICKET: &str = "windroseticket";
 const CONFIRM: &str = "windroseconfirm";
@@ -12,7 +12,7 @@ const CONFIRM: &str = "windroseconfirm";
 /// An agent's request for every object whose version differs from the one that it has.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct SpecResync {
-    pub held: Vec<Held>,
+    pub known: Vec<KnownVersion>,
     /// An id for this request. A Windrose source repeats it in an event that marks the end of the response.
     pub ticket: Option<String>,
     /// Asks a Windrose source to check with its store first, as the agent may delete objects based on the response.
@@ -21,7 +21,7 @@ pub struct SpecResync {
 
 /// The version of one object that an agent already has.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Held {
+pub struct KnownVersion {
     #[serde(rename = "resourceID")]
     pub id: String,
     /// A work's generation, or another object's resource version. With 0 the object is always sent.
@@ -32,18 +32,18 @@ pub struct Held {
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Versions {
-    resource_versions: Option<Vec<Held>>,
+    resource_versions: Option<Vec<KnownVersion>>,
 }
 
 impl SpecResync {
     /// A request with a random ticket.
-    pub fn new(known: Vec<Held>, confirm: bool) -> Self {
-        Self { held: known, ticket: Some(Uuid::new_v4().to_string()), confirm }
+    pub fn new(known: Vec<KnownVersion>, confirm: bool) -> Self {
+        Self { known, ticket: Some(Uuid::new_v4().to_string()), confirm }
     }
 
     pub fn event(&self, data: DataType, agent: &str, cluster: &str) -> Event {
         let mut event = Event::new(data.spec(Action::Resync), agent, cluster)
-            .with_data(&Versions { resource_versions: Some(self.held.clone()) });
+            .with_data(&Versions { resource_versions: Some(self.known.clone()) });
         for (name, value) in [(TICKET, self.ticket.as_deref()), (CONFIRM, self.confirm.then_some("true"))] {
             if let Some(value) = value {
                 event = event.with_text(name, value);
@@ -52,9 +52,9 @@ impl SpecResync {
         event
     }
 
-    pub fn of(event: &Event) -> Result<Self, Malformed> {
+    pub fn of(event: &Event) -> Result<Self, MalformedEvent> {
         Ok(Self {
-            held: event.data::<Versions>()?.resource_versions.unwrap_or_default(),
+            known: event.data::<Versions>()?.resource_versions.unwrap_or_default(),
             ticket: event.text(TICKET).map(str::to_owned),
             confirm: event.has(CONFIRM),
         })
@@ -67,7 +67,7 @@ pub fn end(data: DataType, source: &str, cluster: &str, ticket: &str) -> Event {
 }
 
 /// The ticket of the request that an [`end`] belongs to.
-pub fn ticket(event: &Event) -> Result<&str, Malformed> {
+pub fn ticket(event: &Event) -> Result<&str, MalformedEvent> {
     event.text(TICKET).ok_or_else(|| missing(TICKET))
 }
 
@@ -111,7 +111,7 @@ mod tests {
 
     #[test]
     fn a_request_for_specs_lists_numeric_versions() {
-        let request = SpecResync::new(vec![Held { id: "a".into(), version: 2 }], true);
+        let request = SpecResync::new(vec![KnownVersion { id: "a".into(), version: 2 }], true);
         let event = request.event(DataType::Works, "agent", "edge");
         let expected = json!({"resourceVersions": [{"resourceID": "a", "resourceVersion": 2}]});
         assert_eq!(event.data::<Value>().unwrap(), expected);

@@ -16,7 +16,7 @@ use windrose_proto::cloudevents::{
 };
 
 use crate::resync::SpecResync;
-use crate::{DataType, Driver, Event, Inbox, Publisher, Role};
+use crate::{DataType, Driver, Event, Inbox, PeerRole, Publisher};
 
 #[test]
 fn each_protobuf_field_has_its_number() {
@@ -56,7 +56,7 @@ struct Server {
 
 impl Server {
     /// Also returns the packets with which the client has connected and subscribed.
-    async fn meet(role: &Role, settings: &str) -> (Self, [Packet; 2], (Publisher, Inbox)) {
+    async fn meet(role: &PeerRole, settings: &str) -> (Self, [Packet; 2], (Publisher, Inbox)) {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let driver = driver(&listener, settings);
         let serving = async {
@@ -89,12 +89,12 @@ fn driver(server: &TcpListener, settings: &str) -> Driver {
     Driver::load("mqtt", file.path()).unwrap()
 }
 
-fn agent() -> Role {
-    Role::Agent { cluster: "edge".into(), id: "one".into() }
+fn agent() -> PeerRole {
+    PeerRole::Agent { cluster: "edge".into(), id: "one".into() }
 }
 
-fn source() -> Role {
-    Role::Source { id: "hub".into(), client_id: "replica".into() }
+fn source() -> PeerRole {
+    PeerRole::Source { id: "hub".into(), client_id: "replica".into() }
 }
 
 fn event() -> Event {

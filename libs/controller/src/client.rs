@@ -15,12 +15,12 @@ use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
 use tower::{BoxError, ServiceBuilder};
 
-use self::attempt::{Attempt, resource_of};
+use self::attempt::{RequestAttempt, resource_of};
 use crate::RateLimit;
 use crate::transport::{Transport, is_watch};
 
 /// How long the API server may take to begin its response. Its own timeout is 60 s, which it reports as an error.
-const ANSWER_DEADLINE: Duration = Duration::from_secs(65);
+const RESPONSE_TIMEOUT: Duration = Duration::from_secs(65);
 
 /// Connects with a kubeconfig file or, without one, as `kubectl` or a pod would.
 pub async fn connect(kubeconfig: Option<&Path>) -> anyhow::Result<Client> {
@@ -46,13 +46,13 @@ pub fn connect_with(config: Config, limit: Option<RateLimit>) -> anyhow::Result<
     let limit = limit.map(Arc::new);
     let retries = RetryPolicy::new(Duration::from_millis(100), Duration::from_secs(5), 5, true)?;
     let service = ServiceBuilder::new()
-        .map_request(identify)
+        .map_request(set_user_agent)
         .retry(retries)
         .service_fn(move |request| send(transport.current(), server.clone(), limit.clone(), request));
     Ok(Client::new(service, namespace))
 }
 
-fn identify(mut request: Request<Body>) -> Request<Body> {
+fn set_user_agent(mut request: Request<Body>) -> Request<Body> {
     let agent = HeaderValue::from_static(concat!("windrose/", env!("CARGO_PKG_VERSION")));
     request.headers_mut().insert(USER_AGENT, agent);
     request
@@ -66,12 +66,12 @@ async fn send(
     mut request: Request<Body>,
 ) -> Result<Response<Body>, BoxError> {
     if let Some(limit) = limit.filter(|_| is_rate_limited(&request)) {
-        limit.admit().await;
+        limit.acquire().await;
     }
-    let attempt = Attempt::begin(&server, &mut request);
-    let response = match tokio::time::timeout(ANSWER_DEADLINE, transport.send(request)).await {
+    let attempt = RequestAttempt::begin(&server, &mut request);
+    let response = match tokio::time::timeout(RESPONSE_TIMEOUT, transport.send(request)).await {
         Ok(response) => response.map_err(BoxError::from),
-        Err(_) => Err(format!("the API server did not answer within {ANSWER_DEADLINE:?}").into()),
+        Err(_) => Err(format!("the API server did not answer within {RESPONSE_TIMEOUT:?}").into()),
     };
     attempt.end(response.as_ref().ok().map(Response::status));
     response

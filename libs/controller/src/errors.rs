@@ -3,7 +3,7 @@
 use std::error::Error;
 
 /// Reduces an API error to the API server's message, without kube's dump of the whole response.
-pub fn plain(error: kube::Error) -> anyhow::Error {
+pub fn simplify_api_error(error: kube::Error) -> anyhow::Error {
     match error {
         kube::Error::Api(status) => anyhow::Error::msg(status.message),
         other => other.into(),

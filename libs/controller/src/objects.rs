@@ -35,7 +35,7 @@ pub struct Objects {
 
 /// The version of an object that a write was decided on. The write fails if the object has changed since.
 #[derive(Clone, Copy, Debug)]
-pub struct Guard<'a> {
+pub struct Preconditions<'a> {
     pub uid: &'a str,
     pub resource_version: &'a str,
 }
@@ -43,7 +43,7 @@ pub struct Guard<'a> {
 /// The result of a write that did not fail with an error.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use]
-pub enum Outcome {
+pub enum WriteOutcome {
     Written {
         resource_version: String,
     },
@@ -72,23 +72,23 @@ impl Objects {
 
     /// Lists from the API server, a page at a time. An empty namespace means all namespaces.
     pub async fn list<T: DeserializeOwned>(&self, namespace: &str, labels: &str) -> Result<Vec<T>> {
-        self.pages(namespace, labels, HeaderValue::from_static("application/json")).await
+        self.list_pages(namespace, labels, HeaderValue::from_static("application/json")).await
     }
 
     /// Like [`Objects::list`], but metadata only, so no Secret's content leaves the API server.
     pub async fn list_metadata(&self, namespace: &str, labels: &str) -> Result<Vec<ObjectMeta>> {
         #[derive(Deserialize)]
-        struct Named {
+        struct MetadataOnly {
             metadata: ObjectMeta,
         }
 
-        let all = self.pages::<Named>(namespace, labels, LISTED_METADATA_ONLY).await?;
+        let all = self.list_pages::<MetadataOnly>(namespace, labels, LISTED_METADATA_ONLY).await?;
         Ok(all.into_iter().map(|object| object.metadata).collect())
     }
 
     /// Turns a list's 404 into an empty list if discovery confirms that the kind is not served. The 404 alone proves
     /// nothing, as a proxy may answer 404 to anything.
-    pub async fn or_unserved<T>(&self, listed: Result<Vec<T>>) -> Result<Vec<T>> {
+    pub async fn empty_if_unserved<T>(&self, listed: Result<Vec<T>>) -> Result<Vec<T>> {
         match listed {
             Err(Error::Api(status)) if status.code == 404 && !self.is_served().await? => Ok(Vec::new()),
             listed => listed,
@@ -133,14 +133,14 @@ impl Objects {
         Ok(served.resources.iter().any(|resource| resource.name == *plural))
     }
 
-    async fn pages<T: DeserializeOwned>(
+    async fn list_pages<T: DeserializeOwned>(
         &self,
         namespace: &str,
         labels: &str,
         accept: HeaderValue,
     ) -> Result<Vec<T>> {
         #[derive(Deserialize)]
-        struct Page<T> {
+        struct ListPage<T> {
             metadata: kube::api::ListMeta,
             /// Null in an empty metadata-only list.
             items: Option<Vec<T>>,
@@ -151,7 +151,7 @@ impl Objects {
         loop {
             let mut request = self.collection(namespace).list(&params).map_err(Error::BuildRequest)?;
             request.headers_mut().insert(ACCEPT, accept.clone());
-            let page: Page<T> = self.client.request(request).await?;
+            let page: ListPage<T> = self.client.request(request).await?;
             all.extend(page.items.unwrap_or_default());
             params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
             if params.continue_token.is_none() {
@@ -161,7 +161,7 @@ impl Objects {
     }
 
     /// Returns [`WriteOutcome::Stale`] if an object of that name exists.
-    pub async fn create(&self, namespace: &str, object: &impl Serialize) -> Result<Outcome> {
+    pub async fn create(&self, namespace: &str, object: &impl Serialize) -> Result<WriteOutcome> {
         let body = serde_json::to_vec(object).map_err(Error::SerdeError)?;
         self.write(self.collection(namespace).create(&PostParams::default(), body), Status::is_already_exists)
             .await
@@ -178,26 +178,36 @@ impl Objects {
     }
 
     /// Sends a JSON merge patch, which leaves the fields that it does not name.
-    pub async fn merge(&self, key: &Key, preconditions: Guard<'_>, patch: Value) -> Result<Outcome> {
+    pub async fn merge(
+        &self,
+        key: &Key,
+        preconditions: Preconditions<'_>,
+        patch: Value,
+    ) -> Result<WriteOutcome> {
         let request = self.collection(&key.namespace).patch(
             &key.name,
             &PatchParams::default(),
-            &preconditions.on(patch),
+            &preconditions.add_to(patch),
         );
-        self.write(request, has_moved_on).await
+        self.write(request, is_conflict_or_absent).await
     }
 
     /// Merges fields into the status.
-    pub async fn merge_status(&self, key: &Key, preconditions: Guard<'_>, status: Value) -> Result<Outcome> {
-        let patch = preconditions.on(json!({"status": status}));
+    pub async fn merge_status(
+        &self,
+        key: &Key,
+        preconditions: Preconditions<'_>,
+        status: Value,
+    ) -> Result<WriteOutcome> {
+        let patch = preconditions.add_to(json!({"status": status}));
         let params = PatchParams::default();
         let request = self.collection(&key.namespace).patch_subresource("status", &key.name, &params, &patch);
-        self.write(request, has_moved_on).await
+        self.write(request, is_conflict_or_absent).await
     }
 
     /// Sends a JSON patch, whose `test` operations are its preconditions. Returns [`WriteOutcome::Stale`] if one of
     /// them fails.
-    pub async fn patch(&self, key: &Key, operations: &impl Serialize) -> Result<Outcome> {
+    pub async fn patch(&self, key: &Key, operations: &impl Serialize) -> Result<WriteOutcome> {
         let request = self.collection(&key.namespace).patch(
             &key.name,
             &PatchParams::default(),
@@ -212,7 +222,7 @@ impl Objects {
         let does_not_apply = |status: &Status| {
             status.code == 422 && status.details.as_ref().is_none_or(|d| d.causes.is_empty())
         };
-        self.write(request, |status| has_moved_on(status) || does_not_apply(status)).await
+        self.write(request, |status| is_conflict_or_absent(status) || does_not_apply(status)).await
     }
 
     /// Deletes the object if it still has this uid and, where one is given, this resource version. Returns whether it
@@ -223,9 +233,10 @@ impl Objects {
             resource_version: resource_version.map(str::to_owned),
         };
         let params = DeleteParams::background().preconditions(preconditions);
-        let outcome =
-            self.write(self.collection(&key.namespace).delete(&key.name, &params), has_moved_on).await?;
-        Ok(outcome != Outcome::Stale)
+        let outcome = self
+            .write(self.collection(&key.namespace).delete(&key.name, &params), is_conflict_or_absent)
+            .await?;
+        Ok(outcome != WriteOutcome::Stale)
     }
 
     fn collection(&self, namespace: &str) -> request::Request {
@@ -239,36 +250,38 @@ impl Objects {
         &self,
         request: Result<Request<Vec<u8>>, request::Error>,
         is_stale: impl Fn(&Status) -> bool,
-    ) -> Result<Outcome> {
+    ) -> Result<WriteOutcome> {
         #[derive(Deserialize)]
-        struct Answer {
+        struct WriteResponse {
             #[serde(default)]
-            metadata: Version,
+            metadata: WrittenMeta,
         }
         #[derive(Default, Deserialize)]
         #[serde(default, rename_all = "camelCase")]
-        struct Version {
+        struct WrittenMeta {
             resource_version: String,
         }
 
         let mut request = request.map_err(Error::BuildRequest)?;
         request.headers_mut().insert(ACCEPT, METADATA_ONLY);
-        match self.client.request::<Answer>(request).await {
-            Ok(response) => Ok(Outcome::Written { resource_version: response.metadata.resource_version }),
-            Err(Error::Api(status)) if is_stale(&status) => Ok(Outcome::Stale),
+        match self.client.request::<WriteResponse>(request).await {
+            Ok(response) => {
+                Ok(WriteOutcome::Written { resource_version: response.metadata.resource_version })
+            }
+            Err(Error::Api(status)) if is_stale(&status) => Ok(WriteOutcome::Stale),
             Err(error) => Err(error),
         }
     }
 }
 
-impl<'a> Guard<'a> {
+impl<'a> Preconditions<'a> {
     pub fn of(meta: &'a ObjectMeta) -> Self {
         let [uid, resource_version] =
             [&meta.uid, &meta.resource_version].map(|field| field.as_deref().unwrap_or_default());
         Self { uid, resource_version }
     }
 
-    fn on(self, mut patch: Value) -> Patch<Value> {
+    fn add_to(self, mut patch: Value) -> Patch<Value> {
         let preconditions = json!({"metadata": {"uid": self.uid, "resourceVersion": self.resource_version}});
         json_patch::merge(&mut patch, &preconditions);
         Patch::Merge(patch)
@@ -281,7 +294,7 @@ fn is_absent(status: &Status) -> bool {
     status.is_not_found() && status.details.as_ref().is_some_and(|details| !details.name.is_empty())
 }
 
-fn has_moved_on(status: &Status) -> bool {
+fn is_conflict_or_absent(status: &Status) -> bool {
     status.is_conflict() || is_absent(status)
 }
 

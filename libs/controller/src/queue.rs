@@ -12,22 +12,22 @@ use tokio::time::Instant;
 use tokio_util::time::{DelayQueue, delay_queue};
 
 use crate::Backoff;
-use crate::queue_metrics::Meter;
+use crate::queue_metrics::QueueMetrics;
 
-const RETRY: Backoff = Backoff { first: Duration::from_millis(50), limit: Duration::from_secs(15) };
+const RETRY_BACKOFF: Backoff = Backoff { first: Duration::from_millis(50), limit: Duration::from_secs(15) };
 /// Delays come from users' objects, and the timer wheel panics past two years. An early reconcile is harmless.
-const LONGEST_DELAY: Duration = Duration::from_secs(24 * 60 * 60);
+const MAX_DELAY: Duration = Duration::from_secs(24 * 60 * 60);
 
 /// When to reconcile a key again after a successful reconcile, like kube's `Action`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Next {
+pub enum Requeue {
     /// Only when the key is enqueued again.
-    Idle,
+    OnChange,
     /// After this delay, or sooner if the key is enqueued.
     After(Duration),
 }
 
-impl Next {
+impl Requeue {
     /// For a reconcile that found its cache stale. A watch event normally enqueues the key sooner.
     pub const WHEN_CAUGHT_UP: Self = Self::After(Duration::from_secs(1));
 
@@ -69,18 +69,18 @@ impl<K> Queue<K> {
 }
 
 /// Tells a [`Runner`] which keys this replica owns.
-pub(crate) trait Split<K> {
+pub(crate) trait Partition<K> {
     /// `None` if this replica owns the key. Otherwise the key is not reconciled, and is requeued as returned.
-    fn skip_if_unowned(&self, key: &K) -> Option<Next>;
+    fn skip_if_unowned(&self, key: &K) -> Option<Requeue>;
     /// Waits until keys are reassigned among the replicas, and returns every key that may have moved.
     async fn rebalanced(&mut self) -> Vec<K>;
 }
 
 /// The partition of a runner that owns every key.
-struct Unsplit;
+struct AllKeys;
 
-impl<K> Split<K> for Unsplit {
-    fn skip_if_unowned(&self, _: &K) -> Option<Next> {
+impl<K> Partition<K> for AllKeys {
+    fn skip_if_unowned(&self, _: &K) -> Option<Requeue> {
         None
     }
 
@@ -94,21 +94,21 @@ impl<K: Clone + Eq + Hash + Display> Runner<K> {
     /// future is polled. A key that fails is tried again with backoff.
     pub async fn run<F>(self, workers: usize, reconcile: impl Fn(K) -> F)
     where
-        F: Future<Output = anyhow::Result<Next>>,
+        F: Future<Output = anyhow::Result<Requeue>>,
     {
-        self.run_split(Unsplit, workers, reconcile).await;
+        self.run_partition(AllKeys, workers, reconcile).await;
     }
 
-    pub(crate) async fn run_split<F>(
+    pub(crate) async fn run_partition<F>(
         mut self,
-        mut partition: impl Split<K>,
+        mut partition: impl Partition<K>,
         workers: usize,
         reconcile: impl Fn(K) -> F,
     ) where
-        F: Future<Output = anyhow::Result<Next>>,
+        F: Future<Output = anyhow::Result<Requeue>>,
     {
         let mut schedule = Schedule::default();
-        let metrics = Meter::new(self.name);
+        let metrics = QueueMetrics::new(self.name);
         let mut running = FuturesUnordered::new();
         loop {
             while let Ok((key, delay)) = self.added.try_recv() {
@@ -151,7 +151,7 @@ struct Schedule<K> {
     /// Keys that need a reconcile which has not begun, and since when.
     due: HashMap<K, Instant>,
     /// The due keys that are not running, oldest first.
-    line: VecDeque<K>,
+    ready: VecDeque<K>,
     running: HashSet<K>,
     timers: DelayQueue<K>,
     timer_of: HashMap<K, (delay_queue::Key, Instant)>,
@@ -162,7 +162,7 @@ impl<K> Default for Schedule<K> {
     fn default() -> Self {
         Self {
             due: HashMap::new(),
-            line: VecDeque::new(),
+            ready: VecDeque::new(),
             running: HashSet::new(),
             timers: DelayQueue::new(),
             timer_of: HashMap::new(),
@@ -176,7 +176,7 @@ impl<K: Clone + Eq + Hash> Schedule<K> {
         if self.due.contains_key(&key) {
             return;
         }
-        let deadline = Instant::now() + delay.min(LONGEST_DELAY);
+        let deadline = Instant::now() + delay.min(MAX_DELAY);
         if !delay.is_zero() && self.timer_of.get(&key).is_some_and(|(_, sooner)| *sooner <= deadline) {
             return;
         }
@@ -185,7 +185,7 @@ impl<K: Clone + Eq + Hash> Schedule<K> {
         }
         if delay.is_zero() {
             if !self.running.contains(&key) {
-                self.line.push_back(key.clone());
+                self.ready.push_back(key.clone());
             }
             self.due.insert(key, deadline);
         } else {
@@ -194,25 +194,25 @@ impl<K: Clone + Eq + Hash> Schedule<K> {
     }
 
     fn start(&mut self) -> Option<(K, Instant)> {
-        let key = self.line.pop_front()?;
+        let key = self.ready.pop_front()?;
         let due_since = self.due.remove(&key)?;
         self.running.insert(key.clone());
         Some((key, due_since))
     }
 
     /// `requeue` is `None` after a failure.
-    fn finish(&mut self, key: K, requeue: Option<Next>) {
+    fn finish(&mut self, key: K, requeue: Option<Requeue>) {
         self.running.remove(&key);
         if self.due.contains_key(&key) {
-            self.line.push_back(key.clone());
+            self.ready.push_back(key.clone());
         }
         let failures = self.failures.remove(&key).unwrap_or(0).saturating_add(1);
         match requeue {
-            Some(Next::Idle) => {}
-            Some(Next::After(delay)) => self.add(key, delay),
+            Some(Requeue::OnChange) => {}
+            Some(Requeue::After(delay)) => self.add(key, delay),
             None => {
                 self.failures.insert(key.clone(), failures);
-                self.add(key, RETRY.after(failures));
+                self.add(key, RETRY_BACKOFF.after(failures));
             }
         }
     }
@@ -231,7 +231,7 @@ mod tests {
     /// Runs `script` against reconciles that take a second, and returns when each began.
     async fn starts(
         workers: usize,
-        outcome: impl Fn(usize) -> anyhow::Result<Next>,
+        outcome: impl Fn(usize) -> anyhow::Result<Requeue>,
         script: impl AsyncFnOnce(&Queue<char>),
     ) -> Vec<(char, u64)> {
         let (queue, runner) = Queue::new("test");
@@ -253,13 +253,13 @@ mod tests {
             sleep(SECOND / 2).await;
             "aaa".chars().for_each(|key| queue.add(key));
         };
-        assert_eq!(starts(4, |_| Ok(Next::Idle), script).await, [('a', 0), ('a', 1)]);
+        assert_eq!(starts(4, |_| Ok(Requeue::OnChange), script).await, [('a', 0), ('a', 1)]);
     }
 
     #[tokio::test(start_paused = true)]
     async fn no_more_than_the_workers_run() {
         let script = async |queue: &Queue<char>| "abc".chars().for_each(|key| queue.add(key));
-        assert_eq!(starts(2, |_| Ok(Next::Idle), script).await, [('a', 0), ('b', 0), ('c', 1)]);
+        assert_eq!(starts(2, |_| Ok(Requeue::OnChange), script).await, [('a', 0), ('b', 0), ('c', 1)]);
     }
 
     #[tokio::test(start_paused = true)]
@@ -270,15 +270,15 @@ mod tests {
                 sleep(2 * SECOND).await;
             }
         };
-        assert_eq!(starts(1, |_| Ok(Next::Idle), script).await, [('a', 3), ('a', 7)]);
+        assert_eq!(starts(1, |_| Ok(Requeue::OnChange), script).await, [('a', 3), ('a', 7)]);
     }
 
     #[tokio::test(start_paused = true)]
     async fn failures_are_retried_and_requested_delays_kept() {
         let outcome = |attempt| match attempt {
             1 => anyhow::bail!("refused"),
-            2 => Ok(Next::After(10 * SECOND)),
-            _ => Ok(Next::After(Duration::MAX)),
+            2 => Ok(Requeue::After(10 * SECOND)),
+            _ => Ok(Requeue::After(Duration::MAX)),
         };
         assert_eq!(starts(1, outcome, async |queue| queue.add('a')).await, [('a', 0), ('a', 1), ('a', 12)]);
     }

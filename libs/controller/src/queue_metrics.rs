@@ -20,7 +20,7 @@ static DURATIONS: LazyLock<Durations<Labels<1>>> =
 static RECONCILES: LazyLock<Family<Labels<2>, Counter>> =
     LazyLock::new(|| register("reconciles", "Reconciles that have ended on this replica"));
 
-pub(crate) struct Meter {
+pub(crate) struct QueueMetrics {
     depth: Gauge,
     waits: Histogram,
     durations: Histogram,
@@ -28,7 +28,7 @@ pub(crate) struct Meter {
     failures: Counter,
 }
 
-impl Meter {
+impl QueueMetrics {
     pub(crate) fn new(queue: &'static str) -> Self {
         let label = ("queue", queue);
         let [successes, failures] =

@@ -10,20 +10,20 @@ pub struct RateLimit {
     interval: Duration,
     burst: Duration,
     /// When the bucket will be full again, given the requests admitted so far.
-    paid_until: Mutex<Instant>,
+    full_at: Mutex<Instant>,
 }
 
 impl RateLimit {
     /// One request each `interval`, after a first `burst` at once.
     pub fn new(interval: Duration, burst: NonZeroU32) -> Self {
-        Self { interval, burst: interval.saturating_mul(burst.get()), paid_until: Mutex::new(Instant::now()) }
+        Self { interval, burst: interval.saturating_mul(burst.get()), full_at: Mutex::new(Instant::now()) }
     }
 
     /// Waits until one more request may be sent.
-    pub async fn admit(&self) {
+    pub async fn acquire(&self) {
         let backlog = {
             let now = Instant::now();
-            let mut full_at = self.paid_until.lock();
+            let mut full_at = self.full_at.lock();
             *full_at = now.max(*full_at) + self.interval;
             *full_at - now
         };
@@ -43,7 +43,7 @@ mod tests {
         let start = Instant::now();
         let mut seconds = Vec::new();
         for _ in 0..5 {
-            limit.admit().await;
+            limit.acquire().await;
             seconds.push(start.elapsed().as_secs());
         }
         assert_eq!(seconds, [0, 0, 0, 1, 2]);

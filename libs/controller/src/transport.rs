@@ -12,7 +12,7 @@ use kube::{Client, Config};
 use parking_lot::Mutex;
 use tower::{BoxError, ServiceBuilder};
 
-use self::connections::Connections;
+use self::connections::ConnectionPool;
 pub(crate) use self::connections::is_watch;
 
 /// The least time between two reads of the client certificate's file.
@@ -24,11 +24,11 @@ const RECHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// connection. Open watches stay on the old connection until they end.
 pub(crate) struct Transport {
     config: Config,
-    latest: Mutex<Connection>,
+    latest: Mutex<CurrentClient>,
 }
 
 /// A client, and the certificate that it was built with.
-struct Connection {
+struct CurrentClient {
     client: Client,
     certificate: Option<Vec<u8>>,
     checked: Instant,
@@ -37,7 +37,7 @@ struct Connection {
 impl Transport {
     pub(crate) fn new(config: Config) -> anyhow::Result<Self> {
         let certificate = certificate_file(&config);
-        let latest = Connection { certificate, client: connect(config.clone())?, checked: Instant::now() };
+        let latest = CurrentClient { certificate, client: connect(config.clone())?, checked: Instant::now() };
         Ok(Self { config, latest: Mutex::new(latest) })
     }
 
@@ -80,7 +80,7 @@ fn connect(mut config: Config) -> anyhow::Result<Client> {
     if let Some(name) = config.tls_server_name.clone() {
         tls = tls.with_server_name_resolver(FixedServerNameResolver::new(name.try_into()?));
     }
-    let connections = Arc::new(Connections::new(tls.enable_all_versions().wrap_connector(tcp)));
+    let connections = Arc::new(ConnectionPool::new(tls.enable_all_versions().wrap_connector(tcp)));
 
     let service = ServiceBuilder::new()
         .layer(config.base_uri_layer())

@@ -18,7 +18,8 @@ use windrose_telemetry::Readiness;
 
 use crate::{Backoff, Key};
 
-const RECONNECT: Backoff = Backoff { first: Duration::from_millis(200), limit: Duration::from_secs(8) };
+const RECONNECT_BACKOFF: Backoff =
+    Backoff { first: Duration::from_millis(200), limit: Duration::from_secs(8) };
 /// A watch that has not failed for this long starts its backoff afresh.
 const RECOVERED_AFTER: Duration = Duration::from_secs(90);
 /// A page is held in memory twice while it is parsed, and works can be large.
@@ -26,7 +27,7 @@ const PAGE_SIZE: u32 = 250;
 
 /// One event of a [`Watch`]. Objects that a relist finds missing are reported as gone.
 #[derive(Debug)]
-pub enum Change<T> {
+pub enum WatchEvent<T> {
     /// The object exists, with this content. It may be the same content as before.
     Seen(Key, T),
     /// The object exists, but is not a `T`. Whatever depends on it should stay as it is.
@@ -39,14 +40,14 @@ pub enum Change<T> {
     Interrupted(kube::Error),
 }
 
-impl<T> Change<T> {
-    pub fn map<U>(self, convert: impl FnOnce(T) -> U) -> Change<U> {
+impl<T> WatchEvent<T> {
+    pub fn map<U>(self, convert: impl FnOnce(T) -> U) -> WatchEvent<U> {
         match self {
-            Self::Seen(key, object) => Change::Seen(key, convert(object)),
-            Self::Unreadable(key, error) => Change::Unreadable(key, error),
-            Self::Gone(key) => Change::Gone(key),
-            Self::Synced => Change::Synced,
-            Self::Interrupted(error) => Change::Interrupted(error),
+            Self::Seen(key, object) => WatchEvent::Seen(key, convert(object)),
+            Self::Unreadable(key, error) => WatchEvent::Unreadable(key, error),
+            Self::Gone(key) => WatchEvent::Gone(key),
+            Self::Synced => WatchEvent::Synced,
+            Self::Interrupted(error) => WatchEvent::Interrupted(error),
         }
     }
 
@@ -95,13 +96,16 @@ impl Watch {
 
     /// The events, as a stream that never ends. `T` is any view of the object's JSON; the fields that it leaves out
     /// are never allocated.
-    pub fn changes<T>(self) -> impl Stream<Item = Change<T>> + Send + use<T>
+    pub fn into_stream<T>(self) -> impl Stream<Item = WatchEvent<T>> + Send + use<T>
     where
         T: DeserializeOwned + Clone + Debug + Send + 'static,
     {
-        stream::unfold((self.events(), Tracker::default(), self), |(mut watcher, mut tracker, watch)| async {
-            Some((stream::iter(watch.next(&mut watcher, &mut tracker).await?), (watcher, tracker, watch)))
-        })
+        stream::unfold(
+            (self.start_watcher(), WatchState::default(), self),
+            |(mut watcher, mut tracker, watch)| async {
+                Some((stream::iter(watch.next(&mut watcher, &mut tracker).await?), (watcher, tracker, watch)))
+            },
+        )
         .flatten()
     }
 
@@ -116,28 +120,28 @@ impl Watch {
     ) -> impl Future<Output = ()> + Send + use<T, F>
     where
         T: DeserializeOwned + Clone + Debug + Send + 'static,
-        F: FnMut(Change<T>) + Send,
+        F: FnMut(WatchEvent<T>) + Send,
     {
-        let readiness_check = readiness.gate(&self.resource.plural);
-        let mut refreshes = readiness.refreshes();
+        let readiness_check = readiness.add_check(&self.resource.plural);
+        let mut refreshes = readiness.subscribe_to_refreshes();
         async move {
-            let mut watcher = self.events();
-            let mut tracker = Tracker::default();
+            let mut watcher = self.start_watcher();
+            let mut tracker = WatchState::default();
             let mut refresh = None;
             loop {
                 let events = tokio::select! {
                     Some(events) = self.next(&mut watcher, &mut tracker) => events,
                     request = refreshes.next() => {
-                        (watcher, refresh, tracker.failures) = (self.events(), Some(request), 0);
+                        (watcher, refresh, tracker.failures) = (self.start_watcher(), Some(request), 0);
                         continue;
                     }
                 };
                 for event in events {
-                    let synced = matches!(event, Change::Synced);
+                    let synced = matches!(event, WatchEvent::Synced);
                     event.log(&self.resource.plural);
                     index(event);
                     if synced {
-                        readiness_check.open();
+                        readiness_check.set_ready();
                         drop(refresh.take());
                     }
                 }
@@ -148,22 +152,26 @@ impl Watch {
     /// The next batch of events. An outage is followed by a relist, because the API server may come back from an
     /// older snapshot. It would accept a watch from a resource version that it has yet to reach, and stay silent
     /// until then.
-    async fn next<T>(&self, watcher: &mut Events<T>, tracker: &mut Tracker) -> Option<Vec<Change<T>>>
+    async fn next<T>(
+        &self,
+        watcher: &mut WatcherStream<T>,
+        tracker: &mut WatchState,
+    ) -> Option<Vec<WatchEvent<T>>>
     where
         T: DeserializeOwned + Clone + Debug + Send + 'static,
     {
         if let Some(wait) = tracker.wait.take() {
             tokio::time::sleep(wait).await;
         }
-        let events = tracker.digest(watcher.next().await?);
-        if matches!(&events[..], [Change::Interrupted(error)] if is_outage(error)) {
-            *watcher = self.events();
+        let events = tracker.process(watcher.next().await?);
+        if matches!(&events[..], [WatchEvent::Interrupted(error)] if is_outage(error)) {
+            *watcher = self.start_watcher();
         }
         Some(events)
     }
 
     /// Starts a kube watcher, which begins with a list.
-    fn events<T: DeserializeOwned + Clone + Debug + Send + 'static>(&self) -> Events<T> {
+    fn start_watcher<T: DeserializeOwned + Clone + Debug + Send + 'static>(&self) -> WatcherStream<T> {
         let api = match &self.namespace {
             Some(namespace) => Api::namespaced_with(self.client.clone(), namespace, &self.resource),
             None => Api::all_with(self.client.clone(), &self.resource),
@@ -172,12 +180,12 @@ impl Watch {
     }
 }
 
-type Events<T> = BoxStream<'static, watcher::Result<Event<Item<T>>>>;
+type WatcherStream<T> = BoxStream<'static, watcher::Result<Event<WatchedObject<T>>>>;
 
 /// Converts kube's events to [`WatchEvent`]s, finds the objects that vanished between two lists, and tracks the
 /// backoff.
 #[derive(Default)]
-struct Tracker {
+struct WatchState {
     /// Each known object, with the number of the last list that it was seen in or after.
     known: HashMap<Key, u32>,
     listing: u32,
@@ -186,8 +194,8 @@ struct Tracker {
     wait: Option<Duration>,
 }
 
-impl Tracker {
-    fn digest<T>(&mut self, event: watcher::Result<Event<Item<T>>>) -> Vec<Change<T>> {
+impl WatchState {
+    fn process<T>(&mut self, event: watcher::Result<Event<WatchedObject<T>>>) -> Vec<WatchEvent<T>> {
         match event {
             Ok(Event::Init) => {
                 self.listing = self.listing.wrapping_add(1);
@@ -197,22 +205,22 @@ impl Tracker {
                 // The stored key is handed out again, so that all indexes share its allocation.
                 let entry = self.known.entry(Key::of(&item.meta)).insert_entry(self.listing);
                 vec![match item.view {
-                    Ok(view) => Change::Seen(entry.key().clone(), view),
-                    Err(error) => Change::Unreadable(entry.key().clone(), error),
+                    Ok(view) => WatchEvent::Seen(entry.key().clone(), view),
+                    Err(error) => WatchEvent::Unreadable(entry.key().clone(), error),
                 }]
             }
             Ok(Event::Delete(item)) => {
                 let key = Key::of(&item.meta);
                 self.known.remove(&key);
-                vec![Change::Gone(key)]
+                vec![WatchEvent::Gone(key)]
             }
             Ok(Event::InitDone) => {
                 let vanished = self.known.extract_if(|_, seen| *seen != self.listing);
-                vanished.map(|(key, _)| Change::Gone(key)).chain([Change::Synced]).collect()
+                vanished.map(|(key, _)| WatchEvent::Gone(key)).chain([WatchEvent::Synced]).collect()
             }
             Err(error) => {
                 self.back_off();
-                interruption(error).map(Change::Interrupted).into_iter().collect()
+                interruption(error).map(WatchEvent::Interrupted).into_iter().collect()
             }
         }
     }
@@ -221,7 +229,7 @@ impl Tracker {
         let recovered =
             self.last_failure.replace(Instant::now()).is_none_or(|at| at.elapsed() > RECOVERED_AFTER);
         self.failures = if recovered { 1 } else { self.failures.saturating_add(1) };
-        self.wait = Some(RECONNECT.after(self.failures));
+        self.wait = Some(RECONNECT_BACKOFF.after(self.failures));
     }
 }
 
@@ -243,12 +251,12 @@ fn is_outage(error: &kube::Error) -> bool {
 /// The metadata that kube's watcher needs, with the caller's view of the object. A view that does not parse fails
 /// this object alone, and not the whole page of the list.
 #[derive(Clone, Debug)]
-struct Item<T> {
+struct WatchedObject<T> {
     meta: ObjectMeta,
     view: Result<T, String>,
 }
 
-impl<'de, T: DeserializeOwned> Deserialize<'de> for Item<T> {
+impl<'de, T: DeserializeOwned> Deserialize<'de> for WatchedObject<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         #[derive(Deserialize)]
         struct Named {
@@ -272,7 +280,7 @@ impl<'de, T: DeserializeOwned> Deserialize<'de> for Item<T> {
     }
 }
 
-impl<T> Resource for Item<T> {
+impl<T> Resource for WatchedObject<T> {
     type DynamicType = ApiResource;
     type Scope = DynamicResourceScope;
 
@@ -310,20 +318,20 @@ mod tests {
         size: u8,
     }
 
-    fn item(name: &str, size: &str) -> Item<Sized> {
+    fn item(name: &str, size: &str) -> WatchedObject<Sized> {
         let line = format!(r#"{{"type":"ADDED","object":{{"metadata":{{"name":"{name}"}},"size":{size}}}}}"#);
         let Ok(kube::api::WatchEvent::Added(item)) = serde_json::from_str(&line) else { panic!("{line}") };
         item
     }
 
-    fn replay(events: Vec<Event<Item<Sized>>>) -> Vec<String> {
-        let mut tracker = Tracker::default();
-        let watch_events = events.into_iter().flat_map(|event| tracker.digest(Ok(event)));
+    fn replay(events: Vec<Event<WatchedObject<Sized>>>) -> Vec<String> {
+        let mut tracker = WatchState::default();
+        let watch_events = events.into_iter().flat_map(|event| tracker.process(Ok(event)));
         watch_events
             .map(|event| match event {
-                Change::Seen(key, view) => format!("{key}={}", view.size),
-                Change::Unreadable(key, _) => format!("{key}?"),
-                Change::Gone(key) => format!("-{key}"),
+                WatchEvent::Seen(key, view) => format!("{key}={}", view.size),
+                WatchEvent::Unreadable(key, _) => format!("{key}?"),
+                WatchEvent::Gone(key) => format!("-{key}"),
                 other => format!("{other:?}"),
             })
             .collect()

@@ -20,7 +20,7 @@ pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>> {
 }
 
 /// Drops the byte order mark of each file that was joined to make `text`.
-pub(crate) fn without_marks(text: &str) -> Cow<'_, str> {
+pub(crate) fn without_byte_order_marks(text: &str) -> Cow<'_, str> {
     let text = text.trim_start_matches('\u{feff}');
     if text.contains("\n\u{feff}") { text.replace("\n\u{feff}", "\n").into() } else { text.into() }
 }

@@ -4,15 +4,15 @@ use crate::{Error, Problem};
 
 pub(crate) const NO_BREAK_SPACE: char = '\u{a0}';
 /// How many lines before an error its cause is looked for.
-const REACH: usize = 2;
+const LOOKBACK_LINES: usize = 2;
 
 /// Adds the likely cause to an error in the syntax of `text`.
 pub(crate) fn explain(error: Error, text: &str) -> Error {
     let (Some(line), Problem::Syntax(_) | Problem::NotAnObject(_)) = (error.line, &error.problem) else {
         return error;
     };
-    let mut near = text.lines().zip(1..=line).skip(line.saturating_sub(REACH + 1));
-    match near.find_map(|(text, number)| Some((number, leftover(text)?))) {
+    let mut near = text.lines().zip(1..=line).skip(line.saturating_sub(LOOKBACK_LINES + 1));
+    match near.find_map(|(text, number)| Some((number, paste_artifact(text)?))) {
         Some((number, what)) => {
             Problem::Syntax(format!("{}; line {number} has {what}", error.problem)).at(line)
         }
@@ -20,7 +20,7 @@ pub(crate) fn explain(error: Error, text: &str) -> Error {
     }
 }
 
-fn leftover(line: &str) -> Option<&'static str> {
+fn paste_artifact(line: &str) -> Option<&'static str> {
     if line.starts_with("```") {
         Some("a Markdown code fence")
     } else if line.split_whitespace().any(|word| word.starts_with("//")) {

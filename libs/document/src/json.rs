@@ -7,14 +7,15 @@ use std::{fmt, io};
 use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
 use serde_json::Value;
 
-use crate::limits::Tally;
+use crate::limits::LimitUsage;
 use crate::tree::Node;
 use crate::{Error, Problem, Result, scalar};
 
 /// The root of each value in `text`.
 pub(crate) fn read(text: &str) -> Result<Vec<Node>> {
     let state = State::default();
-    let mut json = serde_json::Deserializer::from_reader(Lines { rest: text.as_bytes(), state: &state });
+    let mut json =
+        serde_json::Deserializer::from_reader(LineCountingReader { rest: text.as_bytes(), state: &state });
     let mut roots = Vec::new();
     while json.end().is_err() {
         let root = Builder { state: &state, depth: 0 }.deserialize(&mut json);
@@ -26,18 +27,18 @@ pub(crate) fn read(text: &str) -> Result<Vec<Node>> {
 #[derive(Default)]
 struct State {
     line_breaks: Cell<usize>,
-    tally: RefCell<Tally>,
+    usage: RefCell<LimitUsage>,
     /// Our own reason to stop, which serde's errors cannot carry.
     refusal: Cell<Option<Error>>,
 }
 
 /// serde_json tells a visitor no positions, so the text is fed to it a byte at a time and lines are counted.
-struct Lines<'a> {
+struct LineCountingReader<'a> {
     rest: &'a [u8],
     state: &'a State,
 }
 
-impl io::Read for Lines<'_> {
+impl io::Read for LineCountingReader<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let (Some(slot), [byte, rest @ ..]) = (buffer.first_mut(), self.rest) else { return Ok(0) };
         (*slot, self.rest) = (*byte, rest);
@@ -63,7 +64,7 @@ impl Builder<'_> {
     }
 
     fn count<E: de::Error>(self) -> Result<(), E> {
-        self.state.tally.borrow_mut().node(self.depth).map_err(|problem| self.refuse(problem))
+        self.state.usage.borrow_mut().node(self.depth).map_err(|problem| self.refuse(problem))
     }
 
     fn scalar<E>(self, value: impl Into<Value>) -> Result<Node, E> {

@@ -50,7 +50,7 @@ pub struct Export {
 /// are dropped.
 pub fn parse(text: &str) -> Result<Vec<Document>> {
     limits::check_size(text.len())?;
-    let text = encoding::without_marks(text);
+    let text = encoding::without_byte_order_marks(text);
     let documents = documents(&text).map_err(|error| hint::explain(error, &text))?;
     Ok(documents.into_iter().map(|(document, _)| document).collect())
 }
@@ -60,7 +60,7 @@ pub fn parse(text: &str) -> Result<Vec<Document>> {
 ///
 /// This reads `text` again, so that only an error pays for knowing the line of every field.
 pub fn locate(text: &str, index: usize, field: &str) -> Option<usize> {
-    let documents = documents(&encoding::without_marks(text)).ok()?;
+    let documents = documents(&encoding::without_byte_order_marks(text)).ok()?;
     Some(documents.get(index)?.1.line_of(field))
 }
 

@@ -17,7 +17,7 @@ pub(crate) fn check_size(bytes: usize) -> Result<()> {
 
 /// The size of a node once its aliases are expanded.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Extent {
+pub(crate) struct ExpandedSize {
     pub nodes: usize,
     pub bytes: usize,
     pub depth: usize,
@@ -25,13 +25,13 @@ pub(crate) struct Extent {
 
 /// How much of each limit a file has used so far, over all its documents.
 #[derive(Default)]
-pub(crate) struct Tally {
+pub(crate) struct LimitUsage {
     nodes: usize,
     alias_nodes: usize,
     alias_bytes: usize,
 }
 
-impl Tally {
+impl LimitUsage {
     /// Counts a key or value that lies within `depth` collections.
     pub(crate) fn node(&mut self, depth: usize) -> Result<(), Problem> {
         self.nodes += 1;
@@ -45,7 +45,7 @@ impl Tally {
     }
 
     /// Counts an alias of `target` that lies within `depth` collections.
-    pub(crate) fn alias(&mut self, target: Extent, depth: usize) -> Result<(), Problem> {
+    pub(crate) fn alias(&mut self, target: ExpandedSize, depth: usize) -> Result<(), Problem> {
         self.copy(target.nodes, target.bytes)?;
         self.node(depth + target.depth)
     }

@@ -21,7 +21,7 @@ const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 const MAX_TYPE_BYTES: usize = 320;
 
 #[derive(Clone, Copy)]
-struct Type<'a> {
+struct ResourceType<'a> {
     api_version: &'a str,
     kind: &'a str,
 }
@@ -34,7 +34,7 @@ pub(crate) fn collect(root: &Node, documents: &mut Vec<(Document, Node)>) -> Res
 /// `implied` is the type of a typed list's items, which the API server leaves out of each.
 fn collect_object(
     node: &Node,
-    implied: Option<Type<'_>>,
+    implied: Option<ResourceType<'_>>,
     documents: &mut Vec<(Document, Node)>,
 ) -> Result<()> {
     if !matches!(node.content(), Content::Map(_)) {
@@ -42,14 +42,14 @@ fn collect_object(
     }
     let own = match implied {
         Some(implied) if node.get("apiVersion").or(node.get("kind")).is_none() => implied,
-        _ => Type { api_version: required(node, "apiVersion")?, kind: required(node, "kind")? },
+        _ => ResourceType { api_version: required(node, "apiVersion")?, kind: required(node, "kind")? },
     };
     if let Some(items) = list_items(node, own.kind)? {
         let implied = own
             .kind
             .strip_suffix("List")
             .filter(|kind| !kind.is_empty() && kind.len() + own.api_version.len() <= MAX_TYPE_BYTES)
-            .map(|kind| Type { kind, ..own });
+            .map(|kind| ResourceType { kind, ..own });
         return items.iter().try_for_each(|item| collect_object(item, implied, documents));
     }
     let mut value = node.to_value();

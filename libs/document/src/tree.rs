@@ -5,12 +5,12 @@ use std::rc::Rc;
 
 use serde_json::Value;
 
-use crate::limits::Extent;
+use crate::limits::ExpandedSize;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Node {
     pub line: usize,
-    shared: Rc<(Content, Extent)>,
+    shared: Rc<(Content, ExpandedSize)>,
 }
 
 #[derive(Debug)]
@@ -23,17 +23,17 @@ pub(crate) enum Content {
 
 impl Node {
     pub(crate) fn scalar(line: usize, value: Value) -> Self {
-        let size = Extent { nodes: 1, bytes: value.as_str().map_or(0, str::len), depth: 0 };
+        let size = ExpandedSize { nodes: 1, bytes: value.as_str().map_or(0, str::len), depth: 0 };
         Self { line, shared: Rc::new((Content::Scalar(value), size)) }
     }
 
     pub(crate) fn list(line: usize, items: Vec<Node>) -> Self {
-        let size = enclose(items.iter());
+        let size = collection_size(items.iter());
         Self { line, shared: Rc::new((Content::List(items), size)) }
     }
 
     pub(crate) fn map(line: usize, entries: BTreeMap<String, Node>) -> Self {
-        let mut size = enclose(entries.values());
+        let mut size = collection_size(entries.values());
         size.nodes += entries.len();
         size.bytes += entries.keys().map(String::len).sum::<usize>();
         Self { line, shared: Rc::new((Content::Map(entries.into_iter().collect()), size)) }
@@ -43,7 +43,7 @@ impl Node {
         &self.shared.0
     }
 
-    pub(crate) fn extent(&self) -> Extent {
+    pub(crate) fn expanded_size(&self) -> ExpandedSize {
         self.shared.1
     }
 
@@ -121,10 +121,12 @@ impl Node {
     }
 }
 
-fn enclose<'a>(children: impl Iterator<Item = &'a Node>) -> Extent {
-    children.map(Node::extent).fold(Extent { nodes: 1, bytes: 0, depth: 0 }, |sum, child| Extent {
-        nodes: sum.nodes + child.nodes,
-        bytes: sum.bytes + child.bytes,
-        depth: sum.depth.max(child.depth + 1),
+fn collection_size<'a>(children: impl Iterator<Item = &'a Node>) -> ExpandedSize {
+    children.map(Node::expanded_size).fold(ExpandedSize { nodes: 1, bytes: 0, depth: 0 }, |sum, child| {
+        ExpandedSize {
+            nodes: sum.nodes + child.nodes,
+            bytes: sum.bytes + child.bytes,
+            depth: sum.depth.max(child.depth + 1),
+        }
     })
 }

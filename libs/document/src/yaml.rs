@@ -6,7 +6,7 @@ use serde_json::Value;
 use serde_saphyr::granit_parser::{ErrorKind, Event, Options, Parser, ScalarStyle, ScanError, StrInput, Tag};
 
 use crate::hint::NO_BREAK_SPACE;
-use crate::limits::Tally;
+use crate::limits::LimitUsage;
 use crate::tree::{Content, Node};
 use crate::{Error, Problem, Result, scalar};
 
@@ -15,7 +15,7 @@ pub(crate) fn read(text: &str) -> Result<Vec<Node>> {
     let mut options = Options::default();
     options.emit_comments = false;
     let parser = Parser::new_from_str_with_options(text, options);
-    let mut reader = Reader { parser, anchors: BTreeMap::new(), tally: Tally::default(), end_line: 0 };
+    let mut reader = Reader { parser, anchors: BTreeMap::new(), usage: LimitUsage::default(), end_line: 0 };
     let mut roots = Vec::new();
     loop {
         match reader.next()? {
@@ -29,7 +29,7 @@ pub(crate) fn read(text: &str) -> Result<Vec<Node>> {
 struct Reader<'a> {
     parser: Parser<'a, StrInput<'a>>,
     anchors: BTreeMap<usize, Node>,
-    tally: Tally,
+    usage: LimitUsage,
     /// The line on which the latest event ended.
     end_line: usize,
 }
@@ -51,7 +51,7 @@ impl<'a> Reader<'a> {
         if let Event::Alias(anchor) = event {
             return self.alias(anchor, line, depth).map_err(|problem| problem.at(line));
         }
-        self.tally.node(depth).map_err(|problem| problem.at(line))?;
+        self.usage.node(depth).map_err(|problem| problem.at(line))?;
         let anchor = event.anchor_id();
         let node = match event {
             Event::Scalar(text, style, _, tag) => {
@@ -71,7 +71,7 @@ impl<'a> Reader<'a> {
         // The parser refuses unknown anchors, so one that is not here yet is still being read.
         let mut node =
             self.anchors.get(&anchor).ok_or(Problem::NotJson("an anchor contains itself"))?.clone();
-        self.tally.alias(node.extent(), depth)?;
+        self.usage.alias(node.expanded_size(), depth)?;
         node.line = line;
         Ok(node)
     }
@@ -116,7 +116,7 @@ impl<'a> Reader<'a> {
             // People look for a field where its key is, and a block begins below that.
             value.line = line;
             match key {
-                None => merge(&value, &mut entries, &mut self.tally)?,
+                None => merge(&value, &mut entries, &mut self.usage)?,
                 Some(key) if written.insert(key.clone()) => drop(entries.insert(key, value)),
                 Some(key) => return Err(Problem::duplicate(&key).at(line)),
             }
@@ -148,7 +148,7 @@ fn key_text(key: &Node) -> Result<String> {
 }
 
 /// As in `kubectl`, merged keys replace those above the `<<`, and the first of several maps wins.
-fn merge(value: &Node, entries: &mut BTreeMap<String, Node>, usage: &mut Tally) -> Result<()> {
+fn merge(value: &Node, entries: &mut BTreeMap<String, Node>, usage: &mut LimitUsage) -> Result<()> {
     let sources = match value.content() {
         Content::List(items) => items.as_slice(),
         _ => std::slice::from_ref(value),

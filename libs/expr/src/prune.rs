@@ -9,9 +9,9 @@ use serde_json::Value;
 /// path to each thing it visits. The addresses are only compared. The value must not change between `mark` and
 /// `remove_from`.
 #[derive(Default)]
-pub(crate) struct Doomed(HashSet<*const Value>);
+pub(crate) struct RemovalSet(HashSet<*const Value>);
 
-impl Doomed {
+impl RemovalSet {
     pub(crate) fn mark(&mut self, part: &Value) {
         self.0.insert(ptr::from_ref(part));
     }

@@ -16,10 +16,10 @@ const FIELD_MANAGER: &str = "windrose";
 /// Fanout's copy of a replica set's status. Only a document that creates the replica set, as in a restore, may set it.
 const CHECKPOINT_ANNOTATION: &str = "windrose.dev/checkpoint";
 /// How often a write with a resource version precondition is tried.
-const GUARDED_ATTEMPTS: usize = 10;
+const MAX_WRITE_ATTEMPTS: usize = 10;
 /// The fields inside which nulls are kept. A null means something in users' own JSON, and a selector that lost a label
 /// would select more.
-const VERBATIM: [&str; 4] = ["manifests", "mergePatch", "jsonPatch", "matchLabels"];
+const VERBATIM_FIELDS: [&str; 4] = ["manifests", "mergePatch", "jsonPatch", "matchLabels"];
 
 /// A validation that the CRD's schema cannot express. It gets the object as the API server would store it.
 pub trait Validate: Fn(&Value) -> Result<(), Status> + Sync {}
@@ -27,7 +27,7 @@ pub trait Validate: Fn(&Value) -> Result<(), Status> + Sync {}
 impl<F: Fn(&Value) -> Result<(), Status> + Sync> Validate for F {}
 
 /// The result of an apply: the resource as a message `M`, what was done to it, and the trace of the change.
-pub struct Applied<M> {
+pub struct ApplyResult<M> {
     pub resource: M,
     pub action: ApplyAction,
     pub trace_id: String,
@@ -43,7 +43,7 @@ impl<K: Resource<DynamicType = ()> + 'static, M: Send + 'static> Resources<K, M>
         namespace: &str,
         validate_only: bool,
         validate: impl Validate,
-    ) -> Result<Applied<M>, Status> {
+    ) -> Result<ApplyResult<M>, Status> {
         self.apply_object(caller, Self::read(document, namespace)?, validate_only, validate).await
     }
 
@@ -54,20 +54,20 @@ impl<K: Resource<DynamicType = ()> + 'static, M: Send + 'static> Resources<K, M>
         desired: DynamicObject,
         validate_only: bool,
         validate: impl Validate,
-    ) -> Result<Applied<M>, Status> {
-        self.apply_over(caller, desired, None, validate_only, validate).await
+    ) -> Result<ApplyResult<M>, Status> {
+        self.apply_at_generation(caller, desired, None, validate_only, validate).await
     }
 
     /// Like [`Self::apply_object`], for an object that was derived from the stored one. Fails with ABORTED unless the
     /// stored object is still at `base_generation`, where 0 means that it does not exist.
-    pub async fn apply_over(
+    pub async fn apply_at_generation(
         &self,
         caller: &Caller,
         desired: DynamicObject,
         base_generation: Option<i64>,
         validate_only: bool,
         validate: impl Validate,
-    ) -> Result<Applied<M>, Status> {
+    ) -> Result<ApplyResult<M>, Status> {
         let kind = K::kind(&());
         let namespace = desired.namespace().unwrap_or_default();
         let name = desired.name_any();
@@ -90,7 +90,7 @@ impl<K: Resource<DynamicType = ()> + 'static, M: Send + 'static> Resources<K, M>
         span.record("windrose.generation", stored.metadata.generation);
         let trace = if validate_only { TraceParent::of(&span) } else { Some(trace_of(&stored.metadata)) };
         let trace_id = trace.map(TraceParent::trace_id).unwrap_or_default();
-        Ok(Applied { resource: self.message(stored, View::Full), action, trace_id })
+        Ok(ApplyResult { resource: self.message(stored, View::Full), action, trace_id })
     }
 
     /// The one resource of the kind `K` in `document`, with its namespace filled in.
@@ -163,7 +163,7 @@ async fn write(
             "{name} is being deleted; apply it again once it is gone"
         )));
     }
-    check_base(&name, live.as_ref(), base_generation)?;
+    check_generation(&name, live.as_ref(), base_generation)?;
     check_same_app(&desired, live.as_ref())?;
     if let (Some(_), Some(annotations)) = (&live, &mut desired.metadata.annotations) {
         annotations.remove(CHECKPOINT_ANNOTATION);
@@ -173,7 +173,10 @@ async fn write(
         api.patch(&name, &params, &Patch::Apply(desired)).await.map_err(errors::from_kubernetes)
     };
 
-    set_stamp(&mut desired, live.as_ref().and_then(|live| live.annotations().get(TRACE_ANNOTATION).cloned()));
+    set_trace_stamp(
+        &mut desired,
+        live.as_ref().and_then(|live| live.annotations().get(TRACE_ANNOTATION).cloned()),
+    );
     let mut preview = send(&desired, true).await?;
     if adopt_stored_manifests(&mut desired.data, &preview.data) && live.is_some() {
         preview = send(&desired, true).await?;
@@ -192,18 +195,21 @@ async fn write(
         return Ok((preview, action));
     }
     if new_spec {
-        set_stamp(&mut desired, TraceParent::of(&Span::current()).map(|parent| parent.stamp(generation)));
+        set_trace_stamp(
+            &mut desired,
+            TraceParent::of(&Span::current()).map(|parent| parent.stamp(generation)),
+        );
     }
     if base_generation.is_some() {
         // Only the resource version can be a precondition, and each status update changes it.
-        for _ in 1..GUARDED_ATTEMPTS {
-            desired.metadata.resource_version = version_at(api, &name, base_generation).await?;
+        for _ in 1..MAX_WRITE_ATTEMPTS {
+            desired.metadata.resource_version = resource_version_at(api, &name, base_generation).await?;
             match send(&desired, false).await {
                 Err(conflict) if conflict.code() == Code::Aborted => {}
                 outcome => return Ok((outcome?, action)),
             }
         }
-        desired.metadata.resource_version = version_at(api, &name, base_generation).await?;
+        desired.metadata.resource_version = resource_version_at(api, &name, base_generation).await?;
     }
     Ok((send(&desired, false).await?, action))
 }
@@ -228,7 +234,7 @@ fn drop_nulls(value: &mut Value) {
         Value::Array(items) => items.iter_mut().for_each(drop_nulls),
         Value::Object(fields) => {
             fields.retain(|_, value| !value.is_null());
-            let inner = fields.iter_mut().filter(|(name, _)| !VERBATIM.contains(&name.as_str()));
+            let inner = fields.iter_mut().filter(|(name, _)| !VERBATIM_FIELDS.contains(&name.as_str()));
             inner.for_each(|(_, value)| drop_nulls(value));
         }
         _ => {}
@@ -253,17 +259,21 @@ fn adopt_stored_manifests(desired: &mut Value, stored: &Value) -> bool {
     is_changed
 }
 
-async fn version_at(
+async fn resource_version_at(
     api: &Api<DynamicObject>,
     name: &str,
     base_generation: Option<i64>,
 ) -> Result<Option<String>, Status> {
     let live = api.get_opt(name).await.map_err(errors::from_kubernetes)?;
-    check_base(name, live.as_ref(), base_generation)?;
+    check_generation(name, live.as_ref(), base_generation)?;
     Ok(live.and_then(|live| live.metadata.resource_version))
 }
 
-fn check_base(name: &str, live: Option<&DynamicObject>, base_generation: Option<i64>) -> Result<(), Status> {
+fn check_generation(
+    name: &str,
+    live: Option<&DynamicObject>,
+    base_generation: Option<i64>,
+) -> Result<(), Status> {
     let generation = live.and_then(|live| live.metadata.generation).unwrap_or(0);
     match base_generation.is_none_or(|base_generation| base_generation == generation) {
         true => Ok(()),
@@ -271,7 +281,7 @@ fn check_base(name: &str, live: Option<&DynamicObject>, base_generation: Option<
     }
 }
 
-fn set_stamp(object: &mut DynamicObject, stamp: Option<String>) {
+fn set_trace_stamp(object: &mut DynamicObject, stamp: Option<String>) {
     if let Some(stamp) = stamp {
         object.annotations_mut().insert(TRACE_ANNOTATION.to_owned(), stamp);
     } else if let Some(annotations) = &mut object.metadata.annotations {

@@ -8,7 +8,7 @@ use http_body::{Body as HttpBody, Frame};
 use tonic::Status;
 use tonic::body::Body;
 
-use crate::errors::last_frame;
+use crate::errors::trailers_frame;
 
 type Polled = Poll<Option<Result<Frame<Bytes>, Status>>>;
 
@@ -42,7 +42,7 @@ where
         Poll::Ready(ready!(poll(Pin::new(open), context)).map(|frame| {
             frame.or_else(|status| {
                 *body = None;
-                last_frame(&status)
+                trailers_frame(&status)
             })
         }))
     }

@@ -14,12 +14,12 @@ use tonic::Status;
 use tower::{BoxError, ServiceBuilder};
 use windrose_telemetry::{Readiness, TraceParent};
 
-use crate::permission::{Access, Reviews};
+use crate::permission::{AccessReviews, Permission};
 
 /// How long the API server may take to begin its response to one request made for a caller.
-const ANSWER_DEADLINE: Duration = Duration::from_secs(30);
+const RESPONSE_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long a call may wait for the caches of a service that is starting.
-const SYNC_PATIENCE: Duration = Duration::from_secs(5);
+const CACHE_SYNC_TIMEOUT: Duration = Duration::from_secs(5);
 const BEARER: &[u8] = b"Bearer ";
 
 /// The `authorization` header, if it holds a bearer token.
@@ -42,13 +42,13 @@ pub fn bearer_token(headers: &HeaderMap) -> Result<HeaderValue, Status> {
 
 /// Authenticates requests, and returns a [`Caller`] for each. Cheap to clone.
 #[derive(Clone)]
-pub struct Callers(Arc<Shared>);
+pub struct Callers(Arc<CallerContext>);
 
 /// What all the callers of one service share.
-struct Shared {
+struct CallerContext {
     /// Has no credentials. A client certificate on the connection would outrank the caller's token.
     anonymous: Client,
-    reviews: Reviews,
+    reviews: AccessReviews,
     readiness: Readiness,
     shutdown: CancellationToken,
 }
@@ -60,7 +60,7 @@ pub struct Caller {
     /// Created on first use: a client starts a task, and a response from a cache needs no client.
     client: OnceLock<Client>,
     token_hash: [u8; 32],
-    shared: Arc<Shared>,
+    context: Arc<CallerContext>,
 }
 
 impl Callers {
@@ -79,7 +79,12 @@ impl Callers {
         // closes an HTTP/2 connection that carries a bad token, with everyone's requests on it.
         config.default_retry = false;
         let anonymous = Client::try_from(config)?;
-        Ok(Self(Arc::new(Shared { anonymous, reviews: Reviews::default(), readiness, shutdown })))
+        Ok(Self(Arc::new(CallerContext {
+            anonymous,
+            reviews: AccessReviews::default(),
+            readiness,
+            shutdown,
+        })))
     }
 
     /// Refuses a request with no token, or with one that the API server does not accept.
@@ -90,16 +95,16 @@ impl Callers {
             token_hash: Sha256::digest(token.as_bytes()).into(),
             token,
             client: OnceLock::new(),
-            shared: self.0.clone(),
+            context: self.0.clone(),
         };
         // Any review shows whether the token is valid, whether the review allows or denies.
-        caller.is_allowed(&Access::nothing()).await?;
+        caller.is_allowed(&Permission::empty()).await?;
         Ok((caller, message))
     }
 }
 
 fn with_token(anonymous: Client, token: HeaderValue) -> Client {
-    let service = ServiceBuilder::new().timeout(ANSWER_DEADLINE).map_err(BoxError::from).service_fn(
+    let service = ServiceBuilder::new().timeout(RESPONSE_TIMEOUT).map_err(BoxError::from).service_fn(
         move |mut request: Request<Body>| {
             request.headers_mut().insert(AUTHORIZATION, token.clone());
             if let Some(parent) = TraceParent::of(&tracing::Span::current()) {
@@ -115,25 +120,25 @@ fn with_token(anonymous: Client, token: HeaderValue) -> Client {
 impl Caller {
     /// A client whose requests are authorized, admitted and audited as the caller's own.
     pub fn client(&self) -> &Client {
-        self.client.get_or_init(|| with_token(self.shared.anonymous.clone(), self.token.clone()))
+        self.client.get_or_init(|| with_token(self.context.anonymous.clone(), self.token.clone()))
     }
 
     /// Whether the caller has the permission, by a review that is at most a few seconds old.
-    pub async fn is_allowed(&self, permission: &Access) -> Result<bool, Status> {
-        self.shared.reviews.verdict(self, permission).await
+    pub async fn is_allowed(&self, permission: &Permission) -> Result<bool, Status> {
+        self.context.reviews.is_allowed(self, permission).await
     }
 
     /// Call before responding from a cache. Refuses a caller who lacks the permission, and waits briefly for caches
     /// that have not synced yet.
-    pub async fn admit(&self, permission: &Access) -> Result<(), Status> {
+    pub async fn require_and_wait_ready(&self, permission: &Permission) -> Result<(), Status> {
         self.require(permission).await?;
-        tokio::time::timeout(SYNC_PATIENCE, self.shared.readiness.ready()).await.map_err(|_| {
-            let missing = self.shared.readiness.waiting_for().join(", ");
+        tokio::time::timeout(CACHE_SYNC_TIMEOUT, self.context.readiness.ready()).await.map_err(|_| {
+            let missing = self.context.readiness.waiting_for().join(", ");
             Status::unavailable(format!("this replica is not ready: it is waiting for {missing}"))
         })
     }
 
-    pub async fn require(&self, permission: &Access) -> Result<(), Status> {
+    pub async fn require(&self, permission: &Permission) -> Result<(), Status> {
         match self.is_allowed(permission).await? {
             true => Ok(()),
             false => Err(Status::permission_denied(format!("you may not {permission}"))),
@@ -145,7 +150,7 @@ impl Caller {
     }
 
     pub(crate) fn shutdown(&self) -> &CancellationToken {
-        &self.shared.shutdown
+        &self.context.shutdown
     }
 }
 

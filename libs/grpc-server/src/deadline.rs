@@ -32,25 +32,25 @@ pub struct Deadline(Instant);
 impl Deadline {
     /// Counted from now. A malformed header counts as none.
     pub fn of(headers: &HeaderMap) -> Option<Self> {
-        Instant::now().checked_add(parse(headers.get(HEADER)?.to_str().ok()?)?).map(Self)
+        Instant::now().checked_add(parse_timeout(headers.get(HEADER)?.to_str().ok()?)?).map(Self)
     }
 
     /// Sets `grpc-timeout` to the time that is left.
     pub fn write_to(self, headers: &mut HeaderMap) {
-        let left = print(self.0.saturating_duration_since(Instant::now()));
+        let left = format_timeout(self.0.saturating_duration_since(Instant::now()));
         if let Some(Ok(left)) = left.map(HeaderValue::try_from) {
             headers.insert(HEADER, left);
         }
     }
 }
 
-fn parse(text: &str) -> Option<Duration> {
+fn parse_timeout(text: &str) -> Option<Duration> {
     let (count, unit) = UNITS.iter().find_map(|&(letter, unit)| Some((text.strip_suffix(letter)?, unit)))?;
     Some(unit * count.parse().ok().filter(|&count: &u32| count <= MAX_COUNT)?)
 }
 
 /// Formats a `grpc-timeout` value in the finest unit that fits, rounded up.
-fn print(time: Duration) -> Option<String> {
+fn format_timeout(time: Duration) -> Option<String> {
     UNITS.iter().find_map(|(letter, unit)| {
         let count = time.as_nanos().div_ceil(unit.as_nanos());
         (count <= MAX_COUNT.into()).then(|| format!("{count}{letter}"))
@@ -96,10 +96,10 @@ mod tests {
             ("2H", "7200000m"),
             ("99999999H", "99999999H"),
         ] {
-            assert_eq!(print(parse(sent).unwrap()).unwrap(), passed_on);
+            assert_eq!(format_timeout(parse_timeout(sent).unwrap()).unwrap(), passed_on);
         }
         for malformed in ["", "S", "5", "5s", "-1S", "1.5S", "100000000S", "5é"] {
-            assert_eq!(parse(malformed), None, "{malformed}");
+            assert_eq!(parse_timeout(malformed), None, "{malformed}");
         }
     }
 }

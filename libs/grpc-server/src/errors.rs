@@ -10,7 +10,7 @@ use windrose_controller::root_cause;
 /// How server-side apply's error begins when a field is not in the schema or has the wrong type. The API server reports
 /// that as an internal error.
 const SCHEMA_MISMATCH: &str = "failed to create typed patch object";
-const UNSERVED: &str = "404 page not found";
+const RESOURCE_NOT_SERVED: &str = "404 page not found";
 
 /// INVALID_ARGUMENT for one field of the request, or of the document in it.
 pub fn invalid(field: &str, problem: impl Into<String>) -> Status {
@@ -37,7 +37,7 @@ fn violations(violations: Vec<FieldViolation>) -> Status {
 /// What to tell a caller on whose behalf a Kubernetes request failed.
 pub fn from_kubernetes(error: kube::Error) -> Status {
     match error {
-        kube::Error::Api(status) => from_refusal(&status),
+        kube::Error::Api(status) => from_api_status(&status),
         kube::Error::BuildRequest(error) => Status::invalid_argument(error.to_string()),
         kube::Error::SerdeError(_) => {
             Status::internal("the hub's API server sent an answer that cannot be read")
@@ -47,14 +47,14 @@ pub fn from_kubernetes(error: kube::Error) -> Status {
 }
 
 /// The trailers frame that ends a response which has already begun.
-pub fn last_frame(status: &Status) -> Result<Frame<Bytes>, Status> {
+pub fn trailers_frame(status: &Status) -> Result<Frame<Bytes>, Status> {
     let mut trailers = HeaderMap::new();
     status.add_header(&mut trailers)?;
     Ok(Frame::trailers(trailers))
 }
 
-fn from_refusal(status: &kube::core::Status) -> Status {
-    let faults = faulty_fields(status);
+fn from_api_status(status: &kube::core::Status) -> Status {
+    let faults = field_violations(status);
     if !faults.is_empty() {
         return violations(faults);
     }
@@ -65,7 +65,7 @@ fn from_refusal(status: &kube::core::Status) -> Status {
             );
         }
         // Where a resource is served and only an object is missing, the API server names the object.
-        404 if status.message.contains(UNSERVED) => {
+        404 if status.message.contains(RESOURCE_NOT_SERVED) => {
             return Status::not_found(
                 "the hub lacks the CRD of this resource; run `windrose crds hub | kubectl apply --server-side -f -`",
             );
@@ -82,7 +82,7 @@ fn from_refusal(status: &kube::core::Status) -> Status {
     Status::new(code, &status.message)
 }
 
-fn faulty_fields(status: &kube::core::Status) -> Vec<FieldViolation> {
+fn field_violations(status: &kube::core::Status) -> Vec<FieldViolation> {
     if status.message.starts_with(SCHEMA_MISMATCH) {
         // One fault follows on the same line. Several follow on a line each.
         let faults = status.message.split_once("): ").map_or("", |(_, faults)| faults).lines();
@@ -111,7 +111,7 @@ mod tests {
             "{SCHEMA_MISMATCH} (default/web; example.com/v1, Kind=Web): errors:\n  \
              .spec.replica: field not declared in schema\n  .spec.port: expected numeric (int or float), got hunter2"
         );
-        let status = from_refusal(&kube::core::Status::failure(&message, "").with_code(500));
+        let status = from_api_status(&kube::core::Status::failure(&message, "").with_code(500));
         assert_eq!(status.code(), Code::InvalidArgument);
         assert_eq!(
             status.message(),

@@ -23,8 +23,8 @@ use windrose_telemetry::admin::accept;
 
 use crate::deadline::{self, Deadline};
 use crate::rpc_span;
-use crate::tls::{Profile, Tls};
-use crate::write_batching::gather;
+use crate::tls::{ServerTls, TlsProfile};
+use crate::write_batching::batch_writes;
 
 /// A header of `grpc.health.v1` responses: the version of the process that was asked about.
 pub const VERSION_HEADER: &str = "windrose-version";
@@ -35,7 +35,7 @@ const BACKLOG: u32 = 16_384;
 /// HTTP/2 pings detect clients that vanished in the middle of a watch.
 const PING_INTERVAL: Duration = Duration::from_secs(30);
 /// Longer than the API server keeps an idle connection to a webhook, so the two never close it at once.
-const HTTP1_IDLE_LIMIT: Duration = Duration::from_secs(120);
+const HTTP1_IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 /// The gateway's connection carries everyone's calls, and must outlive a wave of cancellations.
 const MAX_EARLY_CANCELLATIONS: usize = 10_000;
 /// The most that is buffered for each stream whose reader has stalled.
@@ -70,7 +70,7 @@ pub struct ListenOptions {
     #[arg(long, value_name = "FILE", requires = "tls_cert_file")]
     tls_private_key_file: Option<PathBuf>,
     #[command(flatten)]
-    profile: Profile,
+    profile: TlsProfile,
     /// How long calls in progress may go on after SIGTERM
     #[arg(long, value_name = "DURATION", default_value = "3s", value_parser = humantime::parse_duration)]
     drain_timeout: Duration,
@@ -79,7 +79,7 @@ pub struct ListenOptions {
 /// A port that is bound, but not served yet.
 pub struct Listener {
     socket: TcpListener,
-    tls: Option<Tls>,
+    tls: Option<ServerTls>,
     drain_timeout: Duration,
 }
 
@@ -87,8 +87,9 @@ impl Listener {
     pub fn bind(options: &ListenOptions) -> anyhow::Result<Self> {
         let address = options.listen;
         let files = options.tls_cert_file.as_deref().zip(options.tls_private_key_file.as_deref());
-        let tls =
-            files.map(|(certificate, key)| Tls::load(certificate, key, &options.profile)).transpose()?;
+        let tls = files
+            .map(|(certificate, key)| ServerTls::load(certificate, key, &options.profile))
+            .transpose()?;
         ensure!(
             tls.is_some() || address.ip().is_loopback(),
             "callers' tokens would reach {address} in plain text: \
@@ -103,12 +104,12 @@ impl Listener {
 
     /// Serves `service`, wrapped by [`with_middleware`], until `shutdown`.
     pub async fn serve<S: Handler>(self, service: S, shutdown: &CancellationToken) -> anyhow::Result<()> {
-        self.serve_bare(supervised(service), shutdown).await
+        self.serve_without_middleware(with_middleware(service), shutdown).await
     }
 
     /// Serves until `shutdown`. Then closes the port, so that clients move to another replica at once, and returns when
     /// the calls in progress have ended or `--drain-timeout` has passed.
-    pub async fn serve_bare<S: Handler>(
+    pub async fn serve_without_middleware<S: Handler>(
         self,
         service: S,
         shutdown: &CancellationToken,
@@ -116,7 +117,12 @@ impl Listener {
         tracing::info!(address = %self.address()?, "serving");
         let mut connections = JoinSet::new();
         while let Some(stream) = shutdown.run_until_cancelled(accept(&self.socket)).await {
-            connections.spawn(welcome(stream, self.tls.clone(), service.clone(), shutdown.child_token()));
+            connections.spawn(handle_connection(
+                stream,
+                self.tls.clone(),
+                service.clone(),
+                shutdown.child_token(),
+            ));
             while connections.try_join_next().is_some() {}
         }
         drop(self.socket);
@@ -129,7 +135,7 @@ impl Listener {
 }
 
 /// Gives each call a span and metrics, enforces its deadline, and adds the version to health responses.
-pub fn supervised<S: Handler>(service: S) -> impl Handler {
+pub fn with_middleware<S: Handler>(service: S) -> impl Handler {
     service_fn(move |request: Request<Body>| {
         let service = service.clone();
         let deadline = Deadline::of(request.headers());
@@ -144,24 +150,29 @@ pub fn supervised<S: Handler>(service: S) -> impl Handler {
     })
 }
 
-async fn welcome<S: Handler>(stream: TcpStream, tls: Option<Tls>, service: S, shutdown: CancellationToken) {
+async fn handle_connection<S: Handler>(
+    stream: TcpStream,
+    tls: Option<ServerTls>,
+    service: S,
+    shutdown: CancellationToken,
+) {
     // These fail only for a connection that is already broken.
     let Ok(peer) = stream.set_nodelay(true).and_then(|()| stream.peer_addr()) else { return };
     let Some(tls) = tls else {
-        return gather(stream, |batched| converse(batched, peer, service, shutdown)).await;
+        return batch_writes(stream, |batched| serve_http_connection(batched, peer, service, shutdown)).await;
     };
     if let Some(stream) = shutdown.run_until_cancelled(tls.handshake(stream)).await.flatten() {
-        gather(stream, |batched| converse(batched, peer, service, shutdown)).await;
+        batch_writes(stream, |batched| serve_http_connection(batched, peer, service, shutdown)).await;
     }
 }
 
-async fn converse<T, S>(stream: T, peer: SocketAddr, service: S, shutdown: CancellationToken)
+async fn serve_http_connection<T, S>(stream: T, peer: SocketAddr, service: S, shutdown: CancellationToken)
 where
     T: AsyncRead + AsyncWrite + Send + Unpin + 'static,
     S: Handler,
 {
     let mut http = Builder::new(TokioExecutor::new());
-    http.http1().timer(TokioTimer::new()).header_read_timeout(HTTP1_IDLE_LIMIT);
+    http.http1().timer(TokioTimer::new()).header_read_timeout(HTTP1_IDLE_TIMEOUT);
     http.http2()
         .timer(TokioTimer::new())
         .keep_alive_interval(PING_INTERVAL)

@@ -16,15 +16,15 @@ use crate::{Caller, SharedReads, errors};
 /// How long a review's result is cached, and so how long a revoked permission can still be used.
 pub(crate) const REVIEW_LIFETIME: Duration = Duration::from_secs(5);
 /// Each review takes a connection. A flood of forged tokens must not become a flood of requests to the API server.
-const MAX_REVIEWS_AT_ONCE: usize = 32;
+const MAX_CONCURRENT_REVIEWS: usize = 32;
 /// How long a review may wait for a concurrency slot.
-const TURN_PATIENCE: Duration = Duration::from_secs(30);
+const SLOT_TIMEOUT: Duration = Duration::from_secs(30);
 /// Kubernetes' own limit. It bounds the size of the cache keys that a caller can create.
 const MAX_NAME_LENGTH: usize = 253;
 
 /// One permission, in the terms of Kubernetes' RBAC.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Access {
+pub struct Permission {
     verb: &'static str,
     group: String,
     resource: String,
@@ -33,7 +33,7 @@ pub struct Access {
     name: String,
 }
 
-impl Access {
+impl Permission {
     /// The permission to `verb` objects of the kind `K`. An empty namespace means all namespaces.
     pub fn to<K: Resource<DynamicType = ()>>(verb: &'static str, namespace: &str) -> Self {
         let group = K::group(&()).into_owned();
@@ -52,7 +52,7 @@ impl Access {
         Self { subresource, ..self }
     }
 
-    pub(crate) fn nothing() -> Self {
+    pub(crate) fn empty() -> Self {
         Self::default()
     }
 
@@ -74,7 +74,7 @@ impl Access {
     }
 }
 
-impl fmt::Display for Access {
+impl fmt::Display for Permission {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} {}", self.verb, self.resource)?;
         if !self.subresource.is_empty() {
@@ -92,26 +92,26 @@ impl fmt::Display for Access {
 
 /// Recent review results, keyed by the token's hash and the permission. Each review is made with the caller's token, so
 /// the service needs no permission to create SubjectAccessReviews.
-pub(crate) struct Reviews {
-    verdicts: SharedReads<([u8; 32], Access), bool>,
-    turns: Semaphore,
+pub(crate) struct AccessReviews {
+    results: SharedReads<([u8; 32], Permission), bool>,
+    slots: Semaphore,
 }
 
-impl Default for Reviews {
+impl Default for AccessReviews {
     fn default() -> Self {
-        Self { verdicts: SharedReads::default(), turns: Semaphore::new(MAX_REVIEWS_AT_ONCE) }
+        Self { results: SharedReads::default(), slots: Semaphore::new(MAX_CONCURRENT_REVIEWS) }
     }
 }
 
-impl Reviews {
-    pub(crate) async fn verdict(&self, caller: &Caller, permission: &Access) -> Result<bool, Status> {
+impl AccessReviews {
+    pub(crate) async fn is_allowed(&self, caller: &Caller, permission: &Permission) -> Result<bool, Status> {
         if permission.name.len().max(permission.namespace.len()) > MAX_NAME_LENGTH {
             return Err(Status::invalid_argument(format!(
                 "a name or a namespace may have at most {MAX_NAME_LENGTH} characters"
             )));
         }
         let create_review = || async {
-            let _slot = tokio::time::timeout(TURN_PATIENCE, self.turns.acquire()).await.map_err(|_| {
+            let _slot = tokio::time::timeout(SLOT_TIMEOUT, self.slots.acquire()).await.map_err(|_| {
                 Status::unavailable(
                     "too many callers are waiting for the hub's API server to check their token",
                 )
@@ -120,6 +120,6 @@ impl Reviews {
             let review = reviews.create(&PostParams::default(), &permission.review()).await;
             Ok(review.map_err(errors::from_kubernetes)?.status.is_some_and(|status| status.allowed))
         };
-        self.verdicts.get((caller.token_hash(), permission.clone()), REVIEW_LIFETIME, create_review).await
+        self.results.get((caller.token_hash(), permission.clone()), REVIEW_LIFETIME, create_review).await
     }
 }

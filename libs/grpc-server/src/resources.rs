@@ -11,23 +11,23 @@ use kube::{Api, Resource};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tonic::Status;
-use windrose_controller::{Change, Key, Watch};
+use windrose_controller::{Key, Watch, WatchEvent};
 use windrose_proto::v1;
 
-use crate::streams::Sender;
-use crate::{Access, Answers, Caller, convert, errors, paging};
+use crate::streams::ResponseSender;
+use crate::{Caller, Permission, ResponseStream, convert, errors, paging};
 
 /// How many changes may be queued for one reader. Past that, the reader's Kubernetes watch is not polled either.
-const MAX_UNSENT: usize = 64;
+const MAX_PENDING_CHANGES: usize = 64;
 
 /// Handles the RPCs for the resources of the kind `K`, and converts each resource to the message `M`.
 pub struct Resources<K, M> {
-    to_message: fn(Stored) -> M,
+    to_message: fn(StoredResource) -> M,
     kind: PhantomData<fn() -> K>,
 }
 
 /// A resource as the API server returned it, to be converted to a message.
-pub struct Stored {
+pub struct StoredResource {
     pub metadata: Option<v1::Metadata>,
     /// Empty unless the full view was asked for.
     pub document: String,
@@ -35,7 +35,7 @@ pub struct Stored {
     body: Value,
 }
 
-impl Stored {
+impl StoredResource {
     fn new(mut object: DynamicObject, view: v1::View) -> Self {
         object.metadata.managed_fields = None;
         let document = (view == v1::View::Full).then(|| serde_json::to_string(&object).ok()).flatten();
@@ -49,7 +49,7 @@ impl Stored {
 
     /// The field at a JSON pointer. One that is absent or malformed reads as the default, so that a bad object can
     /// still be listed and deleted.
-    pub fn part<T: DeserializeOwned + Default>(&self, pointer: &str) -> T {
+    pub fn field<T: DeserializeOwned + Default>(&self, pointer: &str) -> T {
         self.body.pointer(pointer).and_then(|part| T::deserialize(part).ok()).unwrap_or_default()
     }
 }
@@ -63,7 +63,7 @@ pub enum ResourceChange<M> {
 }
 
 impl<K: Resource<DynamicType = ()> + 'static, M: Send + 'static> Resources<K, M> {
-    pub const fn new(to_message: fn(Stored) -> M) -> Self {
+    pub const fn new(to_message: fn(StoredResource) -> M) -> Self {
         Self { to_message, kind: PhantomData }
     }
 
@@ -110,19 +110,21 @@ impl<K: Resource<DynamicType = ()> + 'static, M: Send + 'static> Resources<K, M>
         labels: &str,
         view: v1::View,
         to_response: fn(ResourceChange<M>) -> A,
-    ) -> Result<Answers<A>, Status> {
-        let permission = Access::to::<K>("watch", namespace);
+    ) -> Result<ResponseStream<A>, Status> {
+        let permission = Permission::to::<K>("watch", namespace);
         caller.require(&permission).await?;
-        let changes =
-            Watch::of::<K>(caller.client()).namespace(namespace).labels(labels).changes::<DynamicObject>();
+        let changes = Watch::of::<K>(caller.client())
+            .namespace(namespace)
+            .labels(labels)
+            .into_stream::<DynamicObject>();
         let to_message = self.to_message;
-        let to_message = move |object| to_message(Stored::new(object, view));
-        Ok(caller.stream(permission, |sender| pass_on(changes, to_message, to_response, sender)))
+        let to_message = move |object| to_message(StoredResource::new(object, view));
+        Ok(caller.stream(permission, |sender| forward_changes(changes, to_message, to_response, sender)))
     }
 
     /// Converts an object that the handler has read or written by itself.
     pub fn message(&self, object: DynamicObject, view: v1::View) -> M {
-        (self.to_message)(Stored::new(object, view))
+        (self.to_message)(StoredResource::new(object, view))
     }
 
     /// An `Api` with the caller's permissions. An empty namespace means all, or that the kind is cluster-scoped.
@@ -141,25 +143,25 @@ fn require_name(namespace: &str, name: &str) -> Result<(), Status> {
     errors::require("name", name)
 }
 
-async fn pass_on<T, M, A>(
-    changes: impl Stream<Item = Change<T>>,
+async fn forward_changes<T, M, A>(
+    changes: impl Stream<Item = WatchEvent<T>>,
     to_message: impl Fn(T) -> M,
     to_response: fn(ResourceChange<M>) -> A,
-    sender: Sender<A>,
+    sender: ResponseSender<A>,
 ) -> Result<(), Status> {
     let mut changes = pin!(changes);
-    let mut pending = Unsent::default();
+    let mut pending = PendingChanges::default();
     loop {
         tokio::select! {
-            Some(change) = changes.next(), if pending.order.len() < MAX_UNSENT => match change {
-                Change::Seen(key, object) => pending.put(key, Some(to_message(object))),
-                Change::Gone(key) => pending.put(key, None),
-                Change::Synced => pending.mark_synced(),
-                Change::Unreadable(..) => {}
-                Change::Interrupted(kube::Error::Api(status)) if status.code == 410 => {
+            Some(change) = changes.next(), if pending.order.len() < MAX_PENDING_CHANGES => match change {
+                WatchEvent::Seen(key, object) => pending.put(key, Some(to_message(object))),
+                WatchEvent::Gone(key) => pending.put(key, None),
+                WatchEvent::Synced => pending.mark_synced(),
+                WatchEvent::Unreadable(..) => {}
+                WatchEvent::Interrupted(kube::Error::Api(status)) if status.code == 410 => {
                     return Err(Status::unavailable("the listing expired before it was read; call again"));
                 }
-                Change::Interrupted(error) => return Err(errors::from_kubernetes(error)),
+                WatchEvent::Interrupted(error) => return Err(errors::from_kubernetes(error)),
             },
             Ok(permit) = sender.reserve(), if !pending.order.is_empty() => {
                 if let Some(change) = pending.take() {
@@ -172,7 +174,7 @@ async fn pass_on<T, M, A>(
 }
 
 /// The changes that a reader has not received yet: at most one state for each resource, oldest first.
-struct Unsent<M> {
+struct PendingChanges<M> {
     /// `None` is the end of the first listing.
     order: VecDeque<Option<Key>>,
     /// `None` is a deletion.
@@ -180,13 +182,13 @@ struct Unsent<M> {
     synced: bool,
 }
 
-impl<M> Default for Unsent<M> {
+impl<M> Default for PendingChanges<M> {
     fn default() -> Self {
         Self { order: VecDeque::new(), latest: HashMap::new(), synced: false }
     }
 }
 
-impl<M> Unsent<M> {
+impl<M> PendingChanges<M> {
     fn put(&mut self, key: Key, state: Option<M>) {
         if self.latest.insert(key.clone(), state).is_none() {
             self.order.push_back(Some(key));
@@ -223,11 +225,11 @@ mod tests {
         let (sender, mut receiver) = tokio::sync::mpsc::channel(1);
         let changes = stream::iter(0..1000).map(|number: usize| {
             taken.set(number + 1);
-            Change::Seen(Key::new("ns", number.to_string()), number)
+            WatchEvent::Seen(Key::new("ns", number.to_string()), number)
         });
-        let mut forwarding = Box::pin(pass_on(changes, |number| number, |change| change, sender));
+        let mut forwarding = Box::pin(forward_changes(changes, |number| number, |change| change, sender));
         assert!(futures::poll!(&mut forwarding).is_pending());
-        assert_eq!(taken.get(), MAX_UNSENT + 1);
+        assert_eq!(taken.get(), MAX_PENDING_CHANGES + 1);
 
         let reading = async {
             for number in 0..1000 {
@@ -241,7 +243,7 @@ mod tests {
     fn a_slow_reader_gets_the_latest_state_of_each_resource_once() {
         let a = Key::new("ns", "a");
         let b = Key::new("ns", "b");
-        let mut pending = Unsent::default();
+        let mut pending = PendingChanges::default();
         pending.put(a.clone(), Some(1));
         pending.mark_synced();
         pending.put(b.clone(), Some(2));

@@ -13,7 +13,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use tonic::body::Body;
 use tonic::{Code, Status};
 use tracing::{Instrument, Span, field};
-use windrose_proto::Method;
+use windrose_proto::RpcMethod;
 use windrose_telemetry::metrics::{self, Durations};
 use windrose_telemetry::{TraceParent, exports_spans, record_failure_of_type};
 
@@ -21,7 +21,7 @@ use crate::intercept;
 
 static CALLS: LazyLock<Family<[(&str, &str); 2], Counter>> =
     LazyLock::new(|| metrics::register("grpc_calls", "gRPC calls that have ended"));
-static OPEN: LazyLock<Family<[(&str, &str); 1], Gauge>> =
+static OPEN_CALLS: LazyLock<Family<[(&str, &str); 1], Gauge>> =
     LazyLock::new(|| metrics::register("grpc_open_calls", "gRPC calls and streams in progress"));
 static DURATIONS: LazyLock<Durations<[(&str, &str); 1]>> = LazyLock::new(|| {
     metrics::register_durations("grpc_call_duration_seconds", "Time until the answer to a gRPC call began")
@@ -36,10 +36,10 @@ pub(crate) async fn observe<F>(
 where
     F: Future<Output = Result<Response<Body>, Infallible>>,
 {
-    let Some(method) = Method::at(request.uri().path()) else {
+    let Some(method) = RpcMethod::from_path(request.uri().path()) else {
         return handle(request).await;
     };
-    let mut call = Call::begin(method, request.headers());
+    let mut call = ObservedCall::begin(method, request.headers());
     let began = Instant::now();
     let response = handle(request).instrument(call.span.clone()).await?;
     DURATIONS.get_or_create(&[("method", call.method)]).observe(began.elapsed().as_secs_f64());
@@ -57,10 +57,10 @@ where
     }))
 }
 
-fn span_of(method: &Method, headers: &HeaderMap) -> Span {
+fn span_of(method: &RpcMethod, headers: &HeaderMap) -> Span {
     let parent = TraceParent::from_headers(headers);
     // A read stores no trace annotation, so without an exporter a trace that began here would have no use.
-    if method.only_reads && parent.is_none() && !exports_spans() {
+    if method.is_read_only && parent.is_none() && !exports_spans() {
         return Span::none();
     }
     let (service, name) = method.name.split_once('/').unwrap_or_default();
@@ -82,15 +82,15 @@ fn span_of(method: &Method, headers: &HeaderMap) -> Span {
 
 /// The span and metrics of one call, which ends when this is dropped. A call that has no status code by then was
 /// cancelled.
-struct Call {
+struct ObservedCall {
     method: &'static str,
     span: Span,
     code: Code,
 }
 
-impl Call {
-    fn begin(method: &'static Method, headers: &HeaderMap) -> Self {
-        OPEN.get_or_create(&[("method", &method.name)]).inc();
+impl ObservedCall {
+    fn begin(method: &'static RpcMethod, headers: &HeaderMap) -> Self {
+        OPEN_CALLS.get_or_create(&[("method", &method.name)]).inc();
         Self { method: &method.name, span: span_of(method, headers), code: Code::Cancelled }
     }
 
@@ -101,9 +101,9 @@ impl Call {
     }
 }
 
-impl Drop for Call {
+impl Drop for ObservedCall {
     fn drop(&mut self) {
-        let code = name_of(self.code);
+        let code = code_name(self.code);
         self.span.record("rpc.grpc.status_code", self.code as i32);
         if is_server_fault(self.code) {
             // The status message is left out: one that refuses a document may quote from it.
@@ -111,7 +111,7 @@ impl Drop for Call {
         }
         // A span's end time is when it was last exited, and a stream goes on long after its handler returns.
         self.span.in_scope(|| ());
-        OPEN.get_or_create(&[("method", self.method)]).dec();
+        OPEN_CALLS.get_or_create(&[("method", self.method)]).dec();
         CALLS.get_or_create(&[("method", self.method), ("code", code)]).inc();
     }
 }
@@ -123,7 +123,7 @@ fn is_server_fault(code: Code) -> bool {
 }
 
 /// As gRPC's specification spells it.
-fn name_of(code: Code) -> &'static str {
+fn code_name(code: Code) -> &'static str {
     match code {
         Code::Ok => "OK",
         Code::Cancelled => "CANCELLED",

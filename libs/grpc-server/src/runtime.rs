@@ -11,14 +11,14 @@ use tonic::body::Body;
 use tonic::server::NamedService;
 use tonic_health::ServingStatus;
 use tower::Service;
-use windrose_controller::{LeaseOptions, Peers, Presence, RateOptions, connect_with};
+use windrose_controller::{LeaseOptions, PeerLease, Peers, RateLimitOptions, connect_with};
 use windrose_telemetry::Readiness;
 
 use crate::{Callers, ListenOptions, Listener, reflection};
 
 /// The flags that every hub service has.
 #[derive(Clone, Debug, clap::Args)]
-pub struct HostOptions {
+pub struct ServiceOptions {
     /// The hub's kubeconfig. Without it: the pod's service account, or kubectl's default
     #[arg(long, value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
@@ -28,13 +28,13 @@ pub struct HostOptions {
     #[command(flatten)]
     listen: ListenOptions,
     #[command(flatten)]
-    rate: RateOptions,
+    rate: RateLimitOptions,
     #[command(flatten)]
     lease: LeaseOptions,
 }
 
 /// A hub service's connections: to Kubernetes as itself, to Kubernetes as its callers, and its port.
-pub struct Host {
+pub struct ServiceRuntime {
     /// A client with the service's own permissions. For its controller, never for a caller.
     pub client: Client,
     /// The configuration of `client`. Its default namespace is the one that Windrose runs in.
@@ -42,16 +42,16 @@ pub struct Host {
     pub callers: Callers,
     pub readiness: Readiness,
     /// The rate limit of `client`, if any.
-    pub rate: RateOptions,
+    pub rate: RateLimitOptions,
     lease: LeaseOptions,
-    presence: Option<Presence>,
+    peer_lease: Option<PeerLease>,
     listener: Listener,
     shutdown: CancellationToken,
 }
 
-impl Host {
+impl ServiceRuntime {
     pub async fn new(
-        options: HostOptions,
+        options: ServiceOptions,
         readiness: Readiness,
         shutdown: CancellationToken,
     ) -> anyhow::Result<Self> {
@@ -66,7 +66,7 @@ impl Host {
             config,
             rate: options.rate,
             lease: options.lease,
-            presence: None,
+            peer_lease: None,
             listener: Listener::bind(&options.listen)?,
             readiness,
             shutdown,
@@ -75,12 +75,12 @@ impl Host {
 
     /// Shares reconciles with the other replicas of `service`, once [`ServiceRuntime::run`] has been called and the
     /// process is ready.
-    pub fn join(&mut self, service: &'static str) -> anyhow::Result<Peers> {
+    pub fn join_peers(&mut self, service: &'static str) -> anyhow::Result<Peers> {
         // The Lease gets its own connection, so that a renewal waits behind no other request.
         let client = connect_with(self.config.clone(), None)?;
         let address = self.listener.address()?;
-        let peer_lease = Presence::new(client, service, address, self.lease.clone(), &self.readiness);
-        Ok(self.presence.insert(peer_lease).peers())
+        let peer_lease = PeerLease::new(client, service, address, self.lease.clone(), &self.readiness);
+        Ok(self.peer_lease.insert(peer_lease).peers())
     }
 
     /// Serves plain HTTP requests, instead of gRPC, until shutdown.
@@ -117,12 +117,12 @@ impl Host {
                 report(ServingStatus::NotServing).await;
             }
         };
-        let peer_lease = self.presence.as_ref();
+        let peer_lease = self.peer_lease.as_ref();
         let control = async {
-            let renew_lease = OptionFuture::from(peer_lease.map(Presence::keep));
+            let renew_lease = OptionFuture::from(peer_lease.map(PeerLease::run));
             self.shutdown.run_until_cancelled(join3(controller, renew_lease, follow_readiness)).await;
             report(ServingStatus::NotServing).await;
-            OptionFuture::from(peer_lease.map(Presence::leave)).await;
+            OptionFuture::from(peer_lease.map(PeerLease::release)).await;
             anyhow::Ok(())
         };
         let routes = reflection(&[S::NAME])?.add_service(health).add_service(api).prepare();

@@ -10,21 +10,21 @@ use tokio::sync::watch;
 use tonic::Status;
 
 /// Beyond this many keys, the entries that no call is waiting on are evicted.
-const MAX_REMEMBERED: usize = 10_000;
+const MAX_CACHED_KEYS: usize = 10_000;
 /// The least time between the starts of two reads while calls queue for them. A read costs the API server as much as
 /// twenty responses cost this service, and many callers would otherwise keep it reading without a break.
-const PACE: Duration = Duration::from_millis(10);
+const MIN_READ_INTERVAL: Duration = Duration::from_millis(10);
 
 /// Caches the latest result `V` of a read for each key `K`. At most one read for a key is in flight.
-pub struct SharedReads<K, V>(Mutex<HashMap<K, Arc<Question<V>>>>);
+pub struct SharedReads<K, V>(Mutex<HashMap<K, Arc<ReadEntry<V>>>>);
 
 /// One key's latest result, and the lock that a call holds while it reads for all the others.
-struct Question<V> {
-    latest: watch::Sender<Option<Read<V>>>,
-    turn: tokio::sync::Mutex<()>,
+struct ReadEntry<V> {
+    latest: watch::Sender<Option<CompletedRead<V>>>,
+    read_lock: tokio::sync::Mutex<()>,
 }
 
-struct Read<V> {
+struct CompletedRead<V> {
     began: Instant,
     ended: Instant,
     outcome: Result<V, Status>,
@@ -46,7 +46,7 @@ impl<K: Eq + Hash, V: Clone> SharedReads<K, V> {
         F: Future<Output = Result<V, Status>>,
     {
         let arrived = Instant::now();
-        let entry = self.question(key);
+        let entry = self.entry(key);
         let usable = || {
             let latest = entry.latest.borrow();
             let read = latest.as_ref().filter(|read| read.began + max_age >= arrived)?;
@@ -55,23 +55,24 @@ impl<K: Eq + Hash, V: Clone> SharedReads<K, V> {
         match usable() {
             Some(outcome) => outcome,
             // Boxed, so that the many calls which never get here do not carry its size.
-            None => Box::pin(entry.ask(usable, read)).await,
+            None => Box::pin(entry.share_or_read(usable, read)).await,
         }
     }
 
-    fn question(&self, key: K) -> Arc<Question<V>> {
+    fn entry(&self, key: K) -> Arc<ReadEntry<V>> {
         let mut entries = self.0.lock();
-        if entries.len() >= MAX_REMEMBERED && !entries.contains_key(&key) {
+        if entries.len() >= MAX_CACHED_KEYS && !entries.contains_key(&key) {
             entries.retain(|_, entry| Arc::strong_count(entry) > 1);
         }
-        let new_entry =
-            || Arc::new(Question { latest: watch::Sender::new(None), turn: tokio::sync::Mutex::new(()) });
+        let new_entry = || {
+            Arc::new(ReadEntry { latest: watch::Sender::new(None), read_lock: tokio::sync::Mutex::new(()) })
+        };
         entries.entry(key).or_insert_with(new_entry).clone()
     }
 }
 
-impl<V: Clone> Question<V> {
-    async fn ask<F>(
+impl<V: Clone> ReadEntry<V> {
+    async fn share_or_read<F>(
         &self,
         usable: impl Fn() -> Option<Result<V, Status>>,
         read: impl FnOnce() -> F,
@@ -94,22 +95,26 @@ impl<V: Clone> Question<V> {
         let _guard = tokio::select! {
             biased;
             outcome = shared => return outcome,
-            guard = self.take_turn() => guard,
+            guard = self.lock_for_read() => guard,
         };
         let began = Instant::now();
         let outcome = Box::pin(read()).await;
-        self.latest.send_replace(Some(Read { began, ended: Instant::now(), outcome: outcome.clone() }));
+        self.latest.send_replace(Some(CompletedRead {
+            began,
+            ended: Instant::now(),
+            outcome: outcome.clone(),
+        }));
         outcome
     }
 
-    async fn take_turn(&self) -> tokio::sync::MutexGuard<'_, ()> {
-        if let Ok(guard) = self.turn.try_lock() {
+    async fn lock_for_read(&self) -> tokio::sync::MutexGuard<'_, ()> {
+        if let Ok(guard) = self.read_lock.try_lock() {
             return guard;
         }
-        let guard = self.turn.lock().await;
+        let guard = self.read_lock.lock().await;
         let last_began = self.latest.borrow().as_ref().map(|read| read.began);
         if let Some(began) = last_began {
-            tokio::time::sleep_until((began + PACE).into()).await;
+            tokio::time::sleep_until((began + MIN_READ_INTERVAL).into()).await;
         }
         guard
     }
@@ -158,7 +163,7 @@ mod tests {
 
         let (_, second) =
             futures::join!(reads.get((), Duration::ZERO, read), reads.get((), Duration::ZERO, read));
-        assert!(second.unwrap() >= start + PACE);
+        assert!(second.unwrap() >= start + MIN_READ_INTERVAL);
     }
 
     #[tokio::test]
@@ -171,9 +176,9 @@ mod tests {
     #[tokio::test]
     async fn memory_is_bounded() {
         let reads = SharedReads::default();
-        for key in 0..3 * MAX_REMEMBERED {
+        for key in 0..3 * MAX_CACHED_KEYS {
             reads.get(key, LONG, || ready(Ok(()))).await.unwrap();
-            assert!(reads.0.lock().len() <= MAX_REMEMBERED);
+            assert!(reads.0.lock().len() <= MAX_CACHED_KEYS);
         }
     }
 }

@@ -7,31 +7,31 @@ use tokio::sync::{mpsc, watch};
 use tonic::{Response, Status};
 
 use crate::permission::REVIEW_LIFETIME;
-use crate::{Access, Caller};
+use crate::{Caller, Permission};
 
 /// The least time between two messages of one stream, which bounds what a watcher can cost.
-const PACE: Duration = Duration::from_millis(100);
+const MIN_SEND_INTERVAL: Duration = Duration::from_millis(100);
 
 /// What a handler returns.
-pub type Answer<M> = Result<Response<M>, Status>;
+pub type RpcResult<M> = Result<Response<M>, Status>;
 
 /// The responses of a streaming RPC.
-pub type Answers<M> = BoxStream<'static, Result<M, Status>>;
+pub type ResponseStream<M> = BoxStream<'static, Result<M, Status>>;
 
-pub(crate) type Sender<M> = mpsc::Sender<Result<M, Status>>;
+pub(crate) type ResponseSender<M> = mpsc::Sender<Result<M, Status>>;
 
 impl Caller {
     /// Sends `build_response()` now, and again whenever it differs after a signal on `changed`.
     ///
     /// A response is built only when the reader is ready for one, so a slow reader skips states instead of queueing
     /// them.
-    pub async fn follow<M: Clone + PartialEq + Send + 'static>(
+    pub async fn stream_changes<M: Clone + PartialEq + Send + 'static>(
         self,
-        permission: Access,
+        permission: Permission,
         mut changed: watch::Receiver<()>,
         mut build_response: impl FnMut() -> Result<M, Status> + Send + 'static,
-    ) -> Result<Answers<M>, Status> {
-        self.admit(&permission).await?;
+    ) -> Result<ResponseStream<M>, Status> {
+        self.require_and_wait_ready(&permission).await?;
         Ok(self.stream(permission, |sender| async move {
             let mut last = None;
             while let Ok(permit) = sender.reserve().await {
@@ -41,7 +41,7 @@ impl Caller {
                     last = Some(current.clone());
                     permit.send(Ok(current));
                 }
-                tokio::time::sleep(PACE).await;
+                tokio::time::sleep(MIN_SEND_INTERVAL).await;
                 changed.changed().await.map_err(|_| stopping())?;
             }
             Ok(())
@@ -49,7 +49,11 @@ impl Caller {
     }
 
     /// Runs `produce` until it ends, the reader leaves, `permission` is revoked or the service stops.
-    pub(crate) fn stream<M, F>(self, permission: Access, produce: impl FnOnce(Sender<M>) -> F) -> Answers<M>
+    pub(crate) fn stream<M, F>(
+        self,
+        permission: Permission,
+        produce: impl FnOnce(ResponseSender<M>) -> F,
+    ) -> ResponseStream<M>
     where
         M: Send + 'static,
         F: Future<Output = Result<(), Status>> + Send + 'static,
@@ -59,7 +63,7 @@ impl Caller {
         tokio::spawn(async move {
             let outcome = tokio::select! {
                 outcome = produce => outcome,
-                status = self.loses(&permission) => Err(status),
+                status = self.until_denied(&permission) => Err(status),
                 () = self.shutdown().cancelled() => Err(stopping()),
                 () = sender.closed() => Ok(()),
             };
@@ -71,7 +75,7 @@ impl Caller {
         stream::poll_fn(move |context| receiver.poll_recv(context)).boxed()
     }
 
-    async fn loses(&self, permission: &Access) -> Status {
+    async fn until_denied(&self, permission: &Permission) -> Status {
         loop {
             tokio::time::sleep(REVIEW_LIFETIME).await;
             if let Err(status) = self.require(permission).await {

@@ -21,38 +21,39 @@ use tokio_rustls::server::TlsStream;
 
 /// The least time between two readings of the files.
 const RELOAD_INTERVAL: Duration = Duration::from_secs(1);
-const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(10);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Restricts the TLS versions and cipher suites that a listener or a client offers. Nothing before TLS 1.2 is ever
 /// offered, and an empty string counts as unset.
 #[derive(Clone, Debug, Default, PartialEq, clap::Args)]
 #[command(about = None, long_about = None)]
-pub struct Profile {
+pub struct TlsProfile {
     /// The oldest version of TLS to use [default: VersionTLS12]
     #[arg(long = "tls-min-version", value_name = "VERSION")]
-    pub oldest: Option<String>,
+    pub min_version: Option<String>,
     #[arg(skip)]
-    pub newest: Option<String>,
+    pub max_version: Option<String>,
     /// The only cipher suites for TLS 1.2, by their IANA names
     #[arg(long = "tls-cipher-suites", value_name = "NAMES")]
-    pub suites: Option<String>,
+    pub cipher_suites: Option<String>,
 }
 
-impl Profile {
+impl TlsProfile {
     /// Takes from `other` what is not set here.
     #[must_use]
     pub fn or(&self, other: Self) -> Self {
         let either = |own: &Option<String>, other| own.clone().filter(|value| !value.is_empty()).or(other);
         Self {
-            oldest: either(&self.oldest, other.oldest),
-            newest: either(&self.newest, other.newest),
-            suites: either(&self.suites, other.suites),
+            min_version: either(&self.min_version, other.min_version),
+            max_version: either(&self.max_version, other.max_version),
+            cipher_suites: either(&self.cipher_suites, other.cipher_suites),
         }
     }
 
     /// The allowed minor versions: the x of TLS 1.x.
     pub fn versions(&self) -> Result<RangeInclusive<u8>> {
-        let versions = minor(self.oldest.as_deref(), 2)?.max(2)..=minor(self.newest.as_deref(), 3)?;
+        let versions = minor_version(self.min_version.as_deref(), 2)?.max(2)
+            ..=minor_version(self.max_version.as_deref(), 3)?;
         ensure!(
             !versions.is_empty(),
             "tls_max_version must be at least VersionTLS12, and the oldest version"
@@ -61,8 +62,8 @@ impl Profile {
     }
 
     /// Keeps only the cipher suites that the profile allows. rustls offers no version for which it has no suite.
-    pub fn narrow(&self, crypto: &mut CryptoProvider) -> Result<()> {
-        let names = self.suites.iter().flat_map(|list| list.split(',')).map(str::trim);
+    pub fn restrict(&self, crypto: &mut CryptoProvider) -> Result<()> {
+        let names = self.cipher_suites.iter().flat_map(|list| list.split(',')).map(str::trim);
         let names: Vec<_> = names.filter(|name| !name.is_empty()).collect();
         let versions = self.versions()?;
         crypto.cipher_suites.retain(|suite| match suite.tls13() {
@@ -79,7 +80,7 @@ impl Profile {
     pub fn server(&self) -> Result<ConfigBuilder<ServerConfig, WantsVerifier>> {
         let mut crypto =
             CryptoProvider::clone(CryptoProvider::get_default().context("the process has no TLS provider")?);
-        self.narrow(&mut crypto)?;
+        self.restrict(&mut crypto)?;
         let versions: Vec<_> =
             self.versions()?.map(|minor| if minor == 2 { &TLS12 } else { &TLS13 }).collect();
         let server = ServerConfig::builder_with_provider(crypto.into()).with_protocol_versions(&versions);
@@ -88,7 +89,7 @@ impl Profile {
 }
 
 /// The last digit of a name like VersionTLS12 or TLSv1.2.
-fn minor(name: Option<&str>, default: u8) -> Result<u8> {
+fn minor_version(name: Option<&str>, default: u8) -> Result<u8> {
     let Some(name) = name.map(str::trim).filter(|name| !name.is_empty()) else { return Ok(default) };
     match ["VersionTLS1", "TLSv1."].iter().find_map(|prefix| name.strip_prefix(prefix)?.parse().ok()) {
         Some(minor @ 0..=3) => Ok(minor),
@@ -102,7 +103,7 @@ pub fn read_certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
 }
 
 /// A certificate chain, and the key that belongs to it.
-pub fn read_pair(certificate: &Path, key: &Path, crypto: &CryptoProvider) -> Result<CertifiedKey> {
+pub fn read_key_pair(certificate: &Path, key: &Path, crypto: &CryptoProvider) -> Result<CertifiedKey> {
     let chain = read_certificates(certificate)?;
     let private_key =
         PrivateKeyDer::from_pem_file(key).with_context(|| format!("reading {}", key.display()))?;
@@ -152,15 +153,15 @@ impl ResolvesServerCert for Reloading<CertifiedKey> {
 
 /// The TLS acceptor of a listener. It asks for no client certificate.
 #[derive(Clone)]
-pub(crate) struct Tls(TlsAcceptor);
+pub(crate) struct ServerTls(TlsAcceptor);
 
-impl Tls {
-    pub(crate) fn load(certificate: &Path, key: &Path, profile: &Profile) -> Result<Self> {
+impl ServerTls {
+    pub(crate) fn load(certificate: &Path, key: &Path, profile: &TlsProfile) -> Result<Self> {
         let server = profile.server()?;
         let certificate = certificate.to_owned();
         let key = key.to_owned();
         let crypto = server.crypto_provider().clone();
-        let pair = Reloading::new(move || read_pair(&certificate, &key, &crypto))?;
+        let pair = Reloading::new(move || read_key_pair(&certificate, &key, &crypto))?;
         let mut config = server.with_no_client_auth().with_cert_resolver(Arc::new(pair));
         config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
         Ok(Self(Arc::new(config).into()))
@@ -168,7 +169,7 @@ impl Tls {
 
     /// `None` if the handshake fails or times out.
     pub(crate) async fn handshake(&self, stream: TcpStream) -> Option<TlsStream<TcpStream>> {
-        tokio::time::timeout(HANDSHAKE_DEADLINE, self.0.accept(stream)).await.ok()?.ok()
+        tokio::time::timeout(HANDSHAKE_TIMEOUT, self.0.accept(stream)).await.ok()?.ok()
     }
 }
 
@@ -202,7 +203,7 @@ mod tests {
             (["", "VersionTLS12", ""], &TLS13, "none"),
         ] {
             let [min_version, max_version, cipher_suites] = settings.map(|setting| Some(setting.to_owned()));
-            let server = Profile { oldest: min_version, newest: max_version, suites: cipher_suites }
+            let server = TlsProfile { min_version, max_version, cipher_suites }
                 .server()
                 .unwrap()
                 .with_no_client_auth();

@@ -9,21 +9,21 @@ use std::time::Duration;
 use tokio::io::{self, AsyncRead, AsyncWrite, AsyncWriteExt, DuplexStream, Join, ReadHalf};
 
 /// The most bytes that are buffered for a peer that does not read.
-const CAPACITY: usize = 32 << 10;
+const BUFFER_BYTES: usize = 32 << 10;
 /// How long the peer has to read the buffered bytes, once serving has ended.
 const LINGER: Duration = Duration::from_secs(10);
 
 /// Reads from the socket, and writes to a buffer.
-pub(crate) type Gathered<T> = Join<ReadHalf<T>, DuplexStream>;
+pub(crate) type BatchedStream<T> = Join<ReadHalf<T>, DuplexStream>;
 
 /// Runs `serve` on `stream`. Whenever `serve` yields, what it has written is sent, so nothing waits for a timer.
-pub(crate) async fn gather<T, F>(stream: T, serve: impl FnOnce(Gathered<T>) -> F)
+pub(crate) async fn batch_writes<T, F>(stream: T, serve: impl FnOnce(BatchedStream<T>) -> F)
 where
     T: AsyncRead + AsyncWrite,
     F: Future<Output = ()>,
 {
     let (reader, mut writer) = io::split(stream);
-    let (buffer_writer, mut buffer_reader) = io::duplex(CAPACITY);
+    let (buffer_writer, mut buffer_reader) = io::duplex(BUFFER_BYTES);
     let mut sending = pin!(async {
         io::copy(&mut buffer_reader, &mut writer).await?;
         writer.shutdown().await
@@ -51,8 +51,8 @@ mod tests {
             UnixStream::from_std(socket).unwrap()
         });
         ours.writable().await.unwrap();
-        let rest = vec![b'.'; 10 * CAPACITY];
-        let talking = gather(ours, async |mut stream| {
+        let rest = vec![b'.'; 10 * BUFFER_BYTES];
+        let talking = batch_writes(ours, async |mut stream| {
             for word in ["one", "two"] {
                 stream.write_all(word.as_bytes()).await.unwrap();
                 stream.flush().await.unwrap();

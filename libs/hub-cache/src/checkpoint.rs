@@ -2,7 +2,7 @@
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde::{Deserialize, Serialize};
-use windrose_api::work::{DeliveryMode, ReplicaSetStatus, RevisionRecord};
+use windrose_api::work::{DeliveryMode, ReplicaSetStatus, RevisionHistoryEntry};
 use windrose_controller::Key;
 
 /// A copy of the status fields that a rollout cannot do without. It is stored as JSON in the replica set's annotation
@@ -15,7 +15,7 @@ pub struct Checkpoint {
     delivery: Option<DeliveryMode>,
     current_revision: Option<String>,
     update_revision: String,
-    history: Vec<RevisionRecord>,
+    history: Vec<RevisionHistoryEntry>,
     aborted_time: Option<Time>,
     abort_cause: Option<String>,
     observed_retry: Option<i64>,

@@ -4,40 +4,40 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use windrose_api::cluster::{
-    CLUSTER_SET_LABEL, ManagedClusterSet, ManagedClusterSetBinding, SetSelectorType,
+    CLUSTER_SET_LABEL, ClusterSetSelectorType, ManagedClusterSet, ManagedClusterSetBinding,
 };
 use windrose_api::selector::Matcher;
 use windrose_api::work::Grant;
-use windrose_controller::{Change, Key};
+use windrose_controller::{Key, WatchEvent};
 
 /// How a ManagedClusterSet selects its members.
 #[derive(Clone, Debug, PartialEq)]
-pub enum SetRule {
+pub enum ClusterSetRule {
     /// By the cluster set label, which must have this value.
     Exclusive(Arc<str>),
     Selector(Matcher),
-    Nobody,
+    Empty,
     /// The cluster set cannot be read or its selector is invalid, so its members are unknown.
-    Broken(String),
+    Invalid(String),
 }
 
-impl SetRule {
+impl ClusterSetRule {
     /// `label` gives the value of one of the cluster's labels.
     pub fn contains<'a>(&'a self, label: impl Fn(&str) -> Option<&'a str>) -> bool {
         match self {
             Self::Exclusive(name) => label(CLUSTER_SET_LABEL) == Some(name),
             Self::Selector(matcher) => matcher.check(label).is_ok(),
-            Self::Nobody | Self::Broken(_) => false,
+            Self::Empty | Self::Invalid(_) => false,
         }
     }
 
     pub fn of(name: &Arc<str>, set: &ManagedClusterSet) -> Self {
         let selector = &set.spec.cluster_selector;
         match (selector.selector_type, &selector.label_selector) {
-            (SetSelectorType::ExclusiveClusterSetLabel, _) => Self::Exclusive(name.clone()),
-            (SetSelectorType::LabelSelector, None) => Self::Nobody,
-            (SetSelectorType::LabelSelector, Some(labels)) => {
-                labels.compile().map_or_else(Self::Broken, Self::Selector)
+            (ClusterSetSelectorType::ExclusiveClusterSetLabel, _) => Self::Exclusive(name.clone()),
+            (ClusterSetSelectorType::LabelSelector, None) => Self::Empty,
+            (ClusterSetSelectorType::LabelSelector, Some(labels)) => {
+                labels.compile().map_or_else(Self::Invalid, Self::Selector)
             }
         }
     }
@@ -46,7 +46,7 @@ impl SetRule {
 /// The cluster sets and their bindings.
 #[derive(Debug, Default)]
 pub struct ClusterSets {
-    rules: HashMap<Arc<str>, SetRule>,
+    rules: HashMap<Arc<str>, ClusterSetRule>,
     /// By namespace and name.
     bindings: HashMap<Arc<str>, BTreeMap<Arc<str>, Binding>>,
 }
@@ -59,28 +59,28 @@ struct Binding {
 
 impl ClusterSets {
     /// Returns the name of the cluster set if its rule has changed.
-    pub fn update_set(&mut self, change: Change<ManagedClusterSet>) -> Option<Arc<str>> {
+    pub fn update_set(&mut self, change: WatchEvent<ManagedClusterSet>) -> Option<Arc<str>> {
         let (name, rule) = match change {
-            Change::Seen(key, set) => (key.name.clone(), SetRule::of(&key.name, &set)),
-            Change::Unreadable(key, error) => (key.name, SetRule::Broken(error)),
-            Change::Gone(key) => return self.rules.remove(&key.name).map(|_| key.name),
-            Change::Synced | Change::Interrupted(_) => return None,
+            WatchEvent::Seen(key, set) => (key.name.clone(), ClusterSetRule::of(&key.name, &set)),
+            WatchEvent::Unreadable(key, error) => (key.name, ClusterSetRule::Invalid(error)),
+            WatchEvent::Gone(key) => return self.rules.remove(&key.name).map(|_| key.name),
+            WatchEvent::Synced | WatchEvent::Interrupted(_) => return None,
         };
         (self.rules.insert(name.clone(), rule.clone()) != Some(rule)).then_some(name)
     }
 
     /// Returns the binding's namespace if the binding has changed.
-    pub fn update_binding(&mut self, change: Change<ManagedClusterSetBinding>) -> Option<Arc<str>> {
+    pub fn update_binding(&mut self, change: WatchEvent<ManagedClusterSetBinding>) -> Option<Arc<str>> {
         let (Key { namespace, name }, new) = match change {
-            Change::Seen(key, ManagedClusterSetBinding { spec, .. }) => {
+            WatchEvent::Seen(key, ManagedClusterSetBinding { spec, .. }) => {
                 (key, Some(Binding { set: spec.cluster_set.into(), grant: spec.grant.unwrap_or_default() }))
             }
             // A binding has the name of its cluster set.
-            Change::Unreadable(key, _) => {
+            WatchEvent::Unreadable(key, _) => {
                 (key.clone(), Some(Binding { set: key.name, grant: Grant::default() }))
             }
-            Change::Gone(key) => (key, None),
-            Change::Synced | Change::Interrupted(_) => return None,
+            WatchEvent::Gone(key) => (key, None),
+            WatchEvent::Synced | WatchEvent::Interrupted(_) => return None,
         };
         let bound = self.bindings.entry(namespace.clone()).or_default();
         let old = match new.clone() {
@@ -94,12 +94,12 @@ impl ClusterSets {
     }
 
     /// The cluster sets that exist and are bound to the namespace.
-    pub fn bound_to(&self, namespace: &str) -> impl Iterator<Item = (&Arc<str>, &SetRule)> {
+    pub fn bound_to(&self, namespace: &str) -> impl Iterator<Item = (&Arc<str>, &ClusterSetRule)> {
         self.bindings_in(namespace).filter_map(|binding| self.rules.get_key_value(&binding.set))
     }
 
     /// For each binding in the namespace: what it adds to the team's grant, and the rule of its cluster set.
-    pub fn grants_to(&self, namespace: &str) -> impl Iterator<Item = (&Grant, &SetRule)> {
+    pub fn grants_to(&self, namespace: &str) -> impl Iterator<Item = (&Grant, &ClusterSetRule)> {
         self.bindings_in(namespace)
             .filter_map(|binding| Some((&binding.grant, self.rules.get(&binding.set)?)))
     }

@@ -15,7 +15,7 @@ pub struct Feedback {
 
 /// One feedback value, with the object that it was read from.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Reading {
+pub struct ObjectFeedbackValue {
     pub object: ObjectName,
     pub value: FeedbackValue,
 }
@@ -34,17 +34,19 @@ impl Feedback {
         feedback.collect()
     }
 
-    pub fn readings(all: &[Self]) -> Box<[Reading]> {
+    pub fn readings(all: &[Self]) -> Box<[ObjectFeedbackValue]> {
         let values =
             all.iter().flat_map(|feedback| feedback.values.iter().map(|value| (&feedback.object, value)));
-        values.map(|(object, value)| Reading { object: object.clone(), value: value.clone() }).collect()
+        values
+            .map(|(object, value)| ObjectFeedbackValue { object: object.clone(), value: value.clone() })
+            .collect()
     }
 
     /// The feedback as a JSON list, in the form that rollout gates' checks see. `None` if there is none.
-    pub fn text(all: &[Self]) -> Option<Box<str>> {
+    pub fn json_list(all: &[Self]) -> Option<Box<str>> {
         let objects = all.iter().map(|Self { object, values }| {
             let feedback: Value =
-                values.iter().map(|value| (value.name.clone(), plain(&value.field_value))).collect();
+                values.iter().map(|value| (value.name.clone(), json_value(&value.field_value))).collect();
             json!({"kind": object.kind, "namespace": object.namespace, "name": object.name,
                    "feedback": feedback})
         });
@@ -60,7 +62,7 @@ fn mask(value: &mut FieldValue) {
     }
 }
 
-fn plain(FieldValue { r#type, integer, string, boolean, json_raw }: &FieldValue) -> Value {
+fn json_value(FieldValue { r#type, integer, string, boolean, json_raw }: &FieldValue) -> Value {
     match r#type {
         FieldValueType::Integer => json!(integer),
         FieldValueType::String => json!(string),

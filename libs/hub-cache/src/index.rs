@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use windrose_controller::Key;
 
-use crate::Work;
+use crate::CachedWork;
 
 /// Cached works, indexed by cluster and by replica set. A work's namespace is its cluster, so each iterator is sorted
 /// by cluster and then by name.
@@ -21,7 +21,7 @@ impl<T> Default for WorkIndex<T> {
     }
 }
 
-impl<T: AsRef<Work>> WorkIndex<T> {
+impl<T: AsRef<CachedWork>> WorkIndex<T> {
     /// Stores the work, or removes it if `work` is `None`. Returns the previous work.
     pub fn set(&mut self, key: &Key, work: Option<Arc<T>>) -> Option<Arc<T>> {
         let owner_of = |work: &Arc<T>| T::as_ref(work).owner.clone();
@@ -55,7 +55,7 @@ impl<T: AsRef<Work>> WorkIndex<T> {
         self.all.range(Key::new(cluster, "")..).take_while(move |(key, _)| *key.namespace == *cluster)
     }
 
-    pub fn of_set(&self, replica_set: &Key) -> impl Iterator<Item = (&Key, &Arc<T>)> + use<'_, T> {
+    pub fn of_replica_set(&self, replica_set: &Key) -> impl Iterator<Item = (&Key, &Arc<T>)> + use<'_, T> {
         self.by_owner.get(replica_set).into_iter().flatten()
     }
 
@@ -64,7 +64,7 @@ impl<T: AsRef<Work>> WorkIndex<T> {
         self.by_owner.keys()
     }
 
-    pub fn count_of_set(&self, replica_set: &Key) -> usize {
+    pub fn count_of_replica_set(&self, replica_set: &Key) -> usize {
         self.by_owner.get(replica_set).map_or(0, BTreeMap::len)
     }
 }

@@ -18,11 +18,11 @@ mod work;
 
 pub use blocked_removals::BlockedRemovals;
 pub use checkpoint::Checkpoint;
-pub use cluster_sets::{ClusterSets, SetRule};
-pub use feedback::{Feedback, Reading};
+pub use cluster_sets::{ClusterSetRule, ClusterSets};
+pub use feedback::{Feedback, ObjectFeedbackValue};
 pub use index::WorkIndex;
-pub use outcome::{Cause, Flags, ObjectName, Verdict, has_health_rule};
-pub use replica_set::{PlacementUse, ReplicaSet, ReplicaSets};
+pub use outcome::{Cause, ObjectName, TrueConditions, WorkOutcome, has_health_rule};
+pub use replica_set::{CachedReplicaSet, ParsedPlacementRef, ReplicaSets};
 pub use revision_secrets::RevisionSecrets;
-pub use selection::{Page, PlacementState, Selection, Selections, Soundness, Targets};
-pub use work::{Work, WorkReport};
+pub use selection::{CachedDecision, DecisionConsistency, PlacementState, Selection, Selections, Targets};
+pub use work::{CachedWork, WorkReport};

@@ -17,15 +17,15 @@ const MAX_MESSAGE_BYTES: usize = 1024;
 
 /// What the status of a work's current generation means for a rollout.
 #[derive(Debug)]
-pub struct Verdict {
-    pub flags: Flags,
+pub struct WorkOutcome {
+    pub flags: TrueConditions,
     pub progress: Progress,
     pub cause: Option<Cause>,
 }
 
 /// The conditions that are True for the work's current generation.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Flags {
+pub struct TrueConditions {
     /// The agent has said whether it could apply this generation.
     pub reported: bool,
     pub applied: bool,
@@ -115,7 +115,7 @@ impl From<&ResourceMeta> for ObjectName {
     }
 }
 
-impl Verdict {
+impl WorkOutcome {
     /// `started` is when the generation was sent: nothing counts as having happened before.
     pub fn of(
         status: &ManifestWorkStatus,
@@ -123,9 +123,9 @@ impl Verdict {
         started: Timestamp,
         has_health_rule: impl FnOnce() -> bool,
     ) -> Self {
-        let report = Report { status, generation, started };
+        let report = GenerationStatus { status, generation, started };
         let (progress, cause) = report.outcome(has_health_rule);
-        Self { flags: report.flags(), progress, cause }
+        Self { flags: report.true_conditions(), progress, cause }
     }
 }
 
@@ -140,16 +140,16 @@ pub fn has_health_rule(spec: &RawValue) -> bool {
 }
 
 /// The status of one generation of a work.
-struct Report<'a> {
+struct GenerationStatus<'a> {
     status: &'a ManifestWorkStatus,
     generation: i64,
     started: Timestamp,
 }
 
-impl Report<'_> {
-    fn flags(&self) -> Flags {
+impl GenerationStatus<'_> {
+    fn true_conditions(&self) -> TrueConditions {
         let is_true = |r#type| self.current(r#type).is_some_and(Condition::is_true);
-        Flags {
+        TrueConditions {
             reported: self.current(APPLIED).is_some(),
             applied: is_true(APPLIED),
             available: is_true(AVAILABLE),
@@ -268,12 +268,12 @@ mod tests {
     }
 
     fn outcome(status: Value, has_rule: bool) -> (Progress, Option<Cause>) {
-        Report { status: &serde_json::from_value(status).unwrap(), generation: 2, started: at(10) }
+        GenerationStatus { status: &serde_json::from_value(status).unwrap(), generation: 2, started: at(10) }
             .outcome(|| has_rule)
     }
 
     /// `Applied=True` is of the current generation and `Applied~True` of the one before.
-    fn word(conditions: &str, has_rule: bool) -> &'static str {
+    fn progress_name(conditions: &str, has_rule: bool) -> &'static str {
         let conditions: Vec<_> = (conditions.split_whitespace())
             .map(|text| {
                 let (r#type, status) = text.split_once(['=', '~']).unwrap();
@@ -311,14 +311,14 @@ mod tests {
             ("Applied=True Available=False Progressing=True Degraded=True Complete=True", "failed"),
             ("Applied=True Available=False Complete=True", "running"),
         ] {
-            assert_eq!(word(conditions, false), expected, "{conditions}");
+            assert_eq!(progress_name(conditions, false), expected, "{conditions}");
         }
     }
 
     #[test]
     fn a_work_with_a_health_rule_waits_for_its_result() {
-        assert_eq!(word("Applied=True Available=True", true), "running");
-        assert_eq!(word("Applied=True Available=True Degraded=False", true), "succeeded");
+        assert_eq!(progress_name("Applied=True Available=True", true), "running");
+        assert_eq!(progress_name("Applied=True Available=True Degraded=False", true), "succeeded");
     }
 
     #[test]
@@ -360,7 +360,7 @@ mod tests {
                 [APPLIED, AVAILABLE, PRUNE_PENDING].map(|r#type| condition(r#type, "True", 2, 0, "a stays"));
             conditions[2]["reason"] = reason.into();
             let status = serde_json::from_value(json!({"conditions": conditions})).unwrap();
-            let outcome = Verdict::of(&status, 2, at(0), || false);
+            let outcome = WorkOutcome::of(&status, 2, at(0), || false);
             assert_eq!(outcome.cause.as_ref().map(Cause::text), expected);
             assert_eq!(outcome.flags.has_extra_objects, expected.is_some());
         }

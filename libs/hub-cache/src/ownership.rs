@@ -4,16 +4,16 @@ use std::collections::BTreeMap;
 
 use serde_json::value::RawValue;
 use windrose_api::cluster::ADDON_NAME_LABEL;
-use windrose_api::digest;
+use windrose_api::hash;
 use windrose_api::selector::is_label_value;
 use windrose_api::work::{REPLICA_SET_LABEL, WORK_PLACEMENT_LABEL, WORK_REVISION_LABEL};
 use windrose_controller::Key;
 
 /// `<namespace>/<name>` of the replica set.
-pub const SET_ANNOTATION: &str = "windrose.dev/replica-set";
-pub const SET_UID_ANNOTATION: &str = "windrose.dev/replica-set-uid";
+pub const REPLICA_SET_ANNOTATION: &str = "windrose.dev/replica-set";
+pub const REPLICA_SET_UID_ANNOTATION: &str = "windrose.dev/replica-set-uid";
 /// The generation of the replica set that wrote the work. A lower one never overwrites it.
-pub const SET_GENERATION_ANNOTATION: &str = "windrose.dev/replica-set-generation";
+pub const REPLICA_SET_GENERATION_ANNOTATION: &str = "windrose.dev/replica-set-generation";
 /// The revision, the hash of the spec where that differs, and the generation that the work had once it
 /// was written.
 pub const REVISION_ANNOTATION: &str = "windrose.dev/revision";
@@ -33,13 +33,13 @@ const GENERATION_SEPARATOR: &str = ";generation=";
 /// The hash tells apart replica sets of one name in different namespaces. The name is at most 63 bytes.
 pub fn work_name(replica_set: &Key) -> String {
     let readable = replica_set.name[..replica_set.name.floor_char_boundary(46)].trim_end_matches(['.', '-']);
-    format!("{readable}-{}", &digest::of_bytes(replica_set.to_string())[..16])
+    format!("{readable}-{}", &hash::of_bytes(replica_set.to_string())[..16])
 }
 
 /// The value of the replica set label: `<namespace>.<name>`, or a hash where that is too long.
 pub fn owner_label(replica_set: &Key) -> String {
     let plain = format!("{}.{}", replica_set.namespace, replica_set.name);
-    if is_label_value(&plain) { plain } else { digest::of_bytes(plain) }
+    if is_label_value(&plain) { plain } else { hash::of_bytes(plain) }
 }
 
 /// All the labels of a work. `inherited` are its replica set's labels. The add-on label is dropped from them, so that
@@ -100,7 +100,7 @@ mod tests {
     #[test]
     fn stored_names_keep_their_form() {
         let replica_set = Key::new("shop", "web.v2");
-        assert_eq!(work_name(&replica_set), format!("web.v2-{}", &digest::of_bytes("shop/web.v2")[..16]));
+        assert_eq!(work_name(&replica_set), format!("web.v2-{}", &hash::of_bytes("shop/web.v2")[..16]));
         assert_eq!(owner_label(&replica_set), "shop.web.v2");
         assert_eq!(owner("shop.web.v2", None), Some(replica_set));
     }
@@ -121,14 +121,14 @@ mod tests {
     fn a_revision_ignores_the_timestamps_that_servers_add() {
         let plain = r#"{"workload":{"manifests":[{"metadata":{},"spec":{"template":{"metadata":{}}}}]}}"#;
         let stored = plain.replace(r#""metadata":{}"#, r#""metadata":{"creationTimestamp":null}"#);
-        assert_eq!(revision(raw(&stored)), digest::of_bytes(plain));
+        assert_eq!(revision(raw(&stored)), hash::of_bytes(plain));
     }
 
     #[test]
     fn a_revision_ignores_the_empty_messages_that_go_adds() {
         let plain = r#"{"manifestConfigs":[{"conditionRules":[{"type":"CEL"}]}]}"#;
         let stored = plain.replace(r#""type""#, r#""message":"","messageExpression":"","type""#);
-        assert_eq!(revision(raw(&stored)), digest::of_bytes(plain));
+        assert_eq!(revision(raw(&stored)), hash::of_bytes(plain));
     }
 
     #[test]

@@ -13,9 +13,9 @@ use windrose_api::work::{
     self, Approval, CascadeDeletionPolicy, ClusterValue, Dependency, Override, PLACEMENT_ROLLED_OUT,
     PlacementRef, RemovalConfirmation, ReplicaSetStatus, ReplicaSplit,
 };
-use windrose_controller::{Change, Guard, Key};
+use windrose_controller::{Key, Preconditions, WatchEvent};
 use windrose_render::Revision;
-use windrose_rollout::history::Intent;
+use windrose_rollout::history::DesiredRevision;
 use windrose_rollout::{Failover, GateCompiler, InvalidStrategy, Strategy};
 use windrose_telemetry::TraceParent;
 
@@ -25,8 +25,8 @@ const DEFAULT_HISTORY_LIMIT: usize = 10;
 
 /// What the hub's services keep of a ManifestWorkReplicaSet, with its strategies parsed.
 #[derive(Clone, Debug, Deserialize)]
-#[serde(from = "Wire")]
-pub struct ReplicaSet {
+#[serde(from = "RawReplicaSet")]
+pub struct CachedReplicaSet {
     pub uid: String,
     pub resource_version: String,
     pub generation: i64,
@@ -43,7 +43,7 @@ pub struct ReplicaSet {
     /// The id of `content`.
     pub revision: Arc<str>,
     /// Each placement once, in the order of the spec.
-    pub placements: Vec<PlacementUse>,
+    pub placements: Vec<ParsedPlacementRef>,
     pub cascade: CascadeDeletionPolicy,
     pub depends_on: Vec<Arc<str>>,
     pub failover: Result<Failover, String>,
@@ -60,30 +60,30 @@ pub struct ReplicaSet {
 
 /// One entry of `spec.placementRefs`, with its rollout strategy parsed.
 #[derive(Clone, Debug)]
-pub struct PlacementUse {
+pub struct ParsedPlacementRef {
     pub name: String,
     /// The placement's name as a label value.
     pub label: Arc<str>,
     pub strategy: Result<Strategy, InvalidStrategy>,
 }
 
-impl ReplicaSet {
+impl CachedReplicaSet {
     /// On every part of a split app but the last: the app's name. Such a replica set is never aborted, since its last
     /// good revision lacks the objects that have moved into it, and rolling back would delete them.
     pub const PART_OF_ANNOTATION: &str = "windrose.dev/part-of";
 
-    pub fn guard(&self) -> Guard<'_> {
-        Guard { uid: &self.uid, resource_version: &self.resource_version }
+    pub fn preconditions(&self) -> Preconditions<'_> {
+        Preconditions { uid: &self.uid, resource_version: &self.resource_version }
     }
 
-    pub fn intent(&self) -> Intent<'_> {
+    pub fn desired_revision(&self) -> DesiredRevision<'_> {
         let aborts = self.abort_revision.as_deref() == Some(&self.revision);
-        Intent { revision: &self.revision, aborts, retry: self.retry }
+        DesiredRevision { revision: &self.revision, aborts, retry: self.retry }
     }
 
     /// The last good revision, if the rollout is aborted and the clusters are kept at that revision.
     pub fn aborted_to(&self) -> Option<&str> {
-        self.status.current_revision.as_deref().filter(|_| self.intent().is_aborted(&self.status))
+        self.status.current_revision.as_deref().filter(|_| self.desired_revision().is_aborted(&self.status))
     }
 
     /// When the rollout of the spec's revision last became complete, if it ever did.
@@ -126,7 +126,7 @@ impl ReplicaSet {
 }
 
 #[derive(Deserialize)]
-struct Wire {
+struct RawReplicaSet {
     metadata: ObjectMeta,
     #[serde(default)]
     spec: Spec,
@@ -154,8 +154,8 @@ struct Spec {
     retry: Option<i64>,
 }
 
-impl From<Wire> for ReplicaSet {
-    fn from(Wire { metadata, mut spec, status }: Wire) -> Self {
+impl From<RawReplicaSet> for CachedReplicaSet {
+    fn from(RawReplicaSet { metadata, mut spec, status }: RawReplicaSet) -> Self {
         let is_earlier_part =
             metadata.annotations.as_ref().is_some_and(|all| all.contains_key(Self::PART_OF_ANNOTATION));
         if is_earlier_part {
@@ -187,7 +187,7 @@ impl From<Wire> for ReplicaSet {
             is_earlier_part,
             revision: content.as_ref().map(Revision::id).unwrap_or_default().into(),
             content: content.map(Arc::new),
-            placements: uses(spec.placement_refs),
+            placements: parse_placement_refs(spec.placement_refs),
             cascade: spec.cascade_deletion_policy,
             depends_on: spec.depends_on.into_iter().map(|dependency| dependency.name.into()).collect(),
             failover: Failover::parse(&spec.failover),
@@ -204,8 +204,8 @@ impl From<Wire> for ReplicaSet {
     }
 }
 
-fn uses(references: Vec<PlacementRef>) -> Vec<PlacementUse> {
-    let mut placements = Vec::<PlacementUse>::new();
+fn parse_placement_refs(references: Vec<PlacementRef>) -> Vec<ParsedPlacementRef> {
+    let mut placements = Vec::<ParsedPlacementRef>::new();
     let mut gates = HashSet::new();
     let mut compiler = GateCompiler::default();
     for PlacementRef { name, rollout_strategy } in references {
@@ -219,7 +219,7 @@ fn uses(references: Vec<PlacementRef>) -> Vec<PlacementUse> {
                 problem: "another gate of the replica set has this name".to_owned(),
             }),
         };
-        placements.push(PlacementUse { label: placement_label_value(&name).into(), name, strategy });
+        placements.push(ParsedPlacementRef { label: placement_label_value(&name).into(), name, strategy });
     }
     placements
 }
@@ -239,26 +239,26 @@ fn has_manifests(template: &RawValue) -> bool {
 
 /// The cache of all replica sets that can be parsed.
 #[derive(Debug, Default)]
-pub struct ReplicaSets(BTreeMap<Key, Arc<ReplicaSet>>);
+pub struct ReplicaSets(BTreeMap<Key, Arc<CachedReplicaSet>>);
 
 impl ReplicaSets {
     /// Returns the replica set that the event is about. One that is missing from the cache may still exist: only a live
     /// read proves that it is gone.
-    pub fn update(&mut self, change: Change<ReplicaSet>) -> Option<Key> {
+    pub fn update(&mut self, change: WatchEvent<CachedReplicaSet>) -> Option<Key> {
         match change {
-            Change::Seen(key, replica_set) => {
+            WatchEvent::Seen(key, replica_set) => {
                 self.0.insert(key.clone(), Arc::new(replica_set));
                 Some(key)
             }
-            Change::Unreadable(key, _) | Change::Gone(key) => {
+            WatchEvent::Unreadable(key, _) | WatchEvent::Gone(key) => {
                 self.0.remove(&key);
                 Some(key)
             }
-            Change::Synced | Change::Interrupted(_) => None,
+            WatchEvent::Synced | WatchEvent::Interrupted(_) => None,
         }
     }
 
-    pub fn get(&self, key: &Key) -> Option<&Arc<ReplicaSet>> {
+    pub fn get(&self, key: &Key) -> Option<&Arc<CachedReplicaSet>> {
         self.0.get(key)
     }
 
@@ -269,13 +269,13 @@ impl ReplicaSets {
     pub fn in_namespace<'a>(
         &'a self,
         namespace: &'a str,
-    ) -> impl Iterator<Item = (&'a Key, &'a Arc<ReplicaSet>)> {
+    ) -> impl Iterator<Item = (&'a Key, &'a Arc<CachedReplicaSet>)> {
         self.0.range(Key::new(namespace, "")..).take_while(move |(key, _)| *key.namespace == *namespace)
     }
 
     /// The replica sets that use a placement. `placement` is its namespace and its name as a label value.
     pub fn using<'a>(&'a self, placement: &'a Key) -> impl Iterator<Item = &'a Key> {
-        let uses = |replica_set: &ReplicaSet| {
+        let uses = |replica_set: &CachedReplicaSet| {
             replica_set.placements.iter().any(|reference| reference.label == placement.name)
         };
         self.in_namespace(&placement.namespace)
@@ -292,14 +292,14 @@ mod tests {
 
     #[test]
     fn an_earlier_part_of_an_app_is_aborted_neither_by_hand_nor_by_failures() {
-        for (annotation, aborts) in [("other", true), (ReplicaSet::PART_OF_ANNOTATION, false)] {
+        for (annotation, aborts) in [("other", true), (CachedReplicaSet::PART_OF_ANNOTATION, false)] {
             let placement = json!({"name": "a", "rolloutStrategy": {"failureStrategy": "AbortAll"}});
             // A replica set with no template has the revision "".
             let spec = json!({"abortRevision": "", "placementRefs": [placement]});
             let replica_set = json!({"metadata": {"annotations": {annotation: "shop"}}, "spec": spec});
-            let replica_set: ReplicaSet = serde_json::from_str(&replica_set.to_string()).unwrap();
-            assert_eq!(replica_set.intent().aborts, aborts);
-            assert_eq!(replica_set.placements[0].strategy.as_ref().unwrap().aborts, aborts);
+            let replica_set: CachedReplicaSet = serde_json::from_str(&replica_set.to_string()).unwrap();
+            assert_eq!(replica_set.desired_revision().aborts, aborts);
+            assert_eq!(replica_set.placements[0].strategy.as_ref().unwrap().aborts_on_failure, aborts);
         }
     }
 }

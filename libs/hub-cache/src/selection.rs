@@ -7,12 +7,12 @@ use jiff::Timestamp;
 use serde::Deserialize;
 use windrose_api::cluster::{
     GROUP_INDEX_LABEL, GROUP_NAME_LABEL, PLACEMENT_LABEL, PLACEMENT_MISCONFIGURED, Placement,
-    PlacementDecision, SCHEDULING_DISABLED_ANNOTATION, membership_digest, placement_label_value,
+    PlacementDecision, SCHEDULING_DISABLED_ANNOTATION, membership_hash, placement_label_value,
 };
-use windrose_controller::{Change, Key};
-use windrose_rollout::Group;
+use windrose_controller::{Key, WatchEvent};
+use windrose_rollout::DecisionGroupId;
 
-use crate::ReplicaSet;
+use crate::CachedReplicaSet;
 
 /// What a Placement's status says that its PlacementDecisions should contain.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -61,19 +61,19 @@ impl From<Placement> for PlacementState {
 /// What is kept of a PlacementDecision.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(from = "PlacementDecision")]
-pub struct Page {
+pub struct CachedDecision {
     placement: Arc<str>,
-    group: Group,
+    group: DecisionGroupId,
     clusters: Vec<Arc<str>>,
 }
 
-impl From<PlacementDecision> for Page {
+impl From<PlacementDecision> for CachedDecision {
     fn from(PlacementDecision { metadata, status, .. }: PlacementDecision) -> Self {
         let labels = metadata.labels.unwrap_or_default();
         let label = |key| labels.get(key).map_or("", String::as_str);
         Self {
             placement: label(PLACEMENT_LABEL).into(),
-            group: Group {
+            group: DecisionGroupId {
                 index: label(GROUP_INDEX_LABEL).parse().unwrap_or(0),
                 name: label(GROUP_NAME_LABEL).into(),
             },
@@ -88,13 +88,13 @@ impl From<PlacementDecision> for Page {
 
 /// Whether a Placement's PlacementDecisions agree with its status, and so can be acted on.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Soundness {
+pub enum DecisionConsistency {
     /// The decisions hash to the Placement's `decisionDigest`.
     Verified(String),
     /// The decisions look complete, but there is no `decisionDigest` to prove it.
-    Plausible,
+    Unverified,
     /// The decisions are being written, or the scheduler is behind.
-    Unsettled,
+    Pending,
     Misconfigured(String),
     Missing,
 }
@@ -102,8 +102,8 @@ pub enum Soundness {
 /// The clusters that one Placement selects, merged from all its PlacementDecisions.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Selection {
-    pub soundness: Soundness,
-    pub members: BTreeMap<Arc<str>, Group>,
+    pub consistency: DecisionConsistency,
+    pub members: BTreeMap<Arc<str>, DecisionGroupId>,
     pub group_count: usize,
     /// When the Placement or one of its decisions last changed, as far as this process has seen.
     pub changed: Timestamp,
@@ -112,7 +112,7 @@ pub struct Selection {
 impl Selection {
     pub fn new<'a>(
         placement: Option<&PlacementState>,
-        decisions: impl IntoIterator<Item = &'a Page>,
+        decisions: impl IntoIterator<Item = &'a CachedDecision>,
         changed: Timestamp,
     ) -> Self {
         let mut decisions = decisions.into_iter().peekable();
@@ -123,29 +123,33 @@ impl Selection {
         let members: BTreeMap<_, _> =
             entries.iter().map(|&(cluster, group)| (cluster.clone(), group.clone())).collect();
         let digest = || {
-            membership_digest(entries.iter().map(|(cluster, group)| (&***cluster, group.index, &*group.name)))
+            membership_hash(entries.iter().map(|(cluster, group)| (&***cluster, group.index, &*group.name)))
         };
         let consistency = match placement {
-            None | Some(PlacementState::Terminating) => Soundness::Missing,
-            Some(PlacementState::Misconfigured(why)) => Soundness::Misconfigured(why.clone()),
+            None | Some(PlacementState::Terminating) => DecisionConsistency::Missing,
+            Some(PlacementState::Misconfigured(why)) => DecisionConsistency::Misconfigured(why.clone()),
             Some(PlacementState::Digest(expected)) if *expected == digest() => {
-                Soundness::Verified(expected.clone())
+                DecisionConsistency::Verified(expected.clone())
             }
-            Some(PlacementState::Count(count)) if *count == members.len() => Soundness::Plausible,
+            Some(PlacementState::Count(count)) if *count == members.len() => DecisionConsistency::Unverified,
             // No decision means that the scheduler has not run. To select nothing it writes an empty decision.
-            Some(PlacementState::External) if has_decisions => Soundness::Plausible,
-            Some(_) => Soundness::Unsettled,
+            Some(PlacementState::External) if has_decisions => DecisionConsistency::Unverified,
+            Some(_) => DecisionConsistency::Pending,
         };
         Self::of(members, consistency, changed)
     }
 
-    pub fn of(members: BTreeMap<Arc<str>, Group>, consistency: Soundness, changed: Timestamp) -> Self {
+    pub fn of(
+        members: BTreeMap<Arc<str>, DecisionGroupId>,
+        consistency: DecisionConsistency,
+        changed: Timestamp,
+    ) -> Self {
         let group_count = members.values().map(|group| group.index).collect::<BTreeSet<_>>().len();
-        Self { soundness: consistency, members, group_count, changed }
+        Self { consistency, members, group_count, changed }
     }
 
-    pub fn is_sound(&self) -> bool {
-        matches!(self.soundness, Soundness::Verified(_) | Soundness::Plausible)
+    pub fn is_consistent(&self) -> bool {
+        matches!(self.consistency, DecisionConsistency::Verified(_) | DecisionConsistency::Unverified)
     }
 }
 
@@ -153,14 +157,14 @@ impl Selection {
 /// value.
 #[derive(Debug, Default)]
 pub struct Selections {
-    entries: HashMap<Key, Entry>,
-    placement_of_page: HashMap<Key, Key>,
+    entries: HashMap<Key, PlacementEntry>,
+    placement_of_decision: HashMap<Key, Key>,
 }
 
 #[derive(Debug, Default)]
-struct Entry {
+struct PlacementEntry {
     placement: Option<PlacementState>,
-    pages: BTreeMap<Arc<str>, Page>,
+    decisions: BTreeMap<Arc<str>, CachedDecision>,
     changed: Timestamp,
     /// Built when it is first asked for, and not on each of a hundred writes to PlacementDecisions.
     selection: OnceLock<Arc<Selection>>,
@@ -168,12 +172,12 @@ struct Entry {
 
 impl Selections {
     /// Returns the placement if something about it has changed.
-    pub fn update_placement(&mut self, change: Change<PlacementState>, now: Timestamp) -> Option<Key> {
+    pub fn update_placement(&mut self, change: WatchEvent<PlacementState>, now: Timestamp) -> Option<Key> {
         let (key, state) = match change {
-            Change::Seen(key, state) => (key, Some(state)),
-            Change::Unreadable(key, error) => (key, Some(PlacementState::Misconfigured(error))),
-            Change::Gone(key) => (key, None),
-            Change::Synced | Change::Interrupted(_) => return None,
+            WatchEvent::Seen(key, state) => (key, Some(state)),
+            WatchEvent::Unreadable(key, error) => (key, Some(PlacementState::Misconfigured(error))),
+            WatchEvent::Gone(key) => (key, None),
+            WatchEvent::Synced | WatchEvent::Interrupted(_) => return None,
         };
         let key = Key::new(key.namespace, placement_label_value(&key.name));
         self.edit(key, now, |entry| std::mem::replace(&mut entry.placement, state.clone()) != state)
@@ -181,19 +185,22 @@ impl Selections {
 
     /// Returns the placements that have changed: two if the PlacementDecision was relabelled. A decision that cannot be
     /// read keeps its last content.
-    pub fn update_page(&mut self, change: Change<Page>, now: Timestamp) -> Vec<Key> {
+    pub fn update_decision(&mut self, change: WatchEvent<CachedDecision>, now: Timestamp) -> Vec<Key> {
         let (key, decision) = match change {
-            Change::Seen(key, decision) => (key, Some(decision)),
-            Change::Gone(key) => (key, None),
-            Change::Unreadable(..) | Change::Synced | Change::Interrupted(_) => return Vec::new(),
+            WatchEvent::Seen(key, decision) => (key, Some(decision)),
+            WatchEvent::Gone(key) => (key, None),
+            WatchEvent::Unreadable(..) | WatchEvent::Synced | WatchEvent::Interrupted(_) => {
+                return Vec::new();
+            }
         };
         let new =
             decision.as_ref().map(|decision| Key::new(key.namespace.clone(), decision.placement.clone()));
-        let old = self.placement_of_page.remove(&key).filter(|old| Some(old) != new.as_ref());
-        let left = old.and_then(|old| self.edit(old, now, |entry| entry.pages.remove(&key.name).is_some()));
+        let old = self.placement_of_decision.remove(&key).filter(|old| Some(old) != new.as_ref());
+        let left =
+            old.and_then(|old| self.edit(old, now, |entry| entry.decisions.remove(&key.name).is_some()));
         let joined = new.zip(decision).and_then(|(new, decision)| {
-            self.placement_of_page.insert(key.clone(), new.clone());
-            self.edit(new, now, |entry| entry.pages.insert(key.name, decision.clone()) != Some(decision))
+            self.placement_of_decision.insert(key.clone(), new.clone());
+            self.edit(new, now, |entry| entry.decisions.insert(key.name, decision.clone()) != Some(decision))
         });
         left.into_iter().chain(joined).collect()
     }
@@ -201,7 +208,7 @@ impl Selections {
     /// The selection of the placement with this namespace and name.
     pub fn of(&self, placement: &Key) -> Arc<Selection> {
         let key = Key::new(placement.namespace.clone(), placement_label_value(&placement.name));
-        self.entries.get(&key).unwrap_or(&Entry::default()).selection()
+        self.entries.get(&key).unwrap_or(&PlacementEntry::default()).selection()
     }
 
     /// The placements that select the cluster.
@@ -213,8 +220,8 @@ impl Selections {
     }
 
     /// The selections of a replica set's placements.
-    pub fn targets(&self, namespace: &Arc<str>, replica_set: &ReplicaSet) -> Targets {
-        let missing = Entry::default();
+    pub fn targets(&self, namespace: &Arc<str>, replica_set: &CachedReplicaSet) -> Targets {
+        let missing = PlacementEntry::default();
         let entries = replica_set
             .placements
             .iter()
@@ -222,23 +229,28 @@ impl Selections {
         Targets(entries.map(|entry| entry.unwrap_or(&missing).selection()).collect())
     }
 
-    fn edit(&mut self, key: Key, now: Timestamp, changes: impl FnOnce(&mut Entry) -> bool) -> Option<Key> {
+    fn edit(
+        &mut self,
+        key: Key,
+        now: Timestamp,
+        changes: impl FnOnce(&mut PlacementEntry) -> bool,
+    ) -> Option<Key> {
         let entry = self.entries.entry(key.clone()).or_default();
         let changed = changes(entry);
         if changed {
             (entry.changed, entry.selection) = (now, OnceLock::new());
         }
-        if entry.placement.is_none() && entry.pages.is_empty() {
+        if entry.placement.is_none() && entry.decisions.is_empty() {
             self.entries.remove(&key);
         }
         changed.then_some(key)
     }
 }
 
-impl Entry {
+impl PlacementEntry {
     fn selection(&self) -> Arc<Selection> {
         let assemble =
-            || Arc::new(Selection::new(self.placement.as_ref(), self.pages.values(), self.changed));
+            || Arc::new(Selection::new(self.placement.as_ref(), self.decisions.values(), self.changed));
         self.selection.get_or_init(assemble).clone()
     }
 }
@@ -250,28 +262,28 @@ pub struct Targets(pub Vec<Arc<Selection>>);
 
 impl Targets {
     /// Whether both point to the same cached selections. Their members are not compared.
-    pub fn are(&self, other: &Self) -> bool {
+    pub fn ptr_eq(&self, other: &Self) -> bool {
         self.0.len() == other.0.len()
             && self.0.iter().zip(&other.0).all(|(own, theirs)| Arc::ptr_eq(own, theirs))
     }
 
     /// How many clusters follow the placement at `position`. For the first placement this takes constant time.
-    pub fn count_paced_by(&self, position: usize) -> usize {
+    pub fn count_clusters_of(&self, position: usize) -> usize {
         match self.0.first().filter(|_| position == 0) {
             Some(selection) => selection.members.len(),
-            None => self.paced_by(position).count(),
+            None => self.clusters_of(position).count(),
         }
     }
 
     /// The position of the placement that the cluster follows.
-    pub fn pacer_of(&self, cluster: &str) -> Option<usize> {
+    pub fn placement_of(&self, cluster: &str) -> Option<usize> {
         self.0.iter().position(|selection| selection.members.contains_key(cluster))
     }
 
     /// The clusters that follow the placement at `position`, sorted by name.
-    pub fn paced_by(&self, position: usize) -> impl Iterator<Item = &Arc<str>> {
+    pub fn clusters_of(&self, position: usize) -> impl Iterator<Item = &Arc<str>> {
         let members = self.0.get(position).into_iter().flat_map(|selection| selection.members.keys());
-        members.filter(move |cluster| position == 0 || self.pacer_of(cluster) == Some(position))
+        members.filter(move |cluster| position == 0 || self.placement_of(cluster) == Some(position))
     }
 }
 
@@ -281,15 +293,19 @@ mod tests {
 
     use super::*;
 
-    fn page(clusters: &[&str]) -> Page {
-        let group = Group { index: 0, name: "".into() };
-        Page { placement: "all".into(), group, clusters: clusters.iter().map(|&name| name.into()).collect() }
+    fn decision(clusters: &[&str]) -> CachedDecision {
+        let group = DecisionGroupId { index: 0, name: "".into() };
+        CachedDecision {
+            placement: "all".into(),
+            group,
+            clusters: clusters.iter().map(|&name| name.into()).collect(),
+        }
     }
 
-    fn soundness(status: &Value, decisions: &[Page]) -> Soundness {
+    fn consistency(status: &Value, decisions: &[CachedDecision]) -> DecisionConsistency {
         let placement = json!({"metadata": {"generation": 2}, "spec": {}, "status": status});
         Selection::new(Some(&serde_json::from_value(placement).unwrap()), decisions, Timestamp::UNIX_EPOCH)
-            .soundness
+            .consistency
     }
 
     fn status(misconfigured: &str, generation: Option<i64>, digest: &str) -> Value {
@@ -300,33 +316,33 @@ mod tests {
 
     #[test]
     fn decisions_count_only_when_they_match_the_digest_of_the_current_generation() {
-        let digest = membership_digest([("a", 0, ""), ("b", 0, "")]);
-        let whole = [page(&["a"]), page(&["b"])];
+        let digest = membership_hash([("a", 0, ""), ("b", 0, "")]);
+        let whole = [decision(&["a"]), decision(&["b"])];
         let current = status("False", Some(2), &digest);
-        assert_eq!(soundness(&current, &whole), Soundness::Verified(digest.clone()));
-        assert_eq!(soundness(&current, &whole[..1]), Soundness::Unsettled);
-        assert_eq!(soundness(&current, &[page(&["a", "c"])]), Soundness::Unsettled);
-        assert_eq!(soundness(&status("False", Some(1), &digest), &whole), Soundness::Unsettled);
-        assert_eq!(soundness(&json!({}), &[]), Soundness::Unsettled);
+        assert_eq!(consistency(&current, &whole), DecisionConsistency::Verified(digest.clone()));
+        assert_eq!(consistency(&current, &whole[..1]), DecisionConsistency::Pending);
+        assert_eq!(consistency(&current, &[decision(&["a", "c"])]), DecisionConsistency::Pending);
+        assert_eq!(consistency(&status("False", Some(1), &digest), &whole), DecisionConsistency::Pending);
+        assert_eq!(consistency(&json!({}), &[]), DecisionConsistency::Pending);
         assert_eq!(
-            soundness(&status("True", Some(2), &digest), &whole),
-            Soundness::Misconfigured("typo".into())
+            consistency(&status("True", Some(2), &digest), &whole),
+            DecisionConsistency::Misconfigured("typo".into())
         );
     }
 
     #[test]
     fn under_another_scheduler_the_count_must_match() {
         let foreign = status("False", None, "left over");
-        assert_eq!(soundness(&foreign, &[page(&["a", "c"])]), Soundness::Plausible);
-        assert_eq!(soundness(&foreign, &[page(&["a"])]), Soundness::Unsettled);
+        assert_eq!(consistency(&foreign, &[decision(&["a", "c"])]), DecisionConsistency::Unverified);
+        assert_eq!(consistency(&foreign, &[decision(&["a"])]), DecisionConsistency::Pending);
     }
 
     #[test]
     fn an_external_scheduler_that_has_written_no_decision_has_deselected_nothing() {
-        let of = |decisions: &[Page]| {
+        let of = |decisions: &[CachedDecision]| {
             Selection::new(Some(&PlacementState::External), decisions, Timestamp::UNIX_EPOCH)
         };
-        assert_eq!(of(&[]).soundness, Soundness::Unsettled);
-        assert_eq!(of(&[page(&[])]).soundness, Soundness::Plausible);
+        assert_eq!(of(&[]).consistency, DecisionConsistency::Pending);
+        assert_eq!(of(&[decision(&[])]).consistency, DecisionConsistency::Unverified);
     }
 }

@@ -12,21 +12,21 @@ use windrose_controller::Key;
 use windrose_rollout::Progress;
 use windrose_telemetry::TraceParent;
 
-use crate::{Cause, Feedback, Flags, Reading, Verdict, has_health_rule, ownership};
+use crate::{Cause, Feedback, ObjectFeedbackValue, TrueConditions, WorkOutcome, has_health_rule, ownership};
 
 /// Fan-out creates a work within moments of starting its cluster.
-const CREATION_LAG: SignedDuration = SignedDuration::from_mins(5);
+const MAX_CREATION_DELAY: SignedDuration = SignedDuration::from_mins(5);
 
 /// What the hub's services keep of a ManifestWork, or of a directly delivered work: no manifests, and only a summary of
 /// the status.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Work {
+pub struct CachedWork {
     pub uid: Box<str>,
     pub resource_version: Box<str>,
     pub generation: i64,
     pub terminating: bool,
     /// When its deletion began.
-    pub deleted: Option<Timestamp>,
+    pub deletion_time: Option<Timestamp>,
     /// The replica set that its labels name.
     pub owner: Option<Key>,
     /// The value of its placement label.
@@ -34,13 +34,13 @@ pub struct Work {
     /// The revision of its spec. Empty for a work of no replica set.
     pub revision: Arc<str>,
     /// The hash of its spec. This equals `revision`, unless the revision is rendered for each cluster.
-    pub content: Arc<str>,
+    pub content_hash: Arc<str>,
     /// The hash of its grant, if it is a team's work.
-    pub grant: Option<Box<str>>,
+    pub grant_hash: Option<Box<str>>,
     /// The uid and generation of the replica set that wrote it, unless it was merely adopted.
     pub written_by: Option<(Box<str>, i64)>,
     /// It was created long after it was written, as when a hub is restored from a backup.
-    pub is_copy: bool,
+    pub is_from_backup: bool,
     /// It has [`ownership::RELEASED_ANNOTATION`], and must not be changed until it is deleted.
     pub is_released: bool,
     /// It is an entry in a plan shard of direct delivery, and not a ManifestWork.
@@ -49,7 +49,7 @@ pub struct Work {
     pub started: Timestamp,
     pub progress: Progress,
     pub cause: Option<Box<Cause>>,
-    pub flags: Flags,
+    pub flags: TrueConditions,
     /// For rollout gates: a JSON list of the objects that have feedback values, kept as text to save memory. `None` for
     /// a work of no replica set, and in a [`WorkReport`].
     pub feedback: Option<Box<str>>,
@@ -58,15 +58,15 @@ pub struct Work {
 /// A work, with what only the status service keeps.
 #[derive(Clone, Debug)]
 pub struct WorkReport {
-    pub work: Work,
-    pub feedback: Box<[Reading]>,
+    pub work: CachedWork,
+    pub feedback: Box<[ObjectFeedbackValue]>,
     /// The span in which the agent applied it or, failing that, the one in which it was written.
     pub trace: TraceParent,
 }
 
-impl Work {
-    pub fn is_copy(created: Timestamp, started: Timestamp) -> bool {
-        created.duration_since(started) > CREATION_LAG
+impl CachedWork {
+    pub fn is_from_backup(created: Timestamp, started: Timestamp) -> bool {
+        created.duration_since(started) > MAX_CREATION_DELAY
     }
 
     /// Whether the work was written for an earlier uid of its replica set, as after a restore from a backup.
@@ -75,35 +75,35 @@ impl Work {
     }
 }
 
-impl AsRef<Work> for Work {
-    fn as_ref(&self) -> &Work {
+impl AsRef<CachedWork> for CachedWork {
+    fn as_ref(&self) -> &CachedWork {
         self
     }
 }
 
-impl AsRef<Work> for WorkReport {
-    fn as_ref(&self) -> &Work {
+impl AsRef<CachedWork> for WorkReport {
+    fn as_ref(&self) -> &CachedWork {
         &self.work
     }
 }
 
-impl<'de> Deserialize<'de> for Work {
+impl<'de> Deserialize<'de> for CachedWork {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let raw = Wire::deserialize(deserializer)?;
+        let raw = RawWork::deserialize(deserializer)?;
         let status = raw.status();
         let work = raw.work(&status);
         // Until the agent has reported on this generation, the feedback values are those of an earlier one.
         let feedback = status
             .ok()
             .filter(|_| work.owner.is_some() && work.flags.reported)
-            .and_then(|status| Feedback::text(&Feedback::of(&status)));
+            .and_then(|status| Feedback::json_list(&Feedback::of(&status)));
         Ok(Self { feedback, ..work })
     }
 }
 
 impl<'de> Deserialize<'de> for WorkReport {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let raw = Wire::deserialize(deserializer)?;
+        let raw = RawWork::deserialize(deserializer)?;
         let meta = &raw.metadata;
         let status = raw.status();
         let work = raw.work(&status);
@@ -119,7 +119,7 @@ impl<'de> Deserialize<'de> for WorkReport {
 
 /// A ManifestWork with its spec and status left as JSON text. The spec is rarely needed.
 #[derive(Deserialize)]
-struct Wire<'a> {
+struct RawWork<'a> {
     #[serde(borrow)]
     metadata: Metadata<'a>,
     spec: Option<&'a RawValue>,
@@ -148,50 +148,53 @@ impl Metadata<'_> {
     }
 }
 
-impl Wire<'_> {
+impl RawWork<'_> {
     fn status(&self) -> serde_json::Result<ManifestWorkStatus> {
         self.status
             .map_or_else(|| Ok(ManifestWorkStatus::default()), |status| serde_json::from_str(status.get()))
     }
 
     /// A status that cannot be read is no error, so that the work can still be updated and deleted.
-    fn work(&self, status: &serde_json::Result<ManifestWorkStatus>) -> Work {
+    fn work(&self, status: &serde_json::Result<ManifestWorkStatus>) -> CachedWork {
         let meta = &self.metadata;
         let owner = meta.labels.get(REPLICA_SET_LABEL);
-        let owner =
-            owner.and_then(|label| ownership::owner(label, meta.annotation(ownership::SET_ANNOTATION)));
+        let owner = owner
+            .and_then(|label| ownership::owner(label, meta.annotation(ownership::REPLICA_SET_ANNOTATION)));
         let started = meta.annotation(ownership::STARTED_ANNOTATION).and_then(|time| time.parse().ok());
         let started = started.unwrap_or(meta.creation_timestamp);
-        let Verdict { flags, progress, cause } = match status {
+        let WorkOutcome { flags, progress, cause } = match status {
             Ok(status) => {
-                Verdict::of(status, meta.generation, started, || self.spec.is_some_and(has_health_rule))
+                WorkOutcome::of(status, meta.generation, started, || self.spec.is_some_and(has_health_rule))
             }
-            Err(error) => Verdict {
-                flags: Flags::default(),
+            Err(error) => WorkOutcome {
+                flags: TrueConditions::default(),
                 progress: Progress::Running { since: started },
                 cause: Some(Cause::new(None, &format!("the work's status cannot be read: {error}"))),
             },
         };
         let owner_generation = meta
-            .annotation(ownership::SET_GENERATION_ANNOTATION)
+            .annotation(ownership::REPLICA_SET_GENERATION_ANNOTATION)
             .and_then(|generation| generation.parse().ok());
         let (revision, content) = if owner.is_some() { self.hashes() } else { Default::default() };
-        Work {
+        CachedWork {
             uid: meta.uid.into(),
             resource_version: meta.resource_version.into(),
             generation: meta.generation,
             terminating: meta.deletion_timestamp.is_some(),
-            deleted: meta.deletion_timestamp,
+            deletion_time: meta.deletion_timestamp,
             placement: meta.labels.get(WORK_PLACEMENT_LABEL).copied().unwrap_or_default().into(),
             revision,
-            content,
+            content_hash: content,
             owner,
-            grant: meta
+            grant_hash: meta
                 .annotation(ownership::GRANT_ANNOTATION)
                 .filter(|digest| !digest.is_empty())
                 .map(Box::from),
-            written_by: meta.annotation(ownership::SET_UID_ANNOTATION).map(Box::from).zip(owner_generation),
-            is_copy: Work::is_copy(meta.creation_timestamp, started),
+            written_by: meta
+                .annotation(ownership::REPLICA_SET_UID_ANNOTATION)
+                .map(Box::from)
+                .zip(owner_generation),
+            is_from_backup: CachedWork::is_from_backup(meta.creation_timestamp, started),
             is_released: meta.annotations.contains_key(ownership::RELEASED_ANNOTATION),
             is_planned: false,
             has_annotations: !meta.annotations.is_empty(),

@@ -1,4 +1,4 @@
-//! The objects that a Klusterlet stands for.
+//! The objects to install for a Klusterlet.
 
 mod rbac;
 mod runtime;
@@ -9,23 +9,24 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomRe
 use windrose_api::crds;
 use windrose_api::operator::{AuthType, BootstrapSource, KlusterletSpec, LocalSecrets};
 
-use crate::Surroundings;
-use crate::feature_gates::{Gates, NETWORK_POLICIES};
+use crate::OperatorEnvironment;
+use crate::feature_gates::{FeatureGateSet, NETWORK_POLICIES};
 
 /// The agent's namespace, unless the spec names another.
 pub const NAMESPACE: &str = "open-cluster-management-agent";
-/// Where add-ons run by default. The Klusterlets of a cluster have it in common.
+/// The default namespace of add-ons. All the Klusterlets of a cluster share it.
 pub const ADDON_NAMESPACE: &str = "open-cluster-management-agent-addon";
 pub const BOOTSTRAP_SECRET: &str = "bootstrap-hub-kubeconfig";
 /// The agent keeps its credentials for the hub in this Secret.
 pub const HUB_SECRET: &str = "hub-kubeconfig-secret";
 /// A hosted agent's operator reaches the managed cluster with this Secret.
 pub const MANAGED_SECRET: &str = "external-managed-kubeconfig";
-/// Where a hosted agent finds [`Half::kubeconfig_secret`].
+/// Where a hosted agent's pod mounts [`AgentComponent::kubeconfig_secret`].
 pub const KUBECONFIG_DIR: &str = "/spoke/config";
 /// The Leases that an agent's replicas elect a leader by.
-pub const LEASES: [&str; 3] = ["work-agent-lock", "registration-agent-lock", "klusterlet-agent-lock"];
-/// On a work agent's Deployment while the operator holds it at no replicas.
+pub const LEADER_ELECTION_LEASES: [&str; 3] =
+    ["work-agent-lock", "registration-agent-lock", "klusterlet-agent-lock"];
+/// On a work agent's Deployment while the operator keeps it scaled to zero, until the cluster has joined.
 pub const PARKED_ANNOTATION: &str = "windrose.dev/parked";
 
 const REGISTRATION_GATES: [(&str, bool); 6] = [
@@ -40,22 +41,22 @@ const WORK_GATES: [(&str, bool); 2] = [("ExecutorValidatingCaches", false), ("Ra
 
 /// What one Deployment of an agent runs.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Half {
+pub enum AgentComponent {
     Registration,
     Work,
     Both,
 }
 
-impl Half {
-    pub fn registers(self) -> bool {
+impl AgentComponent {
+    pub fn runs_registration(self) -> bool {
         self != Self::Work
     }
 
-    pub fn works(self) -> bool {
+    pub fn runs_work(self) -> bool {
         self != Self::Registration
     }
 
-    fn word(self) -> Option<&'static str> {
+    fn short_name(self) -> Option<&'static str> {
         match self {
             Self::Registration => Some("registration"),
             Self::Work => Some("work"),
@@ -64,67 +65,69 @@ impl Half {
     }
 
     pub fn kubeconfig_secret(self) -> String {
-        format!("{MANAGED_SECRET}-{}", self.word().unwrap_or("agent"))
+        format!("{MANAGED_SECRET}-{}", self.short_name().unwrap_or("agent"))
     }
 }
 
-/// What the operator has found out about an agent.
+/// What the operator has read from the cluster about an agent, beyond the Klusterlet's spec.
 #[derive(Clone, Debug, Default)]
-pub struct Facts {
-    pub surroundings: Surroundings,
+pub struct AgentFacts {
+    pub environment: OperatorEnvironment,
     /// The Klusterlet's uid.
     pub agent_id: String,
-    /// The cluster's name in [`HUB_SECRET`], once that holds credentials.
-    pub joined_as: Option<String>,
+    /// The cluster's name, once [`HUB_SECRET`] holds credentials.
+    pub joined_cluster_name: Option<String>,
 }
 
-pub struct Agent<'a> {
+/// Builds the objects that install the agent of one Klusterlet.
+pub struct AgentInstallation<'a> {
     name: &'a str,
     spec: &'a KlusterletSpec,
     mode: &'a str,
-    pub gates: Gates,
+    pub feature_gates: FeatureGateSet,
 }
 
-impl<'a> Agent<'a> {
+impl<'a> AgentInstallation<'a> {
     pub fn new(name: &'a str, spec: &'a KlusterletSpec) -> Self {
         let registration = spec.registration_configuration.as_ref().map(|config| &config.feature_gates[..]);
         let work = spec.work_configuration.as_ref().map(|config| &config.feature_gates[..]);
-        let feature_gates = Gates::default()
-            .with(&REGISTRATION_GATES, registration.unwrap_or_default())
-            .with(&WORK_GATES, work.unwrap_or_default());
+        let feature_gates = FeatureGateSet::default()
+            .with_section(&REGISTRATION_GATES, registration.unwrap_or_default())
+            .with_section(&WORK_GATES, work.unwrap_or_default());
         let mode = spec.deploy_option.as_ref().and_then(|option| option.mode.as_deref()).unwrap_or_default();
-        Self { name, spec, mode, gates: feature_gates }
+        Self { name, spec, mode, feature_gates }
     }
 
     pub fn is_hosted(&self) -> bool {
         matches!(self.mode, "Hosted" | "SingletonHosted")
     }
 
-    /// Whether it reaches the hub by gRPC, and never through the API server.
+    /// Whether the agent reaches the hub through the gRPC broker, and never through the API server.
     pub fn uses_broker(&self) -> bool {
         self.driver() == AuthType::Grpc
     }
 
-    /// The entry of [`BOOTSTRAP_SECRET`] and of [`HUB_SECRET`] that says how to reach the hub.
-    pub fn connection_entry(&self) -> &'static str {
+    /// The key in [`BOOTSTRAP_SECRET`] and in [`HUB_SECRET`] whose value says how to reach the hub.
+    pub fn connection_key(&self) -> &'static str {
         if self.uses_broker() { "config.yaml" } else { "kubeconfig" }
     }
 
-    /// Why it cannot be installed, if it cannot.
-    pub fn fault(&self) -> Option<&'static str> {
+    /// Why the spec cannot be installed, if it cannot.
+    pub fn validation_error(&self) -> Option<&'static str> {
         if !["", "Default", "Singleton", "Hosted", "SingletonHosted"].contains(&self.mode) {
             Some("spec.deployOption.mode must be Default, Singleton, Hosted or SingletonHosted")
         } else if self.managed_namespace() == ADDON_NAMESPACE {
             Some("spec.namespace must not be the add-ons' namespace")
         } else if self.driver() == AuthType::AwsIrsa {
             Some("spec.registrationConfiguration.registrationDriver: only csr and grpc are supported")
-        } else if self.uses_broker() && self.gates.is_on("MultipleHubs") {
-            Some("the gate MultipleHubs needs the registration driver csr")
-        } else if self.gates.is_on("MultipleHubs")
-            && self.hubs().is_none_or(|hubs| hubs.kube_config_secrets.len() < 2)
+        } else if self.uses_broker() && self.feature_gates.is_enabled("MultipleHubs") {
+            Some("the feature gate MultipleHubs needs the registration driver csr")
+        } else if self.feature_gates.is_enabled("MultipleHubs")
+            && self.multiple_hubs().is_none_or(|hubs| hubs.kube_config_secrets.len() < 2)
         {
             Some(
-                "the gate MultipleHubs needs bootstrapKubeConfigs of the type LocalSecrets, with two or more Secrets",
+                "the feature gate MultipleHubs needs bootstrapKubeConfigs of the type LocalSecrets, \
+                 with two or more Secrets",
             )
         } else {
             None
@@ -132,7 +135,7 @@ impl<'a> Agent<'a> {
     }
 
     /// The settings that have no effect.
-    pub fn ignored(&self) -> Vec<String> {
+    pub fn ignored_settings(&self) -> Vec<String> {
         let spec = self.spec;
         let registration = self.spec.registration_configuration.as_ref();
         let fields = [
@@ -144,32 +147,38 @@ impl<'a> Agent<'a> {
         fields.into_iter().filter(|(_, is_set)| *is_set).map(|(name, _)| name.to_owned()).collect()
     }
 
-    /// On the managed cluster.
+    /// The agent's namespace on the managed cluster.
     pub fn managed_namespace(&self) -> &'a str {
         self.spec.namespace.as_deref().unwrap_or(NAMESPACE)
     }
 
-    /// Where the pods and their Secrets are.
+    /// The namespace of the agent's pods and their Secrets.
     pub fn namespace(&self) -> &'a str {
         if self.is_hosted() { self.name } else { self.managed_namespace() }
     }
 
-    pub fn halves(&self) -> &'static [Half] {
-        if self.mode.starts_with("Singleton") { &[Half::Both] } else { &[Half::Registration, Half::Work] }
+    pub fn components(&self) -> &'static [AgentComponent] {
+        if self.mode.starts_with("Singleton") {
+            &[AgentComponent::Both]
+        } else {
+            &[AgentComponent::Registration, AgentComponent::Work]
+        }
     }
 
-    pub fn deployment_name(&self, component: Half) -> String {
-        component.word()
-            .map_or_else(|| format!("{}-agent", self.name), |short_name| format!("{}-{short_name}-agent", self.name))
+    pub fn deployment_name(&self, component: AgentComponent) -> String {
+        component.short_name().map_or_else(
+            || format!("{}-agent", self.name),
+            |short_name| format!("{}-{short_name}-agent", self.name),
+        )
     }
 
-    pub fn account(&self, component: Half) -> String {
-        format!("{}-{}-sa", self.name, component.word().unwrap_or("work"))
+    pub fn service_account(&self, component: AgentComponent) -> String {
+        format!("{}-{}-sa", self.name, component.short_name().unwrap_or("work"))
     }
 
-    /// One for each hub that the agent may ask.
+    /// The names of the bootstrap Secrets: one for each hub that the agent may ask to join.
     pub fn bootstrap_secrets(&self) -> Vec<&'a str> {
-        match self.hubs() {
+        match self.multiple_hubs() {
             Some(hubs) => hubs.kube_config_secrets.iter().map(|secret| secret.name.as_str()).collect(),
             None => vec![BOOTSTRAP_SECRET],
         }
@@ -177,18 +186,24 @@ impl<'a> Agent<'a> {
 
     pub fn crds(&self) -> Vec<CustomResourceDefinition> {
         let mut crds = crds::agent();
-        crds.retain(|crd| crd.spec.names.kind != "ClusterProperty" || self.gates.is_on("ClusterProperty"));
+        crds.retain(|crd| {
+            crd.spec.names.kind != "ClusterProperty" || self.feature_gates.is_enabled("ClusterProperty")
+        });
         crds
     }
 
     fn driver(&self) -> AuthType {
         let registration = self.spec.registration_configuration.as_ref();
-        registration.and_then(|config| config.registration_driver.as_ref()).map_or(AuthType::Csr, |driver| driver.auth_type)
+        registration
+            .and_then(|config| config.registration_driver.as_ref())
+            .map_or(AuthType::Csr, |driver| driver.auth_type)
     }
 
-    fn hubs(&self) -> Option<&'a LocalSecrets> {
+    /// The hubs to choose from, if the feature gate `MultipleHubs` is on.
+    fn multiple_hubs(&self) -> Option<&'a LocalSecrets> {
         let configs = self.spec.registration_configuration.as_ref()?.bootstrap_kube_configs.as_ref()?;
-        let is_used = self.gates.is_on("MultipleHubs") && configs.r#type == BootstrapSource::LocalSecrets;
+        let is_used =
+            self.feature_gates.is_enabled("MultipleHubs") && configs.r#type == BootstrapSource::LocalSecrets;
         configs.local_secrets_config.as_ref().filter(|_| is_used)
     }
 }

@@ -1,35 +1,44 @@
 //! Feature gates, as a ClusterManager or a Klusterlet sets them.
 
-use windrose_api::operator::{FeatureGate, GateMode};
+use windrose_api::operator::{FeatureGate, FeatureGateMode};
 
-/// The operator's own gate, which no other process is told of.
+/// A feature gate that only the operator reads. It is passed to no other process.
 pub(crate) const NETWORK_POLICIES: &str = "NetworkPolicies";
 
+/// The feature gates of one spec, with the defaults filled in.
 #[derive(Clone, Debug, Default)]
-pub struct Gates {
-    /// Each with its default and its value.
+pub struct FeatureGateSet {
+    /// Each feature gate's name, default and value.
     known: Vec<(&'static str, bool, bool)>,
-    /// These are ignored.
+    /// The names in the spec that are not feature gates. They are ignored.
     pub unknown: Vec<String>,
 }
 
-impl Gates {
-    /// Adds the gates of one part of the spec. The last setting for a name holds.
-    pub(crate) fn with(mut self, defaults: &[(&'static str, bool)], settings: &[FeatureGate]) -> Self {
+impl FeatureGateSet {
+    /// Adds the feature gates of one section of the spec. The last setting for a name wins.
+    pub(crate) fn with_section(
+        mut self,
+        defaults: &[(&'static str, bool)],
+        settings: &[FeatureGate],
+    ) -> Self {
         for &(name, default) in defaults {
             let setting = settings.iter().rfind(|gate| gate.feature == name);
-            self.known.push((name, default, setting.map_or(default, |gate| gate.mode == GateMode::Enable)));
+            self.known.push((
+                name,
+                default,
+                setting.map_or(default, |gate| gate.mode == FeatureGateMode::Enable),
+            ));
         }
         let unknown = settings.iter().filter(|gate| defaults.iter().all(|(name, _)| *name != gate.feature));
         self.unknown.extend(unknown.map(|gate| gate.feature.clone()));
         self
     }
 
-    pub fn is_on(&self, name: &str) -> bool {
+    pub fn is_enabled(&self, name: &str) -> bool {
         self.known.iter().any(|&(known, _, on)| known == name && on)
     }
 
-    /// `--feature-gates`, for those of `names` that differ from their default.
+    /// The flag `--feature-gates`, with each of `names` that differs from its default.
     pub(crate) fn flag(&self, names: &[&str]) -> Option<String> {
         let changed = self.known.iter().filter(|(name, default, on)| default != on && names.contains(name));
         crate::workload::list_flag("feature-gates", changed.map(|(name, _, on)| format!("{name}={on}")))

@@ -9,41 +9,41 @@ use windrose_api::object::{Object, namespace};
 use windrose_api::operator::{
     AgentDeployOption, ClusterManager, ClusterManagerSpec, Klusterlet, KlusterletSpec, Tracing,
 };
-use windrose_rbac::Identity;
-use windrose_rbac::rules::{MANAGE, named, of_replicas, rule};
+use windrose_rbac::ServiceIdentity;
+use windrose_rbac::rules::{MANAGE, named, on_peer_leases, rule};
 
 use crate::agent;
-use crate::workload::{Workload, resources};
+use crate::workload::{WorkloadParams, resources};
 
 /// The name that the image is built under. No registry has it.
 pub const IMAGE: &str = concat!("localhost/windrose:", env!("CARGO_PKG_VERSION"));
 
-const OPERATOR: &str = "operator.open-cluster-management.io";
+const OPERATOR_GROUP: &str = "operator.open-cluster-management.io";
 
 /// What an operator installs.
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
-pub enum Side {
+pub enum InstallKind {
     /// A hub, for each ClusterManager
     Hub,
     /// An agent, for each Klusterlet
     Agent,
 }
 
-impl Side {
-    pub fn word(self) -> &'static str {
+impl InstallKind {
+    pub fn short_name(self) -> &'static str {
         match self {
             Self::Hub => "hub",
             Self::Agent => "agent",
         }
     }
 
-    /// Of the operator's namespace, account, role and Deployment. One cluster can have both operators.
-    pub fn name(self) -> String {
-        format!("windrose-{}-operator", self.word())
+    /// The name of the operator's namespace, account, role and Deployment. One cluster can have both operators.
+    pub fn operator_name(self) -> String {
+        format!("windrose-{}-operator", self.short_name())
     }
 
-    /// The namespace and the name of Open Cluster Management's operator for this side.
-    pub fn other_operator(self) -> (&'static str, &'static str) {
+    /// The namespace and the name of the matching operator of Open Cluster Management.
+    pub fn ocm_operator(self) -> (&'static str, &'static str) {
         ("open-cluster-management", if self == Self::Hub { "cluster-manager" } else { "klusterlet" })
     }
 
@@ -52,38 +52,43 @@ impl Side {
         if self == Self::Hub { hub } else { agent }
     }
 
-    pub fn identity(self) -> Identity {
-        Identity::new(&self.name(), &self.name(), self.rules(), of_replicas())
+    pub fn identity(self) -> ServiceIdentity {
+        ServiceIdentity::new(&self.operator_name(), &self.operator_name(), self.rules(), on_peer_leases())
     }
 
-    /// In the order to apply them.
+    /// The objects that install the operator, in the order to apply them.
     pub fn objects(self, image: &str, tracing: Option<Tracing>) -> Vec<Object> {
-        let name = self.name();
-        let workload = Workload {
+        let name = self.operator_name();
+        let workload = WorkloadParams {
             namespace: name.clone(),
             name: name.clone(),
-            account: name.clone(),
+            service_account: name.clone(),
             image: image.to_owned(),
-            // The kubelet passes over a pull secret that does not exist.
+            // The kubelet ignores a pull secret that does not exist.
             has_pull_secret: true,
-            args: vec!["serve".to_owned(), "operator".to_owned(), format!("--installs={}", self.word())],
+            args: vec![
+                "serve".to_owned(),
+                "operator".to_owned(),
+                format!("--installs={}", self.short_name()),
+            ],
             resources: resources(None),
             tracing,
             // Two versions side by side would undo each other's work.
             recreate: true,
             replicas: Some(1),
-            ..Workload::default()
+            ..WorkloadParams::default()
         };
         let own_namespace = namespace(&name, &[("pod-security.kubernetes.io/enforce", "restricted")]);
-        [vec![Object::of(&self.crd()), own_namespace], self.identity().objects(), vec![workload.deployment()]].concat()
+        [vec![Object::of(&self.crd()), own_namespace], self.identity().objects(), vec![workload.deployment()]]
+            .concat()
     }
 
-    /// It grants rights, so it is an administrator whatever else these say.
+    /// The operator grants permissions, so it is an administrator whatever else these rules say.
     fn rules(self) -> Vec<PolicyRule> {
         let plural = if self == Self::Hub { "clustermanagers" } else { "klusterlets" };
         let mut rules = vec![
-            rule(OPERATOR, &[plural], &["get", "list", "watch", "patch"]),
-            rule(OPERATOR, &[&format!("{plural}/status")], &["patch"]),
+            rule(OPERATOR_GROUP, &[plural], &["get", "list", "watch", "patch"]),
+            rule(OPERATOR_GROUP, &[&format!("{plural}/status")], &["patch"]),
             rule("", &["configmaps", "namespaces", "secrets", "serviceaccounts"], MANAGE),
             rule("", &["nodes", "pods"], &["get", "list"]),
             rule("apps", &["deployments"], MANAGE),
@@ -92,21 +97,21 @@ impl Side {
             rule(RBAC, &["clusterroles", "clusterrolebindings", "roles", "rolebindings"], MANAGE),
             rule(RBAC, &["clusterroles", "roles"], &["bind", "escalate"]),
             rule("apiextensions.k8s.io", &["customresourcedefinitions"], MANAGE),
-            // It deletes a namespace only after seeing that nothing of anybody else's is in it.
+            // The operator deletes a namespace only after checking that it holds nobody else's objects.
             rule("*", &["*"], &["list"]),
         ];
         match self {
             Self::Hub => rules.extend(hub_rules()),
             Self::Agent => {
                 rules.push(rule(WORK, &["appliedmanifestworks"], &["list", "patch"]));
-                rules.extend(agent::LEASES.map(removes_lease));
+                rules.extend(agent::LEADER_ELECTION_LEASES.map(lease_deletion_rule));
             }
         }
         rules
     }
 }
 
-fn removes_lease(name: &str) -> PolicyRule {
+fn lease_deletion_rule(name: &str) -> PolicyRule {
     named(name, rule("coordination.k8s.io", &["leases"], &["get", "delete"]))
 }
 
@@ -121,14 +126,14 @@ fn hub_rules() -> Vec<PolicyRule> {
         rule("", &["services"], MANAGE),
         rule("autoscaling", &["horizontalpodautoscalers"], MANAGE),
         rule("admissionregistration.k8s.io", &admission, MANAGE),
-        // Migration rewrites every object, and clean-up deletes them.
+        // Storage migration rewrites every object, and clean-up deletes them.
         rule("apiextensions.k8s.io", &["customresourcedefinitions/status"], &["patch"]),
         rule(CLUSTER, &["*"], &["list", "patch"]),
         rule("multicluster.x-k8s.io", &["clusterprofiles"], &["list", "patch"]),
         rule(ADDON, &["*"], &["list", "patch", "delete"]),
         rule(WORK, &["manifestworks", "manifestworkreplicasets"], &["list", "patch", "delete"]),
         rule(CERTIFICATES, &["certificatesigningrequests"], &["get", "delete"]),
-        removes_lease(CLUSTER_LEASE),
+        lease_deletion_rule(CLUSTER_LEASE),
         // Dry runs show whether admission is enforced.
         rule(CLUSTER, &["managedclusters"], &["create"]),
         named("default", rule(CLUSTER, &["managedclustersets/join"], &["create"])),
@@ -140,7 +145,7 @@ pub fn cluster_manager(spec: ClusterManagerSpec) -> ClusterManager {
     ClusterManager::new("cluster-manager", spec)
 }
 
-/// Both halves run in one pod.
+/// A Klusterlet that runs the registration agent and the work agent in one pod.
 pub fn klusterlet(spec: KlusterletSpec) -> Klusterlet {
     let deploy_option = Some(AgentDeployOption { mode: Some("Singleton".to_owned()) });
     Klusterlet::new("klusterlet", KlusterletSpec { deploy_option, ..spec })

@@ -1,4 +1,4 @@
-//! What goes with a Deployment. Each has the Deployment's name.
+//! The objects that support a Deployment, such as its Service. Each has the Deployment's name.
 
 use k8s_openapi::api::autoscaling::v2::{
     CrossVersionObjectReference, HorizontalPodAutoscaler, HorizontalPodAutoscalerSpec, MetricSpec,
@@ -16,7 +16,7 @@ use windrose_api::operator::{Autoscaling, ServiceType};
 
 use crate::workload::selector;
 
-/// Each port leads to the container's port of the same name.
+/// Each port targets the container port of the same name.
 pub(crate) fn service(namespace: &str, name: &str, r#type: ServiceType, ports: &[(&str, i32)]) -> Object {
     let ports = ports.iter().map(|&(name, port)| ServicePort {
         name: Some(name.to_owned()),
@@ -34,7 +34,7 @@ pub(crate) fn service(namespace: &str, name: &str, r#type: ServiceType, ports: &
     Object::of(&Service { metadata: meta(namespace, name), spec: Some(spec), status: None })
 }
 
-/// Lets one pod go at a time, so that a lone replica does not stop a node from being drained.
+/// Allows one eviction at a time, so that a single replica does not block a node's drain.
 pub(crate) fn disruption_budget(namespace: &str, name: &str) -> Object {
     let spec = PodDisruptionBudgetSpec {
         selector: Some(selector(name)),
@@ -46,15 +46,14 @@ pub(crate) fn disruption_budget(namespace: &str, name: &str) -> Object {
 
 /// Who may reach a pod's main port.
 #[derive(Clone, Copy)]
-pub(crate) enum Callers<'a> {
+pub(crate) enum AllowedIngress<'a> {
     Nobody,
     PodsOf(&'a str),
     Anyone,
 }
 
-/// The admin port stays open, for probes and metrics. What pods send is not limited: no selector can
-/// name an API server.
-pub(crate) fn network_policy(namespace: &str, name: &str, allowed: Callers<'_>) -> Object {
+/// The admin port stays open, for probes and metrics. Egress is not limited: no selector can match an API server.
+pub(crate) fn network_policy(namespace: &str, name: &str, allowed: AllowedIngress<'_>) -> Object {
     let allow = |port: &str, from| {
         let port = Some(IntOrString::String(port.to_owned()));
         let protocol = Some("TCP".to_owned());
@@ -64,9 +63,9 @@ pub(crate) fn network_policy(namespace: &str, name: &str, allowed: Callers<'_>) 
         }
     };
     let main = match allowed {
-        Callers::Nobody => None,
-        Callers::Anyone => Some(allow("https", None)),
-        Callers::PodsOf(name) => {
+        AllowedIngress::Nobody => None,
+        AllowedIngress::Anyone => Some(allow("https", None)),
+        AllowedIngress::PodsOf(name) => {
             let peer = NetworkPolicyPeer { pod_selector: Some(selector(name)), ..Default::default() };
             Some(allow("https", Some(vec![peer])))
         }
@@ -80,7 +79,7 @@ pub(crate) fn network_policy(namespace: &str, name: &str, allowed: Callers<'_>) 
     Object::of(&NetworkPolicy { metadata: meta(namespace, name), spec: Some(spec) })
 }
 
-/// The target is an amount and no share of the request, which is tiny by default.
+/// The target is an absolute amount of CPU rather than a percentage of the request, which is tiny by default.
 pub(crate) fn autoscaler(namespace: &str, name: &str, settings: &Autoscaling) -> Object {
     let target = MetricTarget {
         type_: "AverageValue".to_owned(),

@@ -13,8 +13,8 @@ use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, ObjectMeta};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use serde_json::json;
-use windrose_api::addon::{self, NodePlacement, Resources};
-use windrose_api::object::{Object, map, meta};
+use windrose_api::addon::{self, ComputeResources, NodePlacement};
+use windrose_api::object::{Object, meta, string_map};
 use windrose_api::operator::{ResourceClass, ResourceRequirement, Tracing};
 
 /// Copied from the operator's namespace to wherever pods run.
@@ -26,60 +26,62 @@ pub const NAME_LABEL: &str = "app.kubernetes.io/name";
 pub const PART_OF: (&str, &str) = ("app.kubernetes.io/part-of", "windrose");
 pub(crate) const OTLP_VARIABLE: &str = "OTEL_EXPORTER_OTLP_ENDPOINT";
 pub(crate) const ADMIN_PORT: i32 = 8000;
-/// A pod that is told to stop serves this much longer, until no node sends it new connections.
-const LINGER_SECONDS: i64 = 5;
+/// A terminating pod keeps serving for this long, until no node sends it new connections.
+const PRE_STOP_SLEEP_SECONDS: i64 = 5;
 
-/// What the operator has found out, and the spec does not say.
+/// The settings that come from the operator and its cluster, rather than from a spec.
 #[derive(Clone, Debug, Default)]
-pub struct Surroundings {
-    /// For a spec that names none.
+pub struct OperatorEnvironment {
+    /// The image for a spec that names none.
     pub image: String,
-    /// What a new Deployment starts with.
+    /// The replicas that a new Deployment starts with.
     pub replicas: i32,
     pub has_pull_secret: bool,
-    /// For every listener.
+    /// The flags that apply [`TLS_PROFILE`] to every listener.
     pub tls_flags: Vec<String>,
 }
 
+/// What a volume holds.
 #[derive(Clone)]
-pub(crate) enum Source {
+pub(crate) enum MountSource {
     Secret(String),
     ConfigMap(String),
     OptionalConfigMap(String),
     Memory,
 }
 
+/// Everything that differs between Windrose's Deployments.
 #[derive(Clone, Default)]
-pub(crate) struct Workload {
+pub(crate) struct WorkloadParams {
     pub namespace: String,
     pub name: String,
-    pub account: String,
+    pub service_account: String,
     /// Whether the pod gets no token for the cluster that it runs on.
     pub tokenless: bool,
     pub image: String,
     pub has_pull_secret: bool,
     pub args: Vec<String>,
-    /// By the folder that each appears in.
-    pub mounts: Vec<(String, Source)>,
-    /// The port that a Service leads to. With one, the pod is ready once `/readyz` says so.
+    /// Each volume, with its mount path.
+    pub mounts: Vec<(String, MountSource)>,
+    /// The port that a Service targets. If there is one, the readiness probe uses `/readyz`.
     pub port: Option<i32>,
     pub admin_port: Option<i32>,
     pub host_network: bool,
     pub host_aliases: Vec<HostAlias>,
     pub priority_class: Option<String>,
-    pub nodes: Option<NodePlacement>,
+    pub node_placement: Option<NodePlacement>,
     pub resources: ResourceRequirements,
     pub tracing: Option<Tracing>,
     /// Whether the old pods end before the new ones start.
     pub recreate: bool,
-    /// Without it, `first_replicas` holds until somebody scales the Deployment.
+    /// If `None`, the Deployment starts with `initial_replicas`, and users may scale it.
     pub replicas: Option<i32>,
-    pub first_replicas: i32,
+    pub initial_replicas: i32,
 }
 
-impl Workload {
+impl WorkloadParams {
     pub(crate) fn deployment(&self) -> Object {
-        let labels = map(&[(NAME_LABEL, &self.name), PART_OF]);
+        let labels = string_map(&[(NAME_LABEL, &self.name), PART_OF]);
         let deployment = Deployment {
             metadata: ObjectMeta { labels: Some(labels.clone()), ..meta(&self.namespace, &self.name) },
             spec: Some(DeploymentSpec {
@@ -94,8 +96,8 @@ impl Workload {
             }),
             status: None,
         };
-        let initial_replicas = self.replicas.is_none().then_some(self.first_replicas);
-        Object { first_replicas: initial_replicas, ..Object::of(&deployment) }
+        let initial_replicas = self.replicas.is_none().then_some(self.initial_replicas);
+        Object { initial_replicas, ..Object::of(&deployment) }
     }
 
     fn strategy(&self) -> DeploymentStrategy {
@@ -114,7 +116,7 @@ impl Workload {
     }
 
     fn pod(&self) -> PodSpec {
-        let nodes = self.nodes.clone().unwrap_or_default();
+        let nodes = self.node_placement.clone().unwrap_or_default();
         let spread =
             ["topology.kubernetes.io/zone", "kubernetes.io/hostname"].map(|key| TopologySpreadConstraint {
                 topology_key: key.to_owned(),
@@ -125,17 +127,17 @@ impl Workload {
             });
         PodSpec {
             containers: vec![self.container()],
-            service_account_name: Some(self.account.clone()),
+            service_account_name: Some(self.service_account.clone()),
             automount_service_account_token: self.tokenless.then_some(false),
             // The variables of a Service named windrose-… would look like our own settings.
             enable_service_links: Some(false),
             image_pull_secrets: self
                 .has_pull_secret
                 .then(|| vec![LocalObjectReference { name: PULL_SECRET.to_owned() }]),
-            volumes: some(self.mounts.iter().map(|(path, source)| volume(path, source))),
+            volumes: non_empty(self.mounts.iter().map(|(path, source)| volume(path, source))),
             host_network: self.host_network.then_some(true),
             dns_policy: self.host_network.then(|| "ClusterFirstWithHostNet".to_owned()),
-            host_aliases: some(self.host_aliases.iter().cloned()),
+            host_aliases: non_empty(self.host_aliases.iter().cloned()),
             priority_class_name: self.priority_class.clone(),
             node_selector: nodes.node_selector,
             tolerations: nodes.tolerations,
@@ -158,24 +160,28 @@ impl Workload {
         let mounts = self.mounts.iter().map(|(path, source)| VolumeMount {
             name: volume_name(path),
             mount_path: path.clone(),
-            read_only: (!matches!(source, Source::Memory)).then_some(true),
+            read_only: (!matches!(source, MountSource::Memory)).then_some(true),
             ..VolumeMount::default()
         });
-        let pre_stop_sleep =
-            LifecycleHandler { sleep: Some(SleepAction { seconds: LINGER_SECONDS }), ..Default::default() };
+        let pre_stop_sleep = LifecycleHandler {
+            sleep: Some(SleepAction { seconds: PRE_STOP_SLEEP_SECONDS }),
+            ..Default::default()
+        };
         Container {
             name: "windrose".to_owned(),
             image: Some(self.image.clone()),
             args: Some(self.args.iter().cloned().chain(listeners).collect()),
             env: Some(self.env()),
-            ports: some(ports),
-            volume_mounts: some(mounts),
+            ports: non_empty(ports),
+            volume_mounts: non_empty(mounts),
             resources: Some(self.resources.clone()),
-            // An agent's /readyz is red until its cluster is accepted, which must not hold up an upgrade.
+            // An agent's /readyz fails until its cluster is accepted, which must not block an upgrade.
             readiness_probe: Some(probe(if self.port.is_some() { "/readyz" } else { "/healthz" }, 2, 3)),
             liveness_probe: Some(probe("/healthz", 10, 6)),
-            lifecycle: self.port.map(|_| Lifecycle { pre_stop: Some(pre_stop_sleep), ..Lifecycle::default() }),
-            security_context: Some(restricted()),
+            lifecycle: self
+                .port
+                .map(|_| Lifecycle { pre_stop: Some(pre_stop_sleep), ..Lifecycle::default() }),
+            security_context: Some(restricted_security_context()),
             termination_message_policy: Some("FallbackToLogsOnError".to_owned()),
             ..Container::default()
         }
@@ -198,7 +204,7 @@ impl Workload {
     }
 }
 
-pub(crate) fn restricted() -> SecurityContext {
+pub(crate) fn restricted_security_context() -> SecurityContext {
     SecurityContext {
         allow_privilege_escalation: Some(false),
         capabilities: Some(Capabilities { add: None, drop: Some(vec!["ALL".to_owned()]) }),
@@ -210,7 +216,7 @@ pub(crate) fn restricted() -> SecurityContext {
 }
 
 pub(crate) fn selector(name: &str) -> LabelSelector {
-    LabelSelector { match_labels: Some(map(&[(NAME_LABEL, name)])), match_expressions: None }
+    LabelSelector { match_labels: Some(string_map(&[(NAME_LABEL, name)])), match_expressions: None }
 }
 
 pub(crate) fn probe(path: &str, period_seconds: i32, failures: i32) -> Probe {
@@ -224,20 +230,20 @@ pub(crate) fn probe(path: &str, period_seconds: i32, failures: i32) -> Probe {
     }
 }
 
-fn volume(path: &str, source: &Source) -> Volume {
+fn volume(path: &str, source: &MountSource) -> Volume {
     let mut volume = Volume { name: volume_name(path), ..Volume::default() };
     match source.clone() {
-        Source::Secret(name) => {
+        MountSource::Secret(name) => {
             volume.secret = Some(SecretVolumeSource { secret_name: Some(name), ..Default::default() });
         }
-        Source::ConfigMap(name) => {
+        MountSource::ConfigMap(name) => {
             volume.config_map = Some(ConfigMapVolumeSource { name, ..Default::default() });
         }
-        Source::OptionalConfigMap(name) => {
+        MountSource::OptionalConfigMap(name) => {
             let optional = Some(true);
             volume.config_map = Some(ConfigMapVolumeSource { name, optional, ..Default::default() });
         }
-        Source::Memory => {
+        MountSource::Memory => {
             volume.empty_dir =
                 Some(EmptyDirVolumeSource { medium: Some("Memory".to_owned()), size_limit: None });
         }
@@ -249,13 +255,14 @@ fn volume_name(path: &str) -> String {
     path.rsplit('/').next().unwrap_or(path).to_owned()
 }
 
-fn some<T>(items: impl Iterator<Item = T>) -> Option<Vec<T>> {
+fn non_empty<T>(items: impl Iterator<Item = T>) -> Option<Vec<T>> {
     Some(items.collect::<Vec<_>>()).filter(|items| !items.is_empty())
 }
 
 /// `--name=a,b`, unless there are no values.
 pub(crate) fn list_flag(name: &str, values: impl IntoIterator<Item = impl Into<String>>) -> Option<String> {
-    some(values.into_iter().map(Into::<String>::into)).map(|values| format!("--{name}={}", values.join(",")))
+    non_empty(values.into_iter().map(Into::<String>::into))
+        .map(|values| format!("--{name}={}", values.join(",")))
 }
 
 pub(crate) fn resources(requirement: Option<&ResourceRequirement>) -> ResourceRequirements {
@@ -270,7 +277,7 @@ pub(crate) fn resources(requirement: Option<&ResourceRequirement>) -> ResourceRe
     }
 }
 
-pub(crate) fn given_resources(given: &Resources) -> ResourceRequirements {
+pub(crate) fn given_resources(given: &ComputeResources) -> ResourceRequirements {
     let amounts = |amounts: &BTreeMap<String, addon::Quantity>| {
         let text = |amount| Quantity(json!(amount).to_string().trim_matches('"').to_owned());
         amounts.iter().map(|(name, amount)| (name.clone(), text(amount.clone()))).collect()

@@ -1,4 +1,4 @@
-//! The service account of each part, with its roles and bindings.
+//! The service account of each component, with its roles and bindings.
 
 use k8s_openapi::api::core::v1::ServiceAccount;
 use k8s_openapi::api::rbac::v1::{
@@ -9,34 +9,34 @@ use windrose_api::cluster::{BOOTSTRAP_ACCOUNT, BROKER_ACCOUNT};
 use windrose_api::groups::RBAC;
 use windrose_api::object::{Object, meta};
 use windrose_api::operator::WorkPermissions;
-use windrose_api::{Service, revisions_namespace};
+use windrose_api::{HubService, revisions_namespace};
 
 use crate::rules;
 
-/// A service account and what it may do.
+/// A ServiceAccount with the roles and bindings that give it its permissions.
 #[derive(Clone, Debug)]
-pub struct Identity {
+pub struct ServiceIdentity {
     pub account: ServiceAccount,
-    /// Rights in every namespace.
+    /// Permissions in every namespace.
     pub cluster_wide: Option<(ClusterRole, ClusterRoleBinding)>,
     /// Permissions in single namespaces, the account's own first.
     pub namespaced: Vec<(Role, RoleBinding)>,
 }
 
-impl Identity {
+impl ServiceIdentity {
     /// For a hub service that runs in `namespace`.
-    pub fn of_service(service: Service, namespace: &str) -> Self {
-        Self::new(&service.account(), namespace, rules::of_service(service), rules::at_home(service))
-            .within(&revisions_namespace(namespace), rules::on_revisions(service))
+    pub fn of_service(service: HubService, namespace: &str) -> Self {
+        Self::new(&service.account(), namespace, rules::of_service(service), rules::in_own_namespace(service))
+            .with_namespaced_rules(&revisions_namespace(namespace), rules::on_revisions(service))
     }
 
     /// For the broker of the hub whose services run in `namespace`.
     pub fn of_broker(namespace: &str) -> Self {
-        Self::new(BROKER_ACCOUNT, namespace, rules::of_broker(), rules::of_broker_at_home())
-            .within(&revisions_namespace(namespace), rules::of_broker_on_revisions())
+        Self::new(BROKER_ACCOUNT, namespace, rules::of_broker(), rules::of_broker_in_own_namespace())
+            .with_namespaced_rules(&revisions_namespace(namespace), rules::of_broker_on_revisions())
     }
 
-    /// For whoever holds an invitation to the hub whose services run in `namespace`.
+    /// For the holders of join tokens, on the hub whose services run in `namespace`.
     pub fn of_bootstrap(namespace: &str) -> Self {
         Self::new(BOOTSTRAP_ACCOUNT, namespace, rules::of_bootstrap(), Vec::new())
     }
@@ -51,7 +51,7 @@ impl Identity {
         Self::new("windrose-agent", namespace, rules::of_agent_on_cluster(WorkPermissions::All), Vec::new())
     }
 
-    /// The same with [`WorkPermissions::Restricted`].
+    /// Like [`Self::of_agent_on_cluster`], but with [`WorkPermissions::Restricted`].
     pub fn of_restricted_agent_on_cluster(namespace: &str) -> Self {
         let rules = rules::of_agent_on_cluster(WorkPermissions::Restricted);
         Self::new("windrose-agent", namespace, rules, Vec::new())
@@ -64,7 +64,12 @@ impl Identity {
         objects
     }
 
-    pub fn new(name: &str, namespace: &str, cluster_wide: Vec<PolicyRule>, own_namespace_rules: Vec<PolicyRule>) -> Self {
+    pub fn new(
+        name: &str,
+        namespace: &str,
+        cluster_wide: Vec<PolicyRule>,
+        own_namespace_rules: Vec<PolicyRule>,
+    ) -> Self {
         let account = ServiceAccount { metadata: meta(namespace, name), ..ServiceAccount::default() };
         let mut identity = Self { account, cluster_wide: None, namespaced: Vec::new() };
         if !cluster_wide.is_empty() {
@@ -77,10 +82,10 @@ impl Identity {
             };
             identity.cluster_wide = Some((role, binding));
         }
-        identity.within(namespace, own_namespace_rules)
+        identity.with_namespaced_rules(namespace, own_namespace_rules)
     }
 
-    fn within(mut self, namespace: &str, rules: Vec<PolicyRule>) -> Self {
+    fn with_namespaced_rules(mut self, namespace: &str, rules: Vec<PolicyRule>) -> Self {
         if !rules.is_empty() {
             let name = self.account.name_any();
             let role = Role { metadata: meta(namespace, &name), rules: Some(rules) };

@@ -1,10 +1,10 @@
-//! The permissions of Windrose's parts, its agents and its users. Nothing here does I/O.
+//! The permissions of Windrose's hub components, agents and users. Nothing here does I/O.
 //!
-//! The operator and the sandbox install the same ones, so every integration test shows that they are enough.
+//! The operator and the sandbox install the same RBAC objects, so every integration test shows that they are enough.
 
+pub mod cluster_agent;
 mod identity;
-pub mod member;
 pub mod roles;
 pub mod rules;
 
-pub use identity::Identity;
+pub use identity::ServiceIdentity;

@@ -34,7 +34,7 @@ pub fn all() -> [Object; 4] {
     )
 }
 
-/// It can approve any client certificate, and so administers the hub itself too.
+/// This role can approve any client certificate, so its holders administer the hub's own cluster too.
 fn administrator() -> Vec<PolicyRule> {
     let mut rules = [ADDON, CLUSTER, REGISTER_GROUP, WORK].map(|group| rule(group, &["*"], &["*"])).to_vec();
     rules.extend([
@@ -49,10 +49,11 @@ fn administrator() -> Vec<PolicyRule> {
     rules
 }
 
+/// A team's namespace: the cluster sets that it may deploy to, and who may deploy and approve there.
 pub struct Team<'a> {
     pub name: &'a str,
-    pub sets: &'a [String],
-    /// On each of the sets.
+    pub cluster_sets: &'a [String],
+    /// What the team may do on the clusters of each cluster set.
     pub grant: &'a Grant,
     /// The groups of users who may deploy, beside the team's service account.
     pub deployers: &'a [String],
@@ -60,11 +61,11 @@ pub struct Team<'a> {
 }
 
 impl Team<'_> {
-    /// In the order to create them.
+    /// The team's objects, in the order to create them.
     pub fn objects(&self) -> Vec<Object> {
         let account = ServiceAccount { metadata: meta(self.name, TEAM_ACCOUNT), ..ServiceAccount::default() };
         let mut objects = vec![namespace(self.name, &[])];
-        objects.extend(self.sets.iter().map(|cluster_set| self.set_binding(cluster_set)));
+        objects.extend(self.cluster_sets.iter().map(|cluster_set| self.cluster_set_binding(cluster_set)));
         objects.push(Object::of(&account));
         objects.push(self.role_binding(DEPLOYER, DEPLOYER, subject(&account)));
         for (role, groups) in [(DEPLOYER, self.deployers), (APPROVER, self.approvers)] {
@@ -81,7 +82,7 @@ impl Team<'_> {
         objects
     }
 
-    fn set_binding(&self, cluster_set: &str) -> Object {
+    fn cluster_set_binding(&self, cluster_set: &str) -> Object {
         let grant = (*self.grant != Grant::default()).then(|| self.grant.clone());
         let spec = ManagedClusterSetBindingSpec { cluster_set: cluster_set.to_owned(), grant };
         Object::of(&ManagedClusterSetBinding { metadata: meta(self.name, cluster_set), spec, status: None })

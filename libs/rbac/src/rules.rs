@@ -1,51 +1,51 @@
-//! The RBAC rules of each part.
+//! The RBAC rules of each component.
 
 use k8s_openapi::api::rbac::v1::PolicyRule;
-use windrose_api::Service;
+use windrose_api::HubService;
 use windrose_api::cluster::{BOOTSTRAP_ACCOUNT, CLIENT_SIGNER, REGISTER_GROUP};
 use windrose_api::groups::{ADDON, CERTIFICATES, CLUSTER, RBAC, WORK};
 use windrose_api::operator::WorkPermissions;
 
-use crate::member;
+use crate::cluster_agent;
 
 pub const READ: &[&str] = &["get", "list", "watch"];
 pub const MANAGE: &[&str] = &["get", "list", "watch", "create", "update", "patch", "delete"];
-const INVENTORY: &[&str] = &["managedclusters", "managedclustersets", "managedclustersetbindings"];
+const CLUSTER_RESOURCES: &[&str] = &["managedclusters", "managedclustersets", "managedclustersetbindings"];
 
-/// No service may impersonate anyone: it acts for a caller with the caller's own token.
-pub(crate) fn of_service(service: Service) -> Vec<PolicyRule> {
+/// A service's cluster-wide rules. No service may impersonate anyone: it acts for a caller with the caller's own token.
+pub(crate) fn of_service(service: HubService) -> Vec<PolicyRule> {
     let events = rule("events.k8s.io", &["events"], &["create", "patch"]);
     match service {
-        Service::Placement => vec![
+        HubService::Placement => vec![
             rule(CLUSTER, &["managedclusters", "managedclustersets", "placements"], READ),
             rule(CLUSTER, &["managedclustersetbindings", "addonplacementscores"], &["list", "watch"]),
             rule(CLUSTER, &["placementdecisions"], &["get", "list", "watch", "create", "patch", "delete"]),
             rule(CLUSTER, &["placements", "placements/status", "placementdecisions/status"], &["patch"]),
-            // Admission asks for this of whoever sets an owner reference that blocks deletion.
+            // Admission requires this of whoever sets an owner reference that blocks deletion.
             rule(CLUSTER, &["placements/finalizers"], &["update"]),
             rule("events.k8s.io", &["events"], &["create"]),
         ],
-        Service::Fanout => vec![
-            rule(CLUSTER, INVENTORY, READ),
+        HubService::Fanout => vec![
+            rule(CLUSTER, CLUSTER_RESOURCES, READ),
             rule(CLUSTER, &["placements", "placementdecisions"], READ),
             rule(WORK, &["manifestworkreplicasets"], &["get", "list", "watch", "patch"]),
             rule(WORK, &["manifestworkreplicasets/status"], &["patch"]),
             rule(WORK, &["manifestworks"], &["get", "list", "watch", "create", "patch", "delete"]),
-            // Admission has checked this of the template's author.
+            // Admission has already checked that the template's author has this permission.
             rule(WORK, &["manifestworks"], &["execute-as"]),
             // Replica sets that are deleted with their CRD keep their works.
             rule("apiextensions.k8s.io", &["customresourcedefinitions"], &["get"]),
             events,
         ],
-        Service::Status => vec![
+        HubService::Status => vec![
             rule(CLUSTER, &["managedclusters"], &["list", "watch"]),
             rule(CLUSTER, &["placements", "placementdecisions"], READ),
             rule(WORK, &["manifestworkreplicasets", "manifestworks"], READ),
             rule(WORK, &["manifestworkreplicasets/status"], &["patch"]),
         ],
-        Service::Addon => of_addon(),
-        Service::Registration => of_registration(),
-        Service::Webhook => vec![
+        HubService::Addon => of_addon(),
+        HubService::Registration => of_registration(),
+        HubService::Webhook => vec![
             rule("", &["namespaces"], &["get"]),
             // Only an approver may change the placement of a rollout that asks for approval.
             rule(WORK, &["manifestworkreplicasets"], &["list"]),
@@ -54,35 +54,35 @@ pub(crate) fn of_service(service: Service) -> Vec<PolicyRule> {
     }
 }
 
-/// In the namespace that it runs in.
-pub(crate) fn at_home(service: Service) -> Vec<PolicyRule> {
+/// A service's rules in the namespace that it runs in.
+pub(crate) fn in_own_namespace(service: HubService) -> Vec<PolicyRule> {
     let own = match service {
-        // It reads which cluster a join token is for.
-        Service::Webhook => return vec![rule("", &["configmaps"], &["list"])],
-        Service::Fanout => vec![
-            // Version 0.1.0 kept revisions in these.
+        // The webhook reads which cluster a join token is for.
+        HubService::Webhook => return vec![rule("", &["configmaps"], &["list"])],
+        HubService::Fanout => vec![
+            // Version 0.1.0 stored revisions as ControllerRevisions.
             rule("apps", &["controllerrevisions"], &["get", "list", "watch", "delete"]),
-            pages(&["get", "list", "watch", "create", "patch", "delete"]),
+            on_shards(&["get", "list", "watch", "create", "patch", "delete"]),
         ],
-        // Beside reading pages, it records join tokens and the agents of deleted clusters.
-        Service::Registration => vec![
+        // Besides reading shards, the service stores join tokens and the agent identities of deleted clusters.
+        HubService::Registration => vec![
             rule("", &["configmaps"], &["get", "list", "create", "patch", "delete"]),
             rule("", &["secrets"], &["create", "delete"]),
             named(BOOTSTRAP_ACCOUNT, rule("", &["serviceaccounts/token"], &["create"])),
         ],
-        Service::Status => vec![pages(READ)],
-        Service::Placement | Service::Addon => Vec::new(),
+        HubService::Status => vec![on_shards(READ)],
+        HubService::Placement | HubService::Addon => Vec::new(),
     };
-    [of_replicas(), own].concat()
+    [on_peer_leases(), own].concat()
 }
 
-/// In the namespace of rollouts' revisions.
-pub(crate) fn on_revisions(service: Service) -> Vec<PolicyRule> {
+/// A service's rules in the namespace that holds the revision Secrets.
+pub(crate) fn on_revisions(service: HubService) -> Vec<PolicyRule> {
     match service {
-        Service::Fanout => vec![rule("", &["secrets"], &["get", "list", "watch", "create", "delete"])],
-        // They name the objects of a work that is delivered directly.
-        Service::Registration | Service::Status => vec![rule("", &["secrets"], &["get"])],
-        Service::Placement | Service::Addon | Service::Webhook => Vec::new(),
+        HubService::Fanout => vec![rule("", &["secrets"], &["get", "list", "watch", "create", "delete"])],
+        // Under direct delivery, only the revision Secrets say which objects a work has.
+        HubService::Registration | HubService::Status => vec![rule("", &["secrets"], &["get"])],
+        HubService::Placement | HubService::Addon | HubService::Webhook => Vec::new(),
     }
 }
 
@@ -90,22 +90,23 @@ pub(crate) fn of_broker_on_revisions() -> Vec<PolicyRule> {
     vec![rule("", &["secrets"], &["list", "watch"])]
 }
 
-/// In the hub's namespace: it makes works of the plan and the revisions, and writes their status back.
-pub(crate) fn of_broker_at_home() -> Vec<PolicyRule> {
-    [of_replicas(), vec![pages(&["get", "list", "watch", "create", "patch"])]].concat()
+/// The broker builds works from plan shards and revisions, and writes their status to status shards.
+pub(crate) fn of_broker_in_own_namespace() -> Vec<PolicyRule> {
+    [on_peer_leases(), vec![on_shards(&["get", "list", "watch", "create", "patch"])]].concat()
 }
 
-/// Those of direct delivery, which are read under every driver. A policy keeps writes to their names.
-fn pages(verbs: &[&str]) -> PolicyRule {
+/// The rule for direct delivery's shards, which are read under every work driver. An admission policy limits the writes
+/// to ConfigMaps that are named like shards.
+fn on_shards(verbs: &[&str]) -> PolicyRule {
     rule("", &["configmaps"], verbs)
 }
 
-/// In its own namespace, for a process with a queue: its replicas know of each other by their Leases.
-pub fn of_replicas() -> Vec<PolicyRule> {
+/// For a controller, in its own namespace: its replicas find each other by their Leases.
+pub fn on_peer_leases() -> Vec<PolicyRule> {
     vec![rule("coordination.k8s.io", &["leases"], &["get", "list", "watch", "create", "patch", "delete"])]
 }
 
-/// A template may name any role and any signer, so whoever may write templates is an administrator.
+/// An AddOnTemplate may name any role and any signer, so whoever may write templates is an administrator.
 fn of_addon() -> Vec<PolicyRule> {
     let manage = &["get", "list", "watch", "create", "patch", "delete"];
     vec![
@@ -128,7 +129,7 @@ fn of_addon() -> Vec<PolicyRule> {
         // Add-ons that are deleted with their CRD or their namespace keep their works.
         rule("apiextensions.k8s.io", &["customresourcedefinitions"], &["get"]),
         rule("", &["namespaces"], &["get"]),
-        // The authority of a custom signer.
+        // For the CA of a custom signer.
         rule("", &["secrets"], &["get"]),
         rule("", &["serviceaccounts"], manage),
         rule(RBAC, &["roles", "rolebindings"], manage),
@@ -138,7 +139,7 @@ fn of_addon() -> Vec<PolicyRule> {
     ]
 }
 
-/// It has every right that it gives to agents, and so needs neither `bind` nor `escalate`.
+/// The registration service has every permission that it gives to agents, and so needs neither `bind` nor `escalate`.
 fn of_registration() -> Vec<PolicyRule> {
     let manage = &["list", "watch", "create", "patch", "delete"];
     let own = [
@@ -152,7 +153,7 @@ fn of_registration() -> Vec<PolicyRule> {
         rule(CERTIFICATES, &["certificatesigningrequests"], &["create", "get", "list", "watch"]),
         rule(CERTIFICATES, &["certificatesigningrequests/approval"], &["update"]),
         named(CLIENT_SIGNER, rule(CERTIFICATES, &["signers"], &["approve"])),
-        // It signs for the broker's agents itself.
+        // The service itself signs the certificates of agents that connect through the broker.
         named("open-cluster-management.io/grpc", rule(CERTIFICATES, &["signers"], &["approve", "sign"])),
         rule(CERTIFICATES, &["certificatesigningrequests/status"], &["patch"]),
         rule("authorization.k8s.io", &["subjectaccessreviews"], &["create"]),
@@ -164,10 +165,14 @@ fn of_registration() -> Vec<PolicyRule> {
         rule(ADDON, &["managedclusteraddons"], &["patch", "delete"]),
         rule(WORK, &["manifestworks"], &["delete"]),
     ];
-    own.into_iter().chain(member::registration()).chain(member::work()).chain(member::work_crd()).collect()
+    own.into_iter()
+        .chain(cluster_agent::registration())
+        .chain(cluster_agent::work())
+        .chain(cluster_agent::work_crd())
+        .collect()
 }
 
-/// It acts for agents that cannot reach the API server, after asking whether each may.
+/// The broker acts for agents that cannot reach the API server, after checking each agent's own permissions.
 pub(crate) fn of_broker() -> Vec<PolicyRule> {
     let read_and_patch = &["get", "list", "watch", "patch"];
     let rbac = &["clusterroles", "clusterrolebindings", "roles", "rolebindings"];
@@ -187,15 +192,15 @@ pub(crate) fn of_broker() -> Vec<PolicyRule> {
         rule(ADDON, &["managedclusteraddons/status"], &["update"]),
         rule("events.k8s.io", &["events"], &["create", "patch"]),
     ];
-    own.into_iter().chain(member::work_crd()).collect()
+    own.into_iter().chain(cluster_agent::work_crd()).collect()
 }
 
-/// Where the pods run: it dials each replica of a service by itself.
+/// For the cluster that the pods run on. The gateway dials each replica of a service directly.
 pub fn of_gateway() -> Vec<PolicyRule> {
     vec![rule("discovery.k8s.io", &["endpointslices"], &["list", "watch"])]
 }
 
-/// Asking, and no more: it can change no cluster, and list nothing.
+/// A join token can only ask to join: it cannot change a cluster, or list anything.
 pub(crate) fn of_bootstrap() -> Vec<PolicyRule> {
     vec![
         rule(CERTIFICATES, &["certificatesigningrequests"], &["create", "get"]),
@@ -217,16 +222,19 @@ pub fn of_agent_on_cluster(permissions: WorkPermissions) -> Vec<PolicyRule> {
         WorkPermissions::All => {
             // A role can be created only by someone who has all that it grants, such as `/metrics`.
             let wildcard = vec!["*".to_owned()];
-            let urls =
-                PolicyRule { non_resource_urls: Some(wildcard.clone()), verbs: wildcard, ..PolicyRule::default() };
+            let urls = PolicyRule {
+                non_resource_urls: Some(wildcard.clone()),
+                verbs: wildcard,
+                ..PolicyRule::default()
+            };
             vec![rule("*", &["*"], &["*"]), urls]
         }
         WorkPermissions::Restricted => of_restricted_agent(),
     }
 }
 
-/// What the agent itself needs, and the kinds that applications usually consist of. It has neither `bind`
-/// nor `escalate`, with which a work could grant it everything else.
+/// What the agent itself needs, and the kinds that applications usually consist of. The agent gets neither `bind` nor
+/// `escalate`, with which a work could grant it everything else.
 fn of_restricted_agent() -> Vec<PolicyRule> {
     let core = [
         "configmaps",
@@ -243,11 +251,11 @@ fn of_restricted_agent() -> Vec<PolicyRule> {
     vec![
         rule(WORK, &["appliedmanifestworks"], MANAGE),
         rule(WORK, &["appliedmanifestworks/status", "appliedmanifestworks/finalizers"], &["update", "patch"]),
-        // A work's executor is checked by an access review and, for RBAC objects, a dry run in its name.
+        // A work's executor is checked by an access review and, for RBAC objects, by an impersonated dry run.
         rule("authorization.k8s.io", &["subjectaccessreviews"], &["create"]),
         rule("", &["serviceaccounts"], &["impersonate"]),
         rule("coordination.k8s.io", &["leases"], MANAGE),
-        // What the cluster reports of itself.
+        // The sources of the ManagedCluster's status.
         rule("", &["nodes"], &["list", "watch"]),
         rule(CLUSTER, &["clusterclaims"], &["list", "watch"]),
         rule("about.k8s.io", &["clusterproperties"], &["list", "watch"]),
@@ -265,7 +273,7 @@ fn of_restricted_agent() -> Vec<PolicyRule> {
     ]
 }
 
-/// The same rule, for one object only.
+/// Limits `rule` to the object called `name`.
 pub fn named(name: &str, rule: PolicyRule) -> PolicyRule {
     PolicyRule { resource_names: Some(vec![name.to_owned()]), ..rule }
 }

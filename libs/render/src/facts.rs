@@ -10,13 +10,13 @@ use windrose_api::condition::Conditions;
 
 /// The parts of a ManagedCluster that decide what its works contain, and whether it gets any.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(from = "Wire")]
-pub struct Facts {
+#[serde(from = "RawCluster")]
+pub struct ClusterFacts {
     labels: Pairs,
     claims: Pairs,
     allocatable: Pairs,
     /// The cluster is being deleted.
-    pub is_leaving: bool,
+    pub terminating: bool,
     /// The cluster keeps its workloads when it is removed from the hub.
     pub is_released: bool,
     /// Deleting the cluster deletes its workloads.
@@ -31,7 +31,7 @@ pub struct Facts {
 /// Keys and values. There are too few to be worth a map.
 type Pairs = Box<[(Box<str>, Box<str>)]>;
 
-impl Facts {
+impl ClusterFacts {
     pub fn label(&self, key: &str) -> Option<&str> {
         find(&self.labels, key)
     }
@@ -50,7 +50,7 @@ fn find<'a>(pairs: &'a Pairs, key: &str) -> Option<&'a str> {
 }
 
 #[derive(Deserialize)]
-struct Wire {
+struct RawCluster {
     metadata: Metadata,
     #[serde(default)]
     spec: Spec,
@@ -89,11 +89,11 @@ struct Status {
     allocatable: BTreeMap<Box<str>, Value>,
 }
 
-impl From<Wire> for Facts {
-    fn from(Wire { metadata, spec, status }: Wire) -> Self {
+impl From<RawCluster> for ClusterFacts {
+    fn from(RawCluster { metadata, spec, status }: RawCluster) -> Self {
         let text = |amount: Value| amount.as_str().map_or_else(|| amount.to_string().into(), Box::from);
         Self {
-            is_leaving: metadata.deletion_timestamp.is_some(),
+            terminating: metadata.deletion_timestamp.is_some(),
             is_released: metadata.annotations.released.is_some(),
             removes_workloads: metadata.annotations.remove_workloads.is_some_and(|value| value == "true"),
             connectivity: Connectivity::of(&spec.taints, &status.conditions),

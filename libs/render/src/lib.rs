@@ -15,7 +15,7 @@ mod split;
 mod tests;
 mod values;
 
-pub use facts::Facts;
-pub use rendered::{Fit, Fitting, UNBOUND};
-pub use renderer::{Inputs, Tailor};
+pub use facts::ClusterFacts;
+pub use rendered::{RenderedWork, RenderedWorks, UNBOUND_MESSAGE};
+pub use renderer::{RenderInputs, Renderer};
 pub use revision::{Revision, content_hash};

@@ -2,23 +2,23 @@
 
 use json_patch::PatchOperation;
 use serde_json::{Value, json};
-use windrose_api::work::{Fault, Override};
+use windrose_api::work::{FieldError, Override};
 
-use crate::renderer::{Allowance, fault};
-use crate::selector::{Choice, describe, targeted};
+use crate::renderer::{SizeBudget, fault};
+use crate::selector::{ClusterMatcher, describe, target_positions};
 
 /// One entry of `spec.overrides`, validated and with its targets resolved.
 #[derive(Debug)]
-pub(crate) struct Rule {
-    pub clusters: Choice,
+pub(crate) struct CompiledOverride {
+    pub clusters: ClusterMatcher,
     /// The positions of the manifests to patch.
     pub targets: Vec<usize>,
     merge: Option<Value>,
     operations: Vec<PatchOperation>,
 }
 
-impl Rule {
-    pub(crate) fn compile(index: usize, spec: &Override, manifests: &[Value]) -> Result<Self, Fault> {
+impl CompiledOverride {
+    pub(crate) fn compile(index: usize, spec: &Override, manifests: &[Value]) -> Result<Self, FieldError> {
         let at = |field: &str| fault(format!("overrides[{index}]{field}"));
         if spec.merge_patch.is_none() && spec.json_patch.is_empty() {
             return Err(at("")("needs a mergePatch or a jsonPatch".to_owned()));
@@ -28,15 +28,16 @@ impl Rule {
                 .map_err(|error| at(&format!(".jsonPatch[{position}]"))(error.to_string()))
         });
         Ok(Self {
-            clusters: Choice::compile(spec.cluster_selector.as_ref()).map_err(at(".clusterSelector"))?,
-            targets: targeted(spec.target.as_ref(), manifests).map_err(at(".target"))?,
+            clusters: ClusterMatcher::compile(spec.cluster_selector.as_ref())
+                .map_err(at(".clusterSelector"))?,
+            targets: target_positions(spec.target.as_ref(), manifests).map_err(at(".target"))?,
             merge: spec.merge_patch.clone(),
             operations: operations.collect::<Result<_, _>>()?,
         })
     }
 
     /// The error names a path and never a value, which may be secret.
-    pub(crate) fn apply(&self, manifests: &mut [Value], budget: &mut Allowance) -> Result<(), String> {
+    pub(crate) fn apply(&self, manifests: &mut [Value], budget: &mut SizeBudget) -> Result<(), String> {
         for &target in &self.targets {
             let Some(manifest) = manifests.get_mut(target) else { continue };
             if let Some(patch) = &self.merge {

@@ -6,50 +6,55 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::split::divide;
-use crate::{Facts, Inputs, Tailor, content_hash};
+use crate::{ClusterFacts, RenderInputs, Renderer, content_hash};
 
 /// The error for a cluster that the replica set's namespace may not use.
-pub const UNBOUND: &str = "it is in no cluster set bound to this namespace";
+pub const UNBOUND_MESSAGE: &str = "it is in no cluster set bound to this namespace";
 
 /// The inputs and the hash of one cluster's work. The spec is rendered again when it is written. Plan shards store this
 /// type.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub struct Fit {
-    pub inputs: Inputs,
+pub struct RenderedWork {
+    pub inputs: RenderInputs,
     /// The [`content_hash`] of the work's spec.
     pub content: Arc<str>,
 }
 
 /// A cluster's work, or why it cannot be rendered.
-type Outcome = Result<Arc<Fit>, Arc<str>>;
+type RenderResult = Result<Arc<RenderedWork>, Arc<str>>;
 
 /// The result of rendering one revision for each of its target clusters.
 #[derive(Debug, Default)]
-pub struct Fitting {
-    by_cluster: HashMap<Arc<str>, Outcome>,
-    by_inputs: HashMap<Inputs, Outcome>,
+pub struct RenderedWorks {
+    by_cluster: HashMap<Arc<str>, RenderResult>,
+    by_inputs: HashMap<RenderInputs, RenderResult>,
 }
 
-impl Fitting {
+impl RenderedWorks {
     /// A cluster that was not rendered counts as one that the replica set may not use.
-    pub fn of(&self, cluster: &str) -> Result<&Arc<Fit>, &str> {
-        let outcome = self.by_cluster.get(cluster).ok_or(UNBOUND)?;
+    pub fn of(&self, cluster: &str) -> Result<&Arc<RenderedWork>, &str> {
+        let outcome = self.by_cluster.get(cluster).ok_or(UNBOUND_MESSAGE)?;
         outcome.as_ref().map_err(|why| &**why)
     }
 }
 
-impl Tailor {
+impl Renderer {
     /// Renders once for each distinct [`RenderInputs`] that is not in `earlier`, a previous result of this renderer.
     /// `replica_set` is the replica set's name, which breaks ties between clusters.
     ///
     /// A cluster whose work cannot be rendered gets no replicas, so the others run the whole total.
-    pub fn fit(&self, replica_set: &str, clusters: &[(Arc<str>, Arc<Facts>)], earlier: &Fitting) -> Fitting {
-        let Fitting { mut by_cluster, mut by_inputs } = Fitting::default();
-        let mut outcome_of = |inputs: Inputs| {
+    pub fn render_all(
+        &self,
+        replica_set: &str,
+        clusters: &[(Arc<str>, Arc<ClusterFacts>)],
+        earlier: &RenderedWorks,
+    ) -> RenderedWorks {
+        let RenderedWorks { mut by_cluster, mut by_inputs } = RenderedWorks::default();
+        let mut outcome_of = |inputs: RenderInputs| {
             let outcome = by_inputs.entry(inputs).or_insert_with_key(|inputs| {
                 earlier.by_inputs.get(inputs).cloned().unwrap_or_else(|| {
                     let content = content_hash(self.render(inputs)?).into();
-                    Ok(Arc::new(Fit { inputs: inputs.clone(), content }))
+                    Ok(Arc::new(RenderedWork { inputs: inputs.clone(), content }))
                 })
             });
             outcome.clone()
@@ -77,6 +82,6 @@ impl Tailor {
             };
             by_cluster.insert(name.clone(), outcome);
         }
-        Fitting { by_cluster, by_inputs }
+        RenderedWorks { by_cluster, by_inputs }
     }
 }

@@ -2,12 +2,12 @@
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use windrose_api::work::{Fault, check_manifests};
+use windrose_api::work::{FieldError, check_manifests};
 
-use crate::overrides::Rule;
-use crate::split::Split;
-use crate::values::{Declared, Found};
-use crate::{Facts, Revision};
+use crate::overrides::CompiledOverride;
+use crate::split::CompiledSplit;
+use crate::values::{DeclaredValues, ResolvedValues};
+use crate::{ClusterFacts, Revision};
 
 const MANIFESTS: &str = "/workload/manifests";
 /// Overrides apply to hooks too, as if they came after the manifests.
@@ -19,31 +19,31 @@ const MAX_TARGETS: usize = 100_000;
 
 /// A validated revision, ready to render the work of any cluster.
 #[derive(Debug)]
-pub struct Tailor {
+pub struct Renderer {
     template: Value,
-    rules: Vec<Rule>,
-    values: Declared,
-    pub(crate) split: Option<Split>,
+    overrides: Vec<CompiledOverride>,
+    values: DeclaredValues,
+    pub(crate) split: Option<CompiledSplit>,
 }
 
 /// All that one cluster's work depends on. Clusters with equal inputs get equal works.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Inputs {
+pub struct RenderInputs {
     /// The positions of the overrides that apply to the cluster.
     rules: Vec<usize>,
-    values: Found,
+    values: ResolvedValues,
     share: u32,
 }
 
-impl Inputs {
+impl RenderInputs {
     pub(crate) fn with_share(&self, share: u32) -> Self {
         Self { share, ..self.clone() }
     }
 }
 
-impl Tailor {
+impl Renderer {
     /// An error's `field` is a path in the replica set's spec.
-    pub fn new(revision: &Revision) -> Result<Self, Fault> {
+    pub fn new(revision: &Revision) -> Result<Self, FieldError> {
         let template: Value = serde_json::from_str(revision.template.get())
             .map_err(|error| fault("manifestWorkTemplate")(error.to_string()))?;
         let list =
@@ -53,7 +53,7 @@ impl Tailor {
         let mut rules = Vec::new();
         let mut target_count = 0;
         for (index, spec) in revision.overrides.iter().enumerate() {
-            let rule = Rule::compile(index, spec, &targets)?;
+            let rule = CompiledOverride::compile(index, spec, &targets)?;
             target_count += rule.targets.len();
             if target_count > MAX_TARGETS {
                 let problem =
@@ -69,29 +69,38 @@ impl Tailor {
         });
         let uses: Vec<_> = patched.chain([&template]).collect();
         Ok(Self {
-            rules,
-            values: Declared::compile(&revision.values, &uses)?,
-            split: revision.split.as_ref().map(|split| Split::compile(split, manifests)).transpose()?,
+            overrides: rules,
+            values: DeclaredValues::compile(&revision.values, &uses)?,
+            split: revision
+                .split
+                .as_ref()
+                .map(|split| CompiledSplit::compile(split, manifests))
+                .transpose()?,
             template,
         })
     }
 
     /// `share` is the cluster's part of the replicas, if the revision splits any.
-    pub fn inputs(&self, cluster: &str, facts: &Facts, share: u32) -> Inputs {
-        let rules = self.rules.iter().enumerate().filter(|(_, rule)| rule.clusters.covers(cluster, facts));
-        Inputs { rules: rules.map(|(at, _)| at).collect(), values: self.values.find(cluster, facts), share }
+    pub fn inputs(&self, cluster: &str, facts: &ClusterFacts, share: u32) -> RenderInputs {
+        let rules =
+            self.overrides.iter().enumerate().filter(|(_, rule)| rule.clusters.matches(cluster, facts));
+        RenderInputs {
+            rules: rules.map(|(at, _)| at).collect(),
+            values: self.values.resolve(cluster, facts),
+            share,
+        }
     }
 
     /// The spec of the work, or why it cannot be rendered.
-    pub fn render(&self, inputs: &Inputs) -> Result<Value, String> {
+    pub fn render(&self, inputs: &RenderInputs) -> Result<Value, String> {
         let mut spec = self.template.clone();
-        let mut budget = Allowance::default();
+        let mut budget = SizeBudget::default();
         let mut hooks =
             spec.pointer_mut(HOOKS).and_then(Value::as_array_mut).map(std::mem::take).unwrap_or_default();
         if let Some(Value::Array(manifests)) = spec.pointer_mut(MANIFESTS) {
             let count = manifests.len();
             manifests.append(&mut hooks);
-            for (at, rule) in inputs.rules.iter().filter_map(|&at| Some((at, self.rules.get(at)?))) {
+            for (at, rule) in inputs.rules.iter().filter_map(|&at| Some((at, self.overrides.get(at)?))) {
                 rule.apply(manifests, &mut budget).map_err(|why| format!("overrides[{at}]: {why}"))?;
             }
             hooks = manifests.split_off(count);
@@ -101,25 +110,25 @@ impl Tailor {
             *place = hooks.into();
         }
         for (_, part) in spec.as_object_mut().into_iter().flatten().filter(|(name, _)| *name != EXECUTOR) {
-            self.values.fill(part, &inputs.values, &mut budget)?;
+            self.values.substitute(part, &inputs.values, &mut budget)?;
         }
-        check_manifests(&spec).map_err(|Fault { field, problem }| format!("{field}: {problem}"))?;
+        check_manifests(&spec).map_err(|FieldError { field, problem }| format!("{field}: {problem}"))?;
         Ok(spec)
     }
 }
 
-pub(crate) fn fault(field: impl Into<String>) -> impl FnOnce(String) -> Fault {
+pub(crate) fn fault(field: impl Into<String>) -> impl FnOnce(String) -> FieldError {
     let field = field.into();
-    |problem| Fault { field, problem }
+    |problem| FieldError { field, problem }
 }
 
 /// Limits how much overrides and values add to one work. A few `copy` operations could otherwise fill the memory.
 #[derive(Default)]
-pub(crate) struct Allowance {
+pub(crate) struct SizeBudget {
     spent: usize,
 }
 
-impl Allowance {
+impl SizeBudget {
     const BYTES: usize = 1 << 20;
     /// Our own JSON reader stops at 128, and a manifest lies a few levels inside its work.
     const DEPTH: usize = 100;

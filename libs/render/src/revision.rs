@@ -7,7 +7,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use serde_json::value::RawValue;
-use windrose_api::digest;
+use windrose_api::hash;
 use windrose_api::work::{ClusterValue, Executor, Override, ReplicaSplit};
 
 /// A version of a replica set's template, with all that is needed to render it. It serializes to the same fields as in
@@ -50,7 +50,7 @@ impl Revision {
         let template = content_hash(serde_json::from_str(self.template.get()).unwrap_or_default());
         match self.is_uniform() {
             true => template,
-            false => digest::of_json(hashed::revision(self, &template)),
+            false => hash::of_json(hashed::revision(self, &template)),
         }
     }
 }
@@ -73,7 +73,7 @@ pub fn content_hash(mut spec: Value) -> String {
             });
         }
     }
-    digest::of_json(spec)
+    hash::of_json(spec)
 }
 
 fn items(list: Option<&mut Value>) -> impl Iterator<Item = &mut Value> {

@@ -2,21 +2,21 @@
 
 use serde_json::Value;
 use windrose_api::selector::Matcher;
-use windrose_api::work::{ClusterChoice, ManifestTarget};
+use windrose_api::work::{ManifestTarget, TargetClusterSelector};
 
-use crate::Facts;
+use crate::ClusterFacts;
 
 /// A compiled `clusterSelector`. The default matches every cluster.
 #[derive(Debug, Default)]
-pub(crate) struct Choice {
+pub(crate) struct ClusterMatcher {
     labels: Matcher,
     claims: Matcher,
     names: Vec<String>,
 }
 
-impl Choice {
-    pub(crate) fn compile(choice: Option<&ClusterChoice>) -> Result<Self, String> {
-        let Some(ClusterChoice { label_selector, claim_selector, names }) = choice else {
+impl ClusterMatcher {
+    pub(crate) fn compile(choice: Option<&TargetClusterSelector>) -> Result<Self, String> {
+        let Some(TargetClusterSelector { label_selector, claim_selector, names }) = choice else {
             return Ok(Self::default());
         };
         let claims = claim_selector.as_ref().map(|selector| Matcher::new(&selector.match_expressions));
@@ -31,7 +31,7 @@ impl Choice {
         })
     }
 
-    pub(crate) fn covers(&self, cluster: &str, facts: &Facts) -> bool {
+    pub(crate) fn matches(&self, cluster: &str, facts: &ClusterFacts) -> bool {
         (self.names.is_empty() || self.names.iter().any(|name| name == cluster))
             && self.labels.check(|key| facts.label(key)).is_ok()
             && self.claims.check(|name| facts.claim(name)).is_ok()
@@ -39,7 +39,10 @@ impl Choice {
 }
 
 /// The positions of the manifests that the target names. Naming none is an error, as it is probably a typo.
-pub(crate) fn targeted(target: Option<&ManifestTarget>, manifests: &[Value]) -> Result<Vec<usize>, String> {
+pub(crate) fn target_positions(
+    target: Option<&ManifestTarget>,
+    manifests: &[Value],
+) -> Result<Vec<usize>, String> {
     let any = ManifestTarget::default();
     let ManifestTarget { api_version, kind, namespace, name } = target.unwrap_or(&any);
     let wanted = [

@@ -4,43 +4,43 @@ use std::cmp::Ordering;
 use std::collections::BinaryHeap;
 
 use serde_json::Value;
-use windrose_api::digest;
-use windrose_api::work::{Fault, ReplicaSplit};
+use windrose_api::hash;
+use windrose_api::work::{FieldError, ReplicaSplit};
 use windrose_expr::cel::Quantity;
 
-use crate::Facts;
+use crate::ClusterFacts;
 use crate::renderer::fault;
-use crate::selector::{Choice, describe, targeted};
+use crate::selector::{ClusterMatcher, describe, target_positions};
 
 /// The same limit as in the CRD. It bounds the time that [`divide`] takes.
 const MAX_TOTAL: u32 = 100_000;
 
 /// A validated `spec.replicaSplit`.
 #[derive(Debug)]
-pub(crate) struct Split {
+pub(crate) struct CompiledSplit {
     pub total: u32,
     /// The position of the manifest that gets the cluster's share.
     target: usize,
     /// The JSON pointer to the object in that manifest that holds `field`.
     parent: String,
     field: String,
-    basis: Basis,
+    weight_source: WeightSource,
 }
 
 /// Where a cluster's weight comes from.
 #[derive(Debug)]
-enum Basis {
+enum WeightSource {
     Even,
-    Weights(Vec<(Choice, u64)>),
+    Weights(Vec<(ClusterMatcher, u64)>),
     Allocatable(String),
 }
 
-impl Split {
-    pub(crate) fn compile(spec: &ReplicaSplit, manifests: &[Value]) -> Result<Self, Fault> {
+impl CompiledSplit {
+    pub(crate) fn compile(spec: &ReplicaSplit, manifests: &[Value]) -> Result<Self, FieldError> {
         let at = |field: &str| fault(format!("replicaSplit.{field}"));
         let total = u32::try_from(spec.total).ok().filter(|&total| total <= MAX_TOTAL);
         let total = total.ok_or_else(|| at("total")(format!("must be from 0 to {MAX_TOTAL}")))?;
-        let [target] = targeted(Some(&spec.target), manifests).map_err(at("target"))?[..] else {
+        let [target] = target_positions(Some(&spec.target), manifests).map_err(at("target"))?[..] else {
             return Err(at("target")("names several manifests, and must name one".to_owned()));
         };
         let path = spec.path.as_deref().unwrap_or("/spec/replicas");
@@ -52,28 +52,28 @@ impl Split {
             )));
         };
         let weights = spec.weights.iter().enumerate().map(|(index, entry)| {
-            let clusters = Choice::compile(entry.cluster_selector.as_ref());
+            let clusters = ClusterMatcher::compile(entry.cluster_selector.as_ref());
             let clusters = clusters.map_err(at(&format!("weights[{index}].clusterSelector")))?;
             Ok((clusters, entry.weight.try_into().unwrap_or(0)))
         });
         let weight_source = match (&spec.by_allocatable, spec.weights.is_empty()) {
-            (None, true) => Basis::Even,
-            (None, false) => Basis::Weights(weights.collect::<Result<_, Fault>>()?),
-            (Some(resource), true) => Basis::Allocatable(resource.clone()),
+            (None, true) => WeightSource::Even,
+            (None, false) => WeightSource::Weights(weights.collect::<Result<_, FieldError>>()?),
+            (Some(resource), true) => WeightSource::Allocatable(resource.clone()),
             (Some(_), false) => return Err(at("weights")("cannot be used with byAllocatable".to_owned())),
         };
         let field = field.replace("~1", "/").replace("~0", "~");
-        Ok(Self { total, target, parent: parent.to_owned(), field, basis: weight_source })
+        Ok(Self { total, target, parent: parent.to_owned(), field, weight_source })
     }
 
-    pub(crate) fn weight(&self, cluster: &str, facts: &Facts) -> Result<u64, String> {
-        match &self.basis {
-            Basis::Even => Ok(1),
-            Basis::Weights(all) => {
-                let first = all.iter().find(|(matcher, _)| matcher.covers(cluster, facts));
+    pub(crate) fn weight(&self, cluster: &str, facts: &ClusterFacts) -> Result<u64, String> {
+        match &self.weight_source {
+            WeightSource::Even => Ok(1),
+            WeightSource::Weights(all) => {
+                let first = all.iter().find(|(matcher, _)| matcher.matches(cluster, facts));
                 Ok(first.map_or(0, |&(_, weight)| weight))
             }
-            Basis::Allocatable(resource) => {
+            WeightSource::Allocatable(resource) => {
                 let thousandths = |quantity: Quantity| u64::try_from(quantity.nanos().max(0) / 1_000_000);
                 let amount = facts.allocatable(resource).and_then(Quantity::parse);
                 (amount.map(|quantity| thousandths(quantity).unwrap_or(u64::MAX)))
@@ -98,10 +98,10 @@ impl Split {
 ///
 /// A hash with `salt` breaks ties, so that small replica sets do not all land on the first cluster by name.
 pub(crate) fn divide(total: u32, weights: &[(&str, u64)], salt: &str) -> Vec<u32> {
-    let empty_share = |(position, &(cluster, weight))| Claim {
+    let empty_share = |(position, &(cluster, weight))| ClusterShare {
         weight,
         share: 0,
-        lot: digest::of_bytes(format!("{salt}/{cluster}")),
+        tie_breaker: hash::of_bytes(format!("{salt}/{cluster}")),
         position,
     };
     let mut heap: BinaryHeap<_> =
@@ -118,21 +118,21 @@ pub(crate) fn divide(total: u32, weights: &[(&str, u64)], salt: &str) -> Vec<u32
 
 /// A cluster's share so far. The greatest in the order gets the next replica.
 #[derive(PartialEq, Eq)]
-struct Claim {
+struct ClusterShare {
     weight: u64,
     share: u32,
-    lot: String,
+    tie_breaker: String,
     position: usize,
 }
 
-impl Ord for Claim {
+impl Ord for ClusterShare {
     fn cmp(&self, other: &Self) -> Ordering {
         let against = |a: &Self, b: &Self| u128::from(a.weight) * (2 * u128::from(b.share) + 1);
-        against(self, other).cmp(&against(other, self)).then_with(|| self.lot.cmp(&other.lot))
+        against(self, other).cmp(&against(other, self)).then_with(|| self.tie_breaker.cmp(&other.tie_breaker))
     }
 }
 
-impl PartialOrd for Claim {
+impl PartialOrd for ClusterShare {
     fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
         Some(self.cmp(other))
     }

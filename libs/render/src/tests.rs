@@ -2,7 +2,7 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use crate::{Facts, Fitting, Revision, Tailor, content_hash};
+use crate::{ClusterFacts, RenderedWorks, Renderer, Revision, content_hash};
 
 /// `more` is merged into a spec whose template has a ConfigMap with `data`, and a Deployment.
 fn revision(data: &Value, more: &Value) -> Revision {
@@ -15,7 +15,7 @@ fn revision(data: &Value, more: &Value) -> Revision {
     serde_json::from_str(&spec.to_string()).unwrap()
 }
 
-fn facts(labels: &Value, motto: &str, cpu: &Value) -> Arc<Facts> {
+fn facts(labels: &Value, motto: &str, cpu: &Value) -> Arc<ClusterFacts> {
     let status = json!({"clusterClaims": [{"name": "motto", "value": motto}], "allocatable": {"cpu": cpu}});
     Arc::new(serde_json::from_value(json!({"metadata": {"labels": labels}, "status": status})).unwrap())
 }
@@ -30,8 +30,8 @@ fn values() -> Value {
 }
 
 fn render(data: &Value, more: &Value, labels: &Value, motto: &str) -> Result<Value, String> {
-    let renderer =
-        Tailor::new(&revision(data, more)).map_err(|fault| format!("{}: {}", fault.field, fault.problem))?;
+    let renderer = Renderer::new(&revision(data, more))
+        .map_err(|fault| format!("{}: {}", fault.field, fault.problem))?;
     renderer.render(&renderer.inputs("edge", &facts(labels, motto, &json!(1)), 0))
 }
 
@@ -142,7 +142,7 @@ fn each_mistake_is_named() {
 fn replicas_go_by_capacity_to_the_clusters_that_can_run_them() {
     let mut more = values();
     more["replicaSplit"] = json!({"total": 10, "target": {"kind": "Deployment"}, "byAllocatable": "cpu"});
-    let renderer = Tailor::new(&revision(&json!({"a": "{{values.size}}"}), &more)).unwrap();
+    let renderer = Renderer::new(&revision(&json!({"a": "{{values.size}}"}), &more)).unwrap();
     let sized = json!({"size": "1"});
     let clusters = [
         ("a".into(), facts(&sized, "x", &json!("2000m"))),
@@ -151,7 +151,7 @@ fn replicas_go_by_capacity_to_the_clusters_that_can_run_them() {
         ("unsized".into(), facts(&json!({}), "x", &json!(50))),
         ("unmeasured".into(), facts(&sized, "x", &json!("lots"))),
     ];
-    let works = renderer.fit("set", &clusters, &Fitting::default());
+    let works = renderer.render_all("set", &clusters, &RenderedWorks::default());
     let spec_of = |name| renderer.render(&works.of(name).unwrap().inputs).unwrap();
     assert_eq!(
         ["a", "b", "c"]
@@ -162,7 +162,7 @@ fn replicas_go_by_capacity_to_the_clusters_that_can_run_them() {
     assert_eq!(works.of("unsized"), Err("the value size needs the label size"));
     assert_eq!(works.of("unmeasured"), Err("replicaSplit: the cluster reports no allocatable cpu"));
 
-    let again = renderer.fit("set", &clusters, &works);
+    let again = renderer.render_all("set", &clusters, &works);
     assert!(Arc::ptr_eq(again.of("a").unwrap(), works.of("a").unwrap()), "it was rendered again");
 }
 
@@ -170,8 +170,8 @@ fn replicas_go_by_capacity_to_the_clusters_that_can_run_them() {
 fn weights_that_choose_nobody_scale_nothing_down() {
     let weights = json!([{"clusterSelector": {"names": ["typo"]}, "weight": 1}]);
     let more = json!({"replicaSplit": {"total": 4, "target": {"kind": "Deployment"}, "weights": weights}});
-    let renderer = Tailor::new(&revision(&json!({}), &more)).unwrap();
-    let works = renderer.fit("set", &[("a".into(), Arc::default())], &Fitting::default());
+    let renderer = Renderer::new(&revision(&json!({}), &more)).unwrap();
+    let works = renderer.render_all("set", &[("a".into(), Arc::default())], &RenderedWorks::default());
     assert_eq!(works.of("a"), Err("replicaSplit: no selected cluster has a weight above 0"));
 }
 
@@ -181,9 +181,9 @@ fn stored_revisions_keep_their_form_and_their_id() {
         r#"{"manifestWorkTemplate":{"a":1},"clusterValues":[{"name":"n","from":"Name","type":"String"}]}"#;
     let revision: Revision = serde_json::from_str(stored).unwrap();
     assert_eq!(serde_json::to_string(&revision).unwrap(), stored);
-    let template = windrose_api::digest::of_bytes(r#"{"a":1}"#);
+    let template = windrose_api::hash::of_bytes(r#"{"a":1}"#);
     let hashed = format!(r#"["{template}",[],[{{"from":"Name","name":"n","type":"String"}}],null]"#);
-    assert_eq!(revision.id(), windrose_api::digest::of_bytes(hashed));
+    assert_eq!(revision.id(), windrose_api::hash::of_bytes(hashed));
     assert_eq!(Revision { values: Vec::new(), ..revision }.id(), template);
 }
 
@@ -193,6 +193,6 @@ fn overrides_together_have_a_limited_number_of_targets() {
     for (count, is_valid) in [(100, true), (101, false)] {
         let spec = json!({"manifestWorkTemplate": {"workload": {"manifests": manifests}},
                           "overrides": vec![json!({"mergePatch": {"data": {}}}); count]});
-        assert_eq!(Tailor::new(&revision(&Value::Null, &spec)).is_ok(), is_valid, "{count}");
+        assert_eq!(Renderer::new(&revision(&Value::Null, &spec)).is_ok(), is_valid, "{count}");
     }
 }

@@ -4,21 +4,21 @@
 //! substituted text again. So no value can change the structure around it.
 
 use serde_json::Value;
-use windrose_api::work::{ClusterValue, Fault, ValueSource, ValueType};
+use windrose_api::work::{ClusterValue, FieldError, ValueSource, ValueType};
 
-use crate::Facts;
-use crate::renderer::{Allowance, fault};
+use crate::ClusterFacts;
+use crate::renderer::{SizeBudget, fault};
 
 /// A validated `spec.clusterValues`.
 #[derive(Debug)]
-pub(crate) struct Declared(Vec<ClusterValue>);
+pub(crate) struct DeclaredValues(Vec<ClusterValue>);
 
 /// One cluster's text for each declared value.
-pub(crate) type Found = Vec<Option<Box<str>>>;
+pub(crate) type ResolvedValues = Vec<Option<Box<str>>>;
 
-impl Declared {
+impl DeclaredValues {
     /// `uses` is all the JSON in which placeholders count.
-    pub(crate) fn compile(values: &[ClusterValue], uses: &[&Value]) -> Result<Self, Fault> {
+    pub(crate) fn compile(values: &[ClusterValue], uses: &[&Value]) -> Result<Self, FieldError> {
         for (index, value) in values.iter().enumerate() {
             let at = |field| fault(format!("clusterValues[{index}].{field}"));
             if values[..index].iter().any(|earlier| earlier.name == value.name) {
@@ -28,7 +28,7 @@ impl Declared {
                 return Err(at("key")("must be given for a Label or a Claim, and not for Name".to_owned()));
             }
             if let Some(default) = &value.default {
-                typed(value, default).map_err(at("default"))?;
+                parse_typed(value, default).map_err(at("default"))?;
             }
         }
         let declared = Self(values.to_vec());
@@ -38,7 +38,7 @@ impl Declared {
         Ok(declared)
     }
 
-    pub(crate) fn find(&self, cluster: &str, facts: &Facts) -> Found {
+    pub(crate) fn resolve(&self, cluster: &str, facts: &ClusterFacts) -> ResolvedValues {
         let find = |value: &ClusterValue| {
             let found = match value.from {
                 ValueSource::Name => Some(cluster),
@@ -51,17 +51,19 @@ impl Declared {
     }
 
     /// A value that is missing is an error only where it is used.
-    pub(crate) fn fill(
+    pub(crate) fn substitute(
         &self,
         json: &mut Value,
-        values: &Found,
-        budget: &mut Allowance,
+        values: &ResolvedValues,
+        budget: &mut SizeBudget,
     ) -> Result<(), String> {
         match json {
             _ if self.0.is_empty() => Ok(()),
-            Value::Array(items) => items.iter_mut().try_for_each(|item| self.fill(item, values, budget)),
+            Value::Array(items) => {
+                items.iter_mut().try_for_each(|item| self.substitute(item, values, budget))
+            }
             Value::Object(fields) => {
-                fields.values_mut().try_for_each(|field| self.fill(field, values, budget))
+                fields.values_mut().try_for_each(|field| self.substitute(field, values, budget))
             }
             Value::String(text) if text.contains("{{") => {
                 *json = self.expand(text, values, budget)?;
@@ -71,7 +73,7 @@ impl Declared {
         }
     }
 
-    fn expand(&self, text: &str, values: &Found, budget: &mut Allowance) -> Result<Value, String> {
+    fn expand(&self, text: &str, values: &ResolvedValues, budget: &mut SizeBudget) -> Result<Value, String> {
         let mut done = String::new();
         let mut rest = text;
         while let Some((before, name, after)) = next_placeholder(rest) {
@@ -81,7 +83,8 @@ impl Declared {
                 return Err(format!("the value {name} needs the {source} {}", value.key));
             };
             budget.spend(resolved.len())?;
-            let whole = typed(value, resolved).map_err(|problem| format!("the value {name}: {problem}"))?;
+            let whole =
+                parse_typed(value, resolved).map_err(|problem| format!("the value {name}: {problem}"))?;
             if rest.len() == text.len() && before.is_empty() && after.is_empty() {
                 return Ok(whole);
             }
@@ -121,7 +124,7 @@ fn next_placeholder(text: &str) -> Option<(&str, &str, &str)> {
     })
 }
 
-fn typed(value: &ClusterValue, text: &str) -> Result<Value, String> {
+fn parse_typed(value: &ClusterValue, text: &str) -> Result<Value, String> {
     let (parsed, expected) = match value.r#type {
         ValueType::String => return Ok(text.into()),
         ValueType::Integer => (text.parse::<i64>().ok().map(Value::from), "an integer"),

@@ -12,35 +12,35 @@ const NO_REPORT: &str = "no report within progressDeadline";
 
 /// The index and the name of a placement's decision group. A large group is split into several indexes of one name.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Group {
+pub struct DecisionGroupId {
     pub index: i32,
     pub name: Arc<str>,
 }
 
 /// A cluster as the planner sees it.
 #[derive(Clone, Copy, Debug)]
-pub struct Cluster<'a> {
+pub struct ClusterState<'a> {
     pub name: &'a str,
-    pub role: Role<'a>,
+    pub role: ClusterRolloutRole<'a>,
     pub connectivity: Connectivity,
     /// `None` if the cluster does not have the revision that is being rolled out.
-    pub report: Option<Report<'a>>,
+    pub report: Option<ProgressReport<'a>>,
 }
 
 /// How a cluster relates to the placement that is being planned.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Role<'a> {
+pub enum ClusterRolloutRole<'a> {
     /// Selected, and follows this placement's strategy.
-    Own(&'a Group),
+    Own(&'a DecisionGroupId),
     /// Selected, but follows another placement's strategy. It matters here only in a mandatory group.
-    Shared(&'a Group),
+    Shared(&'a DecisionGroupId),
     /// No longer selected. It matters only if it has failed.
-    Left,
+    Deselected,
 }
 
 /// What a cluster reports about the revision that is being rolled out.
 #[derive(Clone, Copy, Debug)]
-pub struct Report<'a> {
+pub struct ProgressReport<'a> {
     pub progress: Progress,
     /// The cluster's start time.
     pub started: Timestamp,
@@ -60,7 +60,7 @@ pub enum Progress {
 
 /// A cluster's [`Progress`], once deadlines, soak time and recorded failures are taken into account.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Standing {
+pub(crate) enum ClusterPhase {
     Waiting,
     Running {
         since: Timestamp,
@@ -75,8 +75,8 @@ pub(crate) enum Standing {
     Offline,
 }
 
-impl Standing {
-    pub(crate) fn holds_turn(self) -> bool {
+impl ClusterPhase {
+    pub(crate) fn occupies_slot(self) -> bool {
         matches!(self, Self::Running { .. } | Self::Soaking { .. })
     }
 
@@ -100,18 +100,18 @@ impl Standing {
 }
 
 /// A cluster, with its phase and what the recorded step says about it.
-pub(crate) struct Assessed<'a> {
-    pub cluster: Cluster<'a>,
-    pub standing: Standing,
+pub(crate) struct TrackedCluster<'a> {
+    pub cluster: ClusterState<'a>,
+    pub phase: ClusterPhase,
     /// Its start time in the recorded step.
-    pub admitted: Option<Timestamp>,
+    pub start_time: Option<Timestamp>,
     /// Its recorded failure, unless it has recovered since.
     pub failure: Option<&'a FailedCluster>,
 }
 
-impl<'a> Assessed<'a> {
+impl<'a> TrackedCluster<'a> {
     pub(crate) fn new(
-        mut cluster: Cluster<'a>,
+        mut cluster: ClusterState<'a>,
         start_time: Option<Timestamp>,
         failure: Option<&'a FailedCluster>,
         strategy: &Strategy,
@@ -121,47 +121,49 @@ impl<'a> Assessed<'a> {
         cluster.report = cluster.report.filter(|report| start_time.is_none_or(|at| report.started >= at));
         let is_skipped = cluster.connectivity.is_offline()
             && match cluster.role {
-                Role::Own(group) | Role::Shared(group) => !strategy.is_mandatory(group),
-                Role::Left => false,
+                ClusterRolloutRole::Own(group) | ClusterRolloutRole::Shared(group) => {
+                    !strategy.is_mandatory(group)
+                }
+                ClusterRolloutRole::Deselected => false,
             };
         let failure = failure.filter(|failure| {
             let has_recovered = cluster.report.is_some_and(|report| shows_recovery(report, failure));
-            !(has_recovered || is_skipped && was_silence(cluster.report, failure))
+            !(has_recovered || is_skipped && was_missing_report(cluster.report, failure))
         });
         let progress = cluster.report.map(|report| report.progress);
         let phase = match progress.or(start_time.map(|since| Progress::Running { since })) {
-            _ if failure.is_some() => Standing::Failed,
-            Some(Progress::Failed) => Standing::Failed,
-            None | Some(Progress::Running { .. }) if is_skipped => Standing::Offline,
-            None => Standing::Waiting,
+            _ if failure.is_some() => ClusterPhase::Failed,
+            Some(Progress::Failed) => ClusterPhase::Failed,
+            None | Some(Progress::Running { .. }) if is_skipped => ClusterPhase::Offline,
+            None => ClusterPhase::Waiting,
             Some(Progress::Running { since }) => {
                 let since = cluster.connectivity.count_from(since);
                 match strategy.deadline_from(since) {
-                    Some(deadline) if deadline <= now => Standing::Failed,
-                    deadline => Standing::Running { since, deadline },
+                    Some(deadline) if deadline <= now => ClusterPhase::Failed,
+                    deadline => ClusterPhase::Running { since, deadline },
                 }
             }
             Some(Progress::Succeeded { since }) => {
                 match since.checked_add(strategy.soak).unwrap_or(Timestamp::MAX) {
                     // The cluster's clock may be ahead of ours, which must not delay a strategy with no soak time.
-                    until if until <= now || strategy.soak.is_zero() => Standing::Done,
-                    _ if is_skipped => Standing::Offline,
-                    until => Standing::Soaking { until },
+                    until if until <= now || strategy.soak.is_zero() => ClusterPhase::Done,
+                    _ if is_skipped => ClusterPhase::Offline,
+                    until => ClusterPhase::Soaking { until },
                 }
             }
         };
-        Self { cluster, standing: phase, admitted: start_time, failure }
+        Self { cluster, phase, start_time, failure }
     }
 
     /// Why the cluster has failed.
     pub(crate) fn cause(&self) -> String {
         match (self.cluster.report, self.failure) {
-            (Some(Report { progress: Progress::Failed, cause, .. }), _) => cause.to_owned(),
+            (Some(ProgressReport { progress: Progress::Failed, cause, .. }), _) => cause.to_owned(),
             (_, Some(failure)) if failure.cause.is_empty() => {
                 "the cluster has failed on this revision".to_owned()
             }
             (_, Some(failure)) => failure.cause.clone(),
-            (Some(Report { cause, .. }), None) if !cause.is_empty() => {
+            (Some(ProgressReport { cause, .. }), None) if !cause.is_empty() => {
                 format!("{cause}, past progressDeadline")
             }
             _ => NO_REPORT.to_owned(),
@@ -171,14 +173,14 @@ impl<'a> Assessed<'a> {
 
 /// Whether the failure was only a missing report. A deadline can pass before the hub notices that the cluster is
 /// offline.
-fn was_silence(report: Option<Report<'_>>, failure: &FailedCluster) -> bool {
+fn was_missing_report(report: Option<ProgressReport<'_>>, failure: &FailedCluster) -> bool {
     // The causes of all but the first failures are not recorded.
     let is_unexplained = failure.cause.is_empty() && report.is_none_or(|report| report.cause.is_empty());
     !failure.mandatory && (failure.cause == NO_REPORT || is_unexplained)
 }
 
 /// A stale cache may still show the success that came before the failure.
-fn shows_recovery(report: Report<'_>, failure: &FailedCluster) -> bool {
+fn shows_recovery(report: ProgressReport<'_>, failure: &FailedCluster) -> bool {
     let seen = report.version;
     let failed = failure.work_version.as_str();
     // Resource versions are decimal numbers with no leading zeros.

@@ -8,16 +8,16 @@ use serde_json::Value;
 use windrose_api::work::{self, GateStatus};
 use windrose_expr::cel::{Budget, Compiler, Dialect, Input, Program, Variables};
 
-use crate::strategy::{GroupName, duration};
+use crate::strategy::{GroupRef, parse_duration};
 use crate::{InvalidStrategy, whole_seconds};
 
 /// A validated entry of `rolloutStrategy.gates`.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Gate {
+pub struct RolloutGate {
     pub name: String,
     pub needs_approval: bool,
     /// The decision group that the gate follows. With `None` it follows every stage, as `<name>.<group index>`.
-    pub(crate) after: Option<GroupName>,
+    pub(crate) after: Option<GroupRef>,
     wait: SignedDuration,
     check: Option<String>,
     timeout: Option<SignedDuration>,
@@ -34,7 +34,7 @@ impl Default for GateCompiler {
 
 /// What decides whether gates open. All of it must be about the revision that is being rolled out.
 #[derive(Clone, Copy)]
-pub struct Evidence<'a> {
+pub struct GateInputs<'a> {
     pub recorded: &'a [GateStatus],
     /// Who has approved the gate with this name.
     pub approver: &'a dyn Fn(&str) -> Option<String>,
@@ -44,24 +44,24 @@ pub struct Evidence<'a> {
 
 /// The result of evaluating the gates before a stage.
 #[derive(Debug, Default)]
-pub(crate) struct Passage {
+pub(crate) struct GateEvaluation {
     /// The gates that open now, and the one that stays closed.
     pub statuses: Vec<GateStatus>,
-    pub shut: Option<Shut>,
+    pub closed: Option<ClosedGate>,
 }
 
 /// The gate that a rollout waits at.
 #[derive(Debug)]
-pub(crate) struct Shut {
-    pub why: String,
+pub(crate) struct ClosedGate {
+    pub message: String,
     pub has_timed_out: bool,
     pub recheck: Option<Timestamp>,
 }
 
-impl Gate {
+impl RolloutGate {
     pub(crate) fn parse(
         index: usize,
-        spec: &work::Gate,
+        spec: &work::RolloutGateSpec,
         GateCompiler(compiler): &mut GateCompiler,
     ) -> Result<Self, InvalidStrategy> {
         let at = |field| move |problem| InvalidStrategy { field: format!("gates[{index}]{field}"), problem };
@@ -74,10 +74,10 @@ impl Gate {
         Ok(Self {
             name: spec.name.clone(),
             needs_approval: spec.approval,
-            after: spec.after.clone().map(GroupName::from),
-            wait: duration(spec.wait.as_deref().unwrap_or_default()).map_err(at(".wait"))?,
+            after: spec.after.clone().map(GroupRef::from),
+            wait: parse_duration(spec.wait.as_deref().unwrap_or_default()).map_err(at(".wait"))?,
             check: spec.check.clone(),
-            timeout: spec.timeout.as_deref().map(duration).transpose().map_err(at(".timeout"))?,
+            timeout: spec.timeout.as_deref().map(parse_duration).transpose().map_err(at(".timeout"))?,
         })
     }
 
@@ -91,15 +91,15 @@ impl Gate {
         }
     }
 
-    fn obstacle(&self, status: &GateStatus, inputs: Evidence<'_>, now: Timestamp) -> Option<Shut> {
+    fn why_closed(&self, status: &GateStatus, inputs: GateInputs<'_>, now: Timestamp) -> Option<ClosedGate> {
         let name = &status.name;
         let later = |time: Timestamp, by| time.checked_add(by).unwrap_or(Timestamp::MAX);
         let waited = later(status.reached_time.0, self.wait);
         if now < waited {
             let message = format!("gate {name} waits until {waited}");
-            return Some(Shut { why: message, has_timed_out: false, recheck: Some(waited) });
+            return Some(ClosedGate { message, has_timed_out: false, recheck: Some(waited) });
         }
-        let reason = match self.check.as_ref().map(|source| evaluate(source, &(inputs.clusters)())) {
+        let reason = match self.check.as_ref().map(|source| evaluate_check(source, &(inputs.clusters)())) {
             Some(Ok(false)) => "its check is false".to_owned(),
             Some(Err(error)) => format!("its check cannot be evaluated: {error}"),
             _ if status.awaits_approval => "it needs approval".to_owned(),
@@ -109,20 +109,24 @@ impl Gate {
         let has_timed_out = deadline.is_some_and(|deadline| deadline <= now);
         let message =
             format!("gate {name} {}: {reason}", if has_timed_out { "has timed out" } else { "is shut" });
-        Some(Shut { why: message, has_timed_out, recheck: deadline.filter(|_| !has_timed_out) })
+        Some(ClosedGate { message, has_timed_out, recheck: deadline.filter(|_| !has_timed_out) })
     }
 }
 
-fn evaluate(source: &str, clusters: &Value) -> windrose_expr::Result<bool> {
+fn evaluate_check(source: &str, clusters: &Value) -> windrose_expr::Result<bool> {
     let program = Program::compile(Dialect::Gate, source)?;
     program.eval_bool(&Variables::gate(&Input::new(clusters)), &mut Budget::default())
 }
 
 /// Evaluates `gates` in order, up to the first that is closed. Each comes with its name in the status.
-pub(crate) fn pass(gates: Vec<(String, &Gate)>, inputs: Evidence<'_>, now: Timestamp) -> Passage {
+pub(crate) fn evaluate_gates(
+    gates: Vec<(String, &RolloutGate)>,
+    inputs: GateInputs<'_>,
+    now: Timestamp,
+) -> GateEvaluation {
     let recorded: HashMap<_, _> =
         inputs.recorded.iter().map(|status| (status.name.as_str(), status)).collect();
-    let mut evaluation = Passage::default();
+    let mut evaluation = GateEvaluation::default();
     for (name, gate) in gates {
         let earlier = recorded.get(name.as_str());
         if earlier.is_some_and(|status| status.passed_time.is_some()) {
@@ -136,10 +140,10 @@ pub(crate) fn pass(gates: Vec<(String, &Gate)>, inputs: Evidence<'_>, now: Times
             approved_by,
             name,
         };
-        evaluation.shut = gate.obstacle(&status, inputs, now);
-        status.passed_time = evaluation.shut.is_none().then(|| Time(whole_seconds(now)));
+        evaluation.closed = gate.why_closed(&status, inputs, now);
+        status.passed_time = evaluation.closed.is_none().then(|| Time(whole_seconds(now)));
         evaluation.statuses.push(status);
-        if evaluation.shut.is_some() {
+        if evaluation.closed.is_some() {
             break;
         }
     }

@@ -2,7 +2,7 @@
 
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use windrose_api::work::{ReplicaSetStatus, RevisionRecord};
+use windrose_api::work::{ReplicaSetStatus, RevisionHistoryEntry};
 
 use crate::whole_seconds;
 
@@ -11,7 +11,7 @@ const ABORT_GRACE: SignedDuration = SignedDuration::from_secs(5);
 
 /// The revision that a replica set's spec asks for, and whether the spec aborts or retries it.
 #[derive(Clone, Copy, Debug)]
-pub struct Intent<'a> {
+pub struct DesiredRevision<'a> {
     pub revision: &'a str,
     /// The spec names this revision as aborted.
     pub aborts: bool,
@@ -20,25 +20,25 @@ pub struct Intent<'a> {
 
 /// How far a reconcile has found the rollout of the spec's revision to be.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Course {
-    Open,
+pub enum RevisionProgress {
+    InProgress,
     /// The revision has been rolled out to the end, within the limits on failures.
-    Settled,
+    Completed,
     /// Failures call for an abort.
     Failing(String),
 }
 
-impl Intent<'_> {
+impl DesiredRevision<'_> {
     /// The last good revision is never aborted, as an abort would only return to it.
     pub fn is_aborted(self, status: &ReplicaSetStatus) -> bool {
         status.current_revision.as_deref() != Some(self.revision)
-            && (self.aborts || (status.abort_cause.is_some() && !self.starts_afresh(status)))
+            && (self.aborts || (status.abort_cause.is_some() && !self.is_new_attempt(status)))
     }
 
     /// Points the status at this revision, and clears what it says of an earlier revision or attempt.
     pub fn begin(self, status: &mut ReplicaSetStatus, now: Timestamp) {
         let is_aborted = self.is_aborted(status);
-        if self.starts_afresh(status) {
+        if self.is_new_attempt(status) {
             (status.aborted_time, status.abort_cause, status.failing_since) = (None, None, None);
             status.gates.clear();
             status.unrendered.clear();
@@ -55,21 +55,21 @@ impl Intent<'_> {
 
     /// Marks the revision as the last good one, or aborts it. Call after [`DesiredRevision::begin`], unless the rollout
     /// is aborted. Returns when to reconcile again.
-    pub fn conclude(
+    pub fn record_progress(
         self,
         status: &mut ReplicaSetStatus,
-        progress: Course,
+        progress: RevisionProgress,
         now: Timestamp,
     ) -> Option<Timestamp> {
         let failing_since = status.failing_since.take();
         match progress {
             // Only a revision that is stored can be rolled back to.
-            Course::Settled => {
+            RevisionProgress::Completed => {
                 let record = status.history.last_mut().filter(|record| record.revision == self.revision)?;
                 (record.completed, status.current_revision) = (true, Some(record.revision.clone()));
                 None
             }
-            Course::Failing(cause)
+            RevisionProgress::Failing(cause)
                 if status.current_revision.as_ref().is_some_and(|last_good| last_good != self.revision) =>
             {
                 let since = failing_since.unwrap_or(Time(whole_seconds(now)));
@@ -83,7 +83,7 @@ impl Intent<'_> {
                 }
                 due
             }
-            Course::Failing(_) | Course::Open => None,
+            RevisionProgress::Failing(_) | RevisionProgress::InProgress => None,
         }
     }
 
@@ -93,9 +93,9 @@ impl Intent<'_> {
         status: &ReplicaSetStatus,
         trace_id: String,
         now: Timestamp,
-    ) -> Option<RevisionRecord> {
+    ) -> Option<RevisionHistoryEntry> {
         let latest = status.history.last();
-        latest.is_none_or(|record| record.revision != self.revision).then(|| RevisionRecord {
+        latest.is_none_or(|record| record.revision != self.revision).then(|| RevisionHistoryEntry {
             number: latest.map_or(1, |record| record.number.saturating_add(1)),
             revision: self.revision.to_owned(),
             time: Time(whole_seconds(now)),
@@ -108,20 +108,20 @@ impl Intent<'_> {
         })
     }
 
-    fn starts_afresh(self, status: &ReplicaSetStatus) -> bool {
+    fn is_new_attempt(self, status: &ReplicaSetStatus) -> bool {
         status.update_revision.as_deref() != Some(self.revision)
             || self.retry > status.observed_retry.or(Some(0))
     }
 }
 
 /// Adds `new`, and keeps `limit` revisions beside the latest and the last good one.
-pub fn remember(status: &mut ReplicaSetStatus, new: Option<&RevisionRecord>, limit: usize) {
+pub fn add_and_prune(status: &mut ReplicaSetStatus, new: Option<&RevisionHistoryEntry>, limit: usize) {
     if let Some(new) = new {
         status.history.retain(|record| record.revision != new.revision);
         status.history.push(new.clone());
     }
     let latest = status.history.last().map(|record| record.number);
-    let is_old = |record: &RevisionRecord| {
+    let is_old = |record: &RevisionHistoryEntry| {
         Some(record.number) != latest && Some(&record.revision) != status.current_revision.as_ref()
     };
     let mut excess = status.history.iter().filter(|record| is_old(record)).count().saturating_sub(limit);
@@ -136,60 +136,65 @@ pub fn remember(status: &mut ReplicaSetStatus, new: Option<&RevisionRecord>, lim
 mod tests {
     use super::*;
 
-    fn of(revision: &str) -> Intent<'_> {
-        Intent { revision, aborts: false, retry: None }
+    fn of(revision: &str) -> DesiredRevision<'_> {
+        DesiredRevision { revision, aborts: false, retry: None }
     }
 
     /// One reconcile. Returns whether the rollout is aborted after it.
-    fn pass(status: &mut ReplicaSetStatus, desired: Intent<'_>, progress: Course, second: i64) -> bool {
+    fn reconcile(
+        status: &mut ReplicaSetStatus,
+        desired: DesiredRevision<'_>,
+        progress: RevisionProgress,
+        second: i64,
+    ) -> bool {
         let now = Timestamp::constant(second, 0);
         let record = desired.new_record(status, String::new(), now);
         desired.begin(status, now);
-        remember(status, record.as_ref(), 1);
+        add_and_prune(status, record.as_ref(), 1);
         if !desired.is_aborted(status) {
-            desired.conclude(status, progress, now);
+            desired.record_progress(status, progress, now);
         }
         assert_eq!(desired.is_aborted(status), status.aborted_time.is_some());
         status.aborted_time.is_some()
     }
 
-    fn failing() -> Course {
-        Course::Failing("it broke".to_owned())
+    fn failing() -> RevisionProgress {
+        RevisionProgress::Failing("it broke".to_owned())
     }
 
     #[test]
     fn only_a_lasting_failure_of_a_new_revision_aborts_and_only_until_it_is_retried() {
         let status = &mut ReplicaSetStatus::default();
-        let retried = Intent { retry: Some(1), ..of("b") };
+        let retried = DesiredRevision { retry: Some(1), ..of("b") };
         for (desired, progress, second, is_aborted) in [
             (of("a"), failing(), 0, false),
             (of("a"), failing(), 10, false),
-            (of("a"), Course::Settled, 11, false),
+            (of("a"), RevisionProgress::Completed, 11, false),
             (of("a"), failing(), 12, false),
             (of("a"), failing(), 20, false),
             (of("b"), failing(), 30, false),
-            (of("b"), Course::Open, 32, false),
+            (of("b"), RevisionProgress::InProgress, 32, false),
             (of("b"), failing(), 36, false),
             (of("b"), failing(), 41, true),
-            (of("b"), Course::Settled, 42, true),
+            (of("b"), RevisionProgress::Completed, 42, true),
             (retried, failing(), 50, false),
             (retried, failing(), 55, true),
-            (of("b"), Course::Open, 56, true),
-            (of("c"), Course::Open, 60, false),
-            (Intent { aborts: true, ..of("c") }, Course::Settled, 61, true),
-            (of("c"), Course::Settled, 62, false),
-            (Intent { aborts: true, ..of("c") }, Course::Open, 63, false),
+            (of("b"), RevisionProgress::InProgress, 56, true),
+            (of("c"), RevisionProgress::InProgress, 60, false),
+            (DesiredRevision { aborts: true, ..of("c") }, RevisionProgress::Completed, 61, true),
+            (of("c"), RevisionProgress::Completed, 62, false),
+            (DesiredRevision { aborts: true, ..of("c") }, RevisionProgress::InProgress, 63, false),
         ] {
-            assert_eq!(pass(status, desired, progress, second), is_aborted, "at {second}");
+            assert_eq!(reconcile(status, desired, progress, second), is_aborted, "at {second}");
         }
     }
 
     #[test]
     fn the_history_keeps_the_last_good_revision_beyond_its_limit() {
         let status = &mut ReplicaSetStatus::default();
-        pass(status, of("a"), Course::Settled, 0);
+        reconcile(status, of("a"), RevisionProgress::Completed, 0);
         for revision in ["b", "c", "d", "c"] {
-            pass(status, of(revision), Course::Open, 0);
+            reconcile(status, of(revision), RevisionProgress::InProgress, 0);
         }
         let kept: Vec<_> = status
             .history

@@ -14,13 +14,14 @@ mod removal;
 mod stages;
 mod strategy;
 
-pub use cluster::{Cluster, Group, Progress, Report, Role};
+pub use cluster::{ClusterRolloutRole, ClusterState, DecisionGroupId, Progress, ProgressReport};
 pub use cycle::CycleSearch;
-pub use gate::{Evidence, Gate, GateCompiler};
+pub use gate::{GateCompiler, GateInputs, RolloutGate};
 use jiff::Timestamp;
-pub use planner::{Hold, Plan, Restraints, Verdict, plan, plan_within};
+pub use planner::{Constraints, RolloutPlan, RolloutState, WaitReason, plan, plan_with_constraints};
 pub use removal::{
-    Block, Failover, Health, Loss, Member, RemovalInput, Removals, WorkloadCopy, default_block,
+    CopyHealth, Failover, RemovalBlock, RemovalInput, RemovalSize, Removals, WorkloadCluster, WorkloadCopy,
+    default_block_reason,
 };
 pub use stages::{Wave, waves};
 pub use strategy::{InvalidStrategy, Strategy};

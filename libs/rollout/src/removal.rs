@@ -9,26 +9,26 @@ mod tests;
 use std::collections::BTreeSet;
 
 use jiff::{SignedDuration, Timestamp};
-use windrose_api::amount::Amount;
+use windrose_api::amount::CountOrPercent;
 use windrose_api::condition::{Condition, Conditions};
 use windrose_api::work::{self, REMOVAL_BLOCKED, RemovalConfirmation, RemovalStatus, ReplacedCluster};
 
-pub use self::limit::{Block, Loss, default_block};
-use self::state::Record;
+pub use self::limit::{RemovalBlock, RemovalSize, default_block_reason};
+use self::state::RemovalState;
 
 /// Removals this close together count as one change, since an outage takes clusters one by one.
-const WINDOW: SignedDuration = SignedDuration::from_mins(10);
+const REMOVAL_WINDOW: SignedDuration = SignedDuration::from_mins(10);
 
 /// A validated `spec.failover`.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Failover {
     keep_until_replaced: Option<bool>,
-    max_removals: Option<Amount>,
+    max_removals: Option<CountOrPercent>,
 }
 
 /// A cluster that is selected, or has a copy of the workload, or both.
 #[derive(Clone, Copy, Debug)]
-pub struct Member<'a> {
+pub struct WorkloadCluster<'a> {
     pub name: &'a str,
     pub is_selected: bool,
     pub copy: Option<WorkloadCopy>,
@@ -37,7 +37,7 @@ pub struct Member<'a> {
 /// The workload on one cluster: a replica set's work, or an add-on.
 #[derive(Clone, Copy, Debug)]
 pub struct WorkloadCopy {
-    pub health: Health,
+    pub health: CopyHealth,
     /// When it was last written.
     pub started: Timestamp,
     /// The copy was restored from a backup, and its cluster has not been selected since. The cluster's cluster set,
@@ -47,7 +47,7 @@ pub struct WorkloadCopy {
 
 /// The health of a [`WorkloadCopy`]. The copy that is least worth keeping sorts first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Health {
+pub enum CopyHealth {
     /// Nothing shows that it has ever run. It waits for no replacement.
     NeverRan,
     Unhealthy,
@@ -57,7 +57,7 @@ pub enum Health {
 /// The input of [`Failover::plan`].
 pub struct RemovalInput<'a, 'i> {
     /// Sorted by name.
-    pub members: Vec<Member<'a>>,
+    pub clusters: Vec<WorkloadCluster<'a>>,
     pub recorded: Option<&'i RemovalStatus>,
     /// The replaced clusters as last recorded. Their works may be gone, whatever a cache shows.
     pub replaced: &'i [ReplacedCluster],
@@ -74,59 +74,59 @@ pub struct RemovalInput<'a, 'i> {
 #[derive(Debug, Default)]
 pub struct Removals<'a> {
     /// The clusters that lose their copy now.
-    pub now: BTreeSet<&'a str>,
+    pub remove_now: BTreeSet<&'a str>,
     /// The clusters that would be in `remove_now` if removals were not suspended.
     pub suspended: BTreeSet<&'a str>,
     /// The clusters that keep their copy until a replacement is healthy and no other removal is blocked.
     pub awaiting: Vec<&'a str>,
-    pub block: Option<Block>,
+    pub block: Option<RemovalBlock>,
     /// To be recorded by compare-and-swap before any removal, as is `replaced`.
-    pub record: Option<RemovalStatus>,
+    pub status: Option<RemovalStatus>,
     pub replaced: Vec<ReplacedCluster>,
     pub recheck: Option<Timestamp>,
 }
 
 /// A cluster that has a copy and is not selected.
 #[derive(Clone, Copy)]
-struct Leaving<'a> {
+struct DeselectedCluster<'a> {
     name: &'a str,
     copy: WorkloadCopy,
 }
 
 impl<'a> RemovalInput<'a, '_> {
-    fn member(&self, name: &str) -> Option<&Member<'a>> {
-        self.members.get(self.members.binary_search_by_key(&name, |member| member.name).ok()?)
+    fn cluster(&self, name: &str) -> Option<&WorkloadCluster<'a>> {
+        self.clusters.get(self.clusters.binary_search_by_key(&name, |member| member.name).ok()?)
     }
 
-    fn selected(&self) -> impl Iterator<Item = &Member<'a>> {
-        self.members.iter().filter(|member| member.is_selected)
+    fn selected(&self) -> impl Iterator<Item = &WorkloadCluster<'a>> {
+        self.clusters.iter().filter(|member| member.is_selected)
     }
 
-    fn leaving(&self) -> impl Iterator<Item = Leaving<'a>> {
-        let unselected = self.members.iter().filter(|member| !member.is_selected);
-        unselected.filter_map(|member| Some(Leaving { name: member.name, copy: member.copy? }))
+    fn deselected(&self) -> impl Iterator<Item = DeselectedCluster<'a>> {
+        let unselected = self.clusters.iter().filter(|member| !member.is_selected);
+        unselected.filter_map(|member| Some(DeselectedCluster { name: member.name, copy: member.copy? }))
     }
 
     fn is_selected(&self, name: &str) -> bool {
-        self.member(name).is_some_and(|member| member.is_selected)
+        self.cluster(name).is_some_and(|member| member.is_selected)
     }
 
-    fn is_leaving(&self, name: &str) -> bool {
-        self.member(name).is_some_and(|member| !member.is_selected && member.copy.is_some())
+    fn is_deselected(&self, name: &str) -> bool {
+        self.cluster(name).is_some_and(|member| !member.is_selected && member.copy.is_some())
     }
 }
 
 impl Failover {
     /// An error is about `maxRemovals`.
     pub fn parse(spec: &work::Failover) -> Result<Self, String> {
-        let max_removals = spec.max_removals.as_ref().map(Amount::parse).transpose()?;
+        let max_removals = spec.max_removals.as_ref().map(CountOrPercent::parse).transpose()?;
         Ok(Self { keep_until_replaced: spec.keep_until_replaced, max_removals })
     }
 
     pub fn plan<'a>(self, input: &RemovalInput<'a, '_>, now: Timestamp) -> Removals<'a> {
-        let mut state = Record::resume(input, self.max_removals.is_none(), now);
+        let mut state = RemovalState::load(input, self.max_removals.is_none(), now);
         let confirmed = state.unused_confirmation(input, now);
-        let undecided = input.leaving().filter(|cluster| !state.removed.contains(cluster.name));
+        let undecided = input.deselected().filter(|cluster| !state.removed.contains(cluster.name));
         let mut undecided: Vec<_> = undecided.collect();
         undecided.sort_by_key(|cluster| (cluster.copy.health, !state.is_replacement(cluster.name)));
         state.track_replacements(input, !undecided.is_empty());
@@ -134,16 +134,16 @@ impl Failover {
         let state_before = input.is_suspended.then(|| state.clone());
         let mut removals = self.decide(input, undecided, &confirmed, &mut state, now);
         state.use_confirmation(input, &confirmed);
-        removals.now = input.leaving().map(|cluster| cluster.name).collect();
-        removals.now.retain(|name| state.removed.contains(*name));
+        removals.remove_now = input.deselected().map(|cluster| cluster.name).collect();
+        removals.remove_now.retain(|name| state.removed.contains(*name));
         if let Some(unchanged) = state_before {
             state = unchanged;
-            removals.suspended = std::mem::take(&mut removals.now);
+            removals.suspended = std::mem::take(&mut removals.remove_now);
         }
         removals.recheck = state.next_change(now);
-        removals.record = state.into_status(removals.block.as_ref());
+        removals.status = state.into_status(removals.block.as_ref());
         if self.keep_until_replaced == Some(true) {
-            keep_until_replaced::keep(&mut removals, input, now);
+            keep_until_replaced::apply(&mut removals, input, now);
         }
         removals
     }
@@ -152,21 +152,22 @@ impl Failover {
     fn decide<'a>(
         self,
         input: &RemovalInput<'a, '_>,
-        mut undecided: Vec<Leaving<'a>>,
+        mut undecided: Vec<DeselectedCluster<'a>>,
         confirmed: &BTreeSet<&str>,
-        state: &mut Record,
+        state: &mut RemovalState,
         now: Timestamp,
     ) -> Removals<'a> {
-        let is_confirmed = |cluster: &Leaving<'_>| confirmed.contains(cluster.name);
+        let is_confirmed = |cluster: &DeselectedCluster<'_>| confirmed.contains(cluster.name);
         if self.max_removals.is_none() || input.is_approved.is_none() {
             state.remove_confirmed(
                 input,
-                &names(undecided.extract_if(.., |cluster| is_confirmed(cluster))),
+                &sorted_names(undecided.extract_if(.., |cluster| is_confirmed(cluster))),
                 now,
             );
         }
-        let restored =
-            names(undecided.extract_if(.., |cluster| cluster.copy.is_restored && !is_confirmed(cluster)));
+        let restored = sorted_names(
+            undecided.extract_if(.., |cluster| cluster.copy.is_restored && !is_confirmed(cluster)),
+        );
 
         let (healthy, pending) = state.count_replacements(input);
         let waits = self.keep_until_replaced != Some(false);
@@ -180,18 +181,18 @@ impl Failover {
             counted.sort_by_key(|cluster| !state.allowed.contains(cluster.name));
             counted.truncate(counted.len().saturating_sub(replaced));
         }
-        let counted = names(counted);
+        let counted = sorted_names(counted);
         if let Err(block) = limit::check(self.max_removals, input, state, &counted) {
-            let others = names(undecided).into_iter().filter(|name| !block.has(name));
+            let others = sorted_names(undecided).into_iter().filter(|name| !block.contains(name));
             return Removals {
                 awaiting: others.collect(),
-                block: Some(block.and(&restored)),
+                block: Some(block.with_clusters(&restored)),
                 ..Removals::default()
             };
         }
         state.allow(&counted, now);
         let awaiting = self.remove_or_await(input, undecided, state, now);
-        Removals { awaiting, block: Block::of_restored(&restored), ..Removals::default() }
+        Removals { awaiting, block: RemovalBlock::of_restored(&restored), ..Removals::default() }
     }
 
     /// Keeps one copy for each replacement that is not healthy yet, and all copies while no selected cluster is
@@ -200,14 +201,14 @@ impl Failover {
     fn remove_or_await<'a>(
         self,
         input: &RemovalInput<'a, '_>,
-        mut clusters: Vec<Leaving<'a>>,
-        state: &mut Record,
+        mut clusters: Vec<DeselectedCluster<'a>>,
+        state: &mut RemovalState,
         now: Timestamp,
     ) -> Vec<&'a str> {
         let (_, pending) = state.count_replacements(input);
         let is_none_healthy =
             input.selected().next().is_some() && !input.selected().any(|member| state.is_healthy(member));
-        let has_healthy = clusters.last().is_some_and(|cluster| cluster.copy.health == Health::Healthy);
+        let has_healthy = clusters.last().is_some_and(|cluster| cluster.copy.health == CopyHealth::Healthy);
         let wanted = match self.keep_until_replaced {
             Some(false) => 0,
             // The new selection may be a mistake, and any old copy may be the one that still serves.
@@ -216,9 +217,9 @@ impl Failover {
             _ => pending,
         };
         let kept =
-            wanted.min(clusters.iter().filter(|cluster| cluster.copy.health != Health::NeverRan).count());
-        let awaiting = names(clusters.split_off(clusters.len() - kept));
-        let removed = names(clusters);
+            wanted.min(clusters.iter().filter(|cluster| cluster.copy.health != CopyHealth::NeverRan).count());
+        let awaiting = sorted_names(clusters.split_off(clusters.len() - kept));
+        let removed = sorted_names(clusters);
         state.remove(&removed, now);
         state.use_replacements(input, &removed, !awaiting.is_empty());
         awaiting
@@ -227,9 +228,9 @@ impl Failover {
 
 impl Removals<'_> {
     /// Sets or removes the condition `RemovalBlocked`.
-    pub fn record_condition(&self, conditions: &mut Conditions, generation: i64, now: Timestamp) {
+    pub fn set_condition(&self, conditions: &mut Conditions, generation: i64, now: Timestamp) {
         match &self.block {
-            Some(Block { reason, message, .. }) => {
+            Some(RemovalBlock { reason, message, .. }) => {
                 conditions
                     .set(Condition::new(REMOVAL_BLOCKED, true, *reason, message).observed(generation), now);
             }
@@ -238,7 +239,7 @@ impl Removals<'_> {
     }
 }
 
-fn names<'a>(clusters: impl IntoIterator<Item = Leaving<'a>>) -> Vec<&'a str> {
+fn sorted_names<'a>(clusters: impl IntoIterator<Item = DeselectedCluster<'a>>) -> Vec<&'a str> {
     let mut names: Vec<_> = clusters.into_iter().map(|cluster| cluster.name).collect();
     names.sort_unstable();
     names

@@ -2,32 +2,32 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::strategy::Pace;
-use crate::{Gate, Group, Strategy};
+use crate::strategy::StrategyKind;
+use crate::{DecisionGroupId, RolloutGate, Strategy};
 
 /// The stages of one placement's rollout, in order. No stage begins before the earlier ones have finished.
 pub(crate) struct Stages<'a, 's> {
     strategy: &'s Strategy,
     /// The groups that are a stage each. One more stage follows, with all the other clusters.
-    pub groups: Vec<&'a Group>,
+    pub groups: Vec<&'a DecisionGroupId>,
     /// For each gate that names a decision group, the last position of that group in `groups`.
-    anchors: Vec<Option<usize>>,
+    gate_positions: Vec<Option<usize>>,
 }
 
 impl<'a, 's> Stages<'a, 's> {
     /// `all` is sorted by index. Fails on a group that is named and missing, so that a typo skips no stage or gate, and
     /// on a canary group that the strategy would ignore.
-    pub(crate) fn new(strategy: &'s Strategy, all: &[&'a Group]) -> Result<Self, String> {
+    pub(crate) fn new(strategy: &'s Strategy, all: &[&'a DecisionGroupId]) -> Result<Self, String> {
         let mut groups = Vec::new();
         for name in &strategy.mandatory {
             let before = groups.len();
-            groups.extend(all.iter().copied().filter(|group| name.covers(group)));
+            groups.extend(all.iter().copied().filter(|group| name.matches(group)));
             if groups.len() == before {
                 return Err(format!("the mandatory decision group {name} has no cluster"));
             }
         }
-        groups.extend(all.iter().copied().filter(|_| strategy.pace == Pace::PerGroup));
-        if let (Pace::Progressive { .. }, [], [_, _, ..]) = (strategy.pace, &groups[..], all)
+        groups.extend(all.iter().copied().filter(|_| strategy.kind == StrategyKind::PerGroup));
+        if let (StrategyKind::Progressive { .. }, [], [_, _, ..]) = (strategy.kind, &groups[..], all)
             && let Some(named) = all.iter().find(|group| !group.name.is_empty())
         {
             return Err(format!(
@@ -39,23 +39,23 @@ impl<'a, 's> Stages<'a, 's> {
         let mut seen = BTreeSet::new();
         groups.retain(|group| seen.insert(*group));
 
-        let anchor = |gate: &Gate| {
+        let anchor = |gate: &RolloutGate| {
             let Some(after) = &gate.after else { return Ok(None) };
-            groups.iter().rposition(|group| after.covers(group)).map(Some).ok_or_else(|| {
-                let is_selected = all.iter().any(|group| after.covers(group));
+            groups.iter().rposition(|group| after.matches(group)).map(Some).ok_or_else(|| {
+                let is_selected = all.iter().any(|group| after.matches(group));
                 let problem = if is_selected { "is not mandatory" } else { "has no cluster" };
                 format!("gate {} follows the decision group {after}, which {problem}", gate.name)
             })
         };
         let gate_positions = strategy.gates.iter().map(anchor).collect::<Result<_, _>>()?;
-        Ok(Self { strategy, groups, anchors: gate_positions })
+        Ok(Self { strategy, groups, gate_positions })
     }
 
     /// The gates that must be open for the stage at `position`, in order, each with its name in the status.
-    pub(crate) fn gates_before(&self, position: usize) -> Vec<(String, &'s Gate)> {
+    pub(crate) fn gates_before(&self, position: usize) -> Vec<(String, &'s RolloutGate)> {
         let Some(previous) = position.checked_sub(1) else { return Vec::new() };
         let placed =
-            self.strategy.gates.iter().zip(&self.anchors).filter_map(|(gate, anchor)| match *anchor {
+            self.strategy.gates.iter().zip(&self.gate_positions).filter_map(|(gate, anchor)| match *anchor {
                 Some(anchor) => (anchor <= previous).then(|| (anchor, gate.name.clone(), gate)),
                 None => Some((previous, format!("{}.{}", gate.name, self.groups.get(previous)?.index), gate)),
             });
@@ -77,7 +77,7 @@ pub struct Wave<'a> {
 /// placement's clusters, sorted by name.
 pub fn waves<'a>(
     strategy: &Strategy,
-    selected: &[(&'a str, &'a Group)],
+    selected: &[(&'a str, &'a DecisionGroupId)],
     changes: impl Fn(&str) -> bool,
 ) -> Result<Vec<Wave<'a>>, String> {
     let groups: BTreeSet<_> = selected.iter().map(|&(_, group)| group).collect();

@@ -3,36 +3,36 @@
 use std::fmt;
 
 use jiff::{SignedDuration, Timestamp};
-use windrose_api::amount::Amount;
+use windrose_api::amount::CountOrPercent;
 use windrose_api::work::{MandatoryGroup, ReplicaSetStrategy, RolloutStrategy, RolloutType};
 
-use crate::{Gate, GateCompiler, Group};
+use crate::{DecisionGroupId, GateCompiler, RolloutGate};
 
 /// A validated `rolloutStrategy`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Strategy {
-    pub(crate) pace: Pace,
-    pub(crate) mandatory: Vec<GroupName>,
-    max_failures: Amount,
+    pub(crate) kind: StrategyKind,
+    pub(crate) mandatory: Vec<GroupRef>,
+    max_failures: CountOrPercent,
     /// `minSuccessTime`: how long a cluster must stay healthy before it frees its concurrency slot.
     pub(crate) soak: SignedDuration,
     deadline: Option<SignedDuration>,
-    pub gates: Vec<Gate>,
+    pub gates: Vec<RolloutGate>,
     /// Too many failures return the clusters to the last good revision.
-    pub aborts: bool,
+    pub aborts_on_failure: bool,
 }
 
 /// `rolloutStrategy.type`, with the setting that only one type has.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Pace {
+pub(crate) enum StrategyKind {
     All,
-    Progressive { max_concurrency: Amount },
+    Progressive { max_concurrency: CountOrPercent },
     PerGroup,
 }
 
 /// A reference to a decision group, by name or by index.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) enum GroupName {
+pub(crate) enum GroupRef {
     Name(String),
     Index(i32),
 }
@@ -61,28 +61,29 @@ impl Strategy {
         };
         let at = |field| move |problem| InvalidStrategy { field: format!("{section}.{field}"), problem };
         let kind = match spec.r#type {
-            RolloutType::All => Pace::All,
-            RolloutType::ProgressivePerGroup => Pace::PerGroup,
+            RolloutType::All => StrategyKind::All,
+            RolloutType::ProgressivePerGroup => StrategyKind::PerGroup,
             RolloutType::Progressive => {
-                let amount = max_concurrency.as_ref().map_or(Ok(Amount::Count(0)), Amount::parse);
-                Pace::Progressive { max_concurrency: amount.map_err(at("maxConcurrency"))? }
+                let amount =
+                    max_concurrency.as_ref().map_or(Ok(CountOrPercent::Count(0)), CountOrPercent::parse);
+                StrategyKind::Progressive { max_concurrency: amount.map_err(at("maxConcurrency"))? }
             }
         };
-        let soak = duration(&limits.min_success_time).map_err(at("minSuccessTime"))?;
-        if kind == Pace::All && !soak.is_zero() {
+        let soak = parse_duration(&limits.min_success_time).map_err(at("minSuccessTime"))?;
+        if kind == StrategyKind::All && !soak.is_zero() {
             return Err(at("minSuccessTime")("needs the type Progressive or ProgressivePerGroup".to_owned()));
         }
         Ok(Self {
-            pace: kind,
-            mandatory: mandatory.into_iter().map(GroupName::from).collect(),
-            max_failures: Amount::parse(&limits.max_failures).map_err(at("maxFailures"))?,
+            kind,
+            mandatory: mandatory.into_iter().map(GroupRef::from).collect(),
+            max_failures: CountOrPercent::parse(&limits.max_failures).map_err(at("maxFailures"))?,
             soak,
             deadline: match limits.progress_deadline.as_str() {
                 "" | "None" => None,
-                text => Some(duration(text).map_err(at("progressDeadline"))?),
+                text => Some(parse_duration(text).map_err(at("progressDeadline"))?),
             },
             gates: Vec::new(),
-            aborts: false,
+            aborts_on_failure: false,
         })
     }
 
@@ -90,49 +91,53 @@ impl Strategy {
         spec: &ReplicaSetStrategy,
         compiler: &mut GateCompiler,
     ) -> Result<Self, InvalidStrategy> {
-        let strategy = Self::parse(&spec.pace)?;
-        if !spec.gates.is_empty() && strategy.pace != Pace::PerGroup && strategy.mandatory.is_empty() {
+        let strategy = Self::parse(&spec.base)?;
+        if !spec.gates.is_empty() && strategy.kind != StrategyKind::PerGroup && strategy.mandatory.is_empty()
+        {
             let problem = "need the type ProgressivePerGroup, or Progressive with mandatoryDecisionGroups";
             return Err(InvalidStrategy { field: "gates".to_owned(), problem: problem.to_owned() });
         }
-        let gates = spec.gates.iter().enumerate().map(|(index, gate)| Gate::parse(index, gate, compiler));
+        let gates =
+            spec.gates.iter().enumerate().map(|(index, gate)| RolloutGate::parse(index, gate, compiler));
         Ok(Self {
             gates: gates.collect::<Result<_, _>>()?,
-            aborts: spec.failure_strategy.is_some(),
+            aborts_on_failure: spec.failure_strategy.is_some(),
             ..strategy
         })
     }
 
     /// Whether later clusters wait for this group as a whole.
-    pub fn is_stage(&self, group: &Group) -> bool {
-        self.pace == Pace::PerGroup || self.is_mandatory(group)
+    pub fn is_stage(&self, group: &DecisionGroupId) -> bool {
+        self.kind == StrategyKind::PerGroup || self.is_mandatory(group)
     }
 
     /// Whether the strategy tolerates the failures in these groups, each given with its size and its number of
     /// failures.
-    pub fn tolerates_in(&self, groups: &[(Group, usize, usize)]) -> bool {
+    pub fn tolerates_in(&self, groups: &[(DecisionGroupId, usize, usize)]) -> bool {
         let (total, failures) = groups
             .iter()
             .fold((0, 0), |(total, failures), (_, size, failed)| (total + size, failures + failed));
         groups.iter().all(|(group, _, failed)| *failed == 0 || !self.is_mandatory(group))
-            && match self.pace {
-                Pace::PerGroup => groups.iter().all(|&(_, size, failed)| self.tolerates(failed, size)),
-                Pace::All | Pace::Progressive { .. } => self.tolerates(failures, total),
+            && match self.kind {
+                StrategyKind::PerGroup => {
+                    groups.iter().all(|&(_, size, failed)| self.tolerates(failed, size))
+                }
+                StrategyKind::All | StrategyKind::Progressive { .. } => self.tolerates(failures, total),
             }
     }
 
     /// Whether `maxFailures` allows this many among `total` clusters.
     pub(crate) fn tolerates(&self, failures: usize, total: usize) -> bool {
-        failures <= share(self.max_failures, total)
+        failures <= resolve_amount(self.max_failures, total)
     }
 
     /// How many of the `total` clusters outside the mandatory groups may be in progress at once.
     pub(crate) fn slots(&self, total: usize) -> usize {
-        match self.pace {
-            Pace::Progressive { max_concurrency } => {
-                Some(share(max_concurrency, total)).filter(|&slots| slots > 0)
+        match self.kind {
+            StrategyKind::Progressive { max_concurrency } => {
+                Some(resolve_amount(max_concurrency, total)).filter(|&slots| slots > 0)
             }
-            Pace::All | Pace::PerGroup => None,
+            StrategyKind::All | StrategyKind::PerGroup => None,
         }
         .unwrap_or(total)
     }
@@ -142,8 +147,8 @@ impl Strategy {
         since.checked_add(self.deadline?).ok()
     }
 
-    pub fn is_mandatory(&self, group: &Group) -> bool {
-        self.mandatory.iter().any(|name| name.covers(group))
+    pub fn is_mandatory(&self, group: &DecisionGroupId) -> bool {
+        self.mandatory.iter().any(|name| name.matches(group))
     }
 }
 
@@ -182,7 +187,7 @@ fn refuse_ignored_section(spec: &RolloutStrategy) -> Result<(), InvalidStrategy>
 }
 
 /// Go's durations, such as 90s or 1h30m.
-pub(crate) fn duration(text: &str) -> Result<SignedDuration, String> {
+pub(crate) fn parse_duration(text: &str) -> Result<SignedDuration, String> {
     match text {
         "" | "0" => Ok(SignedDuration::ZERO),
         _ => (text.parse().ok())
@@ -192,12 +197,12 @@ pub(crate) fn duration(text: &str) -> Result<SignedDuration, String> {
 }
 
 /// A count or a percentage as a number of clusters. A count above the total acts as 0, as in Open Cluster Management.
-fn share(amount: Amount, total: usize) -> usize {
-    Some(amount.of(total)).filter(|&count| count <= total).unwrap_or(0)
+fn resolve_amount(amount: CountOrPercent, total: usize) -> usize {
+    Some(amount.resolve(total)).filter(|&count| count <= total).unwrap_or(0)
 }
 
-impl GroupName {
-    pub(crate) fn covers(&self, group: &Group) -> bool {
+impl GroupRef {
+    pub(crate) fn matches(&self, group: &DecisionGroupId) -> bool {
         match self {
             Self::Name(name) => **name == *group.name,
             Self::Index(index) => *index == group.index,
@@ -205,7 +210,7 @@ impl GroupName {
     }
 }
 
-impl From<MandatoryGroup> for GroupName {
+impl From<MandatoryGroup> for GroupRef {
     fn from(group: MandatoryGroup) -> Self {
         match group.group_name.is_empty() {
             true => Self::Index(group.group_index.unwrap_or(0)),
@@ -214,7 +219,7 @@ impl From<MandatoryGroup> for GroupName {
     }
 }
 
-impl fmt::Display for GroupName {
+impl fmt::Display for GroupRef {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Name(name) => write!(f, "{name:?}"),
@@ -290,7 +295,8 @@ mod tests {
     #[test]
     fn percentages_round_up_and_a_count_above_the_total_is_zero() {
         assert_eq!(
-            [Amount::Percent(25), Amount::Count(5), Amount::Count(6)].map(|amount| share(amount, 5)),
+            [CountOrPercent::Percent(25), CountOrPercent::Count(5), CountOrPercent::Count(6)]
+                .map(|amount| resolve_amount(amount, 5)),
             [2, 5, 0]
         );
     }

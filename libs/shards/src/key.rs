@@ -12,20 +12,20 @@ const BUCKETS: u8 = 16;
 
 /// Identifies one bucket of one replica set, and so its plan shard and its status shard.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Slot {
-    pub set: Key,
+pub struct ShardKey {
+    pub replica_set: Key,
     pub bucket: u8,
 }
 
-impl Slot {
+impl ShardKey {
     pub fn of(replica_set: &Key, cluster: &str) -> Self {
-        Self { set: replica_set.clone(), bucket: bucket_of(cluster) }
+        Self { replica_set: replica_set.clone(), bucket: bucket_of(cluster) }
     }
 }
 
-impl fmt::Display for Slot {
+impl fmt::Display for ShardKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}#{}", self.set, self.bucket)
+        write!(f, "{}#{}", self.replica_set, self.bucket)
     }
 }
 
@@ -36,5 +36,6 @@ pub fn bucket_of(cluster: &str) -> u8 {
 /// The name of the replica set's planned work on every cluster. It is a DNS label, and differs from the name of the
 /// replica set's ManifestWorks.
 pub fn work_name(replica_set: &Key) -> String {
-    ownership::work_name(&Key::new(format!("plan:{}", replica_set.namespace), replica_set.name.clone())).replace('.', "-")
+    ownership::work_name(&Key::new(format!("plan:{}", replica_set.namespace), replica_set.name.clone()))
+        .replace('.', "-")
 }

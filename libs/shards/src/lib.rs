@@ -7,23 +7,23 @@
 
 mod grouped;
 mod index;
-mod on_delete;
-mod shard;
-mod plan;
-mod status;
 mod key;
+mod on_delete;
+mod plan;
+mod shard;
+mod status;
 mod store;
 mod template;
 #[cfg(test)]
 mod tests;
 mod work;
 
-pub use index::{News, Pages, SetPages};
+pub use index::{IndexChange, RolloutShards, ShardIndex};
+pub use key::{ShardKey, bucket_of, work_name};
 pub use on_delete::OnDelete;
-pub use shard::{Content, Damage, Page, Stored};
-pub use plan::{Editor, Entry, Order, Plan};
-pub use status::{Answer, Heard, Reports};
-pub use key::{Slot, bucket_of, work_name};
-pub use store::Store;
-pub use template::Template;
+pub use plan::{PlanEditor, PlanEntry, PlanShard, WorkAssignment};
+pub use shard::{Shard, ShardContent, StoredShard, UnreadableShard};
+pub use status::{ClusterReport, ReportOrder, StatusShard};
+pub use store::ShardStore;
+pub use template::RevisionTemplate;
 pub use work::PlannedWork;

@@ -18,7 +18,8 @@ impl OnDelete {
 
     /// A misspelt value is an error, or it would delete the workloads that it was meant to keep.
     pub fn of(replica_set: &ObjectMeta) -> Result<Option<Self>, String> {
-        let value = replica_set.annotations.as_ref().and_then(|annotations| annotations.get(Self::ANNOTATION));
+        let value =
+            replica_set.annotations.as_ref().and_then(|annotations| annotations.get(Self::ANNOTATION));
         Option::deserialize(json!(value)).map_err(|error| format!("{}: {error}", Self::ANNOTATION))
     }
 

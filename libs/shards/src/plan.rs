@@ -6,31 +6,31 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use windrose_api::work::Grant;
-use windrose_render::Fit;
+use windrose_render::RenderedWork;
 
 use crate::grouped::Grouped;
-use crate::shard::size_of;
-use crate::{Content, OnDelete, Page, Stored};
+use crate::shard::json_size;
+use crate::{OnDelete, Shard, ShardContent, StoredShard};
 
 /// 2025-01-01. A generation on the wire has 31 bits, so seconds from then last until 2093.
 const GENERATION_EPOCH: i64 = 1_735_689_600;
 /// No cluster starts past this size. A ConfigMap holds 1 MiB, and the rest is reserved for turning every entry into a
 /// tombstone.
-const MAX_STARTED_BYTES: usize = 640 << 10;
+const MAX_PLAN_BYTES: usize = 640 << 10;
 
 /// What each cluster in one bucket of a replica set should run.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Plan {
+pub struct PlanShard {
     /// The highest generation that this shard has assigned.
     pub(crate) highest: i64,
-    pub(crate) works: Grouped<Order, Option<Arc<Fit>>>,
+    pub(crate) works: Grouped<WorkAssignment, Option<Arc<RenderedWork>>>,
 }
 
 /// The revision that a cluster should run, with the metadata that a ManifestWork would have. Clusters that were started
 /// together share one assignment.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Order {
+pub struct WorkAssignment {
     /// The work's generation, which [`PlanEditor`] sets.
     pub generation: i64,
     pub revision: Arc<str>,
@@ -61,91 +61,99 @@ pub struct Order {
 
 /// One cluster's entry in a plan shard. `rendered` is set if the revision is rendered for each cluster.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Entry {
-    pub order: Arc<Order>,
-    pub fit: Option<Arc<Fit>>,
+pub struct PlanEntry {
+    pub assignment: Arc<WorkAssignment>,
+    pub rendered: Option<Arc<RenderedWork>>,
 }
 
 /// Edits a [`PlanShard`] for one write. Generations follow the clock where they can, so they still rise after a shard
 /// has been deleted, or restored from a backup.
-pub struct Editor<'a> {
-    plan: &'a mut Plan,
+pub struct PlanEditor<'a> {
+    plan: &'a mut PlanShard,
     generation: i64,
     now: Timestamp,
 }
 
-impl Content for Plan {
+impl ShardContent for PlanShard {
     const KIND: &'static str = "plan";
 
-    fn from_shard(shard: Page) -> Option<Arc<Stored<Self>>> {
-        if let Page::Plan(_, stored) = shard { Some(stored) } else { None }
+    fn from_shard(shard: Shard) -> Option<Arc<StoredShard<Self>>> {
+        if let Shard::Plan(_, stored) = shard { Some(stored) } else { None }
     }
 
     /// Only a write that starts a cluster is ever refused.
     fn check_size(&self, old: &Self) -> Result<(), String> {
-        let is_new = |(cluster, assignment): (&Arc<str>, &Order)| {
-            old.works
-                .0
-                .get(cluster)
-                .is_none_or(|(previous, _)| (previous.started, &previous.revision) != (assignment.started, &assignment.revision))
+        let is_new = |(cluster, assignment): (&Arc<str>, &WorkAssignment)| {
+            old.works.0.get(cluster).is_none_or(|(previous, _)| {
+                (previous.started, &previous.revision) != (assignment.started, &assignment.revision)
+            })
         };
-        match self.orders().any(is_new) && size_of(self) > MAX_STARTED_BYTES && size_of(self) > size_of(old) {
+        match self.assignments().any(is_new)
+            && json_size(self) > MAX_PLAN_BYTES
+            && json_size(self) > json_size(old)
+        {
             true => Err(format!(
                 "its plan shard would exceed {} KiB; start more clusters at a time, or divide the replica set",
-                MAX_STARTED_BYTES >> 10
+                MAX_PLAN_BYTES >> 10
             )),
             false => Ok(()),
         }
     }
 }
 
-impl Plan {
-    pub fn get(&self, cluster: &str) -> Option<Entry> {
-        self.works.0.get(cluster).cloned().map(|(assignment, rendered)| Entry { order: assignment, fit: rendered })
+impl PlanShard {
+    pub fn get(&self, cluster: &str) -> Option<PlanEntry> {
+        self.works.0.get(cluster).cloned().map(|(assignment, rendered)| PlanEntry { assignment, rendered })
     }
 
-    pub fn orders(&self) -> impl ExactSizeIterator<Item = (&Arc<str>, &Order)> {
+    pub fn assignments(&self) -> impl ExactSizeIterator<Item = (&Arc<str>, &WorkAssignment)> {
         self.works.0.iter().map(|(cluster, (assignment, _))| (cluster, &**assignment))
     }
 
     /// Begins an edit. New generations are higher than `above`, which some agent is known to have seen.
-    pub fn edit(&mut self, above: i64, now: Timestamp) -> Editor<'_> {
-        let generation = self.highest.max(above).saturating_add(1).max(clock(now));
-        Editor { plan: self, generation, now }
+    pub fn edit(&mut self, above: i64, now: Timestamp) -> PlanEditor<'_> {
+        let generation = self.highest.max(above).saturating_add(1).max(generation_at(now));
+        PlanEditor { plan: self, generation, now }
     }
 
     /// Whether the shard is empty, and a shard that is created now would assign higher generations.
-    pub fn is_spent(&self, now: Timestamp) -> bool {
-        self.works.0.is_empty() && self.highest < clock(now)
+    pub fn can_be_deleted(&self, now: Timestamp) -> bool {
+        self.works.0.is_empty() && self.highest < generation_at(now)
     }
 }
 
-impl Entry {
+impl PlanEntry {
     /// The hash of the work's spec, before a grant or a delete option is added.
-    pub fn content(&self) -> &Arc<str> {
-        self.fit.as_ref().map_or(&self.order.revision, |rendered| &rendered.content)
+    pub fn content_hash(&self) -> &Arc<str> {
+        self.rendered.as_ref().map_or(&self.assignment.revision, |rendered| &rendered.content)
     }
 }
 
-impl Editor<'_> {
-    pub fn get(&self, cluster: &str) -> Option<Entry> {
+impl PlanEditor<'_> {
+    pub fn get(&self, cluster: &str) -> Option<PlanEntry> {
         self.plan.get(cluster)
     }
 
     /// Creates or updates the cluster's work. As with a ManifestWork, the generation stays if the spec does.
-    pub fn start(&mut self, cluster: &Arc<str>, assignment: Order, rendered: Option<Arc<Fit>>) {
+    pub fn start(
+        &mut self,
+        cluster: &Arc<str>,
+        assignment: WorkAssignment,
+        rendered: Option<Arc<RenderedWork>>,
+    ) {
         let content = rendered.as_ref().map_or(&assignment.revision, |rendered| &rendered.content);
-        let is_plain =
-            |old: &Entry| !old.order.released && old.order.on_delete.is_none() && old.order.deleted.is_none();
-        let same = self
-            .get(cluster)
-            .filter(|old| old.content() == content && old.order.grant == assignment.grant && is_plain(old));
-        let generation = same.map_or(self.generation, |old| old.order.generation);
-        self.put(cluster, Order { generation, ..assignment }, rendered);
+        let is_plain = |old: &PlanEntry| {
+            !old.assignment.released && old.assignment.on_delete.is_none() && old.assignment.deleted.is_none()
+        };
+        let same = self.get(cluster).filter(|old| {
+            old.content_hash() == content && old.assignment.grant == assignment.grant && is_plain(old)
+        });
+        let generation = same.map_or(self.generation, |old| old.assignment.generation);
+        self.put(cluster, WorkAssignment { generation, ..assignment }, rendered);
     }
 
     pub fn relabel(&mut self, cluster: &Arc<str>, placement: &Arc<str>, set_uid: &str) {
-        self.amend(cluster, |assignment| {
+        self.update(cluster, |assignment| {
             assignment.placement = placement.clone();
             assignment.set_uid = set_uid.into();
         });
@@ -153,12 +161,14 @@ impl Editor<'_> {
 
     pub fn set_released(&mut self, cluster: &Arc<str>, released: bool) {
         let generation = self.generation;
-        self.amend(cluster, |assignment| (assignment.generation, assignment.released) = (generation, released));
+        self.update(cluster, |assignment| {
+            (assignment.generation, assignment.released) = (generation, released)
+        });
     }
 
     pub fn set_grant(&mut self, cluster: &Arc<str>, grant: &Arc<Grant>) {
         let generation = self.generation;
-        self.amend(cluster, |assignment| {
+        self.update(cluster, |assignment| {
             assignment.generation = generation;
             assignment.grant = Some(grant.clone());
         });
@@ -166,7 +176,7 @@ impl Editor<'_> {
 
     pub fn set_on_delete(&mut self, cluster: &Arc<str>, on_delete: OnDelete) {
         let generation = self.generation;
-        self.amend(cluster, |assignment| {
+        self.update(cluster, |assignment| {
             assignment.generation = generation;
             assignment.on_delete = Some(on_delete);
         });
@@ -175,46 +185,52 @@ impl Editor<'_> {
     /// Turns the entry into a tombstone. As with a ManifestWork, this raises the generation by exactly one.
     pub fn delete(&mut self, cluster: &Arc<str>, trace: Option<String>) {
         let now = self.now;
-        self.amend(cluster, |assignment| {
+        self.update(cluster, |assignment| {
             (assignment.generation, assignment.deleted, assignment.trace) =
                 (assignment.generation.saturating_add(1), Some(now), trace);
         });
     }
 
     /// Gives a work or a tombstone a generation that its agent has not seen.
-    pub fn restamp(&mut self, cluster: &Arc<str>) {
-        if let Some(Entry { order: assignment, fit: rendered }) = self.get(cluster) {
-            self.put(cluster, Order { generation: self.generation, ..Arc::unwrap_or_clone(assignment) }, rendered);
+    pub fn bump_generation(&mut self, cluster: &Arc<str>) {
+        if let Some(PlanEntry { assignment, rendered }) = self.get(cluster) {
+            self.put(
+                cluster,
+                WorkAssignment { generation: self.generation, ..Arc::unwrap_or_clone(assignment) },
+                rendered,
+            );
         }
     }
 
     /// Does nothing if the entry is not a tombstone.
-    pub fn forget(&mut self, cluster: &str) {
-        if self.get(cluster).is_some_and(|entry| entry.order.deleted.is_some()) {
+    pub fn remove_tombstone(&mut self, cluster: &str) {
+        if self.get(cluster).is_some_and(|entry| entry.assignment.deleted.is_some()) {
             self.plan.works.0.remove(cluster);
         }
     }
 
     /// Drops the entry of a cluster that no longer exists. With no tombstone, nothing tells its agent to delete.
-    pub fn abandon(&mut self, cluster: &str) {
+    pub fn remove_entry(&mut self, cluster: &str) {
         self.plan.works.0.remove(cluster);
     }
 
     /// Changes the cluster's assignment, unless the entry is a tombstone.
-    fn amend(&mut self, cluster: &Arc<str>, change: impl FnOnce(&mut Order)) {
-        if let Some(Entry { order: assignment, fit: rendered }) = self.get(cluster).filter(|entry| entry.order.deleted.is_none()) {
+    fn update(&mut self, cluster: &Arc<str>, change: impl FnOnce(&mut WorkAssignment)) {
+        if let Some(PlanEntry { assignment, rendered }) =
+            self.get(cluster).filter(|entry| entry.assignment.deleted.is_none())
+        {
             let mut assignment = Arc::unwrap_or_clone(assignment);
             change(&mut assignment);
             self.put(cluster, assignment, rendered);
         }
     }
 
-    fn put(&mut self, cluster: &Arc<str>, assignment: Order, rendered: Option<Arc<Fit>>) {
+    fn put(&mut self, cluster: &Arc<str>, assignment: WorkAssignment, rendered: Option<Arc<RenderedWork>>) {
         self.plan.highest = self.plan.highest.max(assignment.generation);
         self.plan.works.0.insert(cluster.clone(), (Arc::new(assignment), rendered));
     }
 }
 
-fn clock(now: Timestamp) -> i64 {
+fn generation_at(now: Timestamp) -> i64 {
     now.as_second() - GENERATION_EPOCH
 }

@@ -9,11 +9,11 @@ use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use kube::api::ObjectMeta;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use windrose_api::PAGE_LABEL;
-use windrose_controller::{Guard, Key};
-use windrose_hub_cache::ownership::SET_ANNOTATION;
+use windrose_api::SHARD_LABEL;
+use windrose_controller::{Key, Preconditions};
+use windrose_hub_cache::ownership::REPLICA_SET_ANNOTATION;
 
-use crate::{Plan, Reports, Slot, Template, work_name};
+use crate::{PlanShard, RevisionTemplate, ShardKey, StatusShard, work_name};
 
 pub(crate) const WORK_LABEL: &str = "windrose.dev/work";
 /// A bucket's number, or a revision's id.
@@ -23,11 +23,11 @@ pub(crate) const PART_LABEL: &str = "windrose.dev/part";
 const VERSION: &str = "1";
 
 /// The content of one kind of shard: a plan, a status or a revision.
-pub trait Content: Serialize + DeserializeOwned {
+pub trait ShardContent: Serialize + DeserializeOwned {
     const KIND: &'static str;
 
     /// `None` if the shard is of another kind.
-    fn from_shard(shard: Page) -> Option<Arc<Stored<Self>>>;
+    fn from_shard(shard: Shard) -> Option<Arc<StoredShard<Self>>>;
 
     /// Fails if this content is too large to replace `old`.
     fn check_size(&self, _old: &Self) -> Result<(), String> {
@@ -40,32 +40,32 @@ pub trait Content: Serialize + DeserializeOwned {
 /// Parsing fails for an object whose name does not match its labels, such as a copy of a shard.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(try_from = "ConfigMap")]
-pub enum Page {
-    Plan(Slot, Arc<Stored<Plan>>),
-    Status(Slot, Arc<Stored<Reports>>),
+pub enum Shard {
+    Plan(ShardKey, Arc<StoredShard<PlanShard>>),
+    Status(ShardKey, Arc<StoredShard<StatusShard>>),
     /// A revision Secret, with its replica set and the revision's id.
-    Revision(Key, Arc<str>, Arc<Stored<Template>>),
+    Revision(Key, Arc<str>, Arc<StoredShard<RevisionTemplate>>),
     /// A shard of which only the replica set is known.
-    Unreadable(Key, Arc<Damage>),
+    Unreadable(Key, Arc<UnreadableShard>),
 }
 
 /// A [`Shard`] that is parsed from a Secret.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(try_from = "Secret")]
-pub(crate) struct SecretPage(pub Page);
+pub(crate) struct SecretShard(pub Shard);
 
 /// A shard whose kind or format version is unknown, or whose content does not parse.
 #[derive(Debug)]
-pub struct Damage {
-    pub why: String,
+pub struct UnreadableShard {
+    pub message: String,
     pub(crate) key: Key,
     /// The bucket, if this is a plan shard.
-    pub(crate) plan: Option<u8>,
+    pub(crate) plan_bucket: Option<u8>,
 }
 
 /// A shard's content at one resource version.
 #[derive(Debug)]
-pub struct Stored<T> {
+pub struct StoredShard<T> {
     pub content: T,
     pub created: Timestamp,
     pub(crate) key: Key,
@@ -73,17 +73,17 @@ pub struct Stored<T> {
     pub(crate) resource_version: String,
 }
 
-impl<T> Stored<T> {
-    pub(crate) fn guard(&self) -> Guard<'_> {
-        Guard { uid: &self.uid, resource_version: &self.resource_version }
+impl<T> StoredShard<T> {
+    pub(crate) fn preconditions(&self) -> Preconditions<'_> {
+        Preconditions { uid: &self.uid, resource_version: &self.resource_version }
     }
 }
 
-impl Page {
-    pub(crate) fn set(&self) -> &Key {
+impl Shard {
+    pub(crate) fn replica_set(&self) -> &Key {
         match self {
-            Self::Plan(Slot { set: replica_set, .. }, _)
-            | Self::Status(Slot { set: replica_set, .. }, _)
+            Self::Plan(ShardKey { replica_set, .. }, _)
+            | Self::Status(ShardKey { replica_set, .. }, _)
             | Self::Revision(replica_set, ..)
             | Self::Unreadable(replica_set, _) => replica_set,
         }
@@ -99,43 +99,52 @@ impl Page {
     }
 }
 
-impl TryFrom<ConfigMap> for Page {
+impl TryFrom<ConfigMap> for Shard {
     type Error = String;
 
     fn try_from(config_map: ConfigMap) -> Result<Self, String> {
         let meta = &config_map.metadata;
         let name = meta.name.as_deref().unwrap_or_default();
         let label = |key| meta.labels.as_ref().and_then(|labels| labels.get(key)).map_or("", String::as_str);
-        let replica_set = meta.annotations.as_ref().and_then(|annotations| annotations.get(SET_ANNOTATION)?.split_once('/'));
-        let kind = label(PAGE_LABEL);
+        let replica_set = meta
+            .annotations
+            .as_ref()
+            .and_then(|annotations| annotations.get(REPLICA_SET_ANNOTATION)?.split_once('/'));
+        let kind = label(SHARD_LABEL);
         let part = label(PART_LABEL);
         let replica_set = replica_set.map(|(namespace, name)| Key::new(namespace, name));
         let replica_set = replica_set.filter(|replica_set| name == name_of(kind, replica_set, part));
-        let replica_set =
-            replica_set.ok_or_else(|| format!("{name} is labelled as a shard, but its name does not match its labels"))?;
-        let shard_key = |bucket| Slot { set: replica_set.clone(), bucket };
+        let replica_set = replica_set.ok_or_else(|| {
+            format!("{name} is labelled as a shard, but its name does not match its labels")
+        })?;
+        let shard_key = |bucket| ShardKey { replica_set: replica_set.clone(), bucket };
         let shard = match (kind, part.parse()) {
-            (Plan::KIND, Ok(bucket)) => read(&config_map).map(|stored| Self::Plan(shard_key(bucket), stored)),
-            (Reports::KIND, Ok(bucket)) => read(&config_map).map(|stored| Self::Status(shard_key(bucket), stored)),
-            (Template::KIND, _) => read(&config_map).map(|stored| Self::Revision(replica_set.clone(), part.into(), stored)),
+            (PlanShard::KIND, Ok(bucket)) => {
+                parse_content(&config_map).map(|stored| Self::Plan(shard_key(bucket), stored))
+            }
+            (StatusShard::KIND, Ok(bucket)) => {
+                parse_content(&config_map).map(|stored| Self::Status(shard_key(bucket), stored))
+            }
+            (RevisionTemplate::KIND, _) => parse_content(&config_map)
+                .map(|stored| Self::Revision(replica_set.clone(), part.into(), stored)),
             _ => Err(format!("its kind {kind:?} or its part {part:?} is unknown")),
         };
         Ok(shard.unwrap_or_else(|why| {
             let key = Key::of(meta);
-            let plan_bucket = part.parse().ok().filter(|_| kind == Plan::KIND);
+            let plan_bucket = part.parse().ok().filter(|_| kind == PlanShard::KIND);
             let why = format!("the shard {name} cannot be read: {why}");
-            Self::Unreadable(replica_set, Arc::new(Damage { why, key, plan: plan_bucket }))
+            Self::Unreadable(replica_set, Arc::new(UnreadableShard { message: why, key, plan_bucket }))
         }))
     }
 }
 
-impl TryFrom<Secret> for SecretPage {
+impl TryFrom<Secret> for SecretShard {
     type Error = String;
 
     fn try_from(Secret { metadata, data, .. }: Secret) -> Result<Self, String> {
         let text = |(key, ByteString(bytes))| (key, String::from_utf8(bytes).unwrap_or_default());
         let data = data.map(|data| data.into_iter().map(text).collect());
-        Page::try_from(ConfigMap { metadata, data, ..ConfigMap::default() }).map(Self)
+        Shard::try_from(ConfigMap { metadata, data, ..ConfigMap::default() }).map(Self)
     }
 }
 
@@ -150,7 +159,7 @@ pub(crate) fn into_secret(ConfigMap { metadata, data, .. }: ConfigMap) -> Secret
     }
 }
 
-fn read<T: Content>(config_map: &ConfigMap) -> Result<Arc<Stored<T>>, String> {
+fn parse_content<T: ShardContent>(config_map: &ConfigMap) -> Result<Arc<StoredShard<T>>, String> {
     let field = |key| config_map.data.as_ref().and_then(|data| data.get(key)).map_or("", String::as_str);
     if field("version") != VERSION {
         return Err(format!(
@@ -161,8 +170,8 @@ fn read<T: Content>(config_map: &ConfigMap) -> Result<Arc<Stored<T>>, String> {
     // The parser's error message could quote a Secret.
     let content = serde_json::from_str(field("content"))
         .map_err(|error| format!("its content is damaged at column {}", error.column()))?;
-    let Guard { uid, resource_version } = Guard::of(&config_map.metadata);
-    Ok(Arc::new(Stored {
+    let Preconditions { uid, resource_version } = Preconditions::of(&config_map.metadata);
+    Ok(Arc::new(StoredShard {
         content,
         created: config_map.metadata.creation_timestamp.as_ref().map(|time| time.0).unwrap_or_default(),
         key: Key::of(&config_map.metadata),
@@ -175,23 +184,27 @@ pub(crate) fn name_of(kind: &str, replica_set: &Key, part: &str) -> String {
     format!("windrose-{kind}-{}-{part}", work_name(replica_set))
 }
 
-pub(crate) fn object<T: Content>(replica_set: &Key, part: &str, content: &T) -> serde_json::Result<ConfigMap> {
-    let labels = [(PAGE_LABEL, T::KIND), (WORK_LABEL, &work_name(replica_set)), (PART_LABEL, part)];
+pub(crate) fn to_config_map<T: ShardContent>(
+    replica_set: &Key,
+    part: &str,
+    content: &T,
+) -> serde_json::Result<ConfigMap> {
+    let labels = [(SHARD_LABEL, T::KIND), (WORK_LABEL, &work_name(replica_set)), (PART_LABEL, part)];
     let metadata = ObjectMeta {
         name: Some(name_of(T::KIND, replica_set, part)),
-        labels: Some(map(&labels)),
-        annotations: Some(map(&[(SET_ANNOTATION, &replica_set.to_string())])),
+        labels: Some(string_map(&labels)),
+        annotations: Some(string_map(&[(REPLICA_SET_ANNOTATION, &replica_set.to_string())])),
         ..ObjectMeta::default()
     };
-    let data = map(&[("version", VERSION), ("content", &serde_json::to_string(content)?)]);
+    let data = string_map(&[("version", VERSION), ("content", &serde_json::to_string(content)?)]);
     Ok(ConfigMap { metadata, data: Some(data), ..ConfigMap::default() })
 }
 
-fn map(entries: &[(&str, &str)]) -> BTreeMap<String, String> {
+fn string_map(entries: &[(&str, &str)]) -> BTreeMap<String, String> {
     entries.iter().map(|&(key, value)| (key.to_owned(), value.to_owned())).collect()
 }
 
 /// The size of the value as JSON, in bytes.
-pub(crate) fn size_of(value: &impl Serialize) -> usize {
+pub(crate) fn json_size(value: &impl Serialize) -> usize {
     serde_json::to_vec(value).map_or(0, |json| json.len())
 }

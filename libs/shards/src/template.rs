@@ -5,33 +5,33 @@ use std::sync::{Arc, OnceLock};
 use serde::{Deserialize, Serialize};
 use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Value, json};
-use windrose_api::work::Fault;
-use windrose_render::{Revision, Tailor, content_hash};
+use windrose_api::work::FieldError;
+use windrose_render::{Renderer, Revision, content_hash};
 
-use crate::{Content, Entry, OnDelete, Page, Stored};
+use crate::{OnDelete, PlanEntry, Shard, ShardContent, StoredShard};
 
 /// The content of a revision Secret. Its renderer is compiled on first use.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(transparent)]
-pub struct Template {
+pub struct RevisionTemplate {
     revision: Arc<Revision>,
     #[serde(skip)]
-    tailor: OnceLock<Result<Tailor, String>>,
+    renderer: OnceLock<Result<Renderer, String>>,
     #[serde(skip)]
     has_health_rule: OnceLock<bool>,
 }
 
-impl Content for Template {
+impl ShardContent for RevisionTemplate {
     const KIND: &'static str = "revision";
 
-    fn from_shard(shard: Page) -> Option<Arc<Stored<Self>>> {
-        if let Page::Revision(_, _, stored) = shard { Some(stored) } else { None }
+    fn from_shard(shard: Shard) -> Option<Arc<StoredShard<Self>>> {
+        if let Shard::Revision(_, _, stored) = shard { Some(stored) } else { None }
     }
 }
 
-impl Template {
+impl RevisionTemplate {
     pub(crate) fn new(revision: Arc<Revision>) -> Self {
-        Self { revision, tailor: OnceLock::new(), has_health_rule: OnceLock::new() }
+        Self { revision, renderer: OnceLock::new(), has_health_rule: OnceLock::new() }
     }
 
     pub fn has_health_rule(&self) -> bool {
@@ -39,30 +39,38 @@ impl Template {
     }
 
     /// Renders the spec of the entry's work. Fails if the result differs from what fan-out has planned.
-    pub fn spec(&self, entry: &Entry) -> Result<Arc<RawValue>, String> {
-        let on_delete = entry.order.released.then_some(OnDelete::KeepWorkloads).or(entry.order.on_delete);
-        let mut spec = match &entry.fit {
-            None if on_delete.is_none() && entry.order.grant.is_none() => {
+    pub fn spec(&self, entry: &PlanEntry) -> Result<Arc<RawValue>, String> {
+        let on_delete =
+            entry.assignment.released.then_some(OnDelete::KeepWorkloads).or(entry.assignment.on_delete);
+        let mut spec = match &entry.rendered {
+            None if on_delete.is_none() && entry.assignment.grant.is_none() => {
                 return Ok(self.revision.template.clone());
             }
             None => serde_json::from_str(self.revision.template.get()).map_err(|error| error.to_string())?,
-            Some(rendered) => self.tailor()?.render(&rendered.inputs)?,
+            Some(rendered) => self.renderer()?.render(&rendered.inputs)?,
         };
-        if *content_hash(spec.clone()) != **entry.content() {
-            return Err(format!("revision {} does not render to the planned spec", entry.order.revision));
+        if *content_hash(spec.clone()) != **entry.content_hash() {
+            return Err(format!(
+                "revision {} does not render to the planned spec",
+                entry.assignment.revision
+            ));
         }
         if let (Some(on_delete), Value::Object(fields)) = (on_delete, &mut spec) {
             fields.insert("deleteOption".to_owned(), on_delete.delete_option());
         }
-        if let (Some(grant), Some(Value::Object(executor))) = (&entry.order.grant, spec.get_mut("executor")) {
+        if let (Some(grant), Some(Value::Object(executor))) =
+            (&entry.assignment.grant, spec.get_mut("executor"))
+        {
             executor.insert("grant".to_owned(), json!(grant));
         }
         to_raw_value(&spec).map(Arc::from).map_err(|error| error.to_string())
     }
 
-    fn tailor(&self) -> Result<&Tailor, String> {
-        let compile =
-            || Tailor::new(&self.revision).map_err(|Fault { field, problem }| format!("{field}: {problem}"));
-        self.tailor.get_or_init(compile).as_ref().map_err(String::clone)
+    fn renderer(&self) -> Result<&Renderer, String> {
+        let compile = || {
+            Renderer::new(&self.revision)
+                .map_err(|FieldError { field, problem }| format!("{field}: {problem}"))
+        };
+        self.renderer.get_or_init(compile).as_ref().map_err(String::clone)
     }
 }

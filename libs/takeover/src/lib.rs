@@ -1,7 +1,8 @@
 //! Taking over what Open Cluster Management's operator has installed.
 //!
-//! `windrose migrate` only stops things, in the order of the [`plan`]. The operator starts ours, and never
-//! while a [`Predecessor`] runs. Neither keeps a record: both go by what the cluster has now.
+//! `windrose migrate` only stops Open Cluster Management (OCM), in the order of the [`plan`]. Windrose's operator
+//! starts the replacements, but never while an [`OcmDeployment`] runs. Neither stores its progress: both decide from
+//! the cluster's current state.
 
 mod plan;
 mod preflight;
@@ -12,15 +13,15 @@ use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use kube::api::ObjectMeta;
-use windrose_install::hub::Part;
+use windrose_install::hub::HubComponent;
 use windrose_install::{PART_OF, hub};
 
-pub use self::plan::{Action, Installations, Step, Survey, plan};
+pub use self::plan::{ClusterSnapshot, Installations, TakeoverAction, TakeoverStep, plan};
 
-/// The reason of `Applied` once the operator has done all that it can beside the predecessors.
+/// The reason of `Applied` once the operator has done all that it can while OCM still runs.
 pub const AWAITING_TAKEOVER: &str = "AwaitingTakeover";
-/// The message of `Applied` once it is True. Open Cluster Management's has the same reason.
-pub const INSTALLED: &str = "Every stage is done";
+/// The message of `Applied` once it is True. OCM uses the same reason, so only the message tells who wrote it.
+pub const INSTALLED_MESSAGE: &str = "Every stage is done";
 
 pub const MUTATING_WEBHOOKS: [&str; 1] =
     ["managedclustermutators.admission.cluster.open-cluster-management.io"];
@@ -32,21 +33,22 @@ pub const VALIDATING_WEBHOOKS: [&str; 3] = [
 
 /// One of Open Cluster Management's Deployments, which may not exist.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Predecessor {
+pub struct OcmDeployment {
     pub namespace: String,
     pub name: String,
-    /// The label `app` of its pods, where those must be found after the Deployment has gone.
+    /// The label `app` of its pods, if they must still be found after the Deployment is deleted.
     app: Option<&'static str>,
 }
 
-impl Predecessor {
-    /// In the order to stop them: what deletes works goes before what it takes its cues from.
+impl OcmDeployment {
+    /// OCM's hub controllers, in the order to stop them: one that deletes works stops before those whose output it
+    /// reads.
     pub fn hub_controllers(manager: &str, namespace: &str) -> Vec<Self> {
         let names = ["work", "addon-manager", "placement", "registration"];
         names.map(|controller| Self::new(namespace, format!("{manager}-{controller}-controller"))).into()
     }
 
-    /// In the order to delete them: while the last runs, the hub takes the cluster for available.
+    /// OCM's agents, in the order to delete them: the cluster stays available on the hub until the last one stops.
     pub fn agents(klusterlet: &str, namespace: &str) -> Vec<Self> {
         let agents = [
             ("work-agent", "klusterlet-manifestwork-agent"),
@@ -54,7 +56,10 @@ impl Predecessor {
             ("agent", "klusterlet-agent"),
         ];
         agents
-            .map(|(suffix, app)| Self { app: Some(app), ..Self::new(namespace, format!("{klusterlet}-{suffix}")) })
+            .map(|(suffix, app)| Self {
+                app: Some(app),
+                ..Self::new(namespace, format!("{klusterlet}-{suffix}"))
+            })
             .into()
     }
 
@@ -69,50 +74,57 @@ impl Predecessor {
     }
 }
 
-/// What runs in some namespaces.
+/// The Deployments and pods in the namespaces that a takeover concerns.
 #[derive(Clone, Debug, Default)]
-pub struct Workloads {
+pub struct ObservedWorkloads {
     pub deployments: Vec<Deployment>,
     pub pods: Vec<Pod>,
 }
 
-impl Workloads {
+impl ObservedWorkloads {
     pub fn deployment(&self, namespace: &str, name: &str) -> Option<&Deployment> {
-        self.deployments.iter().find(|deployment| is_in(&deployment.metadata, namespace) && deployment.name_any() == name)
+        self.deployments
+            .iter()
+            .find(|deployment| is_in(&deployment.metadata, namespace) && deployment.name_any() == name)
     }
 
-    /// Names the first of them that can still act, or that holds a name which ours needs.
-    pub fn in_the_way(&self, ocm_deployments: &[Predecessor]) -> Option<String> {
+    /// Describes the first Deployment or pod of `ocm_deployments` that can still act, or whose name Windrose needs.
+    pub fn first_blocker(&self, ocm_deployments: &[OcmDeployment]) -> Option<String> {
         ocm_deployments.iter().find_map(|ocm_deployment| {
             let blocks = |deployment| ocm_deployment.app.is_some() || replicas(deployment) > 0;
-            if self.of(ocm_deployment).is_some_and(blocks) {
+            if self.deployment_of(ocm_deployment).is_some_and(blocks) {
                 return Some(format!("the Deployment {}/{}", ocm_deployment.namespace, ocm_deployment.name));
             }
-            self.pod_of(ocm_deployment).map(|pod| format!("the pod {}/{}", ocm_deployment.namespace, pod.name_any()))
+            self.pod_of(ocm_deployment)
+                .map(|pod| format!("the pod {}/{}", ocm_deployment.namespace, pod.name_any()))
         })
     }
 
     fn runs_windrose(&self) -> bool {
-        self.deployment(hub::NAMESPACE, &Part::Gateway.name()).is_some()
+        self.deployment(hub::NAMESPACE, &HubComponent::Gateway.name()).is_some()
     }
 
-    /// An agent of ours has the name of its predecessor.
-    fn of(&self, ocm_deployment: &Predecessor) -> Option<&Deployment> {
+    /// Skips Windrose's own agent, whose Deployment has the same name as OCM's.
+    fn deployment_of(&self, ocm_deployment: &OcmDeployment) -> Option<&Deployment> {
         let found = self.deployment(&ocm_deployment.namespace, &ocm_deployment.name);
-        found.filter(|deployment| deployment.labels().get(PART_OF.0).is_none_or(|product| product != PART_OF.1))
+        found.filter(|deployment| {
+            deployment.labels().get(PART_OF.0).is_none_or(|product| product != PART_OF.1)
+        })
     }
 
-    /// A Deployment's status does not count a pod that is still ending.
-    fn pod_of(&self, ocm_deployment: &Predecessor) -> Option<&Pod> {
-        let selector = self.of(ocm_deployment).and_then(|deployment| deployment.spec.as_ref()?.selector.match_labels.as_ref());
+    /// Looks at pods, because a Deployment's status does not count a pod that is terminating.
+    fn pod_of(&self, ocm_deployment: &OcmDeployment) -> Option<&Pod> {
+        let selector = self
+            .deployment_of(ocm_deployment)
+            .and_then(|deployment| deployment.spec.as_ref()?.selector.match_labels.as_ref());
         let is_selected = |pod: &Pod| match (ocm_deployment.app, selector) {
             (Some(app), _) => pod.labels().get("app").is_some_and(|label| label == app),
             (None, Some(labels)) => labels.iter().all(|(key, value)| pod.labels().get(key) == Some(value)),
             (None, None) => false,
         };
-        self.pods
-            .iter()
-            .find(|pod| is_in(&pod.metadata, &ocm_deployment.namespace) && is_selected(pod) && !has_ended(pod))
+        self.pods.iter().find(|pod| {
+            is_in(&pod.metadata, &ocm_deployment.namespace) && is_selected(pod) && !has_ended(pod)
+        })
     }
 }
 

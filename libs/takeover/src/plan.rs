@@ -10,18 +10,19 @@ use windrose_api::condition::Condition;
 use windrose_api::operator::{
     APPLIED, AVAILABLE, ClusterManager, HUB_CONNECTION_DEGRADED, InstallationStatus, Klusterlet,
 };
-use windrose_install::agent::Agent;
+use windrose_install::agent::AgentInstallation;
 use windrose_install::hub;
-use windrose_install::hub::Hub;
-use windrose_install::operator::Side;
+use windrose_install::hub::HubInstallation;
+use windrose_install::operator::InstallKind;
 
 use super::{
-    AWAITING_TAKEOVER, INSTALLED, MUTATING_WEBHOOKS, Predecessor, VALIDATING_WEBHOOKS, Workloads, preflight,
-    replicas,
+    AWAITING_TAKEOVER, INSTALLED_MESSAGE, MUTATING_WEBHOOKS, ObservedWorkloads, OcmDeployment,
+    VALIDATING_WEBHOOKS, preflight, replicas,
 };
 
-const UNREPORTED: &str = "Waiting for Windrose's operator to report";
+const NO_STATUS_YET: &str = "Waiting for Windrose's operator to report";
 
+/// The ClusterManagers or the Klusterlets to take over.
 #[derive(Clone, Debug)]
 pub enum Installations {
     Hubs(Vec<ClusterManager>),
@@ -29,28 +30,37 @@ pub enum Installations {
 }
 
 impl Installations {
-    pub fn side(&self) -> Side {
+    pub fn install_kind(&self) -> InstallKind {
         match self {
-            Self::Hubs(_) => Side::Hub,
-            Self::Agents(_) => Side::Agent,
+            Self::Hubs(_) => InstallKind::Hub,
+            Self::Agents(_) => InstallKind::Agent,
         }
     }
 
     /// The settings that will have no effect.
-    pub fn ignored(&self) -> Vec<String> {
+    pub fn ignored_settings(&self) -> Vec<String> {
         match self {
-            Self::Hubs(all) => {
-                all.iter().flat_map(|manager| Hub::new(&manager.name_any(), &manager.spec).ignored()).collect()
-            }
-            Self::Agents(all) => {
-                all.iter().flat_map(|klusterlet| Agent::new(&klusterlet.name_any(), &klusterlet.spec).ignored()).collect()
-            }
+            Self::Hubs(all) => all
+                .iter()
+                .flat_map(|manager| {
+                    HubInstallation::new(&manager.name_any(), &manager.spec).ignored_settings()
+                })
+                .collect(),
+            Self::Agents(all) => all
+                .iter()
+                .flat_map(|klusterlet| {
+                    AgentInstallation::new(&klusterlet.name_any(), &klusterlet.spec).ignored_settings()
+                })
+                .collect(),
         }
     }
 
-    /// Those whose [`Workloads`] a plan depends on.
+    /// The namespaces whose [`ObservedWorkloads`] a plan depends on.
     pub fn namespaces(&self) -> BTreeSet<String> {
-        let mut names = BTreeSet::from([self.side().name(), self.side().other_operator().0.to_owned()]);
+        let mut names = BTreeSet::from([
+            self.install_kind().operator_name(),
+            self.install_kind().ocm_operator().0.to_owned(),
+        ]);
         match self {
             Self::Hubs(_) => names.extend([hub::NAMESPACE.to_owned()]),
             Self::Agents(all) => names.extend(all.iter().map(agent_namespace)),
@@ -59,49 +69,51 @@ impl Installations {
     }
 }
 
-/// What a cluster has now.
+/// The current state of the cluster, from which a takeover is planned.
 #[derive(Clone, Debug)]
-pub struct Survey {
+pub struct ClusterSnapshot {
     pub installations: Installations,
-    pub workloads: Workloads,
-    /// The names of its webhook configurations.
+    pub workloads: ObservedWorkloads,
+    /// The names of the cluster's webhook configurations.
     pub webhooks: BTreeSet<String>,
     pub has_replica_sets: bool,
 }
 
+/// One step of a takeover: some writes, and then a wait.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Step {
+pub struct TakeoverStep {
     pub title: &'static str,
-    /// In their order. A step that has none is the operator's to do.
-    pub actions: Vec<Action>,
-    /// What shows that it is not done.
+    /// The writes, in order. A step without any only waits for the operator.
+    pub actions: Vec<TakeoverAction>,
+    /// A message that says what the step still waits for.
     pub pending: String,
 }
 
+/// One write that `windrose migrate` makes.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Action {
-    /// Scales it to 0, from where the way back scales it up again.
+pub enum TakeoverAction {
+    /// Scales the Deployment to 0, so that a return to OCM only has to scale it up again.
     Stop {
-        deployment: Predecessor,
+        deployment: OcmDeployment,
         replicas: i32,
     },
-    /// Ours takes its name, and so only the uid tells them apart.
+    /// Deletes the Deployment. Windrose's takes the same name, so only the uid tells them apart.
     Delete {
-        deployment: Predecessor,
+        deployment: OcmDeployment,
         uid: String,
     },
     DeleteMutatingWebhooks(&'static str),
     DeleteValidatingWebhooks(&'static str),
-    ApplyOperator(Side),
+    ApplyOperator(InstallKind),
 }
 
-impl fmt::Display for Action {
+impl fmt::Display for TakeoverAction {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Stop { deployment: Predecessor { namespace, name, .. }, replicas } => {
+            Self::Stop { deployment: OcmDeployment { namespace, name, .. }, replicas } => {
                 write!(f, "scale the Deployment {namespace}/{name} from {replicas} to 0")
             }
-            Self::Delete { deployment: Predecessor { namespace, name, .. }, .. } => {
+            Self::Delete { deployment: OcmDeployment { namespace, name, .. }, .. } => {
                 write!(f, "delete the Deployment {namespace}/{name}")
             }
             Self::DeleteMutatingWebhooks(name) => write!(f, "delete the MutatingWebhookConfiguration {name}"),
@@ -111,8 +123,8 @@ impl fmt::Display for Action {
             Self::ApplyOperator(install_kind) => {
                 write!(
                     f,
-                    "apply the operator {}, with its rights and the CRD {}",
-                    install_kind.name(),
+                    "apply the operator {}, with its RBAC and the CRD {}",
+                    install_kind.operator_name(),
                     install_kind.crd().name_any()
                 )
             }
@@ -120,115 +132,139 @@ impl fmt::Display for Action {
     }
 }
 
-/// Only the first step may be taken before the next survey. `image` is the one that the user has named.
-/// The error says why the takeover is refused.
-pub fn plan(snapshot: &Survey, image: Option<&str>) -> Result<Vec<Step>, String> {
-    let install_kind = snapshot.installations.side();
+/// The steps that are left. Only the first may be taken before a new snapshot is read. `image` is the one that the user
+/// has named. The error says why the takeover is refused.
+pub fn plan(snapshot: &ClusterSnapshot, image: Option<&str>) -> Result<Vec<TakeoverStep>, String> {
+    let install_kind = snapshot.installations.install_kind();
     let workloads = &snapshot.workloads;
     let rest = match &snapshot.installations {
         Installations::Hubs(all) => match &all[..] {
-            [manager] => of_hub(manager, snapshot)?,
+            [manager] => hub_steps(manager, snapshot)?,
             all => return Err(format!("a hub has one ClusterManager, and this cluster has {}", all.len())),
         },
         Installations::Agents(all) if all.is_empty() => {
             return Err("this cluster has no Klusterlet".to_owned());
         }
-        Installations::Agents(all) => of_agents(all, workloads)?,
+        Installations::Agents(all) => agent_steps(all, workloads)?,
     };
-    let (namespace, name) = install_kind.other_operator();
-    let our_operator = workloads.deployment(&install_kind.name(), &install_kind.name());
-    let ocm_operator = Predecessor::new(namespace, name);
-    if workloads.of(&ocm_operator).is_none() && our_operator.is_none() {
+    let (namespace, name) = install_kind.ocm_operator();
+    let our_operator = workloads.deployment(&install_kind.operator_name(), &install_kind.operator_name());
+    let ocm_operator = OcmDeployment::new(namespace, name);
+    if workloads.deployment_of(&ocm_operator).is_none() && our_operator.is_none() {
         return Err(format!(
             "Open Cluster Management's operator is not the Deployment {namespace}/{name}, and one that runs \
              elsewhere would undo the takeover"
         ));
     }
-    let first = [stop("Stop OCM's operator", &[ocm_operator], workloads), start_operator(install_kind, our_operator, image)];
+    let first = [
+        stop_step("Stop OCM's operator", &[ocm_operator], workloads),
+        start_operator(install_kind, our_operator, image),
+    ];
     Ok(first.into_iter().flatten().chain(rest).collect())
 }
 
-fn of_hub(manager: &ClusterManager, snapshot: &Survey) -> Result<Vec<Step>, String> {
+fn hub_steps(manager: &ClusterManager, snapshot: &ClusterSnapshot) -> Result<Vec<TakeoverStep>, String> {
     let name = manager.name_any();
     let workloads = &snapshot.workloads;
-    let controllers = Predecessor::hub_controllers(&name, hub::NAMESPACE);
-    let stop_controllers = stop("Stop OCM's controllers", &controllers, workloads);
-    let reported = Report::of(&manager.metadata, manager.status.as_ref());
-    // Once Windrose has the hub, its spec may ask for anything that Windrose does.
-    if let Some(reason) = preflight::of_hub(manager, snapshot.has_replica_sets)
+    let controllers = OcmDeployment::hub_controllers(&name, hub::NAMESPACE);
+    let stop_controllers = stop_step("Stop OCM's controllers", &controllers, workloads);
+    let reported = ReportedStatus::of(&manager.metadata, manager.status.as_ref());
+    // Once Windrose runs the hub, the spec may use anything that Windrose supports.
+    if let Some(reason) = preflight::hub_refusal(manager, snapshot.has_replica_sets)
         && (stop_controllers.is_some() || !workloads.runs_windrose())
     {
         return Err(format!("the ClusterManager {name} cannot be taken over: {reason}"));
     }
     let remove_admission = remove_admission(&snapshot.webhooks);
-    let prepare = reported.unprepared().filter(|_| remove_admission.is_some() || stop_controllers.is_some());
-    let start =
-        reported.uninstalled().or_else(|| reported.status.hub_waits_for(reported.generation).map(String::from));
+    let prepare =
+        reported.pending_preparation().filter(|_| remove_admission.is_some() || stop_controllers.is_some());
+    let start = reported
+        .pending_installation()
+        .or_else(|| reported.status.hub_waits_for(reported.generation).map(String::from));
     let steps = [
-        wait("Start Windrose's webhook, and point admission and conversion at it", prepare),
+        wait_step("Start Windrose's webhook, and point admission and conversion at it", prepare),
         remove_admission,
         stop_controllers,
-        wait("Start Windrose's services", start),
+        wait_step("Start Windrose's services", start),
         // Last, when no API server can still be calling them.
-        stop("Stop OCM's webhooks", &Predecessor::hub_webhooks(&name, hub::NAMESPACE), workloads),
+        stop_step("Stop OCM's webhooks", &OcmDeployment::hub_webhooks(&name, hub::NAMESPACE), workloads),
     ];
     Ok(steps.into_iter().flatten().collect())
 }
 
-fn of_agents(klusterlets: &[Klusterlet], workloads: &Workloads) -> Result<Vec<Step>, String> {
+fn agent_steps(
+    klusterlets: &[Klusterlet],
+    workloads: &ObservedWorkloads,
+) -> Result<Vec<TakeoverStep>, String> {
     let mut agents = Vec::new();
     let mut prepare = None;
     let mut start = None;
     for klusterlet in klusterlets {
         let name = klusterlet.name_any();
-        if let Some(reason) = preflight::of_agent(klusterlet) {
+        if let Some(reason) = preflight::agent_refusal(klusterlet) {
             return Err(format!("the Klusterlet {name} cannot be taken over: {reason}"));
         }
-        let ocm_agents = Predecessor::agents(&name, &agent_namespace(klusterlet));
-        let reported = Report::of(&klusterlet.metadata, klusterlet.status.as_ref());
-        prepare = prepare.or_else(|| workloads.in_the_way(&ocm_agents).and_then(|_| reported.unprepared()));
-        start = start.or_else(|| reported.uninstalled()).or_else(|| reported.unless(AVAILABLE, true));
-        start = start.or_else(|| reported.unless(HUB_CONNECTION_DEGRADED, false));
+        let ocm_agents = OcmDeployment::agents(&name, &agent_namespace(klusterlet));
+        let reported = ReportedStatus::of(&klusterlet.metadata, klusterlet.status.as_ref());
+        prepare = prepare
+            .or_else(|| workloads.first_blocker(&ocm_agents).and_then(|_| reported.pending_preparation()));
+        start = start
+            .or_else(|| reported.pending_installation())
+            .or_else(|| reported.pending_condition(AVAILABLE, true));
+        start = start.or_else(|| reported.pending_condition(HUB_CONNECTION_DEGRADED, false));
         agents.extend(ocm_agents);
     }
-    // Scaling would leave the cluster with no agent if we were interrupted. After a deletion the operator
-    // starts ours without us, well before the hub misses the cluster.
-    let delete =
-        |agent: &Predecessor| Some(Action::Delete { deployment: agent.clone(), uid: workloads.of(agent)?.uid()? });
-    let replace = workloads.in_the_way(&agents).map(|blocker| Step {
+    // Scaling would leave the cluster with no agent if `windrose migrate` were interrupted. After a deletion, the
+    // operator starts Windrose's agent unaided, well before the cluster's lease expires.
+    let delete = |agent: &OcmDeployment| {
+        Some(TakeoverAction::Delete {
+            deployment: agent.clone(),
+            uid: workloads.deployment_of(agent)?.uid()?,
+        })
+    };
+    let replace = workloads.first_blocker(&agents).map(|blocker| TakeoverStep {
         title: "Stop OCM's agent",
         actions: agents.iter().filter_map(delete).collect(),
         pending: format!("Waiting for {blocker} to end"),
     });
     let steps = [
-        wait("Install the agent's CRDs and rights", prepare),
+        wait_step("Install the agent's CRDs and RBAC", prepare),
         replace,
-        wait("Start Windrose's agent", start),
+        wait_step("Start Windrose's agent", start),
     ];
     Ok(steps.into_iter().flatten().collect())
 }
 
 fn agent_namespace(klusterlet: &Klusterlet) -> String {
-    Agent::new(&klusterlet.name_any(), &klusterlet.spec).namespace().to_owned()
+    AgentInstallation::new(&klusterlet.name_any(), &klusterlet.spec).namespace().to_owned()
 }
 
-fn wait(title: &'static str, pending: Option<String>) -> Option<Step> {
-    pending.map(|pending| Step { title, actions: Vec::new(), pending })
+fn wait_step(title: &'static str, pending: Option<String>) -> Option<TakeoverStep> {
+    pending.map(|pending| TakeoverStep { title, actions: Vec::new(), pending })
 }
 
-fn stop(title: &'static str, ocm_deployments: &[Predecessor], workloads: &Workloads) -> Option<Step> {
-    let pending = format!("Waiting for {} to end", workloads.in_the_way(ocm_deployments)?);
-    let scale = |ocm_deployment: &Predecessor| {
-        let replicas = replicas(workloads.of(ocm_deployment)?);
-        (replicas > 0).then(|| Action::Stop { deployment: ocm_deployment.clone(), replicas })
+fn stop_step(
+    title: &'static str,
+    ocm_deployments: &[OcmDeployment],
+    workloads: &ObservedWorkloads,
+) -> Option<TakeoverStep> {
+    let pending = format!("Waiting for {} to end", workloads.first_blocker(ocm_deployments)?);
+    let scale = |ocm_deployment: &OcmDeployment| {
+        let replicas = replicas(workloads.deployment_of(ocm_deployment)?);
+        (replicas > 0).then(|| TakeoverAction::Stop { deployment: ocm_deployment.clone(), replicas })
     };
-    Some(Step { title, actions: ocm_deployments.iter().filter_map(scale).collect(), pending })
+    Some(TakeoverStep { title, actions: ocm_deployments.iter().filter_map(scale).collect(), pending })
 }
 
-/// Its pod also shows that the image can be pulled, before anything that serves is stopped.
-fn start_operator(install_kind: Side, live: Option<&Deployment>, image: Option<&str>) -> Option<Step> {
+/// The operator's pod also proves that the image can be pulled, before anything that serves is stopped.
+fn start_operator(
+    install_kind: InstallKind,
+    live: Option<&Deployment>,
+    image: Option<&str>,
+) -> Option<TakeoverStep> {
     let has_image = |deployment: &Deployment| {
-        let mut containers = deployment.spec.iter().flat_map(|spec| &spec.template.spec).flat_map(|pod| &pod.containers);
+        let mut containers =
+            deployment.spec.iter().flat_map(|spec| &spec.template.spec).flat_map(|pod| &pod.containers);
         image.is_none() || containers.any(|container| container.image.as_deref() == image)
     };
     let applied = live.filter(|deployment| replicas(deployment) > 0 && has_image(deployment));
@@ -238,30 +274,36 @@ fn start_operator(install_kind: Side, live: Option<&Deployment>, image: Option<&
             && [status.replicas, status.updated_replicas, status.available_replicas]
                 == [Some(replicas(deployment)); 3]
     });
-    (!runs).then(|| Step {
+    (!runs).then(|| TakeoverStep {
         title: "Start Windrose's operator",
-        actions: applied.is_none().then_some(Action::ApplyOperator(install_kind)).into_iter().collect(),
-        pending: format!("Waiting for the operator's pod in the namespace {}", install_kind.name()),
+        actions: applied
+            .is_none()
+            .then_some(TakeoverAction::ApplyOperator(install_kind))
+            .into_iter()
+            .collect(),
+        pending: format!("Waiting for the operator's pod in the namespace {}", install_kind.operator_name()),
     })
 }
 
-fn remove_admission(live: &BTreeSet<String>) -> Option<Step> {
+fn remove_admission(live: &BTreeSet<String>) -> Option<TakeoverStep> {
     let is_live = |name: &&str| live.contains(*name);
-    let mutating = MUTATING_WEBHOOKS.into_iter().filter(is_live).map(Action::DeleteMutatingWebhooks);
-    let validating = VALIDATING_WEBHOOKS.into_iter().filter(is_live).map(Action::DeleteValidatingWebhooks);
-    // The validating ones rely on what the mutating one fills in.
+    let mutating = MUTATING_WEBHOOKS.into_iter().filter(is_live).map(TakeoverAction::DeleteMutatingWebhooks);
+    let validating =
+        VALIDATING_WEBHOOKS.into_iter().filter(is_live).map(TakeoverAction::DeleteValidatingWebhooks);
+    // The validating webhooks go first, since they rely on the defaults that the mutating one sets.
     let actions: Vec<_> = validating.chain(mutating).collect();
     let pending = "Waiting for OCM's webhook configurations to go".to_owned();
-    (!actions.is_empty()).then_some(Step { title: "Turn OCM's admission off", actions, pending })
+    (!actions.is_empty()).then_some(TakeoverStep { title: "Turn OCM's admission off", actions, pending })
 }
 
-/// An installation's status, which either operator may have written.
-struct Report {
+/// An installation's status, which either operator may have written. The `pending_` methods return a message while
+/// there is something to wait for.
+struct ReportedStatus {
     status: InstallationStatus,
     generation: i64,
 }
 
-impl Report {
+impl ReportedStatus {
     fn of(metadata: &ObjectMeta, status: Option<&InstallationStatus>) -> Self {
         Self {
             status: status.cloned().unwrap_or_default(),
@@ -273,20 +315,22 @@ impl Report {
         self.status.conditions.current(r#type, self.generation)
     }
 
-    fn unprepared(&self) -> Option<String> {
-        self.uninstalled().filter(|_| self.get(APPLIED).is_none_or(|applied| applied.reason != AWAITING_TAKEOVER))
+    fn pending_preparation(&self) -> Option<String> {
+        self.pending_installation()
+            .filter(|_| self.get(APPLIED).is_none_or(|applied| applied.reason != AWAITING_TAKEOVER))
     }
 
-    fn uninstalled(&self) -> Option<String> {
+    fn pending_installation(&self) -> Option<String> {
         match self.get(APPLIED) {
-            Some(applied) if applied.message == INSTALLED => None,
+            Some(applied) if applied.message == INSTALLED_MESSAGE => None,
             Some(applied) if !applied.is_true() => Some(applied.message.clone()),
-            _ => Some(UNREPORTED.to_owned()),
+            _ => Some(NO_STATUS_YET.to_owned()),
         }
     }
 
-    fn unless(&self, r#type: &str, expected: bool) -> Option<String> {
-        self.get(r#type)
-            .map_or(Some(UNREPORTED.to_owned()), |condition| (condition.is_true() != expected).then(|| condition.message.clone()))
+    fn pending_condition(&self, r#type: &str, expected: bool) -> Option<String> {
+        self.get(r#type).map_or(Some(NO_STATUS_YET.to_owned()), |condition| {
+            (condition.is_true() != expected).then(|| condition.message.clone())
+        })
     }
 }

@@ -11,21 +11,21 @@ use windrose_api::cluster::placement_label_value;
 use windrose_controller::{Key, Queue};
 use windrose_hub_cache::{BlockedRemovals, Selections};
 
-use crate::configs::Library;
-use crate::fleet::Orders;
-use crate::owned::Owned;
-use crate::permissions::{Granted, Purpose};
-use crate::signing::Request;
-use crate::view::{Addon, AddonWork, Instance, LabelledCluster};
+use crate::configs::ConfigCache;
+use crate::fleet::Assignments;
+use crate::owned::InstanceIndex;
+use crate::permissions::{CachedRbacObject, RbacPurpose};
+use crate::signing::AddonCsr;
+use crate::view::{AddonInstance, AddonWork, CachedAddon, LabelledCluster};
 
 /// Reconciling an add-on reads all its instances, so their changes are debounced for longer in a larger fleet.
-const GATHER_PER_INSTANCE: Duration = Duration::from_millis(1);
-const GATHER_LIMIT: Duration = Duration::from_secs(1);
+const DEBOUNCE_PER_INSTANCE: Duration = Duration::from_millis(1);
+const MAX_DEBOUNCE: Duration = Duration::from_secs(1);
 /// Add-ons tend to arrive together, and one write then labels the cluster for all of them.
-const LABEL_GATHER_PER_CLUSTER: Duration = Duration::from_millis(20);
-const LABEL_GATHER_LIMIT: Duration = Duration::from_secs(20);
+const LABEL_DEBOUNCE_PER_CLUSTER: Duration = Duration::from_millis(20);
+const MAX_LABEL_DEBOUNCE: Duration = Duration::from_secs(20);
 /// How long an instance's reconcile waits for the watches to show its own writes.
-const ECHO_PATIENCE: Duration = Duration::from_secs(10);
+const EXPECTATION_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(crate) type Name = Arc<str>;
 
@@ -40,28 +40,28 @@ pub(crate) struct Queues {
 
 /// The watched objects, and the in-memory state that the reconcilers share.
 pub(crate) struct Cache {
-    pub addons: BTreeMap<Name, Arc<Addon>>,
+    pub addons: BTreeMap<Name, Arc<CachedAddon>>,
     /// By add-on, and then by cluster.
-    pub instances: BTreeMap<Name, BTreeMap<Name, Arc<Instance>>>,
+    pub instances: BTreeMap<Name, BTreeMap<Name, Arc<AddonInstance>>>,
     pub clusters: HashMap<Name, LabelledCluster>,
-    pub library: Library,
+    pub configs: ConfigCache,
     pub selections: Selections,
     /// Each Placement's `clustersPerDecisionGroup`.
     pub group_sizes: HashMap<Key, IntOrString>,
-    pub works: Owned<Key, AddonWork>,
-    pub grants: Owned<(Purpose, Key), Granted>,
+    pub works: InstanceIndex<Key, AddonWork>,
+    pub rbac_objects: InstanceIndex<(RbacPurpose, Key), CachedRbacObject>,
     /// Every Role and ClusterRole.
     pub roles: HashSet<Key>,
     /// The CSRs that are still to be approved or signed.
-    pub requests: HashMap<Name, Arc<Request>>,
+    pub requests: HashMap<Name, Arc<AddonCsr>>,
     /// By add-on.
-    pub orders: HashMap<Name, Orders>,
+    pub assignments: HashMap<Name, Assignments>,
     /// Why an instance's works could not be written.
-    pub refusals: HashMap<Key, String>,
+    pub work_errors: HashMap<Key, String>,
     /// The instances that wait for a role to appear.
-    pub lacking_roles: HashSet<Key>,
+    pub awaiting_roles: HashSet<Key>,
     /// For each instance: how many of its writes no watch has shown yet, and when the last was sent.
-    echoes: HashMap<Key, (u32, Instant)>,
+    expectations: HashMap<Key, (u32, Instant)>,
     blocked_removals: BlockedRemovals,
     pub queues: Queues,
     /// The namespace that Windrose runs in, which has the broker's ServiceAccount.
@@ -74,24 +74,24 @@ impl Cache {
             addons: BTreeMap::new(),
             instances: BTreeMap::new(),
             clusters: HashMap::new(),
-            library: Library::default(),
+            configs: ConfigCache::default(),
             selections: Selections::default(),
             group_sizes: HashMap::new(),
-            works: Owned::new(),
-            grants: Owned::new(),
+            works: InstanceIndex::new(),
+            rbac_objects: InstanceIndex::new(),
             roles: HashSet::new(),
             requests: HashMap::new(),
-            orders: HashMap::new(),
-            refusals: HashMap::new(),
-            lacking_roles: HashSet::new(),
-            echoes: HashMap::new(),
+            assignments: HashMap::new(),
+            work_errors: HashMap::new(),
+            awaiting_roles: HashSet::new(),
+            expectations: HashMap::new(),
             blocked_removals: BlockedRemovals::default(),
             queues,
             namespace: namespace.to_owned(),
         }
     }
 
-    pub(crate) fn instance(&self, key: &Key) -> Option<&Arc<Instance>> {
+    pub(crate) fn instance(&self, key: &Key) -> Option<&Arc<AddonInstance>> {
         self.instances.get(&key.name)?.get(&key.namespace)
     }
 
@@ -101,27 +101,27 @@ impl Cache {
             .instances
             .iter()
             .flat_map(|(addon, all)| all.keys().map(|cluster| Key::new(cluster.clone(), addon.clone())));
-        existing.chain(self.works.instances().chain(self.grants.instances()).cloned()).collect()
+        existing.chain(self.works.instances().chain(self.rbac_objects.instances()).cloned()).collect()
     }
 
     /// Drops the in-memory state of an instance that another replica now reconciles.
     pub(crate) fn forget_attempts(&mut self, instance: &Key) {
-        self.refusals.remove(instance);
-        self.lacking_roles.remove(instance);
-        self.echoes.remove(instance);
+        self.work_errors.remove(instance);
+        self.awaiting_roles.remove(instance);
+        self.expectations.remove(instance);
     }
 
     pub(crate) fn instances_of(
         &self,
         addon: &str,
-    ) -> impl Iterator<Item = (&Name, &Arc<Instance>)> + use<'_> {
+    ) -> impl Iterator<Item = (&Name, &Arc<AddonInstance>)> + use<'_> {
         self.instances.get(addon).into_iter().flatten()
     }
 
     pub(crate) fn instances_on<'a>(
         &'a self,
         cluster: &'a str,
-    ) -> impl Iterator<Item = (&'a Name, &'a Arc<Instance>)> {
+    ) -> impl Iterator<Item = (&'a Name, &'a Arc<AddonInstance>)> {
         self.instances.iter().filter_map(move |(addon, all)| Some((addon, all.get(cluster)?)))
     }
 
@@ -132,27 +132,27 @@ impl Cache {
 
     /// Call before a write that a watch will show. Reconciling before it does would repeat the write, which is safe but
     /// wasteful.
-    pub(crate) fn expect_echo(&mut self, instance: &Key) {
-        let pending = self.echoes.get(instance).map_or(0, |(count, _)| *count);
-        self.echoes.insert(instance.clone(), (pending + 1, Instant::now()));
+    pub(crate) fn expect_write(&mut self, instance: &Key) {
+        let pending = self.expectations.get(instance).map_or(0, |(count, _)| *count);
+        self.expectations.insert(instance.clone(), (pending + 1, Instant::now()));
     }
 
-    pub(crate) fn note_echo(&mut self, instance: &Key) {
-        if let Some((count @ 2.., sent)) = self.echoes.remove(instance) {
-            self.echoes.insert(instance.clone(), (count - 1, sent));
+    pub(crate) fn observe_write(&mut self, instance: &Key) {
+        if let Some((count @ 2.., sent)) = self.expectations.remove(instance) {
+            self.expectations.insert(instance.clone(), (count - 1, sent));
         }
     }
 
     /// How much longer to wait for the instance's own writes, if at all.
-    pub(crate) fn echo_wait(&mut self, instance: &Key) -> Option<Duration> {
-        let wait = ECHO_PATIENCE.checked_sub(self.echoes.get(instance)?.1.elapsed());
+    pub(crate) fn expectations_wait(&mut self, instance: &Key) -> Option<Duration> {
+        let wait = EXPECTATION_TIMEOUT.checked_sub(self.expectations.get(instance)?.1.elapsed());
         if wait.is_none() {
-            self.echoes.remove(instance);
+            self.expectations.remove(instance);
         }
         wait
     }
 
-    pub(crate) fn set_addon(&mut self, name: Name, addon: Option<Addon>) {
+    pub(crate) fn set_addon(&mut self, name: Name, addon: Option<CachedAddon>) {
         let old = match addon {
             Some(addon) => self.addons.insert(name.clone(), Arc::new(addon)),
             None => self.addons.remove(&name),
@@ -162,14 +162,14 @@ impl Cache {
         if old.is_some_and(|old| {
             new.is_some_and(|new| (&old.uid, old.generation) == (&new.uid, new.generation))
         }) {
-            return self.wake_addon_soon(&name);
+            return self.enqueue_addon_debounced(&name);
         }
         // The change may have created or broken a dependency cycle.
-        self.wake_addons(|addon| !addon.spec.install.depends_on.is_empty());
+        self.enqueue_addons(|addon| !addon.spec.install.depends_on.is_empty());
         self.queues.addons.add(name);
     }
 
-    pub(crate) fn set_instance(&mut self, key: &Key, instance: Option<Instance>) {
+    pub(crate) fn set_instance(&mut self, key: &Key, instance: Option<AddonInstance>) {
         let new = instance.map(Arc::new);
         let all = self.instances.entry(key.name.clone()).or_default();
         let old = match &new {
@@ -179,15 +179,15 @@ impl Cache {
         if all.is_empty() {
             self.instances.remove(&key.name);
         }
-        self.note_echo(key);
+        self.observe_write(key);
         self.queues.instances.add(key.clone());
-        self.wake_addon_soon(&key.name);
-        self.wake_requests(|request| request.instance == *key);
-        if old.as_ref().map(|instance| instance.standing.available)
-            != new.as_ref().map(|instance| instance.standing.available)
+        self.enqueue_addon_debounced(&key.name);
+        self.enqueue_requests(|request| request.instance == *key);
+        if old.as_ref().map(|instance| instance.summary.available)
+            != new.as_ref().map(|instance| instance.summary.available)
         {
             let debounce = match old {
-                None => self.label_gather(),
+                None => self.label_debounce(),
                 Some(_) => Duration::ZERO,
             };
             self.queues.clusters.add_within(key.namespace.clone(), debounce);
@@ -208,39 +208,41 @@ impl Cache {
         let old = old.as_ref();
         let new = self.clusters.get(name);
         if old.map(|known| &known.features) != new.map(|known| &known.features) {
-            self.queues.clusters.add_within(name.clone(), self.label_gather());
+            self.queues.clusters.add_within(name.clone(), self.label_debounce());
         }
         if old.map(|known| &known.cluster) != new.map(|known| &known.cluster) {
             let assigned = self
-                .orders
+                .assignments
                 .iter()
                 .filter(|(_, assignments)| assignments.by_cluster.contains_key(name))
                 .map(|(addon, _)| addon);
             let addons = self.instances_on(name).map(|(addon, _)| addon).chain(assigned);
             for addon in addons {
                 self.queues.instances.add(Key::new(name.clone(), addon.clone()));
-                self.wake_addon_soon(addon);
+                self.enqueue_addon_debounced(addon);
             }
-            self.wake_requests(|request| request.instance.namespace == *name);
+            self.enqueue_requests(|request| request.instance.namespace == *name);
         }
     }
 
     /// Stores an add-on's assignments, and enqueues the instances whose assignment has changed.
-    pub(crate) fn set_orders(&mut self, addon: &Name, new: Option<Orders>) {
-        let old =
-            self.orders.remove(addon).filter(|old| new.as_ref().is_some_and(|new| old.are_for(&new.addon)));
+    pub(crate) fn set_assignments(&mut self, addon: &Name, new: Option<Assignments>) {
+        let old = self
+            .assignments
+            .remove(addon)
+            .filter(|old| new.as_ref().is_some_and(|new| old.are_for(&new.addon)));
         for (cluster, assignment) in new.iter().flat_map(|assignments| &assignments.by_cluster) {
             if old.as_ref().and_then(|old| old.by_cluster.get(cluster)) != Some(assignment) {
                 self.queues.instances.add(Key::new(cluster.clone(), addon.clone()));
             }
         }
-        self.orders.extend(new.map(|new| (addon.clone(), new)));
-        self.wake_requests(|request| request.instance.name == *addon);
+        self.assignments.extend(new.map(|new| (addon.clone(), new)));
+        self.enqueue_requests(|request| request.instance.name == *addon);
     }
 
     /// Call when an AddOnTemplate or an AddOnDeploymentConfig has changed.
-    pub(crate) fn wake_users_of_config(&self, config: &Key) {
-        self.wake_addons(Addon::is_template);
+    pub(crate) fn enqueue_users_of_config(&self, config: &Key) {
+        self.enqueue_addons(CachedAddon::is_template);
         for (addon, all) in &self.instances {
             let users = all
                 .iter()
@@ -250,8 +252,8 @@ impl Cache {
         }
     }
 
-    pub(crate) fn wake_users_of_placement(&self, placement: &Key) {
-        self.wake_addons(|addon| {
+    pub(crate) fn enqueue_users_of_placement(&self, placement: &Key) {
+        self.enqueue_addons(|addon| {
             let mut used = addon.placements().iter();
             used.any(|used| {
                 *used.namespace == *placement.namespace
@@ -260,26 +262,26 @@ impl Cache {
         });
     }
 
-    fn wake_addons(&self, wanted: impl Fn(&Addon) -> bool) {
+    fn enqueue_addons(&self, wanted: impl Fn(&CachedAddon) -> bool) {
         self.addons
             .iter()
             .filter(|(_, addon)| wanted(addon))
             .for_each(|(name, _)| self.queues.addons.add(name.clone()));
     }
 
-    fn wake_addon_soon(&self, addon: &Name) {
+    fn enqueue_addon_debounced(&self, addon: &Name) {
         let count = self.instances.get(addon).map_or(0, |all| u32::try_from(all.len()).unwrap_or(u32::MAX));
         self.queues
             .addons
-            .add_within(addon.clone(), GATHER_PER_INSTANCE.saturating_mul(count).min(GATHER_LIMIT));
+            .add_within(addon.clone(), DEBOUNCE_PER_INSTANCE.saturating_mul(count).min(MAX_DEBOUNCE));
     }
 
-    fn label_gather(&self) -> Duration {
+    fn label_debounce(&self) -> Duration {
         let count = u32::try_from(self.clusters.len()).unwrap_or(u32::MAX);
-        LABEL_GATHER_PER_CLUSTER.saturating_mul(count).min(LABEL_GATHER_LIMIT)
+        LABEL_DEBOUNCE_PER_CLUSTER.saturating_mul(count).min(MAX_LABEL_DEBOUNCE)
     }
 
-    fn wake_requests(&self, wanted: impl Fn(&Request) -> bool) {
+    fn enqueue_requests(&self, wanted: impl Fn(&AddonCsr) -> bool) {
         self.requests
             .iter()
             .filter(|(_, request)| wanted(request))

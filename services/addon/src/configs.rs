@@ -13,21 +13,21 @@ use windrose_api::addon::{
     AddOnConfig, AddOnDeploymentConfig, AddOnDeploymentConfigSpec, AddOnTemplate, AddOnTemplateSpec,
     ConfigKind, ConfigVersion, ManagedClusterAddOnStatus, spec_hash,
 };
-use windrose_api::digest;
+use windrose_api::hash;
 use windrose_controller::{Key, Objects};
 use windrose_grpc_server::trace_of;
 use windrose_telemetry::TraceParent;
 
-use crate::view::{Addon, Texts};
+use crate::view::{CachedAddon, StringMap};
 
 /// A reference to a config, pinned to the hash of its spec.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Pinned {
+pub(crate) struct PinnedConfig {
     pub kind: ConfigKind,
     pub version: ConfigVersion,
 }
 
-impl Pinned {
+impl PinnedConfig {
     pub(crate) fn of(kind: &ConfigKind, version: Option<&ConfigVersion>) -> Option<Self> {
         Some(Self { kind: kind.clone(), version: version?.clone() })
     }
@@ -39,7 +39,7 @@ impl Pinned {
     }
 
     /// Whether both refer to the same object, whatever their hashes.
-    pub(crate) fn names_same(&self, other: &Self) -> bool {
+    pub(crate) fn is_same_object(&self, other: &Self) -> bool {
         self.kind == other.kind && self.version.name == other.version.name
     }
 
@@ -50,7 +50,7 @@ impl Pinned {
     }
 }
 
-impl fmt::Display for Pinned {
+impl fmt::Display for PinnedConfig {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let kind = match &self.kind {
             kind if kind.is_template() => "AddOnTemplate",
@@ -62,21 +62,21 @@ impl fmt::Display for Pinned {
 }
 
 /// The configs that an instance has been given, from `desiredConfig` in its status.
-pub(crate) fn given(status: &ManagedClusterAddOnStatus) -> Vec<Pinned> {
+pub(crate) fn from_status(status: &ManagedClusterAddOnStatus) -> Vec<PinnedConfig> {
     let references = status.config_references.iter().map(|named| &named.reference);
     references
-        .filter_map(|reference| Pinned::of(&reference.kind, reference.desired_config.as_ref()))
+        .filter_map(|reference| PinnedConfig::of(&reference.kind, reference.desired_config.as_ref()))
         .collect()
 }
 
 /// A hash of the configs' names, order and content.
-pub(crate) fn revision(configs: &[Pinned]) -> String {
-    digest::of_json(configs.iter().map(|config| json!([config.kind, config.version])).collect())
+pub(crate) fn revision(configs: &[PinnedConfig]) -> String {
+    hash::of_json(configs.iter().map(|config| json!([config.kind, config.version])).collect())
 }
 
 /// The configs' hashes, as a work's `config-spec-hash` annotation lists them.
-pub(crate) fn hashes(configs: &[Pinned]) -> Texts {
-    let entry = |Pinned { kind: ConfigKind { group, resource }, version }: &Pinned| {
+pub(crate) fn hashes(configs: &[PinnedConfig]) -> StringMap {
+    let entry = |PinnedConfig { kind: ConfigKind { group, resource }, version }: &PinnedConfig| {
         let dot = if group.is_empty() { "" } else { "." };
         (
             format!("{resource}{dot}{group}/{}/{}", version.name.namespace, version.name.name),
@@ -89,14 +89,14 @@ pub(crate) fn hashes(configs: &[Pinned]) -> Texts {
 /// The current version of an AddOnTemplate or an AddOnDeploymentConfig.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(try_from = "Box<RawValue>", bound = "S: DeserializeOwned")]
-pub(crate) struct Content<S> {
+pub(crate) struct CachedConfig<S> {
     pub hash: String,
     pub generation: i64,
     pub trace: TraceParent,
     pub spec: S,
 }
 
-impl<S: DeserializeOwned> TryFrom<Box<RawValue>> for Content<S> {
+impl<S: DeserializeOwned> TryFrom<Box<RawValue>> for CachedConfig<S> {
     type Error = serde_json::Error;
 
     fn try_from(json: Box<RawValue>) -> Result<Self, Self::Error> {
@@ -113,21 +113,21 @@ impl<S: DeserializeOwned> TryFrom<Box<RawValue>> for Content<S> {
 
 /// Every template and deployment config of the hub.
 #[derive(Debug, Default)]
-pub(crate) struct Library {
-    pub templates: HashMap<Key, Content<AddOnTemplateSpec>>,
-    pub settings: HashMap<Key, Content<AddOnDeploymentConfigSpec>>,
+pub(crate) struct ConfigCache {
+    pub templates: HashMap<Key, CachedConfig<AddOnTemplateSpec>>,
+    pub deployment_configs: HashMap<Key, CachedConfig<AddOnDeploymentConfigSpec>>,
 }
 
-impl Library {
+impl ConfigCache {
     /// The hash, the generation and the trace that the config has now.
-    pub(crate) fn current(&self, config: &Pinned) -> Option<(&str, i64, TraceParent)> {
+    pub(crate) fn current(&self, config: &PinnedConfig) -> Option<(&str, i64, TraceParent)> {
         match &config.kind {
             kind if kind.is_template() => self
                 .templates
                 .get(&config.key())
                 .map(|cached| (&*cached.hash, cached.generation, cached.trace)),
             kind if kind.is_deployment_config() => self
-                .settings
+                .deployment_configs
                 .get(&config.key())
                 .map(|cached| (&*cached.hash, cached.generation, cached.trace)),
             _ => None,
@@ -140,20 +140,20 @@ impl Library {
     /// We hash the configs of a template add-on. Any other add-on's own manager does, and `recorded` has its hashes.
     pub(crate) fn overlay(
         &self,
-        addon: &Addon,
-        lower: &[Pinned],
+        addon: &CachedAddon,
+        lower: &[PinnedConfig],
         upper: &[AddOnConfig],
-        recorded: &[Pinned],
-    ) -> Vec<Pinned> {
+        recorded: &[PinnedConfig],
+    ) -> Vec<PinnedConfig> {
         let mut seen = HashSet::new();
         let pin = |AddOnConfig { kind, name }: &AddOnConfig| {
             let version = ConfigVersion { name: name.clone(), spec_hash: String::new() };
-            let mut config = Pinned { kind: kind.clone(), version };
+            let mut config = PinnedConfig { kind: kind.clone(), version };
             let hash = match addon.is_template() && config.is_built_in() {
                 true => self.current(&config).map(|(hash, ..)| hash),
                 false => recorded
                     .iter()
-                    .find(|other| other.names_same(&config))
+                    .find(|other| other.is_same_object(&config))
                     .map(|other| &*other.version.spec_hash),
             };
             config.version.spec_hash = hash.unwrap_or_default().to_owned();
@@ -162,13 +162,14 @@ impl Library {
         let mut configs: Vec<_> = upper.iter().filter(|config| seen.insert(*config)).map(pin).collect();
         let inheriting = configs.iter().find(|config| config.kind.is_deployment_config()).cloned();
         let inheriting = inheriting.filter(|config| {
-            addon.is_template() && self.settings.get(&config.key()).is_some_and(|cached| cached.spec.inherit)
+            addon.is_template()
+                && self.deployment_configs.get(&config.key()).is_some_and(|cached| cached.spec.inherit)
         });
         if let Some(inheriting) = &inheriting {
             configs.retain(|config| config.kind != inheriting.kind || config == inheriting);
         }
-        let survives = |config: &&Pinned| match &inheriting {
-            Some(inheriting) if inheriting.kind == config.kind => !inheriting.names_same(config),
+        let survives = |config: &&PinnedConfig| match &inheriting {
+            Some(inheriting) if inheriting.kind == config.kind => !inheriting.is_same_object(config),
             _ => upper.iter().all(|other| other.kind != config.kind),
         };
         configs.extend(lower.iter().filter(survives).cloned());
@@ -177,7 +178,7 @@ impl Library {
     }
 
     /// Why a template add-on cannot be rendered from these configs, as they are pinned.
-    pub(crate) fn gap(&self, configs: &[Pinned]) -> Option<String> {
+    pub(crate) fn why_not_renderable(&self, configs: &[PinnedConfig]) -> Option<String> {
         let problem = configs.iter().filter(|config| config.is_built_in()).find_map(|config| {
             match self.current(config) {
                 None => Some(format!("{config} does not exist, or cannot be read")),
@@ -190,22 +191,26 @@ impl Library {
     }
 
     /// The first AddOnTemplate among the configs. Any others are ignored.
-    pub(crate) fn template(&self, configs: &[Pinned]) -> Option<&AddOnTemplateSpec> {
+    pub(crate) fn template(&self, configs: &[PinnedConfig]) -> Option<&AddOnTemplateSpec> {
         Some(&self.templates.get(&configs.iter().find(|config| config.kind.is_template())?.key())?.spec)
     }
 
     /// The first AddOnDeploymentConfig among the configs, merged with those that it inherits from.
-    pub(crate) fn settings(&self, configs: &[Pinned]) -> Option<AddOnDeploymentConfigSpec> {
+    pub(crate) fn deployment_config(&self, configs: &[PinnedConfig]) -> Option<AddOnDeploymentConfigSpec> {
         let all = configs.iter().filter(|config| config.kind.is_deployment_config());
-        let all = all.filter_map(|config| Some(self.settings.get(&config.key())?.spec.clone()));
+        let all = all.filter_map(|config| Some(self.deployment_configs.get(&config.key())?.spec.clone()));
         all.reduce(|upper, lower| if upper.inherit { crate::render::inherit(upper, lower) } else { upper })
     }
 }
 
 /// Whether the API server confirms each hash that differs between `old` and `new`. Without this check, a replica whose
 /// watch is behind would roll back what another has rolled out.
-pub(crate) async fn are_live(client: &Client, new: &[Pinned], old: &[Pinned]) -> anyhow::Result<bool> {
-    let is_changed = |new: &&Pinned| old.iter().any(|old| old.names_same(new) && old != *new);
+pub(crate) async fn match_live_objects(
+    client: &Client,
+    new: &[PinnedConfig],
+    old: &[PinnedConfig],
+) -> anyhow::Result<bool> {
+    let is_changed = |new: &&PinnedConfig| old.iter().any(|old| old.is_same_object(new) && old != *new);
     for config in new.iter().filter(|config| config.is_built_in()).filter(is_changed) {
         let objects = match config.kind.is_template() {
             true => Objects::of::<AddOnTemplate>(client),

@@ -6,21 +6,25 @@ use parking_lot::Mutex;
 use serde_json::json;
 use windrose_api::cluster::ManagedCluster;
 use windrose_api::condition::ConditionStatus;
-use windrose_controller::Next;
+use windrose_controller::Requeue;
 
 use crate::cache::{Cache, Name};
-use crate::view::{FEATURE_LABEL_PREFIX, Texts, difference};
+use crate::view::{FEATURE_LABEL_PREFIX, StringMap, map_patch};
 
 /// A label's name has at most 63 characters, including the prefix `addon-`.
 const MAX_NAME_BYTES: usize = 63 - "addon-".len();
 
-pub(crate) async fn reconcile(client: &Client, cache: &Mutex<Cache>, cluster: Name) -> anyhow::Result<Next> {
+pub(crate) async fn reconcile(
+    client: &Client,
+    cache: &Mutex<Cache>,
+    cluster: Name,
+) -> anyhow::Result<Requeue> {
     let changes = {
         let cache = cache.lock();
         let Some(known) = cache.clusters.get(&cluster).filter(|known| !known.cluster.terminating) else {
-            return Ok(Next::Idle);
+            return Ok(Requeue::OnChange);
         };
-        difference(&known.features, &features(&cache, &cluster))
+        map_patch(&known.features, &features(&cache, &cluster))
     };
     if !changes.is_empty() {
         // The patch names only our own labels, and a stale one enqueues the cluster again, so it needs no precondition.
@@ -31,13 +35,13 @@ pub(crate) async fn reconcile(client: &Client, cache: &Mutex<Cache>, cluster: Na
             .await
             .context("labelling the cluster")?;
     }
-    Ok(Next::Idle)
+    Ok(Requeue::OnChange)
 }
 
-fn features(cache: &Cache, cluster: &str) -> Texts {
+fn features(cache: &Cache, cluster: &str) -> StringMap {
     let labels = cache.instances_on(cluster).filter(|(addon, _)| addon.len() <= MAX_NAME_BYTES).map(
         |(addon, instance)| {
-            let health = match instance.standing.available {
+            let health = match instance.summary.available {
                 ConditionStatus::True => "available",
                 ConditionStatus::False => "unhealthy",
                 ConditionStatus::Unknown => "unreachable",

@@ -27,22 +27,22 @@ use std::sync::Arc;
 
 use futures::future::LocalBoxFuture;
 use parking_lot::Mutex;
-use windrose_controller::{Next, Queue};
-use windrose_grpc_server::Host;
+use windrose_controller::{Queue, Requeue};
+use windrose_grpc_server::ServiceRuntime;
 use windrose_proto::v1::addon_service_server::AddonServiceServer;
 
 use crate::cache::{Cache, Queues};
-pub use crate::lint::{Finding, lint};
+pub use crate::lint::{LintFinding, lint};
 
 /// Each worker writes one object at a time, so this is also the number of writes in flight.
 const INSTANCE_WORKERS: usize = 32;
 const OTHER_WORKERS: usize = 8;
 
-pub fn run(runtime: Host) -> LocalBoxFuture<'static, anyhow::Result<()>> {
+pub fn run(runtime: ServiceRuntime) -> LocalBoxFuture<'static, anyhow::Result<()>> {
     Box::pin(serve(runtime))
 }
 
-async fn serve(mut runtime: Host) -> anyhow::Result<()> {
+async fn serve(mut runtime: ServiceRuntime) -> anyhow::Result<()> {
     let (addons, addon_runner) = Queue::new("addons");
     let (instances, instance_runner) = Queue::new("addon-instances");
     let (requests, request_runner) = Queue::new("addon-signing-requests");
@@ -50,14 +50,14 @@ async fn serve(mut runtime: Host) -> anyhow::Result<()> {
     let queues = Queues { addons, instances, requests, clusters };
     let cache = Arc::new(Mutex::new(Cache::new(queues, runtime.client.default_namespace())));
     let client = runtime.client.clone();
-    let peers = runtime.join("addon")?;
+    let peers = runtime.join_peers("addon")?;
 
     // Assignments are kept in memory, so an add-on's instances and CSRs go to the replica that reconciles the add-on.
     let addon_runner = addon_runner.shared(&peers, || cache.lock().addons.keys().cloned().collect());
     let instance_runner = instance_runner.shared(&peers, || cache.lock().known_instances());
-    let instance_runner = instance_runner.grouped_by(|key| key.name.to_string()).otherwise(|key| {
+    let instance_runner = instance_runner.grouped_by(|key| key.name.to_string()).on_unowned(|key| {
         cache.lock().forget_attempts(key);
-        Next::Idle
+        Requeue::OnChange
     });
     let request_runner = request_runner.shared(&peers, || cache.lock().requests.keys().cloned().collect());
     let request_runner = request_runner.grouped_by(|name| {
@@ -69,13 +69,13 @@ async fn serve(mut runtime: Host) -> anyhow::Result<()> {
         loop {
             peers.changed().await;
             // Another replica may have recorded a later step meanwhile.
-            cache.lock().orders.clear();
+            cache.lock().assignments.clear();
         }
     };
 
-    let watches = watches::follow(&client, &runtime.readiness, &cache);
-    let fleet = fleet::Reconciler::new(&client, &cache);
-    let instance = instance::Reconciler::new(&client, &cache);
+    let watches = watches::run(&client, &runtime.readiness, &cache);
+    let fleet = fleet::AddonReconciler::new(&client, &cache);
+    let instance = instance::InstanceReconciler::new(&client, &cache);
     let reconciles = async {
         tokio::join!(
             biased;
@@ -86,7 +86,7 @@ async fn serve(mut runtime: Host) -> anyhow::Result<()> {
             cluster_runner.run(OTHER_WORKERS, |cluster| labels::reconcile(&client, &cache, cluster)),
         );
     };
-    let api = grpc::Addons { callers: runtime.callers.clone(), cache: cache.clone() };
+    let api = grpc::AddonApi { callers: runtime.callers.clone(), cache: cache.clone() };
     runtime
         .run(AddonServiceServer::new(api), async {
             tokio::join!(watches, reconciles);

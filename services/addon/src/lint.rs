@@ -8,23 +8,23 @@ use windrose_api::addon::{
 use windrose_controller::Key;
 use windrose_rollout::Strategy;
 
-use crate::configs::{Content, Library, Pinned};
-use crate::fleet::cycle;
+use crate::configs::{CachedConfig, ConfigCache, PinnedConfig};
+use crate::fleet::dependency_cycle;
 use crate::permissions;
-use crate::render::{Target, render};
-use crate::view::Addon;
+use crate::render::{RenderTarget, render};
+use crate::view::CachedAddon;
 
 /// A mistake in one of the linted resources.
 #[derive(Debug, PartialEq, Eq)]
-pub struct Finding {
+pub struct LintFinding {
     /// The resource's position in the input.
     pub resource: usize,
     pub problem: String,
 }
 
 /// Checks each add-on resource, and renders each add-on from the configs among `resources`.
-pub fn lint(resources: &[Value]) -> Vec<Finding> {
-    let mut input = Set::default();
+pub fn lint(resources: &[Value]) -> Vec<LintFinding> {
+    let mut input = LintInput::default();
     let mut findings = Vec::new();
     let ours = resources.iter().enumerate().filter(|(_, resource)| {
         resource["apiVersion"].as_str().is_some_and(|version| version.starts_with(GROUP))
@@ -33,11 +33,11 @@ pub fn lint(resources: &[Value]) -> Vec<Finding> {
         let read = convert(value.clone(), ALPHA).and_then(|converted| {
             check(&converted).and_then(|()| input.add(resource, converted).map_err(|error| error.to_string()))
         });
-        findings.extend(read.err().map(|problem| Finding { resource, problem }));
+        findings.extend(read.err().map(|problem| LintFinding { resource, problem }));
     }
     for (resource, addon) in &input.addons {
         findings.extend(
-            input.problems_of(addon).into_iter().map(|problem| Finding { resource: *resource, problem }),
+            input.problems_of(addon).into_iter().map(|problem| LintFinding { resource: *resource, problem }),
         );
     }
     findings.dedup();
@@ -65,29 +65,32 @@ pub(crate) fn check(resource: &Value) -> Result<(), String> {
             .registration
             .iter()
             .try_for_each(|registration| permissions::signer_of(registration).map(drop))?;
-        permissions::permissions(&template, "")?;
+        permissions::hub_permissions(&template, "")?;
     }
     Ok(())
 }
 
 /// The add-on resources that are linted together.
 #[derive(Default)]
-struct Set {
-    library: Library,
-    addons: Vec<(usize, Addon)>,
+struct LintInput {
+    configs: ConfigCache,
+    addons: Vec<(usize, CachedAddon)>,
     instances: Vec<ManagedClusterAddOn>,
 }
 
-impl Set {
+impl LintInput {
     fn add(&mut self, position: usize, resource: Value) -> serde_json::Result<()> {
         let text = |field| resource["metadata"][field].as_str();
         let key = |namespace| Key::new(namespace, text("name").unwrap_or_default());
         match resource["kind"].as_str().unwrap_or_default() {
-            "AddOnTemplate" => drop(self.library.templates.insert(key(""), Content::deserialize(&resource)?)),
+            "AddOnTemplate" => {
+                drop(self.configs.templates.insert(key(""), CachedConfig::deserialize(&resource)?))
+            }
             "AddOnDeploymentConfig" => {
-                self.library
-                    .settings
-                    .insert(key(text("namespace").unwrap_or("default")), Content::deserialize(&resource)?);
+                self.configs.deployment_configs.insert(
+                    key(text("namespace").unwrap_or("default")),
+                    CachedConfig::deserialize(&resource)?,
+                );
             }
             "ManagedClusterAddOn" => self.instances.push(serde_json::from_value(resource)?),
             _ => self.addons.push((position, ClusterManagementAddOn::deserialize(resource)?.into())),
@@ -95,17 +98,17 @@ impl Set {
         Ok(())
     }
 
-    fn problems_of(&self, addon: &Addon) -> Vec<String> {
+    fn problems_of(&self, addon: &CachedAddon) -> Vec<String> {
         let dependencies = |name: &str| {
             let found = self.addons.iter().find(|(_, other)| other.name == name);
             found.map_or(&[][..], |(_, other)| &other.spec.install.depends_on)
         };
-        let mut problems = Vec::from_iter(cycle(&addon.name, dependencies));
+        let mut problems = Vec::from_iter(dependency_cycle(&addon.name, dependencies));
         if addon.is_template() {
             for (whose, configs) in self.combinations(addon) {
-                let target = Target { addon: &addon.name, cluster: "cluster", registries: None };
+                let target = RenderTarget { addon: &addon.name, cluster: "cluster", registries: None };
                 problems.extend(
-                    render(&self.library, &configs, &target).err().map(|why| format!("with {whose}: {why}")),
+                    render(&self.configs, &configs, &target).err().map(|why| format!("with {whose}: {why}")),
                 );
             }
         }
@@ -113,11 +116,11 @@ impl Set {
     }
 
     /// Each list of configs that a cluster could get, with a description of where it comes from.
-    fn combinations(&self, addon: &Addon) -> Vec<(String, Vec<Pinned>)> {
-        let defaults = self.library.overlay(addon, &[], &addon.defaults(), &[]);
+    fn combinations(&self, addon: &CachedAddon) -> Vec<(String, Vec<PinnedConfig>)> {
+        let defaults = self.configs.overlay(addon, &[], &addon.defaults(), &[]);
         let placed = addon.placements().iter().map(|placement| {
             let whose = format!("the configs of the placement {}/{}", placement.namespace, placement.name);
-            (whose, self.library.overlay(addon, &defaults, &placement.configs, &[]))
+            (whose, self.configs.overlay(addon, &defaults, &placement.configs, &[]))
         });
         let mut levels: Vec<_> = placed.collect();
         if levels.is_empty() {
@@ -133,7 +136,7 @@ impl Set {
                     instance.metadata.namespace.as_deref().unwrap_or_default()
                 );
                 levels.iter().map(move |(_, lower)| {
-                    (whose.clone(), self.library.overlay(addon, lower, &instance.spec.configs, &[]))
+                    (whose.clone(), self.configs.overlay(addon, lower, &instance.spec.configs, &[]))
                 })
             });
         let own: Vec<_> = own.collect();

@@ -5,12 +5,12 @@ use std::collections::HashMap;
 use windrose_controller::Key;
 
 /// Objects of type `T` with keys of type `K`, grouped by their instance.
-pub(crate) struct Owned<K, T> {
+pub(crate) struct InstanceIndex<K, T> {
     owners: HashMap<K, Key>,
     objects: HashMap<Key, Vec<(K, T)>>,
 }
 
-impl<K: Clone + Ord + std::hash::Hash, T> Owned<K, T> {
+impl<K: Clone + Ord + std::hash::Hash, T> InstanceIndex<K, T> {
     pub(crate) fn new() -> Self {
         Self { owners: HashMap::new(), objects: HashMap::new() }
     }

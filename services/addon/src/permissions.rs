@@ -6,13 +6,13 @@
 use serde::Deserialize;
 use serde_json::{Value, json};
 use windrose_api::addon::{
-    AddOnTemplateSpec, HubPermission, Identity, KubeClientDriver, PermissionType, Registration,
-    RegistrationType, RoleRef, Subject, TemplateRegistration, cluster_group, token_account, token_user,
+    AddOnTemplateSpec, HubPermission, KubeClientDriver, PermissionType, Registration, RegistrationType,
+    RoleRef, Subject, SubjectIdentity, TemplateRegistration, cluster_group, token_account, token_user,
 };
 use windrose_api::cluster::{
     ADDON_NAME_LABEL, AgentIdentity, BROKER_ACCOUNT, CLIENT_SIGNER, CLUSTER_NAME_LABEL, agent_subjects,
 };
-use windrose_api::digest;
+use windrose_api::hash;
 use windrose_controller::Key;
 
 const RBAC: &str = "rbac.authorization.k8s.io";
@@ -41,7 +41,7 @@ pub(crate) fn registrations(
 ) -> Vec<Registration> {
     let Key { namespace: cluster, name: addon } = instance;
     let group = cluster_group(cluster, addon);
-    let own = Identity {
+    let own = SubjectIdentity {
         user: format!("{group}:agent:{addon}-agent"),
         groups: vec![group, format!("system:open-cluster-management:addon:{addon}")],
     };
@@ -50,7 +50,7 @@ pub(crate) fn registrations(
         let subject =
             match (entry.r#type, entry.custom_signer.as_ref().and_then(|signer| signer.subject.as_ref())) {
                 (RegistrationType::KubeClient, _) if driver == Some(KubeClientDriver::Token) => {
-                    plain(Identity { user: token_user(cluster, addon), groups: Vec::new() })
+                    plain(SubjectIdentity { user: token_user(cluster, addon), groups: Vec::new() })
                 }
                 (RegistrationType::CustomSigner, Some(subject)) => subject.clone(),
                 _ => plain(own.clone()),
@@ -62,7 +62,7 @@ pub(crate) fn registrations(
 
 /// What an instance's RBAC object is for, which also decides its kind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub(crate) enum Purpose {
+pub(crate) enum RbacPurpose {
     /// A RoleBinding for a hub permission.
     Permission,
     /// These three let the cluster's agent ask for the add-on's tokens.
@@ -73,8 +73,8 @@ pub(crate) enum Purpose {
 
 /// A ServiceAccount, Role or RoleBinding that an instance should have.
 #[derive(Clone, Debug)]
-pub(crate) struct Grant {
-    pub purpose: Purpose,
+pub(crate) struct RbacObject {
+    pub purpose: RbacPurpose,
     pub key: Key,
     pub object: Value,
 }
@@ -82,7 +82,7 @@ pub(crate) struct Grant {
 /// What is kept of an existing ServiceAccount, Role or RoleBinding.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(from = "Value")]
-pub(crate) struct Granted {
+pub(crate) struct CachedRbacObject {
     /// The instance that the object belongs to. `None` if it lacks an add-on's labels.
     pub instance: Option<Key>,
     /// We wrote the object, or the garbage collector will delete it with its owner. Otherwise other clusters may rely
@@ -96,7 +96,7 @@ pub(crate) struct Granted {
     pub content: Box<str>,
 }
 
-impl From<Value> for Granted {
+impl From<Value> for CachedRbacObject {
     fn from(object: Value) -> Self {
         let meta = &object["metadata"];
         let labels = &object["metadata"]["labels"];
@@ -114,14 +114,14 @@ impl From<Value> for Granted {
             is_exclusive: cluster.is_some() || !owner.is_null() || labels.get(TOKEN_LABEL).is_some(),
             uid: meta["uid"].as_str().unwrap_or_default().into(),
             resource_version: meta["resourceVersion"].as_str().unwrap_or_default().into(),
-            role: digest::of_json(object["roleRef"].clone()).into(),
-            content: digest::of_json(json!([object["subjects"], object["rules"], owner])).into(),
+            role: hash::of_json(object["roleRef"].clone()).into(),
+            content: hash::of_json(json!([object["subjects"], object["rules"], owner])).into(),
         }
     }
 }
 
 /// Each role to bind, with the namespace to bind it in.
-pub(crate) fn permissions(
+pub(crate) fn hub_permissions(
     template: &AddOnTemplateSpec,
     cluster: &str,
 ) -> Result<Vec<(String, RoleRef)>, String> {
@@ -159,19 +159,19 @@ pub(crate) fn bindings(
     instance: &Key,
     driver: Option<KubeClientDriver>,
     owner: &Value,
-) -> Vec<Grant> {
+) -> Vec<RbacObject> {
     let Key { namespace: cluster, name: addon } = instance;
     let group = cluster_group(cluster, addon);
     let subjects = match driver {
         Some(KubeClientDriver::Token) => json!([subject("User", &token_user(cluster, addon))]),
         _ => json!([subject("User", &format!("{group}:agent:{addon}-agent")), subject("Group", &group)]),
     };
-    let mut objects: Vec<Grant> = Vec::new();
+    let mut objects: Vec<RbacObject> = Vec::new();
     for (namespace, role) in permissions {
         let is_cluster_namespace = **namespace == **cluster;
         let mut name = format!("open-cluster-management:{addon}:{}:agent", role.kind.to_lowercase());
         if !is_cluster_namespace || objects.iter().any(|other| *other.key.name == name) {
-            name = format!("{name}:{cluster}:{}", &digest::of_bytes(&role.name)[..8]);
+            name = format!("{name}:{cluster}:{}", &hash::of_bytes(&role.name)[..8]);
         }
         let mut object = json!({"roleRef": role, "subjects": subjects, "metadata": {
             "name": name, "labels": {ADDON_NAME_LABEL: addon, CLUSTER_NAME_LABEL: cluster,
@@ -182,7 +182,7 @@ pub(crate) fn bindings(
         }
         let key = Key::new(namespace.as_str(), name);
         if objects.iter().all(|other| other.key != key) {
-            objects.push(Grant { purpose: Purpose::Permission, key, object });
+            objects.push(RbacObject { purpose: RbacPurpose::Permission, key, object });
         }
     }
     objects
@@ -195,14 +195,14 @@ pub(crate) fn token_infrastructure(
     agent: Option<&AgentIdentity>,
     owner: &Value,
     hub_namespace: &str,
-) -> Vec<Grant> {
+) -> Vec<RbacObject> {
     let Key { namespace: cluster, name: addon } = instance;
     let account = token_account(addon);
     let role = format!("{addon}-token-role");
     let rbac_object = |purpose, name: &str, mut object: Value| {
         let labels = json!({TOKEN_LABEL: "true", TOKEN_ADDON_LABEL: addon});
         object["metadata"] = json!({"name": name, "labels": labels, "ownerReferences": [owner]});
-        Grant { purpose, key: Key::new(cluster.clone(), name), object }
+        RbacObject { purpose, key: Key::new(cluster.clone(), name), object }
     };
     let rule = json!({"apiGroups": [""], "resources": ["serviceaccounts/token"], "resourceNames": [account],
         "verbs": ["create"]});
@@ -210,10 +210,10 @@ pub(crate) fn token_infrastructure(
         Vec::from_iter(agent_subjects(cluster, agent).iter().map(|(kind, name)| subject(kind, name)));
     subjects.push(subject("User", &format!("system:serviceaccount:{hub_namespace}:{BROKER_ACCOUNT}")));
     vec![
-        rbac_object(Purpose::TokenAccount, &account, json!({})),
-        rbac_object(Purpose::TokenRole, &role, json!({"rules": [rule]})),
+        rbac_object(RbacPurpose::TokenAccount, &account, json!({})),
+        rbac_object(RbacPurpose::TokenRole, &role, json!({"rules": [rule]})),
         rbac_object(
-            Purpose::TokenBinding,
+            RbacPurpose::TokenBinding,
             &role,
             json!({"roleRef": {"apiGroup": RBAC, "kind": "Role", "name": role}, "subjects": subjects}),
         ),
@@ -231,7 +231,7 @@ mod tests {
 
     const GROUP: &str = "system:open-cluster-management:cluster:c:addon:a";
 
-    fn subjects(desired: &Grant) -> Vec<&Value> {
+    fn subjects(desired: &RbacObject) -> Vec<&Value> {
         desired.object["subjects"].as_array().unwrap().iter().map(|subject| &subject["name"]).collect()
     }
 

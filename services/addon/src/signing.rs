@@ -18,27 +18,27 @@ use serde::Deserialize;
 use serde_json::json;
 use windrose_api::addon::{AddOnTemplateSpec, ConfigName, cluster_group, dns_name};
 use windrose_api::cluster::{ADDON_NAME_LABEL, CLIENT_SIGNER, CLUSTER_NAME_LABEL, agent_groups};
-use windrose_certs::{Authority, RequestState, SigningRequest, Subject, Verdict};
-use windrose_controller::{Events, Guard, Key, Next, Objects};
+use windrose_certs::{CertificateAuthority, CsrDecision, CsrState, SigningRequest, Subject};
+use windrose_controller::{Events, Key, Objects, Preconditions, Requeue};
 
 use crate::cache::{Cache, Name};
-use crate::fleet::Directive;
-use crate::instance::order_for;
+use crate::fleet::ConfigAction;
+use crate::instance::assignment_for;
 use crate::{configs, permissions};
 
-const LIFETIME: SignedDuration = SignedDuration::from_hours(24);
+const CERTIFICATE_LIFETIME: SignedDuration = SignedDuration::from_hours(24);
 /// How many undecided CSRs are kept for one instance, each for a different signer.
 const MAX_UNDECIDED: usize = 10;
 
 /// A CertificateSigningRequest of an add-on, with the instance that its labels name.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(from = "CertificateSigningRequest")]
-pub(crate) struct Request {
+pub(crate) struct AddonCsr {
     pub instance: Key,
     object: CertificateSigningRequest,
 }
 
-impl From<CertificateSigningRequest> for Request {
+impl From<CertificateSigningRequest> for AddonCsr {
     fn from(mut object: CertificateSigningRequest) -> Self {
         object.metadata.managed_fields = None;
         let [cluster, addon] = [CLUSTER_NAME_LABEL, ADDON_NAME_LABEL]
@@ -47,19 +47,19 @@ impl From<CertificateSigningRequest> for Request {
     }
 }
 
-impl Request {
+impl AddonCsr {
     /// Whether the request may still need our approval or signature.
-    pub(crate) fn is_open(&self) -> bool {
+    pub(crate) fn is_pending(&self) -> bool {
         self.object.name_any().starts_with("addon")
-            && match RequestState::of(&self.object) {
-                RequestState::Undecided => true,
-                RequestState::Approved => self.object.spec.signer_name != CLIENT_SIGNER,
-                RequestState::Issued(_) | RequestState::Refused(_) => false,
+            && match CsrState::of(&self.object) {
+                CsrState::Undecided => true,
+                CsrState::Approved => self.object.spec.signer_name != CLIENT_SIGNER,
+                CsrState::Issued(_) | CsrState::Refused(_) => false,
             }
     }
 }
 
-pub(crate) async fn reconcile(client: &Client, cache: &Mutex<Cache>, name: Name) -> Result<Next> {
+pub(crate) async fn reconcile(client: &Client, cache: &Mutex<Cache>, name: Name) -> Result<Requeue> {
     let checked = {
         let cache = cache.lock();
         cache.requests.get(&name).map(|request| (request.clone(), check(&cache, request)))
@@ -70,19 +70,20 @@ pub(crate) async fn reconcile(client: &Client, cache: &Mutex<Cache>, name: Name)
             tracing::debug!(request = %name, why, "leaving a signing request undecided");
             let outdated = superseded(&cache.lock(), &request.instance);
             for metadata in outdated.iter().map(|request| &request.object.metadata) {
-                let Guard { uid, resource_version } = Guard::of(metadata);
+                let Preconditions { uid, resource_version } = Preconditions::of(metadata);
                 let requests = Objects::of::<CertificateSigningRequest>(client);
                 let deleted = requests.delete(&Key::of(metadata), uid, Some(resource_version)).await;
                 deleted.context("deleting a superseded CertificateSigningRequest")?;
             }
-            return Ok(Next::Idle);
+            return Ok(Requeue::OnChange);
         }
-        None => return Ok(Next::Idle),
+        None => return Ok(Requeue::OnChange),
     };
-    let preconditions = Guard::of(&request.object.metadata);
-    if RequestState::of(&request.object) == RequestState::Undecided {
+    let preconditions = Preconditions::of(&request.object.metadata);
+    if CsrState::of(&request.object) == CsrState::Undecided {
         let message = "the cluster's agent asked for the add-on's own identity";
-        let approved = Verdict::Approved.on(&request.object, "AutoApprovedByHubCSRApprover", message);
+        let approved =
+            CsrDecision::Approved.apply_to(&request.object, "AutoApprovedByHubCSRApprover", message);
         let patch = json!({"metadata": {"uid": preconditions.uid, "resourceVersion": preconditions.resource_version},
             "status": approved.status});
         let requests = Api::<CertificateSigningRequest>::all(client.clone());
@@ -104,7 +105,7 @@ pub(crate) async fn reconcile(client: &Client, cache: &Mutex<Cache>, name: Name)
                 )
                 .await;
             tracing::warn!(request = %key, error = format!("{error:#}"), "cannot sign; trying again");
-            return Ok(Next::After(std::time::Duration::from_secs(30)));
+            return Ok(Requeue::After(std::time::Duration::from_secs(30)));
         }
         let status = json!({"certificate": ByteString(certificate?.into_bytes())});
         let requests = Objects::of::<CertificateSigningRequest>(client);
@@ -113,15 +114,15 @@ pub(crate) async fn reconcile(client: &Client, cache: &Mutex<Cache>, name: Name)
             .await
             .context("writing the certificate to the CertificateSigningRequest")?;
     }
-    Ok(Next::Idle)
+    Ok(Requeue::OnChange)
 }
 
 /// The instance's undecided CSRs to delete. An agent waits for one CSR for each signer, and may not delete those that
 /// it has given up on. If the wrong one of two from the same second is deleted, the agent creates it again.
-fn superseded(cache: &Cache, instance: &Key) -> Vec<Arc<Request>> {
+fn superseded(cache: &Cache, instance: &Key) -> Vec<Arc<AddonCsr>> {
     let own = cache.requests.values().filter(|request| request.instance == *instance);
     let mut undecided: Vec<_> = own
-        .filter(|request| RequestState::of(&request.object) == RequestState::Undecided)
+        .filter(|request| CsrState::of(&request.object) == CsrState::Undecided)
         .filter(|request| check(cache, request).is_err())
         .collect();
     undecided.sort_by_key(|request| Reverse(request.object.creation_timestamp()));
@@ -136,7 +137,7 @@ fn superseded(cache: &Cache, instance: &Key) -> Vec<Arc<Request>> {
 /// the CA to sign it with, or `None` if Kubernetes signs it.
 fn check(
     cache: &Cache,
-    Request { instance: key, object }: &Request,
+    AddonCsr { instance: key, object }: &AddonCsr,
 ) -> Result<Option<ConfigName>, &'static str> {
     cache
         .clusters
@@ -154,7 +155,8 @@ fn check(
     for template in templates_of(cache, key) {
         let offered = permissions::registrations(template, key, None).into_iter();
         let mut offered = offered.filter(|registration| registration.signer_name == object.spec.signer_name);
-        if offered.any(|registration| is_same(&asked, registration.subject.unwrap_or_default(), key)) {
+        if offered.any(|registration| is_same_subject(&asked, registration.subject.unwrap_or_default(), key))
+        {
             let mut signers =
                 template.registration.iter().flat_map(|registration| &registration.custom_signer);
             let signer = signers.find(|signer| signer.signer_name == object.spec.signer_name);
@@ -168,21 +170,21 @@ fn check(
 /// while a rollout is halted too.
 fn templates_of<'a>(cache: &'a Cache, key: &Key) -> Vec<&'a AddOnTemplateSpec> {
     let Some(instance) = cache.instance(key) else { return Vec::new() };
-    let desired = order_for(cache, key).and_then(|(addon, assignment)| match &assignment.directive {
-        Directive::Follow { configs, .. } if addon.is_template() => {
-            cache.library.template(&cache.library.overlay(addon, configs, &instance.configs, &[]))
+    let desired = assignment_for(cache, key).and_then(|(addon, assignment)| match &assignment.action {
+        ConfigAction::Apply { configs, .. } if addon.is_template() => {
+            cache.configs.template(&cache.configs.overlay(addon, configs, &instance.configs, &[]))
         }
         _ => None,
     });
     // The cluster's agent can write the status, so what it names must be a version of this add-on.
     let given = cache
-        .library
-        .template(&configs::given(&instance.status()))
+        .configs
+        .template(&configs::from_status(&instance.status()))
         .filter(|template| *template.addon_name == *key.name);
     desired.into_iter().chain(given).collect()
 }
 
-fn is_same(asked: &Subject, offered: windrose_api::addon::Subject, key: &Key) -> bool {
+fn is_same_subject(asked: &Subject, offered: windrose_api::addon::Subject, key: &Key) -> bool {
     let sorted = |mut names: Vec<String>| {
         names.sort();
         names.dedup();
@@ -198,15 +200,20 @@ fn is_same(asked: &Subject, offered: windrose_api::addon::Subject, key: &Key) ->
         && sorted(asked.units.clone()) == sorted(offered.organization_unit)
 }
 
-async fn sign(client: &Client, name: &ConfigName, request: &Request) -> Result<String> {
+async fn sign(client: &Client, name: &ConfigName, request: &AddonCsr) -> Result<String> {
     let namespace = if name.namespace.is_empty() { client.default_namespace() } else { &name.namespace };
     let key = Key::new(namespace, name.name.as_str());
     let secret: Option<Secret> = Objects::of::<Secret>(client).get(&key).await?;
     let data = secret.with_context(|| format!("the secret {key} does not exist"))?.data.unwrap_or_default();
     let part = |name| data.get(name).map_or(&[][..], |bytes| &bytes.0);
-    let ca =
-        Authority::parse(part("tls.crt"), part("tls.key")).with_context(|| format!("the secret {key}"))?;
-    ca.issue(&request.object.spec.request.0, &dns_name(&request.instance.name), Timestamp::now(), LIFETIME)
+    let ca = CertificateAuthority::parse(part("tls.crt"), part("tls.key"))
+        .with_context(|| format!("the secret {key}"))?;
+    ca.issue(
+        &request.object.spec.request.0,
+        &dns_name(&request.instance.name),
+        Timestamp::now(),
+        CERTIFICATE_LIFETIME,
+    )
 }
 
 #[cfg(test)]
@@ -214,12 +221,12 @@ mod tests {
     use windrose_certs::PrivateKey;
 
     use super::*;
-    use crate::fleet::Turn;
+    use crate::fleet::StartTime;
     use crate::testing::{key, read, with_defaults};
 
     const CUSTOM: &str = "example.com/custom";
 
-    fn request(name: &str, asker: &str, user: &str) -> Request {
+    fn request(name: &str, asker: &str, user: &str) -> AddonCsr {
         let subject = Subject { user: user.into(), ..Subject::default() };
         let pem = ByteString(PrivateKey::generate().unwrap().request(&subject, &[]).unwrap().into());
         let groups = [format!("system:open-cluster-management:{asker}")];
@@ -234,7 +241,7 @@ mod tests {
             cache.put_template("t", &[], &json!([{"type": "CustomSigner", "customSigner": signer}]));
         cache.put_addon(&with_defaults(&[template]));
         cache.put_instance("c", json!({}));
-        cache.give_order(true, Turn::Now);
+        cache.assign(true, StartTime::Now);
         cache
     }
 
@@ -243,7 +250,7 @@ mod tests {
         let mut cache = installed();
         let right = request("addon-c-a-1", "c", "u");
         assert_eq!(check(&cache, &right).unwrap().unwrap().name, "ca");
-        assert!(right.is_open() && !request("other", "c", "u").is_open());
+        assert!(right.is_pending() && !request("other", "c", "u").is_pending());
         for (asker, user) in [("c1", "u"), ("c", "admin")] {
             assert!(check(&cache, &request("addon-c-a-1", asker, user)).is_err(), "{asker} {user}");
         }

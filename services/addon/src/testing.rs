@@ -14,7 +14,7 @@ use windrose_api::addon::GROUP;
 use windrose_controller::{Key, Queue};
 
 use crate::cache::{Cache, Queues};
-use crate::fleet::{Directive, Layout, Order, Orders, Turn};
+use crate::fleet::{Assignment, Assignments, ConfigAction, PlacementConfigs, StartTime};
 
 pub(crate) const NOW: Timestamp = Timestamp::constant(1000, 0);
 
@@ -99,14 +99,14 @@ impl Cache {
         let agent = json!({"workload": {"manifests": manifests}});
         let spec = json!({"addonName": "a", "agentSpec": agent, "registration": registration});
         let object = json!({"metadata": {"generation": 3}, "spec": spec});
-        self.library.templates.insert(Key::new("", name), read(&object));
+        self.configs.templates.insert(Key::new("", name), read(&object));
         json!({"group": GROUP, "resource": "addontemplates", "namespace": "", "name": name})
     }
 
     /// Returns a config reference to the deployment config.
     pub(crate) fn put_settings(&mut self, name: &str, spec: &Value) -> Value {
         let object = json!({"metadata": {"generation": 4}, "spec": spec});
-        self.library.settings.insert(Key::new("n", name), read(&object));
+        self.configs.deployment_configs.insert(Key::new("n", name), read(&object));
         settings(name)
     }
 
@@ -123,10 +123,11 @@ impl Cache {
     }
 
     /// Assigns the add-on's default configs to the cluster `c`.
-    pub(crate) fn give_order(&mut self, install: bool, start: Turn) {
+    pub(crate) fn assign(&mut self, install: bool, start: StartTime) {
         let addon = self.addons["a"].clone();
-        let action = Directive::Follow { configs: Layout::of(self, &addon).defaults, turn: start };
-        let by_cluster = [("c".into(), Order { install, traced: false, directive: action })].into();
-        self.set_orders(&"a".into(), Some(Orders { addon, by_cluster }));
+        let action =
+            ConfigAction::Apply { configs: PlacementConfigs::of(self, &addon).defaults, start: start };
+        let by_cluster = [("c".into(), Assignment { install, traced: false, action })].into();
+        self.set_assignments(&"a".into(), Some(Assignments { addon, by_cluster }));
     }
 }

@@ -19,24 +19,26 @@ use windrose_api::cluster::{
     ADDON_NAME_LABEL, ManagedCluster, Placement, PlacementDecision, placement_label_value,
 };
 use windrose_api::work::ManifestWork;
-use windrose_controller::{Change, Key, Watch};
+use windrose_controller::{Key, Watch, WatchEvent};
 use windrose_telemetry::Readiness;
 
 use crate::cache::Cache;
-use crate::configs::Content;
-use crate::permissions::{Granted, Purpose, TEMPLATE_LABEL, TOKEN_LABEL};
-use crate::signing::Request;
-use crate::view::{AddonWork, GroupedPlacement};
+use crate::configs::CachedConfig;
+use crate::permissions::{CachedRbacObject, RbacPurpose, TEMPLATE_LABEL, TOKEN_LABEL};
+use crate::signing::AddonCsr;
+use crate::view::{AddonWork, CachedPlacement};
 
 /// Keeps the cache up to date for as long as the future is polled.
-pub(crate) fn follow<'a>(
+pub(crate) fn run<'a>(
     client: &Client,
     readiness: &Readiness,
     cache: &'a Mutex<Cache>,
 ) -> impl Future<Output = ()> + use<'a> {
-    let feeder = Feeds { readiness, cache };
+    let feeder = CacheFeeder { readiness, cache };
     let rbac_objects = |watch: Watch, label, purpose| {
-        feeder.objects(watch.labels(label), move |cache, key, object| set_grant(cache, purpose, key, object))
+        feeder.objects(watch.labels(label), move |cache, key, object| {
+            set_rbac_object(cache, purpose, key, object)
+        })
     };
     let all = [
         feeder.objects(Watch::of::<ClusterManagementAddOn>(client), |cache, key, addon| {
@@ -49,43 +51,43 @@ pub(crate) fn follow<'a>(
             cache.set_cluster(&key.name, cluster)
         }),
         feeder.objects(Watch::of::<AddOnTemplate>(client), |cache, key, template| {
-            if set_config(&mut cache.library.templates, &key, template) {
-                cache.wake_users_of_config(&key);
+            if set_config(&mut cache.configs.templates, &key, template) {
+                cache.enqueue_users_of_config(&key);
             }
         }),
         feeder.objects(Watch::of::<AddOnDeploymentConfig>(client), |cache, key, config| {
-            if set_config(&mut cache.library.settings, &key, config) {
-                cache.wake_users_of_config(&key);
+            if set_config(&mut cache.configs.deployment_configs, &key, config) {
+                cache.enqueue_users_of_config(&key);
             }
         }),
         feeder.changes(Watch::of::<Placement>(client), update_placement),
         feeder.changes(Watch::of::<PlacementDecision>(client), |cache, change| {
-            let changed = cache.selections.update_page(change, Timestamp::now());
-            changed.iter().for_each(|placement| cache.wake_users_of_placement(placement));
+            let changed = cache.selections.update_decision(change, Timestamp::now());
+            changed.iter().for_each(|placement| cache.enqueue_users_of_placement(placement));
         }),
         feeder.objects(Watch::of::<ManifestWork>(client).labels(ADDON_NAME_LABEL), set_work),
         feeder.objects(Watch::of::<CertificateSigningRequest>(client).labels(ADDON_NAME_LABEL), set_request),
         feeder.objects(Watch::of::<ClusterRole>(client), set_role),
         feeder.objects(Watch::of::<Role>(client), set_role),
-        rbac_objects(Watch::of::<RoleBinding>(client), TEMPLATE_LABEL, Purpose::Permission),
-        rbac_objects(Watch::of::<ServiceAccount>(client), TOKEN_LABEL, Purpose::TokenAccount),
-        rbac_objects(Watch::of::<Role>(client), TOKEN_LABEL, Purpose::TokenRole),
-        rbac_objects(Watch::of::<RoleBinding>(client), TOKEN_LABEL, Purpose::TokenBinding),
+        rbac_objects(Watch::of::<RoleBinding>(client), TEMPLATE_LABEL, RbacPurpose::Permission),
+        rbac_objects(Watch::of::<ServiceAccount>(client), TOKEN_LABEL, RbacPurpose::TokenAccount),
+        rbac_objects(Watch::of::<Role>(client), TOKEN_LABEL, RbacPurpose::TokenRole),
+        rbac_objects(Watch::of::<RoleBinding>(client), TOKEN_LABEL, RbacPurpose::TokenBinding),
     ];
     join_all(all).map(drop)
 }
 
 /// Connects watches to the cache and to the readiness checks.
-struct Feeds<'r, 'a> {
+struct CacheFeeder<'r, 'a> {
     readiness: &'r Readiness,
     cache: &'a Mutex<Cache>,
 }
 
-impl<'a> Feeds<'_, 'a> {
+impl<'a> CacheFeeder<'_, 'a> {
     fn changes<T>(
         &self,
         watch: Watch,
-        update: impl Fn(&mut Cache, Change<T>) + Send + 'a,
+        update: impl Fn(&mut Cache, WatchEvent<T>) + Send + 'a,
     ) -> BoxFuture<'a, ()>
     where
         T: DeserializeOwned + Clone + Debug + Send + 'static,
@@ -104,66 +106,66 @@ impl<'a> Feeds<'_, 'a> {
         T: DeserializeOwned + Clone + Debug + Send + 'static,
     {
         self.changes(watch, move |cache, change| match change {
-            Change::Seen(key, object) => set(cache, key, Some(object)),
-            Change::Gone(key) => set(cache, key, None),
-            Change::Unreadable(..) | Change::Synced | Change::Interrupted(_) => {}
+            WatchEvent::Seen(key, object) => set(cache, key, Some(object)),
+            WatchEvent::Gone(key) => set(cache, key, None),
+            WatchEvent::Unreadable(..) | WatchEvent::Synced | WatchEvent::Interrupted(_) => {}
         })
     }
 }
 
 /// Returns whether the content has changed.
-fn set_config<S>(all: &mut HashMap<Key, Content<S>>, key: &Key, new: Option<Content<S>>) -> bool {
+fn set_config<S>(all: &mut HashMap<Key, CachedConfig<S>>, key: &Key, new: Option<CachedConfig<S>>) -> bool {
     let changed = all.remove(key).map(|old| old.hash).as_ref() != new.as_ref().map(|new| &new.hash);
     all.extend(new.map(|new| (key.clone(), new)));
     changed
 }
 
-fn update_placement(cache: &mut Cache, change: Change<GroupedPlacement>) {
+fn update_placement(cache: &mut Cache, change: WatchEvent<CachedPlacement>) {
     let change = match change {
-        Change::Seen(key, GroupedPlacement { state, group_size }) => {
+        WatchEvent::Seen(key, CachedPlacement { state, group_size }) => {
             if cache.group_sizes.remove(&key) != group_size {
-                cache.wake_users_of_placement(&Key::new(
+                cache.enqueue_users_of_placement(&Key::new(
                     key.namespace.clone(),
                     placement_label_value(&key.name),
                 ));
             }
             cache.group_sizes.extend(group_size.map(|size| (key.clone(), size)));
-            Change::Seen(key, state)
+            WatchEvent::Seen(key, state)
         }
-        Change::Gone(key) => {
+        WatchEvent::Gone(key) => {
             cache.group_sizes.remove(&key);
-            Change::Gone(key)
+            WatchEvent::Gone(key)
         }
-        Change::Unreadable(key, error) => Change::Unreadable(key, error),
-        Change::Synced | Change::Interrupted(_) => return,
+        WatchEvent::Unreadable(key, error) => WatchEvent::Unreadable(key, error),
+        WatchEvent::Synced | WatchEvent::Interrupted(_) => return,
     };
     if let Some(placement) = cache.selections.update_placement(change, Timestamp::now()) {
-        cache.wake_users_of_placement(&placement);
+        cache.enqueue_users_of_placement(&placement);
     }
 }
 
 fn set_work(cache: &mut Cache, key: Key, work: Option<AddonWork>) {
     let concerned = cache.works.set(key, work.map(|work| (work.instance.clone(), work)));
-    wake(cache, concerned);
+    enqueue_instances(cache, concerned);
 }
 
-fn set_grant(cache: &mut Cache, purpose: Purpose, key: Key, object: Option<Granted>) {
+fn set_rbac_object(cache: &mut Cache, purpose: RbacPurpose, key: Key, object: Option<CachedRbacObject>) {
     let concerned = cache
-        .grants
+        .rbac_objects
         .set((purpose, key), object.and_then(|mut object| Some((object.instance.take()?, object))));
-    wake(cache, concerned);
+    enqueue_instances(cache, concerned);
 }
 
-fn wake(cache: &mut Cache, instances: Vec<Key>) {
+fn enqueue_instances(cache: &mut Cache, instances: Vec<Key>) {
     for instance in instances {
-        cache.note_echo(&instance);
+        cache.observe_write(&instance);
         cache.queues.instances.add(instance);
     }
 }
 
-fn set_request(cache: &mut Cache, key: Key, request: Option<Request>) {
+fn set_request(cache: &mut Cache, key: Key, request: Option<AddonCsr>) {
     cache.requests.remove(&key.name);
-    if let Some(request) = request.filter(Request::is_open) {
+    if let Some(request) = request.filter(AddonCsr::is_pending) {
         cache.requests.insert(key.name.clone(), Arc::new(request));
         cache.queues.requests.add(key.name);
     }
@@ -172,15 +174,15 @@ fn set_request(cache: &mut Cache, key: Key, request: Option<Request>) {
 fn set_role(cache: &mut Cache, key: Key, role: Option<IgnoredAny>) {
     if role.is_some() {
         if cache.roles.insert(key) {
-            cache.lacking_roles.iter().for_each(|instance| cache.queues.instances.add(instance.clone()));
+            cache.awaiting_roles.iter().for_each(|instance| cache.queues.instances.add(instance.clone()));
         }
     } else if cache.roles.remove(&key) {
         let binds_role = |template| {
-            let permissions = crate::permissions::permissions(template, "").unwrap_or_default();
+            let permissions = crate::permissions::hub_permissions(template, "").unwrap_or_default();
             permissions.iter().any(|(_, role)| *role.name == *key.name)
         };
         for template in cache
-            .library
+            .configs
             .templates
             .values()
             .map(|template| &template.spec)

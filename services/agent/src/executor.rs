@@ -14,25 +14,25 @@ use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 use windrose_api::work::{Executor, ExecutorServiceAccount, Grant, GroupKind, ResourceIdentifier};
-use windrose_controller::{Change, Watch};
+use windrose_controller::{Watch, WatchEvent};
 
-use self::team::Binding;
-use crate::cluster::{Api, Error, Kind, Mode, Result, Target};
+use self::team::TeamBinding;
+use crate::cluster::{ClusterApi, Error, Kind, Result, TargetObject, WriteMode};
 use crate::json;
 
 /// How long an allowed permission is cached. An authorizer other than RBAC can change with no event to watch.
-pub(crate) const PERMISSION_LIFETIME: Duration = Duration::from_secs(5 * 60);
+pub(crate) const PERMISSION_TTL: Duration = Duration::from_secs(5 * 60);
 
 /// How long the API server's authorizer may take to see a new binding, and how often it is asked.
 const BINDING_TIMEOUT: Duration = Duration::from_secs(5);
 const BINDING_POLL: Duration = Duration::from_millis(50);
 
 /// A user, a verb and an object.
-type Question = (User, &'static str, ResourceIdentifier);
+type PermissionKey = (User, &'static str, ResourceIdentifier);
 
 /// What a work does with an object.
 #[derive(Clone, Copy, Debug, Hash)]
-pub(crate) struct Usage {
+pub(crate) struct ObjectAccess {
     pub(crate) only_reads: bool,
     pub(crate) deletes: bool,
 }
@@ -48,22 +48,22 @@ struct User {
 }
 
 /// Authorizes works' executors with SubjectAccessReviews.
-pub(crate) struct Executors {
-    api: Api,
+pub(crate) struct ExecutorAuthorizer {
+    api: ClusterApi,
     /// When each permission was confirmed, if caching is on. Denials are never cached.
-    granted: Option<Mutex<HashMap<Question, Instant>>>,
+    cache: Option<Mutex<HashMap<PermissionKey, Instant>>>,
     epoch: AtomicU64,
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) enum Verdict {
+pub(crate) enum AccessDecision {
     Allowed,
     Denied(String),
 }
 
-impl Executors {
-    pub(crate) fn new(api: Api, caching: bool) -> Self {
-        Self { api, granted: caching.then(Mutex::default), epoch: AtomicU64::new(0) }
+impl ExecutorAuthorizer {
+    pub(crate) fn new(api: ClusterApi, caching: bool) -> Self {
+        Self { api, cache: caching.then(Mutex::default), epoch: AtomicU64::new(0) }
     }
 
     /// Changes whenever earlier decisions may have become wrong.
@@ -73,7 +73,7 @@ impl Executors {
 
     /// With caching on, empties the cache and calls `changed` whenever a role or a binding changes.
     pub(crate) async fn run(&self, changed: impl Fn()) {
-        let Some(cache) = &self.granted else { return };
+        let Some(cache) = &self.cache else { return };
         let client = self.api.client();
         let watches = [
             Watch::of::<Role>(client),
@@ -81,12 +81,13 @@ impl Executors {
             Watch::of::<ClusterRole>(client),
             Watch::of::<ClusterRoleBinding>(client),
         ];
-        let changes = futures::stream::select_all(watches.map(|watch| watch.changes::<IgnoredAny>().boxed()));
+        let changes =
+            futures::stream::select_all(watches.map(|watch| watch.into_stream::<IgnoredAny>().boxed()));
         let mut batches = changes.ready_chunks(1024);
         while let Some(batch) = batches.next().await {
             let mut cache = cache.lock();
             cache.clear();
-            if !batch.iter().all(|change| matches!(change, Change::Interrupted(_))) {
+            if !batch.iter().all(|change| matches!(change, WatchEvent::Interrupted(_))) {
                 self.epoch.fetch_add(1, Ordering::Relaxed);
                 changed();
             }
@@ -97,20 +98,21 @@ impl Executors {
     pub(crate) async fn check(
         &self,
         executor: &Executor,
-        target: &Target,
-        access: Usage,
+        target: &TargetObject,
+        access: ObjectAccess,
         body: Option<Value>,
-    ) -> Result<Verdict> {
+    ) -> Result<AccessDecision> {
         let Some(account) = executor.account() else {
-            return Ok(Verdict::Denied("the executor names no service account".to_owned()));
+            return Ok(AccessDecision::Denied("the executor names no service account".to_owned()));
         };
-        let bindings = executor.grant.as_ref().map(|grant| Binding::all(grant, target)).unwrap_or_default();
+        let bindings =
+            executor.grant.as_ref().map(|grant| TeamBinding::for_target(grant, target)).unwrap_or_default();
         let user = User::new(account, &bindings);
         for binding in &bindings {
-            match self.bind(&user, binding).await {
+            match self.ensure_binding(&user, binding).await {
                 Err(error @ Error::Refused { .. }) => {
                     let group = binding.group();
-                    return Ok(Verdict::Denied(format!(
+                    return Ok(AccessDecision::Denied(format!(
                         "the agent cannot bind a role to the group {group}: {error}"
                     )));
                 }
@@ -123,10 +125,13 @@ impl Executors {
             ["create", "update", "patch", "get"].into_iter().chain(access.deletes.then_some("delete"));
         // Open Cluster Management's agent asks for every verb even where it only reads.
         for verb in verbs.filter(|&verb| verb == "get" || !(is_team && access.only_reads)) {
-            if !self.may(&user, verb, &id, &target.kind.version).await? {
-                let advice =
-                    if is_team { format!("; {}", request_for(&account.name, target)) } else { String::new() };
-                return Ok(Verdict::Denied(format!(
+            if !self.is_allowed(&user, verb, &id, &target.kind.version).await? {
+                let advice = if is_team {
+                    format!("; {}", grant_advice(&account.name, target))
+                } else {
+                    String::new()
+                };
+                return Ok(AccessDecision::Denied(format!(
                     "{} is not allowed to {verb} {target}{advice}",
                     user.name
                 )));
@@ -134,28 +139,33 @@ impl Executors {
         }
         match body.filter(|_| target.kind.group == "rbac.authorization.k8s.io") {
             Some(body) => self.check_escalation(&user, target, body).await,
-            None => Ok(Verdict::Allowed),
+            None => Ok(AccessDecision::Allowed),
         }
     }
 
     /// Checks by an impersonated dry run, as only the API server knows whether a role grants more than its author has.
-    async fn check_escalation(&self, user: &User, target: &Target, mut body: Value) -> Result<Verdict> {
+    async fn check_escalation(
+        &self,
+        user: &User,
+        target: &TargetObject,
+        mut body: Value,
+    ) -> Result<AccessDecision> {
         for field in ["uid", "resourceVersion", "labels", "annotations"] {
             json::remove(&mut body, &["metadata", field]);
         }
         let User { name, granted_groups, .. } = user;
         match self.api.try_create_as(name, granted_groups, target, &body).await {
-            Ok(_) | Err(Error::Exists) => Ok(Verdict::Allowed),
-            Err(error) if error.has_code(403) => {
-                Ok(Verdict::Denied(format!("{name} is not allowed to grant what {target} grants: {error}")))
-            }
+            Ok(_) | Err(Error::AlreadyExists) => Ok(AccessDecision::Allowed),
+            Err(error) if error.has_code(403) => Ok(AccessDecision::Denied(format!(
+                "{name} is not allowed to grant what {target} grants: {error}"
+            ))),
             Err(error) => Err(error),
         }
     }
 
     /// Creates the binding unless it is already effective, and waits until the API server's authorizer sees it.
-    async fn bind(&self, user: &User, binding: &Binding) -> Result<()> {
-        let is_effective = async || self.may(user, "patch", &binding.probe(), "").await;
+    async fn ensure_binding(&self, user: &User, binding: &TeamBinding) -> Result<()> {
+        let is_effective = async || self.is_allowed(user, "patch", &binding.probe(), "").await;
         if !is_effective().await? {
             binding.create(&self.api).await?;
             let deadline = Instant::now() + BINDING_TIMEOUT;
@@ -166,7 +176,7 @@ impl Executors {
         Ok(())
     }
 
-    async fn may(
+    async fn is_allowed(
         &self,
         user: &User,
         verb: &'static str,
@@ -175,8 +185,8 @@ impl Executors {
     ) -> Result<bool> {
         let key = (user.clone(), verb, id.clone());
         let epoch = self.epoch();
-        let is_fresh = |confirmed_at: &Instant| confirmed_at.elapsed() < PERMISSION_LIFETIME;
-        if self.granted.as_ref().is_some_and(|cache| cache.lock().get(&key).is_some_and(is_fresh)) {
+        let is_fresh = |confirmed_at: &Instant| confirmed_at.elapsed() < PERMISSION_TTL;
+        if self.cache.as_ref().is_some_and(|cache| cache.lock().get(&key).is_some_and(is_fresh)) {
             return Ok(true);
         }
         let review = json!({"spec": {
@@ -191,10 +201,10 @@ impl Executors {
                 "name": id.name,
             },
         }});
-        let reviews = Target::new(Kind::of::<SubjectAccessReview>(false), "", "");
-        let response: Value = self.api.create(&reviews, &review, Mode::Write).await?.view()?;
+        let reviews = TargetObject::new(Kind::of::<SubjectAccessReview>(false), "", "");
+        let response: Value = self.api.create(&reviews, &review, WriteMode::Write).await?.view()?;
         let allowed = response["status"]["allowed"] == true;
-        if let Some(cache) = self.granted.as_ref().filter(|_| allowed && epoch == self.epoch()) {
+        if let Some(cache) = self.cache.as_ref().filter(|_| allowed && epoch == self.epoch()) {
             let mut cache = cache.lock();
             if cache.len() == cache.capacity() {
                 cache.retain(|_, confirmed_at| is_fresh(confirmed_at));
@@ -208,7 +218,7 @@ impl Executors {
 impl User {
     fn new(
         ExecutorServiceAccount { namespace, name }: &ExecutorServiceAccount,
-        bindings: &[Binding],
+        bindings: &[TeamBinding],
     ) -> Self {
         Self {
             name: format!("system:serviceaccount:{namespace}:{name}"),
@@ -217,15 +227,15 @@ impl User {
                 "system:authenticated".to_owned(),
                 format!("system:serviceaccounts:{namespace}"),
             ],
-            granted_groups: bindings.iter().map(Binding::group).collect(),
+            granted_groups: bindings.iter().map(TeamBinding::group).collect(),
         }
     }
 }
 
 /// Tells a team how to request a kind that the role `admin` does not cover.
-fn request_for(team: &str, target: &Target) -> String {
+fn grant_advice(team: &str, target: &TargetObject) -> String {
     let kind = GroupKind { group: target.kind.group.clone(), kind: target.kind.name.clone() };
-    Grant { kinds: vec![kind], ..Grant::default() }.request(team)
+    Grant { kinds: vec![kind], ..Grant::default() }.command_hint(team)
 }
 
 #[cfg(test)]

@@ -4,13 +4,13 @@ use anyhow::Context;
 use kube::config::{Cluster, Kubeconfig};
 
 /// The cluster of a kubeconfig's current context, exactly as written.
-pub(crate) struct Current<'a> {
+pub(crate) struct CurrentContextCluster<'a> {
     pub name: &'a str,
     pub server: &'a str,
     pub cluster: &'a Cluster,
 }
 
-impl<'a> Current<'a> {
+impl<'a> CurrentContextCluster<'a> {
     pub(crate) fn of(config: &'a Kubeconfig) -> anyhow::Result<Self> {
         let find = || {
             let context =

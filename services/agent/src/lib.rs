@@ -6,26 +6,26 @@
 //! `content` what to write and `status` what to report. Those three modules do no I/O.
 
 mod addons;
+mod applied_manifests;
+mod applied_work;
 mod cluster;
 mod content;
+mod delivered_work;
 mod executor;
 mod files;
-mod given;
 mod hub;
 mod json;
 mod kubeconfig;
 mod leader;
 mod lifecycle;
-mod memo;
-mod mirror;
 mod options;
 mod reconcile;
-mod record;
 mod registration;
 mod status;
 #[cfg(test)]
 mod testing;
 mod work;
+mod write_through_cache;
 
 use std::path::PathBuf;
 
@@ -34,11 +34,11 @@ use futures::future::LocalBoxFuture;
 use kube::Client;
 use tokio_util::sync::CancellationToken;
 use windrose_controller::{Key, connect, connect_with, load_config};
-use windrose_telemetry::{Gate, Readiness};
+use windrose_telemetry::{Readiness, ReadinessCheck};
 
-use crate::addons::{AddonOptions, Addons};
-use crate::hub::Route;
-use crate::leader::Elector;
+use crate::addons::{AddonController, AddonOptions};
+use crate::hub::HubConnection;
+use crate::leader::LeaderElector;
 use crate::options::{Feature, WorkOptions};
 use crate::registration::{Membership, Registration, RegistrationOptions, store};
 
@@ -47,7 +47,7 @@ use crate::registration::{Membership, Registration, RegistrationOptions, store};
 pub struct Options {
     /// Run only this component of the agent
     #[arg(value_enum)]
-    half: Option<Half>,
+    half: Option<Component>,
     #[command(flatten)]
     work: WorkOptions,
     #[command(flatten)]
@@ -57,7 +57,7 @@ pub struct Options {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
-enum Half {
+enum Component {
     /// Applies works and reports on them
     Work,
     /// Joins the hub, renews the certificate and reports on the cluster
@@ -95,7 +95,7 @@ pub fn run(
 
 async fn serve(options: Options, readiness: Readiness, shutdown: CancellationToken) -> anyhow::Result<()> {
     let Options { half: component, work: shared, registration, addons } = &options;
-    let synced = readiness.gate("agent");
+    let synced = readiness.add_check("agent");
     shared.validate()?;
     let source = options.work_source()?;
     let watched: Vec<_> =
@@ -103,13 +103,13 @@ async fn serve(options: Options, readiness: Readiness, shutdown: CancellationTok
     let changed = files::first_changed(&watched);
     let config = load_config(shared.spoke_kubeconfig.as_deref().or(shared.kubeconfig.as_deref())).await?;
     let cluster = connect_with(config.clone(), shared.cluster_rate_limit())?;
-    let host = host(shared, &cluster).await?;
+    let host = host_client(shared, &cluster).await?;
     let namespace = shared.election.namespace.as_deref().unwrap_or(host.default_namespace());
     let mode = match component {
-        Some(Half::Work) => {
-            Role::Work(shared.spoke_cluster_name.as_deref().context("give --spoke-cluster-name")?)
+        Some(Component::Work) => {
+            RunMode::Work(shared.spoke_cluster_name.as_deref().context("give --spoke-cluster-name")?)
         }
-        _ => Role::Join(Box::new(Registration::new(
+        _ => RunMode::Join(Box::new(Registration::new(
             registration,
             shared,
             (cluster.clone(), config),
@@ -118,39 +118,44 @@ async fn serve(options: Options, readiness: Readiness, shutdown: CancellationTok
         )?)),
     };
     let lease = Key::new(namespace, lease_name(*component));
-    let mut elector =
-        (!shared.election.disable_leader_election).then(|| Elector::new(&host, lease, &shared.election));
+    let mut elector = (!shared.election.disable_leader_election)
+        .then(|| LeaderElector::new(&host, lease, &shared.election));
 
     let agent = async {
         let registration = match mode {
-            Role::Work(name) => return work(shared, name, &source, &cluster, &synced).await,
-            Role::Join(registration) => registration,
+            RunMode::Work(name) => return run_work_agent(shared, name, &source, &cluster, &synced).await,
+            RunMode::Join(registration) => registration,
         };
         let work_agent = async |member: &Membership| match component {
-            None => work(shared, &member.identity.cluster, &source, &cluster, &synced).await,
+            None => run_work_agent(shared, &member.identity.cluster, &source, &cluster, &synced).await,
             Some(_) => {
-                synced.open();
+                synced.set_ready();
                 std::future::pending().await
             }
         };
         let certificate_seconds = options.registration.certificate_seconds();
         let while_joined = async |member: &Membership| {
-            let addons =
-                Addons { options: addons, member, cluster: &cluster, host: &host, certificate_seconds };
+            let addons = AddonController {
+                options: addons,
+                member,
+                cluster: &cluster,
+                host: &host,
+                certificate_seconds,
+            };
             tokio::select! {
                 ended = work_agent(member) => ended,
-                () = addons.run(), if shared.has(Feature::AddonManagement) => Ok(()),
+                () = addons.run(), if shared.is_enabled(Feature::AddonManagement) => Ok(()),
             }
         };
-        registration.run(&readiness.gate("hub-kube-config"), while_joined).await
+        registration.run(&readiness.add_check("hub-kube-config"), while_joined).await
     };
     let leading = async {
         let Some(elector) = &mut elector else { return agent.await };
         // A standby counts as ready, or a rolling update would wait for it for ever.
-        elector.acquire(|| synced.open()).await;
+        elector.acquire(|| synced.set_ready()).await;
         tokio::select! {
             ended = agent => ended,
-            lost = elector.hold() => Err(lost),
+            lost = elector.keep_renewing() => Err(lost),
         }
     };
     tokio::select! {
@@ -165,27 +170,27 @@ async fn serve(options: Options, readiness: Readiness, shutdown: CancellationTok
 }
 
 /// Whether this process joins the hub itself.
-enum Role<'a> {
+enum RunMode<'a> {
     /// Only the work agent runs, for the cluster of this name. Another process maintains the credentials.
     Work(&'a str),
     Join(Box<Registration<'a>>),
 }
 
 /// Runs the work agent. Returns only if it cannot start.
-async fn work(
+async fn run_work_agent(
     options: &WorkOptions,
     name: &str,
     (driver, config): &(&str, PathBuf),
     cluster: &Client,
-    synced: &Gate,
+    synced: &ReadinessCheck,
 ) -> anyhow::Result<()> {
-    let connection = Route::new(options, name, driver, config).await?;
-    reconcile::run(options, name, connection, cluster.clone(), || synced.open()).await;
+    let connection = HubConnection::new(options, name, driver, config).await?;
+    reconcile::run(options, name, connection, cluster.clone(), || synced.set_ready()).await;
     Ok(())
 }
 
 /// A client for the cluster that the agent runs on, which need not be the managed cluster.
-async fn host(options: &WorkOptions, cluster: &Client) -> anyhow::Result<Client> {
+async fn host_client(options: &WorkOptions, cluster: &Client) -> anyhow::Result<Client> {
     match options.kubeconfig.as_deref() {
         None if std::env::var_os("KUBERNETES_SERVICE_HOST").is_none() => Ok(cluster.clone()),
         kubeconfig => connect(kubeconfig).await,
@@ -193,10 +198,10 @@ async fn host(options: &WorkOptions, cluster: &Client) -> anyhow::Result<Client>
 }
 
 /// Open Cluster Management's agents use the same Leases, so theirs and ours never work side by side.
-fn lease_name(component: Option<Half>) -> &'static str {
+fn lease_name(component: Option<Component>) -> &'static str {
     match component {
-        Some(Half::Work) => "work-agent-lock",
-        Some(Half::Registration) => "registration-agent-lock",
+        Some(Component::Work) => "work-agent-lock",
+        Some(Component::Registration) => "registration-agent-lock",
         None => "klusterlet-agent-lock",
     }
 }

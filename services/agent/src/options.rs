@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{anyhow, ensure};
 use clap::{ArgAction, Args};
 use windrose_cloudevents::Driver;
-use windrose_controller::{FeatureGates, RateLimit, RateOptions, period, rate};
+use windrose_controller::{FeatureGates, RateLimit, RateLimitOptions, parse_period, parse_qps};
 
 /// A grace period this long means never.
 const NEVER: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
@@ -42,7 +42,7 @@ pub(crate) struct WorkOptions {
     #[arg(long, value_name = "N", default_value = "10")]
     pub(crate) workload_agent_workers: NonZeroUsize,
     /// How often an object is read when it cannot be watched
-    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = period)]
+    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = parse_period)]
     pub(crate) status_sync_interval: Duration,
     /// Deletes the objects of a work that the hub has lacked for this long [default: never]
     #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
@@ -61,9 +61,9 @@ pub(crate) struct WorkOptions {
     pub(crate) terminate_on_files: Vec<PathBuf>,
 
     #[command(flatten)]
-    cluster_rate: RateOptions,
+    cluster_rate: RateLimitOptions,
     /// Like --kube-api-qps, which is for the managed cluster, for the hub
-    #[arg(long, value_name = "RATE", value_parser = rate)]
+    #[arg(long, value_name = "RATE", value_parser = parse_qps)]
     hub_kube_api_qps: Option<f64>,
     /// Like --kube-api-burst, for the hub
     #[arg(long, value_name = "N")]
@@ -86,15 +86,15 @@ pub(crate) struct ElectionOptions {
     pub(crate) namespace: Option<String>,
     /// How long a standby waits for a silent leader
     #[arg(long = "leader-election-lease-duration", value_name = "DURATION")]
-    #[arg(default_value = "137s", value_parser = period)]
+    #[arg(default_value = "137s", value_parser = parse_period)]
     pub(crate) lease_duration: Duration,
     /// How long a leader goes on without renewing the Lease
     #[arg(long = "leader-election-renew-deadline", value_name = "DURATION")]
-    #[arg(default_value = "107s", value_parser = period)]
+    #[arg(default_value = "107s", value_parser = parse_period)]
     pub(crate) renew_deadline: Duration,
     /// How often the Lease is renewed, or tried for
     #[arg(long = "leader-election-retry-period", value_name = "DURATION")]
-    #[arg(default_value = "26s", value_parser = period)]
+    #[arg(default_value = "26s", value_parser = parse_period)]
     pub(crate) retry_period: Duration,
 }
 
@@ -144,7 +144,7 @@ impl WorkOptions {
         Ok(())
     }
 
-    pub(crate) fn has(&self, feature: Feature) -> bool {
+    pub(crate) fn is_enabled(&self, feature: Feature) -> bool {
         FEATURES
             .iter()
             .chain(&self.feature_gates)
@@ -159,7 +159,8 @@ impl WorkOptions {
 
     /// `None` if feedback is never raw JSON.
     pub(crate) fn raw_feedback_limit(&self) -> Option<usize> {
-        self.has(Feature::RawFeedbackJsonString).then(|| self.max_json_raw_length.min(LONGEST_RAW_FEEDBACK))
+        self.is_enabled(Feature::RawFeedbackJsonString)
+            .then(|| self.max_json_raw_length.min(LONGEST_RAW_FEEDBACK))
     }
 
     pub(crate) fn cluster_rate_limit(&self) -> Option<RateLimit> {
@@ -167,7 +168,8 @@ impl WorkOptions {
     }
 
     pub(crate) fn hub_rate_limit(&self) -> Option<RateLimit> {
-        RateOptions { kube_api_qps: self.hub_kube_api_qps, kube_api_burst: self.hub_kube_api_burst }.limit()
+        RateLimitOptions { kube_api_qps: self.hub_kube_api_qps, kube_api_burst: self.hub_kube_api_burst }
+            .limit()
     }
 }
 
@@ -176,10 +178,12 @@ fn not_empty(text: &str) -> Result<String, &'static str> {
 }
 
 fn feature_gate(text: &str) -> Result<(Feature, bool), String> {
-    let (name, on) = FeatureGates::setting(text)?;
+    let (name, on) = FeatureGates::parse_setting(text)?;
     let names = FEATURES.map(|(feature, _)| format!("{feature:?}"));
     let position = names.iter().position(|known| *known == name);
-    position.map(|index| (FEATURES[index].0, on)).ok_or_else(|| format!("the feature gates are {}", names.join(", ")))
+    position
+        .map(|index| (FEATURES[index].0, on))
+        .ok_or_else(|| format!("the feature gates are {}", names.join(", ")))
 }
 
 #[cfg(test)]

@@ -49,7 +49,8 @@ pub(crate) fn refusal(code: u16, reason: &str) -> Value {
 /// The body of the request, as a server would store it.
 pub(crate) fn echo(request: &Request) -> Value {
     let mut stored = request.body().clone();
-    let version = stored["metadata"]["resourceVersion"].as_str().map_or(0, |version| version.parse::<u32>().unwrap());
+    let version =
+        stored["metadata"]["resourceVersion"].as_str().map_or(0, |version| version.parse::<u32>().unwrap());
     json_patch::merge(
         &mut stored,
         &json!({"metadata": {"uid": "u", "resourceVersion": (version + 1).to_string()}}),

@@ -3,27 +3,27 @@
 use std::sync::Arc;
 
 use futures::future::BoxFuture;
-use windrose_cloudevents::work::Report;
+use windrose_cloudevents::work::StatusReport;
 
 use crate::planned::PlannedWorks;
-use crate::source::{Content, Offer, Source, Stamp, WorkSource};
+use crate::source::{ObjectVersion, Payload, Source, SourceObject, WorkSource};
 use crate::works::ManifestWorks;
 
 /// Lists both kinds of work, and routes each report to the source that has its work.
 pub(crate) struct AllWorks {
-    pub stored: Arc<ManifestWorks>,
+    pub manifest_works: Arc<ManifestWorks>,
     pub planned: Arc<PlannedWorks>,
 }
 
 impl Source for AllWorks {
-    fn list_cached(&self, cluster: &str) -> Vec<Arc<Offer>> {
-        [self.stored.list_cached(cluster), self.planned.list_cached(cluster)].concat()
+    fn list_cached(&self, cluster: &str) -> Vec<Arc<SourceObject>> {
+        [self.manifest_works.list_cached(cluster), self.planned.list_cached(cluster)].concat()
     }
 
-    fn list_live<'a>(&'a self, cluster: &'a str) -> BoxFuture<'a, anyhow::Result<Vec<Stamp>>> {
+    fn list_live<'a>(&'a self, cluster: &'a str) -> BoxFuture<'a, anyhow::Result<Vec<ObjectVersion>>> {
         Box::pin(async {
             let (manifest_works, planned) =
-                tokio::try_join!(self.stored.list_live(cluster), self.planned.list_live(cluster))?;
+                tokio::try_join!(self.manifest_works.list_live(cluster), self.planned.list_live(cluster))?;
             Ok([manifest_works, planned].concat())
         })
     }
@@ -32,16 +32,16 @@ impl Source for AllWorks {
         Some(&*self.planned)
     }
 
-    fn prepare(&self, cluster: &str, desired: &Offer) {
-        match desired.content {
-            Content::Planned(_) => {
+    fn prepare(&self, cluster: &str, desired: &SourceObject) {
+        match desired.payload {
+            Payload::Planned(_) => {
                 tracing::warn!(
                     cluster,
                     work = &*desired.name,
                     "holding back a work: its plan shard or its revision cannot be read"
                 );
             }
-            _ => self.stored.prepare(cluster, desired),
+            _ => self.manifest_works.prepare(cluster, desired),
         }
     }
 }
@@ -50,14 +50,14 @@ impl WorkSource for AllWorks {
     fn report<'a>(
         &'a self,
         cluster: &'a str,
-        report: &'a Report,
+        report: &'a StatusReport,
         epoch: Option<i64>,
     ) -> BoxFuture<'a, kube::Result<()>> {
-        let Some(name) = self.planned.subject_of(cluster, report) else {
-            return self.stored.report(cluster, report, epoch);
+        let Some(name) = self.planned.work_name_of(cluster, report) else {
+            return self.manifest_works.report(cluster, report, epoch);
         };
         Box::pin(async move {
-            let stored = self.planned.keep((cluster, &name), report, epoch).await;
+            let stored = self.planned.store_report((cluster, &name), report, epoch).await;
             stored.map_err(|error| kube::Error::Service(error.into()))
         })
     }

@@ -12,17 +12,18 @@ use tokio::time::timeout;
 use windrose_cloudevents::CONNECT_DEADLINE;
 
 /// Leaves time to finish the handshake before the agent times out.
-const PATIENCE: Duration = CONNECT_DEADLINE.saturating_sub(Duration::from_secs(5));
+const WAIT_TIMEOUT: Duration = CONNECT_DEADLINE.saturating_sub(Duration::from_secs(5));
 
 /// Starts TLS handshakes one at a time.
 #[derive(Default)]
-pub(crate) struct Turnstile(Mutex<()>);
+pub(crate) struct HandshakeLimiter(Mutex<()>);
 
-impl Turnstile {
+impl HandshakeLimiter {
     /// Waits until the caller may start its handshake. Callers go in the order of arrival, and other tasks run in
     /// between. No lock is held afterwards, so a client that stalls delays nobody.
-    pub(crate) async fn pass(&self) -> Result<()> {
-        let _guard = timeout(PATIENCE, self.0.lock()).await.context("too many TLS handshakes are waiting")?;
+    pub(crate) async fn wait(&self) -> Result<()> {
+        let _guard =
+            timeout(WAIT_TIMEOUT, self.0.lock()).await.context("too many TLS handshakes are waiting")?;
         yield_now().await;
         Ok(())
     }
@@ -39,8 +40,9 @@ mod tests {
     use super::*;
 
     fn crowd(size: usize) -> JoinSet<Result<Instant>> {
-        let limiter = Arc::new(Turnstile::default());
-        let admit = |limiter: Arc<Turnstile>| async move { limiter.pass().await.map(|()| Instant::now()) };
+        let limiter = Arc::new(HandshakeLimiter::default());
+        let admit =
+            |limiter: Arc<HandshakeLimiter>| async move { limiter.wait().await.map(|()| Instant::now()) };
         (0..size).map(|_| admit(limiter.clone())).collect()
     }
 

@@ -29,17 +29,17 @@ use std::sync::Arc;
 use futures::future::{LocalBoxFuture, OptionFuture};
 use tokio_util::sync::CancellationToken;
 use windrose_cloudevents::DataType;
-use windrose_controller::Presence;
+use windrose_controller::PeerLease;
 use windrose_telemetry::Readiness;
 
-use crate::access::Access;
+use crate::access::AgentAuthorizer;
 use crate::all_works::AllWorks;
-use crate::objects::Mirror;
+use crate::objects::ObjectSource;
 pub use crate::options::Options;
-use crate::outbound::Outpost;
+use crate::outbound::OutboundSource;
 use crate::planned::PlannedWorks;
 use crate::service::Broker;
-use crate::subscriptions::Lines;
+use crate::subscriptions::Subscriptions;
 use crate::works::ManifestWorks;
 
 /// Runs until `shutdown`. Stopping waits for nothing, because agents repeat any request that got no response.
@@ -52,17 +52,17 @@ pub fn run(
 }
 
 async fn serve(options: Options, readiness: Readiness, shutdown: CancellationToken) -> anyhow::Result<()> {
-    let listening = readiness.gate("listener");
+    let listening = readiness.add_check("listener");
     let settings = options.settings()?;
-    let driver = options.outpost.driver()?;
+    let driver = options.outbound.driver()?;
     let listens = driver.is_none() || options.wants_listener(&settings);
-    let tls = listens.then(|| settings.tls.clone().follow()).transpose()?;
+    let tls = listens.then(|| settings.tls.clone().watch()).transpose()?;
     let mut config = windrose_controller::load_config(options.kubeconfig.as_deref()).await?;
     config.default_namespace = options.namespace.clone().unwrap_or(config.default_namespace);
     let client = windrose_controller::connect_with(config.clone(), None)?;
 
-    let subscriptions = Arc::<Lines>::default();
-    let synced = readiness.apart();
+    let subscriptions = Arc::<Subscriptions>::default();
+    let synced = readiness.with_own_checks();
     // The Lease is named after this address. Replicas on one host differ in their port, or else in their process id.
     let address =
         if listens { settings.listen } else { SocketAddr::from((Ipv4Addr::from(std::process::id()), 0)) };
@@ -71,29 +71,30 @@ async fn serve(options: Options, readiness: Readiness, shutdown: CancellationTok
     // A replica that cannot renew its Lease is unready. With an outbound driver, the Leases also decide which replica
     // dials.
     let service = if driver.is_some() { "broker-source" } else { "broker" };
-    let lease = Presence::new(lease_client, service, address, options.lease.clone(), &readiness);
-    let outbound = driver.map(|driver| Outpost::new(&options.outpost, driver, lease.peers(), &subscriptions));
-    let authorizer = Access::new(client.clone(), options.always_review_access);
+    let lease = PeerLease::new(lease_client, service, address, options.lease.clone(), &readiness);
+    let outbound =
+        driver.map(|driver| OutboundSource::new(&options.outbound, driver, lease.peers(), &subscriptions));
+    let authorizer = AgentAuthorizer::new(client.clone(), options.always_review_access);
     let (works, finalizer_runner) = ManifestWorks::new(&client, &subscriptions);
     let (planned, status_runner) = PlannedWorks::new(&client, &subscriptions);
-    let object_source = |data| Mirror::new(&client, &subscriptions, data);
+    let object_source = |data| ObjectSource::new(&client, &subscriptions, data);
     let broker = Arc::new(Broker {
-        works: Arc::new(AllWorks { stored: works.clone(), planned: planned.clone() }),
+        works: Arc::new(AllWorks { manifest_works: works.clone(), planned: planned.clone() }),
         clusters: object_source(DataType::Clusters),
-        requests: object_source(DataType::SigningRequests),
+        signing_requests: object_source(DataType::SigningRequests),
         leases: object_source(DataType::Leases),
         addons: object_source(DataType::Addons),
         heartbeat: settings.heartbeat,
         client: client.clone(),
-        lines: subscriptions.clone(),
-        access: authorizer,
+        subscriptions: subscriptions.clone(),
+        authorizer,
     });
-    let object_sources = [&broker.clusters, &broker.requests, &broker.leases, &broker.addons];
+    let object_sources = [&broker.clusters, &broker.signing_requests, &broker.leases, &broker.addons];
     let watches = futures::future::join4(
         works.run(finalizer_runner, &synced),
         planned.run(status_runner, &synced),
-        broker.access.follow(&synced),
-        futures::future::join_all(object_sources.map(|source| source.follow(&synced))),
+        broker.authorizer.run(&synced),
+        futures::future::join_all(object_sources.map(|source| source.run(&synced))),
     );
     let serving = async {
         // The port stays closed until the caches have synced, which sends agents on to a replica that is ready.
@@ -101,7 +102,7 @@ async fn serve(options: Options, readiness: Readiness, shutdown: CancellationTok
         match tls {
             Some(tls) => listener::serve(&settings, tls, broker.clone(), &listening).await,
             None => {
-                listening.open();
+                listening.set_ready();
                 std::future::pending().await
             }
         }
@@ -111,9 +112,9 @@ async fn serve(options: Options, readiness: Readiness, shutdown: CancellationTok
     let ended = tokio::select! {
         ended = serving => ended,
         Some(()) = dialling => Ok(()),
-        _ = futures::future::join(watches, lease.keep()) => Ok(()),
+        _ = futures::future::join(watches, lease.run()) => Ok(()),
         () = shutdown.cancelled() => Ok(()),
     };
-    lease.leave().await;
+    lease.release().await;
     ended
 }

@@ -14,23 +14,23 @@ use serde_json::value::to_raw_value;
 use windrose_api::addon::ManagedClusterAddOn;
 use windrose_api::cluster::{CLUSTER_LEASE, CLUSTER_NAME_LABEL, ManagedCluster};
 use windrose_cloudevents::DataType;
-use windrose_controller::{Change, Key, Watch};
+use windrose_controller::{Key, Watch, WatchEvent};
 use windrose_telemetry::Readiness;
 
-use crate::source::{self, Content, Offer, Shelf, Source, Stamp};
-use crate::subscriptions::Lines;
+use crate::source::{self, ObjectCache, ObjectVersion, Payload, Source, SourceObject};
+use crate::subscriptions::Subscriptions;
 
 /// The source for one kind: ManagedClusters, or their signing requests, Leases or ManagedClusterAddOns.
-pub(crate) struct Mirror {
+pub(crate) struct ObjectSource {
     client: Client,
     data: DataType,
     resource: ApiResource,
-    shelf: Shelf,
-    lines: Arc<Lines>,
+    cache: ObjectCache,
+    subscriptions: Arc<Subscriptions>,
 }
 
-impl Mirror {
-    pub(crate) fn new(client: &Client, subscriptions: &Arc<Lines>, data: DataType) -> Arc<Self> {
+impl ObjectSource {
+    pub(crate) fn new(client: &Client, subscriptions: &Arc<Subscriptions>, data: DataType) -> Arc<Self> {
         let resource = match data {
             DataType::Clusters => ApiResource::erase::<ManagedCluster>(&()),
             DataType::SigningRequests => ApiResource::erase::<CertificateSigningRequest>(&()),
@@ -41,13 +41,13 @@ impl Mirror {
             client: client.clone(),
             data,
             resource,
-            shelf: Shelf::default(),
-            lines: subscriptions.clone(),
+            cache: ObjectCache::default(),
+            subscriptions: subscriptions.clone(),
         })
     }
 
     /// Runs the watch. `synced` is unready from this call until the initial list is cached.
-    pub(crate) fn follow(&self, synced: &Readiness) -> impl Future<Output = ()> + use<'_> {
+    pub(crate) fn run(&self, synced: &Readiness) -> impl Future<Output = ()> + use<'_> {
         let watch = Watch::of_resource(&self.client, self.resource.clone());
         let watch = match self.data {
             DataType::SigningRequests => watch.labels(CLUSTER_NAME_LABEL),
@@ -57,11 +57,11 @@ impl Mirror {
         // A signing request belongs to a cluster by a label. The label can change, and a deletion event lacks it, so
         // it is remembered here.
         let mut cluster_by_request = HashMap::<Arc<str>, Arc<str>>::new();
-        watch.feed(synced, move |event: Change<Value>| {
+        watch.feed(synced, move |event: WatchEvent<Value>| {
             let (Key { namespace, name }, object) = match event {
-                Change::Seen(key, object) => (key, Some(object)),
-                Change::Gone(key) => (key, None),
-                Change::Unreadable(..) | Change::Synced | Change::Interrupted(_) => return,
+                WatchEvent::Seen(key, object) => (key, Some(object)),
+                WatchEvent::Gone(key) => (key, None),
+                WatchEvent::Unreadable(..) | WatchEvent::Synced | WatchEvent::Interrupted(_) => return,
             };
             let cluster = match self.data {
                 DataType::Clusters => name.clone(),
@@ -86,39 +86,39 @@ impl Mirror {
     fn set(&self, cluster: &Arc<str>, name: Arc<str>, object: Option<Value>) {
         match object {
             Some(object) => {
-                if let Some(desired) = self.offer(name, object) {
-                    self.shelf.put(cluster, desired);
+                if let Some(desired) = self.desired_object(name, object) {
+                    self.cache.put(cluster, desired);
                 }
             }
-            None => self.shelf.remove(cluster, &name),
+            None => self.cache.remove(cluster, &name),
         }
-        self.lines.wake(cluster, self.data);
+        self.subscriptions.mark_dirty(cluster, self.data);
     }
 
-    fn offer(&self, name: Arc<str>, mut object: Value) -> Option<Offer> {
+    fn desired_object(&self, name: Arc<str>, mut object: Value) -> Option<SourceObject> {
         object.get_mut("metadata")?.as_object_mut()?.remove("managedFields");
         // The items of a list of a built-in kind come without these.
         object["apiVersion"] = self.resource.api_version.clone().into();
         object["kind"] = self.resource.kind.clone().into();
-        let version = stamp(&ObjectMeta::deserialize(&object["metadata"]).ok()?);
-        let content = Content::Object(to_raw_value(&object).ok()?);
-        Some(Offer {
+        let version = version_of(&ObjectMeta::deserialize(&object["metadata"]).ok()?);
+        let content = Payload::Object(to_raw_value(&object).ok()?);
+        Some(SourceObject {
             name,
-            revision: version.version.unsigned_abs(),
-            stamp: version,
-            is_claimed: true,
+            change_hash: version.number.unsigned_abs(),
+            version,
+            is_deliverable: true,
             lacks_status: false,
-            content,
+            payload: content,
         })
     }
 }
 
-impl Source for Mirror {
-    fn list_cached(&self, cluster: &str) -> Vec<Arc<Offer>> {
-        self.shelf.offers(cluster)
+impl Source for ObjectSource {
+    fn list_cached(&self, cluster: &str) -> Vec<Arc<SourceObject>> {
+        self.cache.list(cluster)
     }
 
-    fn list_live<'a>(&'a self, cluster: &'a str) -> BoxFuture<'a, anyhow::Result<Vec<Stamp>>> {
+    fn list_live<'a>(&'a self, cluster: &'a str) -> BoxFuture<'a, anyhow::Result<Vec<ObjectVersion>>> {
         let client = self.client.clone();
         let all = ListParams::default();
         let named = |name: &str| ListParams::default().fields(&format!("metadata.name={name}"));
@@ -131,13 +131,13 @@ impl Source for Mirror {
             DataType::Leases => (Api::namespaced_with(client, cluster, &self.resource), named(CLUSTER_LEASE)),
             _ => (Api::namespaced_with(client, cluster, &self.resource), all),
         };
-        Box::pin(source::stamps(api, selection, stamp))
+        Box::pin(source::list_versions(api, selection, version_of))
     }
 }
 
 /// The protocol treats resource versions as numbers.
-fn stamp(metadata: &ObjectMeta) -> Stamp {
-    Stamp::new(
+fn version_of(metadata: &ObjectMeta) -> ObjectVersion {
+    ObjectVersion::new(
         metadata,
         metadata.resource_version.as_ref().and_then(|version| version.parse().ok()).unwrap_or_default(),
     )

@@ -9,12 +9,12 @@ use clap::ArgAction;
 use serde::Deserialize;
 use windrose_cloudevents::config::{self, duration, text};
 use windrose_controller::LeaseOptions;
-use windrose_grpc_server::tls::Profile;
+use windrose_grpc_server::tls::TlsProfile;
 
-use crate::outbound::OutpostOptions;
+use crate::outbound::OutboundOptions;
 use crate::tls::TlsSettings;
 
-const SECRETS: &str = "/var/run/secrets/hub/grpc";
+const SECRETS_DIR: &str = "/var/run/secrets/hub/grpc";
 
 #[derive(Clone, Debug, clap::Args)]
 #[group(id = "broker")]
@@ -38,7 +38,7 @@ pub struct Options {
     #[arg(long, value_name = "FILE")]
     client_ca_file: Option<PathBuf>,
     #[command(flatten)]
-    profile: Profile,
+    profile: TlsProfile,
     /// More settings, in YAML. Flags win, and a file that is missing counts as empty
     #[arg(long, value_name = "FILE")]
     server_config: Option<PathBuf>,
@@ -53,7 +53,7 @@ pub struct Options {
     #[arg(long)]
     pub(crate) always_review_access: bool,
     #[command(flatten)]
-    pub(crate) outpost: OutpostOptions,
+    pub(crate) outbound: OutboundOptions,
     #[command(flatten)]
     pub(crate) lease: LeaseOptions,
 }
@@ -61,7 +61,7 @@ pub struct Options {
 /// The file that `--server-config` names.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct File {
+struct ServerConfigFile {
     #[serde(deserialize_with = "text")]
     server_bind_port: Option<String>,
     tls_cert_file: Option<PathBuf>,
@@ -85,14 +85,14 @@ struct File {
 
 /// The listener's settings, merged from the flags, the configuration file and the defaults.
 #[derive(Clone, Debug)]
-pub(crate) struct Settings {
+pub(crate) struct ListenerSettings {
     pub listen: SocketAddr,
     pub tls: TlsSettings,
     pub heartbeat: Option<Duration>,
     pub max_streams: u32,
     pub max_received_bytes: usize,
     pub max_sent_bytes: usize,
-    pub handshake_deadline: Duration,
+    pub handshake_timeout: Duration,
     pub max_connection_age: Option<Duration>,
     pub ping_interval: Duration,
     pub ping_timeout: Duration,
@@ -100,29 +100,30 @@ pub(crate) struct Settings {
 
 impl Options {
     /// Whether a flag or a serving certificate shows that agents are meant to connect to this process.
-    pub(crate) fn wants_listener(&self, settings: &Settings) -> bool {
+    pub(crate) fn wants_listener(&self, settings: &ListenerSettings) -> bool {
         self.listen.is_some() || self.tls_cert_file.is_some() || settings.tls.certificate.exists()
     }
 
-    pub(crate) fn settings(&self) -> Result<Settings> {
+    pub(crate) fn settings(&self) -> Result<ListenerSettings> {
         self.lease.check()?;
-        let file: File = match self.server_config.as_deref().filter(|path| path.exists()) {
+        let file: ServerConfigFile = match self.server_config.as_deref().filter(|path| path.exists()) {
             Some(path) => config::load(path, |_| Ok(()))?,
-            None => File::default(),
+            None => ServerConfigFile::default(),
         };
         let port = file.server_bind_port.as_deref().unwrap_or("8090");
         let port: u16 = port.parse().with_context(|| format!("server_bind_port {port} is not a port"))?;
         let path = |flag: &Option<PathBuf>, key: Option<PathBuf>, default| {
-            flag.clone().or(key).unwrap_or_else(|| Path::new(SECRETS).join(default))
+            flag.clone().or(key).unwrap_or_else(|| Path::new(SECRETS_DIR).join(default))
         };
         let oldest = file.tls_min_version;
         let newest = file.tls_max_version;
         let suites = file.cipher_suites;
-        let profile = self.profile.or(Profile { oldest, newest, suites });
+        let profile =
+            self.profile.or(TlsProfile { min_version: oldest, max_version: newest, cipher_suites: suites });
         profile.versions()?;
         let interval = self.broker_heartbeat_interval;
         ensure!(!interval.is_zero(), "--broker-heartbeat-interval must be above 0");
-        Ok(Settings {
+        Ok(ListenerSettings {
             listen: self.listen.unwrap_or((Ipv6Addr::UNSPECIFIED, port).into()),
             tls: TlsSettings {
                 certificate: path(&self.tls_cert_file, file.tls_cert_file, "serving-cert/tls.crt"),
@@ -134,7 +135,7 @@ impl Options {
             max_streams: file.max_concurrent_streams.filter(|&streams| streams > 0).unwrap_or(200),
             max_received_bytes: file.max_receive_message_size.unwrap_or(4 << 20),
             max_sent_bytes: file.max_send_message_size.unwrap_or(usize::MAX),
-            handshake_deadline: file.connection_timeout.unwrap_or(Duration::from_secs(120)),
+            handshake_timeout: file.connection_timeout.unwrap_or(Duration::from_secs(120)),
             max_connection_age: file.max_connection_age,
             ping_interval: file.server_ping_interval.unwrap_or(Duration::from_secs(30)),
             ping_timeout: file.server_ping_timeout.unwrap_or(Duration::from_secs(10)),
@@ -148,7 +149,7 @@ mod tests {
 
     use super::*;
 
-    fn settings(file: Option<&str>, flags: &str) -> Result<Settings> {
+    fn settings(file: Option<&str>, flags: &str) -> Result<ListenerSettings> {
         let dir = tempfile::tempdir()?;
         let path = dir.path().join("config.yaml");
         file.map(|text| std::fs::write(&path, text)).transpose()?;
@@ -174,8 +175,8 @@ mod tests {
 
     #[test]
     fn each_key_sets_its_limit() {
-        let limits = |settings: Settings| {
-            let times = [settings.handshake_deadline, settings.ping_interval, settings.ping_timeout]
+        let limits = |settings: ListenerSettings| {
+            let times = [settings.handshake_timeout, settings.ping_interval, settings.ping_timeout]
                 .map(|duration| duration.as_secs());
             (
                 settings.max_streams,
@@ -199,7 +200,9 @@ mod tests {
             cert_watch_interval: 1s, write_buffer_size: 1, client_min_ping_interval: 5s, \
             permit_ping_without_stream: true}";
         let set = settings(Some(file), "").unwrap();
-        assert!(set.tls.profile.suites.as_deref() == Some("A, B") && set.tls.certificate == Path::new("c"));
+        assert!(
+            set.tls.profile.cipher_suites.as_deref() == Some("A, B") && set.tls.certificate == Path::new("c")
+        );
         assert_eq!(limits(set), (u32::MAX, 2, 3, [4, 5, 6], 2..=2));
     }
 

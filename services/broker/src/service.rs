@@ -12,22 +12,22 @@ use tonic::metadata::MetadataValue;
 use tonic::{Request, Response, Status};
 use windrose_api::cluster::check_cluster_name;
 use windrose_cloudevents::resync::SpecResync;
-use windrose_cloudevents::work::Report;
+use windrose_cloudevents::work::StatusReport;
 use windrose_cloudevents::{
-    AUTHORITIES_HEADER, Action, DataType, Event, HUB_SOURCE, MARKS_ENDS_HEADER, Malformed, Part,
-    SUBSCRIPTION_HEADER, object, refusal,
+    Action, CA_BUNDLE_HEADER, DataType, Event, HUB_SOURCE, MARKS_ENDS_HEADER, MalformedEvent,
+    SUBSCRIPTION_HEADER, Subresource, object, to_grpc_status,
 };
 use windrose_proto::cloudevents::cloud_event_service_server::CloudEventService;
 use windrose_proto::cloudevents::{CloudEvent, PublishRequest, SubscriptionRequest};
 use windrose_telemetry::metrics;
 
-use crate::access::{Access, Credentials, Identity, Right};
+use crate::access::{AgentAuthorizer, AgentPermission, CallerCredentials, CallerIdentity};
 use crate::feed::Feed;
-use crate::listener::Peer;
-use crate::objects::Mirror;
+use crate::listener::ConnectionInfo;
+use crate::objects::ObjectSource;
 use crate::source::{Source, WorkSource};
-use crate::subscriptions::{Line, Lines, Reader};
-use crate::writes::{Write, unsupported};
+use crate::subscriptions::{SubscriberId, Subscription, Subscriptions};
+use crate::writes::{HubWrite, unsupported};
 
 /// How often an idle stream is authorized again when heartbeats are disabled.
 const IDLE_CHECK_INTERVAL: Duration = Duration::from_secs(10);
@@ -38,36 +38,36 @@ static PUBLISHED: LazyLock<Family<[(&str, String); 2], Counter>> =
 /// The state that all calls share.
 pub(crate) struct Broker {
     pub client: kube::Client,
-    pub access: Access,
-    pub lines: Arc<Lines>,
+    pub authorizer: AgentAuthorizer,
+    pub subscriptions: Arc<Subscriptions>,
     pub works: Arc<dyn WorkSource>,
-    pub clusters: Arc<Mirror>,
-    pub requests: Arc<Mirror>,
-    pub leases: Arc<Mirror>,
-    pub addons: Arc<Mirror>,
+    pub clusters: Arc<ObjectSource>,
+    pub signing_requests: Arc<ObjectSource>,
+    pub leases: Arc<ObjectSource>,
+    pub addons: Arc<ObjectSource>,
     pub heartbeat: Option<Duration>,
 }
 
 /// The handlers of `CloudEventService`.
-pub(crate) struct Service(pub Arc<Broker>);
+pub(crate) struct BrokerHandler(pub Arc<Broker>);
 
 /// An open `Subscribe` stream. It keeps the credentials to authorize the agent again.
-struct Subscriber {
+struct OpenStream {
     broker: Arc<Broker>,
-    credentials: Credentials,
+    credentials: CallerCredentials,
     feed: Feed,
     /// A client may judge liveness by heartbeats alone, so events do not delay the next heartbeat.
-    last_beat: Instant,
+    last_heartbeat: Instant,
 }
 
 #[tonic::async_trait]
-impl CloudEventService for Service {
+impl CloudEventService for BrokerHandler {
     type SubscribeStream = BoxStream<'static, Result<CloudEvent, Status>>;
 
     async fn publish(&self, request: Request<PublishRequest>) -> Result<Response<()>, Status> {
         let (credentials, connection_id) = caller(&request);
-        let identity = self.0.access.identify(&credentials).await?;
-        let epoch = request.extensions().get::<Peer>().map(|connection_info| connection_info.epoch);
+        let identity = self.0.authorizer.authenticate(&credentials).await?;
+        let epoch = request.extensions().get::<ConnectionInfo>().map(|connection_info| connection_info.epoch);
         let event = Event::try_from(request.into_inner().event.unwrap_or_default()).map_err(invalid)?;
         let outcome = self.0.receive(&identity, (connection_id, epoch), &event).await;
         let code = format!("{:?}", outcome.as_ref().map_or_else(Status::code, |()| tonic::Code::Ok));
@@ -81,31 +81,34 @@ impl CloudEventService for Service {
     ) -> Result<Response<Self::SubscribeStream>, Status> {
         let broker = &self.0;
         let (credentials, connection_id) = caller(&request);
-        let identity = broker.access.identify(&credentials).await?;
+        let identity = broker.authorizer.authenticate(&credentials).await?;
         let SubscriptionRequest { cluster_name: cluster, data_type, .. } = request.get_ref();
         let data: DataType = data_type.parse().map_err(invalid)?;
         check_name(cluster)?;
         let source: Option<Arc<dyn Source>> = match data {
             DataType::Works => Some(broker.works.clone()),
             DataType::Clusters => Some(broker.clusters.clone()),
-            DataType::SigningRequests => Some(broker.requests.clone()),
+            DataType::SigningRequests => Some(broker.signing_requests.clone()),
             DataType::Leases => Some(broker.leases.clone()),
             DataType::Addons | DataType::BetaAddons => Some(broker.addons.clone()),
             DataType::Tokens => None,
             DataType::Events => return Err(Status::invalid_argument("events have no stream")),
         };
-        broker.access.require(&identity, cluster, &Right::to_follow(data, cluster)).await?;
+        broker
+            .authorizer
+            .authorize(&identity, cluster, &AgentPermission::to_subscribe(data, cluster))
+            .await?;
         // The subscription is registered before the response headers go out, so no resync request can miss it.
-        let guard = broker.lines.open(
+        let guard = broker.subscriptions.open(
             cluster,
             data,
-            Some(Reader { user: identity.user.clone(), connection: connection_id }),
+            Some(SubscriberId { user: identity.user.clone(), connection_id }),
         );
-        let open_stream = Subscriber {
+        let open_stream = OpenStream {
             broker: broker.clone(),
             credentials,
             feed: Feed::new(source, HUB_SOURCE, guard),
-            last_beat: Instant::now(),
+            last_heartbeat: Instant::now(),
         };
         let events = stream::try_unfold(open_stream, |mut open_stream| async {
             Ok(Some((open_stream.next().await?, open_stream)))
@@ -115,28 +118,28 @@ impl CloudEventService for Service {
         response.metadata_mut().insert(MARKS_ENDS_HEADER, 1.into());
         let ca_bundle = request
             .extensions()
-            .get::<Peer>()
-            .and_then(|connection_info| connection_info.authorities.as_deref());
-        if let Some(bundle) = ca_bundle.filter(|_| request.metadata().contains_key(AUTHORITIES_HEADER)) {
-            response.metadata_mut().insert_bin(AUTHORITIES_HEADER, MetadataValue::from_bytes(bundle));
+            .get::<ConnectionInfo>()
+            .and_then(|connection_info| connection_info.ca_bundle.as_deref());
+        if let Some(bundle) = ca_bundle.filter(|_| request.metadata().contains_key(CA_BUNDLE_HEADER)) {
+            response.metadata_mut().insert_bin(CA_BUNDLE_HEADER, MetadataValue::from_bytes(bundle));
         }
         Ok(response)
     }
 }
 
-impl Subscriber {
+impl OpenStream {
     /// The next event or heartbeat. A revoked permission ends the stream before either is sent.
     async fn next(&mut self) -> Result<CloudEvent, Status> {
         loop {
             let interval = self.broker.heartbeat.unwrap_or(IDLE_CHECK_INTERVAL);
-            let left = interval.saturating_sub(self.last_beat.elapsed());
+            let left = interval.saturating_sub(self.last_heartbeat.elapsed());
             if !left.is_zero()
                 && let Ok(event) = timeout(left, self.feed.next()).await
             {
                 return self.authorize().await.map(|()| event.into());
             }
-            let since = std::mem::replace(&mut self.last_beat, Instant::now());
-            if self.broker.access.has_narrowed_since(since) {
+            let since = std::mem::replace(&mut self.last_heartbeat, Instant::now());
+            if self.broker.authorizer.has_revoked_since(since) {
                 self.authorize().await?;
             }
             if self.broker.heartbeat.is_some() {
@@ -146,16 +149,19 @@ impl Subscriber {
     }
 
     async fn authorize(&mut self) -> Result<(), Status> {
-        let Line { cluster, data, .. } = &**self.feed.line();
-        let identity = self.broker.access.identify(&self.credentials).await?;
-        self.broker.access.require(&identity, cluster, &Right::to_follow(*data, cluster)).await
+        let Subscription { cluster, data, .. } = &**self.feed.subscription();
+        let identity = self.broker.authorizer.authenticate(&self.credentials).await?;
+        self.broker
+            .authorizer
+            .authorize(&identity, cluster, &AgentPermission::to_subscribe(*data, cluster))
+            .await
     }
 }
 
 impl Broker {
     async fn receive(
         &self,
-        identity: &Identity,
+        identity: &CallerIdentity,
         (connection_id, epoch): (u64, Option<i64>),
         event: &Event,
     ) -> Result<(), Status> {
@@ -166,25 +172,27 @@ impl Broker {
         let object = if is_object { event.data() } else { Ok(Value::Null) };
         let name =
             object.as_ref().ok().and_then(|object| object["metadata"]["name"].as_str()).unwrap_or_default();
-        self.access.require(identity, cluster, &Right::to_publish(kind, cluster, name)).await?;
+        self.authorizer
+            .authorize(identity, cluster, &AgentPermission::to_publish(kind, cluster, name))
+            .await?;
 
-        let subscriber = Reader { user: identity.user.clone(), connection: connection_id };
-        let subscriptions = || match self.lines.of(&subscriber, cluster, kind.data) {
+        let subscriber = SubscriberId { user: identity.user.clone(), connection_id };
+        let subscriptions = || match self.subscriptions.of_subscriber(&subscriber, cluster, kind.data) {
             subscriptions if subscriptions.is_empty() => {
                 Err(Status::unavailable("subscribe first, on the same connection"))
             }
             subscriptions => Ok(subscriptions),
         };
         match (kind.data, kind.part, kind.action) {
-            (_, Part::Spec, Action::Resync) => {
+            (_, Subresource::Spec, Action::Resync) => {
                 let request = SpecResync::of(event).map_err(invalid)?;
                 subscriptions()?.iter().for_each(|subscription| subscription.resync(request.clone()));
             }
-            (DataType::Works, Part::Status, Action::Update | Action::ResyncResponse) => {
-                let report = Report::of(event).map_err(invalid)?;
-                self.works.report(cluster, &report, epoch).await.map_err(refused)?;
+            (DataType::Works, Subresource::Status, Action::Update | Action::ResyncResponse) => {
+                let report = StatusReport::of(event).map_err(invalid)?;
+                self.works.report(cluster, &report, epoch).await.map_err(status_from_kube_error)?;
             }
-            (DataType::Tokens, Part::Spec, Action::Create) => {
+            (DataType::Tokens, Subresource::Spec, Action::Create) => {
                 let request = object.map_err(invalid)?;
                 let subscriptions = subscriptions()?;
                 let metadata = &request["metadata"];
@@ -194,7 +202,7 @@ impl Broker {
                 let response =
                     json!({"metadata": metadata, "spec": issued["spec"], "status": issued["status"]});
                 subscriptions.iter().for_each(|subscription| {
-                    subscription.answer(object::event(kind, HUB_SOURCE, cluster, &response))
+                    subscription.respond(object::event(kind, HUB_SOURCE, cluster, &response))
                 });
             }
             _ if is_object => drop(self.write(identity, event, object.map_err(invalid)?).await?),
@@ -203,25 +211,30 @@ impl Broker {
         Ok(())
     }
 
-    async fn write(&self, identity: &Identity, event: &Event, object: Value) -> Result<Value, Status> {
-        let write = Write::of(event.kind, event.cluster(), identity, object)?;
-        if let Some(cluster_set) = write.joined_set() {
-            self.access.require(identity, event.cluster(), &[Right::to_join_set(cluster_set)]).await?;
+    async fn write(&self, identity: &CallerIdentity, event: &Event, object: Value) -> Result<Value, Status> {
+        let write = HubWrite::of(event.kind, event.cluster(), identity, object)?;
+        if let Some(cluster_set) = write.joined_cluster_set() {
+            self.authorizer
+                .authorize(identity, event.cluster(), &[AgentPermission::to_join_cluster_set(cluster_set)])
+                .await?;
         }
-        write.send(&self.client).await.map_err(refused)
+        write.send(&self.client).await.map_err(status_from_kube_error)
     }
 }
 
-fn caller<T>(request: &Request<T>) -> (Credentials, u64) {
+fn caller<T>(request: &Request<T>) -> (CallerCredentials, u64) {
     let header = request.metadata().get("authorization").and_then(|value| value.to_str().ok());
     let token = header
         .and_then(|header| header.split_once(' '))
         .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
     let token = token.map(|(_, token)| token.trim().to_owned()).filter(|token| !token.is_empty());
-    let connection_info = request.extensions().get::<Peer>();
+    let connection_info = request.extensions().get::<ConnectionInfo>();
     (
-        Credentials { token, certified: connection_info.and_then(|info| info.certified.clone()) },
-        connection_info.map_or(0, |info| info.connection),
+        CallerCredentials {
+            token,
+            certificate_identity: connection_info.and_then(|info| info.certificate_identity.clone()),
+        },
+        connection_info.map_or(0, |info| info.id),
     )
 }
 
@@ -230,21 +243,21 @@ fn check_name(cluster: &str) -> Result<(), Status> {
 }
 
 #[allow(clippy::needless_pass_by_value, reason = "it is passed to map_err")]
-fn invalid(error: Malformed) -> Status {
+fn invalid(error: MalformedEvent) -> Status {
     Status::invalid_argument(error.to_string())
 }
 
-fn refused(error: kube::Error) -> Status {
+fn status_from_kube_error(error: kube::Error) -> Status {
     match error {
         // A 401 is about the broker's own credentials, but would make the agent discard its own.
-        kube::Error::Api(status) if status.code != 401 => refusal(*status),
+        kube::Error::Api(status) if status.code != 401 => to_grpc_status(*status),
         error => Status::unavailable(format!("the broker cannot use the hub's API server: {error}")),
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use windrose_cloudevents::refusal_in;
+    use windrose_cloudevents::to_kube_status;
 
     use super::*;
 
@@ -255,9 +268,12 @@ mod tests {
         for (error, code) in
             [(api(404), 404), (api(401), 503), (kube::Error::Service("the cause".into()), 503)]
         {
-            let status = refused(error);
+            let status = status_from_kube_error(error);
             assert_eq!(status.code() == tonic::Code::FailedPrecondition, code == 404);
-            assert!(refusal_in(&status).code == code && status.message().contains("the cause"), "{status}");
+            assert!(
+                to_kube_status(&status).code == code && status.message().contains("the cause"),
+                "{status}"
+            );
         }
     }
 }

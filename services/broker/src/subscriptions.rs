@@ -13,69 +13,69 @@ use windrose_cloudevents::{DataType, Event};
 use windrose_telemetry::metrics;
 
 /// How many responses may queue for an agent that does not read. Beyond that, the oldest is dropped.
-const MAX_ANSWERS: usize = 64;
+const MAX_RESPONSES: usize = 64;
 
 static STREAMS: LazyLock<Family<[(&str, &str); 1], Gauge>> =
     LazyLock::new(|| metrics::register("broker_streams", "Streams of events that are open to agents"));
 
 /// The open subscriptions, by cluster.
 #[derive(Default)]
-pub(crate) struct Lines {
-    open: Mutex<HashMap<Arc<str>, Vec<Arc<Line>>>>,
-    overhearing: OnceLock<Listener>,
+pub(crate) struct Subscriptions {
+    open: Mutex<HashMap<Arc<str>, Vec<Arc<Subscription>>>>,
+    works_listener: OnceLock<WorksListener>,
 }
 
-type Listener = Box<dyn Fn(&str) + Send + Sync>;
+type WorksListener = Box<dyn Fn(&str) + Send + Sync>;
 
 /// The user and the connection that opened a subscription.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Reader {
+pub(crate) struct SubscriberId {
     pub user: String,
-    pub connection: u64,
+    pub connection_id: u64,
 }
 
 /// One agent's open stream of one data type. Other tasks use it to notify that stream's feed.
-pub(crate) struct Line {
+pub(crate) struct Subscription {
     pub cluster: Arc<str>,
     pub data: DataType,
     /// `None` for an outbound feed, which [`Subscriptions::of_subscriber`] then never returns.
-    reader: Option<Reader>,
-    pub news: Notify,
-    pub mail: Mutex<Mail>,
+    subscriber: Option<SubscriberId>,
+    pub changed: Notify,
+    pub mailbox: Mutex<Mailbox>,
 }
 
 /// What a subscription's feed has yet to handle.
 #[derive(Default)]
-pub(crate) struct Mail {
+pub(crate) struct Mailbox {
     pub resync: Option<SpecResync>,
     /// The source has lost the status of some work.
-    pub misses_status: bool,
-    pub answers: VecDeque<Event>,
+    pub status_lost: bool,
+    pub responses: VecDeque<Event>,
 }
 
 /// Keeps a subscription registered until it is dropped.
-pub(crate) struct Plug {
-    pub line: Arc<Line>,
-    lines: Arc<Lines>,
+pub(crate) struct SubscriptionGuard {
+    pub subscription: Arc<Subscription>,
+    subscriptions: Arc<Subscriptions>,
 }
 
-impl Lines {
-    pub(crate) fn open(self: &Arc<Self>, cluster: &str, data: DataType, subscriber: Option<Reader>) -> Plug {
+impl Subscriptions {
+    pub(crate) fn open(
+        self: &Arc<Self>,
+        cluster: &str,
+        data: DataType,
+        subscriber: Option<SubscriberId>,
+    ) -> SubscriptionGuard {
         let (changed, mailbox) = Default::default();
-        let subscription = Arc::new(Line {
-            cluster: cluster.into(),
-            data,
-            reader: subscriber,
-            news: changed,
-            mail: mailbox,
-        });
+        let subscription =
+            Arc::new(Subscription { cluster: cluster.into(), data, subscriber, changed, mailbox });
         self.open.lock().entry(subscription.cluster.clone()).or_default().push(subscription.clone());
         STREAMS.get_or_create(&[("type", data.name())]).inc();
-        Plug { line: subscription, lines: self.clone() }
+        SubscriptionGuard { subscription, subscriptions: self.clone() }
     }
 
     /// Notifies the cluster's feeds that an object of this type has changed.
-    pub(crate) fn wake(&self, cluster: &str, data: DataType) {
+    pub(crate) fn mark_dirty(&self, cluster: &str, data: DataType) {
         let is_concerned = |subscribed: DataType| {
             subscribed == data || (subscribed, data) == (DataType::BetaAddons, DataType::Addons)
         };
@@ -87,15 +87,15 @@ impl Lines {
             .flatten()
             .filter(|subscription| is_concerned(subscription.data))
         {
-            subscription.news.notify_one();
+            subscription.changed.notify_one();
         }
-        if let Some(listener) = self.overhearing.get().filter(|_| data == DataType::Works) {
+        if let Some(listener) = self.works_listener.get().filter(|_| data == DataType::Works) {
             listener(cluster);
         }
     }
 
     /// Makes the cluster's feeds ask the agent for each status that the source lacks.
-    pub(crate) fn ask_status(&self, cluster: &str) {
+    pub(crate) fn request_status(&self, cluster: &str) {
         for subscription in self
             .open
             .lock()
@@ -104,26 +104,31 @@ impl Lines {
             .flatten()
             .filter(|subscription| subscription.data == DataType::Works)
         {
-            subscription.mail.lock().misses_status = true;
-            subscription.news.notify_one();
+            subscription.mailbox.lock().status_lost = true;
+            subscription.changed.notify_one();
         }
     }
 
     /// Sets the one listener that is called with each cluster whose works change, whether or not it has a
     /// subscription.
-    pub(crate) fn overhear_works(&self, listener: impl Fn(&str) + Send + Sync + 'static) {
-        self.overhearing.get_or_init(|| Box::new(listener));
+    pub(crate) fn on_works_changed(&self, listener: impl Fn(&str) + Send + Sync + 'static) {
+        self.works_listener.get_or_init(|| Box::new(listener));
     }
 
     /// The subscriptions that get the response to this subscriber's request: those on its connection, or else all of
     /// its user's.
-    pub(crate) fn of(&self, subscriber: &Reader, cluster: &str, data: DataType) -> Vec<Arc<Line>> {
+    pub(crate) fn of_subscriber(
+        &self,
+        subscriber: &SubscriberId,
+        cluster: &str,
+        data: DataType,
+    ) -> Vec<Arc<Subscription>> {
         let mut subscriptions = self.open.lock().get(cluster).cloned().unwrap_or_default();
         subscriptions.retain(|subscription| {
             subscription.data == data
-                && subscription.reader.as_ref().is_some_and(|other| other.user == subscriber.user)
+                && subscription.subscriber.as_ref().is_some_and(|other| other.user == subscriber.user)
         });
-        let is_same = |subscription: &Arc<Line>| subscription.reader.as_ref() == Some(subscriber);
+        let is_same = |subscription: &Arc<Subscription>| subscription.subscriber.as_ref() == Some(subscriber);
         if subscriptions.iter().any(is_same) {
             subscriptions.retain(is_same);
         }
@@ -131,31 +136,31 @@ impl Lines {
     }
 }
 
-impl Line {
+impl Subscription {
     /// Passes a resync request to the feed, replacing any that has not been handled yet.
     pub(crate) fn resync(&self, request: SpecResync) {
-        self.mail.lock().resync = Some(request);
-        self.news.notify_one();
+        self.mailbox.lock().resync = Some(request);
+        self.changed.notify_one();
     }
 
-    pub(crate) fn answer(&self, event: Event) {
-        let responses = &mut self.mail.lock().answers;
-        if responses.len() == MAX_ANSWERS {
+    pub(crate) fn respond(&self, event: Event) {
+        let responses = &mut self.mailbox.lock().responses;
+        if responses.len() == MAX_RESPONSES {
             responses.pop_front();
         }
         responses.push_back(event);
-        self.news.notify_one();
+        self.changed.notify_one();
     }
 }
 
-impl Drop for Plug {
+impl Drop for SubscriptionGuard {
     fn drop(&mut self) {
-        STREAMS.get_or_create(&[("type", self.line.data.name())]).dec();
-        let mut all = self.lines.open.lock();
-        if let Some(subscriptions) = all.get_mut(&self.line.cluster) {
-            subscriptions.retain(|subscription| !Arc::ptr_eq(subscription, &self.line));
+        STREAMS.get_or_create(&[("type", self.subscription.data.name())]).dec();
+        let mut all = self.subscriptions.open.lock();
+        if let Some(subscriptions) = all.get_mut(&self.subscription.cluster) {
+            subscriptions.retain(|subscription| !Arc::ptr_eq(subscription, &self.subscription));
             if subscriptions.is_empty() {
-                all.remove(&self.line.cluster);
+                all.remove(&self.subscription.cluster);
             }
         }
     }

@@ -12,7 +12,7 @@ use rustls::server::{NoServerSessionStorage, ParsedCertificate, WebPkiClientVeri
 use rustls::sign::SingleCertAndKey;
 use tokio_rustls::TlsAcceptor;
 use windrose_certs::to_pem;
-use windrose_grpc_server::tls::{Profile, Reloading, read_certificates, read_pair};
+use windrose_grpc_server::tls::{Reloading, TlsProfile, read_certificates, read_key_pair};
 
 /// The CA bundle is sent in a header, and a client accepts 16 KiB of headers.
 const MAX_BUNDLE_BYTES: usize = 10_000;
@@ -22,26 +22,26 @@ pub(crate) struct TlsSettings {
     pub certificate: PathBuf,
     pub key: PathBuf,
     pub client_ca: PathBuf,
-    pub profile: Profile,
+    pub profile: TlsProfile,
 }
 
 /// The TLS configuration from one read of the files.
-pub(crate) struct Credentials {
+pub(crate) struct ListenerTls {
     pub acceptor: TlsAcceptor,
     /// The client CA bundle as PEM, if one of its CAs has also signed the serving certificate. The CA of the next
     /// serving certificate will then appear in the bundle before it is used.
-    pub authorities: Option<Arc<[u8]>>,
+    pub ca_bundle: Option<Arc<[u8]>>,
 }
 
 impl TlsSettings {
-    pub(crate) fn follow(self) -> Result<Reloading<Credentials>> {
+    pub(crate) fn watch(self) -> Result<Reloading<ListenerTls>> {
         Reloading::new(move || self.read())
     }
 
-    fn read(&self) -> Result<Credentials> {
+    fn read(&self) -> Result<ListenerTls> {
         let server = self.profile.server()?;
         let crypto = server.crypto_provider().clone();
-        let pair = read_pair(&self.certificate, &self.key, &crypto)?;
+        let pair = read_key_pair(&self.certificate, &self.key, &crypto)?;
         let mut roots = RootCertStore::empty();
         let client_cas = read_certificates(&self.client_ca)?;
         // The bundle is encoded anew, so that nothing else in the file, such as a key, is ever sent.
@@ -58,7 +58,7 @@ impl TlsSettings {
         // No session resumption, so that each connection presents its certificate.
         (config.session_storage, config.send_tls13_tickets) = (Arc::new(NoServerSessionStorage {}), 0);
         let ca_bundle = is_sent.then(|| bundle.into_bytes().into());
-        Ok(Credentials { acceptor: Arc::new(config).into(), authorities: ca_bundle })
+        Ok(ListenerTls { acceptor: Arc::new(config).into(), ca_bundle })
     }
 }
 

@@ -19,17 +19,19 @@ use tokio::sync::Semaphore;
 use tracing::{Instrument, Span};
 use windrose_api::work::{ManifestWork, ManifestWorkStatus, WORK_FINALIZER};
 use windrose_cloudevents::DataType;
-use windrose_cloudevents::work::{Bundle, Delivery, Presence, Report, is_agents};
-use windrose_controller::{Change, Guard, Key, Next, Objects, Outcome, Queue, Runner, Watch};
+use windrose_cloudevents::work::{Delivery, ManifestBundle, StatusReport, WorkPresence, is_agent_condition};
+use windrose_controller::{
+    Key, Objects, Preconditions, Queue, Requeue, Runner, Watch, WatchEvent, WriteOutcome,
+};
 use windrose_telemetry::{Readiness, TraceParent};
 
-use crate::source::{self, Content, Offer, Shelf, Source, Stamp, WorkSource};
-use crate::subscriptions::Lines;
+use crate::source::{self, ObjectCache, ObjectVersion, Payload, Source, SourceObject, WorkSource};
+use crate::subscriptions::Subscriptions;
 
 /// This annotation repeats the whole spec, so it is not sent.
 const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
-const CLAIMS_AT_ONCE: usize = 32;
-const REPORTS_AT_ONCE: usize = 32;
+const FINALIZER_WORKERS: usize = 32;
+const MAX_CONCURRENT_REPORTS: usize = 32;
 /// How often a report is written despite conflicts, before the agent is asked to send it again.
 const ATTEMPTS: usize = 4;
 
@@ -37,19 +39,19 @@ const ATTEMPTS: usize = 4;
 pub(crate) struct ManifestWorks {
     client: Client,
     objects: Objects,
-    shelf: Shelf,
-    lines: Arc<Lines>,
+    cache: ObjectCache,
+    subscriptions: Arc<Subscriptions>,
     /// The works whose finalizer may have to be added or removed.
-    claims: Queue<Key>,
+    finalizer_queue: Queue<Key>,
     /// Terminating works. They are withheld until it is known that they are not being deleted with their namespace or
     /// their CRD.
-    unverified_deletions: Mutex<HashMap<Key, Offer>>,
-    reporting: Semaphore,
+    unverified_deletions: Mutex<HashMap<Key, SourceObject>>,
+    report_slots: Semaphore,
 }
 
 /// A ManifestWork whose spec and status stay unparsed.
 #[derive(Clone, Debug, Deserialize)]
-struct View {
+struct WorkView {
     metadata: ObjectMeta,
     spec: Option<Box<RawValue>>,
     status: Option<Box<RawValue>>,
@@ -57,23 +59,23 @@ struct View {
 
 impl ManifestWorks {
     /// Pass the runner to [`ManifestWorks::run`].
-    pub(crate) fn new(client: &Client, subscriptions: &Arc<Lines>) -> (Arc<Self>, Runner<Key>) {
+    pub(crate) fn new(client: &Client, subscriptions: &Arc<Subscriptions>) -> (Arc<Self>, Runner<Key>) {
         let (finalizer_queue, runner) = Queue::new("claims");
         let objects = Objects::of::<ManifestWork>(client);
-        let cache = Shelf::default();
+        let cache = ObjectCache::default();
         let client = client.clone();
         let subscriptions = subscriptions.clone();
-        let report_slots = Semaphore::new(REPORTS_AT_ONCE);
+        let report_slots = Semaphore::new(MAX_CONCURRENT_REPORTS);
         let unverified_deletions = Mutex::default();
         (
             Arc::new(Self {
                 client,
                 objects,
-                shelf: cache,
-                lines: subscriptions,
-                claims: finalizer_queue,
+                cache,
+                subscriptions,
+                finalizer_queue,
                 unverified_deletions,
-                reporting: report_slots,
+                report_slots,
             }),
             runner,
         )
@@ -82,20 +84,20 @@ impl ManifestWorks {
     /// Runs the watch and the finalizer queue. `synced` is unready from this call until the initial list is cached.
     pub(crate) fn run(&self, runner: Runner<Key>, synced: &Readiness) -> impl Future + use<'_> {
         let watching = Watch::of::<ManifestWork>(&self.client).feed(synced, |event| self.index(event));
-        futures::future::join(watching, runner.run(CLAIMS_AT_ONCE, |key| self.reconcile(key)))
+        futures::future::join(watching, runner.run(FINALIZER_WORKERS, |key| self.reconcile(key)))
     }
 
-    fn index(&self, event: Change<View>) {
+    fn index(&self, event: WatchEvent<WorkView>) {
         match event {
-            Change::Seen(key, view) => match offer(key.name.clone(), view) {
+            WatchEvent::Seen(key, view) => match desired_work(key.name.clone(), view) {
                 Ok(desired) => {
                     let mut unverified = self.unverified_deletions.lock();
-                    let cached = self.shelf.get(&key.namespace, &key.name);
-                    let is_verified =
-                        cached.is_some_and(|old| old.stamp.deleting && old.stamp.uid == desired.stamp.uid);
-                    if desired.stamp.deleting && !is_verified {
+                    let cached = self.cache.get(&key.namespace, &key.name);
+                    let is_verified = cached
+                        .is_some_and(|old| old.version.deleting && old.version.uid == desired.version.uid);
+                    if desired.version.deleting && !is_verified {
                         unverified.insert(key.clone(), desired);
-                        self.claims.add(key);
+                        self.finalizer_queue.add(key);
                     } else {
                         unverified.remove(&key);
                         self.publish(&key, desired);
@@ -105,36 +107,37 @@ impl ManifestWorks {
                     tracing::warn!(%key, column = error.column(), "cannot parse the spec of a ManifestWork")
                 }
             },
-            Change::Gone(key) => {
+            WatchEvent::Gone(key) => {
                 let mut unverified = self.unverified_deletions.lock();
                 unverified.remove(&key);
-                self.shelf.remove(&key.namespace, &key.name);
-                self.lines.wake(&key.namespace, DataType::Works);
+                self.cache.remove(&key.namespace, &key.name);
+                self.subscriptions.mark_dirty(&key.namespace, DataType::Works);
             }
-            Change::Unreadable(..) | Change::Synced | Change::Interrupted(_) => {}
+            WatchEvent::Unreadable(..) | WatchEvent::Synced | WatchEvent::Interrupted(_) => {}
         }
     }
 
-    fn publish(&self, key: &Key, desired: Offer) {
-        let is_waiting = !desired.is_claimed;
+    fn publish(&self, key: &Key, desired: SourceObject) {
+        let is_waiting = !desired.is_deliverable;
         // If adding the finalizer lost a race, the feed must run again to ask for it anew.
-        if self.shelf.put(&key.namespace, desired) || is_waiting {
-            self.lines.wake(&key.namespace, DataType::Works);
+        if self.cache.put(&key.namespace, desired) || is_waiting {
+            self.subscriptions.mark_dirty(&key.namespace, DataType::Works);
         }
     }
 
-    async fn reconcile(&self, key: Key) -> anyhow::Result<Next> {
-        let deleted = self.unverified_deletions.lock().get(&key).and_then(Offer::work_metadata).cloned();
+    async fn reconcile(&self, key: Key) -> anyhow::Result<Requeue> {
+        let deleted =
+            self.unverified_deletions.lock().get(&key).and_then(SourceObject::work_metadata).cloned();
         if let Some(metadata) = deleted {
-            return self.verify_deletion(&key, &metadata).await.map(|()| Next::Idle);
+            return self.verify_deletion(&key, &metadata).await.map(|()| Requeue::OnChange);
         }
-        let desired = self.shelf.get(&key.namespace, &key.name);
+        let desired = self.cache.get(&key.namespace, &key.name);
         let without_finalizer =
-            desired.as_deref().filter(|desired| !desired.is_claimed && !desired.stamp.deleting);
-        if let Some(metadata) = without_finalizer.and_then(Offer::work_metadata) {
-            let _ = self.set_held(&key, metadata, true).await.context("adding the finalizer")?;
+            desired.as_deref().filter(|desired| !desired.is_deliverable && !desired.version.deleting);
+        if let Some(metadata) = without_finalizer.and_then(SourceObject::work_metadata) {
+            let _ = self.set_finalizer(&key, metadata, true).await.context("adding the finalizer")?;
         }
-        Ok(Next::Idle)
+        Ok(Requeue::OnChange)
     }
 
     /// Publishes a work's deletion only if it was asked for. Kubernetes deletes every work when their namespace or
@@ -143,14 +146,18 @@ impl ManifestWorks {
     async fn verify_deletion(&self, key: &Key, metadata: &ObjectMeta) -> anyhow::Result<()> {
         let is_in_bulk = self.objects.are_deleted_in_bulk(&key.namespace).await;
         if is_in_bulk.context("finding out why a work is being deleted")? {
-            return self.set_held(key, metadata, false).await.map(drop).context("removing the finalizer");
+            return self
+                .set_finalizer(key, metadata, false)
+                .await
+                .map(drop)
+                .context("removing the finalizer");
         }
         // The work's namespace may have been deleted and created again meanwhile.
-        let live = self.objects.get::<View>(key).await.context("reading a deleted work")?;
+        let live = self.objects.get::<WorkView>(key).await.context("reading a deleted work")?;
         let Some(uid) = live.and_then(|live| live.metadata.uid) else { return Ok(()) };
         let mut unverified = self.unverified_deletions.lock();
         if let Entry::Occupied(entry) = unverified.entry(key.clone())
-            && *entry.get().stamp.uid == uid
+            && *entry.get().version.uid == uid
             && metadata.uid == Some(uid)
         {
             self.publish(key, entry.remove());
@@ -158,7 +165,12 @@ impl ManifestWorks {
         Ok(())
     }
 
-    async fn set_held(&self, key: &Key, metadata: &ObjectMeta, is_present: bool) -> kube::Result<Outcome> {
+    async fn set_finalizer(
+        &self,
+        key: &Key,
+        metadata: &ObjectMeta,
+        is_present: bool,
+    ) -> kube::Result<WriteOutcome> {
         let others = metadata
             .finalizers
             .iter()
@@ -166,30 +178,32 @@ impl ManifestWorks {
             .map(String::as_str)
             .filter(|finalizer| *finalizer != WORK_FINALIZER);
         let finalizers: Vec<_> = others.chain(is_present.then_some(WORK_FINALIZER)).collect();
-        self.objects.merge(key, Guard::of(metadata), json!({"metadata": {"finalizers": finalizers}})).await
+        self.objects
+            .merge(key, Preconditions::of(metadata), json!({"metadata": {"finalizers": finalizers}}))
+            .await
     }
 
-    async fn store(&self, cluster: &str, report: &Report) -> kube::Result<()> {
-        let _permit = self.reporting.acquire().await;
-        let has_uid = |desired: &Arc<Offer>| *desired.stamp.uid == *report.uid;
-        let named = report.metadata.name.as_deref().filter(|name| crate::writes::is_name(name));
-        let cached = named.and_then(|name| self.shelf.get(cluster, name)).filter(has_uid);
-        let cached = cached.or_else(|| self.shelf.offers(cluster).into_iter().find(has_uid));
+    async fn store_report(&self, cluster: &str, report: &StatusReport) -> kube::Result<()> {
+        let _permit = self.report_slots.acquire().await;
+        let has_uid = |desired: &Arc<SourceObject>| *desired.version.uid == *report.uid;
+        let named = report.metadata.name.as_deref().filter(|name| crate::writes::is_valid_name(name));
+        let cached = named.and_then(|name| self.cache.get(cluster, name)).filter(has_uid);
+        let cached = cached.or_else(|| self.cache.list(cluster).into_iter().find(has_uid));
         // Another replica may have sent a work that this one has yet to see.
         let Some(name) = cached.as_ref().map(|desired| &*desired.name).or(named) else { return Ok(()) };
         let key = Key::new(cluster, name);
-        if let Some(Content::Work(work)) = cached.as_ref().map(|desired| &desired.content)
+        if let Some(Payload::Work(work)) = cached.as_ref().map(|desired| &desired.payload)
             && work.generation >= report.generation
-            && self.write(&key, &work.metadata, work.status.as_deref(), report).await?
+            && self.write_report(&key, &work.metadata, work.status.as_deref(), report).await?
         {
             return Ok(());
         }
         for _ in 1..ATTEMPTS {
-            let live = self.objects.get::<View>(&key).await?;
+            let live = self.objects.get::<WorkView>(&key).await?;
             let Some(live) = live.filter(|work| work.metadata.uid.as_ref() == Some(&report.uid)) else {
                 return Ok(());
             };
-            if self.write(&key, &live.metadata, live.status.as_deref(), report).await? {
+            if self.write_report(&key, &live.metadata, live.status.as_deref(), report).await? {
                 return Ok(());
             }
         }
@@ -199,51 +213,50 @@ impl ManifestWorks {
 
     /// Stores the report. Returns false if the work has changed since `metadata` was read. An unchanged status is
     /// written all the same, because only the API server knows whether it is still unchanged.
-    async fn write(
+    async fn write_report(
         &self,
         key: &Key,
         metadata: &ObjectMeta,
         old: Option<&RawValue>,
-        report: &Report,
+        report: &StatusReport,
     ) -> kube::Result<bool> {
         let outcome = if report.is_deleted() && metadata.deletion_timestamp.is_some() {
-            self.set_held(key, metadata, false).await?
+            self.set_finalizer(key, metadata, false).await?
         } else if report.is_deleted() || Some(report.generation) != metadata.generation {
             return Ok(true);
         } else {
             let old: ManifestWorkStatus =
                 old.and_then(|status| serde_json::from_str(status.get()).ok()).unwrap_or_default();
             let ManifestWorkStatus { conditions, resource_status, traceparent } = &report.status;
-            let others = old
-                .conditions
-                .iter()
-                .filter(|condition| !is_agents(condition) && conditions.get(&condition.r#type).is_none());
+            let others = old.conditions.iter().filter(|condition| {
+                !is_agent_condition(condition) && conditions.get(&condition.r#type).is_none()
+            });
             let status = json!({
                 "conditions": conditions.iter().chain(others).collect::<Vec<_>>(),
                 "resourceStatus": {"manifests": resource_status.manifests},
                 "traceparent": traceparent,
             });
             // Only the first report on a generation belongs to the trace of the change that made it.
-            let span = if old.traceparent == *traceparent { Span::none() } else { span(key, report) };
-            self.objects.merge_status(key, Guard::of(metadata), status).instrument(span).await?
+            let span = if old.traceparent == *traceparent { Span::none() } else { report_span(key, report) };
+            self.objects.merge_status(key, Preconditions::of(metadata), status).instrument(span).await?
         };
-        Ok(outcome != Outcome::Stale)
+        Ok(outcome != WriteOutcome::Stale)
     }
 }
 
 impl Source for ManifestWorks {
-    fn list_cached(&self, cluster: &str) -> Vec<Arc<Offer>> {
-        self.shelf.offers(cluster)
+    fn list_cached(&self, cluster: &str) -> Vec<Arc<SourceObject>> {
+        self.cache.list(cluster)
     }
 
-    fn list_live<'a>(&'a self, cluster: &'a str) -> BoxFuture<'a, anyhow::Result<Vec<Stamp>>> {
+    fn list_live<'a>(&'a self, cluster: &'a str) -> BoxFuture<'a, anyhow::Result<Vec<ObjectVersion>>> {
         let api =
             Api::namespaced_with(self.client.clone(), cluster, &ApiResource::erase::<ManifestWork>(&()));
-        Box::pin(source::stamps(api, ListParams::default(), stamp))
+        Box::pin(source::list_versions(api, ListParams::default(), version_of))
     }
 
-    fn prepare(&self, cluster: &str, desired: &Offer) {
-        self.claims.add(Key::new(cluster, desired.name.clone()));
+    fn prepare(&self, cluster: &str, desired: &SourceObject) {
+        self.finalizer_queue.add(Key::new(cluster, desired.name.clone()));
     }
 }
 
@@ -251,15 +264,15 @@ impl WorkSource for ManifestWorks {
     fn report<'a>(
         &'a self,
         cluster: &'a str,
-        report: &'a Report,
+        report: &'a StatusReport,
         _: Option<i64>,
     ) -> BoxFuture<'a, kube::Result<()>> {
-        Box::pin(self.store(cluster, report))
+        Box::pin(self.store_report(cluster, report))
     }
 }
 
 /// The span for storing a report, as a child of the agent's span.
-fn span(key: &Key, report: &Report) -> Span {
+fn report_span(key: &Key, report: &StatusReport) -> Span {
     let traceparent = report.status.traceparent.as_deref();
     traceparent.and_then(|traceparent| TraceParent::from_stamp(traceparent, report.generation)).map_or_else(
         Span::none,
@@ -276,32 +289,35 @@ fn span(key: &Key, report: &Report) -> Span {
     )
 }
 
-fn stamp(metadata: &ObjectMeta) -> Stamp {
-    Stamp::new(metadata, metadata.generation.unwrap_or_default())
+fn version_of(metadata: &ObjectMeta) -> ObjectVersion {
+    ObjectVersion::new(metadata, metadata.generation.unwrap_or_default())
 }
 
-fn offer(name: Arc<str>, View { mut metadata, spec, status }: View) -> serde_json::Result<Offer> {
+fn desired_work(
+    name: Arc<str>,
+    WorkView { mut metadata, spec, status }: WorkView,
+) -> serde_json::Result<SourceObject> {
     metadata.managed_fields = None;
     metadata.annotations.iter_mut().for_each(|all| drop(all.remove(LAST_APPLIED)));
-    let version = stamp(&metadata);
+    let version = version_of(&metadata);
     let mut hasher = DefaultHasher::new();
-    (version.version, version.deleting, &metadata.labels, &metadata.annotations).hash(&mut hasher);
+    (version.number, version.deleting, &metadata.labels, &metadata.annotations).hash(&mut hasher);
     let is_deliverable = metadata.finalizers.iter().flatten().any(|finalizer| finalizer == WORK_FINALIZER);
     let work = Delivery {
         uid: version.uid.to_string(),
-        generation: version.version,
-        presence: if version.deleting { Presence::Terminating } else { Presence::Live },
-        bundle: Some(Bundle::of_spec(spec.as_ref().map_or("{}", |spec| spec.get()))?.into()),
+        generation: version.number,
+        presence: if version.deleting { WorkPresence::Terminating } else { WorkPresence::Live },
+        bundle: Some(ManifestBundle::of_spec(spec.as_ref().map_or("{}", |spec| spec.get()))?.into()),
         status: status.map(Arc::from),
         metadata,
     };
-    Ok(Offer {
+    Ok(SourceObject {
         name,
-        stamp: version,
-        revision: hasher.finish(),
-        is_claimed: is_deliverable,
+        version,
+        change_hash: hasher.finish(),
+        is_deliverable,
         lacks_status: false,
-        content: Content::Work(work.into()),
+        payload: Payload::Work(work.into()),
     })
 }
 
@@ -313,7 +329,7 @@ mod tests {
     fn a_work_is_sent_again_for_its_generation_labels_annotations_or_deletion() {
         let change_hash = |more: &str, status: &str| {
             let text = format!(r#"{{"metadata": {{"uid": "u" {more}}}, "status": {status}}}"#);
-            offer("w".into(), serde_json::from_str(&text).unwrap()).unwrap().revision
+            desired_work("w".into(), serde_json::from_str(&text).unwrap()).unwrap().change_hash
         };
         for (more, status, is_sent) in [
             (r#", "generation": 2"#, "null", true),

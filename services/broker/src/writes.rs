@@ -10,32 +10,32 @@ use serde_json::{Map, Value, json};
 use tonic::Status;
 use windrose_api::addon::{ALPHA, BETA, beta, convert};
 use windrose_api::cluster::{
-    AGENT_ANNOTATION_PREFIX, CLUSTER_LEASE, CLUSTER_NAME_LABEL, CLUSTER_SET_LABEL, OWN_AGENT_ANNOTATION,
-    REQUESTER_ANNOTATION,
+    AGENT_ANNOTATION_PREFIX, CLUSTER_LEASE, CLUSTER_NAME_LABEL, CLUSTER_SET_LABEL, REQUESTER_ANNOTATION,
+    WINDROSE_AGENT_ANNOTATION,
 };
 use windrose_certs::REQUESTER_GROUPS_ANNOTATION;
-use windrose_cloudevents::{Action, DataType, EventType, Part};
+use windrose_cloudevents::{Action, DataType, EventType, Subresource};
 
-use crate::access::Identity;
+use crate::access::CallerIdentity;
 
 const CLUSTERS: &str = "cluster.open-cluster-management.io/v1";
 
 /// One write to the hub's API server on an agent's behalf.
 #[derive(Debug, PartialEq)]
-pub(crate) struct Write {
+pub(crate) struct HubWrite {
     method: Method,
     path: String,
     body: Value,
 }
 
-impl Write {
+impl HubWrite {
     pub(crate) fn of(
         kind: EventType,
         cluster: &str,
-        identity: &Identity,
+        identity: &CallerIdentity,
         mut object: Value,
     ) -> Result<Self, Status> {
-        check_home(kind.data, cluster, &object)?;
+        check_belongs_to(kind.data, cluster, &object)?;
         if kind.data == DataType::BetaAddons {
             object["kind"] = "ManagedClusterAddOn".into();
             object["apiVersion"] = BETA.into();
@@ -60,27 +60,28 @@ impl Write {
         let events = format!("/apis/events.k8s.io/v1/namespaces/{cluster}/events");
         let urls = json!({"managedClusterClientConfigs": spec["managedClusterClientConfigs"]});
         let (method, path, body) = match (kind.data, kind.part, kind.action) {
-            (DataType::Clusters, Part::Spec, Action::Create) => {
+            (DataType::Clusters, Subresource::Spec, Action::Create) => {
                 let kept = annotations(&|key| {
-                    key.starts_with(AGENT_ANNOTATION_PREFIX) || key == OWN_AGENT_ANNOTATION
+                    key.starts_with(AGENT_ANNOTATION_PREFIX) || key == WINDROSE_AGENT_ANNOTATION
                 });
-                let labels = set_of(&object).map(|cluster_set| json!({CLUSTER_SET_LABEL: cluster_set}));
+                let labels =
+                    cluster_set_of(&object).map(|cluster_set| json!({CLUSTER_SET_LABEL: cluster_set}));
                 let metadata = json!({"name": name, "labels": labels, "annotations": kept});
                 let body = json!({
                     "apiVersion": CLUSTERS, "kind": "ManagedCluster", "metadata": metadata, "spec": urls,
                 });
                 (Method::POST, clusters, body)
             }
-            (DataType::Clusters, Part::Spec, Action::Update) => {
+            (DataType::Clusters, Subresource::Spec, Action::Update) => {
                 let kept = annotations(&|key| key.starts_with(AGENT_ANNOTATION_PREFIX));
                 let metadata = json!({"resourceVersion": metadata["resourceVersion"], "annotations": kept});
                 (Method::PATCH, format!("{clusters}/{name}"), json!({"metadata": metadata, "spec": urls}))
             }
-            (DataType::Clusters, Part::Status, Action::Update) => {
+            (DataType::Clusters, Subresource::Status, Action::Update) => {
                 (Method::PUT, format!("{clusters}/{name}/status"), status(CLUSTERS, "ManagedCluster"))
             }
-            (DataType::SigningRequests, Part::Spec, Action::Create) => {
-                let mut kept = annotations(&|key| key == OWN_AGENT_ANNOTATION);
+            (DataType::SigningRequests, Subresource::Spec, Action::Create) => {
+                let mut kept = annotations(&|key| key == WINDROSE_AGENT_ANNOTATION);
                 kept.insert(REQUESTER_ANNOTATION.to_owned(), identity.user.clone().into());
                 kept.insert(
                     REQUESTER_GROUPS_ANNOTATION.to_owned(),
@@ -90,23 +91,23 @@ impl Write {
                 let path = "/apis/certificates.k8s.io/v1/certificatesigningrequests".to_owned();
                 (Method::POST, path, json!({"metadata": metadata, "spec": spec}))
             }
-            (DataType::Leases, Part::Spec, Action::Update) => {
+            (DataType::Leases, Subresource::Spec, Action::Update) => {
                 let path = format!("/apis/coordination.k8s.io/v1/namespaces/{cluster}/leases/{name}");
                 (Method::PATCH, path, json!({"spec": {"renewTime": spec["renewTime"]}}))
             }
-            (DataType::Events, Part::Spec, Action::Create) => {
+            (DataType::Events, Subresource::Spec, Action::Create) => {
                 let mut event = object.clone();
                 event["metadata"] = json!({"name": name});
                 (Method::POST, events, event)
             }
-            (DataType::Events, Part::Spec, Action::Update) => {
+            (DataType::Events, Subresource::Spec, Action::Update) => {
                 (Method::PATCH, format!("{events}/{name}"), json!({"series": object["series"]}))
             }
-            (DataType::Addons | DataType::BetaAddons, Part::Status, Action::Update) => {
+            (DataType::Addons | DataType::BetaAddons, Subresource::Status, Action::Update) => {
                 let path = format!("/apis/{ALPHA}/namespaces/{cluster}/managedclusteraddons/{name}/status");
                 (Method::PUT, path, status(ALPHA, "ManagedClusterAddOn"))
             }
-            (DataType::Tokens, Part::Spec, Action::Create) => {
+            (DataType::Tokens, Subresource::Spec, Action::Create) => {
                 let spec =
                     json!({"audiences": spec["audiences"], "expirationSeconds": spec["expirationSeconds"]});
                 let path = format!("/api/v1/namespaces/{cluster}/serviceaccounts/{name}/token");
@@ -118,8 +119,8 @@ impl Write {
     }
 
     /// The cluster set that this write would put a new cluster in.
-    pub(crate) fn joined_set(&self) -> Option<&str> {
-        set_of(&self.body).filter(|_| self.body["kind"] == "ManagedCluster")
+    pub(crate) fn joined_cluster_set(&self) -> Option<&str> {
+        cluster_set_of(&self.body).filter(|_| self.body["kind"] == "ManagedCluster")
     }
 
     pub(crate) async fn send(self, client: &kube::Client) -> kube::Result<Value> {
@@ -141,20 +142,20 @@ pub(crate) fn unsupported(kind: EventType) -> Status {
 }
 
 /// Whether the name is safe to use as one segment of a URL path.
-pub(crate) fn is_name(name: &str) -> bool {
+pub(crate) fn is_valid_name(name: &str) -> bool {
     name.len() <= 253
         && name.starts_with(|first: char| first.is_ascii_alphanumeric())
         && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._:".contains(&byte))
 }
 
-fn set_of(cluster: &Value) -> Option<&str> {
+fn cluster_set_of(cluster: &Value) -> Option<&str> {
     cluster["metadata"]["labels"][CLUSTER_SET_LABEL].as_str()
 }
 
 /// Refuses an object that is not the cluster's own.
-fn check_home(data: DataType, cluster: &str, object: &Value) -> Result<(), Status> {
+fn check_belongs_to(data: DataType, cluster: &str, object: &Value) -> Result<(), Status> {
     let metadata = &object["metadata"];
-    let name = metadata["name"].as_str().filter(|name| is_name(name));
+    let name = metadata["name"].as_str().filter(|name| is_valid_name(name));
     let name = name.ok_or_else(|| Status::invalid_argument("the object has no valid metadata.name"))?;
     let is_own = match data {
         DataType::Clusters => name == cluster,
@@ -174,8 +175,8 @@ mod tests {
 
     use super::*;
 
-    fn write(kind: EventType, object: Value) -> Result<Write, Code> {
-        Write::of(kind, "a", &Identity::new("me".into(), vec!["g".into()]), object)
+    fn write(kind: EventType, object: Value) -> Result<HubWrite, Code> {
+        HubWrite::of(kind, "a", &CallerIdentity::new("me".into(), vec!["g".into()]), object)
             .map_err(|status| status.code())
     }
 

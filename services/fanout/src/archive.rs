@@ -18,9 +18,9 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use windrose_api::selector::is_label_value;
-use windrose_api::work::RevisionRecord;
-use windrose_controller::{Guard, Key, Objects, Watch};
-use windrose_hub_cache::ownership::{SET_ANNOTATION, SET_UID_ANNOTATION};
+use windrose_api::work::RevisionHistoryEntry;
+use windrose_controller::{Key, Objects, Preconditions, Watch};
+use windrose_hub_cache::ownership::{REPLICA_SET_ANNOTATION, REPLICA_SET_UID_ANNOTATION};
 use windrose_hub_cache::{Checkpoint, RevisionSecrets};
 use windrose_render::Revision;
 
@@ -29,23 +29,27 @@ const NUMBER_LABEL: &str = "windrose.dev/revision-number";
 const CONTENT_KEY: &str = "content.json.gz";
 
 /// Stores and loads the revisions in replica sets' histories.
-pub(crate) struct Archive {
+pub(crate) struct RevisionArchive {
     client: Client,
-    home: String,
+    namespace: String,
     secrets: RevisionSecrets,
 }
 
-impl Archive {
+impl RevisionArchive {
     /// `namespace` is the one that Windrose runs in.
     pub(crate) fn new(client: &Client, namespace: &str) -> Self {
-        Self { client: client.clone(), home: namespace.to_owned(), secrets: RevisionSecrets::new(client, namespace) }
+        Self {
+            client: client.clone(),
+            namespace: namespace.to_owned(),
+            secrets: RevisionSecrets::new(client, namespace),
+        }
     }
 
     /// Safe to repeat.
     pub(crate) async fn store(
         &self,
         (replica_set, uid): (&Key, &str),
-        record: &RevisionRecord,
+        record: &RevisionHistoryEntry,
         data: &Revision,
     ) -> kube::Result<()> {
         self.create(metadata(replica_set, uid, name_of(uid, record)), record.number, data).await
@@ -55,7 +59,7 @@ impl Archive {
     pub(crate) async fn load(
         &self,
         (replica_set, uid): (&Key, &str),
-        record: &RevisionRecord,
+        record: &RevisionHistoryEntry,
     ) -> kube::Result<Option<Revision>> {
         let stored: Option<Revision> = self.get(replica_set, &name_of(uid, record)).await?;
         Ok(stored.filter(|data| data.id() == record.revision))
@@ -71,7 +75,10 @@ impl Archive {
         self.create(metadata(replica_set, uid, checkpoint_name(uid)), 0, checkpoint).await
     }
 
-    pub(crate) async fn load_checkpoint(&self, (replica_set, uid): (&Key, &str)) -> kube::Result<Option<Checkpoint>> {
+    pub(crate) async fn load_checkpoint(
+        &self,
+        (replica_set, uid): (&Key, &str),
+    ) -> kube::Result<Option<Checkpoint>> {
         if is_label_value(uid) { self.get(replica_set, &checkpoint_name(uid)).await } else { Ok(None) }
     }
 
@@ -80,17 +87,20 @@ impl Archive {
     pub(crate) async fn prune(
         &self,
         (replica_set, uid): (&Key, &str),
-        earlier: &[RevisionRecord],
-        history: &[RevisionRecord],
+        earlier: &[RevisionHistoryEntry],
+        history: &[RevisionHistoryEntry],
     ) -> kube::Result<()> {
         let kept: HashSet<_> = history.iter().map(|record| name_of(uid, record)).collect();
         let latest = history.last().map_or(i64::MAX, |record| record.number);
         let uids: HashSet<_> = earlier.iter().map(|record| stored_under(uid, record)).chain([uid]).collect();
         for uid in uids {
-            for stored in self.secrets.list(&format!("{SET_UID_ANNOTATION}={uid}")).await? {
+            for stored in self.secrets.list(&format!("{REPLICA_SET_UID_ANNOTATION}={uid}")).await? {
                 let name = Key::of(&stored).name;
-                if number_of(&stored) <= Some(latest) && !kept.contains(&*name) && belongs_to(&stored, replica_set) {
-                    self.secrets.delete(&name, Guard::of(&stored).uid).await?;
+                if number_of(&stored) <= Some(latest)
+                    && !kept.contains(&*name)
+                    && belongs_to(&stored, replica_set)
+                {
+                    self.secrets.delete(&name, Preconditions::of(&stored).uid).await?;
                 }
             }
         }
@@ -99,7 +109,9 @@ impl Archive {
 
     /// Watches the revisions that version 0.1.0 has stored in ControllerRevisions.
     pub(crate) fn watch_unmigrated(&self) -> Watch {
-        Watch::of::<ControllerRevision>(&self.client).namespace(&self.home).labels(SET_UID_ANNOTATION)
+        Watch::of::<ControllerRevision>(&self.client)
+            .namespace(&self.namespace)
+            .labels(REPLICA_SET_UID_ANNOTATION)
     }
 
     /// Moves a revision from its ControllerRevision into a Secret. Safe to repeat.
@@ -134,7 +146,7 @@ impl Archive {
         let mut stored = self.secrets.get(name).await?;
         // The revision may be needed before the migration has reached it.
         if stored.is_none() {
-            self.migrate(&Key::new(self.home.as_str(), name)).await?;
+            self.migrate(&Key::new(self.namespace.as_str(), name)).await?;
             stored = self.secrets.get(name).await?;
         }
         let own = stored.filter(|secret| belongs_to(&secret.metadata, replica_set));
@@ -148,8 +160,8 @@ impl Archive {
 fn metadata(replica_set: &Key, uid: &str, name: String) -> ObjectMeta {
     ObjectMeta {
         name: Some(name),
-        labels: Some([(SET_UID_ANNOTATION.to_owned(), uid.to_owned())].into()),
-        annotations: Some([(SET_ANNOTATION.to_owned(), replica_set.to_string())].into()),
+        labels: Some([(REPLICA_SET_UID_ANNOTATION.to_owned(), uid.to_owned())].into()),
+        annotations: Some([(REPLICA_SET_ANNOTATION.to_owned(), replica_set.to_string())].into()),
         ..ObjectMeta::default()
     }
 }
@@ -166,10 +178,11 @@ fn number_of(revision: &ObjectMeta) -> Option<i64> {
 
 /// A history entry may come from an annotation that the replica set's author wrote, and name another team's revision.
 fn belongs_to(revision: &ObjectMeta, replica_set: &Key) -> bool {
-    revision.annotations.as_ref().and_then(|all| all.get(SET_ANNOTATION)) == Some(&replica_set.to_string())
+    revision.annotations.as_ref().and_then(|all| all.get(REPLICA_SET_ANNOTATION))
+        == Some(&replica_set.to_string())
 }
 
-fn stored_under<'a>(uid: &'a str, record: &'a RevisionRecord) -> &'a str {
+fn stored_under<'a>(uid: &'a str, record: &'a RevisionHistoryEntry) -> &'a str {
     record.stored_under.as_deref().filter(|uid| is_label_value(uid)).unwrap_or(uid)
 }
 
@@ -177,7 +190,7 @@ fn checkpoint_name(uid: &str) -> String {
     format!("rollout-{uid}-checkpoint")
 }
 
-fn name_of(uid: &str, record: &RevisionRecord) -> String {
+fn name_of(uid: &str, record: &RevisionHistoryEntry) -> String {
     let hash: String = record.revision.chars().filter(char::is_ascii_alphanumeric).take(10).collect();
     format!("rollout-{}-{}-{hash}", stored_under(uid, record), record.number)
 }

@@ -4,46 +4,46 @@ use jiff::Timestamp;
 use windrose_api::condition::{Condition, ConditionStatus, Conditions};
 use windrose_api::work::rollout_reason::{ABORTED, BLOCKED, COMPLETE, FAILED, PAUSED, PROGRESSING, WAITING};
 use windrose_api::work::{PLACEMENT_ROLLED_OUT, PLACEMENT_VERIFIED, ReplicaSetStatus};
-use windrose_rollout::Verdict;
+use windrose_rollout::RolloutState;
 
 /// How far a reconcile got, which decides the conditions `PlacementVerified` and `PlacementRolledOut`.
 #[derive(Debug)]
-pub(crate) enum Finding {
+pub(crate) enum ReconcileOutcome {
     /// The replica set itself is invalid.
     Invalid(String),
     PlacementMissing(String),
     PlacementMisconfigured(String, String),
     PlacementUnsettled(String),
-    NothingSelected(Findings),
-    Planned(Findings),
+    NothingSelected(RolloutFindings),
+    Planned(RolloutFindings),
 }
 
 /// What planning has found out about a rollout. The most severe finding becomes the condition's reason and message.
 #[derive(Debug, Default)]
-pub(crate) struct Findings {
+pub(crate) struct RolloutFindings {
     /// Reasons, each with its explanation if it needs one.
     all: Vec<(&'static str, Option<String>)>,
     /// What keeps a cluster from getting its work.
-    pub obstacle: Option<String>,
+    pub blocker: Option<String>,
     /// Names a cluster whose work cannot be rendered.
     pub unrendered: Option<String>,
     /// Names a selected cluster that is offline.
     pub offline: Option<String>,
 }
 
-impl Finding {
+impl ReconcileOutcome {
     /// Sets fan-out's two conditions, and returns the message if it reports a problem.
     ///
     /// The messages hold no counts, so a rollout that goes well writes them twice in all.
-    pub(crate) fn record(
+    pub(crate) fn set_conditions(
         self,
         conditions: &mut Conditions,
         generation: i64,
         now: Timestamp,
     ) -> Option<String> {
-        let verified = self.verified();
+        let verified = self.placement_verified();
         let offline = if let Self::Planned(findings) = &self { findings.offline.clone() } else { None };
-        let (reason, warning) = self.outcome();
+        let (reason, warning) = self.reason_and_warning();
         let message = warning.as_deref().unwrap_or(match reason {
             COMPLETE if offline.is_some() => {
                 "every selected cluster that is online runs the current template"
@@ -60,14 +60,14 @@ impl Finding {
     }
 
     pub(crate) fn into_message(self) -> String {
-        self.outcome().1.unwrap_or_default()
+        self.reason_and_warning().1.unwrap_or_default()
     }
 
-    fn outcome(self) -> (&'static str, Option<String>) {
-        let message = self.verified().map(|condition| condition.message);
+    fn reason_and_warning(self) -> (&'static str, Option<String>) {
+        let message = self.placement_verified().map(|condition| condition.message);
         match self {
             Self::Invalid(why) => (BLOCKED, Some(format!("{why}; no work is changed"))),
-            Self::Planned(findings) => findings.overall(),
+            Self::Planned(findings) => findings.most_severe(),
             Self::PlacementUnsettled(_) => (PROGRESSING, message),
             Self::NothingSelected(findings) => {
                 let waiting = findings.all.into_iter().filter(|(reason, _)| *reason == WAITING);
@@ -77,7 +77,7 @@ impl Finding {
         }
     }
 
-    fn verified(&self) -> Option<Condition> {
+    fn placement_verified(&self) -> Option<Condition> {
         use ConditionStatus::{False, True, Unknown};
         let (status, reason, message) = match self {
             Self::Invalid(_) => return None,
@@ -107,29 +107,30 @@ impl Finding {
     }
 }
 
-impl Findings {
-    pub(crate) fn judge(&mut self, state: Verdict) {
+impl RolloutFindings {
+    pub(crate) fn add_state(&mut self, state: RolloutState) {
         self.all.push(match state {
-            Verdict::Failed(why) => (FAILED, Some(why)),
-            Verdict::Blocked(why) => (BLOCKED, Some(why)),
-            Verdict::Progressing(why) => (PROGRESSING, why),
-            Verdict::Complete => (COMPLETE, None),
+            RolloutState::Failed(why) => (FAILED, Some(why)),
+            RolloutState::Blocked(why) => (BLOCKED, Some(why)),
+            RolloutState::Progressing(why) => (PROGRESSING, why),
+            RolloutState::Complete => (COMPLETE, None),
         });
     }
 
-    pub(crate) fn extend(&mut self, reason_and_message: Option<(&'static str, String)>) {
+    pub(crate) fn add_reason(&mut self, reason_and_message: Option<(&'static str, String)>) {
         self.all.extend(reason_and_message.map(|(reason, why)| (reason, Some(why))));
     }
 
     /// `is_rolling_back` says that the findings so far are about the rollback to the last good revision.
-    pub(crate) fn abort(&mut self, status: &ReplicaSetStatus, is_rolling_back: bool) {
-        let good = status.history.iter().find(|record| Some(&record.revision) == status.current_revision.as_ref());
+    pub(crate) fn mark_aborted(&mut self, status: &ReplicaSetStatus, is_rolling_back: bool) {
+        let good =
+            status.history.iter().find(|record| Some(&record.revision) == status.current_revision.as_ref());
         let good = good.map_or(0, |record| record.number);
         let cause = status.abort_cause.as_deref().unwrap_or("spec.abortRevision asks for it");
         let earlier = std::mem::take(self);
         self.offline.clone_from(&earlier.offline);
         let (reason, warning) =
-            Some(earlier.overall()).filter(|_| is_rolling_back).unwrap_or((PROGRESSING, None));
+            Some(earlier.most_severe()).filter(|_| is_rolling_back).unwrap_or((PROGRESSING, None));
         let state =
             if reason == COMPLETE { "every cluster is back at" } else { "the clusters are going back to" };
         let message = format!("aborted because {cause}; {state} revision {good}");
@@ -137,14 +138,14 @@ impl Findings {
     }
 
     /// The reason and the message of the most severe finding.
-    fn overall(self) -> (&'static str, Option<String>) {
+    fn most_severe(self) -> (&'static str, Option<String>) {
         let severity = |(reason, why): &(&str, Option<String>)| {
             let order = [ABORTED, FAILED, BLOCKED, PAUSED, WAITING, PROGRESSING, COMPLETE];
             (order.iter().position(|ranked| ranked == reason), why.is_none())
         };
         let (reason, why) = self.all.into_iter().min_by_key(severity).unwrap_or((PROGRESSING, None));
         let reason = if reason == COMPLETE && self.unrendered.is_some() { FAILED } else { reason };
-        (reason, join(why.into_iter().chain(self.unrendered).chain(self.obstacle)))
+        (reason, join(why.into_iter().chain(self.unrendered).chain(self.blocker)))
     }
 }
 

@@ -7,9 +7,9 @@ use futures::future::try_join_all;
 use kube::api::ObjectMeta;
 use windrose_api::cluster::PLACEMENT_LABEL;
 use windrose_controller::Key;
-use windrose_hub_cache::{Page, PlacementState, Selection, Soundness};
+use windrose_hub_cache::{CachedDecision, DecisionConsistency, PlacementState, Selection};
 
-use crate::clusters::Presence;
+use crate::clusters::ClusterPresence;
 use crate::reconcile::Reconciler;
 use crate::snapshot::Snapshot;
 
@@ -17,30 +17,40 @@ use crate::snapshot::Snapshot;
 const MAX_SINGLE_READS: usize = 32;
 
 #[derive(serde::Deserialize)]
-struct Cluster {
+struct ClusterMetadata {
     metadata: ObjectMeta,
 }
 
 impl Reconciler {
     /// Whether the snapshot's selections still hold, and the `clusters` that are to lose a work have not been deleted
     /// since.
-    pub(crate) async fn confirms(&self, snapshot: &Snapshot, clusters: &[&str]) -> anyhow::Result<bool> {
+    pub(crate) async fn verify_removals(
+        &self,
+        snapshot: &Snapshot,
+        clusters: &[&str],
+    ) -> anyhow::Result<bool> {
         Ok(self.is_selection_live(snapshot).await? && self.are_still_present(snapshot, clusters).await?)
     }
 
     /// The watches of Placements and PlacementDecisions may both lag, and then agree with each other on an outdated
     /// selection.
-    async fn is_selection_live(&self, Snapshot { key, set: replica_set, targets, .. }: &Snapshot) -> anyhow::Result<bool> {
+    async fn is_selection_live(
+        &self,
+        Snapshot { key, replica_set, targets, .. }: &Snapshot,
+    ) -> anyhow::Result<bool> {
         for (placement, cached) in replica_set.placements.iter().zip(&targets.0) {
             let name = Key::new(key.namespace.clone(), placement.name.as_str());
             let live: Option<PlacementState> =
                 self.placements.get(&name).await.context("reading the placement")?;
-            let agrees = if let Soundness::Verified(digest) = &cached.soundness {
+            let agrees = if let DecisionConsistency::Verified(digest) = &cached.consistency {
                 live == Some(PlacementState::Digest(digest.clone()))
             } else {
                 let selector = format!("{PLACEMENT_LABEL}={}", placement.label);
-                let decisions: Vec<Page> =
-                    self.decisions.list(&key.namespace, &selector).await.context("listing the PlacementDecisions")?;
+                let decisions: Vec<CachedDecision> = self
+                    .decisions
+                    .list(&key.namespace, &selector)
+                    .await
+                    .context("listing the PlacementDecisions")?;
                 Selection::new(live.as_ref(), &decisions, cached.changed) == **cached
             };
             if !agrees {
@@ -52,12 +62,12 @@ impl Reconciler {
 
     /// A placement drops a cluster that is being deleted, maybe before this process has seen the deletion.
     async fn are_still_present(&self, snapshot: &Snapshot, clusters: &[&str]) -> anyhow::Result<bool> {
-        let was_present = |name: &&&str| snapshot.clusters.of(name).presence == Presence::Present;
+        let was_present = |name: &&&str| snapshot.availability.of(name).presence == ClusterPresence::Present;
         let keys: Vec<_> = clusters.iter().filter(was_present).map(|&name| Key::new("", name)).collect();
         let live = if keys.len() > MAX_SINGLE_READS {
             self.clusters.list_metadata("", "").await.context("listing the clusters")?
         } else {
-            let found = try_join_all(keys.iter().map(|key| self.clusters.get::<Cluster>(key))).await;
+            let found = try_join_all(keys.iter().map(|key| self.clusters.get::<ClusterMetadata>(key))).await;
             found
                 .context("reading a cluster")?
                 .into_iter()

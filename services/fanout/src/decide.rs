@@ -12,14 +12,14 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use windrose_api::work::rollout_reason::PROGRESSING;
 use windrose_api::work::{DeliveryMode, PLACEMENT_ROLLED_OUT, ReplicaSetStatus};
 use windrose_controller::Key;
-use windrose_hub_cache::{PlacementUse, Soundness, Work, ownership};
+use windrose_hub_cache::{CachedWork, DecisionConsistency, ParsedPlacementRef, ownership};
 use windrose_rollout::{Failover, Strategy, history};
 
 pub(crate) use self::remove::removals;
-use crate::state::Ledger;
-use crate::rendered::Serving;
-use crate::snapshot::{Site, Snapshot};
-use crate::conditions::{Finding, Findings};
+use crate::conditions::{ReconcileOutcome, RolloutFindings};
+use crate::rendered::RenderedRevision;
+use crate::snapshot::{Snapshot, TargetCluster};
+use crate::state::ReconcileState;
 
 /// How long PlacementDecisions must stay unchanged before they are trusted without the placement's hash of them, or
 /// reported for not matching that hash.
@@ -27,23 +27,24 @@ const QUIET_PERIOD: SignedDuration = SignedDuration::from_secs(5);
 
 /// What one reconcile should write: the replica set's status, and the changes to its works.
 #[derive(Debug)]
-pub(crate) struct Decision {
+pub(crate) struct ReconcileDecision {
     /// Must be written by compare-and-swap before any action. That write fails if a later generation has written a
     /// work, so there is no need to trust the generation on a work, which its cluster can edit.
     pub status: ReplicaSetStatus,
-    pub actions: Vec<Action>,
+    pub actions: Vec<WorkAction>,
     /// The message of a warning Event, which is emitted if the condition has changed.
-    pub trouble: Option<String>,
+    pub warning: Option<String>,
     /// A cluster cannot start until one of its cluster sets is bound to the namespace.
     pub awaits_binding: bool,
     /// When time alone may change the decision.
     pub recheck: Option<Timestamp>,
 }
 
-impl Decision {
+impl ReconcileDecision {
     /// The clusters on which this decision deletes a work.
     pub(crate) fn removals(&self) -> Vec<&str> {
-        let deletions = self.actions.iter().filter(|action| matches!(action.change, Write::Delete { .. }));
+        let deletions =
+            self.actions.iter().filter(|action| matches!(action.change, WorkChange::Delete { .. }));
         deletions.map(|action| &*action.work.namespace).collect()
     }
 
@@ -59,14 +60,14 @@ impl Decision {
 
 /// A write to one work.
 #[derive(Debug)]
-pub(crate) struct Action {
+pub(crate) struct WorkAction {
     pub work: Key,
-    pub change: Write,
+    pub change: WorkChange,
 }
 
 /// How a work changes. `old` is the cached work that the decision is based on.
 #[derive(Debug)]
-pub(crate) enum Write {
+pub(crate) enum WorkChange {
     Create {
         placement: Arc<str>,
         started: Timestamp,
@@ -76,20 +77,20 @@ pub(crate) enum Write {
     Update {
         placement: Arc<str>,
         started: Timestamp,
-        old: Arc<Work>,
+        old: Arc<CachedWork>,
     },
     /// The spec stays, but the cluster now follows another placement's strategy, or the replica set has a new uid.
     Relabel {
         placement: Arc<str>,
-        old: Arc<Work>,
+        old: Arc<CachedWork>,
     },
     Delete {
-        old: Arc<Work>,
+        old: Arc<CachedWork>,
     },
 }
 
-impl Write {
-    pub(crate) fn old(&self) -> Option<&Work> {
+impl WorkChange {
+    pub(crate) fn old(&self) -> Option<&CachedWork> {
         match self {
             Self::Create { .. } => None,
             Self::Update { old, .. } | Self::Relabel { old, .. } | Self::Delete { old } => Some(old),
@@ -105,130 +106,143 @@ impl Write {
 /// `is_bound` says whether a cluster is in a cluster set that is bound to the replica set's namespace.
 pub(crate) fn decide(
     snapshot: &Snapshot,
-    state: &Ledger,
+    state: &ReconcileState,
     is_bound: impl Fn(&str) -> bool,
     now: Timestamp,
-) -> Decision {
-    let replica_set = &*snapshot.set;
-    let mut decision = Decision {
+) -> ReconcileDecision {
+    let replica_set = &*snapshot.replica_set;
+    let mut decision = ReconcileDecision {
         status: replica_set.status.clone(),
         actions: Vec::new(),
-        trouble: None,
+        warning: None,
         awaits_binding: false,
         recheck: None,
     };
-    let planner = match Pass::new(snapshot, now) {
-        Err(Doubt::Until(time)) => return Decision { recheck: Some(time), ..decision },
-        Err(Doubt::Because(outcome)) => Err(outcome),
+    let planner = match Planner::new(snapshot, now) {
+        Err(CannotPlan::Until(time)) => return ReconcileDecision { recheck: Some(time), ..decision },
+        Err(CannotPlan::Because(outcome)) => Err(outcome),
         Ok(planner) => Ok(planner),
     };
     decision.status.delivery = Some(snapshot.delivery);
-    replica_set.intent().begin(&mut decision.status, now);
-    history::remember(&mut decision.status, snapshot.archived.as_ref(), replica_set.history_limit);
-    let outcome = planner.map_or_else(|outcome| outcome, |planner| planner.run(state, &is_bound, &mut decision));
+    replica_set.desired_revision().begin(&mut decision.status, now);
+    history::add_and_prune(&mut decision.status, snapshot.archived.as_ref(), replica_set.history_limit);
+    let outcome =
+        planner.map_or_else(|outcome| outcome, |planner| planner.run(state, &is_bound, &mut decision));
     // Once more, since the last good revision may have moved on.
-    history::remember(&mut decision.status, None, replica_set.history_limit);
-    decision.trouble = outcome.record(&mut decision.status.conditions, replica_set.generation, now);
+    history::add_and_prune(&mut decision.status, None, replica_set.history_limit);
+    decision.warning = outcome.set_conditions(&mut decision.status.conditions, replica_set.generation, now);
     let is_complete = decision.status.conditions.is_true(PLACEMENT_ROLLED_OUT);
     decision.status.completed_time = replica_set.completed_time().filter(|_| !is_complete).map(Time);
     decision
 }
 
 /// Why no work may be changed now.
-pub(crate) enum Doubt {
+pub(crate) enum CannotPlan {
     /// The PlacementDecisions are being rewritten. Wait until this time before reporting that.
     Until(Timestamp),
     /// The replica set or a placement has a problem, which the conditions report.
-    Because(Finding),
+    Because(ReconcileOutcome),
 }
 
 /// Plans one reconcile of a replica set whose spec and placements are valid.
-pub(crate) struct Pass<'a> {
+pub(crate) struct Planner<'a> {
     pub snapshot: &'a Snapshot,
-    pub serving: &'a Serving,
+    pub desired: &'a RenderedRevision,
     pub strategies: Vec<&'a Strategy>,
-    pub sites: Vec<Site<'a>>,
+    pub target_clusters: Vec<TargetCluster<'a>>,
     failover: Failover,
     is_aborted: bool,
     work_name: Arc<str>,
     now: Timestamp,
 }
 
-impl<'a> Pass<'a> {
+impl<'a> Planner<'a> {
     /// Fails on any problem with the replica set or one of its placements, so that every work stays as it is.
-    pub(crate) fn new(snapshot: &'a Snapshot, now: Timestamp) -> Result<Self, Doubt> {
-        let replica_set = &*snapshot.set;
-        let invalid = |why: String| Doubt::Because(Finding::Invalid(why));
-        let is_aborted = replica_set.intent().is_aborted(&replica_set.status);
-        let desired = &**snapshot.serving.as_ref().map_err(|why| invalid(why.clone()))?;
+    pub(crate) fn new(snapshot: &'a Snapshot, now: Timestamp) -> Result<Self, CannotPlan> {
+        let replica_set = &*snapshot.replica_set;
+        let invalid = |why: String| CannotPlan::Because(ReconcileOutcome::Invalid(why));
+        let is_aborted = replica_set.desired_revision().is_aborted(&replica_set.status);
+        let desired = &**snapshot.desired.as_ref().map_err(|why| invalid(why.clone()))?;
         if replica_set.placements.is_empty() {
             return Err(invalid("placementRefs is empty".to_owned()));
         }
         if let Some(cycle) = snapshot.cycle.as_ref().filter(|_| !is_aborted) {
             return Err(invalid(format!("dependsOn has a cycle: {cycle}")));
         }
-        let failover = replica_set.failover.clone().map_err(|why| invalid(format!("failover.maxRemovals: {why}")))?;
+        let failover =
+            replica_set.failover.clone().map_err(|why| invalid(format!("failover.maxRemovals: {why}")))?;
         let mut strategies = Vec::new();
-        for (PlacementUse { name, strategy, .. }, selection) in replica_set.placements.iter().zip(&snapshot.targets.0)
+        for (ParsedPlacementRef { name, strategy, .. }, selection) in
+            replica_set.placements.iter().zip(&snapshot.targets.0)
         {
             let quiet_from = selection.changed + QUIET_PERIOD;
-            let outcome = match (strategy, &selection.soundness) {
-                (Err(why), _) => Finding::Invalid(format!("the rolloutStrategy for placement {name}: {why}")),
-                (Ok(strategy), Soundness::Verified(_) | Soundness::Plausible) => {
+            let outcome = match (strategy, &selection.consistency) {
+                (Err(why), _) => {
+                    ReconcileOutcome::Invalid(format!("the rolloutStrategy for placement {name}: {why}"))
+                }
+                (Ok(strategy), DecisionConsistency::Verified(_) | DecisionConsistency::Unverified) => {
                     strategies.push(strategy);
                     continue;
                 }
-                (_, Soundness::Unsettled) if now < quiet_from => return Err(Doubt::Until(quiet_from)),
-                (_, Soundness::Unsettled) => Finding::PlacementUnsettled(name.clone()),
-                (_, Soundness::Missing) => Finding::PlacementMissing(name.clone()),
-                (_, Soundness::Misconfigured(why)) => {
-                    Finding::PlacementMisconfigured(name.clone(), why.clone())
+                (_, DecisionConsistency::Pending) if now < quiet_from => {
+                    return Err(CannotPlan::Until(quiet_from));
+                }
+                (_, DecisionConsistency::Pending) => ReconcileOutcome::PlacementUnsettled(name.clone()),
+                (_, DecisionConsistency::Missing) => ReconcileOutcome::PlacementMissing(name.clone()),
+                (_, DecisionConsistency::Misconfigured(why)) => {
+                    ReconcileOutcome::PlacementMisconfigured(name.clone(), why.clone())
                 }
             };
-            return Err(Doubt::Because(outcome));
+            return Err(CannotPlan::Because(outcome));
         }
         let work_name = match snapshot.delivery {
             DeliveryMode::ManifestWorks => ownership::work_name(&snapshot.key).into(),
             DeliveryMode::Direct => windrose_shards::work_name(&snapshot.key).into(),
         };
-        let target_clusters = snapshot.sites(desired);
-        Ok(Self { snapshot, serving: desired, strategies, sites: target_clusters, failover, is_aborted, work_name, now })
+        let target_clusters = snapshot.target_clusters(desired);
+        Ok(Self { snapshot, desired, strategies, target_clusters, failover, is_aborted, work_name, now })
     }
 
-    fn run(&self, state: &Ledger, is_bound: &dyn Fn(&str) -> bool, decision: &mut Decision) -> Finding {
-        let replica_set = &*self.snapshot.set;
-        let mut findings = Findings::default();
+    fn run(
+        &self,
+        state: &ReconcileState,
+        is_bound: &dyn Fn(&str) -> bool,
+        decision: &mut ReconcileDecision,
+    ) -> ReconcileOutcome {
+        let replica_set = &*self.snapshot.replica_set;
+        let mut findings = RolloutFindings::default();
         let (starts, course) = self.plan(&mut findings, decision);
         if !self.is_aborted {
-            let recheck = replica_set.intent().conclude(&mut decision.status, course, self.now);
+            let recheck =
+                replica_set.desired_revision().record_progress(&mut decision.status, course, self.now);
             decision.recheck_by(recheck);
         }
         // A new abort is only recorded. The next reconcile has the last good revision in its snapshot.
         if self.is_aborted == decision.status.aborted_time.is_some() {
             self.deliver(&starts, is_bound, &mut findings, decision);
-            self.tidy(&starts, &mut findings, decision);
+            self.remove_and_relabel(&starts, &mut findings, decision);
         }
-        if let Some(refusal) = decision.actions.iter().find_map(|Action { work, .. }| {
+        if let Some(refusal) = decision.actions.iter().find_map(|WorkAction { work, .. }| {
             Some(format!("{}: its work cannot be written: {}", work.namespace, state.refusal(work)?))
         }) {
-            findings.obstacle = Some(refusal);
+            findings.blocker = Some(refusal);
         }
         self.note_offline(&mut findings);
         if decision.status.aborted_time.is_some() {
-            findings.abort(&decision.status, self.is_aborted);
+            findings.mark_aborted(&decision.status, self.is_aborted);
         }
         match self.snapshot.targets.0.iter().all(|selection| selection.members.is_empty()) {
-            true => Finding::NothingSelected(findings),
-            false => Finding::Planned(findings),
+            true => ReconcileOutcome::NothingSelected(findings),
+            false => ReconcileOutcome::Planned(findings),
         }
     }
 
-    fn note_offline(&self, findings: &mut Findings) {
-        let selected = || self.sites.iter().filter(|target| target.pacer.is_some());
+    fn note_offline(&self, findings: &mut RolloutFindings) {
+        let selected = || self.target_clusters.iter().filter(|target| target.selected_by.is_some());
         let mut offline = selected().filter(|target| target.is_offline());
         let Some(first) = offline.next() else { return };
-        if selected().all(Site::is_offline) {
-            findings.extend(Some((PROGRESSING, "every selected cluster is offline".to_owned())));
+        if selected().all(TargetCluster::is_offline) {
+            findings.add_reason(Some((PROGRESSING, "every selected cluster is offline".to_owned())));
         } else if offline.next().is_some() {
             findings.offline = Some(format!("{} and other clusters are offline", first.name));
         } else {

@@ -3,15 +3,20 @@
 use std::collections::{BTreeSet, HashMap};
 
 use windrose_controller::Key;
-use windrose_hub_cache::ReplicaSet;
+use windrose_hub_cache::CachedReplicaSet;
 
 /// For each replica set, whether it exists or not, the replica sets that name it in `dependsOn`.
 #[derive(Default)]
 pub(crate) struct Dependents(HashMap<Key, BTreeSet<Key>>);
 
 impl Dependents {
-    pub(crate) fn update(&mut self, key: &Key, old: Option<&ReplicaSet>, new: Option<&ReplicaSet>) {
-        let named = |replica_set: Option<&ReplicaSet>| -> Vec<_> {
+    pub(crate) fn update(
+        &mut self,
+        key: &Key,
+        old: Option<&CachedReplicaSet>,
+        new: Option<&CachedReplicaSet>,
+    ) {
+        let named = |replica_set: Option<&CachedReplicaSet>| -> Vec<_> {
             let names = replica_set.into_iter().flat_map(|replica_set| &replica_set.depends_on);
             names.map(|name| Key::new(key.namespace.clone(), name.clone())).collect()
         };

@@ -7,7 +7,7 @@ use jiff::{SignedDuration, Timestamp};
 use kube::Client;
 use parking_lot::Mutex;
 use windrose_api::work::{COMPLETE, ManifestWork, REPLICA_SET_LABEL};
-use windrose_controller::{Change, Key, Next, Objects, Peers, Queue, Watch};
+use windrose_controller::{Key, Objects, Peers, Queue, Requeue, Watch, WatchEvent};
 use windrose_telemetry::Readiness;
 
 /// When a Complete work is to be deleted, with the preconditions of the deletion.
@@ -22,7 +22,12 @@ struct Expiry {
 impl Expiry {
     fn of(work: ManifestWork) -> Option<Self> {
         let ttl = work.spec.delete_option?.ttl_seconds_after_finished.filter(|&ttl| ttl >= 0)?;
-        let finished = work.status?.conditions.get(COMPLETE).filter(|condition| condition.is_true())?.last_transition_time;
+        let finished = work
+            .status?
+            .conditions
+            .get(COMPLETE)
+            .filter(|condition| condition.is_true())?
+            .last_transition_time;
         work.metadata.deletion_timestamp.is_none().then_some(Self {
             at: finished.checked_add(SignedDuration::from_secs(ttl)).ok()?,
             uid: work.metadata.uid?,
@@ -40,9 +45,9 @@ pub(crate) fn run(client: &Client, peers: &Peers) -> impl Future<Output = ()> + 
     // Each deletion depends on one work alone, so nothing has to wait for the initial list.
     let watch = watch.feed(&Readiness::default(), move |change| {
         let (key, expiry) = match change {
-            Change::Seen(key, work) => (key, Expiry::of(work)),
-            Change::Gone(key) | Change::Unreadable(key, _) => (key, None),
-            Change::Synced | Change::Interrupted(_) => return,
+            WatchEvent::Seen(key, work) => (key, Expiry::of(work)),
+            WatchEvent::Gone(key) | WatchEvent::Unreadable(key, _) => (key, None),
+            WatchEvent::Synced | WatchEvent::Interrupted(_) => return,
         };
         index.lock().remove(&key);
         if let Some(expiry) = expiry {
@@ -54,14 +59,14 @@ pub(crate) fn run(client: &Client, peers: &Peers) -> impl Future<Output = ()> + 
     let peers = peers.clone();
     async move {
         let expire = async |key: Key| {
-            let Some(expiry) = due.lock().get(&key).cloned() else { return Ok(Next::Idle) };
+            let Some(expiry) = due.lock().get(&key).cloned() else { return Ok(Requeue::OnChange) };
             if let Ok(wait) = expiry.at.duration_since(Timestamp::now()).try_into() {
-                return Ok(Next::After(wait));
+                return Ok(Requeue::After(wait));
             }
             if works.delete(&key, &expiry.uid, Some(&expiry.resource_version)).await? {
                 tracing::info!(work = %key, "deleted a Complete work whose TTL has expired");
             }
-            Ok(Next::Idle)
+            Ok(Requeue::OnChange)
         };
         let runner = runner.shared(&peers, || due.lock().keys().cloned().collect());
         tokio::join!(watch, runner.run(4, &expire));

@@ -1,20 +1,24 @@
 //! The gRPC service `RolloutService`.
 
+mod control;
 mod delete;
 mod edit;
 mod preview;
 mod removal;
-mod control;
 
 use std::sync::Arc;
 
 use kube::ResourceExt;
 use serde_json::Value;
 use tonic::{Request, Response};
-use windrose_api::work::{Executor, ManifestWorkReplicaSet, PlacementRef, ReplicaSetStatus, Summary};
+use windrose_api::work::{
+    Executor, ManifestWorkReplicaSet, PlacementRef, ReplicaSetStatus, ReplicaSetSummary,
+};
 use windrose_controller::Key;
-use windrose_deploy::Fleet;
-use windrose_grpc_server::{Answer, Answers, Applied, Callers, ResourceChange, Resources, Stored, convert};
+use windrose_deploy::FleetView;
+use windrose_grpc_server::{
+    ApplyResult, Callers, ResourceChange, Resources, ResponseStream, RpcResult, StoredResource, convert,
+};
 use windrose_proto::v1::rollout_service_server::RolloutService;
 use windrose_proto::v1::watch_rollouts_response::Change;
 use windrose_proto::v1::{
@@ -29,45 +33,58 @@ use crate::validate::{refuse_cycle, validate};
 const ROLLOUTS: Resources<ManifestWorkReplicaSet, Rollout> = Resources::new(to_message);
 
 /// Implements `RolloutService`. Previews read the reconciler's cache, and writes use the caller's permissions.
-pub(crate) struct Rollouts {
+pub(crate) struct RolloutApi {
     pub callers: Callers,
     pub reconciler: Arc<Reconciler>,
 }
 
 #[tonic::async_trait]
-impl RolloutService for Rollouts {
-    async fn apply_rollout(&self, request: Request<ApplyRolloutRequest>) -> Answer<ApplyRolloutResponse> {
+impl RolloutService for RolloutApi {
+    async fn apply_rollout(&self, request: Request<ApplyRolloutRequest>) -> RpcResult<ApplyRolloutResponse> {
         let (caller, request) = self.callers.authenticate(request).await?;
-        let replica_set = Resources::<ManifestWorkReplicaSet, Rollout>::read(&request.document, &request.namespace)?;
+        let replica_set =
+            Resources::<ManifestWorkReplicaSet, Rollout>::read(&request.document, &request.namespace)?;
         refuse_cycle(&caller, &Key::of(&replica_set.metadata), &replica_set.data["spec"]).await?;
         let namespace = replica_set.namespace().unwrap_or_default();
-        let check = |replica_set: &Value| validate(replica_set).and_then(|()| self.check_grant(&namespace, &replica_set["spec"]));
-        let Applied { resource, action, trace_id } =
+        let check = |replica_set: &Value| {
+            validate(replica_set).and_then(|()| self.check_grant(&namespace, &replica_set["spec"]))
+        };
+        let ApplyResult { resource, action, trace_id } =
             ROLLOUTS.apply_object(&caller, replica_set, request.validate_only, check).await?;
         Ok(Response::new(ApplyRolloutResponse { rollout: Some(resource), action: action.into(), trace_id }))
     }
 
-    async fn get_rollout(&self, request: Request<GetRolloutRequest>) -> Answer<GetRolloutResponse> {
+    async fn get_rollout(&self, request: Request<GetRolloutRequest>) -> RpcResult<GetRolloutResponse> {
         let (caller, request) = self.callers.authenticate(request).await?;
         Ok(Response::new(GetRolloutResponse {
             rollout: Some(ROLLOUTS.get(&caller, &request.namespace, &request.name).await?),
         }))
     }
 
-    async fn list_rollouts(&self, request: Request<ListRolloutsRequest>) -> Answer<ListRolloutsResponse> {
+    async fn list_rollouts(&self, request: Request<ListRolloutsRequest>) -> RpcResult<ListRolloutsResponse> {
         let (caller, request) = self.callers.authenticate(request).await?;
         let (rollouts, next_page_token) = ROLLOUTS
-            .list(&caller, &request.namespace, &request.label_selector, request.view(), request.page_size, &request.page_token)
+            .list(
+                &caller,
+                &request.namespace,
+                &request.label_selector,
+                request.view(),
+                request.page_size,
+                &request.page_token,
+            )
             .await?;
         Ok(Response::new(ListRolloutsResponse { rollouts, next_page_token }))
     }
 
-    async fn delete_rollout(&self, request: Request<DeleteRolloutRequest>) -> Answer<DeleteRolloutResponse> {
+    async fn delete_rollout(
+        &self,
+        request: Request<DeleteRolloutRequest>,
+    ) -> RpcResult<DeleteRolloutResponse> {
         let (caller, request) = self.callers.authenticate(request).await?;
         self.delete(&caller, &request).await.map(Response::new)
     }
 
-    async fn deploy(&self, request: Request<v1::DeployRequest>) -> Answer<v1::DeployResponse> {
+    async fn deploy(&self, request: Request<v1::DeployRequest>) -> RpcResult<v1::DeployResponse> {
         let (caller, request) = self.callers.authenticate(request).await?;
         windrose_deploy::deploy(&caller, self, request, validate).await.map(Response::new)
     }
@@ -75,7 +92,7 @@ impl RolloutService for Rollouts {
     async fn list_rollout_revisions(
         &self,
         request: Request<v1::ListRolloutRevisionsRequest>,
-    ) -> Answer<v1::ListRolloutRevisionsResponse> {
+    ) -> RpcResult<v1::ListRolloutRevisionsResponse> {
         let (caller, request) = self.callers.authenticate(request).await?;
         control::history(&caller, request).await.map(Response::new)
     }
@@ -83,7 +100,7 @@ impl RolloutService for Rollouts {
     async fn undo_rollout(
         &self,
         request: Request<v1::UndoRolloutRequest>,
-    ) -> Answer<v1::UndoRolloutResponse> {
+    ) -> RpcResult<v1::UndoRolloutResponse> {
         let (caller, request) = self.callers.authenticate(request).await?;
         control::undo(&caller, &self.reconciler, request).await.map(Response::new)
     }
@@ -91,7 +108,7 @@ impl RolloutService for Rollouts {
     async fn pause_rollout(
         &self,
         request: Request<v1::PauseRolloutRequest>,
-    ) -> Answer<v1::PauseRolloutResponse> {
+    ) -> RpcResult<v1::PauseRolloutResponse> {
         let (caller, request) = self.callers.authenticate(request).await?;
         control::pause(&caller, request).await.map(Response::new)
     }
@@ -99,7 +116,7 @@ impl RolloutService for Rollouts {
     async fn resume_rollout(
         &self,
         request: Request<v1::ResumeRolloutRequest>,
-    ) -> Answer<v1::ResumeRolloutResponse> {
+    ) -> RpcResult<v1::ResumeRolloutResponse> {
         let (caller, request) = self.callers.authenticate(request).await?;
         control::resume(&caller, request).await.map(Response::new)
     }
@@ -107,7 +124,7 @@ impl RolloutService for Rollouts {
     async fn abort_rollout(
         &self,
         request: Request<v1::AbortRolloutRequest>,
-    ) -> Answer<v1::AbortRolloutResponse> {
+    ) -> RpcResult<v1::AbortRolloutResponse> {
         let (caller, request) = self.callers.authenticate(request).await?;
         control::abort(&caller, &self.reconciler, request).await.map(Response::new)
     }
@@ -115,7 +132,7 @@ impl RolloutService for Rollouts {
     async fn approve_rollout(
         &self,
         request: Request<v1::ApproveRolloutRequest>,
-    ) -> Answer<v1::ApproveRolloutResponse> {
+    ) -> RpcResult<v1::ApproveRolloutResponse> {
         let (caller, request) = self.callers.authenticate(request).await?;
         control::approve(&caller, request).await.map(Response::new)
     }
@@ -123,7 +140,7 @@ impl RolloutService for Rollouts {
     async fn confirm_removal(
         &self,
         request: Request<v1::ConfirmRemovalRequest>,
-    ) -> Answer<v1::ConfirmRemovalResponse> {
+    ) -> RpcResult<v1::ConfirmRemovalResponse> {
         let (caller, request) = self.callers.authenticate(request).await?;
         self.confirm(&caller, request).await.map(Response::new)
     }
@@ -131,7 +148,7 @@ impl RolloutService for Rollouts {
     async fn explain_removals(
         &self,
         request: Request<v1::ExplainRemovalsRequest>,
-    ) -> Answer<v1::ExplainRemovalsResponse> {
+    ) -> RpcResult<v1::ExplainRemovalsResponse> {
         let (caller, request) = self.callers.authenticate(request).await?;
         self.removals_after(&caller, &request.changes).await.map(Response::new)
     }
@@ -139,7 +156,7 @@ impl RolloutService for Rollouts {
     async fn render_rollout(
         &self,
         request: Request<v1::RenderRolloutRequest>,
-    ) -> Answer<v1::RenderRolloutResponse> {
+    ) -> RpcResult<v1::RenderRolloutResponse> {
         let (caller, request) = self.callers.authenticate(request).await?;
         self.render(&caller, request).await.map(Response::new)
     }
@@ -147,17 +164,17 @@ impl RolloutService for Rollouts {
     async fn diff_rollout(
         &self,
         request: Request<v1::DiffRolloutRequest>,
-    ) -> Answer<v1::DiffRolloutResponse> {
+    ) -> RpcResult<v1::DiffRolloutResponse> {
         let (caller, request) = self.callers.authenticate(request).await?;
         self.diff(&caller, request).await.map(Response::new)
     }
 
-    type WatchRolloutsStream = Answers<WatchRolloutsResponse>;
+    type WatchRolloutsStream = ResponseStream<WatchRolloutsResponse>;
 
     async fn watch_rollouts(
         &self,
         request: Request<WatchRolloutsRequest>,
-    ) -> Answer<Self::WatchRolloutsStream> {
+    ) -> RpcResult<Self::WatchRolloutsStream> {
         let (caller, request) = self.callers.authenticate(request).await?;
         let to_response = |change| WatchRolloutsResponse {
             change: Some(match change {
@@ -173,15 +190,15 @@ impl RolloutService for Rollouts {
     }
 }
 
-fn to_message(stored: Stored) -> Rollout {
-    let status: ReplicaSetStatus = stored.part("/status");
-    let Summary { desired_total, total, updated, applied, available, progressing, degraded } =
+fn to_message(stored: StoredResource) -> Rollout {
+    let status: ReplicaSetStatus = stored.field("/status");
+    let ReplicaSetSummary { desired_total, total, updated, applied, available, progressing, degraded } =
         status.summary.unwrap_or_default();
-    let executor: Option<Executor> = stored.part("/spec/manifestWorkTemplate/executor");
+    let executor: Option<Executor> = stored.field("/spec/manifestWorkTemplate/executor");
     Rollout {
         conditions: convert::conditions(&status.conditions),
         placements: stored
-            .part::<Vec<PlacementRef>>("/spec/placementRefs")
+            .field::<Vec<PlacementRef>>("/spec/placementRefs")
             .into_iter()
             .map(|reference| reference.name)
             .collect(),
@@ -199,7 +216,7 @@ fn to_message(stored: Stored) -> Rollout {
             .and_then(Executor::account)
             .map(|account| format!("{}/{}", account.namespace, account.name))
             .unwrap_or_default(),
-        paused: stored.part("/spec/paused"),
+        paused: stored.field("/spec/paused"),
         awaited_approvals: awaited_approvals(&status),
         current_revision: status.current_revision.unwrap_or_default(),
         update_revision: status.update_revision.unwrap_or_default(),

@@ -2,7 +2,7 @@
 //! watching, since an old replica or a restored backup may bring more.
 
 use serde::de::IgnoredAny;
-use windrose_controller::{Change, Key, Next, Queue, Watch};
+use windrose_controller::{Key, Queue, Requeue, Watch, WatchEvent};
 use windrose_telemetry::Readiness;
 
 use crate::reconcile::Reconciler;
@@ -21,10 +21,10 @@ pub(crate) async fn run(Reconciler { archive, store, .. }: &Reconciler) {
 async fn migrate_each(name: &'static str, watch: Watch, migrate: impl AsyncFn(&Key) -> kube::Result<()>) {
     let (queue, runner) = Queue::new(name);
     let watching = watch.feed(&Readiness::default(), |change| {
-        if let Change::Seen(key, IgnoredAny) = change {
+        if let WatchEvent::Seen(key, IgnoredAny) = change {
             queue.add(key);
         }
     });
-    let reconcile = async |key: Key| Ok(migrate(&key).await.map(|()| Next::Idle)?);
+    let reconcile = async |key: Key| Ok(migrate(&key).await.map(|()| Requeue::OnChange)?);
     tokio::join!(watching, runner.run(WORKERS, &reconcile));
 }

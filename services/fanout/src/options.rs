@@ -1,6 +1,6 @@
 use anyhow::{bail, ensure};
 use clap::ValueEnum;
-use windrose_api::operator::WORK_GATES;
+use windrose_api::operator::WORK_FEATURE_GATES;
 use windrose_api::work::DeliveryMode;
 use windrose_controller::FeatureGates;
 
@@ -11,7 +11,7 @@ pub struct Options {
     #[arg(long, value_enum, default_value = "kube")]
     work_driver: Driver,
     #[command(flatten)]
-    gates: FeatureGates,
+    feature_gates: FeatureGates,
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
@@ -42,7 +42,7 @@ impl Options {
     /// Whether a Complete work is deleted after its `ttlSecondsAfterFinished`.
     pub(crate) fn expires_works(&self) -> anyhow::Result<bool> {
         // The last two are Open Cluster Management's, and change nothing in this service.
-        let [replica_sets, expires, ..] = self.gates.read(WORK_GATES)?;
+        let [replica_sets, expires, ..] = self.feature_gates.resolve(WORK_FEATURE_GATES)?;
         ensure!(replica_sets, "replica sets are always on; stop this service instead");
         Ok(expires)
     }

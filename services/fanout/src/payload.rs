@@ -11,18 +11,18 @@ use serde_json::{Value, json};
 use windrose_api::TRACE_ANNOTATION;
 use windrose_api::work::{Grant, ManifestWork, WORK_PLACEMENT_LABEL};
 use windrose_controller::Key;
-use windrose_hub_cache::{ReplicaSet, Work, ownership};
+use windrose_hub_cache::{CachedReplicaSet, CachedWork, ownership};
 use windrose_telemetry::TraceParent;
 
-use crate::rendered::Serving;
+use crate::rendered::RenderedRevision;
 use crate::snapshot::Snapshot;
 
 /// The ManifestWork that one cluster should have, from which a create or an update is built.
-pub(crate) struct Delivery<'a> {
-    set_key: &'a Key,
-    set: &'a ReplicaSet,
+pub(crate) struct DesiredWork<'a> {
+    replica_set_key: &'a Key,
+    replica_set: &'a CachedReplicaSet,
     revision: &'a str,
-    content: &'a str,
+    content_hash: &'a str,
     spec: Arc<RawValue>,
     /// The hash of the grant in the spec.
     grant: Option<String>,
@@ -42,24 +42,34 @@ struct NewWork<'a> {
 
 #[derive(Serialize)]
 #[serde(untagged)]
-enum Operation<'a> {
+enum JsonPatchOperation<'a> {
     Spec { op: &'static str, path: &'static str, value: &'a RawValue },
     Other(Value),
 }
 
-impl<'a> Delivery<'a> {
+impl<'a> DesiredWork<'a> {
     /// Renders the cluster's spec.
     pub(crate) fn new(
-        Snapshot { key, set: replica_set, .. }: &'a Snapshot,
-        rendered: &'a Serving,
+        Snapshot { key, replica_set, .. }: &'a Snapshot,
+        rendered: &'a RenderedRevision,
         cluster: &str,
         (placement, started): (&'a str, Timestamp),
         trace: Option<TraceParent>,
     ) -> Result<Self, String> {
-        let content = rendered.content(cluster)?;
+        let content = rendered.content_hash(cluster)?;
         let spec = rendered.spec(cluster)?;
-        let grant = rendered.grant(cluster)?.map(|grant| grant.digest());
-        Ok(Self { set_key: key, set: replica_set, revision: &rendered.id, content, spec, grant, placement, started, trace })
+        let grant = rendered.grant(cluster)?.map(|grant| grant.content_hash());
+        Ok(Self {
+            replica_set_key: key,
+            replica_set,
+            revision: &rendered.id,
+            content_hash: content,
+            spec,
+            grant,
+            placement,
+            started,
+            trace,
+        })
     }
 
     pub(crate) fn new_work(&self, name: &str) -> impl Serialize {
@@ -73,35 +83,41 @@ impl<'a> Delivery<'a> {
 
     /// A JSON patch from `old` to this work. It tests the generation and not the resource version, so it conflicts with
     /// a newer template, but not with a report from the agent.
-    pub(crate) fn update(&self, old: &Work) -> impl Serialize {
-        let is_changed = *old.content != *self.content || old.grant.as_deref() != self.grant.as_deref();
+    pub(crate) fn update(&self, old: &CachedWork) -> impl Serialize {
+        let is_changed =
+            *old.content_hash != *self.content_hash || old.grant_hash.as_deref() != self.grant.as_deref();
         let mut annotations = self.annotations(old.generation + i64::from(is_changed));
-        if old.grant.is_some() {
+        if old.grant_hash.is_some() {
             annotations.entry(ownership::GRANT_ANNOTATION).or_default();
         }
-        let mut operations = unchanged(old);
+        let mut operations = preconditions(old);
         operations.push(add("/metadata/labels", &self.labels()));
         if old.has_annotations {
             operations.extend(annotations.iter().map(|(key, value)| add(&path("annotations", key), value)));
         } else {
             operations.push(add("/metadata/annotations", &annotations));
         }
-        let spec = Operation::Spec { op: "add", path: "/spec", value: &self.spec };
-        operations.into_iter().map(Operation::Other).chain([spec]).collect::<Vec<_>>()
+        let spec = JsonPatchOperation::Spec { op: "add", path: "/spec", value: &self.spec };
+        operations.into_iter().map(JsonPatchOperation::Other).chain([spec]).collect::<Vec<_>>()
     }
 
     fn labels(&self) -> BTreeMap<String, String> {
-        ownership::labels(self.set_key, &self.set.work_labels(), self.placement, self.revision)
+        ownership::labels(
+            self.replica_set_key,
+            &self.replica_set.work_labels(),
+            self.placement,
+            self.revision,
+        )
     }
 
     fn annotations(&self, work_generation: i64) -> BTreeMap<&'static str, String> {
         let fixed = [
-            (ownership::SET_ANNOTATION, self.set_key.to_string()),
-            (ownership::SET_UID_ANNOTATION, self.set.uid.clone()),
-            (ownership::SET_GENERATION_ANNOTATION, self.set.generation.to_string()),
+            (ownership::REPLICA_SET_ANNOTATION, self.replica_set_key.to_string()),
+            (ownership::REPLICA_SET_UID_ANNOTATION, self.replica_set.uid.clone()),
+            (ownership::REPLICA_SET_GENERATION_ANNOTATION, self.replica_set.generation.to_string()),
             (
                 ownership::REVISION_ANNOTATION,
-                ownership::revision_stamp(self.revision, self.content, work_generation),
+                ownership::revision_stamp(self.revision, self.content_hash, work_generation),
             ),
             (ownership::STARTED_ANNOTATION, self.started.to_string()),
         ];
@@ -114,26 +130,26 @@ impl<'a> Delivery<'a> {
 }
 
 /// A JSON patch that moves a work to another placement, or claims it for a replica set that has a new uid.
-pub(crate) fn relabel(old: &Work, placement: &str, set_uid: &str) -> impl Serialize {
-    let mut operations = unchanged(old);
+pub(crate) fn relabel(old: &CachedWork, placement: &str, set_uid: &str) -> impl Serialize {
+    let mut operations = preconditions(old);
     operations.push(add(&path("labels", WORK_PLACEMENT_LABEL), &placement));
     if old.is_restored(set_uid) {
-        operations.push(add(&path("annotations", ownership::SET_UID_ANNOTATION), &set_uid));
+        operations.push(add(&path("annotations", ownership::REPLICA_SET_UID_ANNOTATION), &set_uid));
     }
     operations
 }
 
 /// A JSON patch that gives a team's work another grant, and leaves it at its revision.
-pub(crate) fn regrant(old: &Work, grant: &Grant) -> impl Serialize {
-    let stamp = ownership::revision_stamp(&old.revision, &old.content, old.generation + 1);
-    let mut operations = unchanged(old);
+pub(crate) fn regrant(old: &CachedWork, grant: &Grant) -> impl Serialize {
+    let stamp = ownership::revision_stamp(&old.revision, &old.content_hash, old.generation + 1);
+    let mut operations = preconditions(old);
     operations.push(add("/spec/executor/grant", grant));
-    operations.push(add(&path("annotations", ownership::GRANT_ANNOTATION), &grant.digest()));
+    operations.push(add(&path("annotations", ownership::GRANT_ANNOTATION), &grant.content_hash()));
     operations.push(add(&path("annotations", ownership::REVISION_ANNOTATION), &stamp));
     operations
 }
 
-fn unchanged(old: &Work) -> Vec<Value> {
+fn preconditions(old: &CachedWork) -> Vec<Value> {
     vec![
         json!({"op": "test", "path": "/metadata/uid", "value": old.uid}),
         json!({"op": "test", "path": "/metadata/generation", "value": old.generation}),

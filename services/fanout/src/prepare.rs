@@ -5,41 +5,45 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use jiff::Timestamp;
-use windrose_api::work::RevisionRecord;
+use windrose_api::work::RevisionHistoryEntry;
 use windrose_controller::Key;
-use windrose_hub_cache::{ReplicaSet, Targets};
+use windrose_hub_cache::{CachedReplicaSet, Targets};
 use windrose_render::Revision;
 
 use crate::reconcile::Reconciler;
-use crate::rendered::Serving;
+use crate::rendered::RenderedRevision;
 use crate::snapshot::Snapshot;
 
-type Source = (Arc<str>, Arc<Revision>);
+type RevisionWithId = (Arc<str>, Arc<Revision>);
 
 impl Reconciler {
-    pub(crate) async fn prepare(&self, key: &Key, replica_set: Arc<ReplicaSet>) -> anyhow::Result<Snapshot> {
+    pub(crate) async fn take_snapshot(
+        &self,
+        key: &Key,
+        replica_set: Arc<CachedReplicaSet>,
+    ) -> anyhow::Result<Snapshot> {
         let targets = {
             let mut cache = self.cache.lock();
-            cache.ledger(key).open(&replica_set);
-            cache.ledger(key).lacks_last_good = false;
+            cache.reconcile_state(key).reset_if_changed(&replica_set);
+            cache.reconcile_state(key).lacks_last_good = false;
             cache.selections.targets(&key.namespace, &replica_set)
         };
-        let rendered = match self.source(key, &replica_set).await? {
-            Ok(source) => self.serve(key, source, &targets).await,
+        let rendered = match self.desired_revision(key, &replica_set).await? {
+            Ok(source) => self.render_cached(key, source, &targets).await,
             Err(why) => Err(why),
         };
-        let is_valid = rendered.is_ok() && targets.0.iter().all(|selection| selection.is_sound());
-        let archived = if is_valid { self.archive(key, &replica_set).await } else { None };
+        let is_valid = rendered.is_ok() && targets.0.iter().all(|selection| selection.is_consistent());
+        let archived = if is_valid { self.archive_revision(key, &replica_set).await } else { None };
         let snapshot = self.cache.lock().snapshot(key, replica_set, targets, rendered);
         Ok(Snapshot { archived, last_good: self.last_good(&snapshot).await?, ..snapshot })
     }
 
     /// The last good revision, rendered for the selected clusters, if one of them may need it.
-    async fn last_good(&self, snapshot: &Snapshot) -> anyhow::Result<Option<Arc<Serving>>> {
-        let Snapshot { key, set: replica_set, targets, works, .. } = snapshot;
-        let earlier = self.cache.lock().ledger(key).last_good.take();
-        let Some(good) = good_record(replica_set)
-            .filter(|good| snapshot.serving.as_ref().is_ok_and(|desired| *desired.id != *good.revision))
+    async fn last_good(&self, snapshot: &Snapshot) -> anyhow::Result<Option<Arc<RenderedRevision>>> {
+        let Snapshot { key, replica_set, targets, works, .. } = snapshot;
+        let earlier = self.cache.lock().reconcile_state(key).last_good.take();
+        let Some(good) = last_good_record(replica_set)
+            .filter(|good| snapshot.desired.as_ref().is_ok_and(|desired| *desired.id != *good.revision))
         else {
             return Ok(None);
         };
@@ -48,102 +52,135 @@ impl Reconciler {
         if targets.0.iter().all(|selection| selection.members.keys().all(has_work)) {
             return Ok(None);
         }
-        let Some(source) = self.load(key, replica_set, good, earlier.as_deref()).await? else { return Ok(None) };
-        let rendered = self.fit(key, source, targets, earlier).await.ok();
-        self.cache.lock().ledger(key).last_good.clone_from(&rendered);
+        let Some(source) = self.load_revision(key, replica_set, good, earlier.as_deref()).await? else {
+            return Ok(None);
+        };
+        let rendered = self.render(key, source, targets, earlier).await.ok();
+        self.cache.lock().reconcile_state(key).last_good.clone_from(&rendered);
         Ok(rendered)
     }
 
     /// Reads a revision from the archive, unless `known` is that revision already.
-    async fn load(
+    async fn load_revision(
         &self,
         key: &Key,
-        replica_set: &ReplicaSet,
-        record: &RevisionRecord,
-        known: Option<&Serving>,
-    ) -> anyhow::Result<Option<Source>> {
+        replica_set: &CachedReplicaSet,
+        record: &RevisionHistoryEntry,
+        known: Option<&RenderedRevision>,
+    ) -> anyhow::Result<Option<RevisionWithId>> {
         if let Some(rendered) = known.filter(|rendered| *rendered.id == *record.revision) {
             return Ok(Some((rendered.id.clone(), rendered.revision.clone())));
         }
-        let stored =
-            self.archive.load((key, &replica_set.uid), record).await.context("reading the last good revision")?;
-        self.cache.lock().ledger(key).lacks_last_good = stored.is_none();
+        let stored = self
+            .archive
+            .load((key, &replica_set.uid), record)
+            .await
+            .context("reading the last good revision")?;
+        self.cache.lock().reconcile_state(key).lacks_last_good = stored.is_none();
         Ok(stored.map(|revision| (record.revision.as_str().into(), Arc::new(revision))))
     }
 
     /// The spec's revision or, after an abort, the last good one.
-    async fn source(&self, key: &Key, replica_set: &ReplicaSet) -> anyhow::Result<Result<Source, String>> {
-        if !replica_set.intent().is_aborted(&replica_set.status) {
+    async fn desired_revision(
+        &self,
+        key: &Key,
+        replica_set: &CachedReplicaSet,
+    ) -> anyhow::Result<Result<RevisionWithId, String>> {
+        if !replica_set.desired_revision().is_aborted(&replica_set.status) {
             let source = replica_set.content.clone().map(|content| (replica_set.revision.clone(), content));
             return Ok(source.ok_or_else(|| "manifestWorkTemplate has no manifest".to_owned()));
         }
-        let Some(good) = good_record(replica_set) else {
+        let Some(good) = last_good_record(replica_set) else {
             return Ok(Err("the rollout is aborted, and there is no good revision to go back to".to_owned()));
         };
-        let known = self.cache.lock().ledger(key).serving.clone().map(|(rendered, _)| rendered);
-        let source = self.load(key, replica_set, good, known.as_deref()).await?;
+        let known = self.cache.lock().reconcile_state(key).desired.clone().map(|(rendered, _)| rendered);
+        let source = self.load_revision(key, replica_set, good, known.as_deref()).await?;
         Ok(source.ok_or_else(|| format!("the rollout is aborted, and revision {} is lost", good.number)))
     }
 
     /// Renders the revision again only if it, the selected clusters or their facts have changed.
-    async fn serve(&self, key: &Key, source: Source, targets: &Targets) -> Result<Arc<Serving>, String> {
+    async fn render_cached(
+        &self,
+        key: &Key,
+        source: RevisionWithId,
+        targets: &Targets,
+    ) -> Result<Arc<RenderedRevision>, String> {
         let earlier = {
             let mut cache = self.cache.lock();
-            let state = cache.ledger(key);
-            let earlier = state.serving.take().filter(|(rendered, _)| rendered.id == source.0);
+            let state = cache.reconcile_state(key);
+            let earlier = state.desired.take().filter(|(rendered, _)| rendered.id == source.0);
             let has_new_facts = std::mem::take(&mut state.has_new_facts);
-            state.follows_facts = earlier.as_ref().is_none_or(|(rendered, _)| rendered.follows_facts());
+            state.depends_on_facts = earlier.as_ref().is_none_or(|(rendered, _)| rendered.depends_on_facts());
             if let Some((rendered, rendered_for)) = &earlier
-                && (!state.follows_facts || (rendered_for.are(targets) && !has_new_facts))
+                && (!state.depends_on_facts || (rendered_for.ptr_eq(targets) && !has_new_facts))
             {
-                state.serving = Some((rendered.clone(), targets.clone()));
+                state.desired = Some((rendered.clone(), targets.clone()));
                 return Ok(rendered.clone());
             }
             earlier.map(|(rendered, _)| rendered)
         };
-        let rendered = self.fit(key, source, targets, earlier).await?;
+        let rendered = self.render(key, source, targets, earlier).await?;
         let mut cache = self.cache.lock();
-        let state = cache.ledger(key);
-        state.follows_facts = rendered.follows_facts();
-        state.serving = Some((rendered.clone(), targets.clone()));
+        let state = cache.reconcile_state(key);
+        state.depends_on_facts = rendered.depends_on_facts();
+        state.desired = Some((rendered.clone(), targets.clone()));
         Ok(rendered)
     }
 
-    async fn fit(
+    async fn render(
         &self,
         key: &Key,
-        source: Source,
+        source: RevisionWithId,
         targets: &Targets,
-        earlier: Option<Arc<Serving>>,
-    ) -> Result<Arc<Serving>, String> {
+        earlier: Option<Arc<RenderedRevision>>,
+    ) -> Result<Arc<RenderedRevision>, String> {
         let needs_facts = !source.1.is_uniform() || source.1.runs_as(&key.namespace);
-        let clusters =
-            if needs_facts { self.cache.lock().facts_of(&key.namespace, targets) } else { Vec::new() };
+        let clusters = if needs_facts {
+            self.cache.lock().selected_clusters(&key.namespace, targets)
+        } else {
+            Vec::new()
+        };
         let grants = self.cache.lock().grants(key, &source.1, &clusters);
-        Serving::prepare(key, source, clusters, grants, earlier).await
+        RenderedRevision::render(key, source, clusters, grants, earlier).await
     }
 
     /// Stores the spec's revision if the history lacks it. The rollout goes on even if storing fails.
-    async fn archive(&self, key: &Key, replica_set: &ReplicaSet) -> Option<RevisionRecord> {
-        let new = replica_set.intent().new_record(&replica_set.status, replica_set.trace.trace_id(), Timestamp::now());
+    async fn archive_revision(
+        &self,
+        key: &Key,
+        replica_set: &CachedReplicaSet,
+    ) -> Option<RevisionHistoryEntry> {
+        let new = replica_set.desired_revision().new_record(
+            &replica_set.status,
+            replica_set.trace.trace_id(),
+            Timestamp::now(),
+        );
         // A replica set may have been restored without its revisions.
         let restored = replica_set
             .status
             .history
             .last()
             .filter(|last| last.stored_under.as_ref().is_some_and(|uid| *uid != replica_set.uid));
-        let record = RevisionRecord { stored_under: Some(replica_set.uid.clone()), ..new.or(restored.cloned())? };
-        if self.cache.lock().ledger(key).archived != Some(record.number) {
-            let stored = self.archive.store((key, &replica_set.uid), &record, replica_set.content.as_deref()?).await;
+        let record = RevisionHistoryEntry {
+            stored_under: Some(replica_set.uid.clone()),
+            ..new.or(restored.cloned())?
+        };
+        if self.cache.lock().reconcile_state(key).archived != Some(record.number) {
+            let stored =
+                self.archive.store((key, &replica_set.uid), &record, replica_set.content.as_deref()?).await;
             let mut cache = self.cache.lock();
-            cache.ledger(key).lacks_archive = stored.is_err();
+            cache.reconcile_state(key).lacks_archive = stored.is_err();
             stored.inspect_err(|error| tracing::warn!(set = %key, %error, "cannot store a revision")).ok()?;
-            cache.ledger(key).archived = Some(record.number);
+            cache.reconcile_state(key).archived = Some(record.number);
         }
         Some(record)
     }
 }
 
-fn good_record(replica_set: &ReplicaSet) -> Option<&RevisionRecord> {
-    replica_set.status.history.iter().find(|record| Some(&record.revision) == replica_set.status.current_revision.as_ref())
+fn last_good_record(replica_set: &CachedReplicaSet) -> Option<&RevisionHistoryEntry> {
+    replica_set
+        .status
+        .history
+        .iter()
+        .find(|record| Some(&record.revision) == replica_set.status.current_revision.as_ref())
 }

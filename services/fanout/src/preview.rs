@@ -11,76 +11,87 @@ use windrose_controller::Key;
 use windrose_grpc_server::convert::count;
 use windrose_proto::v1::{ClusterDiff, DiffAction, DiffRolloutResponse, Wave};
 
-use crate::decide::{Doubt, Pass, removals};
-use crate::rendered::Serving;
-use crate::snapshot::{Site, Snapshot, locate};
+use crate::decide::{CannotPlan, Planner, removals};
+use crate::rendered::RenderedRevision;
+use crate::snapshot::{Snapshot, TargetCluster, position_of};
 
 const MAX_GROUPS: usize = 100;
 const MAX_BYTES: usize = 2_000_000;
 
 /// A preview without its field-by-field diffs, which need the old works to be read.
-pub(crate) struct Outline {
+pub(crate) struct DiffOutline {
     /// Sorted by the number of clusters, the largest first.
-    pub changes: Vec<Change>,
+    pub changes: Vec<ClusterChange>,
     /// The response, without its diffs.
-    pub answer: DiffRolloutResponse,
+    pub response: DiffRolloutResponse,
 }
 
 /// Clusters that have the same work now, and would have the same work.
-pub(crate) struct Change {
+pub(crate) struct ClusterChange {
     diff: ClusterDiff,
     /// One of the clusters' current works, if the diff needs one.
     pub sample: Option<Key>,
 }
 
 /// Fails with the reason if the rollout could change no work.
-pub(crate) fn outline(snapshot: &Snapshot, now: Timestamp) -> Result<Outline, String> {
-    let planner = Pass::new(snapshot, now).map_err(|error| match error {
-        Doubt::Until(_) => "a placement is being scheduled; try again".to_owned(),
-        Doubt::Because(outcome) => outcome.into_message(),
+pub(crate) fn outline(snapshot: &Snapshot, now: Timestamp) -> Result<DiffOutline, String> {
+    let planner = Planner::new(snapshot, now).map_err(|error| match error {
+        CannotPlan::Until(_) => "a placement is being scheduled; try again".to_owned(),
+        CannotPlan::Because(outcome) => outcome.into_message(),
     })?;
-    let mut response = DiffRolloutResponse { revision: planner.serving.id.to_string(), ..Default::default() };
+    let mut response = DiffRolloutResponse { revision: planner.desired.id.to_string(), ..Default::default() };
     let mut changes = BTreeMap::new();
-    for target in planner.sites.iter().filter(|target| target.pacer.is_some() || target.kept.is_some()) {
+    for target in
+        planner.target_clusters.iter().filter(|target| target.selected_by.is_some() || target.kept.is_some())
+    {
         let Some(action) = action_of(target) else {
             response.unchanged_cluster_count += 1;
             continue;
         };
         let old = target.kept.filter(|_| action != DiffAction::Fail);
-        let desired_hash = target.pacer.map(|_| target.wanted);
-        let change = changes.entry((old.map(|(_, work)| &work.content), desired_hash)).or_insert_with(|| {
-            let failure = desired_hash.and_then(Result::err).unwrap_or_default().to_owned();
-            let diff = ClusterDiff { action: action.into(), failure, ..ClusterDiff::default() };
-            Change { diff, sample: old.map(|(key, _)| key.clone()) }
-        });
+        let desired_hash = target.selected_by.map(|_| target.desired_hash);
+        let change =
+            changes.entry((old.map(|(_, work)| &work.content_hash), desired_hash)).or_insert_with(|| {
+                let failure = desired_hash.and_then(Result::err).unwrap_or_default().to_owned();
+                let diff = ClusterDiff { action: action.into(), failure, ..ClusterDiff::default() };
+                ClusterChange { diff, sample: old.map(|(key, _)| key.clone()) }
+            });
         change.diff.clusters.push(target.name.to_owned());
     }
     let mut changes: Vec<_> = changes.into_values().collect();
     changes.sort_by_key(|change| std::cmp::Reverse(change.diff.clusters.len()));
     add_waves(&planner, &mut response);
     response.notes.extend(notes(&planner));
-    Ok(Outline { changes, answer: response })
+    Ok(DiffOutline { changes, response })
 }
 
-fn action_of(target: &Site<'_>) -> Option<DiffAction> {
-    match (target.pacer, target.wanted, target.kept) {
+fn action_of(target: &TargetCluster<'_>) -> Option<DiffAction> {
+    match (target.selected_by, target.desired_hash, target.kept) {
         (None, ..) => Some(DiffAction::Remove),
         (_, Err(_), _) => Some(DiffAction::Fail),
         (_, _, None) => Some(DiffAction::Add),
-        (_, Ok(desired_hash), Some((_, work))) => (*desired_hash != *work.content).then_some(DiffAction::Change),
+        (_, Ok(desired_hash), Some((_, work))) => {
+            (*desired_hash != *work.content_hash).then_some(DiffAction::Change)
+        }
     }
 }
 
-fn add_waves(planner: &Pass<'_>, response: &mut DiffRolloutResponse) {
-    let Snapshot { set: replica_set, targets, .. } = planner.snapshot;
-    let find_target = |cluster: &str| locate(&planner.sites, cluster).map(|index| &planner.sites[index]);
-    for (position, (placement, strategy)) in replica_set.placements.iter().zip(&planner.strategies).enumerate() {
+fn add_waves(planner: &Planner<'_>, response: &mut DiffRolloutResponse) {
+    let Snapshot { replica_set, targets, .. } = planner.snapshot;
+    let find_target = |cluster: &str| {
+        position_of(&planner.target_clusters, cluster).map(|index| &planner.target_clusters[index])
+    };
+    for (position, (placement, strategy)) in
+        replica_set.placements.iter().zip(&planner.strategies).enumerate()
+    {
         let members = targets.0[position].members.iter().map(|(name, group)| (&**name, group));
         let selected: Vec<_> = members.collect();
         // A new revision takes a concurrency slot even on a cluster whose manifests stay the same.
         let needs_slot = |cluster: &str| {
             find_target(cluster).is_some_and(|target| {
-                target.pacer.is_some_and(|(selected_by, _)| selected_by == position) && target.current.is_none() && target.wanted.is_ok()
+                target.selected_by.is_some_and(|(selected_by, _)| selected_by == position)
+                    && target.up_to_date.is_none()
+                    && target.desired_hash.is_ok()
             })
         };
         match windrose_rollout::waves(strategy, &selected, needs_slot) {
@@ -95,12 +106,13 @@ fn add_waves(planner: &Pass<'_>, response: &mut DiffRolloutResponse) {
     }
 }
 
-fn notes(planner: &Pass<'_>) -> impl Iterator<Item = String> {
-    let replica_set = &planner.snapshot.set;
+fn notes(planner: &Planner<'_>) -> impl Iterator<Item = String> {
+    let replica_set = &planner.snapshot.replica_set;
     let dependencies = format!("each cluster must first run {}", replica_set.depends_on.join(" and "));
     [
         replica_set.paused.then(|| "the rollout is paused".to_owned()),
-        replica_set.intent()
+        replica_set
+            .desired_revision()
             .is_aborted(&replica_set.status)
             .then(|| "this revision is aborted until it is resumed".to_owned()),
         (!replica_set.depends_on.is_empty()).then_some(dependencies),
@@ -110,13 +122,13 @@ fn notes(planner: &Pass<'_>) -> impl Iterator<Item = String> {
     .flatten()
 }
 
-pub(crate) fn spec_of(rendered: &Serving, cluster: &str) -> Result<Value, String> {
+pub(crate) fn spec_of(rendered: &RenderedRevision, cluster: &str) -> Result<Value, String> {
     serde_json::from_str(rendered.spec(cluster)?.get()).map_err(|error| error.to_string())
 }
 
-impl Change {
+impl ClusterChange {
     /// `old` is the spec of the sample.
-    pub(crate) fn describe(self, rendered: &Serving, old: &Value) -> ClusterDiff {
+    pub(crate) fn describe(self, rendered: &RenderedRevision, old: &Value) -> ClusterDiff {
         let new = match (self.diff.action(), self.diff.clusters.first()) {
             (DiffAction::Add | DiffAction::Change, Some(cluster)) => {
                 spec_of(rendered, cluster).unwrap_or_default()
@@ -129,13 +141,13 @@ impl Change {
 
 /// Groups the clusters whose diffs are the same, within the size limits of a response.
 #[derive(Default)]
-pub(crate) struct Groups {
+pub(crate) struct DiffGroups {
     by_diff: HashMap<Vec<u8>, ClusterDiff>,
     bytes: usize,
     omitted: usize,
 }
 
-impl Groups {
+impl DiffGroups {
     pub(crate) fn with(mut self, mut diff: ClusterDiff) -> Self {
         let clusters = std::mem::take(&mut diff.clusters);
         let key = diff.encode_to_vec();

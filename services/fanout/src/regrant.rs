@@ -7,30 +7,31 @@ use anyhow::{Context, Result};
 use parking_lot::Mutex;
 use windrose_api::work::Grant;
 use windrose_controller::Key;
-use windrose_hub_cache::Work;
+use windrose_hub_cache::CachedWork;
 
-use crate::direct::by_slot;
-use crate::reconcile::Reconciler;
+use crate::direct::by_shard;
 use crate::payload;
+use crate::reconcile::Reconciler;
 
 /// A work whose grant is out of date, with the grant that it should have.
-struct Outdated {
+struct OutdatedGrant {
     key: Key,
-    work: Arc<Work>,
+    work: Arc<CachedWork>,
     grant: Arc<Grant>,
 }
 
 impl Reconciler {
     /// A conflict needs no retry, since the change to the work triggers another reconcile.
-    pub(crate) async fn regrant(&self, replica_set: &Key) -> Result<()> {
+    pub(crate) async fn update_grants(&self, replica_set: &Key) -> Result<()> {
         let (planned, stored) =
             self.outdated_grants(replica_set).into_iter().partition(|found| found.work.is_planned);
-        for (shard_key, works) in by_slot(replica_set, planned, |found: &Outdated| &found.key.namespace) {
+        for (shard_key, works) in by_shard(replica_set, planned, |found: &OutdatedGrant| &found.key.namespace)
+        {
             let edited = self.edit_plan(&shard_key, |editor| {
-                for Outdated { key, work, grant } in &works {
+                for OutdatedGrant { key, work, grant } in &works {
                     if editor
                         .get(&key.namespace)
-                        .is_some_and(|entry| entry.order.generation == work.generation)
+                        .is_some_and(|entry| entry.assignment.generation == work.generation)
                     {
                         editor.set_grant(&key.namespace, grant);
                     }
@@ -39,7 +40,7 @@ impl Reconciler {
             edited.await.context("changing a team's grant in a plan shard")?;
         }
         let failure = Mutex::new(Ok(()));
-        let patch = async |Outdated { key, work, grant }| {
+        let patch = async |OutdatedGrant { key, work, grant }| {
             if let Err(error) = self.writer.works.patch(&key, &payload::regrant(&work, &grant)).await {
                 *failure.lock() = Err(error).with_context(|| format!("changing the grant in the work {key}"));
             }
@@ -49,15 +50,15 @@ impl Reconciler {
     }
 
     /// A work on a cluster that is no longer bound to the team keeps its grant, which it needs to remove its objects.
-    fn outdated_grants(&self, replica_set: &Key) -> Vec<Outdated> {
+    fn outdated_grants(&self, replica_set: &Key) -> Vec<OutdatedGrant> {
         let cache = self.cache.lock();
-        let mut resolver = cache.grantor(&replica_set.namespace);
-        let outdated = |(key, work): (&Key, &Arc<Work>)| {
-            let digest = work.grant.as_deref().filter(|_| !work.terminating)?;
+        let mut resolver = cache.grant_resolver(&replica_set.namespace);
+        let outdated = |(key, work): (&Key, &Arc<CachedWork>)| {
+            let digest = work.grant_hash.as_deref().filter(|_| !work.terminating)?;
             let grant =
-                resolver.on(cache.cluster(&key.namespace)?).filter(|grant| grant.digest() != digest)?;
-            Some(Outdated { key: key.clone(), work: work.clone(), grant })
+                resolver.on(cache.cluster(&key.namespace)?).filter(|grant| grant.content_hash() != digest)?;
+            Some(OutdatedGrant { key: key.clone(), work: work.clone(), grant })
         };
-        cache.works.of_set(replica_set).filter_map(outdated).collect()
+        cache.works.of_replica_set(replica_set).filter_map(outdated).collect()
     }
 }

@@ -4,61 +4,70 @@ use std::sync::Arc;
 
 use serde_json::json;
 use serde_json::value::RawValue;
-use windrose_api::work::{Fault, Grant};
+use windrose_api::work::{FieldError, Grant};
 use windrose_controller::Key;
-use windrose_render::{Facts, Fit, Fitting, Revision, Tailor, UNBOUND};
+use windrose_render::{ClusterFacts, RenderedWork, RenderedWorks, Renderer, Revision, UNBOUND_MESSAGE};
 
 use crate::team::Grants;
 
 /// Clusters by name, with their facts.
-pub(crate) type Clusters = Vec<(Arc<str>, Arc<Facts>)>;
+pub(crate) type ClustersWithFacts = Vec<(Arc<str>, Arc<ClusterFacts>)>;
 
 /// A revision with what each cluster's work needs: its own inputs and its team's grant.
 #[derive(Debug)]
-pub(crate) struct Serving {
+pub(crate) struct RenderedRevision {
     pub id: Arc<str>,
     pub revision: Arc<Revision>,
     /// `None` for a uniform revision, whose template is copied as text and never parsed.
-    tailored: Option<(Arc<Tailor>, Fitting)>,
+    per_cluster: Option<(Arc<Renderer>, RenderedWorks)>,
     /// `None` unless the revision runs as a team.
     grants: Option<Grants>,
 }
 
-impl Serving {
+impl RenderedRevision {
     /// Takes seconds for many clusters that differ. Works that `earlier` has rendered are reused.
     pub(crate) fn new(
         replica_set: &Key,
         (id, revision): (Arc<str>, Arc<Revision>),
-        clusters: &Clusters,
+        clusters: &ClustersWithFacts,
         earlier: Option<&Self>,
     ) -> Result<Self, String> {
         if revision.is_uniform() {
-            return Ok(Self { id, revision, tailored: None, grants: None });
+            return Ok(Self { id, revision, per_cluster: None, grants: None });
         }
-        let none = Fitting::default();
-        let (renderer, earlier) = match earlier.filter(|earlier| earlier.id == id).and_then(|earlier| earlier.tailored.as_ref()) {
+        let none = RenderedWorks::default();
+        let (renderer, earlier) = match earlier
+            .filter(|earlier| earlier.id == id)
+            .and_then(|earlier| earlier.per_cluster.as_ref())
+        {
             Some((renderer, works)) => (renderer.clone(), works),
             None => {
-                let renderer = Tailor::new(&revision);
-                (Arc::new(renderer.map_err(|Fault { field, problem }| format!("{field}: {problem}"))?), &none)
+                let renderer = Renderer::new(&revision);
+                (
+                    Arc::new(
+                        renderer.map_err(|FieldError { field, problem }| format!("{field}: {problem}"))?,
+                    ),
+                    &none,
+                )
             }
         };
-        let works = renderer.fit(&replica_set.to_string(), clusters, earlier);
-        Ok(Self { id, revision, tailored: Some((renderer, works)), grants: None })
+        let works = renderer.render_all(&replica_set.to_string(), clusters, earlier);
+        Ok(Self { id, revision, per_cluster: Some((renderer, works)), grants: None })
     }
 
     /// Like [`RenderedRevision::new`], but on a blocking thread, so that it stalls neither the watches nor the Lease.
-    pub(crate) async fn prepare(
+    pub(crate) async fn render(
         replica_set: &Key,
         source: (Arc<str>, Arc<Revision>),
-        clusters: Clusters,
+        clusters: ClustersWithFacts,
         grants: Option<Grants>,
         earlier: Option<Arc<Self>>,
     ) -> Result<Arc<Self>, String> {
         let replica_set = replica_set.clone();
         let is_uniform = source.1.is_uniform();
-        let render =
-            move || Ok(Arc::new(Self { grants, ..Self::new(&replica_set, source, &clusters, earlier.as_deref())? }));
+        let render = move || {
+            Ok(Arc::new(Self { grants, ..Self::new(&replica_set, source, &clusters, earlier.as_deref())? }))
+        };
         if is_uniform {
             render()
         } else {
@@ -67,31 +76,31 @@ impl Serving {
     }
 
     /// Whether the revision must be rendered again when the clusters' facts or the bindings change.
-    pub(crate) fn follows_facts(&self) -> bool {
-        self.tailored.is_some() || self.grants.is_some()
+    pub(crate) fn depends_on_facts(&self) -> bool {
+        self.per_cluster.is_some() || self.grants.is_some()
     }
 
     /// The hash of the cluster's spec without its grant, or why no work can be rendered for the cluster.
-    pub(crate) fn content(&self, cluster: &str) -> Result<&str, &str> {
+    pub(crate) fn content_hash(&self, cluster: &str) -> Result<&str, &str> {
         self.grant(cluster)?;
-        Ok(self.fit(cluster)?.map_or(&self.id, |work| &work.content))
+        Ok(self.rendered_work(cluster)?.map_or(&self.id, |work| &work.content))
     }
 
     /// `None` for a uniform revision.
-    pub(crate) fn fit(&self, cluster: &str) -> Result<Option<&Arc<Fit>>, &str> {
-        self.tailored.as_ref().map(|(_, works)| works.of(cluster)).transpose()
+    pub(crate) fn rendered_work(&self, cluster: &str) -> Result<Option<&Arc<RenderedWork>>, &str> {
+        self.per_cluster.as_ref().map(|(_, works)| works.of(cluster)).transpose()
     }
 
     /// `None` unless the revision runs as a team.
     pub(crate) fn grant(&self, cluster: &str) -> Result<Option<&Arc<Grant>>, &str> {
         let Some(grants) = &self.grants else { return Ok(None) };
-        grants.get(cluster).ok_or(UNBOUND)?.as_ref().map(Some).map_err(|why| *why)
+        grants.get(cluster).ok_or(UNBOUND_MESSAGE)?.as_ref().map(Some).map_err(|why| *why)
     }
 
     /// The spec of the cluster's work.
     pub(crate) fn spec(&self, cluster: &str) -> Result<Arc<RawValue>, String> {
         let grant = self.grant(cluster)?;
-        let mut spec = match &self.tailored {
+        let mut spec = match &self.per_cluster {
             Some((renderer, works)) => renderer.render(&works.of(cluster)?.inputs)?,
             None if grant.is_none() => return Ok(self.revision.template.clone()),
             None => serde_json::from_str(self.revision.template.get()).map_err(|error| error.to_string())?,

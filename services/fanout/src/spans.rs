@@ -8,13 +8,13 @@ use serde::Deserialize;
 use tracing::Span;
 use windrose_api::cluster::Placement;
 use windrose_api::work::{PLACEMENT_ROLLED_OUT, rollout_reason};
-use windrose_controller::{Change, Key};
-use windrose_hub_cache::{PlacementState, ReplicaSet};
+use windrose_controller::{Key, WatchEvent};
+use windrose_hub_cache::{CachedReplicaSet, PlacementState};
 use windrose_telemetry::metrics::{self, Durations};
 use windrose_telemetry::{TraceParent, record_failure};
 
 use crate::cache::Cache;
-use crate::decide::{Action, Decision, Write};
+use crate::decide::{ReconcileDecision, WorkAction, WorkChange};
 use crate::snapshot::Snapshot;
 
 /// Clusters whose spans are recorded for one change. Jaeger cannot show many more.
@@ -30,41 +30,45 @@ static DURATIONS: LazyLock<Durations<[(&str, &str); 1]>> = LazyLock::new(|| {
 /// A placement, with the span in which its selection last changed.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(from = "Placement")]
-pub(crate) struct Scheduled(PlacementState, Option<TraceParent>);
+pub(crate) struct TracedPlacement(PlacementState, Option<TraceParent>);
 
-impl From<Placement> for Scheduled {
+impl From<Placement> for TracedPlacement {
     fn from(placement: Placement) -> Self {
         let stamp = placement.status.as_ref().and_then(|status| status.traceparent.as_deref());
-        let trace =
-            stamp.zip(placement.metadata.generation).and_then(|(stamp, of)| TraceParent::from_stamp(stamp, of));
+        let trace = stamp
+            .zip(placement.metadata.generation)
+            .and_then(|(stamp, of)| TraceParent::from_stamp(stamp, of));
         Self(placement.into(), trace)
     }
 }
 
 /// By placement, the span in which its selection last changed.
 #[derive(Default)]
-pub(crate) struct Schedulings(HashMap<Key, TraceParent>);
+pub(crate) struct SchedulingTraces(HashMap<Key, TraceParent>);
 
-impl Schedulings {
+impl SchedulingTraces {
     /// Stores the placement's trace context, and returns the event without it.
-    pub(crate) fn note(&mut self, change: Change<Scheduled>) -> Change<PlacementState> {
+    pub(crate) fn record(&mut self, change: WatchEvent<TracedPlacement>) -> WatchEvent<PlacementState> {
         match change {
-            Change::Seen(key, Scheduled(state, trace)) => {
+            WatchEvent::Seen(key, TracedPlacement(state, trace)) => {
                 self.0.extend(trace.map(|trace| (key.clone(), trace)));
-                Change::Seen(key, state)
+                WatchEvent::Seen(key, state)
             }
-            Change::Gone(key) => {
+            WatchEvent::Gone(key) => {
                 self.0.remove(&key);
-                Change::Gone(key)
+                WatchEvent::Gone(key)
             }
-            Change::Unreadable(key, why) => Change::Unreadable(key, why),
-            Change::Synced => Change::Synced,
-            Change::Interrupted(error) => Change::Interrupted(error),
+            WatchEvent::Unreadable(key, why) => WatchEvent::Unreadable(key, why),
+            WatchEvent::Synced => WatchEvent::Synced,
+            WatchEvent::Interrupted(error) => WatchEvent::Interrupted(error),
         }
     }
 
-    fn of(&self, Snapshot { key, set: replica_set, .. }: &Snapshot) -> Vec<TraceParent> {
-        let keys = replica_set.placements.iter().map(|placement| Key::new(key.namespace.clone(), placement.name.as_str()));
+    fn of(&self, Snapshot { key, replica_set, .. }: &Snapshot) -> Vec<TraceParent> {
+        let keys = replica_set
+            .placements
+            .iter()
+            .map(|placement| Key::new(key.namespace.clone(), placement.name.as_str()));
         keys.filter_map(|key| self.0.get(&key).copied()).collect()
     }
 }
@@ -74,61 +78,63 @@ impl Schedulings {
 /// Until the rollout has ended, every write belongs to the generation's trace. From then on, each new selection begins
 /// a [`TraceSegment`] in the trace of the scheduling that made it.
 #[derive(Debug, Default)]
-pub(crate) struct Story {
-    schedulings: Vec<TraceParent>,
+pub(crate) struct GenerationTrace {
+    scheduling_traces: Vec<TraceParent>,
     has_ended: bool,
-    chapter: Chapter,
+    segment: TraceSegment,
 }
 
 /// The writes that have one cause: the change to the spec, or a later rescheduling.
 #[derive(Debug, Default)]
-struct Chapter {
+struct TraceSegment {
     rescheduling: Option<TraceParent>,
     /// Past [`TRACED_CLUSTERS`] a reconcile has no recorded span, so failures become children of the last one that had.
-    last_pass: Option<TraceParent>,
+    last_reconcile: Option<TraceParent>,
     clusters: u32,
     began: Option<Instant>,
 }
 
-impl Story {
-    fn follow(&mut self, scheduling_traces: Vec<TraceParent>) {
-        let new = scheduling_traces.iter().find(|trace| !self.schedulings.contains(trace));
+impl GenerationTrace {
+    fn observe_scheduling(&mut self, scheduling_traces: Vec<TraceParent>) {
+        let new = scheduling_traces.iter().find(|trace| !self.scheduling_traces.contains(trace));
         if self.has_ended && new.is_some() {
-            self.chapter = Chapter { rescheduling: new.copied(), ..Chapter::default() };
+            self.segment = TraceSegment { rescheduling: new.copied(), ..TraceSegment::default() };
         }
-        self.schedulings = scheduling_traces;
+        self.scheduling_traces = scheduling_traces;
     }
 
     /// Records a reconcile that has nothing to write.
-    fn rest(&mut self, reason: &str) {
+    fn record_idle(&mut self, reason: &str) {
         self.has_ended |=
             [rollout_reason::COMPLETE, rollout_reason::FAILED, rollout_reason::ABORTED].contains(&reason);
-        if let Some(began) = self.chapter.began.take_if(|_| reason == rollout_reason::COMPLETE) {
-            let cause = if self.chapter.rescheduling.is_some() { "rescheduling" } else { "change" };
+        if let Some(began) = self.segment.began.take_if(|_| reason == rollout_reason::COMPLETE) {
+            let cause = if self.segment.rescheduling.is_some() { "rescheduling" } else { "change" };
             DURATIONS.get_or_create(&[("cause", cause)]).observe(began.elapsed().as_secs_f64());
         }
     }
 
-    fn open_pass(&mut self, snapshot: &Snapshot, actions: &[Action]) -> Span {
-        let segment = &mut self.chapter;
-        let generation = snapshot.set.trace;
+    fn start_reconcile_span(&mut self, snapshot: &Snapshot, actions: &[WorkAction]) -> Span {
+        let segment = &mut self.segment;
+        let generation = snapshot.replica_set.trace;
         let cause = segment.rescheduling.unwrap_or(generation);
         if segment.clusters >= TRACED_CLUSTERS {
             return cause.sampled(false).adopt(tracing::info_span!("reconcile"));
         }
-        let span = cause.adopt(pass_span(snapshot, actions));
-        self.schedulings.iter().chain([&generation]).for_each(|other| other.link_from(&span));
+        let span = cause.adopt(reconcile_span(snapshot, actions));
+        self.scheduling_traces.iter().chain([&generation]).for_each(|other| other.link_from(&span));
         if segment.clusters == 0 {
             segment.began.get_or_insert_with(Instant::now);
         }
-        segment.last_pass = TraceParent::of(&span);
+        segment.last_reconcile = TraceParent::of(&span);
         span
     }
 
-    pub(crate) fn open_write(&mut self, action: &Action) -> WriteSpan {
-        let Chapter { last_pass: reconcile, clusters, .. } = &mut self.chapter;
+    pub(crate) fn start_write_span(&mut self, action: &WorkAction) -> WriteSpan {
+        let TraceSegment { last_reconcile: reconcile, clusters, .. } = &mut self.segment;
         *clusters = clusters.saturating_add(1);
-        let (span, stamp) = match reconcile.map(|parent| parent.sampled(parent.is_sampled() && *clusters <= TRACED_CLUSTERS)) {
+        let (span, stamp) = match reconcile
+            .map(|parent| parent.sampled(parent.is_sampled() && *clusters <= TRACED_CLUSTERS))
+        {
             None => (Span::none(), None),
             Some(reconcile) if reconcile.is_sampled() => {
                 let span = reconcile.adopt(write_span(action));
@@ -136,7 +142,7 @@ impl Story {
             }
             Some(reconcile) => (reconcile.adopt(tracing::info_span!("write")), Some(reconcile)),
         };
-        WriteSpan { span, stamp }
+        WriteSpan { span, traceparent: stamp }
     }
 }
 
@@ -144,33 +150,35 @@ impl Story {
 pub(crate) struct WriteSpan {
     pub span: Span,
     /// The trace context to store on the work, for its agent to continue.
-    pub stamp: Option<TraceParent>,
+    pub traceparent: Option<TraceParent>,
 }
 
 impl WriteSpan {
     /// Records the failure even past [`TRACED_CLUSTERS`], and returns the span that shows it.
-    pub(crate) fn fail(self, action: &Action, refusal: &str) -> Span {
-        let unrecorded = self.stamp.filter(|parent| !parent.is_sampled());
-        let span = unrecorded.map_or(self.span, |reconcile| reconcile.sampled(true).adopt(write_span(action)));
+    pub(crate) fn fail(self, action: &WorkAction, refusal: &str) -> Span {
+        let unrecorded = self.traceparent.filter(|parent| !parent.is_sampled());
+        let span =
+            unrecorded.map_or(self.span, |reconcile| reconcile.sampled(true).adopt(write_span(action)));
         record_failure(&span, refusal);
         span
     }
 }
 
 /// Must be called with every decision. Only a decision that writes works gets a span.
-pub(crate) fn of_pass(cache: &mut Cache, snapshot: &Snapshot, decision: &Decision) -> Span {
-    let trace = &mut cache.ledgers.entry(snapshot.key.clone()).or_default().story;
-    trace.follow(cache.schedulings.of(snapshot));
+pub(crate) fn of_reconcile(cache: &mut Cache, snapshot: &Snapshot, decision: &ReconcileDecision) -> Span {
+    let trace = &mut cache.reconcile_states.entry(snapshot.key.clone()).or_default().trace;
+    trace.observe_scheduling(cache.scheduling_traces.of(snapshot));
     if decision.actions.is_empty() {
-        let rolled_out = decision.status.conditions.current(PLACEMENT_ROLLED_OUT, snapshot.set.generation);
-        trace.rest(rolled_out.map_or("", |condition| &condition.reason));
+        let rolled_out =
+            decision.status.conditions.current(PLACEMENT_ROLLED_OUT, snapshot.replica_set.generation);
+        trace.record_idle(rolled_out.map_or("", |condition| &condition.reason));
         return Span::none();
     }
-    trace.open_pass(snapshot, &decision.actions)
+    trace.start_reconcile_span(snapshot, &decision.actions)
 }
 
 /// Keep the span alive but do not enter it, or each of the deletions would get a span.
-pub(crate) fn of_teardown(key: &Key, replica_set: &ReplicaSet, works: usize) -> Span {
+pub(crate) fn of_teardown(key: &Key, replica_set: &CachedReplicaSet, works: usize) -> Span {
     if works == 0 {
         return Span::none();
     }
@@ -183,10 +191,11 @@ pub(crate) fn of_teardown(key: &Key, replica_set: &ReplicaSet, works: usize) -> 
     ))
 }
 
-fn pass_span(Snapshot { key, set: replica_set, targets, .. }: &Snapshot, actions: &[Action]) -> Span {
-    let count =
-        |wanted: fn(&Write) -> bool| actions.iter().filter(|action| wanted(&action.change)).count() as i64;
-    let selected: usize = (0..targets.0.len()).map(|position| targets.count_paced_by(position)).sum();
+fn reconcile_span(Snapshot { key, replica_set, targets, .. }: &Snapshot, actions: &[WorkAction]) -> Span {
+    let count = |wanted: fn(&WorkChange) -> bool| {
+        actions.iter().filter(|action| wanted(&action.change)).count() as i64
+    };
+    let selected: usize = (0..targets.0.len()).map(|position| targets.count_clusters_of(position)).sum();
     let verb = if replica_set.aborted_to().is_some() { "roll back" } else { "reconcile" };
     tracing::info_span!(
         "reconcile",
@@ -196,17 +205,17 @@ fn pass_span(Snapshot { key, set: replica_set, targets, .. }: &Snapshot, actions
         windrose.generation = replica_set.generation,
         windrose.abort_cause = replica_set.aborted_to().and(replica_set.status.abort_cause.as_deref()),
         windrose.clusters.selected = selected as i64,
-        windrose.clusters.started = count(|change| matches!(change, Write::Create { .. } | Write::Update { .. })),
-        windrose.clusters.removed = count(|change| matches!(change, Write::Delete { .. })),
+        windrose.clusters.started = count(|change| matches!(change, WorkChange::Create { .. } | WorkChange::Update { .. })),
+        windrose.clusters.removed = count(|change| matches!(change, WorkChange::Delete { .. })),
     )
 }
 
-fn write_span(Action { work: Key { namespace: cluster, name }, change, .. }: &Action) -> Span {
+fn write_span(WorkAction { work: Key { namespace: cluster, name }, change, .. }: &WorkAction) -> Span {
     let verb = match change {
-        Write::Create { .. } => "create",
-        Write::Update { .. } => "update",
-        Write::Relabel { .. } => "relabel",
-        Write::Delete { .. } => "delete",
+        WorkChange::Create { .. } => "create",
+        WorkChange::Update { .. } => "update",
+        WorkChange::Relabel { .. } => "relabel",
+        WorkChange::Delete { .. } => "delete",
     };
     tracing::info_span!(
         "write",

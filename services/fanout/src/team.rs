@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use windrose_api::work::{Executor, Grant, ObjectReference, is_plain_namespace};
 use windrose_hub_cache::ClusterSets;
-use windrose_render::Facts;
+use windrose_render::ClusterFacts;
 
 /// Why a cluster with another agent gets no work: that agent would report on objects that the executor may not read.
 const UNSUPPORTED: &str = "its agent cannot keep a team within its namespaces; upgrade it to Windrose's";
@@ -16,28 +16,31 @@ const UNSUPPORTED: &str = "its agent cannot keep a team within its namespaces; u
 pub(crate) type Grants = HashMap<Arc<str>, Result<Arc<Grant>, &'static str>>;
 
 /// Works out one team's grant on each cluster. Clusters that are in the same cluster sets share one grant.
-pub(crate) struct Grantor<'a> {
+pub(crate) struct GrantResolver<'a> {
     team: &'a str,
-    sets: &'a ClusterSets,
+    cluster_sets: &'a ClusterSets,
     by_bindings: HashMap<Vec<&'a Grant>, Arc<Grant>>,
 }
 
-impl<'a> Grantor<'a> {
+impl<'a> GrantResolver<'a> {
     pub(crate) fn new(team: &'a str, cluster_sets: &'a ClusterSets) -> Self {
-        Self { team, sets: cluster_sets, by_bindings: HashMap::new() }
+        Self { team, cluster_sets, by_bindings: HashMap::new() }
     }
 
     /// `None` for a cluster in no cluster set that is bound to the team.
-    pub(crate) fn on(&mut self, cluster: &Facts) -> Option<Arc<Grant>> {
-        let bound = self.sets.grants_to(self.team).filter(|(_, cluster_set)| cluster_set.contains(|key| cluster.label(key)));
+    pub(crate) fn on(&mut self, cluster: &ClusterFacts) -> Option<Arc<Grant>> {
+        let bound = self
+            .cluster_sets
+            .grants_to(self.team)
+            .filter(|(_, cluster_set)| cluster_set.contains(|key| cluster.label(key)));
         let added: Vec<_> = bound.map(|(grant, _)| grant).collect();
         added.first()?;
         let whole = |added: &Vec<&Grant>| Arc::new(Grant::of_team(self.team, added.iter().copied()));
         Some(self.by_bindings.entry(added).or_insert_with_key(whole).clone())
     }
 
-    pub(crate) fn on_each(mut self, clusters: &[(Arc<str>, Arc<Facts>)]) -> Grants {
-        let grant = |(name, facts): &(Arc<str>, Arc<Facts>)| {
+    pub(crate) fn on_each(mut self, clusters: &[(Arc<str>, Arc<ClusterFacts>)]) -> Grants {
+        let grant = |(name, facts): &(Arc<str>, Arc<ClusterFacts>)| {
             let grant = self.on(facts)?;
             Some((name.clone(), if facts.supports_teams { Ok(grant) } else { Err(UNSUPPORTED) }))
         };

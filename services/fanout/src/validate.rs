@@ -8,8 +8,8 @@ use tonic::{Code, Status};
 use windrose_api::work::{Dependency, ManifestWorkReplicaSet, check_manifests};
 use windrose_controller::{Key, Objects};
 use windrose_grpc_server::{Caller, errors};
-use windrose_hub_cache::ReplicaSet;
-use windrose_render::Tailor;
+use windrose_hub_cache::CachedReplicaSet;
+use windrose_render::Renderer;
 use windrose_rollout::CycleSearch;
 
 /// The most replica sets to read in search of a cycle. The controller finds a longer cycle.
@@ -20,7 +20,8 @@ pub(crate) fn validate(replica_set: &Value) -> Result<(), Status> {
     check_manifests(&spec["manifestWorkTemplate"]).map_err(|fault| {
         errors::invalid(&format!("spec.manifestWorkTemplate.{}", fault.field), fault.problem)
     })?;
-    let replica_set = serde_json::from_str::<ReplicaSet>(&json!({"metadata": {}, "spec": spec}).to_string());
+    let replica_set =
+        serde_json::from_str::<CachedReplicaSet>(&json!({"metadata": {}, "spec": spec}).to_string());
     let replica_set = replica_set.map_err(|error| errors::invalid("spec", error.to_string()))?;
     for placement in &replica_set.placements {
         if let Err(invalid) = &placement.strategy {
@@ -31,7 +32,11 @@ pub(crate) fn validate(replica_set: &Value) -> Result<(), Status> {
         }
     }
     replica_set.failover.map_err(|problem| errors::invalid("spec.failover.maxRemovals", problem))?;
-    let renderer = replica_set.content.filter(|revision| !revision.is_uniform()).map(|revision| Tailor::new(&revision)).transpose();
+    let renderer = replica_set
+        .content
+        .filter(|revision| !revision.is_uniform())
+        .map(|revision| Renderer::new(&revision))
+        .transpose();
     renderer.map(drop).map_err(|fault| errors::invalid(&format!("spec.{}", fault.field), fault.problem))
 }
 
@@ -45,7 +50,8 @@ pub(crate) async fn refuse_cycle(caller: &Caller, key: &Key, spec: &Value) -> Re
         let dependencies = if name == key.name {
             named.iter().map(|dependency| Arc::from(dependency.name.as_str())).collect()
         } else {
-            let saved = replica_sets.get::<ReplicaSet>(&Key::new(key.namespace.clone(), name.clone())).await;
+            let saved =
+                replica_sets.get::<CachedReplicaSet>(&Key::new(key.namespace.clone(), name.clone())).await;
             match saved.map_err(errors::from_kubernetes) {
                 Err(refusal) if refusal.code() == Code::Unavailable => return Err(refusal),
                 saved => saved.ok().flatten().map(|replica_set| replica_set.depends_on).unwrap_or_default(),

@@ -7,12 +7,12 @@ use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use tracing::Instrument;
 use windrose_api::work::ManifestWork;
-use windrose_controller::{Objects, Outcome};
+use windrose_controller::{Objects, WriteOutcome};
 use windrose_telemetry::TraceParent;
 
-use crate::cache::{Attempt, Cache};
-use crate::decide::{Action, Write};
-use crate::payload::{self, Delivery};
+use crate::cache::{Cache, PendingWrite};
+use crate::decide::{WorkAction, WorkChange};
+use crate::payload::{self, DesiredWork};
 use crate::snapshot::Snapshot;
 
 /// Writes in flight for the whole process: enough to keep an API server busy, and few enough to
@@ -20,12 +20,12 @@ use crate::snapshot::Snapshot;
 const MAX_WRITES: usize = 32;
 
 /// Writes ManifestWorks, under one concurrency limit for the whole process.
-pub(crate) struct Writer {
+pub(crate) struct WorkWriter {
     pub works: Objects,
     permits: Semaphore,
 }
 
-impl Writer {
+impl WorkWriter {
     pub(crate) fn new(client: &Client) -> Self {
         Self { works: Objects::of::<ManifestWork>(client), permits: Semaphore::new(MAX_WRITES) }
     }
@@ -45,13 +45,17 @@ impl Writer {
 
     /// Stops as soon as the replica set or its selection changes. One refused write blocks no other: it is recorded in
     /// the expectations, and the next decision reports it.
-    pub(crate) async fn carry_out(&self, cache: &Mutex<Cache>, snapshot: &Snapshot, actions: Vec<Action>) {
+    pub(crate) async fn apply(&self, cache: &Mutex<Cache>, snapshot: &Snapshot, actions: Vec<WorkAction>) {
         self.for_each(actions, async |action| {
-            let begun = cache.lock().begin(snapshot, std::slice::from_ref(&action));
-            let Some(Attempt { earlier: earlier_attempts, traced: trace }) = begun.and_then(|mut all| all.pop()) else { return };
+            let begun = cache.lock().expect_writes(snapshot, std::slice::from_ref(&action));
+            let Some(PendingWrite { earlier_attempts, trace }) = begun.and_then(|mut all| all.pop()) else {
+                return;
+            };
             let refusal =
-                match self.send(snapshot, &action, trace.stamp).instrument(trace.span.clone()).await {
-                    Ok(Outcome::Stale) if earlier_attempts > 0 && matches!(action.change, Write::Create { .. }) => {
+                match self.send(snapshot, &action, trace.traceparent).instrument(trace.span.clone()).await {
+                    Ok(WriteOutcome::Stale)
+                        if earlier_attempts > 0 && matches!(action.change, WorkChange::Create { .. }) =>
+                    {
                         format!(
                             "the name {} is taken by a work that lacks this replica set's label",
                             action.work.name
@@ -65,7 +69,11 @@ impl Writer {
                     || tracing::warn!(work = %action.work, refusal, "cannot write a work; trying again");
                 trace.fail(&action, &refusal).in_scope(warn);
             }
-            cache.lock().ledger(&snapshot.key).refused(&action.work, refusal, Timestamp::now());
+            cache.lock().reconcile_state(&snapshot.key).record_refusal(
+                &action.work,
+                refusal,
+                Timestamp::now(),
+            );
         })
         .await;
     }
@@ -73,26 +81,28 @@ impl Writer {
     async fn send(
         &self,
         snapshot: &Snapshot,
-        Action { work: key, change }: &Action,
+        WorkAction { work: key, change }: &WorkAction,
         trace: Option<TraceParent>,
-    ) -> Result<Outcome, String> {
-        let rendered = snapshot.serving_of(change)?;
+    ) -> Result<WriteOutcome, String> {
+        let rendered = snapshot.revision_for(change)?;
         let outcome = match change {
-            Write::Create { placement, started, .. } => {
+            WorkChange::Create { placement, started, .. } => {
                 let desired =
-                    Delivery::new(snapshot, rendered, &key.namespace, (placement, *started), trace)?;
+                    DesiredWork::new(snapshot, rendered, &key.namespace, (placement, *started), trace)?;
                 self.works.create(&key.namespace, &desired.new_work(&key.name)).await
             }
-            Write::Update { placement, started, old } => {
+            WorkChange::Update { placement, started, old } => {
                 let desired =
-                    Delivery::new(snapshot, rendered, &key.namespace, (placement, *started), trace)?;
+                    DesiredWork::new(snapshot, rendered, &key.namespace, (placement, *started), trace)?;
                 self.works.patch(key, &desired.update(old)).await
             }
-            Write::Relabel { placement, old } => {
-                self.works.patch(key, &payload::relabel(old, placement, &snapshot.set.uid)).await
+            WorkChange::Relabel { placement, old } => {
+                self.works.patch(key, &payload::relabel(old, placement, &snapshot.replica_set.uid)).await
             }
             // Whether or not the work still existed, only the watch event confirms the deletion.
-            Write::Delete { old } => self.works.delete(key, &old.uid, None).await.map(|_| Outcome::Stale),
+            WorkChange::Delete { old } => {
+                self.works.delete(key, &old.uid, None).await.map(|_| WriteOutcome::Stale)
+            }
         };
         outcome.map_err(refusal_of)
     }

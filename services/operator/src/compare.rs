@@ -3,34 +3,35 @@
 use std::collections::BTreeMap;
 
 use serde_json::Value;
-use windrose_api::digest;
+use windrose_api::hash;
 
-/// The digest of what was last applied. It shows that a field has been dropped, which [`covers`] cannot.
-pub(crate) const DIGEST_ANNOTATION: &str = "windrose.dev/applied-digest";
+/// The hash of what was last applied. It shows that a field has been dropped, which [`covers`] cannot.
+pub(crate) const HASH_ANNOTATION: &str = "windrose.dev/applied-digest";
 
-/// `body` as it is applied: with `labels` where it has none of that key, and with its digest.
-pub(crate) fn marked(mut body: Value, labels: &BTreeMap<String, String>) -> Value {
+/// `body` as it is applied: with each of `labels` that it does not set itself, and with its hash.
+pub(crate) fn with_labels_and_hash(mut body: Value, labels: &BTreeMap<String, String>) -> Value {
     for (key, value) in labels {
         if body["metadata"]["labels"][key].is_null() {
             body["metadata"]["labels"][key] = value.as_str().into();
         }
     }
-    body["metadata"]["annotations"][DIGEST_ANNOTATION] = digest::of_json(body.clone()).into();
+    body["metadata"]["annotations"][HASH_ANNOTATION] = hash::of_json(body.clone()).into();
     body
 }
 
-/// Whether `live` has every value that `wanted` states. The items of a listing have no kind.
-pub(crate) fn is_current(live: &Value, desired: &Value) -> bool {
+/// Whether `live` has every value that `desired` sets. The type is skipped, as the items of a list have none.
+pub(crate) fn is_up_to_date(live: &Value, desired: &Value) -> bool {
     let mut fields = desired.as_object().into_iter().flatten();
     fields.all(|(key, value)| key == "kind" || key == "apiVersion" || covers(&live[key], value))
 }
 
-/// The server adds defaults, and leaves out what is empty.
+/// A subset comparison, since the API server adds defaults and omits empty values.
 fn covers(live: &Value, desired: &Value) -> bool {
     match (live, desired) {
         (_, Value::Object(fields)) => fields.iter().all(|(key, value)| covers(&live[key], value)),
         (Value::Array(live), Value::Array(desired)) => {
-            live.len() == desired.len() && live.iter().zip(desired).all(|(live, desired)| covers(live, desired))
+            live.len() == desired.len()
+                && live.iter().zip(desired).all(|(live, desired)| covers(live, desired))
         }
         (Value::Null, Value::Array(desired)) => desired.is_empty(),
         (Value::Number(live), Value::Number(desired)) => live.as_f64() == desired.as_f64(),
@@ -68,15 +69,18 @@ mod tests {
             (json!({"n": 1, "list": [{"a": "x"}], "none": [1]}), false),
             (json!({"n": 1}), false),
         ] {
-            assert_eq!(is_current(&json!({"spec": live}), &desired), current, "{live}");
+            assert_eq!(is_up_to_date(&json!({"spec": live}), &desired), current, "{live}");
         }
     }
 
     #[test]
     fn a_dropped_field_needs_a_write_and_a_synced_label_replaces_none() {
         let labels = [("a".to_owned(), "synced".to_owned())].into();
-        let old = marked(json!({"metadata": {"labels": {"a": "own"}}, "x": 1}), &labels);
+        let old = with_labels_and_hash(json!({"metadata": {"labels": {"a": "own"}}, "x": 1}), &labels);
         assert_eq!(old["metadata"]["labels"]["a"], "own");
-        assert!(!is_current(&old, &marked(json!({"metadata": {"labels": {"a": "own"}}}), &labels)));
+        assert!(!is_up_to_date(
+            &old,
+            &with_labels_and_hash(json!({"metadata": {"labels": {"a": "own"}}}), &labels)
+        ));
     }
 }

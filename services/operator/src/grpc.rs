@@ -9,9 +9,10 @@ use tonic::{Request, Response, Status};
 use windrose_api::object::Object;
 use windrose_api::operator::{ClusterManager, ClusterManagerSpec, InstallationStatus};
 use windrose_grpc_server::{
-    Answer, Answers, Applied, Caller, Callers, ResourceChange, Resources, Stored, convert, errors,
+    ApplyResult, Caller, Callers, ResourceChange, Resources, ResponseStream, RpcResult, StoredResource,
+    convert, errors,
 };
-use windrose_install::hub::{Facts, Hub};
+use windrose_install::hub::{HubFacts, HubInstallation};
 use windrose_proto::v1::operator_service_server::OperatorService;
 use windrose_proto::v1::watch_installations_response::Change;
 use windrose_proto::v1::{self, Installation, ObjectAction, ObjectChange, ObjectName, View};
@@ -21,16 +22,17 @@ use crate::compare::differences;
 type Managers = Resources<ClusterManager, Installation>;
 const MANAGERS: Managers = Resources::new(to_message);
 
-pub(crate) struct Installations {
+/// Serves `OperatorService`, with each caller's own permissions.
+pub(crate) struct OperatorApi {
     pub callers: Callers,
 }
 
 #[tonic::async_trait]
-impl OperatorService for Installations {
+impl OperatorService for OperatorApi {
     async fn get_installation(
         &self,
         request: Request<v1::GetInstallationRequest>,
-    ) -> Answer<v1::GetInstallationResponse> {
+    ) -> RpcResult<v1::GetInstallationResponse> {
         let (caller, request) = self.callers.authenticate(request).await?;
         errors::require("name", &request.name)?;
         let object = Managers::api(&caller, "").get(&request.name).await.map_err(errors::from_kubernetes)?;
@@ -42,7 +44,7 @@ impl OperatorService for Installations {
     async fn list_installations(
         &self,
         request: Request<v1::ListInstallationsRequest>,
-    ) -> Answer<v1::ListInstallationsResponse> {
+    ) -> RpcResult<v1::ListInstallationsResponse> {
         let (caller, request) = self.callers.authenticate(request).await?;
         let (installations, next_page_token) =
             MANAGERS.list(&caller, "", "", request.view(), request.page_size, &request.page_token).await?;
@@ -52,13 +54,13 @@ impl OperatorService for Installations {
     async fn apply_installation(
         &self,
         request: Request<v1::ApplyInstallationRequest>,
-    ) -> Answer<v1::ApplyInstallationResponse> {
+    ) -> RpcResult<v1::ApplyInstallationResponse> {
         let (caller, request) = self.callers.authenticate(request).await?;
         let mut desired = Managers::read(&request.document, "")?;
         desired.metadata.namespace = None;
         let name = desired.name_any();
         let before = live_spec(&caller, &name).await?;
-        let Applied { resource, action, .. } =
+        let ApplyResult { resource, action, .. } =
             MANAGERS.apply_object(&caller, desired, request.validate_only, validate).await?;
         let after = spec_of(&serde_json::from_str(&resource.document).unwrap_or_default())?;
         let changes = changes(&name, before.as_ref(), &after);
@@ -69,12 +71,12 @@ impl OperatorService for Installations {
         }))
     }
 
-    type WatchInstallationsStream = Answers<v1::WatchInstallationsResponse>;
+    type WatchInstallationsStream = ResponseStream<v1::WatchInstallationsResponse>;
 
     async fn watch_installations(
         &self,
         request: Request<v1::WatchInstallationsRequest>,
-    ) -> Answer<Self::WatchInstallationsStream> {
+    ) -> RpcResult<Self::WatchInstallationsStream> {
         let (caller, request) = self.callers.authenticate(request).await?;
         let to_response = |change| v1::WatchInstallationsResponse {
             change: Some(match change {
@@ -87,8 +89,8 @@ impl OperatorService for Installations {
     }
 }
 
-fn to_message(stored: Stored) -> Installation {
-    let status: InstallationStatus = stored.part("/status");
+fn to_message(stored: StoredResource) -> Installation {
+    let status: InstallationStatus = stored.field("/status");
     let waits_for = status.hub_waits_for(stored.object_meta.generation.unwrap_or_default());
     Installation {
         ready: waits_for.is_none(),
@@ -110,12 +112,12 @@ fn spec_of(manager: &Value) -> Result<ClusterManagerSpec, Status> {
 }
 
 fn validate(manager: &Value) -> Result<(), Status> {
-    Hub::new("", &spec_of(manager)?)
-        .fault()
+    HubInstallation::new("", &spec_of(manager)?)
+        .validation_error()
         .map_or(Ok(()), |problem| Err(errors::invalid("spec.deployOption", problem)))
 }
 
-/// What the operator does to get from one spec to the other.
+/// The objects that the operator would create, update or delete to get from one spec to the other.
 fn changes(name: &str, before: Option<&ClusterManagerSpec>, after: &ClusterManagerSpec) -> Vec<ObjectChange> {
     let before = before.map(|spec| objects(name, spec)).unwrap_or_default();
     let after = objects(name, after);
@@ -140,16 +142,16 @@ fn changes(name: &str, before: Option<&ClusterManagerSpec>, after: &ClusterManag
     written.chain(pruned.map(|(_, old)| change(old, ObjectAction::Delete, Vec::new()))).collect()
 }
 
-/// Those that the spec alone decides.
+/// The hub's objects as far as the spec alone determines them, by kind and name.
 fn objects(name: &str, spec: &ClusterManagerSpec) -> BTreeMap<String, Object> {
-    let hub = Hub::new(name, spec);
+    let hub = HubInstallation::new(name, spec);
     let crds = hub.crds(Some("")).iter().map(Object::of).collect();
     let all = [
         crds,
-        hub.bootstrap(),
-        hub.identities(),
+        hub.bootstrap_rbac(),
+        hub.rbac(),
         hub.services(),
-        hub.runtime(&Facts::default()),
+        hub.runtime(&HubFacts::default()),
         hub.policies(),
         hub.webhooks(""),
     ];

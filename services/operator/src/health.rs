@@ -1,20 +1,20 @@
-//! What Deployments say of themselves. No I/O.
+//! Reads the status of Deployments. No I/O.
 
 use k8s_openapi::api::apps::v1::Deployment;
 use kube::ResourceExt;
 
-use crate::target::Site;
+use crate::target::InstallTarget;
 
 /// The replicas of one Deployment.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Replicas {
+pub(crate) struct DeploymentReplicas {
     pub desired: i32,
     pub available: i32,
-    /// Whether they are all ready, and all of the latest spec.
-    pub are_settled: bool,
+    /// Whether every replica is ready and has the latest spec.
+    pub is_rolled_out: bool,
 }
 
-impl Replicas {
+impl DeploymentReplicas {
     pub(crate) fn of(deployment: &Deployment) -> Self {
         let desired = deployment.spec.as_ref().and_then(|spec| spec.replicas).unwrap_or(1);
         let status = deployment.status.clone().unwrap_or_default();
@@ -22,27 +22,34 @@ impl Replicas {
         Self {
             desired,
             available: status.available_replicas.unwrap_or(0),
-            are_settled: status.observed_generation >= deployment.metadata.generation
+            is_rolled_out: status.observed_generation >= deployment.metadata.generation
                 && counts.iter().all(|count| count.unwrap_or(0) == desired),
         }
     }
 
-    pub(crate) fn on(target: &Site, name: &str) -> Option<Self> {
-        target.all::<Deployment>().find(|deployment| deployment.name_any() == name).as_ref().map(Self::of)
+    pub(crate) fn find(target: &InstallTarget, name: &str) -> Option<Self> {
+        target
+            .objects_of::<Deployment>()
+            .find(|deployment| deployment.name_any() == name)
+            .as_ref()
+            .map(Self::of)
     }
 }
 
-pub(crate) enum Trouble {
+/// Why a Deployment is not available, with a message for a condition.
+pub(crate) enum DeploymentProblem {
     Missing(String),
     Unavailable(String),
 }
 
-/// What keeps the first of these Deployments from having all its replicas available.
-pub(crate) fn trouble(target: &Site, names: &[String]) -> Option<Trouble> {
-    names.iter().find_map(|name| match Replicas::on(target, name) {
-        None => Some(Trouble::Missing(format!("The Deployment {name} does not exist"))),
-        Some(Replicas { desired, available, .. }) => (available < desired).then(|| {
-            Trouble::Unavailable(format!("The Deployment {name} has {available} of {desired} pods available"))
+/// The problem of the first of these Deployments that does not have all its replicas available.
+pub(crate) fn first_problem(target: &InstallTarget, names: &[String]) -> Option<DeploymentProblem> {
+    names.iter().find_map(|name| match DeploymentReplicas::find(target, name) {
+        None => Some(DeploymentProblem::Missing(format!("The Deployment {name} does not exist"))),
+        Some(DeploymentReplicas { desired, available, .. }) => (available < desired).then(|| {
+            DeploymentProblem::Unavailable(format!(
+                "The Deployment {name} has {available} of {desired} pods available"
+            ))
         }),
     })
 }
@@ -68,8 +75,8 @@ mod tests {
                 "status": {"observedGeneration": observed, "replicas": all,
                            "updatedReplicas": updated, "readyReplicas": ready},
             });
-            let replicas = Replicas::of(&serde_json::from_value(deployment.clone()).unwrap());
-            assert_eq!(replicas.are_settled, settled, "{deployment}");
+            let replicas = DeploymentReplicas::of(&serde_json::from_value(deployment.clone()).unwrap());
+            assert_eq!(replicas.is_rolled_out, settled, "{deployment}");
         }
     }
 }

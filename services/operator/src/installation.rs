@@ -1,4 +1,4 @@
-//! A ClusterManager or a Klusterlet during one pass: its finalizers, its stage and its status.
+//! The finalizers, the current stage and the status of the ClusterManager or Klusterlet that is being reconciled.
 
 use std::time::Duration;
 
@@ -9,49 +9,51 @@ use kube::{Client, Resource};
 use serde_json::{Value, json};
 use windrose_api::condition::Condition;
 use windrose_api::operator::{APPLIED, InstallationStatus};
-use windrose_controller::{Guard, Key, Next, Objects, Outcome};
-use windrose_install::Gates;
-use windrose_takeover::{AWAITING_TAKEOVER, INSTALLED};
+use windrose_controller::{Key, Objects, Preconditions, Requeue, WriteOutcome};
+use windrose_install::FeatureGateSet;
+use windrose_takeover::{AWAITING_TAKEOVER, INSTALLED_MESSAGE};
 
-use crate::target::Sites;
+use crate::target::InstallTargets;
 
-/// Certificates and tokens age, and not every object is watched.
-const RESYNC: Duration = Duration::from_secs(180);
-const WAIT: Duration = Duration::from_secs(3);
-const SOON: Duration = Duration::from_millis(100);
+/// A periodic resync is needed because certificates and tokens age, and not every object is watched.
+const RESYNC_INTERVAL: Duration = Duration::from_secs(180);
+const WAITING_REQUEUE: Duration = Duration::from_secs(3);
+const CONFLICT_REQUEUE: Duration = Duration::from_millis(100);
 
-/// Why a pass ended early.
-pub(crate) enum Halt {
-    /// For this, which will come without our help.
-    Waits(String),
-    /// For this, of Open Cluster Management's, to be stopped. All that can be done before that is done.
-    Yields(String),
-    /// Somebody else wrote first. That is no news for the status.
-    Raced,
+/// Why a stage did not finish, which ends the reconcile.
+pub(crate) enum StageError {
+    /// The stage waits for something that needs no action from the operator. The text follows "waits for".
+    Waiting(String),
+    /// The named Deployment or pod of Open Cluster Management must stop first. Everything before that is done.
+    AwaitingTakeover(String),
+    /// Somebody else wrote first. The reconcile is retried, and the status is left as it is.
+    Conflict,
     Failed(anyhow::Error),
 }
 
-impl<E: Into<anyhow::Error>> From<E> for Halt {
+impl<E: Into<anyhow::Error>> From<E> for StageError {
     fn from(error: E) -> Self {
         Self::Failed(error.into())
     }
 }
 
-pub(crate) type Step<T = ()> = Result<T, Halt>;
+pub(crate) type StageResult<T = ()> = Result<T, StageError>;
 
-/// A named part of a pass, and the reason that `Applied` gets if it fails.
+/// A stage of a reconcile: its name, and the reason that the condition `Applied` gets if it fails.
 #[derive(Clone, Copy)]
 pub(crate) struct Stage(pub &'static str, pub &'static str);
 
-pub(crate) struct Record {
+/// A ClusterManager or a Klusterlet during one reconcile. Metadata is written at once, and the status by
+/// [`Self::finish`].
+pub(crate) struct InstallationState {
     objects: Objects,
     pub meta: ObjectMeta,
     pub stage: Stage,
     pub status: InstallationStatus,
-    stored: InstallationStatus,
+    stored_status: InstallationStatus,
 }
 
-impl Record {
+impl InstallationState {
     pub(crate) fn new<K: Resource<DynamicType = ()>>(
         client: &Client,
         resource: &K,
@@ -60,7 +62,7 @@ impl Record {
     ) -> Self {
         let meta = resource.meta().clone();
         let stored = status.unwrap_or_default();
-        Self { objects: Objects::of::<K>(client), meta, stage, status: stored.clone(), stored }
+        Self { objects: Objects::of::<K>(client), meta, stage, status: stored.clone(), stored_status: stored }
     }
 
     pub(crate) fn generation(&self) -> i64 {
@@ -79,92 +81,126 @@ impl Record {
         self.meta.finalizers.iter().flatten().any(|finalizer| finalizer == name)
     }
 
-    pub(crate) async fn hold(&mut self, finalizer: &str) -> Step {
+    pub(crate) async fn add_finalizer(&mut self, finalizer: &str) -> StageResult {
         if !self.has_finalizer(finalizer) {
             self.meta.finalizers.get_or_insert_default().push(finalizer.to_owned());
-            self.patch(json!({"finalizers": self.meta.finalizers})).await?;
+            self.patch_metadata(json!({"finalizers": self.meta.finalizers})).await?;
         }
         Ok(())
     }
 
-    pub(crate) async fn release(&mut self, finalizers: &[&str]) -> Step {
-        let rest: Vec<_> =
-            self.meta.finalizers.iter().flatten().filter(|name| !finalizers.contains(&name.as_str())).collect();
-        self.patch(json!({"finalizers": rest})).await
+    pub(crate) async fn remove_finalizers(&mut self, finalizers: &[&str]) -> StageResult {
+        let rest: Vec<_> = self
+            .meta
+            .finalizers
+            .iter()
+            .flatten()
+            .filter(|name| !finalizers.contains(&name.as_str()))
+            .collect();
+        self.patch_metadata(json!({"finalizers": rest})).await
     }
 
-    /// Merges into the metadata.
-    pub(crate) async fn patch(&mut self, metadata: Value) -> Step {
+    /// Sends a merge patch for the metadata, with the resource version as a precondition.
+    pub(crate) async fn patch_metadata(&mut self, metadata: Value) -> StageResult {
         let key = Key::of(&self.meta);
         let patch = json!({"metadata": metadata});
-        match self.objects.merge(&key, Guard::of(&self.meta), patch).await.context("writing its metadata")? {
-            Outcome::Written { resource_version } => self.meta.resource_version = Some(resource_version),
-            Outcome::Stale => return Err(Halt::Raced),
+        match self
+            .objects
+            .merge(&key, Preconditions::of(&self.meta), patch)
+            .await
+            .with_context(|| format!("patching the metadata of {key}"))?
+        {
+            WriteOutcome::Written { resource_version } => self.meta.resource_version = Some(resource_version),
+            WriteOutcome::Stale => return Err(StageError::Conflict),
         }
         Ok(())
     }
 
-    pub(crate) fn say(&mut self, r#type: &str, is_true: bool, reason: &str, message: impl Into<String>) {
+    pub(crate) fn set_condition(
+        &mut self,
+        r#type: &str,
+        is_true: bool,
+        reason: &str,
+        message: impl Into<String>,
+    ) {
         let condition = Condition::new(r#type, is_true, reason, message).observed(self.generation());
         self.status.conditions.set(condition, Timestamp::now());
     }
 
-    pub(crate) fn unsay(&mut self, r#type: &str) {
+    pub(crate) fn remove_condition(&mut self, r#type: &str) {
         self.status.conditions.retain(|condition| condition.r#type != r#type);
     }
 
     /// Reports the parts of the spec that have no effect.
-    pub(crate) fn review(&mut self, feature_gates: &Gates, ignored: &[String]) {
+    pub(crate) fn report_ignored_settings(&mut self, feature_gates: &FeatureGateSet, ignored: &[String]) {
         match feature_gates.unknown.join(", ").as_str() {
-            "" => self.say("ValidFeatureGates", true, "FeatureGatesAllValid", "Every feature gate is known"),
+            "" => self.set_condition(
+                "ValidFeatureGates",
+                true,
+                "FeatureGatesAllValid",
+                "Every feature gate is known",
+            ),
             unknown => {
                 let message = format!("These feature gates are unknown, and ignored: {unknown}");
-                self.say("ValidFeatureGates", false, "InvalidFeatureGatesExisting", message);
+                self.set_condition("ValidFeatureGates", false, "InvalidFeatureGatesExisting", message);
             }
         }
         match ignored.join(", ").as_str() {
-            "" => self.unsay("SettingsIgnored"),
+            "" => self.remove_condition("SettingsIgnored"),
             ignored => {
-                self.say("SettingsIgnored", true, "NotSupported", format!("Windrose ignores {ignored}"));
+                self.set_condition(
+                    "SettingsIgnored",
+                    true,
+                    "NotSupported",
+                    format!("Windrose ignores {ignored}"),
+                );
             }
         }
     }
 
-    /// For a pass that has done every stage.
-    pub(crate) fn complete(&mut self, targets: &Sites, reason: &str) {
-        self.status.related_resources = targets.wanted().into_iter().collect();
-        self.status.generations = targets.home.generations();
-        self.say(APPLIED, true, reason, INSTALLED);
+    /// Sets `Applied` to True and lists the installed objects, once every stage is done.
+    pub(crate) fn mark_applied(&mut self, targets: &InstallTargets, reason: &str) {
+        self.status.related_resources = targets.desired().into_iter().collect();
+        self.status.generations = targets.local.generations();
+        self.set_condition(APPLIED, true, reason, INSTALLED_MESSAGE);
     }
 
-    /// Writes the status if it has changed, and says when to look again. A pass may ask for that to be soon.
-    pub(crate) async fn finish(mut self, outcome: Step<Option<Duration>>) -> anyhow::Result<Next> {
+    /// Writes the status if it has changed, and returns when to reconcile again. A successful `outcome` may hold a
+    /// delay to use in place of the periodic resync.
+    pub(crate) async fn finish(mut self, outcome: StageResult<Option<Duration>>) -> anyhow::Result<Requeue> {
         let Stage(stage, failure) = self.stage;
         let next = match outcome {
-            Ok(_) if self.is_deleted() => return Ok(Next::Idle),
-            Ok(requeue_after) => Ok(Next::After(requeue_after.unwrap_or(RESYNC))),
-            Err(Halt::Raced) => return Ok(Next::After(SOON)),
-            Err(Halt::Waits(what)) => {
-                self.say(APPLIED, false, "StageWaiting", format!("The stage {stage} waits for {what}"));
-                Ok(Next::After(WAIT))
+            Ok(_) if self.is_deleted() => return Ok(Requeue::OnChange),
+            Ok(requeue_after) => Ok(Requeue::After(requeue_after.unwrap_or(RESYNC_INTERVAL))),
+            Err(StageError::Conflict) => return Ok(Requeue::After(CONFLICT_REQUEUE)),
+            Err(StageError::Waiting(what)) => {
+                self.set_condition(
+                    APPLIED,
+                    false,
+                    "StageWaiting",
+                    format!("The stage {stage} waits for {what}"),
+                );
+                Ok(Requeue::After(WAITING_REQUEUE))
             }
-            Err(Halt::Yields(what)) => {
+            Err(StageError::AwaitingTakeover(what)) => {
                 let message =
                     format!("Waiting for {what} of Open Cluster Management to end; see `windrose migrate`");
-                self.say(APPLIED, false, AWAITING_TAKEOVER, message);
-                Ok(Next::After(WAIT))
+                self.set_condition(APPLIED, false, AWAITING_TAKEOVER, message);
+                Ok(Requeue::After(WAITING_REQUEUE))
             }
-            Err(Halt::Failed(error)) => {
-                self.say(APPLIED, false, failure, format!("The stage {stage} failed: {error:#}"));
+            Err(StageError::Failed(error)) => {
+                self.set_condition(APPLIED, false, failure, format!("The stage {stage} failed: {error:#}"));
                 Err(error.context(format!("the stage {stage}")))
             }
         };
         self.status.observed_generation = self.generation();
-        if self.status != self.stored {
+        if self.status != self.stored_status {
             let key = Key::of(&self.meta);
-            let preconditions = Guard::of(&self.meta);
-            if self.objects.merge_status(&key, preconditions, json!(self.status)).await? == Outcome::Stale {
-                return Ok(Next::After(SOON));
+            let preconditions = Preconditions::of(&self.meta);
+            if self.objects.merge_status(&key, preconditions, json!(self.status)).await?
+                == WriteOutcome::Stale
+            {
+                return Ok(Requeue::After(CONFLICT_REQUEUE));
             }
         }
         next
@@ -179,13 +215,15 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn a_pass_that_changes_nothing_writes_nothing_and_is_repeated_within_three_minutes() {
+    async fn a_reconcile_that_changes_nothing_writes_nothing_and_is_repeated_within_three_minutes() {
         let refuses = |_: http::Request<Body>| async { Err::<http::Response<Body>, _>("no request is due") };
         let client = Client::new(tower::service_fn(refuses), "default");
         let klusterlet: Klusterlet = serde_json::from_value(json!({"metadata": {}, "spec": {}})).unwrap();
-        for (requeue_after, seconds) in [(None, 180), (Some(WAIT), 3)] {
-            let next = Record::new(&client, &klusterlet, None, Stage("", "")).finish(Ok(requeue_after)).await;
-            assert_eq!(next.unwrap(), Next::After(Duration::from_secs(seconds)));
+        for (requeue_after, seconds) in [(None, 180), (Some(WAITING_REQUEUE), 3)] {
+            let next = InstallationState::new(&client, &klusterlet, None, Stage("", ""))
+                .finish(Ok(requeue_after))
+                .await;
+            assert_eq!(next.unwrap(), Requeue::After(Duration::from_secs(seconds)));
         }
     }
 }

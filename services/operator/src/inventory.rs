@@ -1,7 +1,7 @@
-//! What deleting an installation would delete, for whoever must agree to it first.
+//! Lists what deleting an installation would delete, so that the user can confirm it first.
 //!
-//! It comes from the labels that the clean-up goes by. The status would not do: it lists only what the last
-//! complete pass installed.
+//! The list comes from the same labels that the clean-up uses. The status would not do: it lists only what the last
+//! complete reconcile installed.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -10,89 +10,93 @@ use kube::Client;
 use kube::api::PartialObjectMeta;
 use serde::de::IgnoredAny;
 use windrose_api::operator::{ClusterManager, Klusterlet};
-use windrose_controller::{Key, Objects, plain};
-use windrose_install::agent::{ADDON_NAMESPACE, Agent, MANAGED_SECRET};
-use windrose_install::hub::Hub;
-use windrose_install::operator::Side;
+use windrose_controller::{Key, Objects, simplify_api_error};
+use windrose_install::agent::{ADDON_NAMESPACE, AgentInstallation, MANAGED_SECRET};
+use windrose_install::hub::HubInstallation;
+use windrose_install::operator::InstallKind;
 
-use crate::crds::{self, Crds};
+use crate::crds::{self, LiveCrds};
 use crate::hub::EXTERNAL_SECRET;
-use crate::kubeconfig::open_remote;
+use crate::kubeconfig::connect_remote;
 use crate::leftovers::{self, Leftover};
 use crate::operator::read;
 use crate::owner::{Owner, cluster_id};
-use crate::target::Site;
+use crate::target::InstallTarget;
 
-/// Of one installation.
+/// The objects of one installation, by the cluster that they are on.
 pub struct Inventory {
-    /// On the operator's cluster.
-    pub home: Holdings,
-    /// If it is hosted: the address of the cluster that it serves and what it has there, if that answers.
-    pub served: Option<Result<(String, Holdings)>>,
+    /// The objects on the operator's own cluster.
+    pub local: ClusterInventory,
+    /// For a hosted installation: the URL of the cluster that it serves and the objects there, or the error from
+    /// reading them.
+    pub remote: Option<Result<(String, ClusterInventory)>>,
 }
 
-/// On one cluster.
+/// An installation's objects on one cluster.
 #[derive(Default)]
-pub struct Holdings {
-    /// Their names by the plural of their kind, each with its namespace if it has one.
+pub struct ClusterInventory {
+    /// The objects' names, each with its namespace if it has one, by the plural of their kind.
     pub objects: BTreeMap<String, BTreeSet<String>>,
-    /// How many objects go with each CRD, by its plural.
-    pub contents: BTreeMap<String, usize>,
-    /// These go only as [`crate::namespaces::remove`] allows.
+    /// How many custom resources are deleted with each CRD, by its plural.
+    pub custom_resource_counts: BTreeMap<String, usize>,
+    /// These namespaces are deleted only if [`crate::namespaces::remove`] allows it.
     pub namespaces: BTreeSet<String>,
 }
 
 impl Inventory {
     pub async fn of_hub(client: &Client, name: &str, keeps_crds: bool) -> Result<Self> {
         let manager: ClusterManager = read(client, "", name).await?.context("the ClusterManager is gone")?;
-        let hub = Hub::new(name, &manager.spec);
+        let hub = HubInstallation::new(name, &manager.spec);
         let secret = hub.is_hosted().then(|| Key::new(hub.namespace, EXTERNAL_SECRET));
-        let target = open(client, Side::Hub, name).await?;
-        Self::take(&target, secret, async |target, contents| contents.add_hub(target, hub.namespace, keeps_crds).await)
-            .await
+        let target = load_local(client, InstallKind::Hub, name).await?;
+        Self::collect(&target, secret, async |target, contents| {
+            contents.add_hub(target, hub.namespace, keeps_crds).await
+        })
+        .await
     }
 
     pub async fn of_agent(client: &Client, name: &str) -> Result<Self> {
         let klusterlet: Klusterlet = read(client, "", name).await?.context("the Klusterlet is gone")?;
-        let agent = Agent::new(name, &klusterlet.spec);
+        let agent = AgentInstallation::new(name, &klusterlet.spec);
         let secret = agent.is_hosted().then(|| Key::new(agent.namespace(), MANAGED_SECRET));
-        let target = open(client, Side::Agent, name).await?;
-        let add_shared = async |_: &Site, contents: &mut Holdings| {
+        let target = load_local(client, InstallKind::Agent, name).await?;
+        let add_shared = async |_: &InstallTarget, contents: &mut ClusterInventory| {
             contents.namespaces.insert(ADDON_NAMESPACE.to_owned());
             Ok(())
         };
-        let mut inventory = Self::take(&target, secret, add_shared).await?;
+        let mut inventory = Self::collect(&target, secret, add_shared).await?;
         if !target.is_empty() {
-            inventory.home.add_existing(client, leftovers::of_agent(&agent)).await?;
+            inventory.local.add_existing(client, leftovers::of_agent(&agent)).await?;
         }
         Ok(inventory)
     }
 
-    /// `complete` adds what is on the served cluster without the labels. `secret` leads to that cluster.
-    async fn take(
-        local: &Site,
+    /// `add_unlabelled` adds the objects on the served cluster that have no owner labels. `secret` holds the kubeconfig
+    /// for that cluster, if the installation is hosted.
+    async fn collect(
+        local: &InstallTarget,
         secret: Option<Key>,
-        add_unlabelled: impl AsyncFn(&Site, &mut Holdings) -> Result<()>,
+        add_unlabelled: impl AsyncFn(&InstallTarget, &mut ClusterInventory) -> Result<()>,
     ) -> Result<Self> {
-        let of_served = async |target: &Site| {
-            let mut inventory = Holdings::of(target);
+        let of_served = async |target: &InstallTarget| {
+            let mut inventory = ClusterInventory::of(target);
             if !target.is_empty() {
                 add_unlabelled(target, &mut inventory).await?;
             }
             anyhow::Ok(inventory)
         };
-        let Some(secret) = secret else { return Ok(Self { home: of_served(local).await?, served: None }) };
+        let Some(secret) = secret else { return Ok(Self { local: of_served(local).await?, remote: None }) };
         let served = async {
             let (target, config) =
-                open_remote(&local.client, &secret.namespace, &secret.name, &local.owner).await?;
+                connect_remote(&local.client, &secret.namespace, &secret.name, &local.owner).await?;
             Ok((config.cluster_url.to_string().trim_end_matches('/').to_owned(), of_served(&target).await?))
         };
-        Ok(Self { home: Holdings::of(local), served: Some(served.await) })
+        Ok(Self { local: ClusterInventory::of(local), remote: Some(served.await) })
     }
 }
 
-impl Holdings {
-    fn of(target: &Site) -> Self {
+impl ClusterInventory {
+    fn of(target: &InstallTarget) -> Self {
         let mut inventory = Self::default();
         for id in target.ids() {
             if id.resource == "namespaces" {
@@ -111,27 +115,31 @@ impl Holdings {
     async fn add_existing(&mut self, client: &Client, leftovers: Vec<Leftover>) -> Result<()> {
         for (kind, key) in leftovers {
             let live = Objects::of_resource(client, kind.clone()).get::<IgnoredAny>(&key).await;
-            if live.map_err(plain)?.is_some() {
+            if live.map_err(simplify_api_error)?.is_some() {
                 self.add(&kind.plural, &key);
             }
         }
         Ok(())
     }
 
-    async fn add_hub(&mut self, target: &Site, namespace: &str, keeps_crds: bool) -> Result<()> {
+    async fn add_hub(&mut self, target: &InstallTarget, namespace: &str, keeps_crds: bool) -> Result<()> {
         if keeps_crds {
             return Ok(());
         }
-        let crds = Crds::read(&target.client, &windrose_api::crds::hub()).await?;
+        let crds = LiveCrds::read(&target.client, &windrose_api::crds::hub()).await?;
         for (name, crd) in crds.live.iter().filter(|(_, crd)| target.owner.owns(crd)) {
             self.add("customresourcedefinitions", &Key::new("", name.as_str()));
-            let resource = crds::resource(crd);
-            let all =
-                Objects::of_resource(&target.client, resource.clone()).list::<PartialObjectMeta>("", "").await;
-            let count = all.map_err(plain).with_context(|| format!("counting {}", resource.plural))?.len();
-            self.contents.extend((count > 0).then_some((resource.plural, count)));
+            let resource = crds::storage_resource(crd);
+            let all = Objects::of_resource(&target.client, resource.clone())
+                .list::<PartialObjectMeta>("", "")
+                .await;
+            let count = all
+                .map_err(simplify_api_error)
+                .with_context(|| format!("counting {}", resource.plural))?
+                .len();
+            self.custom_resource_counts.extend((count > 0).then_some((resource.plural, count)));
         }
-        if leftovers::clusters_crd(&target.client).await?.is_some_and(|crd| !target.owner.owns(&crd)) {
+        if leftovers::managed_cluster_crd(&target.client).await?.is_some_and(|crd| !target.owner.owns(&crd)) {
             return Ok(());
         }
         self.add_existing(&target.client, leftovers::of_hub()).await?;
@@ -143,6 +151,7 @@ impl Holdings {
     }
 }
 
-async fn open(client: &Client, install_kind: Side, name: &str) -> Result<Site> {
-    Site::open(client, &Owner::new(install_kind, name, &cluster_id(client).await?, BTreeMap::new())).await
+async fn load_local(client: &Client, install_kind: InstallKind, name: &str) -> Result<InstallTarget> {
+    InstallTarget::load(client, &Owner::new(install_kind, name, &cluster_id(client).await?, BTreeMap::new()))
+        .await
 }

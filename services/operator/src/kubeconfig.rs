@@ -1,4 +1,4 @@
-//! Connections that a Secret describes.
+//! Connects to a cluster with a kubeconfig from a Secret.
 
 use std::time::Duration;
 
@@ -13,41 +13,43 @@ use windrose_controller::connect_with;
 
 use crate::operator::read;
 use crate::owner::Owner;
-use crate::target::Site;
+use crate::target::InstallTarget;
 
 pub(crate) const KUBECONFIG: &str = "kubeconfig";
-const CONNECT_DEADLINE: Duration = Duration::from_secs(5);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// The cluster that hosted pods serve, and how it is reached.
-pub(crate) async fn open_remote(
+/// Connects to the cluster that hosted pods serve. Also returns its client configuration.
+pub(crate) async fn connect_remote(
     local: &Client,
     namespace: &str,
     name: &str,
     owner: &Owner,
-) -> Result<(Site, Config)> {
+) -> Result<(InstallTarget, Config)> {
     let description = format!("the Secret {namespace}/{name}");
     let secret = read(local, namespace, name).await?.with_context(|| format!("{description} is missing"))?;
-    let config = config_in(&secret).await.context(description)?;
-    let target = Site::open(&connect_with(config.clone(), None)?, owner).await;
+    let config = config_from_secret(&secret).await.context(description)?;
+    let target = InstallTarget::load(&connect_with(config.clone(), None)?, owner).await;
     Ok((target.with_context(|| format!("reaching {}", config.cluster_url))?, config))
 }
 
-pub(crate) fn entry<'a>(secret: &'a Secret, key: &str) -> Option<&'a [u8]> {
+/// `None` if the key is missing or its value is empty.
+pub(crate) fn secret_value<'a>(secret: &'a Secret, key: &str) -> Option<&'a [u8]> {
     secret.data.as_ref()?.get(key).map(|value| &value.0[..]).filter(|bytes| !bytes.is_empty())
 }
 
-pub(crate) async fn config_in(secret: &Secret) -> Result<Config> {
+pub(crate) async fn config_from_secret(secret: &Secret) -> Result<Config> {
     let mut config =
         Config::from_custom_kubeconfig(self_contained(secret)?, &KubeConfigOptions::default()).await?;
     ensure!(config.cluster_url.scheme_str() == Some("https"), "its server must begin with https://");
-    config.connect_timeout = Some(CONNECT_DEADLINE);
+    config.connect_timeout = Some(CONNECT_TIMEOUT);
     Ok(config)
 }
 
 /// Whoever can write the Secret must not get to read the operator's files, or to run programs as it. A
 /// file that the kubeconfig names is looked for in the Secret.
 fn self_contained(secret: &Secret) -> Result<Kubeconfig> {
-    let text = String::from_utf8_lossy(entry(secret, KUBECONFIG).context("it has no entry kubeconfig")?);
+    let text =
+        String::from_utf8_lossy(secret_value(secret, KUBECONFIG).context("it has no entry kubeconfig")?);
     // The parser's errors quote the text, which holds credentials.
     let unreadable = || anyhow!("its kubeconfig cannot be read");
     let mut config = json!(Kubeconfig::from_yaml(&text).map_err(|_| unreadable())?);
@@ -62,7 +64,8 @@ fn self_contained(secret: &Secret) -> Result<Kubeconfig> {
             for file in ["certificate-authority", "client-certificate", "client-key", "tokenFile"] {
                 let Some(Value::String(path)) = fields.remove(file) else { continue };
                 let name = path.rsplit('/').next().unwrap_or_default();
-                let content = entry(secret, name).with_context(|| format!("it has no entry {name}"))?;
+                let content =
+                    secret_value(secret, name).with_context(|| format!("it has no entry {name}"))?;
                 match file {
                     "tokenFile" => {
                         fields.insert("token".into(), String::from_utf8_lossy(content).trim().into())

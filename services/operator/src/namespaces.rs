@@ -1,4 +1,4 @@
-//! Deleting a namespace deletes all in it, so one goes only if Windrose created it and it is unused.
+//! Deleting a namespace deletes everything in it, so one is deleted only if Windrose created it and it is unused.
 
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
@@ -11,36 +11,38 @@ use kube::{Client, ResourceExt};
 use serde::de::IgnoredAny;
 use tokio::time::{Instant, sleep};
 use windrose_api::object::{CREATED_ANNOTATION, new_namespace};
-use windrose_controller::{Guard, Key, Objects, is_namespace_default, namespaced_kinds, plain};
+use windrose_controller::{
+    Key, Objects, Preconditions, is_namespace_default, namespaced_kinds, simplify_api_error,
+};
 
 use crate::owner::MANAGED_BY;
 
-/// Why each of some namespaces stays, by name.
-pub type Reasons = BTreeMap<String, String>;
+/// Why each namespace is kept, by its name.
+pub type KeepReasons = BTreeMap<String, String>;
 
 const DISCOVERY_LAG: Duration = Duration::from_secs(20);
 
-/// Creates a namespace that is missing, and marks it. One that exists is left as it is.
+/// Creates a missing namespace, with an annotation that says Windrose did. An existing one is left as it is.
 pub async fn create(client: &Client, name: &str) -> Result<()> {
     let created = Objects::of::<Namespace>(client).create("", &new_namespace(name)).await;
-    created.map(drop).map_err(plain).with_context(|| format!("creating the namespace {name}"))
+    created.map(drop).map_err(simplify_api_error).with_context(|| format!("creating the namespace {name}"))
 }
 
-/// Deletes those that nobody can miss, and returns the others.
-pub async fn remove(client: &Client, names: impl IntoIterator<Item = &str>) -> Result<Reasons> {
+/// Deletes the namespaces that Windrose created and that are unused. Returns why the others are kept.
+pub async fn remove(client: &Client, names: impl IntoIterator<Item = &str>) -> Result<KeepReasons> {
     remove_found(client, &find(client, names).await?).await
 }
 
-/// As [`remove`]. One that has changed since it was found stays.
-pub(crate) async fn remove_found(client: &Client, found: &[Namespace]) -> Result<Reasons> {
-    let mut reasons = judge(client, found).await?;
+/// Like [`remove`], for namespaces that are already read. One that has changed since is kept.
+pub(crate) async fn remove_found(client: &Client, found: &[Namespace]) -> Result<KeepReasons> {
+    let mut reasons = keep_reasons(client, found).await?;
     let all = Objects::of::<Namespace>(client);
     for Namespace { metadata, .. } in found {
         let key = Key::of(metadata);
-        let Guard { uid, resource_version } = Guard::of(metadata);
+        let Preconditions { uid, resource_version } = Preconditions::of(metadata);
         if let Entry::Vacant(reason) = reasons.entry(key.name.to_string()) {
             tracing::info!(%key, "deleting a namespace");
-            let deleted = all.delete(&key, uid, Some(resource_version)).await.map_err(plain);
+            let deleted = all.delete(&key, uid, Some(resource_version)).await.map_err(simplify_api_error);
             if !deleted.with_context(|| format!("deleting the namespace {key}"))?
                 && all.get::<IgnoredAny>(&key).await?.is_some()
             {
@@ -51,21 +53,23 @@ pub(crate) async fn remove_found(client: &Client, found: &[Namespace]) -> Result
     Ok(reasons)
 }
 
-/// Those that [`remove`] would leave.
-pub async fn staying(client: &Client, names: impl IntoIterator<Item = &str>) -> Result<Reasons> {
-    judge(client, &find(client, names).await?).await
+/// The namespaces that [`remove`] would keep, and why. Deletes nothing.
+pub async fn preview_kept(client: &Client, names: impl IntoIterator<Item = &str>) -> Result<KeepReasons> {
+    keep_reasons(client, &find(client, names).await?).await
 }
 
 pub(crate) async fn find(client: &Client, names: impl IntoIterator<Item = &str>) -> Result<Vec<Namespace>> {
     let names: BTreeSet<_> = names.into_iter().collect();
     let all = Objects::of::<Namespace>(client).list::<Namespace>("", "").await;
-    let mut all = all.map_err(plain).context("listing namespaces")?;
-    all.retain(|namespace| names.contains(namespace.name_any().as_str()) && namespace.metadata.deletion_timestamp.is_none());
+    let mut all = all.map_err(simplify_api_error).context("listing namespaces")?;
+    all.retain(|namespace| {
+        names.contains(namespace.name_any().as_str()) && namespace.metadata.deletion_timestamp.is_none()
+    });
     Ok(all)
 }
 
-async fn judge(client: &Client, namespaces: &[Namespace]) -> Result<Reasons> {
-    let mut reasons = Reasons::new();
+async fn keep_reasons(client: &Client, namespaces: &[Namespace]) -> Result<KeepReasons> {
+    let mut reasons = KeepReasons::new();
     let mut ours = BTreeSet::new();
     for namespace in namespaces {
         if namespace.annotations().get(CREATED_ANNOTATION) == namespace.metadata.name.as_ref() {
@@ -74,14 +78,14 @@ async fn judge(client: &Client, namespaces: &[Namespace]) -> Result<Reasons> {
             reasons.insert(namespace.name_any(), "Windrose did not create it".to_owned());
         }
     }
-    match occupied_once_settled(client, &ours).await {
+    match find_in_use_with_retry(client, &ours).await {
         Ok(occupied) => reasons.extend(occupied),
-        // As for an aggregated API that is down. That must neither cost objects nor hold up an uninstall.
+        // For example, an aggregated API is down. That must neither delete unseen objects nor block an uninstall.
         Err(kube::Error::Api(refusal)) => {
             let reason = format!("its objects cannot all be listed: {}", refusal.message);
             reasons.extend(ours.into_iter().map(|name| (name, reason.clone())));
         }
-        Err(error) => return Err(error).context("looking into namespaces"),
+        Err(error) => return Err(error).context("listing the objects in namespaces"),
     }
     for (namespace, reason) in &reasons {
         tracing::info!(namespace, reason, "a namespace stays");
@@ -89,11 +93,11 @@ async fn judge(client: &Client, namespaces: &[Namespace]) -> Result<Reasons> {
     Ok(reasons)
 }
 
-/// Discovery goes on naming a kind for a moment after its CRD is deleted. A 404 that lasts stays an error.
-async fn occupied_once_settled(client: &Client, names: &BTreeSet<String>) -> kube::Result<Reasons> {
+/// Discovery still lists a kind for a moment after its CRD is deleted, so a 404 is retried. One that lasts is an error.
+async fn find_in_use_with_retry(client: &Client, names: &BTreeSet<String>) -> kube::Result<KeepReasons> {
     let deadline = Instant::now() + DISCOVERY_LAG;
     loop {
-        match occupied(client, names).await {
+        match find_in_use(client, names).await {
             Err(kube::Error::Api(status)) if status.code == 404 && Instant::now() < deadline => {
                 sleep(Duration::from_millis(500)).await;
             }
@@ -102,16 +106,17 @@ async fn occupied_once_settled(client: &Client, names: &BTreeSet<String>) -> kub
     }
 }
 
-/// Takes one listing a kind, whether there is one namespace or a thousand.
-async fn occupied(client: &Client, names: &BTreeSet<String>) -> kube::Result<Reasons> {
-    let mut reasons = Reasons::new();
+/// Sends one list request for each kind, whether there is one namespace or a thousand.
+async fn find_in_use(client: &Client, names: &BTreeSet<String>) -> kube::Result<KeepReasons> {
+    let mut reasons = KeepReasons::new();
     let Some(first) = names.first() else { return Ok(reasons) };
     let scope = if names.len() == 1 { first.as_str() } else { "" };
     for resource in namespaced_kinds(client).await? {
         let objects = Objects::of_resource(client, resource.clone());
-        for meta in objects.or_unserved(objects.list_metadata(scope, "").await).await? {
-            let [namespace, name] = [&meta.namespace, &meta.name].map(|field| field.clone().unwrap_or_default());
-            if names.contains(&namespace) && !is_incidental(&resource, &meta) {
+        for meta in objects.empty_if_unserved(objects.list_metadata(scope, "").await).await? {
+            let [namespace, name] =
+                [&meta.namespace, &meta.name].map(|field| field.clone().unwrap_or_default());
+            if names.contains(&namespace) && !is_disposable(&resource, &meta) {
                 reasons.entry(namespace).or_insert_with(|| format!("it holds the {} {name}", resource.kind));
             }
         }
@@ -119,8 +124,9 @@ async fn occupied(client: &Client, names: &BTreeSet<String>) -> kube::Result<Rea
     Ok(reasons)
 }
 
-/// Whether it is going anyway, or Kubernetes made it: for every namespace, or for something of ours.
-fn is_incidental(resource: &ApiResource, meta: &ObjectMeta) -> bool {
+/// Whether an object may go with its namespace: it is being deleted anyway, or Kubernetes created it, either for every
+/// namespace or for one of Windrose's objects.
+fn is_disposable(resource: &ApiResource, meta: &ObjectMeta) -> bool {
     let has = |(key, value): (&str, &str)| meta.labels.iter().flatten().any(|(k, v)| k == key && v == value);
     match (resource.group.as_str(), resource.kind.as_str()) {
         _ if meta.deletion_timestamp.is_some() || is_namespace_default(resource, meta) => true,
@@ -143,8 +149,8 @@ mod tests {
     use super::*;
     use crate::untyped::kind;
 
-    /// Why a namespace of ours stays, where discovery names a group this often and nothing serves it.
-    async fn verdict(mut times_named: usize) -> Option<String> {
+    /// Why a namespace that Windrose created is kept, when discovery lists an unserved group `times_named` times.
+    async fn keep_reason(mut times_named: usize) -> Option<String> {
         let server = tower::service_fn(move |request: http::Request<Body>| {
             let version = json!({"groupVersion": "a.io/v1", "version": "v1"});
             let (code, body) = match request.uri().path() {
@@ -159,20 +165,20 @@ mod tests {
             ready(http::Response::builder().status(code).body(Body::from(body.to_string().into_bytes())))
         });
         let ours = serde_json::from_value(json!(new_namespace("ours"))).unwrap();
-        judge(&Client::new(server, "default"), &[ours]).await.unwrap().remove("ours")
+        keep_reasons(&Client::new(server, "default"), &[ours]).await.unwrap().remove("ours")
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_group_that_answers_404_is_waited_out_or_keeps_the_namespace() {
-        assert_eq!(verdict(3).await, None);
-        assert!(verdict(usize::MAX).await.unwrap().contains("cannot all be listed"));
+        assert_eq!(keep_reason(3).await, None);
+        assert!(keep_reason(usize::MAX).await.unwrap().contains("cannot all be listed"));
     }
 
     #[test]
-    fn only_what_kubernetes_made_for_us_is_incidental() {
+    fn only_what_kubernetes_made_for_us_is_disposable() {
         let labels = json!({"app.kubernetes.io/part-of": "windrose", MANAGED_BY.0: MANAGED_BY.1});
         let owners = json!([{"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": "r", "uid": "u"}]);
-        for (resource, meta, incidental) in [
+        for (resource, meta, disposable) in [
             (kind::<ConfigMap>(), json!({"name": "kube-root-ca.crt"}), true),
             (kind::<Secret>(), json!({"name": "default"}), false),
             (kind::<Secret>(), json!({"labels": labels}), false),
@@ -181,7 +187,7 @@ mod tests {
             (kind::<Pod>(), json!({"ownerReferences": owners}), false),
         ] {
             let read = serde_json::from_value(meta.clone()).unwrap();
-            assert_eq!(is_incidental(&resource, &read), incidental, "{} {meta}", resource.kind);
+            assert_eq!(is_disposable(&resource, &read), disposable, "{} {meta}", resource.kind);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The operator's own settings and surroundings.
+//! The operator's own settings, and what it reads from its own cluster.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -10,36 +10,38 @@ use kube::{Api, Client, Resource};
 use serde::de::DeserializeOwned;
 use windrose_api::object::{Object, meta};
 use windrose_controller::{Backoff, Key, Objects};
-use windrose_install::operator::Side;
-use windrose_install::{PULL_SECRET, Surroundings, TLS_PROFILE};
+use windrose_install::operator::InstallKind;
+use windrose_install::{OperatorEnvironment, PULL_SECRET, TLS_PROFILE};
 
 use crate::Options;
 use crate::owner::{Owner, cluster_id};
 
 const RETRY: Backoff = Backoff { first: Duration::from_millis(250), limit: Duration::from_secs(5) };
 
+/// What every reconcile shares.
 pub(crate) struct Operator {
-    /// For the cluster that it runs on.
+    /// The client for the cluster that the operator runs on.
     pub client: Client,
     pub options: Options,
     image: String,
     cluster_id: String,
 }
 
-/// What lies in the operator's namespace for it to pass on.
-pub(crate) struct Supplies {
+/// The objects in the operator's namespace that it propagates to what it installs.
+pub(crate) struct PropagatedConfig {
     pull_secret: Option<Secret>,
     tls_profile: Option<ConfigMap>,
 }
 
 /// The image for a spec that names none.
-pub(crate) enum Image {
+pub(crate) enum DefaultImage {
     Given(String),
-    /// So that changing the image of the operator's Deployment upgrades everything.
+    /// The image of the operator's own pod, which has this name. Changing the operator's image then upgrades
+    /// everything.
     OfPod(String),
 }
 
-impl Image {
+impl DefaultImage {
     pub(crate) fn of(options: &Options) -> Result<Self> {
         let own = || std::env::var("POD_NAME").ok().map(Self::OfPod);
         let image = options.image.clone().map(Self::Given).or_else(own);
@@ -53,14 +55,17 @@ impl Image {
         };
         let pod: Option<Pod> = read(client, client.default_namespace(), name).await?;
         let containers = pod.and_then(|pod| pod.spec).map(|spec| spec.containers).unwrap_or_default();
-        let image = containers.into_iter().find(|container| container.name == "windrose").and_then(|container| container.image);
+        let image = containers
+            .into_iter()
+            .find(|container| container.name == "windrose")
+            .and_then(|container| container.image);
         image.with_context(|| format!("the pod {name} has no container named windrose; give --image"))
     }
 }
 
 impl Operator {
-    /// Waits for as long as the API server is down or refuses, as one that is starting does.
-    pub(crate) async fn start(client: Client, image: &Image, options: Options) -> Self {
+    /// Retries for as long as the API server is down or refuses requests, as it does while starting.
+    pub(crate) async fn start(client: Client, image: &DefaultImage, options: Options) -> Self {
         let mut failures = 0;
         loop {
             match tokio::try_join!(image.find(&client), cluster_id(&client)) {
@@ -76,21 +81,25 @@ impl Operator {
         self.client.default_namespace()
     }
 
-    pub(crate) async fn supplies(&self) -> Result<Supplies> {
-        Ok(Supplies {
+    pub(crate) async fn propagated_config(&self) -> Result<PropagatedConfig> {
+        Ok(PropagatedConfig {
             pull_secret: read(&self.client, self.namespace(), &self.options.image_pull_secret_name).await?,
             tls_profile: read(&self.client, self.namespace(), TLS_PROFILE).await?,
         })
     }
 
-    pub(crate) async fn surroundings(&self, propagated: &Supplies, is_hosted: bool) -> Surroundings {
+    pub(crate) async fn environment(
+        &self,
+        propagated: &PropagatedConfig,
+        is_hosted: bool,
+    ) -> OperatorEnvironment {
         let profile = propagated.tls_profile.as_ref().and_then(|config_map| config_map.data.as_ref());
         let flag = |(key, flag)| {
             let value: String = profile?.get(key)?.split_whitespace().collect();
             (!value.is_empty()).then(|| format!("--{flag}={value}"))
         };
         let flags = [("minTLSVersion", "tls-min-version"), ("cipherSuites", "tls-cipher-suites")];
-        Surroundings {
+        OperatorEnvironment {
             image: self.image.clone(),
             replicas: self.replicas(is_hosted).await,
             has_pull_secret: propagated.pull_secret.is_some(),
@@ -104,19 +113,19 @@ impl Operator {
             let nodes = Api::<Node>::all(self.client.clone()).list_metadata(&params.limit(2)).await;
             nodes.ok().map(|list| list.items.len())
         };
-        first_replicas(self.options.deployment_replicas, is_hosted, nodes).await
+        initial_replicas(self.options.deployment_replicas, is_hosted, nodes).await
     }
 
-    /// For a ClusterManager or a Klusterlet, with those of its labels that are passed on.
-    pub(crate) fn owner(&self, install_kind: Side, meta: &ObjectMeta) -> Owner {
-        let labels = passed_on(meta.labels.as_ref(), &self.options);
+    /// The [`Owner`] for a ClusterManager or a Klusterlet, with the labels that are propagated from it.
+    pub(crate) fn owner(&self, install_kind: InstallKind, meta: &ObjectMeta) -> Owner {
+        let labels = propagated_labels(meta.labels.as_ref(), &self.options);
         Owner::new(install_kind, meta.name.as_deref().unwrap_or_default(), &self.cluster_id, labels)
     }
 }
 
-impl Supplies {
+impl PropagatedConfig {
     pub(crate) fn pull_secret_for(&self, namespace: &str) -> Option<Object> {
-        self.pull_secret.as_ref().map(|secret| copy(secret, namespace, PULL_SECRET))
+        self.pull_secret.as_ref().map(|secret| copy_secret(secret, namespace, PULL_SECRET))
     }
 
     pub(crate) fn tls_profile_for(&self, namespace: &str) -> Option<Object> {
@@ -125,7 +134,7 @@ impl Supplies {
     }
 }
 
-pub(crate) fn copy(source: &Secret, namespace: &str, name: &str) -> Object {
+pub(crate) fn copy_secret(source: &Secret, namespace: &str, name: &str) -> Object {
     let data = source.data.clone();
     let type_ = source.type_.clone();
     Object::of(&Secret { metadata: meta(namespace, name), data, type_, ..Secret::default() })
@@ -140,15 +149,18 @@ where
     Objects::of::<K>(client).get(&key).await.with_context(|| format!("reading the {} {key}", K::kind(&())))
 }
 
-/// Selectors go by `app` and by Open Cluster Management's labels, so those stay behind.
-fn passed_on(labels: Option<&BTreeMap<String, String>>, options: &Options) -> BTreeMap<String, String> {
+/// Selectors use `app` and Open Cluster Management's labels, so those are never propagated.
+fn propagated_labels(
+    labels: Option<&BTreeMap<String, String>>,
+    options: &Options,
+) -> BTreeMap<String, String> {
     let mut labels = labels.filter(|_| options.enable_sync_labels).cloned().unwrap_or_default();
     labels.retain(|key, _| key != "app" && !key.contains("open-cluster-management.io/"));
     labels
 }
 
-/// Of a new Deployment. `nodes` counts those that run the control plane, if it can.
-async fn first_replicas(given: u16, is_hosted: bool, nodes: impl Future<Output = Option<usize>>) -> i32 {
+/// The replicas of a new Deployment. `nodes` yields the number of control-plane nodes, if they can be listed.
+async fn initial_replicas(given: u16, is_hosted: bool, nodes: impl Future<Output = Option<usize>>) -> i32 {
     match given {
         0 if is_hosted || nodes.await.is_some_and(|count| count <= 1) => 1,
         0 => 3,
@@ -168,7 +180,7 @@ mod tests {
         #[command(flatten)]
         options: Options,
         #[command(flatten)]
-        rate: windrose_controller::RateOptions,
+        rate: windrose_controller::RateLimitOptions,
     }
 
     #[tokio::test(start_paused = true)]
@@ -177,7 +189,7 @@ mod tests {
         let start = Instant::now();
         for (requests, seconds) in [(100, 0), (50, 1)] {
             for _ in 0..requests {
-                limit.admit().await;
+                limit.acquire().await;
             }
             assert_eq!(start.elapsed(), Duration::from_secs(seconds));
         }
@@ -193,7 +205,7 @@ mod tests {
             (0, false, None, 3),
         ] {
             assert_eq!(
-                first_replicas(given, is_hosted, async { nodes }).await,
+                initial_replicas(given, is_hosted, async { nodes }).await,
                 replicas,
                 "{given} {nodes:?}"
             );
@@ -208,7 +220,7 @@ mod tests {
             [(&["operator"][..], &[][..]), (&["operator", "--enable-sync-labels"], &["team"])]
         {
             let options = Flags::parse_from(args).options;
-            assert_eq!(passed_on(Some(&labels), &options).keys().collect::<Vec<_>>(), passed);
+            assert_eq!(propagated_labels(Some(&labels), &options).keys().collect::<Vec<_>>(), passed);
         }
     }
 }

@@ -1,12 +1,12 @@
 use windrose_install::PULL_SECRET;
-use windrose_install::operator::Side;
+use windrose_install::operator::InstallKind;
 
 #[derive(Clone, Debug, clap::Args)]
 #[group(id = "operator")]
 pub struct Options {
     /// What to install. Without it, the process only serves OperatorService
     #[arg(long, value_enum)]
-    pub(crate) installs: Option<Side>,
+    pub(crate) installs: Option<InstallKind>,
     /// The image for a spec that names none [default: that of the operator's own pod]
     #[arg(long)]
     pub(crate) image: Option<String>,

@@ -1,4 +1,4 @@
-//! The labels that say whose an object is.
+//! The labels that say which installation owns an object.
 
 use std::collections::BTreeMap;
 
@@ -12,62 +12,72 @@ use kube::{Client, Resource, ResourceExt};
 use serde::de::IgnoredAny;
 use serde_json::Value;
 use windrose_controller::{Key, Objects};
-use windrose_install::operator::Side;
+use windrose_install::operator::InstallKind;
 
 use crate::operator::read;
 use crate::untyped::{key, kind};
 
 pub(crate) const FIELD_MANAGER: &str = "windrose-operator";
-/// Open Cluster Management puts the owner's label on objects that its operator does not keep, too.
+/// The owner label alone is not enough: Open Cluster Management also puts it on objects that its operator does not
+/// manage.
 pub(crate) const MANAGED_BY: (&str, &str) = ("app.kubernetes.io/managed-by", FIELD_MANAGER);
 /// Its value is a [`cluster_id`]. Operators on two clusters may have installations of one name.
-pub(crate) const HOME_LABEL: &str = "windrose.dev/operator-cluster";
+pub(crate) const OPERATOR_CLUSTER_LABEL: &str = "windrose.dev/operator-cluster";
 
-/// Its value is the name of the ClusterManager or the Klusterlet.
-pub(crate) fn owner_label(install_kind: Side) -> &'static str {
+/// The label whose value is the name of the owning ClusterManager or Klusterlet.
+pub(crate) fn owner_label(install_kind: InstallKind) -> &'static str {
     match install_kind {
-        Side::Hub => "open-cluster-management.io/created-by-clustermanager",
-        Side::Agent => "open-cluster-management.io/created-by-klusterlet",
+        InstallKind::Hub => "open-cluster-management.io/created-by-clustermanager",
+        InstallKind::Agent => "open-cluster-management.io/created-by-klusterlet",
     }
 }
 
-/// The uid of `kube-system`. Unlike the resource's own, it outlasts deleting and restoring that.
+/// The uid of `kube-system`. Unlike the uid of a ClusterManager or a Klusterlet, it survives deleting and restoring
+/// that resource.
 pub(crate) async fn cluster_id(client: &Client) -> Result<String> {
     let system = read::<Namespace>(client, "", "kube-system").await?;
     system.and_then(|namespace| namespace.uid()).context("the cluster has no namespace kube-system")
 }
 
+/// Identifies one ClusterManager or Klusterlet in the labels of the objects that are installed for it.
 #[derive(Clone)]
 pub(crate) struct Owner {
-    side: Side,
+    install_kind: InstallKind,
     name: String,
-    /// The cluster that it is on.
-    home: String,
-    /// For everything that is installed.
+    /// The [`cluster_id`] of the cluster that the resource is on.
+    cluster_id: String,
+    /// The labels to put on every installed object.
     pub labels: BTreeMap<String, String>,
 }
 
 impl Owner {
-    pub(crate) fn new(install_kind: Side, name: &str, cluster_id: &str, labels: BTreeMap<String, String>) -> Self {
-        let mut owner = Self { side: install_kind, name: name.to_owned(), home: cluster_id.to_owned(), labels };
-        let identifying = owner.marks().map(|(key, value)| (key.to_owned(), value.to_owned()));
+    pub(crate) fn new(
+        install_kind: InstallKind,
+        name: &str,
+        cluster_id: &str,
+        labels: BTreeMap<String, String>,
+    ) -> Self {
+        let mut owner =
+            Self { install_kind, name: name.to_owned(), cluster_id: cluster_id.to_owned(), labels };
+        let identifying = owner.identifying_labels().map(|(key, value)| (key.to_owned(), value.to_owned()));
         owner.labels.extend(identifying);
         owner
     }
 
-    fn marks(&self) -> [(&str, &str); 3] {
-        [(owner_label(self.side), &self.name), (HOME_LABEL, &self.home), MANAGED_BY]
+    fn identifying_labels(&self) -> [(&str, &str); 3] {
+        [(owner_label(self.install_kind), &self.name), (OPERATOR_CLUSTER_LABEL, &self.cluster_id), MANAGED_BY]
     }
 
     pub(crate) fn selector(&self) -> String {
-        self.marks().map(|(key, value)| format!("{key}={value}")).join(",")
+        self.identifying_labels().map(|(key, value)| format!("{key}={value}")).join(",")
     }
 
     pub(crate) fn owns(&self, object: &Value) -> bool {
-        self.marks().iter().all(|&(key, value)| object["metadata"]["labels"][key] == value)
+        self.identifying_labels().iter().all(|&(key, value)| object["metadata"]["labels"][key] == value)
     }
 
-    /// Fails if `claim`, a `kind`, belongs to another `K`: one that `home` still has, or one elsewhere.
+    /// Fails if `claim`, an object of `kind`, belongs to another `K`: one that still exists on the `local` cluster, or
+    /// one on any other cluster.
     pub(crate) async fn check_claim<K: Resource<DynamicType = ()>>(
         &self,
         local: &Client,
@@ -76,12 +86,12 @@ impl Owner {
         description: &str,
     ) -> Result<()> {
         let label = |name: &str| claim["metadata"]["labels"][name].as_str();
-        let Some(holder) = label(owner_label(self.side)) else { return Ok(()) };
+        let Some(holder) = label(owner_label(self.install_kind)) else { return Ok(()) };
         let taken = format!("{description} belongs to the {} {holder}", K::kind(&()));
-        if label(HOME_LABEL).is_some_and(|cluster_id| cluster_id != self.home) {
+        if label(OPERATOR_CLUSTER_LABEL).is_some_and(|cluster_id| cluster_id != self.cluster_id) {
             bail!(
                 "{taken} of an operator on another cluster; if that is gone for good, take the label \
-                 {HOME_LABEL} off the {kind} {}",
+                 {OPERATOR_CLUSTER_LABEL} off the {kind} {}",
                 key(claim)
             );
         }
@@ -93,7 +103,8 @@ impl Owner {
         Ok(())
     }
 
-    /// In the order of their removal: what calls or needs something goes before it.
+    /// The kinds that an installation can own, in the order to delete them: each goes before the kinds that it calls or
+    /// needs.
     pub(crate) fn kinds(&self) -> Vec<ApiResource> {
         use admissionregistration::v1 as admission;
         let of_hubs = [
@@ -117,6 +128,6 @@ impl Owner {
             kind::<ConfigMap>(),
             kind::<Namespace>(),
         ];
-        of_hubs.into_iter().filter(|_| self.side == Side::Hub).chain(of_both).collect()
+        of_hubs.into_iter().filter(|_| self.install_kind == InstallKind::Hub).chain(of_both).collect()
     }
 }

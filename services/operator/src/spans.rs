@@ -1,4 +1,4 @@
-//! Which trace a pass over a ClusterManager or a Klusterlet belongs to.
+//! Which trace a reconcile of a ClusterManager or a Klusterlet belongs to.
 
 use kube::{Resource, ResourceExt};
 use tracing::{Instrument, Span};
@@ -6,15 +6,15 @@ use windrose_api::operator::{APPLIED, InstallationStatus};
 use windrose_grpc_server::trace_of;
 use windrose_telemetry::record_failure;
 
-use crate::installation::{Halt, Step};
+use crate::installation::{StageError, StageResult};
 
-/// The first pass of a generation joins the trace of that change. Further attempts may go on for days, so
-/// each has a trace of its own that links to it. Once the generation is applied, passes have no span.
+/// The first reconcile of a generation joins the trace of that change. Retries may go on for days, so each has its own
+/// trace, which links to the change's. Once the generation is applied, reconciles have no span.
 pub(crate) async fn traced<K: Resource<DynamicType = ()>, T>(
     resource: &K,
     status: Option<&InstallationStatus>,
-    reconcile: impl Future<Output = Step<T>>,
-) -> Step<T> {
+    reconcile: impl Future<Output = StageResult<T>>,
+) -> StageResult<T> {
     let generation = resource.meta().generation.unwrap_or_default();
     let change = trace_of(resource.meta());
     let new_span = || {
@@ -32,7 +32,7 @@ pub(crate) async fn traced<K: Resource<DynamicType = ()>, T>(
     };
     change.link_from(&span);
     let outcome = reconcile.instrument(span.clone()).await;
-    if let Err(Halt::Failed(error)) = &outcome {
+    if let Err(StageError::Failed(error)) = &outcome {
         record_failure(&span, format!("{error:#}"));
     }
     outcome

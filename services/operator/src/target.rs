@@ -1,7 +1,7 @@
-//! What one installation has on one cluster.
+//! Applies and prunes one installation's objects on a target cluster.
 //!
-//! Its labels, and a stamp that no copy matches, say which objects are its own. Nothing else is ever
-//! pruned, whatever its name.
+//! An object belongs to the installation if it has the owner's labels, and an annotation that no copy of it matches.
+//! Nothing else is ever pruned, whatever its name.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -16,50 +16,58 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use windrose_api::cluster::CLUSTER_NAME_LABEL;
 use windrose_api::object::{Object, namespace};
-use windrose_api::operator::{Generation, RelatedResource};
-use windrose_controller::{Key, Objects, plain};
+use windrose_api::operator::{DeploymentGeneration, RelatedResource};
+use windrose_controller::{Key, Objects, simplify_api_error};
 use windrose_install::agent::PARKED_ANNOTATION;
 use windrose_takeover::has_ended;
 
-use crate::compare::{is_current, marked};
+use crate::compare::{is_up_to_date, with_labels_and_hash};
+use crate::installation::{StageError, StageResult};
 use crate::namespaces;
 use crate::operator::read;
 use crate::owner::Owner;
-use crate::installation::{Halt, Step};
-use crate::untyped::{delete_unchanged, id, is_terminating, key, write};
+use crate::untyped::{delete_unchanged, id, is_terminating, key, server_side_apply};
 
-/// The `namespace/name` that an object was applied as. A user's copy has our labels, but another place.
-const PLACE_ANNOTATION: &str = "windrose.dev/applied-as";
+/// The `namespace/name` that an object was applied as. A user's copy has the same labels, but another namespace or
+/// name.
+const APPLIED_AS_ANNOTATION: &str = "windrose.dev/applied-as";
 
-fn place(object: &Value) -> String {
+fn namespaced_name(object: &Value) -> String {
     let key = key(object);
     format!("{}/{}", key.namespace, key.name)
 }
 
+/// Whether the operator applied this very object, rather than a user copying it.
 pub(crate) fn is_original(object: &Value) -> bool {
-    object["metadata"]["annotations"][PLACE_ANNOTATION] == place(object)
+    object["metadata"]["annotations"][APPLIED_AS_ANNOTATION] == namespaced_name(object)
 }
 
-pub(crate) struct Site {
+/// A cluster that an installation has objects on, and those objects during one reconcile.
+pub(crate) struct InstallTarget {
     pub client: Client,
     pub owner: Owner,
     live: BTreeMap<RelatedResource, Value>,
-    /// What this pass has asked for so far.
-    pub wanted: BTreeSet<RelatedResource>,
+    /// The objects that this reconcile has applied so far, including those that needed no write.
+    pub desired: BTreeSet<RelatedResource>,
 }
 
-impl Site {
-    pub(crate) async fn open(client: &Client, owner: &Owner) -> Result<Self> {
+impl InstallTarget {
+    /// Lists the objects that `owner` has on the cluster.
+    pub(crate) async fn load(client: &Client, owner: &Owner) -> Result<Self> {
         let selector = owner.selector();
         let list = async |kind: ApiResource| {
             let found = Objects::of_resource(client, kind.clone()).list::<Value>("", &selector).await;
             let found = found.with_context(|| format!("listing {}", kind.plural))?;
             anyhow::Ok(
-                found.into_iter().filter(is_original).map(|object| (id(&kind, &object), object)).collect::<Vec<_>>(),
+                found
+                    .into_iter()
+                    .filter(is_original)
+                    .map(|object| (id(&kind, &object), object))
+                    .collect::<Vec<_>>(),
             )
         };
         let live = try_join_all(owner.kinds().into_iter().map(list)).await?.into_iter().flatten().collect();
-        Ok(Self { client: client.clone(), owner: owner.clone(), live, wanted: BTreeSet::new() })
+        Ok(Self { client: client.clone(), owner: owner.clone(), live, desired: BTreeSet::new() })
     }
 
     pub(crate) fn ids(&self) -> impl Iterator<Item = RelatedResource> {
@@ -71,61 +79,69 @@ impl Site {
         self.live.values().all(is_terminating)
     }
 
-    /// As of this pass's last read or write.
-    pub(crate) fn all<K: Resource<DynamicType = ()> + DeserializeOwned>(&self) -> impl Iterator<Item = K> {
+    /// The installation's objects of one kind, as this reconcile last read or wrote them.
+    pub(crate) fn objects_of<K: Resource<DynamicType = ()> + DeserializeOwned>(
+        &self,
+    ) -> impl Iterator<Item = K> {
         let found = self.live.iter().filter(|(id, _)| id.resource == K::plural(&()));
         found.filter_map(|(_, object)| K::deserialize(object).ok())
     }
 
-    pub(crate) fn generations(&self) -> Vec<Generation> {
-        let deployments = self.wanted.iter().filter(|id| id.resource == "deployments");
+    pub(crate) fn generations(&self) -> Vec<DeploymentGeneration> {
+        let deployments = self.desired.iter().filter(|id| id.resource == "deployments");
         let generation = |id: &RelatedResource| {
             let last_generation = self.live.get(id)?["metadata"]["generation"].as_i64()?;
-            Some(Generation { object: id.clone(), last_generation })
+            Some(DeploymentGeneration { object: id.clone(), last_generation })
         };
         deployments.filter_map(generation).collect()
     }
 
-    /// A live read of any object, be it ours or not.
+    /// A live read of any object, whoever owns it.
     pub(crate) async fn read(&self, kind: &ApiResource, key: &Key) -> Result<Option<Value>> {
         let live = Objects::of_resource(&self.client, kind.clone()).get(key).await;
-        live.map_err(plain).with_context(|| format!("reading the {} {key}", kind.kind))
+        live.map_err(simplify_api_error).with_context(|| format!("reading the {} {key}", kind.kind))
     }
 
-    /// Writes those that differ, in order. Returns whether there were any.
-    pub(crate) async fn apply(&mut self, objects: impl IntoIterator<Item = Object>) -> Step<bool> {
+    /// Writes the objects that differ from the live ones, in order. Returns whether any was written.
+    pub(crate) async fn apply(&mut self, objects: impl IntoIterator<Item = Object>) -> StageResult<bool> {
         let mut wrote = false;
         for object in objects {
-            wrote |= self.put(object, None).await?;
+            wrote |= self.apply_one(object, None).await?;
         }
         Ok(wrote)
     }
 
-    /// Writes it if it differs and, where `over` is given, only over that very version.
-    pub(crate) async fn put(&mut self, mut object: Object, precondition: Option<&Value>) -> Step<bool> {
+    /// Writes `object` if it differs from the live one. With a `precondition`, the write succeeds only over that exact
+    /// version.
+    pub(crate) async fn apply_one(
+        &mut self,
+        mut object: Object,
+        precondition: Option<&Value>,
+    ) -> StageResult<bool> {
         let id = id(&object.resource, &object.body);
-        self.wanted.insert(id.clone());
-        object.body["metadata"]["annotations"][PLACE_ANNOTATION] = place(&object.body).into();
-        object.body = marked(object.body, &self.owner.labels);
+        self.desired.insert(id.clone());
+        object.body["metadata"]["annotations"][APPLIED_AS_ANNOTATION] = namespaced_name(&object.body).into();
+        object.body = with_labels_and_hash(object.body, &self.owner.labels);
         let live = precondition.or(self.live.get(&id));
-        if live.is_some_and(|live| is_current(live, &object.body)) {
+        if live.is_some_and(|live| is_up_to_date(live, &object.body)) {
             return Ok(false);
         }
         if id.resource == "namespaces" && live.is_none() {
             namespaces::create(&self.client, &id.name).await?;
         }
-        if let Some(initial) = object.first_replicas {
-            self.keep_replicas(&mut object, initial).await?;
+        if let Some(initial) = object.initial_replicas {
+            self.preserve_replicas(&mut object, initial).await?;
         } else if let Some(live) = live.filter(|_| precondition.is_some() || id.resource == "secrets") {
-            // Of two operators that each make a claim or a key, one must learn that it lost.
+            // If two operators each write a claim or a new key, one of them must get a conflict.
             object.body["metadata"]["resourceVersion"] = live["metadata"]["resourceVersion"].clone();
         }
-        self.live.insert(id, write(&self.client, &object).await?);
+        self.live.insert(id, server_side_apply(&self.client, &object).await?);
         Ok(true)
     }
 
-    /// Leaving the field out would reset it, so the write repeats the number, and fails if that has moved.
-    async fn keep_replicas(&self, object: &mut Object, initial: i32) -> Result<()> {
+    /// Omitting `spec.replicas` would reset it, so the write repeats the live value, and fails if the Deployment has
+    /// changed since.
+    async fn preserve_replicas(&self, object: &mut Object, initial: i32) -> Result<()> {
         let live: Option<Deployment> = read(&self.client, object.namespace(), object.name()).await?;
         let live = live.filter(|deployment| !deployment.annotations().contains_key(PARKED_ANNOTATION));
         object.body["spec"]["replicas"] =
@@ -136,10 +152,11 @@ impl Site {
         Ok(())
     }
 
-    /// Deletes those of its objects that `doomed` picks.
-    pub(crate) async fn remove(&mut self, should_delete: impl Fn(&RelatedResource) -> bool) -> Step {
+    /// Deletes the installation's objects that `should_delete` selects.
+    pub(crate) async fn remove(&mut self, should_delete: impl Fn(&RelatedResource) -> bool) -> StageResult {
         for kind in self.owner.kinds() {
-            let picked = |id: &RelatedResource, _: &mut Value| id.resource == kind.plural && should_delete(id);
+            let picked =
+                |id: &RelatedResource, _: &mut Value| id.resource == kind.plural && should_delete(id);
             for (_, object) in self.live.extract_if(.., picked).collect::<Vec<_>>() {
                 self.remove_one(&kind, &object).await?;
             }
@@ -147,27 +164,29 @@ impl Site {
         Ok(())
     }
 
-    /// Leaves those of its objects that `spared` picks out of whatever this pass removes.
-    pub(crate) fn spare(&mut self, is_excluded: impl Fn(&RelatedResource) -> bool) {
+    /// Keeps this reconcile from deleting the objects that `is_excluded` selects.
+    pub(crate) fn exclude_from_removal(&mut self, is_excluded: impl Fn(&RelatedResource) -> bool) {
         self.live.retain(|id, _| !is_excluded(id));
     }
 
     /// Another installation may have taken the object over since it was listed.
-    async fn remove_one(&self, kind: &ApiResource, listed: &Value) -> Step {
+    async fn remove_one(&self, kind: &ApiResource, listed: &Value) -> StageResult {
         let is_namespace = kind.kind == "Namespace";
         if !is_namespace && delete_unchanged(&self.client, kind, listed).await? {
             return Ok(());
         }
-        let is_ours = |live: &Value| live["metadata"]["uid"] == listed["metadata"]["uid"] && self.owner.owns(live);
+        let is_ours =
+            |live: &Value| live["metadata"]["uid"] == listed["metadata"]["uid"] && self.owner.owns(live);
         match self.read(kind, &key(listed)).await?.filter(is_ours) {
-            Some(live) if is_namespace => self.leave(&live).await,
-            Some(live) if !delete_unchanged(&self.client, kind, &live).await? => Err(Halt::Raced),
+            Some(live) if is_namespace => self.delete_or_disown_namespace(&live).await,
+            Some(live) if !delete_unchanged(&self.client, kind, &live).await? => Err(StageError::Conflict),
             _ => Ok(()),
         }
     }
 
-    /// Deletes a namespace if nobody can miss it, and else takes our labels off.
-    async fn leave(&self, live: &Value) -> Step {
+    /// Deletes a namespace if Windrose created it and it is unused. Otherwise removes the installation's labels from
+    /// it.
+    async fn delete_or_disown_namespace(&self, live: &Value) -> StageResult {
         let is_cluster_namespace = !live["metadata"]["labels"][CLUSTER_NAME_LABEL].is_null();
         let found = [Deserialize::deserialize(live)?];
         if is_cluster_namespace
@@ -175,44 +194,46 @@ impl Site {
         {
             let mut bare = namespace(&key(live).name, &[]);
             bare.body["metadata"]["resourceVersion"] = live["metadata"]["resourceVersion"].clone();
-            write(&self.client, &bare).await?;
+            server_side_apply(&self.client, &bare).await?;
         }
         Ok(())
     }
 
-    /// Deletes its Deployments, and goes on once none of their pods can act any more.
-    pub(crate) async fn stop(&mut self, namespace: &str) -> Step {
+    /// Deletes the installation's Deployments. The stage waits until all their pods have ended.
+    pub(crate) async fn stop_pods(&mut self, namespace: &str) -> StageResult {
         self.remove(|id| id.resource == "deployments").await?;
         let pods = Objects::of::<Pod>(&self.client)
             .list::<Pod>(namespace, "app.kubernetes.io/part-of=windrose")
             .await;
         match pods.context("listing pods")?.iter().find(|pod| !has_ended(pod)) {
-            Some(pod) => Err(Halt::Waits(format!("the pod {namespace}/{} to end", pod.name_any()))),
+            Some(pod) => Err(StageError::Waiting(format!("the pod {namespace}/{} to end", pod.name_any()))),
             None => Ok(()),
         }
     }
 }
 
-/// The cluster that the pods run on and, if they are hosted, the one that they serve.
-pub(crate) struct Sites {
-    pub home: Site,
-    pub remote: Option<Site>,
+/// The target clusters of one installation: the local one, where the pods run, and the remote one that they serve if
+/// they are hosted.
+pub(crate) struct InstallTargets {
+    pub local: InstallTarget,
+    pub remote: Option<InstallTarget>,
 }
 
-impl Sites {
-    /// The hub, or the managed cluster.
-    pub(crate) fn served(&mut self) -> &mut Site {
-        self.remote.as_mut().unwrap_or(&mut self.home)
+impl InstallTargets {
+    /// The cluster that the pods serve: the hub, or the managed cluster.
+    pub(crate) fn served(&mut self) -> &mut InstallTarget {
+        self.remote.as_mut().unwrap_or(&mut self.local)
     }
 
-    pub(crate) fn wanted(&self) -> BTreeSet<RelatedResource> {
-        self.remote.iter().chain([&self.home]).flat_map(|target| target.wanted.iter().cloned()).collect()
+    pub(crate) fn desired(&self) -> BTreeSet<RelatedResource> {
+        self.remote.iter().chain([&self.local]).flat_map(|target| target.desired.iter().cloned()).collect()
     }
 
-    /// Deletes what this pass has not asked for. The two may be one cluster, so each spares the other's.
-    pub(crate) async fn prune(&mut self) -> Step {
-        let desired = self.wanted();
-        for target in self.remote.iter_mut().chain([&mut self.home]) {
+    /// Deletes the objects that this reconcile has not applied. Both targets may be the same cluster, so neither
+    /// deletes what was applied to the other.
+    pub(crate) async fn prune(&mut self) -> StageResult {
+        let desired = self.desired();
+        for target in self.remote.iter_mut().chain([&mut self.local]) {
             target.remove(|id| !desired.contains(id)).await?;
         }
         Ok(())

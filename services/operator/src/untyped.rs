@@ -1,4 +1,4 @@
-//! Naming, writing and deleting objects of any kind, held as JSON.
+//! Naming, writing and deleting objects of any kind, as JSON.
 
 use anyhow::{Context, Result};
 use kube::api::{ApiResource, DynamicObject, Patch, PatchParams};
@@ -6,10 +6,10 @@ use kube::{Api, Client, Resource};
 use serde_json::{Value, json};
 use windrose_api::object::Object;
 use windrose_api::operator::RelatedResource;
-use windrose_controller::{Key, Objects, plain};
+use windrose_controller::{Key, Objects, simplify_api_error};
 
+use crate::installation::{StageError, StageResult};
 use crate::owner::FIELD_MANAGER;
-use crate::installation::{Halt, Step};
 
 pub(crate) fn kind<K: Resource<DynamicType = ()>>() -> ApiResource {
     ApiResource::erase::<K>(&())
@@ -34,8 +34,8 @@ pub(crate) fn is_terminating(object: &Value) -> bool {
     !object["metadata"]["deletionTimestamp"].is_null()
 }
 
-/// Server-side apply, which takes back any field that somebody has edited. Returns what is stored.
-pub(crate) async fn write(client: &Client, object: &Object) -> Step<Value> {
+/// Forces the apply, which reverts any field that somebody has edited. Returns what is stored.
+pub(crate) async fn server_side_apply(client: &Client, object: &Object) -> StageResult<Value> {
     let api: Api<DynamicObject> = match object.namespace() {
         "" => Api::all_with(client.clone(), &object.resource),
         namespace => Api::namespaced_with(client.clone(), namespace, &object.resource),
@@ -45,17 +45,19 @@ pub(crate) async fn write(client: &Client, object: &Object) -> Step<Value> {
         .patch(object.name(), &PatchParams::apply(FIELD_MANAGER).force(), &Patch::Apply(&object.body))
         .await
     {
-        Err(kube::Error::Api(status)) if status.is_conflict() => Err(Halt::Raced),
-        stored => Ok(json!(stored.map_err(plain).with_context(|| format!("applying the {object}"))?)),
+        Err(kube::Error::Api(status)) if status.is_conflict() => Err(StageError::Conflict),
+        stored => {
+            Ok(json!(stored.map_err(simplify_api_error).with_context(|| format!("applying the {object}"))?))
+        }
     }
 }
 
-/// Deletes this very object, and none that has since taken its name.
+/// Deletes the object with its uid as a precondition, so never one that has since taken its name.
 pub(crate) async fn delete(client: &Client, kind: &ApiResource, object: &Value) -> Result<()> {
     delete_at(client, kind, object, None).await.map(drop)
 }
 
-/// Deletes this very version. Returns false if the object has changed or gone since.
+/// Deletes the object only at this resource version. Returns false if it has changed or gone since.
 pub(crate) async fn delete_unchanged(client: &Client, kind: &ApiResource, object: &Value) -> Result<bool> {
     delete_at(client, kind, object, object["metadata"]["resourceVersion"].as_str()).await
 }
@@ -73,5 +75,5 @@ async fn delete_at(
     let uid = object["metadata"]["uid"].as_str().unwrap_or_default();
     tracing::info!(kind = kind.kind, %key, "deleting");
     let deleted = Objects::of_resource(client, kind.clone()).delete(&key, uid, version).await;
-    deleted.map_err(plain).with_context(|| format!("deleting the {} {key}", kind.kind))
+    deleted.map_err(simplify_api_error).with_context(|| format!("deleting the {} {key}", kind.kind))
 }

@@ -7,7 +7,7 @@ use std::hint::black_box;
 use criterion::{BatchSize, Criterion, criterion_group, criterion_main};
 use serde_json::{Value, json};
 use windrose_api::cluster::CLUSTER_SET_LABEL;
-use windrose_placement::model::Model;
+use windrose_placement::model::InMemoryScheduler;
 
 const CLUSTERS: usize = 10_000;
 const PLACEMENTS: usize = 1_000;
@@ -27,8 +27,8 @@ fn cluster(number: usize, team: usize) -> Value {
     })
 }
 
-fn fleet() -> Model {
-    let mut model = Model::default();
+fn fleet() -> InMemoryScheduler {
+    let mut model = InMemoryScheduler::default();
     model.bind("fleet", &json!({})).unwrap();
     for number in 0..CLUSTERS {
         model.put_cluster(cluster(number, number % PLACEMENTS)).unwrap();
@@ -62,7 +62,7 @@ fn one_placement(criterion: &mut Criterion) {
         model
     };
     group.sample_size(10).bench_function("all by label, first reconcile", |bencher| {
-        let plan = |model: &mut Model| assert_eq!(model.plan("app").unwrap(), CLUSTERS / 100);
+        let plan = |model: &mut InMemoryScheduler| assert_eq!(model.plan("app").unwrap(), CLUSTERS / 100);
         bencher.iter_batched_ref(unscheduled, plan, BatchSize::PerIteration);
     });
     group.finish();

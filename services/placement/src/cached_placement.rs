@@ -11,11 +11,11 @@ use windrose_api::TRACE_ANNOTATION;
 use windrose_api::cluster::{
     PLACEMENT_MISCONFIGURED, PlacementStatus, SCHEDULING_DISABLED_ANNOTATION, placement_label_value,
 };
-use windrose_controller::{Guard, Key};
+use windrose_controller::{Key, Preconditions};
 use windrose_telemetry::TraceParent;
 
 use crate::checkpoint::Checkpoint;
-use crate::policy::{CelMemo, Invalid, Policy};
+use crate::policy::{CelCache, Misconfiguration, SchedulingPolicy};
 
 /// A Placement with untyped spec and status, so that one whose spec cannot be read still gets a condition.
 #[derive(Clone, Debug, Deserialize)]
@@ -35,7 +35,7 @@ impl RawPlacement {
 
 /// A Placement with its spec compiled.
 #[derive(Debug)]
-pub(crate) struct Subject {
+pub(crate) struct CachedPlacement {
     pub key: Key,
     pub uid: String,
     pub version: String,
@@ -44,40 +44,40 @@ pub(crate) struct Subject {
     pub checkpoint: Option<Checkpoint>,
     pub trace: TraceParent,
     /// Why the placement and its decisions are left as they are, if so.
-    pub exemption: Option<&'static str>,
-    pub spec: Arc<Spec>,
+    pub skip_reason: Option<&'static str>,
+    pub spec: Arc<CompiledSpec>,
     pub status: PlacementStatus,
 }
 
 /// A placement's spec, compiled once for each generation.
 #[derive(Debug)]
-pub(crate) struct Spec {
+pub(crate) struct CompiledSpec {
     pub cluster_sets: Vec<String>,
-    pub policy: Result<Policy, Invalid>,
-    pub memo: Arc<Mutex<CelMemo>>,
+    pub policy: Result<SchedulingPolicy, Misconfiguration>,
+    pub cel_cache: Arc<Mutex<CelCache>>,
 }
 
-impl Spec {
+impl CompiledSpec {
     pub(crate) fn allows_set(&self, name: &str) -> bool {
         self.cluster_sets.is_empty() || self.cluster_sets.iter().any(|named| named == name)
     }
 }
 
 /// The key of a placement and its PlacementDecisions in the cache. Their label has a long name only in hashed form.
-pub(crate) fn file_key(placement: &Key) -> Key {
+pub(crate) fn cache_key(placement: &Key) -> Key {
     Key::new(placement.namespace.clone(), placement_label_value(&placement.name))
 }
 
-impl Subject {
+impl CachedPlacement {
     /// Takes the compiled spec from `earlier` if that is of the same generation.
     pub(crate) fn new(RawPlacement { metadata, spec, status }: RawPlacement, earlier: Option<&Self>) -> Self {
         let uid = metadata.uid.clone().unwrap_or_default();
         let generation = metadata.generation.unwrap_or(1);
         let annotation = |name| metadata.annotations.as_ref()?.get(name).map(String::as_str);
-        let compile = || Spec {
+        let compile = || CompiledSpec {
             cluster_sets: Vec::deserialize(&spec["clusterSets"]).unwrap_or_default(),
-            policy: Policy::compile(&spec),
-            memo: Arc::default(),
+            policy: SchedulingPolicy::compile(&spec),
+            cel_cache: Arc::default(),
         };
         Self {
             key: Key::of(&metadata),
@@ -85,7 +85,7 @@ impl Subject {
             created: metadata.creation_timestamp.as_ref().map(|time| time.0).unwrap_or_default(),
             checkpoint: Checkpoint::read(&metadata),
             trace: TraceParent::of_generation(annotation(TRACE_ANNOTATION), &uid, generation),
-            exemption: match annotation(SCHEDULING_DISABLED_ANNOTATION) {
+            skip_reason: match annotation(SCHEDULING_DISABLED_ANNOTATION) {
                 _ if metadata.deletion_timestamp.is_some() => Some("it is being deleted"),
                 Some("true") => Some("an annotation leaves it to another scheduler"),
                 _ => None,
@@ -99,8 +99,8 @@ impl Subject {
         }
     }
 
-    pub(crate) fn guard(&self) -> Guard<'_> {
-        Guard { uid: &self.uid, resource_version: &self.version }
+    pub(crate) fn preconditions(&self) -> Preconditions<'_> {
+        Preconditions { uid: &self.uid, resource_version: &self.version }
     }
 
     /// The checkpoint, while a restore may still bring its clusters back.
@@ -109,7 +109,7 @@ impl Subject {
     }
 
     /// Whether the status has not observed this generation yet.
-    pub(crate) fn is_new(&self) -> bool {
+    pub(crate) fn has_unobserved_generation(&self) -> bool {
         self.status.conditions.current(PLACEMENT_MISCONFIGURED, self.generation).is_none()
     }
 }

@@ -15,7 +15,7 @@ use windrose_api::cluster::{
 };
 use windrose_telemetry::TraceParent;
 
-use crate::pairs::Pairs;
+use crate::pairs::PackedMap;
 
 /// A reconcile copies, hashes and compares every cluster's name several times, and would otherwise spend most
 /// of its time following pointers to them. Up to 23 bytes are held in place.
@@ -26,8 +26,8 @@ pub(crate) type ClusterName = SmolStr;
 #[serde(try_from = "Value")]
 pub(crate) struct Cluster {
     pub name: ClusterName,
-    pub labels: Pairs,
-    pub claims: Pairs,
+    pub labels: PackedMap,
+    pub claims: PackedMap,
     pub taints: Vec<Taint>,
     /// Allocatable cores, if the cluster reports its capacity too.
     pub cpu: Option<f64>,
@@ -35,15 +35,15 @@ pub(crate) struct Cluster {
     pub memory: Option<f64>,
     pub terminating: bool,
     /// The cluster has asked to join, and the hub has never accepted it.
-    pub is_applicant: bool,
+    pub never_accepted: bool,
     /// The works that the cluster still runs, and that the hub no longer has.
     pub orphans: Vec<String>,
     /// The trace of the last RPC that changed the cluster.
-    pub stamp: Option<TraceParent>,
+    pub trace_parent: Option<TraceParent>,
     /// CEL may read any field. Text is the smallest form of them all, and is parsed only for CEL.
     /// `None` for a cluster that cannot be read.
     pub document: Option<Arc<str>>,
-    pub scores: ScoreSheets,
+    pub scores: ScoresByName,
     /// Changes whenever another field does, to a number that the cache has not used before.
     pub revision: u64,
 }
@@ -51,17 +51,17 @@ pub(crate) struct Cluster {
 impl Cluster {
     /// Whether a placement that uses the cluster's cluster set may consider the cluster.
     pub(crate) fn is_candidate(&self) -> bool {
-        !self.terminating && !self.is_applicant
+        !self.terminating && !self.never_accepted
     }
 }
 
 /// A cluster's AddOnPlacementScores, by name.
-pub(crate) type ScoreSheets = BTreeMap<Arc<str>, Arc<ScoreSheet>>;
+pub(crate) type ScoresByName = BTreeMap<Arc<str>, Arc<AddOnScores>>;
 
 /// One AddOnPlacementScore.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(from = "AddOnPlacementScore")]
-pub(crate) struct ScoreSheet {
+pub(crate) struct AddOnScores {
     pub items: Vec<(String, i64)>,
     pub valid_until: Option<Timestamp>,
 }
@@ -109,7 +109,7 @@ impl From<Vec<Cluster>> for Clusters {
     }
 }
 
-impl From<AddOnPlacementScore> for ScoreSheet {
+impl From<AddOnPlacementScore> for AddOnScores {
     fn from(AddOnPlacementScore { status, .. }: AddOnPlacementScore) -> Self {
         let status = status.unwrap_or_default();
         Self {
@@ -131,22 +131,22 @@ impl TryFrom<Value> for Cluster {
             let status = &object["status"];
             status["capacity"].get(resource).and(quantity(&status["allocatable"][resource]))
         };
-        let claims = part::<Vec<Claim>>(&object["status"]["clusterClaims"])?;
+        let claims = deserialize_or_default::<Vec<Claim>>(&object["status"]["clusterClaims"])?;
         let claims: BTreeMap<_, _> = claims.into_iter().map(|claim| (claim.name, claim.value)).collect();
-        let orphans = part::<Vec<OrphanedWork>>(&object["status"]["orphanedWorks"])?;
+        let orphans = deserialize_or_default::<Vec<OrphanedWork>>(&object["status"]["orphanedWorks"])?;
         let stamp = object["metadata"]["annotations"][TRACE_ANNOTATION].as_str();
         let stamp = stamp.zip(object["metadata"]["generation"].as_i64());
         Ok(Self {
-            name: part::<String>(&object["metadata"]["name"])?.into(),
-            labels: part::<BTreeMap<_, _>>(&object["metadata"]["labels"])?.into(),
+            name: deserialize_or_default::<String>(&object["metadata"]["name"])?.into(),
+            labels: deserialize_or_default::<BTreeMap<_, _>>(&object["metadata"]["labels"])?.into(),
             claims: claims.into(),
-            taints: part(&object["spec"]["taints"])?,
+            taints: deserialize_or_default(&object["spec"]["taints"])?,
             orphans: orphans.into_iter().map(|orphan| orphan.name).collect(),
             cpu: allocatable("cpu"),
             memory: allocatable("memory"),
             terminating: !object["metadata"]["deletionTimestamp"].is_null(),
-            is_applicant: !was_accepted(&object),
-            stamp: stamp.and_then(|(stamp, generation)| TraceParent::from_stamp(stamp, generation)),
+            never_accepted: !was_accepted(&object),
+            trace_parent: stamp.and_then(|(stamp, generation)| TraceParent::from_stamp(stamp, generation)),
             document: Some(object.to_string().into()),
             ..Self::default()
         })
@@ -163,7 +163,7 @@ fn was_accepted(cluster: &Value) -> bool {
         || cluster["status"]["conditions"].as_array().is_some_and(|all| all.iter().any(shows_acceptance))
 }
 
-fn part<T: DeserializeOwned + Default>(value: &Value) -> serde_json::Result<T> {
+fn deserialize_or_default<T: DeserializeOwned + Default>(value: &Value) -> serde_json::Result<T> {
     Option::deserialize(value).map(Option::unwrap_or_default)
 }
 

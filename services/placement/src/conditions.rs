@@ -3,13 +3,16 @@
 use windrose_api::cluster::{PLACEMENT_MISCONFIGURED, PLACEMENT_SATISFIED};
 use windrose_api::condition::Condition;
 
-use crate::filter::Snapshot;
-use crate::policy::Invalid;
+use crate::filter::SchedulingSnapshot;
+use crate::policy::Misconfiguration;
 
 const TOO_FEW: &str = "NotAllDecisionsScheduled";
 
 /// `outcome` is the number of clusters selected.
-pub(crate) fn for_outcome(snapshot: &Snapshot, outcome: Result<usize, &Invalid>) -> [Condition; 2] {
+pub(crate) fn for_outcome(
+    snapshot: &SchedulingSnapshot,
+    outcome: Result<usize, &Misconfiguration>,
+) -> [Condition; 2] {
     let misconfigured = match outcome {
         Ok(_) => Condition::new(PLACEMENT_MISCONFIGURED, false, "Succeedconfigured", "The spec is valid"),
         Err(invalid) => Condition::new(PLACEMENT_MISCONFIGURED, true, "Misconfigured", invalid.to_string()),
@@ -20,16 +23,19 @@ pub(crate) fn for_outcome(snapshot: &Snapshot, outcome: Result<usize, &Invalid>)
             Condition::new(PLACEMENT_SATISFIED, true, "AllDecisionsScheduled", "All clusters are scheduled")
         }
     };
-    [misconfigured, satisfied].map(|condition| condition.observed(snapshot.subject.generation))
+    [misconfigured, satisfied].map(|condition| condition.observed(snapshot.placement.generation))
 }
 
 /// For a placement whose PlacementDecisions the API server refuses.
-pub(crate) fn unwritten(generation: i64, cause: &str) -> Condition {
+pub(crate) fn write_failed(generation: i64, cause: &str) -> Condition {
     Condition::new(PLACEMENT_SATISFIED, false, TOO_FEW, cause).observed(generation)
 }
 
-fn shortfall(snapshot: &Snapshot, outcome: Result<usize, &Invalid>) -> Option<(&'static str, String)> {
-    let Snapshot { subject: placement, scope, .. } = snapshot;
+fn shortfall(
+    snapshot: &SchedulingSnapshot,
+    outcome: Result<usize, &Misconfiguration>,
+) -> Option<(&'static str, String)> {
+    let SchedulingSnapshot { placement, scope, .. } = snapshot;
     let namespace = &placement.key.namespace;
     let name = &placement.key.name;
     let wanted = snapshot.policy().ok().and_then(|policy| policy.wanted);

@@ -6,17 +6,17 @@ use std::collections::BTreeSet;
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use parking_lot::Mutex;
-use windrose_api::cluster::{DecisionGroupStatus, PlacementStatus, SortBy, membership_digest};
+use windrose_api::cluster::{DecisionGroupStatus, PlacementStatus, SortBy, membership_hash};
 use windrose_grpc_server::convert::count;
 
 use crate::cache::Cache;
 use crate::checkpoint::Checkpoint;
 use crate::cluster::ClusterName;
 use crate::conditions;
-use crate::decisions::{Entry, Group, Pages, Step, lay_out, plan};
-use crate::filter::{Screening, Snapshot};
-use crate::policy::{Invalid, Policy};
-use crate::rank::{Contender, Ranking};
+use crate::decisions::{DecisionEntry, DecisionWrite, GroupEntries, StoredDecisions, lay_out, plan};
+use crate::filter::{FilterResult, SchedulingSnapshot};
+use crate::policy::{Misconfiguration, SchedulingPolicy};
+use crate::rank::{RankedCluster, Ranking};
 
 /// Of the note of a ScoreUpdate event.
 const MAX_NOTE_BYTES: usize = 1000;
@@ -26,8 +26,8 @@ const RESYNC: SignedDuration = SignedDuration::from_mins(10);
 
 /// The result of scheduling one placement: the writes to make, and when to reconcile again.
 #[derive(Debug)]
-pub(crate) struct Decision {
-    pub waves: Vec<Vec<Step>>,
+pub(crate) struct SchedulePlan {
+    pub waves: Vec<Vec<DecisionWrite>>,
     /// To be written after the PlacementDecisions, since its `decisionDigest` tells readers that they are complete.
     pub status: PlacementStatus,
     pub checkpoint: Option<Checkpoint>,
@@ -39,48 +39,54 @@ pub(crate) struct Decision {
 
 pub(crate) fn decide(
     cache: &Mutex<Cache>,
-    snapshot: &Snapshot,
-    filtered: &Result<Screening, Invalid>,
-    decisions: &Pages,
-) -> Decision {
-    match (&snapshot.subject.spec.policy, filtered) {
+    snapshot: &SchedulingSnapshot,
+    filtered: &Result<FilterResult, Misconfiguration>,
+    decisions: &StoredDecisions,
+) -> SchedulePlan {
+    match (&snapshot.placement.spec.policy, filtered) {
         (Ok(policy), Ok(filtered)) => {
-            let ranking = cache.lock().choose(policy, snapshot, filtered);
-            Decision::new(policy, snapshot, &ranking, decisions)
+            let ranking = cache.lock().rank_and_assume(policy, snapshot, filtered);
+            SchedulePlan::new(policy, snapshot, &ranking, decisions)
         }
-        (Err(invalid), _) | (_, Err(invalid)) => Decision::misconfigured(snapshot, invalid),
+        (Err(invalid), _) | (_, Err(invalid)) => SchedulePlan::misconfigured(snapshot, invalid),
     }
 }
 
-impl Decision {
+impl SchedulePlan {
     /// When to reconcile again if nothing that the placement reads changes.
-    pub(crate) fn next_pass(&self, now: Timestamp) -> Timestamp {
+    pub(crate) fn next_reconcile(&self, now: Timestamp) -> Timestamp {
         self.recheck.min(now.checked_add(RESYNC).unwrap_or(Timestamp::MAX))
     }
 
     /// Leaves the PlacementDecisions, and what the status says of them, as they are.
-    fn misconfigured(snapshot: &Snapshot, invalid: &Invalid) -> Self {
+    fn misconfigured(snapshot: &SchedulingSnapshot, invalid: &Misconfiguration) -> Self {
         let mut status = status_after(snapshot, Err(invalid));
         status.number_of_selected_clusters.get_or_insert(count(snapshot.decided.clusters().len()));
-        let checkpoint = snapshot.subject.checkpoint.clone();
+        let checkpoint = snapshot.placement.checkpoint.clone();
         Self { waves: Vec::new(), status, checkpoint, new_scores: None, recheck: Timestamp::MAX }
     }
 
-    fn new(policy: &Policy, snapshot: &Snapshot, ranking: &Ranking<'_>, stored: &Pages) -> Self {
-        let Snapshot { subject: placement, now, .. } = snapshot;
+    fn new(
+        policy: &SchedulingPolicy,
+        snapshot: &SchedulingSnapshot,
+        ranking: &Ranking<'_>,
+        stored: &StoredDecisions,
+    ) -> Self {
+        let SchedulingSnapshot { placement, now, .. } = snapshot;
         let selected: Vec<_> = ranking.selected().collect();
         let mut status = status_after(snapshot, Ok(selected.len()));
         status.number_of_selected_clusters = Some(count(selected.len()));
         let members = policy.grouping.divide(selected, |ranked_cluster| ranked_cluster.cluster);
         status.decision_digest =
-            Some(membership_digest(members.iter().zip(0..).flat_map(|((name, members), index)| {
+            Some(membership_hash(members.iter().zip(0..).flat_map(|((name, members), index)| {
                 members.iter().map(move |member| (&*member.cluster.name, index, *name))
             })));
 
-        let present = |ranked_cluster: &Contender<'_>| {
+        let present = |ranked_cluster: &RankedCluster<'_>| {
             (!policy.prioritizers.is_empty()).then_some(ranked_cluster.settled_total)
         };
-        let recorded = |ranked_cluster: &Contender<'_>| ranked_cluster.held.and_then(|decided| decided.score);
+        let recorded =
+            |ranked_cluster: &RankedCluster<'_>| ranked_cluster.decided.and_then(|decided| decided.score);
         let scores_differ =
             ranking.selected().any(|ranked_cluster| present(ranked_cluster) != recorded(ranked_cluster));
         let scores_due = scores_due(policy, snapshot, &status);
@@ -91,7 +97,7 @@ impl Decision {
         }
 
         let groups = members.into_iter().map(|(name, members)| {
-            let entry = |ranked_cluster: &Contender<'_>| Entry {
+            let entry = |ranked_cluster: &RankedCluster<'_>| DecisionEntry {
                 cluster_name: ranked_cluster.cluster.name.clone(),
                 score: if defers_scores { recorded(ranked_cluster) } else { present(ranked_cluster) },
             };
@@ -99,7 +105,7 @@ impl Decision {
             if policy.sort_by == SortBy::Score {
                 entries.sort_by_key(|entry| Reverse(entry.score));
             }
-            Group { name, entries }
+            GroupEntries { name, entries }
         });
         let groups: Vec<_> = groups.collect();
         let decisions = lay_out(placement, &groups, &snapshot.decided);
@@ -123,8 +129,8 @@ impl Decision {
 
 /// A cluster stays in the checkpoint until another takes its place. A restored checkpoint is kept until all its
 /// clusters are selected again.
-fn checkpoint(snapshot: &Snapshot, ranking: &Ranking<'_>, wanted: usize) -> Option<Checkpoint> {
-    let Snapshot { subject: placement, decided, now, .. } = snapshot;
+fn checkpoint(snapshot: &SchedulingSnapshot, ranking: &Ranking<'_>, wanted: usize) -> Option<Checkpoint> {
+    let SchedulingSnapshot { placement, decided, now, .. } = snapshot;
     let mut clusters: Vec<_> =
         ranking.selected().map(|ranked_cluster| ranked_cluster.cluster.name.clone()).collect();
     let is_unselected = |name: &ClusterName| clusters.binary_search(name).is_err();
@@ -139,8 +145,8 @@ fn checkpoint(snapshot: &Snapshot, ranking: &Ranking<'_>, wanted: usize) -> Opti
     Checkpoint::new(&placement.uid, clusters)
 }
 
-fn status_after(snapshot: &Snapshot, outcome: Result<usize, &Invalid>) -> PlacementStatus {
-    let mut status = snapshot.subject.status.clone();
+fn status_after(snapshot: &SchedulingSnapshot, outcome: Result<usize, &Misconfiguration>) -> PlacementStatus {
+    let mut status = snapshot.placement.status.clone();
     for condition in conditions::for_outcome(snapshot, outcome) {
         status.conditions.set(condition, snapshot.now);
     }
@@ -149,12 +155,15 @@ fn status_after(snapshot: &Snapshot, outcome: Result<usize, &Invalid>) -> Placem
 
 /// From when new scores may be recorded: at once if the spec or the selection has changed as well.
 fn scores_due(
-    policy: &Policy,
-    Snapshot { subject: placement, .. }: &Snapshot,
+    policy: &SchedulingPolicy,
+    SchedulingSnapshot { placement, .. }: &SchedulingSnapshot,
     new: &PlacementStatus,
 ) -> Timestamp {
     match &placement.status.last_score_update_time {
-        Some(last) if !placement.is_new() && new.decision_digest == placement.status.decision_digest => {
+        Some(last)
+            if !placement.has_unobserved_generation()
+                && new.decision_digest == placement.status.decision_digest =>
+        {
             last.0.checked_add(policy.score_interval).unwrap_or(Timestamp::MAX)
         }
         _ => Timestamp::MIN,
@@ -163,10 +172,10 @@ fn scores_due(
 
 fn best_scores(ranking: &Ranking<'_>) -> String {
     let mut best: Vec<_> =
-        ranking.contenders.iter().filter(|ranked_cluster| ranked_cluster.rank < MAX_NOTE_BYTES / 4).collect();
+        ranking.clusters.iter().filter(|ranked_cluster| ranked_cluster.rank < MAX_NOTE_BYTES / 4).collect();
     best.sort_unstable_by_key(|ranked_cluster| ranked_cluster.rank);
     let mut note = String::new();
-    for Contender { cluster, total, settled_total, selected, .. } in best {
+    for RankedCluster { cluster, total, settled_total, selected, .. } in best {
         let pair = format!("{}:{} ", cluster.name, if *selected { settled_total } else { total });
         if note.len() + pair.len() > MAX_NOTE_BYTES {
             break;

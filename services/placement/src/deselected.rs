@@ -17,10 +17,10 @@ const RETENTION: SignedDuration = SignedDuration::from_hours(24);
 /// By [`cache_key`](crate::cached_placement::cache_key). An entry outlasts its placement, and every replica fills its
 /// own from the watch.
 #[derive(Default)]
-pub(crate) struct Deselected(HashMap<Key, Entry>);
+pub(crate) struct Deselected(HashMap<Key, DeselectedEntry>);
 
 #[derive(Default)]
-struct Entry {
+struct DeselectedEntry {
     clusters: Arc<HashSet<ClusterName>>,
     /// The checkpoint of a placement that has been deleted.
     last_choice: Vec<ClusterName>,
@@ -46,11 +46,11 @@ impl Deselected {
         self.get(placement, now).map_or(&[], |entry| &entry.last_choice)
     }
 
-    fn get(&self, placement: &Key, now: Timestamp) -> Option<&Entry> {
+    fn get(&self, placement: &Key, now: Timestamp) -> Option<&DeselectedEntry> {
         self.0.get(placement).filter(|entry| entry.is_current(now))
     }
 
-    fn edit(&mut self, placement: Key, now: Timestamp) -> &mut Entry {
+    fn edit(&mut self, placement: Key, now: Timestamp) -> &mut DeselectedEntry {
         self.0.retain(|_, entry| entry.is_current(now));
         let entry = self.0.entry(placement).or_default();
         entry.changed = now;
@@ -58,7 +58,7 @@ impl Deselected {
     }
 }
 
-impl Entry {
+impl DeselectedEntry {
     fn is_current(&self, now: Timestamp) -> bool {
         now.duration_since(self.changed) < RETENTION
     }

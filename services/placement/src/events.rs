@@ -3,31 +3,31 @@
 use windrose_api::cluster::{PLACEMENT_MISCONFIGURED, Placement};
 use windrose_controller::Events;
 
-use crate::cached_placement::Subject;
-use crate::decide::Decision;
-use crate::decisions::{Pages, Step};
+use crate::cached_placement::CachedPlacement;
+use crate::decide::SchedulePlan;
+use crate::decisions::{DecisionWrite, StoredDecisions};
 
 const MAX_NAMED: usize = 3;
 
-pub(crate) async fn announce(
+pub(crate) async fn publish_events(
     events: &Events,
-    placement: &Subject,
-    plan: &Decision,
-    before: &Pages,
-    after: &Pages,
+    placement: &CachedPlacement,
+    plan: &SchedulePlan,
+    before: &StoredDecisions,
+    after: &StoredDecisions,
 ) {
-    let Subject { key, uid, status, .. } = placement;
+    let CachedPlacement { key, uid, status, .. } = placement;
     let misconfigured = plan.status.conditions.get(PLACEMENT_MISCONFIGURED);
     if let Some(new) = misconfigured.filter(|condition| {
         condition.is_true() && misconfigured != status.conditions.get(PLACEMENT_MISCONFIGURED)
     }) {
         events.warning::<Placement>(key, uid, &new.reason, &new.message).await;
     }
-    let only_in = |left: &Pages, right: &Pages| {
+    let only_in = |left: &StoredDecisions, right: &StoredDecisions| {
         left.keys().filter(|name| !right.contains_key(*name)).cloned().collect()
     };
     let updated = plan.waves.iter().flatten().filter_map(|step| match step {
-        Step::Put(name, _) if before.contains_key(name) => Some(name.clone()),
+        DecisionWrite::Put(name, _) if before.contains_key(name) => Some(name.clone()),
         _ => None,
     });
     let changes: [(_, _, Vec<_>); 3] = [

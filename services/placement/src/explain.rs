@@ -15,15 +15,15 @@ use windrose_proto::v1::{self, ClusterExplanation, ClusterOutcome, ExplainPlacem
 
 pub(crate) use self::cluster_change::selection_change;
 use crate::cache::Cache;
-use crate::cached_placement::{RawPlacement, Subject, file_key};
+use crate::cached_placement::{CachedPlacement, RawPlacement, cache_key};
 use crate::cluster::Cluster;
 use crate::conditions;
-use crate::filter::{Rejection, Screening, Snapshot};
-use crate::policy::{CelMemo, Invalid, Policy};
+use crate::filter::{FilterResult, Rejection, SchedulingSnapshot};
+use crate::policy::{CelCache, Misconfiguration, SchedulingPolicy};
 use crate::rank::Ranking;
 
 /// The clusters to explain.
-pub(crate) struct Query {
+pub(crate) struct ExplainQuery {
     /// Empty means all.
     pub cluster: String,
     /// Whether the caller may learn of clusters outside the placement's sets.
@@ -36,24 +36,27 @@ pub(crate) struct Query {
 pub(crate) fn explain(
     cache: &Mutex<Cache>,
     raw: RawPlacement,
-    query: &Query,
+    query: &ExplainQuery,
     now: Timestamp,
 ) -> Result<ExplainPlacementResponse, Status> {
-    let placement = Arc::new(Subject::new(raw, None));
-    let decisions = cache.lock().pages(&file_key(&placement.key));
+    let placement = Arc::new(CachedPlacement::new(raw, None));
+    let decisions = cache.lock().decisions(&cache_key(&placement.key));
     let snapshot = cache.lock().snapshot(placement, &decisions, now);
-    match (&snapshot.subject.spec.policy, &snapshot.screen(&mut CelMemo::default())) {
+    match (&snapshot.placement.spec.policy, &snapshot.filter(&mut CelCache::default())) {
         (Ok(policy), Ok(filtered)) => {
-            let loads = cache.lock().loads().besides(&file_key(&snapshot.subject.key));
+            let loads = cache.lock().loads().excluding(&cache_key(&snapshot.placement.key));
             let ranking = Ranking::new(policy, &snapshot, filtered, &loads);
-            account(policy, &snapshot, filtered, &ranking, query)
+            explain_clusters(policy, &snapshot, filtered, &ranking, query)
         }
         (Err(invalid), _) | (_, Err(invalid)) => Ok(summary(&snapshot, Err(invalid))),
     }
 }
 
 /// A response with no clusters.
-fn summary(snapshot: &Snapshot, outcome: Result<usize, &Invalid>) -> ExplainPlacementResponse {
+fn summary(
+    snapshot: &SchedulingSnapshot,
+    outcome: Result<usize, &Misconfiguration>,
+) -> ExplainPlacementResponse {
     let mut conditions = Conditions::default();
     for condition in conditions::for_outcome(snapshot, outcome) {
         conditions.set(condition, snapshot.now);
@@ -64,17 +67,17 @@ fn summary(snapshot: &Snapshot, outcome: Result<usize, &Invalid>) -> ExplainPlac
         conditions,
         cluster_sets: snapshot.scope.sets.iter().map(|(name, _)| name.to_string()).collect(),
         selected_cluster_count: count(outcome.unwrap_or(snapshot.decided.clusters().len())),
-        not_scheduled_reason: snapshot.subject.exemption.unwrap_or_default().to_owned(),
+        not_scheduled_reason: snapshot.placement.skip_reason.unwrap_or_default().to_owned(),
         ..ExplainPlacementResponse::default()
     }
 }
 
-fn account(
-    policy: &Policy,
-    snapshot: &Snapshot,
-    filtered: &Screening,
+fn explain_clusters(
+    policy: &SchedulingPolicy,
+    snapshot: &SchedulingSnapshot,
+    filtered: &FilterResult,
     ranking: &Ranking<'_>,
-    query: &Query,
+    query: &ExplainQuery,
 ) -> Result<ExplainPlacementResponse, Status> {
     let is_shown = |(cluster, rejection): &(&Cluster, Option<Rejection>)| {
         let is_outside = matches!(rejection, Some(Rejection::OutOfScope | Rejection::Unreadable));
@@ -86,7 +89,7 @@ fn account(
     let (page, next_page_token) =
         paging::page(rejections.filter(is_shown), name, query.page_size, &query.page_token)?;
 
-    let explainer = Standings::new(policy, ranking);
+    let explainer = RankExplainer::new(policy, ranking);
     let clusters = page.into_iter().map(|(cluster, rejection)| ClusterExplanation {
         cluster: cluster.name.to_string(),
         in_decisions: snapshot.decided.contains(&cluster.name),
@@ -109,7 +112,7 @@ fn account(
     })
 }
 
-fn rejected(policy: &Policy, cluster: &Cluster, rejection: Rejection) -> ClusterExplanation {
+fn rejected(policy: &SchedulingPolicy, cluster: &Cluster, rejection: Rejection) -> ClusterExplanation {
     let (outcome, reason) = match rejection {
         Rejection::Unreadable => {
             (ClusterOutcome::NotCandidate, "its ManagedCluster cannot be read".to_owned())
@@ -119,46 +122,47 @@ fn rejected(policy: &Policy, cluster: &Cluster, rejection: Rejection) -> Cluster
         }
         Rejection::Terminating => (ClusterOutcome::NotCandidate, "being deleted".to_owned()),
         Rejection::NeverAccepted => (ClusterOutcome::NotCandidate, "not accepted by the hub".to_owned()),
-        Rejection::Predicates => (ClusterOutcome::Unmatched, policy.predicates.objections(cluster)),
-        Rejection::Taint(at) => (ClusterOutcome::Tainted, policy.tolerations.objection(&cluster.taints[at])),
+        Rejection::Predicates => (ClusterOutcome::Unmatched, policy.predicates.rejection_reason(cluster)),
+        Rejection::Taint(at) => {
+            (ClusterOutcome::Tainted, policy.tolerations.rejection_reason(&cluster.taints[at]))
+        }
     };
     ClusterExplanation { outcome: outcome.into(), reason, ..ClusterExplanation::default() }
 }
 
 /// Explains the rank and the outcome of each cluster that passed the filters.
-struct Standings<'a> {
-    policy: &'a Policy,
+struct RankExplainer<'a> {
+    policy: &'a SchedulingPolicy,
     ranking: &'a Ranking<'a>,
     groups: HashMap<&'a str, (i32, &'a str)>,
     /// By rank.
-    spread_objections: Vec<Option<String>>,
+    spread_reasons: Vec<Option<String>>,
 }
 
-impl<'a> Standings<'a> {
-    fn new(policy: &'a Policy, ranking: &'a Ranking<'a>) -> Self {
+impl<'a> RankExplainer<'a> {
+    fn new(policy: &'a SchedulingPolicy, ranking: &'a Ranking<'a>) -> Self {
         let groups =
             policy.grouping.divide(ranking.selected().collect(), |ranked_cluster| ranked_cluster.cluster);
         let groups = groups.into_iter().zip(0..).flat_map(|((name, members), index)| {
             members.into_iter().map(move |member| (&*member.cluster.name, (index, name)))
         });
-        let mut ranked: Vec<_> = ranking.contenders.iter().collect();
+        let mut ranked: Vec<_> = ranking.clusters.iter().collect();
         ranked.sort_unstable_by_key(|ranked_cluster| ranked_cluster.rank);
         let (clusters, taken): (Vec<_>, Vec<_>) =
             ranked.iter().map(|ranked_cluster| (ranked_cluster.cluster, ranked_cluster.selected)).unzip();
-        let spread_reasons = policy.spread.objections(&clusters, &taken);
-        Self { policy, ranking, groups: groups.collect(), spread_objections: spread_reasons }
+        let spread_reasons = policy.spread.rejection_reasons(&clusters, &taken);
+        Self { policy, ranking, groups: groups.collect(), spread_reasons }
     }
 
     fn of(&self, cluster: &Cluster) -> Option<ClusterExplanation> {
-        let Ranking { contenders: ranked_clusters, scores, .. } = self.ranking;
+        let Ranking { clusters: ranked_clusters, scores, .. } = self.ranking;
         let position = ranked_clusters
             .binary_search_by(|ranked_cluster| ranked_cluster.cluster.name.cmp(&cluster.name))
             .ok()?;
         let ranked_cluster = &ranked_clusters[position];
         let place = format!("ranks {} of {}", ranked_cluster.rank + 1, ranked_clusters.len());
         let (outcome, reason) =
-            match (ranked_cluster.selected, &self.spread_objections[ranked_cluster.rank], self.policy.wanted)
-            {
+            match (ranked_cluster.selected, &self.spread_reasons[ranked_cluster.rank], self.policy.wanted) {
                 (true, ..) if cluster.document.is_none() => {
                     (ClusterOutcome::Selected, "kept, since its ManagedCluster cannot be read".to_owned())
                 }

@@ -6,21 +6,21 @@ use foldhash::HashSet;
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::task::JoinError;
-use windrose_hub_cache::{ClusterSets, SetRule};
+use windrose_hub_cache::{ClusterSetRule, ClusterSets};
 
-use crate::cached_placement::Subject;
+use crate::cached_placement::CachedPlacement;
 use crate::cluster::{Cluster, ClusterName, Clusters};
-use crate::decisions::Holdings;
-use crate::policy::{CelMemo, Invalid, Policy};
+use crate::decisions::DecidedClusters;
+use crate::policy::{CelCache, Misconfiguration, SchedulingPolicy};
 
 /// Everything that one reconcile over a placement reads, apart from the decisions of others.
 #[derive(Debug)]
-pub(crate) struct Snapshot {
-    pub subject: Arc<Subject>,
-    pub scope: Scope,
+pub(crate) struct SchedulingSnapshot {
+    pub placement: Arc<CachedPlacement>,
+    pub scope: ClusterSetScope,
     pub clusters: Clusters,
     /// The clusters in the placement's decisions.
-    pub decided: Holdings,
+    pub decided: DecidedClusters,
     /// The clusters that were removed from the decisions lately.
     pub deselected: Arc<HashSet<ClusterName>>,
     pub now: Timestamp,
@@ -28,27 +28,29 @@ pub(crate) struct Snapshot {
 
 /// The cluster sets that a placement chooses from.
 #[derive(Debug)]
-pub(crate) struct Scope {
+pub(crate) struct ClusterSetScope {
     pub has_bindings: bool,
-    pub sets: Vec<(Arc<str>, SetRule)>,
+    pub sets: Vec<(Arc<str>, ClusterSetRule)>,
 }
 
-impl Scope {
-    pub(crate) fn new(sets: &ClusterSets, placement: &Subject) -> Self {
+impl ClusterSetScope {
+    pub(crate) fn new(sets: &ClusterSets, placement: &CachedPlacement) -> Self {
         Self {
             has_bindings: sets.bound_to(&placement.key.namespace).next().is_some(),
             sets: sets_of(sets, placement).map(|(name, rule)| (name.clone(), rule.clone())).collect(),
         }
     }
 
-    pub(crate) fn holds(&self, cluster: &Cluster) -> bool {
+    pub(crate) fn contains(&self, cluster: &Cluster) -> bool {
         self.sets.iter().any(|(_, rule)| is_member(rule, cluster))
     }
 
     /// A cluster set whose members are unknown must not be treated as empty.
-    pub(crate) fn check(&self) -> Result<(), Invalid> {
+    pub(crate) fn check(&self) -> Result<(), Misconfiguration> {
         self.sets.iter().try_for_each(|(name, rule)| match rule {
-            SetRule::Broken(why) => Err(Invalid::new("ClusterSet", format!("ManagedClusterSet {name}"), why)),
+            ClusterSetRule::Invalid(why) => {
+                Err(Misconfiguration::new("ClusterSet", format!("ManagedClusterSet {name}"), why))
+            }
             _ => Ok(()),
         })
     }
@@ -57,12 +59,12 @@ impl Scope {
 /// The cluster sets that are bound to the placement's namespace, limited to `spec.clusterSets` if that names any.
 pub(crate) fn sets_of<'a>(
     sets: &'a ClusterSets,
-    placement: &'a Subject,
-) -> impl Iterator<Item = (&'a Arc<str>, &'a SetRule)> {
+    placement: &'a CachedPlacement,
+) -> impl Iterator<Item = (&'a Arc<str>, &'a ClusterSetRule)> {
     sets.bound_to(&placement.key.namespace).filter(|(name, _)| placement.spec.allows_set(name))
 }
 
-pub(crate) fn is_member(rule: &SetRule, cluster: &Cluster) -> bool {
+pub(crate) fn is_member(rule: &ClusterSetRule, cluster: &Cluster) -> bool {
     rule.contains(|key| cluster.labels.get(key))
 }
 
@@ -80,26 +82,26 @@ pub(crate) enum Rejection {
 
 /// Which clusters passed the filters, and why the others did not.
 #[derive(Debug)]
-pub(crate) struct Screening {
+pub(crate) struct FilterResult {
     /// One for each cluster of the snapshot.
     pub rejections: Vec<Option<Rejection>>,
     /// When the first toleration runs out.
     pub recheck: Timestamp,
 }
 
-impl Snapshot {
-    pub(crate) fn policy(&self) -> Result<&Policy, Invalid> {
-        self.subject.spec.policy.as_ref().map_err(Invalid::clone)
+impl SchedulingSnapshot {
+    pub(crate) fn policy(&self) -> Result<&SchedulingPolicy, Misconfiguration> {
+        self.placement.spec.policy.as_ref().map_err(Misconfiguration::clone)
     }
 
     pub(crate) fn has_candidates(&self) -> bool {
-        self.clusters.iter().any(|cluster| cluster.is_candidate() && self.scope.holds(cluster))
+        self.clusters.iter().any(|cluster| cluster.is_candidate() && self.scope.contains(cluster))
     }
 
     /// With CEL this can take seconds.
-    pub(crate) fn screen(&self, cel_cache: &mut CelMemo) -> Result<Screening, Invalid> {
+    pub(crate) fn filter(&self, cel_cache: &mut CelCache) -> Result<FilterResult, Misconfiguration> {
         let predicates = &self.policy()?.predicates;
-        let filtered = self.screen_each(cel_cache)?;
+        let filtered = self.filter_each(cel_cache)?;
         let results = self.clusters.iter().zip(&filtered.rejections);
         let candidates = results.filter_map(|(cluster, rejection)| match rejection {
             Some(Rejection::Predicates) => Some((cluster, self.decided.contains(&cluster.name))),
@@ -113,21 +115,21 @@ impl Snapshot {
     }
 
     /// Filters each cluster independently, so it also works on a subset of the fleet.
-    pub(crate) fn screen_each(&self, cel_cache: &mut CelMemo) -> Result<Screening, Invalid> {
+    pub(crate) fn filter_each(&self, cel_cache: &mut CelCache) -> Result<FilterResult, Misconfiguration> {
         let policy = self.policy()?;
         self.scope.check()?;
-        cel_cache.begin_pass();
+        cel_cache.begin_reconcile();
         let mut recheck = Timestamp::MAX;
         let mut rejections = Vec::with_capacity(self.clusters.len());
         for cluster in self.clusters.iter() {
             let decided = || self.decided.contains(&cluster.name);
             rejections.push(if cluster.document.is_none() {
                 (!decided()).then_some(Rejection::Unreadable)
-            } else if !self.scope.holds(cluster) {
+            } else if !self.scope.contains(cluster) {
                 Some(Rejection::OutOfScope)
             } else if cluster.terminating {
                 Some(Rejection::Terminating)
-            } else if cluster.is_applicant {
+            } else if cluster.never_accepted {
                 Some(Rejection::NeverAccepted)
             } else if !policy.predicates.passes(cluster, cel_cache)? {
                 Some(Rejection::Predicates)
@@ -144,22 +146,22 @@ impl Snapshot {
                 (deadline <= self.now).then_some(Rejection::Taint(taint))
             });
         }
-        Ok(Screening { rejections, recheck })
+        Ok(FilterResult { rejections, recheck })
     }
 
     /// Filters on a blocking thread if CEL is involved, so that a costly expression delays no other reconcile.
-    pub(crate) async fn screen_aside(
+    pub(crate) async fn spawn_filter(
         self: Arc<Self>,
-        filter_fn: fn(&Self, &mut CelMemo) -> Result<Screening, Invalid>,
-        cel_cache: Arc<Mutex<CelMemo>>,
-    ) -> Result<Result<Screening, Invalid>, JoinError> {
+        filter_fn: fn(&Self, &mut CelCache) -> Result<FilterResult, Misconfiguration>,
+        cel_cache: Arc<Mutex<CelCache>>,
+    ) -> Result<Result<FilterResult, Misconfiguration>, JoinError> {
         let uses_cel = self.policy().is_ok_and(|policy| policy.predicates.uses_cel());
         let run_filter = move || filter_fn(&self, &mut cel_cache.lock());
         if uses_cel { tokio::task::spawn_blocking(run_filter).await } else { Ok(run_filter()) }
     }
 
     /// The clusters that passed, by name.
-    pub(crate) fn feasible<'a>(&'a self, filtered: &Screening) -> impl Iterator<Item = &'a Cluster> {
+    pub(crate) fn feasible<'a>(&'a self, filtered: &FilterResult) -> impl Iterator<Item = &'a Cluster> {
         let results = self.clusters.iter().zip(&filtered.rejections);
         results.filter(|(_, rejection)| rejection.is_none()).map(|(cluster, _)| cluster)
     }

@@ -10,8 +10,8 @@ use tonic::{Request, Response, Status};
 use windrose_api::cluster::{self as api, DecisionGroupStatus, ManagedCluster};
 use windrose_controller::{Key, Objects};
 use windrose_grpc_server::{
-    Access, Answer, Answers, Applied, Caller, Callers, ResourceChange, Resources, Stored, convert, errors,
-    paging,
+    ApplyResult, Caller, Callers, Permission, ResourceChange, Resources, ResponseStream, RpcResult,
+    StoredResource, convert, errors, paging,
 };
 use windrose_proto::v1::explain_placement_request::Placement as RequestedPlacement;
 use windrose_proto::v1::placement_service_server::PlacementService;
@@ -27,28 +27,28 @@ use windrose_proto::v1::{
 use crate::cache::Cache;
 use crate::cached_placement::RawPlacement;
 use crate::cluster::Cluster;
-use crate::explain::{Query, explain, selection_change};
-use crate::policy::Policy;
+use crate::explain::{ExplainQuery, explain, selection_change};
+use crate::policy::SchedulingPolicy;
 
 const PLACEMENTS: Resources<api::Placement, Placement> = Resources::new(to_message);
 /// An explanation can keep a thread busy for seconds. Further ones wait for a permit.
 const MAX_EXPLAINING: usize = 2;
 const MAX_DOCUMENT_BYTES: usize = 1 << 20;
 
-pub(crate) struct Placements {
+pub(crate) struct PlacementApi {
     callers: Callers,
     cache: Arc<Mutex<Cache>>,
     explaining: Arc<Semaphore>,
 }
 
 #[tonic::async_trait]
-impl PlacementService for Placements {
+impl PlacementService for PlacementApi {
     async fn apply_placement(
         &self,
         request: Request<ApplyPlacementRequest>,
-    ) -> Answer<ApplyPlacementResponse> {
+    ) -> RpcResult<ApplyPlacementResponse> {
         let (caller, request) = self.callers.authenticate(request).await?;
-        let Applied { resource, action, trace_id } = PLACEMENTS
+        let ApplyResult { resource, action, trace_id } = PLACEMENTS
             .apply(&caller, &request.document, &request.namespace, request.validate_only, validate)
             .await?;
         Ok(Response::new(ApplyPlacementResponse {
@@ -58,7 +58,7 @@ impl PlacementService for Placements {
         }))
     }
 
-    async fn get_placement(&self, request: Request<GetPlacementRequest>) -> Answer<GetPlacementResponse> {
+    async fn get_placement(&self, request: Request<GetPlacementRequest>) -> RpcResult<GetPlacementResponse> {
         let (caller, request) = self.callers.authenticate(request).await?;
         let placement = PLACEMENTS.get(&caller, &request.namespace, &request.name).await?;
         Ok(Response::new(GetPlacementResponse { placement: Some(placement) }))
@@ -67,7 +67,7 @@ impl PlacementService for Placements {
     async fn list_placements(
         &self,
         request: Request<ListPlacementsRequest>,
-    ) -> Answer<ListPlacementsResponse> {
+    ) -> RpcResult<ListPlacementsResponse> {
         let (caller, request) = self.callers.authenticate(request).await?;
         let (placements, next_page_token) = PLACEMENTS
             .list(
@@ -85,18 +85,18 @@ impl PlacementService for Placements {
     async fn delete_placement(
         &self,
         request: Request<DeletePlacementRequest>,
-    ) -> Answer<DeletePlacementResponse> {
+    ) -> RpcResult<DeletePlacementResponse> {
         let (caller, request) = self.callers.authenticate(request).await?;
         PLACEMENTS.delete(&caller, &request.namespace, &request.name, request.validate_only).await?;
         Ok(Response::new(DeletePlacementResponse {}))
     }
 
-    type WatchPlacementsStream = Answers<WatchPlacementsResponse>;
+    type WatchPlacementsStream = ResponseStream<WatchPlacementsResponse>;
 
     async fn watch_placements(
         &self,
         request: Request<WatchPlacementsRequest>,
-    ) -> Answer<Self::WatchPlacementsStream> {
+    ) -> RpcResult<Self::WatchPlacementsStream> {
         let (caller, request) = self.callers.authenticate(request).await?;
         let to_response = |change| WatchPlacementsResponse {
             change: Some(match change {
@@ -114,14 +114,16 @@ impl PlacementService for Placements {
     async fn explain_placement(
         &self,
         request: Request<ExplainPlacementRequest>,
-    ) -> Answer<ExplainPlacementResponse> {
+    ) -> RpcResult<ExplainPlacementResponse> {
         let (caller, request) = self.callers.authenticate(request).await?;
         paging::size("page_size", request.page_size)?;
         let placement = look_up(&caller, &request.namespace, request.placement).await?;
         let key = Key::of(&placement.metadata);
-        caller.admit(&Access::to::<api::Placement>("get", &key.namespace).named(&key.name)).await?;
-        let sees_all = caller.is_allowed(&Access::to::<ManagedCluster>("list", "")).await?;
-        let query = Query {
+        caller
+            .require_and_wait_ready(&Permission::to::<api::Placement>("get", &key.namespace).named(&key.name))
+            .await?;
+        let sees_all = caller.is_allowed(&Permission::to::<ManagedCluster>("list", "")).await?;
+        let query = ExplainQuery {
             cluster: request.cluster,
             sees_all,
             page_size: request.page_size,
@@ -136,13 +138,15 @@ impl PlacementService for Placements {
     async fn explain_cluster_change(
         &self,
         request: Request<ExplainClusterChangeRequest>,
-    ) -> Answer<ExplainClusterChangeResponse> {
+    ) -> RpcResult<ExplainClusterChangeResponse> {
         let (caller, request) = self.callers.authenticate(request).await?;
         check_size(&request.document)?;
         let cluster = Cluster::try_from(windrose_grpc_server::one_document(&request.document)?)
             .map_err(|error| errors::invalid("document", error.to_string()))?;
         errors::require("metadata.name", &cluster.name)?;
-        caller.admit(&Access::to::<ManagedCluster>("get", "").named(&cluster.name)).await?;
+        caller
+            .require_and_wait_ready(&Permission::to::<ManagedCluster>("get", "").named(&cluster.name))
+            .await?;
         let placements = Objects::of::<api::Placement>(caller.client()).list::<RawPlacement>("", "").await;
         let placements = placements.map_err(errors::from_kubernetes)?;
         let changes = self.explain(move |cache| {
@@ -153,7 +157,7 @@ impl PlacementService for Placements {
     }
 }
 
-impl Placements {
+impl PlacementApi {
     pub(crate) fn new(callers: Callers, cache: Arc<Mutex<Cache>>) -> Self {
         Self { callers, cache, explaining: Arc::new(Semaphore::new(MAX_EXPLAINING)) }
     }
@@ -197,16 +201,16 @@ async fn look_up(
     serde_json::from_str(&placement.document).map_err(|error| Status::internal(error.to_string()))
 }
 
-fn to_message(stored: Stored) -> Placement {
+fn to_message(stored: StoredResource) -> Placement {
     let group = |group: DecisionGroupStatus| DecisionGroup {
         index: group.decision_group_index.unwrap_or_default(),
         name: group.decision_group_name.unwrap_or_default(),
         cluster_count: group.cluster_count,
     };
     Placement {
-        conditions: convert::conditions(&stored.part("/status/conditions")),
-        selected_cluster_count: stored.part("/status/numberOfSelectedClusters"),
-        groups: stored.part::<Vec<_>>("/status/decisionGroups").into_iter().map(group).collect(),
+        conditions: convert::conditions(&stored.field("/status/conditions")),
+        selected_cluster_count: stored.field("/status/numberOfSelectedClusters"),
+        groups: stored.field::<Vec<_>>("/status/decisionGroups").into_iter().map(group).collect(),
         metadata: stored.metadata,
         document: stored.document,
     }
@@ -214,7 +218,7 @@ fn to_message(stored: Stored) -> Placement {
 
 /// Refuses at once what would otherwise be stored and then reported as misconfigured.
 fn validate(placement: &Value) -> Result<(), Status> {
-    Policy::compile(&placement["spec"])
+    SchedulingPolicy::compile(&placement["spec"])
         .map(drop)
         .map_err(|invalid| errors::invalid(&invalid.field, invalid.problem))
 }

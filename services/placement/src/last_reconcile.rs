@@ -5,51 +5,57 @@ use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
 
-use crate::decisions::Pages;
+use crate::decisions::StoredDecisions;
 
 /// How long a watch may take to show a write before the PlacementDecisions are read from the API server.
-const ECHO_PATIENCE: SignedDuration = SignedDuration::from_secs(1);
+const CACHE_SYNC_TIMEOUT: SignedDuration = SignedDuration::from_secs(1);
 
 /// How a reconcile left the placement and its PlacementDecisions.
 #[derive(Debug, Default)]
-pub(crate) struct LastPass {
+pub(crate) struct LastReconcile {
     pub version_before: String,
     pub version_after: String,
     /// The version of each PlacementDecision. `None` after a reconcile that was interrupted.
-    pub pages: Option<BTreeMap<Arc<str>, String>>,
+    pub decisions: Option<BTreeMap<Arc<str>, String>>,
     pub ended: Timestamp,
     pub recheck: Timestamp,
 }
 
 /// Whether a placement is reconciled now, and where its PlacementDecisions are read from.
 #[derive(Debug, PartialEq)]
-pub(crate) enum Start {
+pub(crate) enum ReconcileStart {
     /// Unless something changes sooner.
     NotBefore(Timestamp),
     FromCache,
-    FromLivePages,
+    FromLiveDecisions,
 }
 
-impl LastPass {
+impl LastReconcile {
     /// `dirty` says that a cluster or a cluster set has changed in a way that matters to the placement.
-    pub(crate) fn next(&self, version: &str, cached: &Pages, dirty: bool, now: Timestamp) -> Start {
-        let timeout_from = |time: Timestamp| time.checked_add(ECHO_PATIENCE).unwrap_or(time);
-        let Some(decisions) = &self.pages else { return Start::FromLivePages };
+    pub(crate) fn next(
+        &self,
+        version: &str,
+        cached: &StoredDecisions,
+        dirty: bool,
+        now: Timestamp,
+    ) -> ReconcileStart {
+        let timeout_from = |time: Timestamp| time.checked_add(CACHE_SYNC_TIMEOUT).unwrap_or(time);
+        let Some(decisions) = &self.decisions else { return ReconcileStart::FromLiveDecisions };
         let is_cache_current =
             decisions.iter().eq(cached.iter().map(|(name, decision)| (name, &decision.version)));
         if version == self.version_before && version != self.version_after {
-            Start::NotBefore(timeout_from(now))
+            ReconcileStart::NotBefore(timeout_from(now))
         } else if !is_cache_current {
             let deadline = timeout_from(self.ended);
             if (self.ended..deadline).contains(&now) {
-                Start::NotBefore(deadline)
+                ReconcileStart::NotBefore(deadline)
             } else {
-                Start::FromLivePages
+                ReconcileStart::FromLiveDecisions
             }
         } else if dirty || version != self.version_after || now >= self.recheck {
-            Start::FromCache
+            ReconcileStart::FromCache
         } else {
-            Start::NotBefore(self.recheck)
+            ReconcileStart::NotBefore(self.recheck)
         }
     }
 }

@@ -35,34 +35,34 @@ use std::sync::Arc;
 
 use futures::future::LocalBoxFuture;
 use parking_lot::Mutex;
-use windrose_controller::{Next, Queue};
-use windrose_grpc_server::Host;
+use windrose_controller::{Queue, Requeue};
+use windrose_grpc_server::ServiceRuntime;
 use windrose_proto::v1::placement_service_server::PlacementServiceServer;
 
 use crate::cache::Cache;
-use crate::grpc::Placements;
+use crate::grpc::PlacementApi;
 use crate::reconcile::Reconciler;
 
 /// Placements scheduled at once. Their writes share one limit.
 const WORKERS: usize = 16;
 
 /// Runs the service until the host shuts down.
-pub fn run(host: Host) -> LocalBoxFuture<'static, anyhow::Result<()>> {
+pub fn run(host: ServiceRuntime) -> LocalBoxFuture<'static, anyhow::Result<()>> {
     Box::pin(serve(host))
 }
 
-async fn serve(mut host: Host) -> anyhow::Result<()> {
+async fn serve(mut host: ServiceRuntime) -> anyhow::Result<()> {
     let (queue, runner) = Queue::new("placements");
     let cache = Arc::<Mutex<Cache>>::default();
     let reconciler = Reconciler::new(&host.client, Arc::clone(&cache));
     let watches = watches::follow(&host.client, &host.readiness, &cache, &queue);
-    let runner = runner.shared(&host.join("placement")?, || cache.lock().placements());
-    let runner = runner.otherwise(|key| {
+    let runner = runner.shared(&host.join_peers("placement")?, || cache.lock().placements());
+    let runner = runner.on_unowned(|key| {
         cache.lock().hand_over(key);
-        Next::Idle
+        Requeue::OnChange
     });
     let reconciles = runner.run(WORKERS, |key| reconciler.reconcile(key));
-    let api = PlacementServiceServer::new(Placements::new(host.callers.clone(), Arc::clone(&cache)));
+    let api = PlacementServiceServer::new(PlacementApi::new(host.callers.clone(), Arc::clone(&cache)));
     host.run(api, async {
         tokio::join!(watches, reconciles);
     })

@@ -12,52 +12,59 @@ use windrose_api::cluster::{
     ManagedCluster, ManagedClusterSet, ManagedClusterSetBinding, PLACEMENT_LABEL, Placement,
     PlacementDecision,
 };
-use windrose_controller::{Change, Key, Objects};
+use windrose_controller::{Key, Objects, WatchEvent};
 use windrose_hub_cache::ClusterSets;
 
-use crate::cached_placement::{RawPlacement, Subject};
+use crate::cached_placement::{CachedPlacement, RawPlacement};
 use crate::cluster::Cluster;
-use crate::decisions::{Pages, StoredPage};
-use crate::filter::{Scope, Snapshot};
+use crate::decisions::{StoredDecision, StoredDecisions};
+use crate::filter::{ClusterSetScope, SchedulingSnapshot};
 
 /// For more clusters than this, one list is cheaper than reading each.
 const MAX_SINGLE_READS: usize = 32;
 
 /// Uncached reads of the objects that scheduling depends on.
-pub(crate) struct Live {
+pub(crate) struct LiveReader {
     placements: Objects,
-    pages: Objects,
+    decisions: Objects,
     clusters: Objects,
     sets: Objects,
     bindings: Objects,
 }
 
-impl Live {
+impl LiveReader {
     pub(crate) fn new(client: &Client) -> Self {
         Self {
             placements: Objects::of::<Placement>(client),
-            pages: Objects::of::<PlacementDecision>(client),
+            decisions: Objects::of::<PlacementDecision>(client),
             clusters: Objects::of::<ManagedCluster>(client),
             sets: Objects::of::<ManagedClusterSet>(client),
             bindings: Objects::of::<ManagedClusterSetBinding>(client),
         }
     }
 
-    pub(crate) async fn is_current(&self, placement: &Subject) -> anyhow::Result<bool> {
+    pub(crate) async fn is_current(&self, placement: &CachedPlacement) -> anyhow::Result<bool> {
         let live: Option<RawPlacement> =
             self.placements.get(&placement.key).await.context("reading the placement")?;
         Ok(live.is_some_and(|live| live.metadata.resource_version.as_ref() == Some(&placement.version)))
     }
 
     /// The PlacementDecisions that carry the placement's label, and those of `cached` that have lost it.
-    pub(crate) async fn pages(&self, placement_key: &Key, cached: &Pages) -> anyhow::Result<Pages> {
+    pub(crate) async fn decisions(
+        &self,
+        placement_key: &Key,
+        cached: &StoredDecisions,
+    ) -> anyhow::Result<StoredDecisions> {
         let selector = format!("{PLACEMENT_LABEL}={}", placement_key.name);
-        let mut decisions: Vec<StoredPage> =
-            self.pages.list(&placement_key.namespace, &selector).await.context("listing the decisions")?;
+        let mut decisions: Vec<StoredDecision> = self
+            .decisions
+            .list(&placement_key.namespace, &selector)
+            .await
+            .context("listing the decisions")?;
         for name in cached.keys() {
             if !decisions.iter().any(|decision| decision.name == *name) {
                 let key = Key::new(placement_key.namespace.clone(), name.clone());
-                decisions.extend(self.pages.get(&key).await.context("reading a decision")?);
+                decisions.extend(self.decisions.get(&key).await.context("reading a decision")?);
             }
         }
         decisions.retain(|decision| decision.placement == placement_key.name);
@@ -70,30 +77,30 @@ impl Live {
     /// placement to match, the edit can arrive first, and would take their workloads away.
     pub(crate) async fn confirms_rejection(
         &self,
-        cached: &Snapshot,
+        cached: &SchedulingSnapshot,
         rejected: &HashSet<&str>,
     ) -> anyhow::Result<bool> {
         if rejected.is_empty() {
             return Ok(true);
         }
-        let (scope, mut clusters) = tokio::try_join!(self.scope(&cached.subject), self.clusters(rejected))?;
+        let (scope, mut clusters) = tokio::try_join!(self.scope(&cached.placement), self.clusters(rejected))?;
         for cluster in &mut clusters {
             cluster.scores =
                 cached.clusters.named(&cluster.name).map(|known| known.scores.clone()).unwrap_or_default();
         }
-        let live = Snapshot {
-            subject: cached.subject.clone(),
+        let live = SchedulingSnapshot {
+            placement: cached.placement.clone(),
             scope,
             clusters: clusters.into(),
             decided: cached.decided.clone(),
             deselected: cached.deselected.clone(),
             now: cached.now,
         };
-        let filtered = Arc::new(live).screen_aside(Snapshot::screen_each, Arc::default()).await?;
+        let filtered = Arc::new(live).spawn_filter(SchedulingSnapshot::filter_each, Arc::default()).await?;
         Ok(filtered.is_ok_and(|filtered| filtered.rejections.iter().all(Option::is_some)))
     }
 
-    async fn scope(&self, placement: &Subject) -> anyhow::Result<Scope> {
+    async fn scope(&self, placement: &CachedPlacement) -> anyhow::Result<ClusterSetScope> {
         let mut sets = ClusterSets::default();
         let bindings = self.bindings.list::<ManagedClusterSetBinding>(&placement.key.namespace, "").await;
         let mut bindings = bindings.context("listing the bindings")?;
@@ -101,14 +108,14 @@ impl Live {
         for binding in bindings {
             let key = Key::new("", binding.spec.cluster_set.as_str());
             if let Some(set) = self.sets.get(&key).await.context("reading a cluster set")? {
-                sets.update_set(Change::Seen(key, set));
+                sets.update_set(WatchEvent::Seen(key, set));
             }
-            sets.update_binding(Change::Seen(
+            sets.update_binding(WatchEvent::Seen(
                 Key::new(placement.key.namespace.clone(), binding.name_any()),
                 binding,
             ));
         }
-        Ok(Scope::new(&sets, placement))
+        Ok(ClusterSetScope::new(&sets, placement))
     }
 
     /// Leaves out the clusters that cannot be read: the cache has their last known state.

@@ -9,7 +9,7 @@ use crate::cluster::ClusterName;
 #[derive(Debug, Default)]
 pub(crate) struct Loads {
     totals: Vec<(ClusterName, u32)>,
-    held: HashMap<Key, Vec<ClusterName>>,
+    selections: HashMap<Key, Vec<ClusterName>>,
 }
 
 /// For each cluster that any placement other than one has, how many do. In the order of names.
@@ -19,22 +19,22 @@ pub(crate) struct OtherLoads(Vec<(ClusterName, u32)>);
 impl Loads {
     /// Replaces the clusters that count for a placement. They must come in order, each once.
     pub(crate) fn set(&mut self, placement: &Key, clusters: Vec<ClusterName>) {
-        let old = self.held.remove(placement).unwrap_or_default();
+        let old = self.selections.remove(placement).unwrap_or_default();
         if old != clusters {
             self.count_in(clusters.iter().filter(absent_from(&old)));
             self.count_out(old.iter().filter(absent_from(&clusters)));
         }
         if !clusters.is_empty() {
-            self.held.insert(placement.clone(), clusters);
+            self.selections.insert(placement.clone(), clusters);
         }
     }
 
     pub(crate) fn selection_of(&self, placement: &Key) -> &[ClusterName] {
-        self.held.get(placement).map_or(&[], Vec::as_slice)
+        self.selections.get(placement).map_or(&[], Vec::as_slice)
     }
 
-    pub(crate) fn besides(&self, placement: &Key) -> OtherLoads {
-        let mut own = self.held.get(placement).into_iter().flatten().peekable();
+    pub(crate) fn excluding(&self, placement: &Key) -> OtherLoads {
+        let mut own = self.selections.get(placement).into_iter().flatten().peekable();
         let others = self.totals.iter().filter_map(|(cluster, total)| {
             let count = total - u32::from(own.next_if_eq(&cluster).is_some());
             (count > 0).then(|| (cluster.clone(), count))
@@ -109,7 +109,7 @@ mod tests {
                 selections[1..].iter().map(|selection| u32::from(selection.contains(name))).sum::<u32>()
             };
             let recount = names.iter().map(|name| (name.clone(), others(name))).filter(|load| load.1 > 0);
-            assert_eq!(loads.besides(&Key::new("", keys[0])).0, recount.collect::<Vec<_>>());
+            assert_eq!(loads.excluding(&Key::new("", keys[0])).0, recount.collect::<Vec<_>>());
         }
     }
 }

@@ -8,26 +8,26 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
-use windrose_controller::{Change, Key};
+use windrose_controller::{Key, WatchEvent};
 
 use crate::cache::Cache;
-use crate::cached_placement::file_key;
+use crate::cached_placement::cache_key;
 use crate::checkpoint::Checkpoint;
-use crate::decide::{Decision, decide};
-use crate::decisions::{Step, StoredPage};
+use crate::decide::{SchedulePlan, decide};
+use crate::decisions::{DecisionWrite, StoredDecision};
 
 pub(crate) const NAMESPACE: &str = "default";
 
 /// Methods that change the hub return the placements that the change would enqueue.
 #[derive(Default)]
-pub struct Model {
+pub struct InMemoryScheduler {
     pub(crate) cache: Mutex<Cache>,
     pub(crate) placements: HashMap<String, Value>,
     pub(crate) now: Timestamp,
     version: u64,
 }
 
-impl Model {
+impl InMemoryScheduler {
     pub fn put_cluster(&mut self, cluster: Value) -> Result<Vec<Key>> {
         Ok(self.cache.get_mut().update_cluster(seen(cluster)?))
     }
@@ -58,9 +58,9 @@ impl Model {
 
     /// Carries out one reconcile, and returns how many PlacementDecisions it wrote.
     pub fn schedule(&mut self, name: &str) -> Result<usize> {
-        let Decision { waves, status, checkpoint, .. } = self.decide(name)?;
+        let SchedulePlan { waves, status, checkpoint, .. } = self.decide(name)?;
         let steps: Vec<_> = waves.into_iter().flatten().collect();
-        steps.iter().for_each(|step| self.take(name, step));
+        steps.iter().for_each(|step| self.apply_step(name, step));
         self.edit_placement(name, |placement| {
             placement["status"] = json!(status);
             if let Some(checkpoint) = checkpoint {
@@ -71,44 +71,44 @@ impl Model {
         Ok(steps.len())
     }
 
-    pub(crate) fn decide(&self, name: &str) -> Result<Decision> {
-        let key = file_key(&Key::new(NAMESPACE, name));
-        let decisions = self.cache.lock().pages(&key);
+    pub(crate) fn decide(&self, name: &str) -> Result<SchedulePlan> {
+        let key = cache_key(&Key::new(NAMESPACE, name));
+        let decisions = self.cache.lock().decisions(&key);
         let snapshot = self
             .cache
             .lock()
-            .begin(&key, &decisions, self.now)
+            .begin_reconcile(&key, &decisions, self.now)
             .context("the placement is missing or is not scheduled")?;
-        let filtered = snapshot.screen(&mut snapshot.subject.spec.memo.lock());
+        let filtered = snapshot.filter(&mut snapshot.placement.spec.cel_cache.lock());
         Ok(decide(&self.cache, &snapshot, &filtered, &decisions))
     }
 
-    pub(crate) fn take(&mut self, placement: &str, step: &Step) {
-        let (Step::Put(name, _) | Step::Confirm(name) | Step::Delete(name)) = step;
+    pub(crate) fn apply_step(&mut self, placement: &str, step: &DecisionWrite) {
+        let (DecisionWrite::Put(name, _) | DecisionWrite::Confirm(name) | DecisionWrite::Delete(name)) = step;
         let key = Key::new(NAMESPACE, name.clone());
-        let placement_key = file_key(&Key::new(NAMESPACE, placement));
+        let placement_key = cache_key(&Key::new(NAMESPACE, placement));
         let content = match step {
-            Step::Put(_, content) => Some(content.clone()),
-            Step::Confirm(_) => {
-                self.cache.get_mut().pages(&placement_key).get(name).map(|stored| stored.page.clone())
+            DecisionWrite::Put(_, content) => Some(content.clone()),
+            DecisionWrite::Confirm(_) => {
+                self.cache.get_mut().decisions(&placement_key).get(name).map(|stored| stored.content.clone())
             }
-            Step::Delete(_) => None,
+            DecisionWrite::Delete(_) => None,
         };
         let name = Arc::clone(name);
         let version = self.next_version();
-        let stored = |content| StoredPage {
+        let stored = |content| StoredDecision {
             name,
             uid: String::new(),
             version,
             terminating: false,
             placement: placement_key.name,
-            page: content,
+            content,
         };
         let change = match content {
-            Some(content) => Change::Seen(key, stored(content)),
-            None => Change::Gone(key),
+            Some(content) => WatchEvent::Seen(key, stored(content)),
+            None => WatchEvent::Gone(key),
         };
-        self.cache.get_mut().update_page(change, self.now);
+        self.cache.get_mut().update_decision(change, self.now);
     }
 
     pub(crate) fn edit_placement(&mut self, name: &str, edit: impl FnOnce(&mut Value)) -> Result<()> {
@@ -127,7 +127,7 @@ impl Model {
     }
 }
 
-pub(crate) fn seen<T: DeserializeOwned>(object: Value) -> Result<Change<T>> {
+pub(crate) fn seen<T: DeserializeOwned>(object: Value) -> Result<WatchEvent<T>> {
     let key = Key::of(&serde_json::from_value(object["metadata"].clone())?);
-    Ok(Change::Seen(key, serde_json::from_value(object)?))
+    Ok(WatchEvent::Seen(key, serde_json::from_value(object)?))
 }

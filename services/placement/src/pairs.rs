@@ -6,9 +6,9 @@ use std::sync::Arc;
 /// Keys and values in turn, each after its length. A string apiece would cost a cache miss apiece, for
 /// every cluster in every reconcile.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct Pairs(Arc<[u8]>);
+pub(crate) struct PackedMap(Arc<[u8]>);
 
-impl Pairs {
+impl PackedMap {
     pub(crate) fn get(&self, key: &str) -> Option<&str> {
         let mut rest = &*self.0;
         loop {
@@ -28,7 +28,7 @@ fn take<'a>(bytes: &mut &'a [u8]) -> Option<&'a [u8]> {
     Some(text)
 }
 
-impl From<BTreeMap<String, String>> for Pairs {
+impl From<BTreeMap<String, String>> for PackedMap {
     fn from(pairs: BTreeMap<String, String>) -> Self {
         let mut bytes = Vec::new();
         for text in pairs.iter().flat_map(|(key, value)| [key, value]) {
@@ -47,10 +47,11 @@ mod tests {
     #[test]
     fn any_text_comes_back_and_a_value_is_no_key() {
         let given = [("", "empty"), ("a", ""), ("b", "c"), ("zone", "Zürich\0\n")];
-        let pairs = Pairs::from(BTreeMap::from(given.map(|(key, value)| (key.to_owned(), value.to_owned()))));
+        let pairs =
+            PackedMap::from(BTreeMap::from(given.map(|(key, value)| (key.to_owned(), value.to_owned()))));
         for (key, value) in given {
             assert_eq!(pairs.get(key), Some(value));
         }
-        assert_eq!((pairs.get("c"), pairs.get("zon"), Pairs::default().get("")), (None, None, None));
+        assert_eq!((pairs.get("c"), pairs.get("zon"), PackedMap::default().get("")), (None, None, None));
     }
 }

@@ -6,19 +6,19 @@ use jiff::Timestamp;
 use windrose_api::cluster::{AddOnScore, Taint};
 
 use crate::cluster::Cluster;
-use crate::decisions::Holding;
-use crate::filter::{Screening, Snapshot};
+use crate::decisions::DecidedCluster;
+use crate::filter::{FilterResult, SchedulingSnapshot};
 use crate::loads::OtherLoads;
-use crate::policy::{Policy, Prioritizer, Source};
+use crate::policy::{Prioritizer, PrioritizerSource, SchedulingPolicy};
 
 const MAX_SCORE: i32 = 100;
 
 /// A cluster that passed the filters, with its score and rank.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Contender<'a> {
+pub(crate) struct RankedCluster<'a> {
     pub cluster: &'a Cluster,
     /// The cluster's current entry in the PlacementDecisions, if it has one.
-    pub held: Option<Holding>,
+    pub decided: Option<DecidedCluster>,
     pub total: i64,
     /// The total once the cluster is in the decisions, where Steady favours it. Recording this spares every
     /// PlacementDecision a second write.
@@ -32,7 +32,7 @@ pub(crate) struct Contender<'a> {
 #[derive(Debug)]
 pub(crate) struct Ranking<'a> {
     /// In the order of their names.
-    pub contenders: Vec<Contender<'a>>,
+    pub clusters: Vec<RankedCluster<'a>>,
     /// For each of the policy's prioritizers, the unweighted score of each cluster.
     pub scores: Vec<Vec<i32>>,
     /// When the first toleration or score runs out.
@@ -53,21 +53,21 @@ struct Precedence {
 
 impl<'a> Ranking<'a> {
     pub(crate) fn new(
-        policy: &Policy,
-        snapshot: &'a Snapshot,
-        filtered: &Screening,
+        policy: &SchedulingPolicy,
+        snapshot: &'a SchedulingSnapshot,
+        filtered: &FilterResult,
         loads: &OtherLoads,
     ) -> Self {
         let mut ranked_clusters = Vec::with_capacity(snapshot.clusters.len());
         ranked_clusters.extend(snapshot.feasible(filtered).map(|cluster| {
             let decided = snapshot.decided.of(&cluster.name);
-            Contender { cluster, held: decided, total: 0, settled_total: 0, rank: 0, selected: false }
+            RankedCluster { cluster, decided, total: 0, settled_total: 0, rank: 0, selected: false }
         }));
-        let mut ranking = Self { contenders: ranked_clusters, scores: Vec::new(), recheck: filtered.recheck };
+        let mut ranking = Self { clusters: ranked_clusters, scores: Vec::new(), recheck: filtered.recheck };
         for prioritizer in &policy.prioritizers {
             let scores = ranking.scores_from(&prioritizer.source, snapshot, loads);
-            for (ranked_cluster, &score) in ranking.contenders.iter_mut().zip(&scores) {
-                let settled = if prioritizer.source == Source::Steady { MAX_SCORE } else { score };
+            for (ranked_cluster, &score) in ranking.clusters.iter_mut().zip(&scores) {
+                let settled = if prioritizer.source == PrioritizerSource::Steady { MAX_SCORE } else { score };
                 ranked_cluster.total += i64::from(prioritizer.weight) * i64::from(score);
                 ranked_cluster.settled_total += i64::from(prioritizer.weight) * i64::from(settled);
             }
@@ -77,27 +77,32 @@ impl<'a> Ranking<'a> {
         ranking
     }
 
-    pub(crate) fn selected(&self) -> impl Iterator<Item = &Contender<'a>> {
-        self.contenders.iter().filter(|ranked_cluster| ranked_cluster.selected)
+    pub(crate) fn selected(&self) -> impl Iterator<Item = &RankedCluster<'a>> {
+        self.clusters.iter().filter(|ranked_cluster| ranked_cluster.selected)
     }
 
-    fn scores_from(&mut self, source: &Source, snapshot: &Snapshot, loads: &OtherLoads) -> Vec<i32> {
-        let clusters = self.contenders.iter().map(|ranked_cluster| ranked_cluster.cluster);
+    fn scores_from(
+        &mut self,
+        source: &PrioritizerSource,
+        snapshot: &SchedulingSnapshot,
+        loads: &OtherLoads,
+    ) -> Vec<i32> {
+        let clusters = self.clusters.iter().map(|ranked_cluster| ranked_cluster.cluster);
         match source {
-            Source::Steady => self
-                .contenders
+            PrioritizerSource::Steady => self
+                .clusters
                 .iter()
-                .map(|ranked_cluster| if ranked_cluster.held.is_some() { MAX_SCORE } else { 0 })
+                .map(|ranked_cluster| if ranked_cluster.decided.is_some() { MAX_SCORE } else { 0 })
                 .collect(),
-            Source::Balance => {
+            PrioritizerSource::Balance => {
                 let heaviest = f64::from(loads.heaviest().unwrap_or(1));
                 let mut load_of = loads.reader();
                 let score = |load: u32| 2 * truncate(100.0 * (0.5 - f64::from(load) / heaviest));
                 clusters.map(|cluster| load_of(&cluster.name).map_or(MAX_SCORE, score)).collect()
             }
-            Source::Cpu => normalize(clusters.map(|cluster| cluster.cpu)),
-            Source::Memory => normalize(clusters.map(|cluster| cluster.memory)),
-            Source::AddOn(AddOnScore { resource_name, score_name }) => {
+            PrioritizerSource::Cpu => normalize(clusters.map(|cluster| cluster.cpu)),
+            PrioritizerSource::Memory => normalize(clusters.map(|cluster| cluster.memory)),
+            PrioritizerSource::AddOn(AddOnScore { resource_name, score_name }) => {
                 let mut score = |cluster: &Cluster| {
                     let scores = cluster.scores.get(resource_name.as_str())?;
                     let expiry =
@@ -111,11 +116,11 @@ impl<'a> Ranking<'a> {
         }
     }
 
-    fn precedences(&self, policy: &Policy) -> impl Iterator<Item = Precedence> {
+    fn precedences(&self, policy: &SchedulingPolicy) -> impl Iterator<Item = Precedence> {
         let mut prioritizers = policy.prioritizers.iter().zip(&self.scores);
-        let balance = prioritizers.find(|(prioritizer, _)| prioritizer.source == Source::Balance);
-        self.contenders.iter().enumerate().map(move |(position, ranked_cluster)| {
-            let may_be_displaced = ranked_cluster.held.is_some() && policy.wanted.is_some();
+        let balance = prioritizers.find(|(prioritizer, _)| prioritizer.source == PrioritizerSource::Balance);
+        self.clusters.iter().enumerate().map(move |(position, ranked_cluster)| {
+            let may_be_displaced = ranked_cluster.decided.is_some() && policy.wanted.is_some();
             let shortfall =
                 balance.filter(|_| may_be_displaced).map(|(Prioritizer { weight, .. }, scores)| {
                     let weight = i64::from(*weight);
@@ -130,16 +135,16 @@ impl<'a> Ranking<'a> {
         })
     }
 
-    fn select(&mut self, policy: &Policy) {
+    fn select(&mut self, policy: &SchedulingPolicy) {
         let mut order: Vec<_> = self.precedences(policy).zip(0..).collect();
         // The sort is stable, so names break ties.
         order.sort_by_key(|&(precedence, _)| Reverse(precedence));
         let order: Vec<usize> = order.into_iter().map(|(_, position)| position).collect();
-        let ranked: Vec<_> = order.iter().map(|&position| self.contenders[position].cluster).collect();
-        let decided = |rank: usize| self.contenders[order[rank]].held.is_some();
+        let ranked: Vec<_> = order.iter().map(|&position| self.clusters[position].cluster).collect();
+        let decided = |rank: usize| self.clusters[order[rank]].decided.is_some();
         let taken = policy.spread.take(&ranked, policy.wanted.unwrap_or(usize::MAX), decided);
         for (rank, (position, selected)) in order.into_iter().zip(taken).enumerate() {
-            let ranked_cluster = &mut self.contenders[position];
+            let ranked_cluster = &mut self.clusters[position];
             (ranked_cluster.rank, ranked_cluster.selected) = (rank, selected);
         }
     }

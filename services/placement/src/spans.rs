@@ -3,14 +3,18 @@
 use tracing::Span;
 use windrose_telemetry::TraceParent;
 
-use crate::cached_placement::Subject;
-use crate::decide::Decision;
+use crate::cached_placement::CachedPlacement;
+use crate::decide::SchedulePlan;
 
 /// The span of a reconcile that writes. A new selection stores the span's id in the status, which is written anyway.
 ///
 /// The first reconcile of a new spec joins the trace of that change. A later one joins `cause`, the RPC
 /// that changed a cluster, or else begins a trace.
-pub(crate) fn of_pass(placement: &Subject, cause: Option<TraceParent>, plan: &mut Decision) -> Span {
+pub(crate) fn of_reconcile(
+    placement: &CachedPlacement,
+    cause: Option<TraceParent>,
+    plan: &mut SchedulePlan,
+) -> Span {
     let span = tracing::info_span!(
         "reconcile",
         otel.name = "reconcile Placement",
@@ -20,7 +24,7 @@ pub(crate) fn of_pass(placement: &Subject, cause: Option<TraceParent>, plan: &mu
         windrose.clusters.selected = plan.status.number_of_selected_clusters,
         windrose.pages.written = plan.waves.iter().map(Vec::len).sum::<usize>() as i64,
     );
-    let span = match placement.is_new().then_some(placement.trace).or(cause) {
+    let span = match placement.has_unobserved_generation().then_some(placement.trace).or(cause) {
         Some(parent) => parent.adopt(span),
         None => span,
     };

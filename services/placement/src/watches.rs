@@ -11,13 +11,13 @@ use windrose_api::cluster::{
     AddOnPlacementScore, ManagedCluster, ManagedClusterSet, ManagedClusterSetBinding, Placement,
     PlacementDecision,
 };
-use windrose_controller::{Change, Key, Queue, Watch};
+use windrose_controller::{Key, Queue, Watch, WatchEvent};
 use windrose_telemetry::Readiness;
 
 use crate::cache::Cache;
 
 /// Clusters change in bursts. Waiting this long lets one reconcile serve many changes.
-const GATHER: Duration = Duration::from_millis(100);
+const DEBOUNCE: Duration = Duration::from_millis(100);
 
 /// Keeps the cache up to date for as long as the future is polled.
 pub(crate) fn follow<'a>(
@@ -26,35 +26,36 @@ pub(crate) fn follow<'a>(
     cache: &'a Mutex<Cache>,
     queue: &'a Queue<Key>,
 ) -> impl Future<Output = ()> + use<'a> {
-    let updater = Feeder { cache, queue, readiness: readiness.clone() };
+    let updater = CacheUpdater { cache, queue, readiness: readiness.clone() };
     let placements = updater.feed(Watch::of::<Placement>(client), Duration::ZERO, |cache, change| {
         cache.update_placement(change, Timestamp::now())
     });
-    let decisions = updater.feed(Watch::of::<PlacementDecision>(client), GATHER, |cache, change| {
-        cache.update_page(change, Timestamp::now())
+    let decisions = updater.feed(Watch::of::<PlacementDecision>(client), DEBOUNCE, |cache, change| {
+        cache.update_decision(change, Timestamp::now())
     });
-    let clusters = updater.feed(Watch::of::<ManagedCluster>(client), GATHER, Cache::update_cluster);
-    let scores = updater.feed(Watch::of::<AddOnPlacementScore>(client), GATHER, Cache::update_score);
-    let sets = updater.feed(Watch::of::<ManagedClusterSet>(client), GATHER, Cache::update_set);
-    let bindings = updater.feed(Watch::of::<ManagedClusterSetBinding>(client), GATHER, Cache::update_binding);
+    let clusters = updater.feed(Watch::of::<ManagedCluster>(client), DEBOUNCE, Cache::update_cluster);
+    let scores = updater.feed(Watch::of::<AddOnPlacementScore>(client), DEBOUNCE, Cache::update_score);
+    let sets = updater.feed(Watch::of::<ManagedClusterSet>(client), DEBOUNCE, Cache::update_set);
+    let bindings =
+        updater.feed(Watch::of::<ManagedClusterSetBinding>(client), DEBOUNCE, Cache::update_binding);
     async {
         tokio::join!(placements, decisions, clusters, scores, sets, bindings);
     }
 }
 
 /// Applies watch events to the cache, and enqueues the placements that they concern.
-struct Feeder<'a> {
+struct CacheUpdater<'a> {
     cache: &'a Mutex<Cache>,
     queue: &'a Queue<Key>,
     readiness: Readiness,
 }
 
-impl<'a> Feeder<'a> {
+impl<'a> CacheUpdater<'a> {
     fn feed<T, I>(
         &self,
         watch: Watch,
         delay: Duration,
-        update: fn(&mut Cache, Change<T>) -> I,
+        update: fn(&mut Cache, WatchEvent<T>) -> I,
     ) -> impl Future<Output = ()> + use<'a, T, I>
     where
         T: DeserializeOwned + Clone + Debug + Send + 'static,

@@ -10,10 +10,10 @@ use kube::{Api, Client, Resource};
 use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 use windrose_api::cluster::{Placement, PlacementDecision};
-use windrose_controller::{Guard, Key, Objects, Outcome, plain};
+use windrose_controller::{Key, Objects, Preconditions, WriteOutcome, simplify_api_error};
 
-use crate::cached_placement::{Subject, file_key};
-use crate::decisions::{Entry, Page, Pages, Step, StoredPage};
+use crate::cached_placement::{CachedPlacement, cache_key};
+use crate::decisions::{DecisionContent, DecisionEntry, DecisionWrite, StoredDecision, StoredDecisions};
 
 /// PlacementDecisions being written at once, for the whole process.
 const MAX_WRITES: usize = 16;
@@ -21,151 +21,175 @@ const MAX_WRITES: usize = 16;
 const CONFIRMED_ANNOTATION: &str = "windrose.dev/confirmed-version";
 
 /// Writes PlacementDecisions, each on condition that it is unchanged since it was read.
-pub(crate) struct Writer {
+pub(crate) struct DecisionWriter {
     client: Client,
-    pages: Objects,
+    decisions: Objects,
     permits: Semaphore,
 }
 
 /// How a step ended, short of an error.
-enum Done {
-    Stored(Arc<StoredPage>),
+enum StepOutcome {
+    Stored(Arc<StoredDecision>),
     Deleted(Arc<str>),
     Stale,
 }
 
-impl Writer {
+impl DecisionWriter {
     pub(crate) fn new(client: &Client) -> Self {
         let decisions = Objects::of::<PlacementDecision>(client);
-        Self { client: client.clone(), pages: decisions, permits: Semaphore::new(MAX_WRITES) }
+        Self { client: client.clone(), decisions, permits: Semaphore::new(MAX_WRITES) }
     }
 
     /// Returns the PlacementDecisions as they are afterwards, or `None` after a conflict on one of them.
-    pub(crate) async fn carry_out(
+    pub(crate) async fn apply(
         &self,
-        placement: &Subject,
-        mut decisions: Pages,
-        waves: &[Vec<Step>],
-    ) -> anyhow::Result<Option<Pages>> {
+        placement: &CachedPlacement,
+        mut decisions: StoredDecisions,
+        waves: &[Vec<DecisionWrite>],
+    ) -> anyhow::Result<Option<StoredDecisions>> {
         for wave in waves {
-            let results = join_all(wave.iter().map(|step| self.take(placement, &decisions, step))).await;
+            let results =
+                join_all(wave.iter().map(|step| self.apply_step(placement, &decisions, step))).await;
             for done in results.into_iter().collect::<anyhow::Result<Vec<_>>>()? {
                 match done {
-                    Done::Stored(stored) => decisions.insert(stored.name.clone(), stored),
-                    Done::Deleted(name) => decisions.remove(&name),
-                    Done::Stale => return Ok(None),
+                    StepOutcome::Stored(stored) => decisions.insert(stored.name.clone(), stored),
+                    StepOutcome::Deleted(name) => decisions.remove(&name),
+                    StepOutcome::Stale => return Ok(None),
                 };
             }
         }
         Ok(Some(decisions))
     }
 
-    async fn take(&self, placement: &Subject, decisions: &Pages, step: &Step) -> anyhow::Result<Done> {
+    async fn apply_step(
+        &self,
+        placement: &CachedPlacement,
+        decisions: &StoredDecisions,
+        step: &DecisionWrite,
+    ) -> anyhow::Result<StepOutcome> {
         let _permit = self.permits.acquire().await;
-        let (Step::Put(name, _) | Step::Confirm(name) | Step::Delete(name)) = step;
+        let (DecisionWrite::Put(name, _) | DecisionWrite::Confirm(name) | DecisionWrite::Delete(name)) = step;
         let key = Key::new(placement.key.namespace.clone(), name.clone());
         let done = match (step, decisions.get(name)) {
-            (Step::Put(_, content), None) => self.create(placement, &key, content).await,
-            (Step::Put(_, content), Some(old)) => self.update(placement, &key, old, content).await,
-            (Step::Confirm(_), Some(old)) => self.confirm(&key, old).await,
-            (Step::Delete(_), Some(old)) => self.delete(&key, old).await,
-            (Step::Confirm(_) | Step::Delete(_), None) => Ok(Done::Stale),
+            (DecisionWrite::Put(_, content), None) => self.create(placement, &key, content).await,
+            (DecisionWrite::Put(_, content), Some(old)) => self.update(placement, &key, old, content).await,
+            (DecisionWrite::Confirm(_), Some(old)) => self.confirm(&key, old).await,
+            (DecisionWrite::Delete(_), Some(old)) => self.delete(&key, old).await,
+            (DecisionWrite::Confirm(_) | DecisionWrite::Delete(_), None) => Ok(StepOutcome::Stale),
         };
         done.with_context(|| format!("cannot write the PlacementDecision {name}"))
     }
 
-    async fn create(&self, placement: &Subject, key: &Key, content: &Page) -> anyhow::Result<Done> {
+    async fn create(
+        &self,
+        placement: &CachedPlacement,
+        key: &Key,
+        content: &DecisionContent,
+    ) -> anyhow::Result<StepOutcome> {
         let metadata =
             json!({"name": key.name, "labels": content.labels, "ownerReferences": [owner(placement)]});
         let object: PlacementDecision = serde_json::from_value(json!({"metadata": metadata}))?;
-        let placement_label = file_key(&placement.key).name;
+        let placement_label = cache_key(&placement.key).name;
         let api = Api::namespaced(self.client.clone(), &key.namespace);
         let created = match api.create(&PostParams::default(), &object).await {
             Err(kube::Error::Api(status)) if status.is_already_exists() => {
-                match self.pages.get::<StoredPage>(key).await.map_err(plain)? {
+                match self.decisions.get::<StoredDecision>(key).await.map_err(simplify_api_error)? {
                     Some(other) if other.placement != placement_label => {
                         bail!("its name is taken by a decision of the placement {}", other.placement)
                     }
-                    _ => return Ok(Done::Stale),
+                    _ => return Ok(StepOutcome::Stale),
                 }
             }
-            created => created.map_err(plain)?.metadata,
+            created => created.map_err(simplify_api_error)?.metadata,
         };
-        let empty = StoredPage {
+        let empty = StoredDecision {
             name: key.name.clone(),
             uid: created.uid.unwrap_or_default(),
             version: created.resource_version.unwrap_or_default(),
             terminating: false,
             placement: placement_label,
-            page: content.clone(),
+            content: content.clone(),
         };
-        self.fill(key, empty).await
+        self.write_entries(key, empty).await
     }
 
     async fn update(
         &self,
-        placement: &Subject,
+        placement: &CachedPlacement,
         key: &Key,
-        old: &StoredPage,
-        content: &Page,
-    ) -> anyhow::Result<Done> {
-        let mut new = StoredPage { page: content.clone(), ..old.clone() };
-        if (&old.page.labels, &old.page.owner) != (&content.labels, &content.owner) {
-            let mut labels: BTreeMap<_, _> = old.page.labels.keys().map(|name| (name, None)).collect();
+        old: &StoredDecision,
+        content: &DecisionContent,
+    ) -> anyhow::Result<StepOutcome> {
+        let mut new = StoredDecision { content: content.clone(), ..old.clone() };
+        if (&old.content.labels, &old.content.owner) != (&content.labels, &content.owner) {
+            let mut labels: BTreeMap<_, _> = old.content.labels.keys().map(|name| (name, None)).collect();
             labels.extend(content.labels.iter().map(|(name, value)| (name, Some(value))));
             let mut metadata = json!({"labels": labels});
-            if old.page.owner != content.owner {
+            if old.content.owner != content.owner {
                 metadata["ownerReferences"] = json!([owner(placement)]);
             }
-            match self.pages.merge(key, guard(old), json!({"metadata": metadata})).await.map_err(plain)? {
-                Outcome::Written { resource_version } => new.version = resource_version,
-                Outcome::Stale => return Ok(Done::Stale),
+            match self
+                .decisions
+                .merge(key, preconditions(old), json!({"metadata": metadata}))
+                .await
+                .map_err(simplify_api_error)?
+            {
+                WriteOutcome::Written { resource_version } => new.version = resource_version,
+                WriteOutcome::Stale => return Ok(StepOutcome::Stale),
             }
         }
-        if old.page.entries == content.entries {
-            Ok(Done::Stored(Arc::new(new)))
+        if old.content.entries == content.entries {
+            Ok(StepOutcome::Stored(Arc::new(new)))
         } else {
-            self.fill(key, new).await
+            self.write_entries(key, new).await
         }
     }
 
     /// Writes `status.decisions`.
-    async fn fill(&self, key: &Key, stored: StoredPage) -> anyhow::Result<Done> {
-        let decision = |entry: &Entry| {
+    async fn write_entries(&self, key: &Key, stored: StoredDecision) -> anyhow::Result<StepOutcome> {
+        let decision = |entry: &DecisionEntry| {
             let mut decision = json!(entry);
             decision["reason"] = "".into();
             decision
         };
-        let status = json!({"decisions": stored.page.entries.iter().map(decision).collect::<Value>()});
-        let outcome = self.pages.merge_status(key, guard(&stored), status).await.map_err(plain)?;
-        Ok(done(outcome, stored))
+        let status = json!({"decisions": stored.content.entries.iter().map(decision).collect::<Value>()});
+        let outcome = self
+            .decisions
+            .merge_status(key, preconditions(&stored), status)
+            .await
+            .map_err(simplify_api_error)?;
+        Ok(step_outcome(outcome, stored))
     }
 
-    async fn confirm(&self, key: &Key, old: &StoredPage) -> anyhow::Result<Done> {
+    async fn confirm(&self, key: &Key, old: &StoredDecision) -> anyhow::Result<StepOutcome> {
         let patch = json!({"metadata": {"annotations": {CONFIRMED_ANNOTATION: old.version}}});
-        Ok(done(self.pages.merge(key, guard(old), patch).await.map_err(plain)?, old.clone()))
+        Ok(step_outcome(
+            self.decisions.merge(key, preconditions(old), patch).await.map_err(simplify_api_error)?,
+            old.clone(),
+        ))
     }
 
-    async fn delete(&self, key: &Key, old: &StoredPage) -> anyhow::Result<Done> {
-        let deleted = self.pages.delete(key, &old.uid, Some(&old.version)).await.map_err(plain)?;
-        Ok(if deleted { Done::Deleted(old.name.clone()) } else { Done::Stale })
+    async fn delete(&self, key: &Key, old: &StoredDecision) -> anyhow::Result<StepOutcome> {
+        let deleted =
+            self.decisions.delete(key, &old.uid, Some(&old.version)).await.map_err(simplify_api_error)?;
+        Ok(if deleted { StepOutcome::Deleted(old.name.clone()) } else { StepOutcome::Stale })
     }
 }
 
-fn guard(stored: &StoredPage) -> Guard<'_> {
-    Guard { uid: &stored.uid, resource_version: &stored.version }
+fn preconditions(stored: &StoredDecision) -> Preconditions<'_> {
+    Preconditions { uid: &stored.uid, resource_version: &stored.version }
 }
 
-fn done(outcome: Outcome, stored: StoredPage) -> Done {
+fn step_outcome(outcome: WriteOutcome, stored: StoredDecision) -> StepOutcome {
     match outcome {
-        Outcome::Written { resource_version: version } => {
-            Done::Stored(Arc::new(StoredPage { version, ..stored }))
+        WriteOutcome::Written { resource_version: version } => {
+            StepOutcome::Stored(Arc::new(StoredDecision { version, ..stored }))
         }
-        Outcome::Stale => Done::Stale,
+        WriteOutcome::Stale => StepOutcome::Stale,
     }
 }
 
-fn owner(placement: &Subject) -> Value {
+fn owner(placement: &CachedPlacement) -> Value {
     json!({
         "apiVersion": Placement::api_version(&()),
         "kind": Placement::kind(&()),

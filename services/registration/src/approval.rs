@@ -1,4 +1,4 @@
-//! Approves renewals, and the first request of a trusted user. It never denies.
+//! Approves the CSRs that renew an agent's certificate, and the first CSR of a trusted user. It never denies one.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,64 +12,72 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use windrose_api::cluster::{
     AGENT_IDENTITY_ANNOTATION, AgentIdentity, CLUSTER_ACCEPTED, CLUSTER_JOINED, GRPC_SIGNER, ManagedCluster,
-    OWN_AGENT_ANNOTATION, REGISTER_GROUP,
+    REGISTER_GROUP, WINDROSE_AGENT_ANNOTATION,
 };
-use windrose_certs::Verdict;
-use windrose_controller::{Guard, Key, Next, Objects};
+use windrose_certs::CsrDecision;
+use windrose_controller::{Key, Objects, Preconditions, Requeue};
 
 use crate::cache::Cache;
+use crate::csr::AgentCsr;
 use crate::options::Settings;
-use crate::csr::Request;
 use crate::{metadata, status};
 
 const REASON: &str = "AutoApprovedByHubCSRApprovingController";
-/// A right that was just granted takes a moment to reach every API server, and sends no event.
-const REVIEW_AGAIN: Duration = Duration::from_secs(30);
+/// A new permission takes a moment to reach every API server, and no watch event says when it has.
+const ACCESS_REVIEW_RETRY: Duration = Duration::from_secs(30);
 
+/// What to do about one open CSR.
 #[derive(Debug, PartialEq)]
-enum Step {
-    Leave,
-    /// Approve, if the requester has the right to renew.
-    Renew,
-    /// Patch the cluster. That gives its identity to this request and to no other.
-    Claim(Value),
+enum ApprovalAction {
+    Ignore,
+    /// Approve, if the requester has the permission to renew.
+    ApproveRenewal,
+    /// Send this merge patch to the ManagedCluster. It gives the cluster's identity to this CSR and to no other.
+    AcceptCluster(Value),
     Approve,
 }
 
-fn decide(csr: &Request, cluster: &ManagedCluster, trusted_users: &[String], now: Timestamp) -> Step {
+fn decide(
+    csr: &AgentCsr,
+    cluster: &ManagedCluster,
+    trusted_users: &[String],
+    now: Timestamp,
+) -> ApprovalAction {
     let annotations = cluster.annotations();
     let is_accepted = cluster.spec.hub_accepts_client;
     if cluster.metadata.deletion_timestamp.is_some() {
-        return Step::Leave;
+        return ApprovalAction::Ignore;
     }
     if csr.is_renewal() {
-        return if is_accepted { Step::Renew } else { Step::Leave };
+        return if is_accepted { ApprovalAction::ApproveRenewal } else { ApprovalAction::Ignore };
     }
     let was_denied = !is_accepted
         && (status::condition(cluster, CLUSTER_ACCEPTED).is_some()
-            || [metadata::AUTO_ACCEPTED, metadata::DENIED].iter().any(|key| annotations.contains_key(*key)));
+            || [metadata::AUTO_ACCEPTED_ANNOTATION, metadata::DENIED_ANNOTATION]
+                .iter()
+                .any(|key| annotations.contains_key(*key)));
     if was_denied || !trusted_users.iter().any(|user| user == csr.requester()) {
-        return Step::Leave;
+        return ApprovalAction::Ignore;
     }
-    match annotations.get(metadata::APPROVED_REQUEST) {
-        Some(uid) if is_accepted && Some(uid) == csr.object.metadata.uid.as_ref() => Step::Approve,
-        None if !status::holds(cluster, CLUSTER_JOINED) => {
-            let mut patch = acceptance(Some(csr), now);
-            patch["metadata"]["annotations"][metadata::AUTO_ACCEPTED] = format!("{now:.0}").into();
-            Step::Claim(patch)
+    match annotations.get(metadata::APPROVED_REQUEST_ANNOTATION) {
+        Some(uid) if is_accepted && Some(uid) == csr.object.metadata.uid.as_ref() => ApprovalAction::Approve,
+        None if !status::is_true(cluster, CLUSTER_JOINED) => {
+            let mut patch = acceptance_patch(Some(csr), now);
+            patch["metadata"]["annotations"][metadata::AUTO_ACCEPTED_ANNOTATION] = format!("{now:.0}").into();
+            ApprovalAction::AcceptCluster(patch)
         }
-        _ => Step::Leave,
+        _ => ApprovalAction::Ignore,
     }
 }
 
-/// The merge patch that accepts a cluster, along with the request that is about to be approved.
-pub(crate) fn acceptance(csr: Option<&Request>, now: Timestamp) -> Value {
-    let mut annotations = json!({metadata::DENIED: null});
+/// The merge patch that accepts a cluster, and records the CSR that is about to be approved.
+pub(crate) fn acceptance_patch(csr: Option<&AgentCsr>, now: Timestamp) -> Value {
+    let mut annotations = json!({metadata::DENIED_ANNOTATION: null});
     if let Some(csr) = csr {
-        annotations[metadata::APPROVED_REQUEST] = json!(csr.object.uid());
+        annotations[metadata::APPROVED_REQUEST_ANNOTATION] = json!(csr.object.uid());
         let identity = AgentIdentity { agent: Some(csr.agent.clone()), since: now };
         annotations[AGENT_IDENTITY_ANNOTATION] = identity.annotation().into();
-        annotations[OWN_AGENT_ANNOTATION] = json!(csr.agent_mark());
+        annotations[WINDROSE_AGENT_ANNOTATION] = json!(csr.own_agent_annotation());
     }
     json!({"metadata": {"annotations": annotations}, "spec": {"hubAcceptsClient": true}})
 }
@@ -79,35 +87,39 @@ pub(crate) async fn reconcile(
     cache: &Mutex<Cache>,
     settings: &Settings,
     name: Arc<str>,
-) -> anyhow::Result<Next> {
-    let csr = cache.lock().requests.get(&name).cloned();
+) -> anyhow::Result<Requeue> {
+    let csr = cache.lock().open_csrs.get(&name).cloned();
     let cluster = csr.as_ref().and_then(|csr| cache.lock().clusters.get(&*csr.cluster).cloned());
-    let Some((csr, cluster)) = csr.zip(cluster) else { return Ok(Next::Idle) };
+    let Some((csr, cluster)) = csr.zip(cluster) else { return Ok(Requeue::OnChange) };
     let is_for_broker = csr.object.spec.signer_name == GRPC_SIGNER;
     let trusted_users = if is_for_broker { &settings.trusted_grpc_users } else { &settings.trusted_users };
     match decide(&csr, &cluster, trusted_users, Timestamp::now()) {
-        Step::Leave => {}
-        Step::Claim(patch) => {
+        ApprovalAction::Ignore => {}
+        ApprovalAction::AcceptCluster(patch) => {
             let key = Key::of(&cluster.metadata);
-            let guard = Guard::of(&cluster.metadata);
+            let guard = Preconditions::of(&cluster.metadata);
             let _ = Objects::of::<ManagedCluster>(client)
                 .merge(&key, guard, patch)
                 .await
                 .context("accepting the cluster")?;
         }
-        Step::Renew if !may_renew(client, &csr).await.context("reviewing the requester")? => {
-            return Ok(Next::After(REVIEW_AGAIN));
+        ApprovalAction::ApproveRenewal
+            if !may_renew(client, &csr).await.context("reviewing the requester")? =>
+        {
+            return Ok(Requeue::After(ACCESS_REVIEW_RETRY));
         }
-        Step::Renew | Step::Approve => match csr.decide(client, Verdict::Approved, REASON, false).await {
-            Ok(()) => tracing::info!(csr = %name, requester = csr.requester(), "approved"),
-            Err(kube::Error::Api(refusal)) if refusal.is_conflict() || refusal.is_not_found() => {}
-            Err(error) => return Err(error).context("approving the request"),
-        },
+        ApprovalAction::ApproveRenewal | ApprovalAction::Approve => {
+            match csr.decide(client, CsrDecision::Approved, REASON, false).await {
+                Ok(()) => tracing::info!(request = %name, requester = csr.requester(), "approved"),
+                Err(kube::Error::Api(refusal)) if refusal.is_conflict() || refusal.is_not_found() => {}
+                Err(error) => return Err(error).context("approving the request"),
+            }
+        }
     }
-    Ok(Next::Idle)
+    Ok(Requeue::OnChange)
 }
 
-async fn may_renew(client: &Client, csr: &Request) -> kube::Result<bool> {
+async fn may_renew(client: &Client, csr: &AgentCsr) -> kube::Result<bool> {
     let csr_spec = &csr.object.spec;
     let spec = SubjectAccessReviewSpec {
         user: csr_spec.username.clone(),
@@ -134,16 +146,16 @@ async fn may_renew(client: &Client, csr: &Request) -> kube::Result<bool> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::csr::tests::asking;
-    use crate::testing::{Hub, cache_of, cluster};
+    use crate::csr::tests::csr_for;
+    use crate::testing::{FakeHub, cache_of, cluster};
 
-    fn step(requester: &str, cluster: &ManagedCluster) -> &'static str {
-        let csr = Request::open(asking(requester, "~a:x", &["~a"]), "hub").unwrap();
+    fn action_for(requester: &str, cluster: &ManagedCluster) -> &'static str {
+        let csr = AgentCsr::open(csr_for(requester, "~a:x", &["~a"]), "hub").unwrap();
         match decide(&csr, cluster, &["trusted".into()], Timestamp::UNIX_EPOCH) {
-            Step::Leave => "leave",
-            Step::Renew => "renew",
-            Step::Claim(_) => "claim",
-            Step::Approve => "approve",
+            ApprovalAction::Ignore => "leave",
+            ApprovalAction::ApproveRenewal => "renew",
+            ApprovalAction::AcceptCluster(_) => "claim",
+            ApprovalAction::Approve => "approve",
         }
     }
 
@@ -157,20 +169,20 @@ mod tests {
             ("stranger", false, "", None, "leave"),
             ("trusted", false, "", None, "claim"),
             ("trusted", true, "HubAcceptedManagedCluster=True", None, "claim"),
-            ("trusted", true, "", Some((metadata::APPROVED_REQUEST, "request")), "approve"),
-            ("trusted", false, "", Some((metadata::APPROVED_REQUEST, "request")), "leave"),
-            ("trusted", true, "", Some((metadata::APPROVED_REQUEST, "another")), "leave"),
+            ("trusted", true, "", Some((metadata::APPROVED_REQUEST_ANNOTATION, "request")), "approve"),
+            ("trusted", false, "", Some((metadata::APPROVED_REQUEST_ANNOTATION, "request")), "leave"),
+            ("trusted", true, "", Some((metadata::APPROVED_REQUEST_ANNOTATION, "another")), "leave"),
             ("trusted", true, "ManagedClusterJoined=True", None, "leave"),
             ("trusted", false, "HubAcceptedManagedCluster=False", None, "leave"),
-            ("trusted", false, "", Some((metadata::AUTO_ACCEPTED, "then")), "leave"),
-            ("trusted", false, "", Some((metadata::DENIED, "then")), "leave"),
+            ("trusted", false, "", Some((metadata::AUTO_ACCEPTED_ANNOTATION, "then")), "leave"),
+            ("trusted", false, "", Some((metadata::DENIED_ANNOTATION, "then")), "leave"),
         ] {
             let mut cluster = cluster(accepted, conditions);
             cluster
                 .annotations_mut()
                 .extend(annotation.map(|(key, value)| (key.to_owned(), value.to_owned())));
             assert_eq!(
-                step(requester, &cluster),
+                action_for(requester, &cluster),
                 expected,
                 "{requester} {accepted} {conditions} {annotation:?}"
             );
@@ -179,29 +191,33 @@ mod tests {
 
     #[test]
     fn an_automatic_acceptance_says_when_it_was_given() {
-        let csr = Request::open(asking("trusted", "~a:x", &["~a"]), "hub").unwrap();
+        let csr = AgentCsr::open(csr_for("trusted", "~a:x", &["~a"]), "hub").unwrap();
         let action = decide(&csr, &cluster(false, ""), &["trusted".into()], Timestamp::constant(1, 5));
-        let Step::Claim(patch) = action else { panic!("{action:?}") };
-        assert_eq!(patch["metadata"]["annotations"][metadata::AUTO_ACCEPTED], "1970-01-01T00:00:01Z");
+        let ApprovalAction::AcceptCluster(patch) = action else { panic!("{action:?}") };
+        assert_eq!(
+            patch["metadata"]["annotations"][metadata::AUTO_ACCEPTED_ANNOTATION],
+            "1970-01-01T00:00:01Z"
+        );
         assert_eq!(patch["spec"], json!({"hubAcceptsClient": true}));
     }
 
     #[tokio::test]
-    async fn a_renewal_needs_the_right_to_renew_and_is_never_denied() {
+    async fn a_renewal_needs_the_permission_to_renew_and_is_never_denied() {
         for allowed in [false, true] {
-            let mut object = asking("~a:x", "~a:x", &["~a"]);
+            let mut object = csr_for("~a:x", "~a:x", &["~a"]);
             object.metadata.name = Some("r".into());
             let cache = cache_of(cluster(true, ""));
-            let csr = Request::open(object, "hub").unwrap();
-            cache.lock().requests.insert("r".into(), csr.into());
-            let hub = Hub::new(move |_, _| json!({"spec": {}, "status": {"allowed": allowed}}));
+            let csr = AgentCsr::open(object, "hub").unwrap();
+            cache.lock().open_csrs.insert("r".into(), csr.into());
+            let hub = FakeHub::new(move |_, _| json!({"spec": {}, "status": {"allowed": allowed}}));
             reconcile(&hub.client, &cache, &Settings::default(), "r".into()).await.unwrap();
             let writes = hub.writes();
             let permission = json!({"group": "register.open-cluster-management.io", "verb": "renew",
                 "resource": "managedclusters", "subresource": "clientcertificates"});
-            let review = json!({"user": "system:open-cluster-management:a:x", "resourceAttributes": permission});
+            let review =
+                json!({"user": "system:open-cluster-management:a:x", "resourceAttributes": permission});
             assert_eq!(writes[0].body["spec"], review);
-            let decisions: Vec<_> = writes[1..].iter().map(|write| write.said()).collect();
+            let decisions: Vec<_> = writes[1..].iter().map(|write| write.last_condition()).collect();
             assert_eq!(decisions, Vec::from_iter(allowed.then(|| format!("Approved True {REASON}"))));
         }
     }

@@ -1,4 +1,4 @@
-//! The status of cluster sets and their bindings, and the two sets that always exist.
+//! The status of cluster sets and their bindings, and the two default cluster sets.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -8,51 +8,52 @@ use kube::{Client, ResourceExt};
 use parking_lot::Mutex;
 use serde_json::json;
 use windrose_api::cluster::{
-    ManagedCluster, ManagedClusterSet, ManagedClusterSetSpec, ManagedNamespaceStatus, SetSelector,
-    SetSelectorType,
+    ClusterSetSelector, ClusterSetSelectorType, ManagedCluster, ManagedClusterSet, ManagedClusterSetSpec,
+    ManagedNamespaceStatus,
 };
 use windrose_api::condition::{Condition, ConditionStatus};
 use windrose_api::selector::LabelSelector;
-use windrose_controller::{Key, Next, Objects};
-use windrose_hub_cache::SetRule;
+use windrose_controller::{Key, Objects, Requeue};
+use windrose_hub_cache::ClusterSetRule;
 
 use crate::cache::Cache;
 use crate::options::Settings;
 use crate::status;
 
-pub(crate) const DEFAULT_SETS: [&str; 2] = ["default", "global"];
-/// `false` leaves the selector of a default set to whoever has edited it.
-const AUTO_UPDATE: &str = "cluster.open-cluster-management.io/autoupdate";
+pub(crate) const DEFAULT_CLUSTER_SETS: [&str; 2] = ["default", "global"];
+/// `false` keeps an edited selector on a default cluster set, instead of restoring it.
+const AUTO_UPDATE_ANNOTATION: &str = "cluster.open-cluster-management.io/autoupdate";
 const EMPTY: &str = "ClusterSetEmpty";
 
+/// A cached ManagedClusterSet, with its parsed selector.
 #[derive(Clone, Debug)]
-pub(crate) struct Set {
+pub(crate) struct ClusterSetEntry {
     pub object: Arc<ManagedClusterSet>,
-    pub rule: SetRule,
+    pub rule: ClusterSetRule,
 }
 
-impl Set {
+impl ClusterSetEntry {
     pub(crate) fn contains(&self, cluster: &ManagedCluster) -> bool {
         self.rule.contains(|key| cluster.labels().get(key).map(String::as_str))
     }
 
-    /// Its selector makes no sense, so who belongs to it is unknown.
-    pub(crate) fn is_broken(&self) -> bool {
-        matches!(self.rule, SetRule::Broken(_))
+    /// With an invalid selector, the members of the cluster set are unknown.
+    pub(crate) fn has_invalid_selector(&self) -> bool {
+        matches!(self.rule, ClusterSetRule::Invalid(_))
     }
 }
 
-/// The namespaces that the cluster's sets ask for, by set and name, each with what the agent has
-/// said of it.
+/// The namespaces that the cluster's cluster sets ask for, sorted by cluster set and name, each with the conditions
+/// that the agent has reported for it.
 pub(crate) fn managed_namespaces(
-    cluster_sets: &BTreeMap<Arc<str>, Set>,
+    cluster_sets: &BTreeMap<Arc<str>, ClusterSetEntry>,
     cluster: &ManagedCluster,
 ) -> Vec<ManagedNamespaceStatus> {
     let reported = cluster.status.iter().flat_map(|status| &status.managed_namespaces);
     let mut desired = Vec::new();
     for (set_name, set) in cluster_sets {
         let of_set = reported.clone().filter(|entry| *entry.cluster_set == **set_name);
-        if set.is_broken() {
+        if set.has_invalid_selector() {
             desired.extend(of_set.cloned());
         } else if set.contains(cluster) {
             desired.extend(set.object.spec.managed_namespaces.iter().map(|namespace| {
@@ -72,14 +73,14 @@ pub(crate) fn managed_namespaces(
     desired
 }
 
-fn default_selector(name: &str) -> Option<SetSelector> {
-    let everything = SetSelector {
-        selector_type: SetSelectorType::LabelSelector,
+fn default_selector(name: &str) -> Option<ClusterSetSelector> {
+    let everything = ClusterSetSelector {
+        selector_type: ClusterSetSelectorType::LabelSelector,
         label_selector: Some(LabelSelector::default()),
     };
-    DEFAULT_SETS
+    DEFAULT_CLUSTER_SETS
         .into_iter()
-        .zip([SetSelector::default(), everything])
+        .zip([ClusterSetSelector::default(), everything])
         .find(|(known, _)| *known == name)
         .map(|(_, selector)| selector)
 }
@@ -89,21 +90,21 @@ pub(crate) async fn reconcile_set(
     cache: &Mutex<Cache>,
     settings: &Settings,
     name: Arc<str>,
-) -> anyhow::Result<Next> {
+) -> anyhow::Result<Requeue> {
     let sets = Objects::of::<ManagedClusterSet>(client);
-    let set = cache.lock().sets.get(&name).cloned();
-    match (set, default_selector(&name).filter(|_| settings.default_sets)) {
+    let set = cache.lock().cluster_sets.get(&name).cloned();
+    match (set, default_selector(&name).filter(|_| settings.default_cluster_sets)) {
         (None, None) => {}
         (None, Some(cluster_selector)) => {
             let set = ManagedClusterSet::new(
                 &name,
                 ManagedClusterSetSpec { cluster_selector, ..Default::default() },
             );
-            let _ = sets.create("", &set).await.context("creating the set")?;
+            let _ = sets.create("", &set).await.context("creating the cluster set")?;
         }
-        (Some(Set { object, .. }), Some(selector))
+        (Some(ClusterSetEntry { object, .. }), Some(selector))
             if object.spec.cluster_selector != selector
-                && object.annotations().get(AUTO_UPDATE).is_none_or(|value| value != "false") =>
+                && object.annotations().get(AUTO_UPDATE_ANNOTATION).is_none_or(|value| value != "false") =>
         {
             let patch = json!([
                 {"op": "test", "path": "/metadata/resourceVersion", "value": object.resource_version()},
@@ -114,7 +115,7 @@ pub(crate) async fn reconcile_set(
         (Some(set), _) => {
             let members = cache.lock().clusters.values().filter(|cluster| set.contains(cluster)).count();
             let condition = match (&set.rule, members) {
-                (SetRule::Broken(why), _) => {
+                (ClusterSetRule::Invalid(why), _) => {
                     Condition::new(EMPTY, ConditionStatus::Unknown, "InvalidSelector", why)
                 }
                 (_, 0) => Condition::new(EMPTY, true, "NoClusterMatched", "0 ManagedClusters selected"),
@@ -134,22 +135,25 @@ pub(crate) async fn reconcile_set(
             .await?;
         }
     }
-    Ok(Next::Idle)
+    Ok(Requeue::OnChange)
 }
 
 pub(crate) async fn reconcile_binding(
     client: &Client,
     cache: &Mutex<Cache>,
     key: Key,
-) -> anyhow::Result<Next> {
-    let Some(binding) = cache.lock().bindings.get(&key).cloned() else { return Ok(Next::Idle) };
+) -> anyhow::Result<Requeue> {
+    let Some(binding) = cache.lock().bindings.get(&key).cloned() else { return Ok(Requeue::OnChange) };
     let set = binding.spec.cluster_set.as_str();
-    let condition = match cache.lock().sets.contains_key(set) {
-        true => Condition::new("Bound", true, "ClusterSetBound", format!("the set {set} exists")),
-        false => Condition::new("Bound", false, "ClusterSetNotFound", format!("there is no set {set}")),
+    let condition = match cache.lock().cluster_sets.contains_key(set) {
+        true => Condition::new("Bound", true, "ClusterSetBound", format!("the cluster set {set} exists")),
+        false => {
+            Condition::new("Bound", false, "ClusterSetNotFound", format!("there is no cluster set {set}"))
+        }
     };
-    status::set(client, &*binding, binding.status.as_ref().map(|status| &status.conditions), [condition]).await?;
-    Ok(Next::Idle)
+    status::set(client, &*binding, binding.status.as_ref().map(|status| &status.conditions), [condition])
+        .await?;
+    Ok(Requeue::OnChange)
 }
 
 #[cfg(test)]
@@ -158,13 +162,13 @@ mod tests {
     use serde_json::Value;
 
     use super::*;
-    use crate::testing::{self, Hub, cache_of, cluster};
+    use crate::testing::{self, FakeHub, cache_of, cluster};
 
     fn by_labels(selector: &Value) -> Value {
         json!({"clusterSelector": {"selectorType": "LabelSelector", "labelSelector": selector}})
     }
 
-    fn set(name: &str, selector: &Value, namespaces: &[&str]) -> (Arc<str>, Set) {
+    fn set(name: &str, selector: &Value, namespaces: &[&str]) -> (Arc<str>, ClusterSetEntry) {
         let mut spec = by_labels(selector);
         spec["managedNamespaces"] = namespaces.iter().map(|name| json!({"name": name})).collect();
         testing::set(name, &spec)
@@ -179,7 +183,12 @@ mod tests {
             set("z", &Value::Null, &["d"]),
         ]);
         let mut listed = managed_namespaces(&sets, &cluster);
-        assert!(listed.iter().map(|entry| format!("{}/{}", entry.cluster_set, entry.name)).eq(["x/c", "y/a", "y/b"]));
+        assert!(
+            listed
+                .iter()
+                .map(|entry| format!("{}/{}", entry.cluster_set, entry.name))
+                .eq(["x/c", "y/a", "y/b"])
+        );
 
         listed[1]
             .conditions
@@ -206,14 +215,17 @@ mod tests {
             let mut member = cluster(true, "");
             let labels = [(windrose_api::cluster::CLUSTER_SET_LABEL, "own"), ("env", "prod")];
             member.labels_mut().extend(labels.map(|(key, value)| (key.to_owned(), value.to_owned())));
-            let hub = Hub::willing();
+            let hub = FakeHub::writable();
             let cache = cache_of(member);
-            cache.lock().sets.extend([testing::set(name, &spec)]);
+            cache.lock().cluster_sets.extend([testing::set(name, &spec)]);
             reconcile_set(&hub.client, &cache, &Settings::default(), name.into()).await.unwrap();
             let write = hub.writes().remove(0);
             let message = write.body["status"]["conditions"][0]["message"].as_str().unwrap();
-            let condition = format!("{}: {message}", write.said());
-            assert!(condition.starts_with(&format!("ClusterSetEmpty {expected}")), "{name} {spec}: {condition}");
+            let condition = format!("{}: {message}", write.last_condition());
+            assert!(
+                condition.starts_with(&format!("ClusterSetEmpty {expected}")),
+                "{name} {spec}: {condition}"
+            );
         }
     }
 
@@ -228,19 +240,23 @@ mod tests {
             (true, Some("false"), &[status]),
             (false, Some("true"), &[status]),
         ] {
-            let hub = Hub::willing();
+            let hub = FakeHub::writable();
             let cache = cache_of(cluster(true, ""));
             if let Some(value) = annotation {
                 let (name, mut edited) = set("default", &json!({}), &[]);
                 let key = "cluster.open-cluster-management.io/autoupdate".to_owned();
                 Arc::make_mut(&mut edited.object).annotations_mut().insert(key, value.into());
-                cache.lock().sets.insert(name, edited);
+                cache.lock().cluster_sets.insert(name, edited);
             }
-            let settings = Settings { default_sets: default_cluster_sets, ..Settings::default() };
+            let settings = Settings { default_cluster_sets, ..Settings::default() };
             reconcile_set(&hub.client, &cache, &settings, "default".into()).await.unwrap();
             let writes = hub.writes();
-            assert!(writes.iter().map(|write| &write.what).eq(expected), "{writes:?}");
-            assert!(writes.iter().all(|write| write.what == status || write.body.to_string().contains(exclusive)));
+            assert!(writes.iter().map(|write| &write.summary).eq(expected), "{writes:?}");
+            assert!(
+                writes
+                    .iter()
+                    .all(|write| write.summary == status || write.body.to_string().contains(exclusive))
+            );
         }
     }
 }

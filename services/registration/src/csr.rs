@@ -1,30 +1,31 @@
-//! An agent's request for a certificate.
+//! Parses, approves and denies the CertificateSigningRequests (CSRs) of agents.
 
 use k8s_openapi::api::certificates::v1::CertificateSigningRequest;
 use kube::api::PostParams;
 use kube::{Api, Client, ResourceExt};
 use windrose_api::cluster::{
     ADDON_NAME_LABEL, ALL_AGENTS_GROUP, AgentIdentity, CLIENT_SIGNER, CLUSTER_NAME_LABEL, GRPC_SIGNER,
-    OWN_AGENT_ANNOTATION, agent_group, agent_user, check_cluster_name,
+    WINDROSE_AGENT_ANNOTATION, agent_group, agent_user, check_cluster_name,
 };
-use windrose_certs::{RequestState, SigningRequest, Verdict, with_true_requester};
+use windrose_certs::{CsrDecision, CsrState, SigningRequest, with_true_requester};
 
+/// A CSR that asks for the identity of one cluster's agent, and for nothing else.
 #[derive(Clone, Debug)]
-pub(crate) struct Request {
+pub(crate) struct AgentCsr {
     pub cluster: String,
     pub agent: String,
     pub fingerprint: String,
     pub object: CertificateSigningRequest,
 }
 
-impl Request {
-    /// Like [`Request::new`], and `None` if it is decided.
+impl AgentCsr {
+    /// Like [`AgentCsr::new`], but `None` if the CSR is already approved or denied.
     pub(crate) fn open(object: CertificateSigningRequest, namespace: &str) -> Option<Self> {
         Self::new(object, namespace).filter(Self::is_open)
     }
 
-    /// `None` if it is an add-on's, or asks for anything but the identity of an agent of the cluster that its label
-    /// names. `namespace` is the hub's own.
+    /// `None` if the CSR is an add-on's, or asks for anything but the identity of an agent of the cluster that its
+    /// label names. `namespace` is the one that the hub's services run in.
     pub(crate) fn new(object: CertificateSigningRequest, namespace: &str) -> Option<Self> {
         let object = with_true_requester(object, namespace);
         let cluster =
@@ -35,7 +36,7 @@ impl Request {
             return None;
         }
         let SigningRequest { subject, fingerprint } = SigningRequest::parse(&object.spec.request.0).ok()?;
-        // With a colon in the id, a cluster named `cluster` could spell the user of another's add-on.
+        // With a colon in the id, an agent of a cluster named `cluster` could pose as another cluster's add-on.
         let agent = subject
             .user
             .strip_prefix(&agent_user(&cluster, ""))
@@ -50,13 +51,12 @@ impl Request {
     }
 
     pub(crate) fn is_open(&self) -> bool {
-        RequestState::of(&self.object) == RequestState::Undecided
+        CsrState::of(&self.object) == CsrState::Undecided
     }
 
-    /// The agent that has been admitted by this request, and when. A renewal admits nobody.
-    pub(crate) fn admitted(&self) -> Option<AgentIdentity> {
-        let is_granted =
-            matches!(RequestState::of(&self.object), RequestState::Approved | RequestState::Issued(_));
+    /// The agent that this CSR was approved for, and when. `None` for a renewal.
+    pub(crate) fn approved_agent(&self) -> Option<AgentIdentity> {
+        let is_granted = matches!(CsrState::of(&self.object), CsrState::Approved | CsrState::Issued(_));
         let mut conditions = self.object.status.as_ref()?.conditions.iter().flatten();
         let since = conditions.find(|condition| condition.type_ == "Approved")?.last_update_time.as_ref()?.0;
         (is_granted && !self.is_renewal()).then(|| AgentIdentity { agent: Some(self.agent.clone()), since })
@@ -66,26 +66,26 @@ impl Request {
         self.object.spec.username.as_deref().unwrap_or_default()
     }
 
-    /// The requester has the identity that it asks for already.
+    /// Whether the requester already has the identity that it asks for.
     pub(crate) fn is_renewal(&self) -> bool {
         self.requester() == agent_user(&self.cluster, &self.agent)
     }
 
-    /// The value for [`OWN_AGENT_ANNOTATION`] on the cluster, once this request is approved.
-    pub(crate) fn agent_mark(&self) -> Option<&String> {
-        self.object.annotations().get(OWN_AGENT_ANNOTATION)
+    /// The value for [`OWN_AGENT_ANNOTATION`] on the cluster, once this CSR is approved.
+    pub(crate) fn own_agent_annotation(&self) -> Option<&String> {
+        self.object.annotations().get(WINDROSE_AGENT_ANNOTATION)
     }
 
-    /// Fails with a conflict if the request has changed since it was read.
+    /// Approves or denies the CSR. Fails with a conflict if it has changed since it was read.
     pub(crate) async fn decide(
         &self,
         client: &Client,
-        decision: Verdict,
+        decision: CsrDecision,
         reason: &str,
         dry_run: bool,
     ) -> kube::Result<()> {
         let message = format!("{decision:?} for the agent {} of the cluster {}", self.agent, self.cluster);
-        let decided = decision.on(&self.object, reason, &message);
+        let decided = decision.apply_to(&self.object, reason, &message);
         let api = Api::all(client.clone());
         let params = PostParams { dry_run, field_manager: None };
         let _: CertificateSigningRequest =
@@ -101,11 +101,14 @@ pub(crate) mod tests {
 
     use super::*;
 
-    /// Labelled for the cluster `a`. A user or group that begins with `~` gets the usual prefix.
-    pub(crate) fn asking(requester: &str, user: &str, groups: &[&str]) -> CertificateSigningRequest {
+    /// A CSR that is labelled for the cluster `a`. A `~` in a user or a group stands for the agents' prefix.
+    pub(crate) fn csr_for(requester: &str, user: &str, groups: &[&str]) -> CertificateSigningRequest {
         let full = |name: &str| name.replace('~', "system:open-cluster-management:");
-        let subject =
-            Subject { user: full(user), groups: groups.iter().map(|group| full(group)).collect(), units: vec![] };
+        let subject = Subject {
+            user: full(user),
+            groups: groups.iter().map(|group| full(group)).collect(),
+            units: vec![],
+        };
         let mut object = CertificateSigningRequest::default();
         object.metadata.uid = Some("request".into());
         object.labels_mut().insert(CLUSTER_NAME_LABEL.into(), "a".into());
@@ -129,7 +132,7 @@ pub(crate) mod tests {
             ("admin", &["~a"], false),
         ] {
             assert_eq!(
-                Request::open(asking("me", user, groups), "hub").is_some(),
+                AgentCsr::open(csr_for("me", user, groups), "hub").is_some(),
                 is_considered,
                 "{user} {groups:?}"
             );
@@ -142,12 +145,12 @@ pub(crate) mod tests {
             |csr| csr.spec.signer_name = "example.com/other".into(),
             |csr| csr.spec.request.0.truncate(100),
             |csr| drop(csr.labels_mut().insert(ADDON_NAME_LABEL.into(), "x".into())),
-            |csr| *csr = Verdict::Denied.on(csr, "Why", ""),
+            |csr| *csr = CsrDecision::Denied.apply_to(csr, "Why", ""),
         ];
         for change in changes {
-            let mut object = asking("me", "~a:x", &["~a"]);
+            let mut object = csr_for("me", "~a:x", &["~a"]);
             change(&mut object);
-            assert!(Request::open(object, "hub").is_none());
+            assert!(AgentCsr::open(object, "hub").is_none());
         }
     }
 }

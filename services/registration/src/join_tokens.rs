@@ -1,7 +1,7 @@
 //! Issues, lists and revokes join tokens.
 //!
-//! Each is bound to an empty Secret, without which the API server does not honour it. A ConfigMap of the same name
-//! says what it is for, since the webhook and the broker may not read the Secrets of the hub's namespace.
+//! Each token is bound to an empty Secret, and deleting that Secret revokes it. A ConfigMap of the same name says which
+//! cluster the token is for, since the webhook and the broker may not read the Secrets of the hub's namespace.
 
 use anyhow::{Context, Result};
 use base64::Engine;
@@ -19,31 +19,33 @@ const NAME_PREFIX: &str = "windrose-join-";
 const KIND: &str = "join-token";
 const EXPIRES_KEY: &str = "expires";
 
-pub(crate) struct JoinTokens {
-    records: Api<ConfigMap>,
+/// Stores join tokens in the hub's namespace.
+pub(crate) struct JoinTokenStore {
+    config_maps: Api<ConfigMap>,
     secrets: Api<Secret>,
     accounts: Api<ServiceAccount>,
 }
 
-pub(crate) struct Record {
+/// What is stored about a join token. It does not include the token itself.
+pub(crate) struct JoinTokenInfo {
     pub id: String,
     /// Empty if the token works for any name.
     pub cluster: String,
     pub expires: Timestamp,
 }
 
-impl JoinTokens {
+impl JoinTokenStore {
     pub(crate) fn new(client: &Client, namespace: &str) -> Self {
         Self {
-            records: Api::namespaced(client.clone(), namespace),
+            config_maps: Api::namespaced(client.clone(), namespace),
             secrets: Api::namespaced(client.clone(), namespace),
             accounts: Api::namespaced(client.clone(), namespace),
         }
     }
 
     /// Returns the token too, which is stored nowhere.
-    pub(crate) async fn issue(&self, cluster: String, seconds: i64) -> Result<(Record, String)> {
-        self.unexpired().await?;
+    pub(crate) async fn issue(&self, cluster: String, seconds: i64) -> Result<(JoinTokenInfo, String)> {
+        self.prune_and_list().await?;
         let post = PostParams::default();
         let labels = Some([(REGISTRATION_LABEL.to_owned(), KIND.to_owned())].into());
         let expires = Timestamp::now() + SignedDuration::from_secs(seconds);
@@ -58,12 +60,20 @@ impl JoinTokens {
             ),
             ..ConfigMap::default()
         };
-        let config_map = self.records.create(&post, &config_map).await.context("recording the token")?;
+        let config_map = self
+            .config_maps
+            .create(&post, &config_map)
+            .await
+            .context("creating the join token's ConfigMap")?;
 
-        // A token whose record is deleted must stop working, or it would work for any name.
+        // A token whose ConfigMap is deleted must stop working, or it would work for any cluster name.
         let owner_references = Some(Vec::from_iter(config_map.owner_ref(&())));
-        let metadata =
-            ObjectMeta { name: Some(config_map.name_any()), labels, owner_references, ..ObjectMeta::default() };
+        let metadata = ObjectMeta {
+            name: Some(config_map.name_any()),
+            labels,
+            owner_references,
+            ..ObjectMeta::default()
+        };
         let secret = Secret { metadata, ..Secret::default() };
         let secret = self.secrets.create(&post, &secret).await.context("creating the token's Secret")?;
 
@@ -75,20 +85,25 @@ impl JoinTokens {
         let issued =
             issued.await.context("asking for a token")?.status.context("the API server sent no token")?;
 
-        let id = id_of(&issued.token).context("the API server's tokens have no id")?;
+        let id = jwt_id(&issued.token).context("the API server's tokens have no id")?;
         let patch = json!({"metadata": {"labels": {ID_LABEL: id}}, "data": {EXPIRES_KEY: issued.expiration_timestamp}});
-        let config_map = self.records.patch(&config_map.name_any(), &PatchParams::default(), &Patch::Merge(patch)).await;
-        Ok((Record::of(config_map.context("recording the token's id")?), issued.token))
+        let config_map = self
+            .config_maps
+            .patch(&config_map.name_any(), &PatchParams::default(), &Patch::Merge(patch))
+            .await;
+        Ok((
+            JoinTokenInfo::of(config_map.context("writing the join token's id to its ConfigMap")?),
+            issued.token,
+        ))
     }
 
-    /// Deletes the records of the others. The one that expires first comes first.
-    pub(crate) async fn unexpired(&self) -> Result<Vec<Record>> {
+    /// Deletes the expired tokens, and returns the rest in the order in which they expire.
+    pub(crate) async fn prune_and_list(&self) -> Result<Vec<JoinTokenInfo>> {
         let params = ListParams::default().labels(&format!("{REGISTRATION_LABEL}={KIND}"));
-        let all = self.records.list(&params).await.context("listing the tokens")?;
-        let mut tokens: Vec<_> = all.into_iter().map(Record::of).collect();
+        let all = self.config_maps.list(&params).await.context("listing the join tokens")?;
+        let mut tokens: Vec<_> = all.into_iter().map(JoinTokenInfo::of).collect();
         tokens.sort_by_key(|token| token.expires);
-        let unexpired =
-            tokens.split_off(tokens.partition_point(|token| token.expires < Timestamp::now()));
+        let unexpired = tokens.split_off(tokens.partition_point(|token| token.expires < Timestamp::now()));
         for expired in tokens {
             self.revoke(&expired.id).await?;
         }
@@ -97,14 +112,14 @@ impl JoinTokens {
 
     pub(crate) async fn revoke(&self, id: &str) -> Result<()> {
         let name = format!("{NAME_PREFIX}{id}");
-        unless_absent(self.secrets.delete(&name, &DeleteParams::default()).await)
-            .context("revoking the token")?;
-        unless_absent(self.records.delete(&name, &DeleteParams::default()).await)
-            .context("deleting its record")
+        ignore_not_found(self.secrets.delete(&name, &DeleteParams::default()).await)
+            .with_context(|| format!("deleting the Secret {name}"))?;
+        ignore_not_found(self.config_maps.delete(&name, &DeleteParams::default()).await)
+            .with_context(|| format!("deleting the ConfigMap {name}"))
     }
 }
 
-impl Record {
+impl JoinTokenInfo {
     fn of(config_map: ConfigMap) -> Self {
         let id = config_map.name_any().trim_start_matches(NAME_PREFIX).to_owned();
         let mut data = config_map.data.unwrap_or_default();
@@ -114,12 +129,12 @@ impl Record {
 }
 
 /// The `jti` claim of a JSON Web Token.
-fn id_of(token: &str) -> Option<String> {
+fn jwt_id(token: &str) -> Option<String> {
     let claims = BASE64_URL_SAFE_NO_PAD.decode(token.split('.').nth(1)?).ok()?;
     serde_json::from_slice::<Value>(&claims).ok()?["jti"].as_str().map(str::to_owned)
 }
 
-fn unless_absent<T>(outcome: kube::Result<T>) -> kube::Result<()> {
+fn ignore_not_found<T>(outcome: kube::Result<T>) -> kube::Result<()> {
     match outcome {
         Err(kube::Error::Api(status)) if status.is_not_found() => Ok(()),
         outcome => outcome.map(drop),

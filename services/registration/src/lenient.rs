@@ -1,7 +1,7 @@
-//! Reads a ManagedCluster past whatever its agent has written. No I/O.
+//! Parses a ManagedCluster even if its agent has written invalid values to it. No I/O.
 //!
-//! The API server stores times and base64 that our types refuse. If that made a cluster unreadable,
-//! its agent could no longer be denied, removed or missed.
+//! The API server accepts times and base64 that Windrose's types reject. If that made a cluster unreadable, it could no
+//! longer be denied, removed or marked unreachable.
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -11,11 +11,12 @@ use windrose_api::cluster::{
 };
 use windrose_api::condition::Condition;
 
+/// A ManagedCluster without the fields and entries that may fail to parse.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(try_from = "Value")]
-pub(crate) struct Salvaged(pub ManagedCluster);
+pub(crate) struct LenientCluster(pub ManagedCluster);
 
-impl TryFrom<Value> for Salvaged {
+impl TryFrom<Value> for LenientCluster {
     type Error = serde_json::Error;
 
     fn try_from(mut object: Value) -> serde_json::Result<Self> {
@@ -28,12 +29,12 @@ impl TryFrom<Value> for Salvaged {
     }
 }
 
-/// Without the client configs, which the hub has no use for.
+/// Parses the spec without the client configs, which the hub has no use for.
 pub(crate) fn spec(spec: Value) -> serde_json::Result<ManagedClusterSpec> {
     without(spec, "managedClusterClientConfigs")
 }
 
-/// Without the entries that cannot be read. The hub's next write drops them.
+/// Parses the status without the entries that cannot be read. The hub's next write drops them.
 pub(crate) fn status(mut status: Value) -> Option<ManagedClusterStatus> {
     keep_readable::<Condition>(&mut status, "conditions");
     keep_readable::<ManagedNamespaceStatus>(&mut status, "managedNamespaces");

@@ -4,11 +4,11 @@ use std::path::PathBuf;
 use anyhow::{Context, bail, ensure};
 use jiff::SignedDuration;
 use kube::api::{ApiResource, GroupVersionKind};
-use windrose_api::operator::REGISTRATION_GATES;
+use windrose_api::operator::REGISTRATION_FEATURE_GATES;
 use windrose_api::selector::is_label_value;
 use windrose_controller::FeatureGates;
 
-use crate::signer::Signer;
+use crate::signer::GrpcSigner;
 
 const ADDONS_THEN_WORKS: [&str; 2] = [
     "addon.open-cluster-management.io/v1alpha1/managedclusteraddons",
@@ -18,25 +18,25 @@ const ADDONS_THEN_WORKS: [&str; 2] = [
 #[derive(Clone, Debug, clap::Args)]
 #[group(id = "registration")]
 pub struct Options {
-    /// The URL at which agents reach the hub's API server, for invitations [default: the service's own]
+    /// The URL at which agents reach the hub's API server, for join tokens [default: the service's own]
     #[arg(long, value_name = "URL")]
     pub(crate) hub_url: Option<String>,
-    /// The PEM authorities of that URL [default: those that the service trusts]
+    /// The CA certificates of that URL, as PEM [default: those that the service trusts]
     #[arg(long, value_name = "FILE")]
     pub(crate) hub_ca_file: Option<PathBuf>,
     /// How agents prove who they are: csr, and grpc for those that come through the broker
     #[arg(long, value_name = "DRIVERS", value_delimiter = ',', default_value = "csr")]
     enabled_registration_drivers: Vec<String>,
-    /// With the gate ManagedClusterAutoApproval, these users' new clusters are accepted unasked
+    /// With the feature gate ManagedClusterAutoApproval, these users' new clusters are accepted automatically
     #[arg(long, value_name = "USERS", value_delimiter = ',')]
     auto_approved_csr_users: Vec<String>,
     /// The same for the driver grpc
     #[arg(long, value_name = "USERS", value_delimiter = ',')]
     auto_approved_grpc_users: Vec<String>,
-    /// For the driver grpc: the PEM authority that signs agents' certificates
+    /// For the driver grpc: the certificate of the CA that signs agents' certificates, as PEM
     #[arg(long, value_name = "FILE", requires = "grpc_key_file")]
     grpc_ca_file: Option<PathBuf>,
-    /// The PEM key of that authority
+    /// The private key of that CA, as PEM
     #[arg(long, value_name = "FILE", requires = "grpc_ca_file")]
     grpc_key_file: Option<PathBuf>,
     /// The longest lifetime of those certificates
@@ -55,17 +55,18 @@ pub struct Options {
     gates: FeatureGates,
 }
 
+/// The options after validation, with the feature gates applied.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Settings {
-    pub default_sets: bool,
+    pub default_cluster_sets: bool,
     pub profiles: bool,
-    /// Empty if nothing is accepted unasked.
+    /// The users whose new clusters are accepted automatically. Empty if that is off.
     pub trusted_users: Vec<String>,
     pub trusted_grpc_users: Vec<String>,
     /// `None` without the driver grpc.
-    pub signer: Option<Signer>,
-    /// Empty if a cluster's namespace is left as it is.
-    pub cleaned: Vec<ApiResource>,
+    pub signer: Option<GrpcSigner>,
+    /// The kinds to delete from a removed cluster's namespace, in order. Empty if the namespace is left as it is.
+    pub gc_resources: Vec<ApiResource>,
     pub labels: BTreeMap<String, String>,
 }
 
@@ -83,11 +84,14 @@ impl Options {
             }
         }
         let [default_cluster_sets, cleanup, auto_approval, profiles, importer, _] =
-            self.gates.read(REGISTRATION_GATES)?;
-        ensure!(!importer, "the gate ClusterImporter is not supported; join each cluster with an invitation");
+            self.gates.resolve(REGISTRATION_FEATURE_GATES)?;
+        ensure!(
+            !importer,
+            "the feature gate ClusterImporter is not supported; use a join token for each cluster"
+        );
         let users = [&self.auto_approved_csr_users, &self.cluster_auto_approval_users];
         Ok(Settings {
-            default_sets: default_cluster_sets,
+            default_cluster_sets,
             profiles,
             trusted_users: users
                 .into_iter()
@@ -100,17 +104,17 @@ impl Options {
                 Vec::new()
             },
             signer,
-            cleaned: if cleanup { self.gc_resource_list.clone() } else { Vec::new() },
+            gc_resources: if cleanup { self.gc_resource_list.clone() } else { Vec::new() },
             labels: self.labels.iter().cloned().collect(),
         })
     }
 
-    fn signer(&self) -> anyhow::Result<Signer> {
+    fn signer(&self) -> anyhow::Result<GrpcSigner> {
         let files = self.grpc_ca_file.clone().zip(self.grpc_key_file.clone());
         let (certificate, key) = files.context("the driver grpc needs --grpc-ca-file and --grpc-key-file")?;
         ensure!(self.grpc_signing_duration.is_positive(), "--grpc-signing-duration must be above 0");
-        let signer = Signer { certificate, key, longest_lifetime: self.grpc_signing_duration };
-        signer.authority().map(|_| signer)
+        let signer = GrpcSigner { certificate, key, max_lifetime: self.grpc_signing_duration };
+        signer.load_ca().map(|_| signer)
     }
 }
 
@@ -169,13 +173,18 @@ mod tests {
 
     #[test]
     fn the_gates_and_lists_default_as_in_open_cluster_management() {
-        let gc_resources = |line| Vec::from_iter(settings(line).unwrap().cleaned.into_iter().map(|resource| resource.plural));
+        let gc_resources = |line| {
+            Vec::from_iter(settings(line).unwrap().gc_resources.into_iter().map(|resource| resource.plural))
+        };
         let plain = settings("").unwrap();
-        assert!(plain.default_sets && !plain.profiles && plain.signer.is_none());
+        assert!(plain.default_cluster_sets && !plain.profiles && plain.signer.is_none());
         assert_eq!(options("").unwrap().grpc_signing_duration, SignedDuration::from_hours(720));
         assert_eq!(gc_resources(""), ["managedclusteraddons", "manifestworks"]);
         assert_eq!(gc_resources("--gc-resource-list=/v1/secrets,a.io/v1/things"), ["secrets", "things"]);
-        assert_eq!(gc_resources("--feature-gates=ResourceCleanup=false,V1beta1CSRAPICompatibility=true"), [""; 0]);
-        assert!(!settings("--feature-gates=DefaultClusterSet=false").unwrap().default_sets);
+        assert_eq!(
+            gc_resources("--feature-gates=ResourceCleanup=false,V1beta1CSRAPICompatibility=true"),
+            [""; 0]
+        );
+        assert!(!settings("--feature-gates=DefaultClusterSet=false").unwrap().default_cluster_sets);
     }
 }

@@ -9,16 +9,16 @@ use windrose_api::cluster::{
     ClusterProfileStatus, ManagedCluster, ProfileProperty,
 };
 use windrose_api::condition::Condition;
-use windrose_controller::{Change, Guard, Key, Next, Objects, Watch};
+use windrose_controller::{Key, Objects, Preconditions, Requeue, Watch, WatchEvent};
 use windrose_telemetry::Readiness;
 
-use crate::cache::{Cache, slim};
+use crate::cache::{Cache, without_managed_fields};
 use crate::status;
 
 const MANAGER: &str = "open-cluster-management";
 const MIRRORED: [(&str, &str); 2] = [(CLUSTER_AVAILABLE, "ControlPlaneHealthy"), (CLUSTER_JOINED, "Joined")];
 
-pub(crate) fn follow<'a>(
+pub(crate) fn run_watch<'a>(
     client: &Client,
     readiness: &Readiness,
     cache: &'a Mutex<Cache>,
@@ -26,32 +26,40 @@ pub(crate) fn follow<'a>(
     Watch::of::<ClusterProfile>(client).feed(readiness, |event| {
         let mut cache = cache.lock();
         let key = match event {
-            Change::Seen(key, profile) => cache.profiles.entry(key).insert_entry(slim(profile)).key().clone(),
-            Change::Gone(key) | Change::Unreadable(key, _) => {
+            WatchEvent::Seen(key, profile) => {
+                cache.profiles.entry(key).insert_entry(without_managed_fields(profile)).key().clone()
+            }
+            WatchEvent::Gone(key) | WatchEvent::Unreadable(key, _) => {
                 cache.profiles.remove(&key);
                 key
             }
-            Change::Synced | Change::Interrupted(_) => return,
+            WatchEvent::Synced | WatchEvent::Interrupted(_) => return,
         };
         cache.queues.profiles.iter().for_each(|queue| queue.add(key.clone()));
     })
 }
 
-pub(crate) async fn reconcile(client: &Client, cache: &Mutex<Cache>, key: Key) -> anyhow::Result<Next> {
+pub(crate) async fn reconcile(client: &Client, cache: &Mutex<Cache>, key: Key) -> anyhow::Result<Requeue> {
     let (member, profile, is_membership_unknown) = {
         let cache = cache.lock();
         let bindings = cache.bindings.range(Key::new(key.namespace.clone(), "")..);
         let bindings = bindings.take_while(|(binding, _)| binding.namespace == key.namespace);
-        let mut sets = bindings.filter_map(|(_, binding)| cache.sets.get(binding.spec.cluster_set.as_str()));
-        let cluster = cache.clusters.get(&key.name).filter(|cluster| cluster.metadata.deletion_timestamp.is_none());
+        let mut sets =
+            bindings.filter_map(|(_, binding)| cache.cluster_sets.get(binding.spec.cluster_set.as_str()));
+        let cluster =
+            cache.clusters.get(&key.name).filter(|cluster| cluster.metadata.deletion_timestamp.is_none());
         let member = cluster.filter(|cluster| sets.clone().any(|set| set.contains(cluster))).cloned();
-        (member, cache.profiles.get(&key).cloned(), cluster.is_some() && sets.any(|set| set.is_broken()))
+        (
+            member,
+            cache.profiles.get(&key).cloned(),
+            cluster.is_some() && sets.any(|set| set.has_invalid_selector()),
+        )
     };
     let profiles = Objects::of::<ClusterProfile>(client);
     let written = match (member, profile) {
         (_, Some(profile)) if profile.spec.cluster_manager.name != MANAGER => Ok(()),
         (None, Some(profile)) if !is_membership_unknown => {
-            profiles.delete(&key, Guard::of(&profile.metadata).uid, None).await.map(drop)
+            profiles.delete(&key, Preconditions::of(&profile.metadata).uid, None).await.map(drop)
         }
         (None, _) => Ok(()),
         (Some(cluster), None) => {
@@ -65,17 +73,17 @@ pub(crate) async fn reconcile(client: &Client, cache: &Mutex<Cache>, key: Key) -
         }
         (Some(cluster), Some(profile)) => update(&profiles, &key, &cluster, &profile).await,
     };
-    written.context("writing the profile").map(|()| Next::Idle)
+    written.context("writing the profile").map(|()| Requeue::OnChange)
 }
 
-/// One write. Its event brings the key back for the next.
+/// Makes at most one write. Its watch event enqueues the profile again for the next.
 async fn update(
     profiles: &Objects,
     key: &Key,
     cluster: &ManagedCluster,
     profile: &ClusterProfile,
 ) -> kube::Result<()> {
-    let preconditions = Guard::of(&profile.metadata);
+    let preconditions = Preconditions::of(&profile.metadata);
     let labels = labels(cluster);
     if labels.as_object().into_iter().flatten().any(|(key, value)| json!(profile.labels().get(key)) != *value)
     {
@@ -99,7 +107,7 @@ fn labels(cluster: &ManagedCluster) -> Value {
     })
 }
 
-/// Leaves what other controllers have written.
+/// Copies the cluster's status into the profile's, and keeps what other controllers have written there.
 fn mirrored(cluster: &ManagedCluster, mut status: ClusterProfileStatus) -> ClusterProfileStatus {
     for (source, r#type) in MIRRORED {
         let Some(source) = status::condition(cluster, source) else { continue };
@@ -112,8 +120,11 @@ fn mirrored(cluster: &ManagedCluster, mut status: ClusterProfileStatus) -> Clust
     let reported = cluster.status.clone().unwrap_or_default();
     let claims =
         reported.cluster_claims.into_iter().filter(|claim| !claim.name.is_empty() && !claim.value.is_empty());
-    let properties =
-        claims.map(|claim| ProfileProperty { name: claim.name, value: claim.value, last_observed_time: None });
+    let properties = claims.map(|claim| ProfileProperty {
+        name: claim.name,
+        value: claim.value,
+        last_observed_time: None,
+    });
     let version = reported.version.filter(|version| !version.kubernetes.is_empty());
     ClusterProfileStatus { version, properties: properties.collect(), ..status }
 }
@@ -123,10 +134,11 @@ mod tests {
     use std::sync::Arc;
 
     use super::*;
-    use crate::testing::{Hub, Write, cache_of, cluster, set};
+    use crate::testing::{FakeHub, RecordedWrite, cache_of, cluster, set};
 
-    /// What is written for the cluster `a`, of the set `own`, in a namespace that is bound to `bound`.
-    async fn writes(bound: &str, manager: Option<&str>) -> Vec<Write> {
+    /// The writes for the cluster `a` of the cluster set `own`, in a namespace that is bound to the cluster set
+    /// `bound`.
+    async fn writes(bound: &str, manager: Option<&str>) -> Vec<RecordedWrite> {
         let mut member =
             json!(cluster(true, "ManagedClusterConditionAvailable=False ManagedClusterJoined=True"));
         member["metadata"]["labels"] = json!({CLUSTER_SET_LABEL: "own"});
@@ -135,12 +147,12 @@ mod tests {
         let member: ManagedCluster = serde_json::from_value(member).unwrap();
         let profile = json!({"metadata": {"labels": labels(&member)},
             "spec": {"clusterManager": {"name": manager}}});
-        let hub = Hub::willing();
+        let hub = FakeHub::writable();
         let cache = cache_of(member);
         let key = Key::new("team", "a");
         {
             let mut cache = cache.lock();
-            cache.sets.extend(["own", "other"].map(|name| set(name, &json!({}))));
+            cache.cluster_sets.extend(["own", "other"].map(|name| set(name, &json!({}))));
             for (namespace, set) in [("team", bound), ("team-b", "own")] {
                 let binding = serde_json::from_value(json!({"metadata": {}, "spec": {"clusterSet": set}}));
                 cache.bindings.insert(Key::new(namespace, set), Arc::new(binding.unwrap()));
@@ -162,7 +174,10 @@ mod tests {
             ("own", Some("another"), &[]),
         ] {
             let writes = writes(bound, manager).await;
-            assert!(writes.iter().map(|write| &write.what).eq(expected), "{bound} {manager:?}: {writes:?}");
+            assert!(
+                writes.iter().map(|write| &write.summary).eq(expected),
+                "{bound} {manager:?}: {writes:?}"
+            );
         }
     }
 
@@ -176,7 +191,8 @@ mod tests {
         let status = writes("own", Some(MANAGER)).await.remove(0).body["status"].take();
         assert_eq!(status["version"], json!({"kubernetes": "v1.2.3"}));
         assert_eq!(status["properties"], json!([{"name": "zone", "value": "north"}]));
-        let conditions = [0, 1].map(|index| ["type", "status"].map(|field| &status["conditions"][index][field]));
+        let conditions =
+            [0, 1].map(|index| ["type", "status"].map(|field| &status["conditions"][index][field]));
         assert_eq!(conditions, [["ControlPlaneHealthy", "False"], ["Joined", "True"]]);
     }
 }

@@ -1,4 +1,4 @@
-//! Carries the trace of an RPC on a cluster to those who act on the change.
+//! Carries the trace of an RPC on a cluster to the controllers that act on the change.
 
 use kube::ResourceExt;
 use serde_json::{Value, json};
@@ -12,7 +12,7 @@ use windrose_telemetry::TraceParent;
 use crate::status;
 
 /// Adds `trace` to a merge patch, unless the patch changes nothing.
-pub(crate) fn stamp(patch: &mut Value, cluster: &ManagedCluster, trace: TraceParent) {
+pub(crate) fn add_trace_annotation(patch: &mut Value, cluster: &ManagedCluster, trace: TraceParent) {
     let mut patched = json!(cluster);
     json_patch::merge(&mut patched, patch);
     let Ok(new) = serde_json::from_value::<ManagedCluster>(patched) else { return };
@@ -23,10 +23,10 @@ pub(crate) fn stamp(patch: &mut Value, cluster: &ManagedCluster, trace: TracePar
     }
 }
 
-/// Only a pass that lets a cluster in or puts it out is worth a span.
-pub(crate) fn of_pass(cluster: &ManagedCluster) -> Span {
-    let verb = match (cluster.spec.hub_accepts_client, status::holds(cluster, CLUSTER_ACCEPTED)) {
-        // A removal that has to wait is looked at again and again.
+/// Only a reconcile that accepts, denies or removes a cluster gets a span.
+pub(crate) fn reconcile_span(cluster: &ManagedCluster) -> Span {
+    let verb = match (cluster.spec.hub_accepts_client, status::is_true(cluster, CLUSTER_ACCEPTED)) {
+        // A removal that has to wait is polled many times.
         _ if status::condition(cluster, DELETING).is_some() => return Span::none(),
         _ if cluster.metadata.deletion_timestamp.is_some() => "remove",
         (true, false) => "accept",
@@ -59,7 +59,7 @@ mod tests {
             (json!({"metadata": {"labels": {"tier": "gold"}}}), Some(4)),
             (json!({"spec": {"hubAcceptsClient": false}}), Some(5)),
         ] {
-            stamp(&mut patch, &cluster, trace);
+            add_trace_annotation(&mut patch, &cluster, trace);
             let expected = json!(generation.map(|generation| trace.stamp(generation)));
             assert_eq!(patch["metadata"]["annotations"][TRACE_ANNOTATION], expected, "{patch}");
         }

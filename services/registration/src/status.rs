@@ -1,4 +1,4 @@
-//! Reading and writing the conditions that the hub shares with others.
+//! Reads and writes lists of conditions, which have other writers too.
 
 use anyhow::Context;
 use jiff::Timestamp;
@@ -6,13 +6,13 @@ use kube::{Client, Resource};
 use serde_json::json;
 use windrose_api::cluster::ManagedCluster;
 use windrose_api::condition::{Condition, Conditions};
-use windrose_controller::{Guard, Key, Objects};
+use windrose_controller::{Key, Objects, Preconditions};
 
 pub(crate) fn condition<'a>(cluster: &'a ManagedCluster, r#type: &str) -> Option<&'a Condition> {
     cluster.status.as_ref()?.conditions.get(r#type)
 }
 
-pub(crate) fn holds(cluster: &ManagedCluster, r#type: &str) -> bool {
+pub(crate) fn is_true(cluster: &ManagedCluster, r#type: &str) -> bool {
     condition(cluster, r#type).is_some_and(Condition::is_true)
 }
 
@@ -24,8 +24,7 @@ pub(crate) async fn set_on_cluster(
     set(client, cluster, cluster.status.as_ref().map(|status| &status.conditions), updates).await
 }
 
-/// Writes only if something differs from `old`. If the object has moved on, its watch brings the
-/// key back.
+/// Writes only if the conditions differ from `old`. On a conflict, the object's watch event enqueues it again.
 pub(crate) async fn set<K: Resource<DynamicType = ()>>(
     client: &Client,
     object: &K,
@@ -37,7 +36,8 @@ pub(crate) async fn set<K: Resource<DynamicType = ()>>(
     if old.map_or(!conditions.is_empty(), |old| *old != conditions) {
         let key = Key::of(object.meta());
         let status = json!({"conditions": conditions});
-        let written = Objects::of::<K>(client).merge_status(&key, Guard::of(object.meta()), status).await;
+        let written =
+            Objects::of::<K>(client).merge_status(&key, Preconditions::of(object.meta()), status).await;
         let _ = written.context("writing the conditions")?;
     }
     Ok(())

@@ -1,4 +1,4 @@
-//! Stand-ins for a hub, which show what one pass writes and can fail on cue.
+//! A fake API server, which records what one reconcile writes and can be made to fail, and test fixtures.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -10,10 +10,10 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use windrose_api::cluster::{ManagedCluster, ManagedClusterSet};
 use windrose_controller::Queue;
-use windrose_hub_cache::SetRule;
+use windrose_hub_cache::ClusterSetRule;
 
 use crate::cache::{Cache, Queues};
-use crate::cluster_sets::Set;
+use crate::cluster_sets::ClusterSetEntry;
 
 /// The cluster `a`, with conditions like `ManagedClusterJoined=True`.
 pub(crate) fn cluster(accepted: bool, conditions: &str) -> ManagedCluster {
@@ -27,43 +27,45 @@ pub(crate) fn cluster(accepted: bool, conditions: &str) -> ManagedCluster {
     serde_json::from_value(object).unwrap()
 }
 
-pub(crate) fn set(name: &str, spec: &Value) -> (Arc<str>, Set) {
+pub(crate) fn set(name: &str, spec: &Value) -> (Arc<str>, ClusterSetEntry) {
     let object: ManagedClusterSet =
         serde_json::from_value(json!({"metadata": {"name": name}, "spec": spec})).unwrap();
-    (name.into(), Set { rule: SetRule::of(&name.into(), &object), object: Arc::new(object) })
+    (
+        name.into(),
+        ClusterSetEntry { rule: ClusterSetRule::of(&name.into(), &object), object: Arc::new(object) },
+    )
 }
 
 pub(crate) fn cache_of(cluster: ManagedCluster) -> Mutex<Cache> {
     let [clusters, heartbeats, csrs, cluster_sets] = [(); 4].map(|()| Queue::new("").0);
     let bindings = Queue::new("").0;
-    let mut cache = Cache::new(Queues { clusters, heartbeats, requests: csrs, sets: cluster_sets, bindings, profiles: None });
+    let mut cache = Cache::new(Queues { clusters, heartbeats, csrs, cluster_sets, bindings, profiles: None });
     cache.clusters.insert(cluster.name_any().into(), Arc::new(cluster));
     Mutex::new(cache)
 }
 
 #[derive(Debug)]
-pub(crate) struct Write {
+pub(crate) struct RecordedWrite {
     /// The method and the last two parts of the path, like `DELETE rolebindings/name`.
-    pub what: String,
+    pub summary: String,
     pub body: Value,
 }
 
-impl Write {
-    /// The last condition in it, like `Type True Reason`.
-    pub(crate) fn said(&self) -> String {
+impl RecordedWrite {
+    /// The last condition in the body, like `Type True Reason`.
+    pub(crate) fn last_condition(&self) -> String {
         let condition = self.body["status"]["conditions"].as_array().unwrap().last().unwrap();
         ["type", "status", "reason"].map(|field| condition[field].as_str().unwrap()).join(" ")
     }
 }
 
-pub(crate) struct Hub {
+pub(crate) struct FakeHub {
     pub client: Client,
-    writes: Arc<Mutex<Vec<Write>>>,
+    writes: Arc<Mutex<Vec<RecordedWrite>>>,
 }
 
-impl Hub {
-    /// `answer` gets the method and the path. Null means that there is no such object, and a text
-    /// that the hub fails so.
+impl FakeHub {
+    /// `respond` gets the method and the path. It returns null for a 404, and a string for a 500 with that message.
     pub(crate) fn new(respond: impl Fn(&Method, &str) -> Value + Send + Sync + 'static) -> Self {
         let writes = Arc::new(Mutex::new(Vec::new()));
         let respond = Arc::new(respond);
@@ -76,7 +78,7 @@ impl Hub {
                 let parts: Vec<_> = head.uri.path().split('/').collect();
                 if let Ok(body) = serde_json::from_slice(&body.collect_bytes().await.unwrap()) {
                     let summary = format!("{} {}", head.method, parts[parts.len() - 2..].join("/"));
-                    log.lock().push(Write { what: summary, body });
+                    log.lock().push(RecordedWrite { summary, body });
                 }
                 let (code, body) = match respond(&head.method, head.uri.path()) {
                     Value::Null => {
@@ -92,18 +94,18 @@ impl Hub {
         Self { client: Client::new(service, "default"), writes }
     }
 
-    /// It takes every write.
-    pub(crate) fn willing() -> Self {
+    /// Accepts every write.
+    pub(crate) fn writable() -> Self {
         Self::new(|_, _| json!({}))
     }
 
-    /// It answers reads by their path, and fails every write.
+    /// Answers reads by their path, and fails every write.
     pub(crate) fn read_only(read: fn(&str) -> Value) -> Self {
         Self::new(move |method, path| if method == Method::GET { read(path) } else { "no space".into() })
     }
 
-    /// Those that were tried since the last call.
-    pub(crate) fn writes(&self) -> Vec<Write> {
+    /// The writes that were attempted since the last call.
+    pub(crate) fn writes(&self) -> Vec<RecordedWrite> {
         std::mem::take(&mut self.writes.lock())
     }
 }

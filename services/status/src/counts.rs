@@ -3,28 +3,28 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use windrose_api::work::Summary;
-use windrose_hub_cache::Work;
+use windrose_api::work::ReplicaSetSummary;
+use windrose_hub_cache::CachedWork;
 
 /// The counts of a replica set's works by revision and placement label, so that a new template needs no recount.
 #[derive(Debug, Default, PartialEq)]
-pub(crate) struct Tally(HashMap<(Arc<str>, Arc<str>), Summary>);
+pub(crate) struct WorkCounts(HashMap<(Arc<str>, Arc<str>), ReplicaSetSummary>);
 
-impl Tally {
-    pub(crate) fn add(&mut self, work: &Work) {
+impl WorkCounts {
+    pub(crate) fn add(&mut self, work: &CachedWork) {
         self.count(work, 1);
     }
 
-    pub(crate) fn remove(&mut self, work: &Work) {
+    pub(crate) fn remove(&mut self, work: &CachedWork) {
         self.count(work, -1);
     }
 
     /// The counts of the works with this revision and placement label.
-    pub(crate) fn of(&self, revision: &Arc<str>, placement: &Arc<str>) -> Summary {
+    pub(crate) fn of(&self, revision: &Arc<str>, placement: &Arc<str>) -> ReplicaSetSummary {
         self.0.get(&(revision.clone(), placement.clone())).copied().unwrap_or_default()
     }
 
-    fn count(&mut self, work: &Work, sign: i64) {
+    fn count(&mut self, work: &CachedWork, sign: i64) {
         if work.terminating {
             return;
         }

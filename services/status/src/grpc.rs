@@ -10,34 +10,35 @@ use tonic::{Code, Request, Response, Status};
 use windrose_api::work::{ManifestWork, ManifestWorkReplicaSet};
 use windrose_controller::Key;
 use windrose_grpc_server::{
-    Access, Answer, Answers, Applied, Caller, Callers, ResourceChange, SharedReads, convert, errors, paging,
+    ApplyResult, Caller, Callers, Permission, ResourceChange, ResponseStream, RpcResult, SharedReads,
+    convert, errors, paging,
 };
 use windrose_proto::v1::status_service_server::StatusService;
 use windrose_proto::v1::watch_works_response::Change;
 use windrose_proto::v1::{self, RolloutStatus, Scope};
-use windrose_shards::Store;
+use windrose_shards::ShardStore;
 
 use crate::cache::Cache;
 use crate::notifier::Topic;
 use crate::planned;
-use crate::query::{self, Feedback, Row};
+use crate::query::{self, StatusRow, WorkFeedback};
 use crate::works::{self, WORKS};
 
 /// How long a call may wait for the watch to bring a rollout that the API server already has.
-const CATCH_UP_PATIENCE: Duration = Duration::from_secs(10);
+const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The handlers of `StatusService`.
-pub(crate) struct Reports {
+pub(crate) struct StatusHandler {
     pub callers: Callers,
     pub cache: Arc<Mutex<Cache>>,
     /// Has the service's own permissions, so it is used only for a caller who has been authorized.
     pub client: kube::Client,
-    pub store: Store,
+    pub store: ShardStore,
     /// Live reads of the uid and generation of replica sets. Concurrent calls share one read.
-    pub live: SharedReads<Key, (Option<String>, Option<i64>)>,
+    pub live_reads: SharedReads<Key, (Option<String>, Option<i64>)>,
 }
 
-impl Reports {
+impl StatusHandler {
     /// Authorizes the caller, and waits until the cache is as new as the API server, so that whoever has just applied
     /// a rollout never gets the status of the previous generation.
     async fn find_rollout(
@@ -45,13 +46,13 @@ impl Reports {
         caller: &Caller,
         namespace: &str,
         name: &str,
-    ) -> Result<(Key, Access), Status> {
+    ) -> Result<(Key, Permission), Status> {
         errors::require("namespace", namespace)?;
         errors::require("name", name)?;
-        let permission = Access::to::<ManifestWorkReplicaSet>("get", namespace).named(name);
-        caller.admit(&permission).await?;
+        let permission = Permission::to::<ManifestWorkReplicaSet>("get", namespace).named(name);
+        caller.require_and_wait_ready(&permission).await?;
         let key = Key::new(namespace, name);
-        let mut changed = self.cache.lock().signals.subscribe(Topic::Rollout(key.clone()));
+        let mut changed = self.cache.lock().notifier.subscribe(Topic::Rollout(key.clone()));
         let read = || async {
             let api = Api::<ManifestWorkReplicaSet>::namespaced(self.client.clone(), namespace);
             let live = api.get_metadata(name).await.map_err(errors::from_kubernetes)?;
@@ -59,11 +60,12 @@ impl Reports {
         };
         let catch_up = async {
             loop {
-                let (live_uid, live_generation) = self.live.get(key.clone(), Duration::ZERO, read).await?;
+                let (live_uid, live_generation) =
+                    self.live_reads.get(key.clone(), Duration::ZERO, read).await?;
                 let known = self
                     .cache
                     .lock()
-                    .sets
+                    .replica_sets
                     .get(&key)
                     .map(|replica_set| (Some(replica_set.uid.clone()), Some(replica_set.generation)));
                 if known.is_some_and(|(uid, generation)| uid == live_uid && generation >= live_generation) {
@@ -73,13 +75,13 @@ impl Reports {
                 let _ = changed.changed().await;
             }
         };
-        tokio::time::timeout(CATCH_UP_PATIENCE, catch_up).await.unwrap_or_else(|_| {
+        tokio::time::timeout(CATCH_UP_TIMEOUT, catch_up).await.unwrap_or_else(|_| {
             Err(Status::unavailable(format!("the status service has not been able to read the latest {key}")))
         })
     }
 
     async fn planned_work(&self, cluster: &str, name: &str) -> Result<Option<v1::Work>, Status> {
-        let found = self.cache.lock().pages.on_cluster(cluster).find(|work| *work.key.name == *name);
+        let found = self.cache.lock().shards.on_cluster(cluster).find(|work| *work.key.name == *name);
         let Some(work) = found else { return Ok(None) };
         let work =
             self.store.with_template(work).await.map_err(|error| Status::unavailable(error.to_string()))?;
@@ -88,16 +90,16 @@ impl Reports {
     }
 
     /// Streams the response that `respond` builds from the cache, and builds it again whenever the topic changes.
-    async fn follow<M: Clone + PartialEq + Send + 'static>(
+    async fn stream_responses<M: Clone + PartialEq + Send + 'static>(
         &self,
         caller: Caller,
-        permission: Access,
+        permission: Permission,
         topic: Topic,
         respond: impl Fn(&Cache) -> Result<M, Status> + Send + 'static,
-    ) -> Answer<Answers<M>> {
+    ) -> RpcResult<ResponseStream<M>> {
         let cache = self.cache.clone();
-        let changed = self.cache.lock().signals.subscribe(topic);
-        caller.follow(permission, changed, move || respond(&cache.lock())).await.map(Response::new)
+        let changed = self.cache.lock().notifier.subscribe(topic);
+        caller.stream_changes(permission, changed, move || respond(&cache.lock())).await.map(Response::new)
     }
 }
 
@@ -105,10 +107,10 @@ fn with_rollout<M>(
     cache: &Cache,
     key: &Key,
     states: &[i32],
-    respond: impl FnOnce(RolloutStatus, Vec<Row<'_>>) -> Result<M, Status>,
+    respond: impl FnOnce(RolloutStatus, Vec<StatusRow<'_>>) -> Result<M, Status>,
 ) -> Result<M, Status> {
     let replica_set = cache
-        .sets
+        .replica_sets
         .get(key)
         .ok_or_else(|| Status::not_found(format!("the rollout {key} has been deleted")))?;
     let targets = cache.selections.targets(&key.namespace, replica_set);
@@ -117,15 +119,15 @@ fn with_rollout<M>(
     respond(status, rows)
 }
 
-fn cluster_rows<'a>(cache: &'a Cache, cluster: &'a str, states: &[i32]) -> Vec<Row<'a>> {
+fn cluster_rows<'a>(cache: &'a Cache, cluster: &'a str, states: &[i32]) -> Vec<StatusRow<'a>> {
     query::on_cluster(cache, cluster, Timestamp::now()).filter(|row| row.is_in(states)).collect()
 }
 
-fn cluster_access(cluster: &str) -> Result<Access, Status> {
-    errors::require("cluster", cluster).map(|()| Access::to::<ManifestWork>("list", cluster))
+fn cluster_permission(cluster: &str) -> Result<Permission, Status> {
+    errors::require("cluster", cluster).map(|()| Permission::to::<ManifestWork>("list", cluster))
 }
 
-fn checked(scope: Option<Scope>) -> Result<Scope, Status> {
+fn validate_scope(scope: Option<Scope>) -> Result<Scope, Status> {
     match scope.unwrap_or_default() {
         scope if scope.namespace.is_empty() && !scope.rollout.is_empty() => {
             Err(errors::invalid("scope.namespace", "must be given with scope.rollout"))
@@ -134,30 +136,30 @@ fn checked(scope: Option<Scope>) -> Result<Scope, Status> {
     }
 }
 
-fn failure_access(scope: &Scope) -> Access {
+fn failure_permission(scope: &Scope) -> Permission {
     match scope.namespace.as_str() {
-        "" => Access::to::<ManifestWork>("list", &scope.cluster),
-        namespace => Access::to::<ManifestWorkReplicaSet>("list", namespace),
+        "" => Permission::to::<ManifestWork>("list", &scope.cluster),
+        namespace => Permission::to::<ManifestWorkReplicaSet>("list", namespace),
     }
 }
 
 /// Feedback can copy any field of an object, so permission to read a rollout is not enough.
-fn feedback_access(name: &str, scope: &Scope) -> Result<Access, Status> {
-    errors::require("name", name).map(|()| Access::to::<ManifestWork>("list", &scope.cluster))
+fn feedback_permission(name: &str, scope: &Scope) -> Result<Permission, Status> {
+    errors::require("name", name).map(|()| Permission::to::<ManifestWork>("list", &scope.cluster))
 }
 
 #[tonic::async_trait]
-impl StatusService for Reports {
+impl StatusService for StatusHandler {
     async fn get_rollout_status(
         &self,
         request: Request<v1::GetRolloutStatusRequest>,
-    ) -> Answer<v1::GetRolloutStatusResponse> {
+    ) -> RpcResult<v1::GetRolloutStatusResponse> {
         let (caller, request) = self.callers.authenticate(request).await?;
         let (key, _) = self.find_rollout(&caller, &request.namespace, &request.name).await?;
         with_rollout(&self.cache.lock(), &key, &request.states, |status, rows| {
             let (rows, next_page_token) =
                 paging::page(rows, |row| row.cluster.to_owned(), request.page_size, &request.page_token)?;
-            let clusters = rows.into_iter().map(Row::to_message).collect();
+            let clusters = rows.into_iter().map(StatusRow::to_message).collect();
             Ok(Response::new(v1::GetRolloutStatusResponse {
                 status: Some(status),
                 clusters,
@@ -166,16 +168,16 @@ impl StatusService for Reports {
         })
     }
 
-    type WatchRolloutStatusStream = Answers<v1::WatchRolloutStatusResponse>;
+    type WatchRolloutStatusStream = ResponseStream<v1::WatchRolloutStatusResponse>;
 
     async fn watch_rollout_status(
         &self,
         request: Request<v1::WatchRolloutStatusRequest>,
-    ) -> Answer<Self::WatchRolloutStatusStream> {
+    ) -> RpcResult<Self::WatchRolloutStatusStream> {
         let (caller, request) = self.callers.authenticate(request).await?;
         let limit = paging::size("limit", request.limit)?;
         let (key, permission) = self.find_rollout(&caller, &request.namespace, &request.name).await?;
-        self.follow(caller, permission, Topic::Rollout(key.clone()), move |cache| {
+        self.stream_responses(caller, permission, Topic::Rollout(key.clone()), move |cache| {
             with_rollout(cache, &key, &request.states, |status, rows| {
                 Ok(v1::WatchRolloutStatusResponse {
                     status: Some(status),
@@ -189,42 +191,47 @@ impl StatusService for Reports {
     async fn get_cluster_status(
         &self,
         request: Request<v1::GetClusterStatusRequest>,
-    ) -> Answer<v1::GetClusterStatusResponse> {
+    ) -> RpcResult<v1::GetClusterStatusResponse> {
         let (caller, request) = self.callers.authenticate(request).await?;
-        caller.admit(&cluster_access(&request.cluster)?).await?;
+        caller.require_and_wait_ready(&cluster_permission(&request.cluster)?).await?;
         let cache = self.cache.lock();
         let rows = cluster_rows(&cache, &request.cluster, &request.states);
         let total_size = convert::count(rows.len());
         let (rows, next_page_token) =
             paging::page(rows, |row| row.work.to_owned(), request.page_size, &request.page_token)?;
-        let works = rows.into_iter().map(Row::to_message).collect();
+        let works = rows.into_iter().map(StatusRow::to_message).collect();
         Ok(Response::new(v1::GetClusterStatusResponse { works, total_size, next_page_token }))
     }
 
-    type WatchClusterStatusStream = Answers<v1::WatchClusterStatusResponse>;
+    type WatchClusterStatusStream = ResponseStream<v1::WatchClusterStatusResponse>;
 
     async fn watch_cluster_status(
         &self,
         request: Request<v1::WatchClusterStatusRequest>,
-    ) -> Answer<Self::WatchClusterStatusStream> {
+    ) -> RpcResult<Self::WatchClusterStatusStream> {
         let (caller, request) = self.callers.authenticate(request).await?;
-        let permission = cluster_access(&request.cluster)?;
+        let permission = cluster_permission(&request.cluster)?;
         let limit = paging::size("limit", request.limit)?;
-        self.follow(caller, permission, Topic::Cluster(request.cluster.as_str().into()), move |cache| {
-            let rows = cluster_rows(cache, &request.cluster, &request.states);
-            let total_size = convert::count(rows.len());
-            Ok(v1::WatchClusterStatusResponse { works: query::most_urgent(rows, limit), total_size })
-        })
+        self.stream_responses(
+            caller,
+            permission,
+            Topic::Cluster(request.cluster.as_str().into()),
+            move |cache| {
+                let rows = cluster_rows(cache, &request.cluster, &request.states);
+                let total_size = convert::count(rows.len());
+                Ok(v1::WatchClusterStatusResponse { works: query::most_urgent(rows, limit), total_size })
+            },
+        )
         .await
     }
 
     async fn list_failures(
         &self,
         request: Request<v1::ListFailuresRequest>,
-    ) -> Answer<v1::ListFailuresResponse> {
+    ) -> RpcResult<v1::ListFailuresResponse> {
         let (caller, request) = self.callers.authenticate(request).await?;
-        let scope = checked(request.scope)?;
-        caller.admit(&failure_access(&scope)).await?;
+        let scope = validate_scope(request.scope)?;
+        caller.require_and_wait_ready(&failure_permission(&scope)).await?;
         let all = query::failures(&self.cache.lock(), &scope, Timestamp::now());
         let total_size = convert::count(all.len());
         let (failures, next_page_token) =
@@ -232,16 +239,16 @@ impl StatusService for Reports {
         Ok(Response::new(v1::ListFailuresResponse { failures, total_size, next_page_token }))
     }
 
-    type WatchFailuresStream = Answers<v1::WatchFailuresResponse>;
+    type WatchFailuresStream = ResponseStream<v1::WatchFailuresResponse>;
 
     async fn watch_failures(
         &self,
         request: Request<v1::WatchFailuresRequest>,
-    ) -> Answer<Self::WatchFailuresStream> {
+    ) -> RpcResult<Self::WatchFailuresStream> {
         let (caller, request) = self.callers.authenticate(request).await?;
-        let scope = checked(request.scope)?;
+        let scope = validate_scope(request.scope)?;
         let limit = paging::size("limit", request.limit)?;
-        self.follow(caller, failure_access(&scope), Topic::Failures, move |cache| {
+        self.stream_responses(caller, failure_permission(&scope), Topic::Failures, move |cache| {
             let mut failures = query::failures(cache, &scope, Timestamp::now());
             let total_size = convert::count(failures.len());
             failures.truncate(limit.into());
@@ -253,45 +260,50 @@ impl StatusService for Reports {
     async fn get_feedback(
         &self,
         request: Request<v1::GetFeedbackRequest>,
-    ) -> Answer<v1::GetFeedbackResponse> {
+    ) -> RpcResult<v1::GetFeedbackResponse> {
         let (caller, request) = self.callers.authenticate(request).await?;
-        let scope = checked(request.scope)?;
-        caller.admit(&feedback_access(&request.name, &scope)?).await?;
+        let scope = validate_scope(request.scope)?;
+        caller.require_and_wait_ready(&feedback_permission(&request.name, &scope)?).await?;
         let cache = self.cache.lock();
         let (summary, all) = query::feedback(&cache, &scope, &request.name);
         let (page, next_page_token) =
-            paging::page(all, Feedback::position, request.page_size, &request.page_token)?;
-        let readings = page.iter().map(Feedback::to_message).collect();
+            paging::page(all, WorkFeedback::position, request.page_size, &request.page_token)?;
+        let readings = page.iter().map(WorkFeedback::to_message).collect();
         Ok(Response::new(v1::GetFeedbackResponse { summary: Some(summary), readings, next_page_token }))
     }
 
-    type WatchFeedbackStream = Answers<v1::WatchFeedbackResponse>;
+    type WatchFeedbackStream = ResponseStream<v1::WatchFeedbackResponse>;
 
     async fn watch_feedback(
         &self,
         request: Request<v1::WatchFeedbackRequest>,
-    ) -> Answer<Self::WatchFeedbackStream> {
+    ) -> RpcResult<Self::WatchFeedbackStream> {
         let (caller, request) = self.callers.authenticate(request).await?;
-        let scope = checked(request.scope)?;
+        let scope = validate_scope(request.scope)?;
         let limit = paging::size("limit", request.limit)?;
-        self.follow(caller, feedback_access(&request.name, &scope)?, Topic::Feedback, move |cache| {
-            let (summary, all) = query::feedback(cache, &scope, &request.name);
-            let readings = all.iter().take(limit.into()).map(Feedback::to_message).collect();
-            Ok(v1::WatchFeedbackResponse { summary: Some(summary), readings })
-        })
+        self.stream_responses(
+            caller,
+            feedback_permission(&request.name, &scope)?,
+            Topic::Feedback,
+            move |cache| {
+                let (summary, all) = query::feedback(cache, &scope, &request.name);
+                let readings = all.iter().take(limit.into()).map(WorkFeedback::to_message).collect();
+                Ok(v1::WatchFeedbackResponse { summary: Some(summary), readings })
+            },
+        )
         .await
     }
 
-    async fn apply_work(&self, request: Request<v1::ApplyWorkRequest>) -> Answer<v1::ApplyWorkResponse> {
+    async fn apply_work(&self, request: Request<v1::ApplyWorkRequest>) -> RpcResult<v1::ApplyWorkResponse> {
         let (caller, request) = self.callers.authenticate(request).await?;
         works::require_cluster(&request.document, &request.cluster)?;
-        let Applied { resource, action, trace_id } = WORKS
+        let ApplyResult { resource, action, trace_id } = WORKS
             .apply(&caller, &request.document, &request.cluster, request.validate_only, works::validate)
             .await?;
         Ok(Response::new(v1::ApplyWorkResponse { work: Some(resource), action: action.into(), trace_id }))
     }
 
-    async fn get_work(&self, request: Request<v1::GetWorkRequest>) -> Answer<v1::GetWorkResponse> {
+    async fn get_work(&self, request: Request<v1::GetWorkRequest>) -> RpcResult<v1::GetWorkResponse> {
         let (caller, request) = self.callers.authenticate(request).await?;
         errors::require("cluster", &request.cluster)?;
         let work = match WORKS.get(&caller, &request.cluster, &request.name).await {
@@ -304,7 +316,7 @@ impl StatusService for Reports {
         Ok(Response::new(v1::GetWorkResponse { work: Some(work?) }))
     }
 
-    async fn list_works(&self, request: Request<v1::ListWorksRequest>) -> Answer<v1::ListWorksResponse> {
+    async fn list_works(&self, request: Request<v1::ListWorksRequest>) -> RpcResult<v1::ListWorksResponse> {
         let (caller, request) = self.callers.authenticate(request).await?;
         let (works, next_page_token) = WORKS
             .list(
@@ -319,16 +331,22 @@ impl StatusService for Reports {
         Ok(Response::new(v1::ListWorksResponse { works, next_page_token }))
     }
 
-    async fn delete_work(&self, request: Request<v1::DeleteWorkRequest>) -> Answer<v1::DeleteWorkResponse> {
+    async fn delete_work(
+        &self,
+        request: Request<v1::DeleteWorkRequest>,
+    ) -> RpcResult<v1::DeleteWorkResponse> {
         let (caller, request) = self.callers.authenticate(request).await?;
         errors::require("cluster", &request.cluster)?;
         WORKS.delete(&caller, &request.cluster, &request.name, request.validate_only).await?;
         Ok(Response::new(v1::DeleteWorkResponse {}))
     }
 
-    type WatchWorksStream = Answers<v1::WatchWorksResponse>;
+    type WatchWorksStream = ResponseStream<v1::WatchWorksResponse>;
 
-    async fn watch_works(&self, request: Request<v1::WatchWorksRequest>) -> Answer<Self::WatchWorksStream> {
+    async fn watch_works(
+        &self,
+        request: Request<v1::WatchWorksRequest>,
+    ) -> RpcResult<Self::WatchWorksStream> {
         let (caller, request) = self.callers.authenticate(request).await?;
         let to_response = |change| v1::WatchWorksResponse {
             change: Some(match change {

@@ -21,35 +21,36 @@ use std::sync::Arc;
 use futures::future::LocalBoxFuture;
 use parking_lot::Mutex;
 use windrose_controller::Queue;
-use windrose_grpc_server::{Host, SharedReads};
+use windrose_grpc_server::{ServiceRuntime, SharedReads};
 use windrose_proto::v1::status_service_server::StatusServiceServer;
-use windrose_shards::Store;
+use windrose_shards::ShardStore;
 
 use crate::cache::Cache;
-use crate::publish::Publisher;
+use crate::publish::StatusPublisher;
 
 /// How many summaries are written at once.
 const WORKERS: usize = 8;
 
-pub fn run(host: Host) -> LocalBoxFuture<'static, anyhow::Result<()>> {
+pub fn run(host: ServiceRuntime) -> LocalBoxFuture<'static, anyhow::Result<()>> {
     Box::pin(serve(host))
 }
 
-async fn serve(mut host: Host) -> anyhow::Result<()> {
+async fn serve(mut host: ServiceRuntime) -> anyhow::Result<()> {
     let (queue, runner) = Queue::new("summaries");
-    let peers = host.join("status")?;
+    let peers = host.join_peers("status")?;
     let cache = Arc::new(Mutex::new(Cache::new(queue, Some(peers.clone()))));
-    let store = Store::new(&host.client, &host.config.default_namespace);
-    let watches = cache::follow(&host.client, &host.readiness, &store, &cache);
-    let publisher = Publisher::new(&host.client, &cache);
-    let runner = runner.shared(&peers, || cache.lock().keys()).otherwise(|key| publisher.stand_by(key));
+    let store = ShardStore::new(&host.client, &host.config.default_namespace);
+    let watches = cache::run_watches(&host.client, &host.readiness, &store, &cache);
+    let publisher = StatusPublisher::new(&host.client, &cache);
+    let runner =
+        runner.shared(&peers, || cache.lock().keys()).on_unowned(|key| publisher.track_deadline(key));
     let publishing = runner.run(WORKERS, |key| publisher.publish(key));
-    let api = StatusServiceServer::new(grpc::Reports {
+    let api = StatusServiceServer::new(grpc::StatusHandler {
         callers: host.callers.clone(),
         cache: cache.clone(),
         client: host.client.clone(),
         store,
-        live: SharedReads::default(),
+        live_reads: SharedReads::default(),
     });
     host.run(api, async {
         tokio::join!(watches, publishing);

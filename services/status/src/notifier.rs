@@ -17,9 +17,9 @@ pub(crate) enum Topic {
 
 /// One notification channel for each topic that has subscribers.
 #[derive(Default)]
-pub(crate) struct Signals(HashMap<Topic, watch::Sender<()>>);
+pub(crate) struct Notifier(HashMap<Topic, watch::Sender<()>>);
 
-impl Signals {
+impl Notifier {
     pub(crate) fn subscribe(&mut self, topic: Topic) -> watch::Receiver<()> {
         // Closed channels are dropped only when the map would grow, so that a subscription does not scan all the
         // others.
@@ -29,13 +29,13 @@ impl Signals {
         self.0.entry(topic).or_default().subscribe()
     }
 
-    pub(crate) fn wake(&self, topic: &Topic) {
+    pub(crate) fn notify(&self, topic: &Topic) {
         if let Some(sender) = self.0.get(topic) {
             sender.send_replace(());
         }
     }
 
-    pub(crate) fn wake_all(&self) {
+    pub(crate) fn notify_all(&self) {
         self.0.values().for_each(|sender| sender.send_replace(()));
     }
 }

@@ -4,14 +4,14 @@ use kube::api::{ApiResource, DynamicObject};
 use serde_json::{Value, json};
 use windrose_api::condition::Condition;
 use windrose_api::work::{APPLIED, AVAILABLE, DEGRADED, ManifestWork, PROGRESSING};
-use windrose_hub_cache::{Cause, Flags, WorkReport};
+use windrose_hub_cache::{Cause, TrueConditions, WorkReport};
 use windrose_rollout::Progress;
 use windrose_shards::PlannedWork;
 
 /// The status has only what the status shard stores: the work's conditions, their cause, and the feedback.
 pub(crate) fn as_manifest_work(planned: &PlannedWork) -> Result<DynamicObject, String> {
     let WorkReport { work, feedback, .. } = planned.to_report();
-    let Flags { reported, applied, available, progressing, degraded, .. } = work.flags;
+    let TrueConditions { reported, applied, available, progressing, degraded, .. } = work.flags;
     let since = match work.progress {
         Progress::Running { since } | Progress::Succeeded { since } => since,
         Progress::Failed => work.started,

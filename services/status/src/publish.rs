@@ -8,29 +8,29 @@ use serde_json::json;
 use tracing::{Instrument, Span};
 use windrose_api::condition::Condition;
 use windrose_api::work::{DEGRADED, ManifestWorkReplicaSet, ReplicaSetStatus};
-use windrose_controller::{Key, Next, Objects, Outcome};
-use windrose_hub_cache::ReplicaSet;
+use windrose_controller::{Key, Objects, Requeue, WriteOutcome};
+use windrose_hub_cache::CachedReplicaSet;
 use windrose_rollout::Progress;
 
-use crate::cache::{Aggregate, Cache};
+use crate::cache::{Cache, ReplicaSetAggregate};
 use crate::query::{degradation, next_change};
 use crate::summary::summarize;
 
 /// The reconciler that writes the counts and conditions in each replica set's status.
-pub(crate) struct Publisher<'a> {
+pub(crate) struct StatusPublisher<'a> {
     cache: &'a Mutex<Cache>,
-    sets: Objects,
+    replica_sets: Objects,
 }
 
-impl<'a> Publisher<'a> {
+impl<'a> StatusPublisher<'a> {
     pub(crate) fn new(client: &Client, cache: &'a Mutex<Cache>) -> Self {
-        Self { cache, sets: Objects::of::<ManifestWorkReplicaSet>(client) }
+        Self { cache, replica_sets: Objects::of::<ManifestWorkReplicaSet>(client) }
     }
 
-    pub(crate) async fn publish(&self, key: Key) -> anyhow::Result<Next> {
-        let Some(replica_set) = self.cache.lock().sets.get(&key).cloned() else {
+    pub(crate) async fn publish(&self, key: Key) -> anyhow::Result<Requeue> {
+        let Some(replica_set) = self.cache.lock().replica_sets.get(&key).cloned() else {
             self.cache.lock().aggregates.entry(key).and_modify(|aggregate| aggregate.spans.clear());
-            return Ok(Next::Idle);
+            return Ok(Requeue::OnChange);
         };
         let (status, spans, deadline) = self.prepare(&key, &replica_set, Timestamp::now());
         if status != replica_set.status {
@@ -41,11 +41,11 @@ impl<'a> Publisher<'a> {
                 "summary": status.summary,
                 "placementSummary": status.placement_summary,
             });
-            let write = self.sets.merge_status(&key, replica_set.guard(), fields);
-            let outcome = write.instrument(windrose_telemetry::serving_all(&spans)).await;
-            if outcome.context("writing the summary")? == Outcome::Stale {
+            let write = self.replica_sets.merge_status(&key, replica_set.preconditions(), fields);
+            let outcome = write.instrument(windrose_telemetry::batch_span(&spans)).await;
+            if outcome.context("writing the summary")? == WriteOutcome::Stale {
                 self.cache.lock().aggregates.entry(key).and_modify(|aggregate| aggregate.spans.extend(spans));
-                return Ok(Next::WHEN_CAUGHT_UP);
+                return Ok(Requeue::WHEN_CAUGHT_UP);
             }
         }
         let counts = status.summary.unwrap_or_default();
@@ -55,34 +55,35 @@ impl<'a> Publisher<'a> {
                 format!("{} of {} available", counts.available, counts.desired_total),
             );
         }
-        Ok(deadline.map_or(Next::Idle, Next::at))
+        Ok(deadline.map_or(Requeue::OnChange, Requeue::at))
     }
 
     /// Runs in place of [`StatusPublisher::publish`] for a replica set that another replica owns. This replica's
     /// watch RPCs must still be notified of its deadlines.
-    pub(crate) fn stand_by(&self, key: &Key) -> Next {
+    pub(crate) fn track_deadline(&self, key: &Key) -> Requeue {
         let cache = &mut *self.cache.lock();
         cache.aggregates.entry(key.clone()).and_modify(|aggregate| aggregate.spans.clear());
-        let replica_set = cache.sets.get(key).cloned();
+        let replica_set = cache.replica_sets.get(key).cloned();
         replica_set
             .and_then(|replica_set| next_deadline(cache, key, &replica_set, Timestamp::now()))
-            .map_or(Next::Idle, Next::at)
+            .map_or(Requeue::OnChange, Requeue::at)
     }
 
     /// Returns the new status, the spans that end once it is written, and the next deadline of any work.
     fn prepare(
         &self,
         key: &Key,
-        replica_set: &ReplicaSet,
+        replica_set: &CachedReplicaSet,
         now: Timestamp,
     ) -> (ReplicaSetStatus, Vec<Span>, Option<Timestamp>) {
         let cache = &mut *self.cache.lock();
         let deadline = next_deadline(cache, key, replica_set, now);
         let targets = cache.selections.targets(&key.namespace, replica_set);
         let degradation = degradation(cache, key, replica_set, &targets, now);
-        let mut empty = Aggregate::default();
+        let mut empty = ReplicaSetAggregate::default();
         let aggregate = cache.aggregates.get_mut(key).unwrap_or(&mut empty);
-        let mut status = summarize(replica_set, &targets, &aggregate.tally, cache.works.of_set(key), now);
+        let mut status =
+            summarize(replica_set, &targets, &aggregate.work_counts, cache.works.of_replica_set(key), now);
         match degradation {
             Some(found) => {
                 let condition = Condition::new(DEGRADED, true, found.reason, found.message);
@@ -99,10 +100,10 @@ impl<'a> Publisher<'a> {
 fn next_deadline(
     cache: &mut Cache,
     key: &Key,
-    replica_set: &ReplicaSet,
+    replica_set: &CachedReplicaSet,
     now: Timestamp,
 ) -> Option<Timestamp> {
-    let works = cache.works.of_set(key).map(|(name, entry)| (name, &entry.report.work));
+    let works = cache.works.of_replica_set(key).map(|(name, entry)| (name, &entry.report.work));
     let unsettled =
         works.filter(|(_, work)| work.terminating || matches!(work.progress, Progress::Running { .. }));
     let deadline = unsettled
@@ -110,7 +111,7 @@ fn next_deadline(
         .min();
     let aggregate = cache.aggregates.get_mut(key)?;
     if std::mem::replace(&mut aggregate.deadline, deadline).is_some_and(|at| at <= now) {
-        cache.signals.wake_all();
+        cache.notifier.notify_all();
     }
     deadline
 }

@@ -5,29 +5,30 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use windrose_api::condition::Condition;
-use windrose_api::work::{MANIFESTWORK_APPLIED, PlacementSummary, ReplicaSetStatus, Summary};
+use windrose_api::work::{MANIFESTWORK_APPLIED, PlacementSummary, ReplicaSetStatus, ReplicaSetSummary};
 use windrose_controller::Key;
-use windrose_hub_cache::{ReplicaSet, Targets, Work};
+use windrose_hub_cache::{CachedReplicaSet, CachedWork, Targets};
 
-use crate::cache::Entry;
-use crate::counts::Tally;
+use crate::cache::WorkEntry;
+use crate::counts::WorkCounts;
 
 /// The replica set's status with the counts and `ManifestworkApplied` brought up to date.
 ///
 /// `work_counts` includes duplicates and the works of clusters that are no longer selected. So success also needs
 /// `works` to have an available work on each selected cluster.
 pub(crate) fn summarize<'a>(
-    replica_set: &ReplicaSet,
+    replica_set: &CachedReplicaSet,
     targets: &Targets,
-    work_counts: &Tally,
-    works: impl Iterator<Item = (&'a Key, &'a Arc<Entry>)>,
+    work_counts: &WorkCounts,
+    works: impl Iterator<Item = (&'a Key, &'a Arc<WorkEntry>)>,
     now: Timestamp,
 ) -> ReplicaSetStatus {
     let mut status = ReplicaSetStatus { placement_summary: Vec::new(), ..replica_set.status.clone() };
-    let mut overall = Summary::default();
+    let mut overall = ReplicaSetSummary::default();
     for (position, (placement, selection)) in replica_set.placements.iter().zip(&targets.0).enumerate() {
-        let desired_total = targets.count_paced_by(position).try_into().unwrap_or(i64::MAX);
-        let summary = Summary { desired_total, ..work_counts.of(&replica_set.revision, &placement.label) };
+        let desired_total = targets.count_clusters_of(position).try_into().unwrap_or(i64::MAX);
+        let summary =
+            ReplicaSetSummary { desired_total, ..work_counts.of(&replica_set.revision, &placement.label) };
         let groups = selection.group_count;
         status.placement_summary.push(PlacementSummary {
             name: placement.name.clone(),
@@ -41,8 +42,9 @@ pub(crate) fn summarize<'a>(
     }
     status.summary = Some(overall);
     let covers_selection = || {
-        let is_available =
-            |work: &Work| work.revision == replica_set.revision && work.flags.available && !work.terminating;
+        let is_available = |work: &CachedWork| {
+            work.revision == replica_set.revision && work.flags.available && !work.terminating
+        };
         let served: HashSet<_> = works
             .filter(|(_, entry)| is_available(&entry.report.work))
             .map(|(key, _)| &key.namespace)
@@ -57,14 +59,14 @@ pub(crate) fn summarize<'a>(
     let condition = match replica_set.unrendered() {
         _ if replica_set.aborted_to().is_some() => unexpected("the rollout is aborted"),
         [_, ..] => unexpected("some clusters can get no work"),
-        [] => applied(overall, covers_selection),
+        [] => applied_condition(overall, covers_selection),
     };
     status.conditions.set(condition.observed(replica_set.generation), now);
     status
 }
 
-fn sum(a: Summary, b: Summary) -> Summary {
-    Summary {
+fn sum(a: ReplicaSetSummary, b: ReplicaSetSummary) -> ReplicaSetSummary {
+    ReplicaSetSummary {
         desired_total: a.desired_total + b.desired_total,
         total: a.total + b.total,
         updated: a.updated + b.updated,
@@ -75,8 +77,9 @@ fn sum(a: Summary, b: Summary) -> Summary {
     }
 }
 
-fn applied(counts: Summary, covers_selection: impl FnOnce() -> bool) -> Condition {
-    let Summary { desired_total, total, updated, applied, available, progressing, degraded } = counts;
+fn applied_condition(counts: ReplicaSetSummary, covers_selection: impl FnOnce() -> bool) -> Condition {
+    let ReplicaSetSummary { desired_total, total, updated, applied, available, progressing, degraded } =
+        counts;
     let (reason, message) = if desired_total == 0 {
         ("PlacementDecisionEmpty", "no cluster is selected")
     } else if degraded > 0 || applied < updated {
@@ -95,7 +98,7 @@ fn applied(counts: Summary, covers_selection: impl FnOnce() -> bool) -> Conditio
 
 #[cfg(test)]
 mod tests {
-    use crate::testing::{AVAILABLE, DEGRADED, Hub, PROGRESSING, REFUSED, SILENT};
+    use crate::testing::{AVAILABLE, DEGRADED, PROGRESSING, REFUSED, SILENT, TestHub};
 
     #[test]
     fn the_condition_follows_the_worst_work() {
@@ -108,17 +111,17 @@ mod tests {
             (&[AVAILABLE, REFUSED], "NotAsExpected"),
             (&[AVAILABLE, "Applied=True Available=False"], "NotAsExpected"),
         ] {
-            let mut hub = Hub::selecting(&["a", "b"]);
+            let mut hub = TestHub::selecting(&["a", "b"]);
             ["a", "b"].iter().zip(reports).for_each(|(cluster, report)| hub.report(cluster, report));
             assert_eq!(hub.summary().conditions[0].reason, reason, "{reports:?}");
         }
-        assert_eq!(Hub::selecting(&[]).summary().conditions[0].reason, "PlacementDecisionEmpty");
+        assert_eq!(TestHub::selecting(&[]).summary().conditions[0].reason, "PlacementDecisionEmpty");
     }
 
     #[test]
     fn the_work_of_a_cluster_that_has_left_stands_in_for_no_other() {
         for (selected, reason) in [(&["new"][..], "Processing"), (&[], "PlacementDecisionEmpty")] {
-            let mut hub = Hub::selecting(selected);
+            let mut hub = TestHub::selecting(selected);
             hub.report("left", AVAILABLE);
             assert_eq!(hub.summary().conditions[0].reason, reason);
         }
@@ -126,7 +129,7 @@ mod tests {
 
     #[test]
     fn only_works_with_the_current_template_count() {
-        let mut hub = Hub::selecting(&["a", "b", "c"]);
+        let mut hub = TestHub::selecting(&["a", "b", "c"]);
         hub.report("a", AVAILABLE);
         hub.report("b", AVAILABLE);
         hub.change_template();
@@ -140,7 +143,7 @@ mod tests {
     #[test]
     fn each_condition_is_counted_but_not_on_a_work_that_is_being_deleted() {
         let clusters = ["a", "b", "c", "d", "e", "f"];
-        let mut hub = Hub::selecting(&clusters);
+        let mut hub = TestHub::selecting(&clusters);
         for (cluster, report) in clusters.iter().zip([AVAILABLE, PROGRESSING, DEGRADED, REFUSED, SILENT]) {
             hub.report(cluster, report);
         }
@@ -150,11 +153,11 @@ mod tests {
         assert_eq!(serde_json::json!(status.summary), expected);
         assert_eq!(status.placement_summary[0].name, "all");
 
-        let mut work_counts = super::Tally::default();
-        for (_, entry) in hub.cache.works.of_set(&hub.key) {
-            work_counts.add(&super::Work { terminating: true, ..entry.report.work.clone() });
+        let mut work_counts = super::WorkCounts::default();
+        for (_, entry) in hub.cache.works.of_replica_set(&hub.key) {
+            work_counts.add(&super::CachedWork { terminating: true, ..entry.report.work.clone() });
         }
-        assert_eq!(work_counts, super::Tally::default());
+        assert_eq!(work_counts, super::WorkCounts::default());
     }
 
     #[test]
@@ -162,7 +165,7 @@ mod tests {
         let clusters = ["a", "b", "c", "d"];
         for seed in 0..50 {
             let mut random = fastrand::Rng::with_seed(seed);
-            let mut lived = Hub::selecting(&clusters);
+            let mut lived = TestHub::selecting(&clusters);
             let mut last = std::collections::HashMap::new();
             for _ in 0..40 {
                 let cluster = random.choice(clusters).unwrap();
@@ -171,7 +174,7 @@ mod tests {
                     report => (lived.report(cluster, report), last.insert(cluster, report)),
                 };
             }
-            let mut fresh = Hub::selecting(&clusters);
+            let mut fresh = TestHub::selecting(&clusters);
             last.iter().for_each(|(cluster, report)| fresh.report(cluster, report));
             assert_eq!(lived.summary(), fresh.summary(), "seed {seed}");
         }

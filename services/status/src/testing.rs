@@ -5,10 +5,10 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use windrose_api::cluster::{Connectivity, PLACEMENT_LABEL, SCHEDULING_DISABLED_ANNOTATION};
 use windrose_api::work::{REPLICA_SET_LABEL, ReplicaSetStatus, WORK_PLACEMENT_LABEL};
-use windrose_controller::{Change, Key, Queue};
+use windrose_controller::{Key, Queue, WatchEvent};
 
 use crate::cache::Cache;
-use crate::counts::Tally;
+use crate::counts::WorkCounts;
 use crate::summary::summarize;
 
 pub(crate) const SILENT: &str = "";
@@ -21,17 +21,17 @@ pub(crate) const AVAILABLE: &str = "Applied=True Available=True Progressing=Fals
 pub(crate) const START: Timestamp = Timestamp::UNIX_EPOCH;
 
 /// A cache with one replica set, and methods that simulate watch events.
-pub(crate) struct Hub {
+pub(crate) struct TestHub {
     pub cache: Cache,
     pub key: Key,
     generation: i64,
 }
 
-fn seen<T: DeserializeOwned>(key: Key, object: &Value) -> Change<T> {
-    Change::Seen(key, serde_json::from_str(&object.to_string()).unwrap())
+fn seen<T: DeserializeOwned>(key: Key, object: &Value) -> WatchEvent<T> {
+    WatchEvent::Seen(key, serde_json::from_str(&object.to_string()).unwrap())
 }
 
-impl Hub {
+impl TestHub {
     pub(crate) fn selecting(clusters: &[&str]) -> Self {
         let mut cache = Cache::new(Queue::new("test").0, None);
         let placement =
@@ -41,7 +41,7 @@ impl Hub {
         let decision =
             json!({"metadata": {"labels": {PLACEMENT_LABEL: "all"}}, "status": {"decisions": decisions}});
         cache.selections.update_placement(seen(Key::new("shop", "all"), &placement), START);
-        cache.selections.update_page(seen(Key::new("shop", "all-1"), &decision), START);
+        cache.selections.update_decision(seen(Key::new("shop", "all-1"), &decision), START);
         let mut hub = Self { cache, key: Key::new("shop", "web"), generation: 0 };
         hub.change_template();
         hub
@@ -52,12 +52,12 @@ impl Hub {
         self.set_status(&json!({}));
     }
 
-    pub(crate) fn delete_set(&mut self) {
+    pub(crate) fn delete_replica_set(&mut self) {
         let replica_set = json!({
             "metadata": {"uid": "set", "generation": self.generation, "deletionTimestamp": START},
             "spec": {"manifestWorkTemplate": self.template(), "placementRefs": [{"name": "all"}]},
         });
-        self.cache.update_set(seen(self.key.clone(), &replica_set));
+        self.cache.update_replica_set(seen(self.key.clone(), &replica_set));
     }
 
     /// The replica set has a progressDeadline of one minute.
@@ -68,7 +68,7 @@ impl Hub {
             "spec": {"manifestWorkTemplate": self.template(), "placementRefs": placements},
             "status": status,
         });
-        self.cache.update_set(seen(self.key.clone(), &replica_set));
+        self.cache.update_replica_set(seen(self.key.clone(), &replica_set));
     }
 
     /// The cluster's work has the current template, and conditions like `Applied=True Degraded=False`.
@@ -104,19 +104,20 @@ impl Hub {
     }
 
     pub(crate) fn connect(&mut self, cluster: &str, connectivity: Connectivity) {
-        self.cache.update_cluster(Change::Seen(Key::new("", cluster), connectivity));
+        self.cache.update_cluster(WatchEvent::Seen(Key::new("", cluster), connectivity));
     }
 
     pub(crate) fn remove(&mut self, cluster: &str) {
-        self.cache.update_work(Change::Gone(Key::new(cluster, "web")));
+        self.cache.update_work(WatchEvent::Gone(Key::new(cluster, "web")));
     }
 
     pub(crate) fn summary(&self) -> ReplicaSetStatus {
-        let replica_set = self.cache.sets.get(&self.key).unwrap();
-        let empty = Tally::default();
-        let work_counts = self.cache.aggregates.get(&self.key).map_or(&empty, |aggregate| &aggregate.tally);
+        let replica_set = self.cache.replica_sets.get(&self.key).unwrap();
+        let empty = WorkCounts::default();
+        let work_counts =
+            self.cache.aggregates.get(&self.key).map_or(&empty, |aggregate| &aggregate.work_counts);
         let targets = self.cache.selections.targets(&self.key.namespace, replica_set);
-        summarize(replica_set, &targets, work_counts, self.cache.works.of_set(&self.key), START)
+        summarize(replica_set, &targets, work_counts, self.cache.works.of_replica_set(&self.key), START)
     }
 
     fn template(&self) -> Value {

@@ -3,7 +3,7 @@
 use serde_json::Value;
 use tonic::Status;
 use windrose_api::work::{FieldValue, FieldValueType, ManifestStatus, ManifestWork, check_manifests};
-use windrose_grpc_server::{Resources, Stored, convert, errors};
+use windrose_grpc_server::{Resources, StoredResource, convert, errors};
 use windrose_hub_cache::ObjectName;
 use windrose_proto::v1;
 
@@ -27,8 +27,8 @@ pub(crate) fn require_cluster(document: &str, cluster: &str) -> Result<(), Statu
     }
 }
 
-fn to_message(stored: Stored) -> v1::Work {
-    let manifests: Vec<ManifestStatus> = stored.part("/status/resourceStatus/manifests");
+fn to_message(stored: StoredResource) -> v1::Work {
+    let manifests: Vec<ManifestStatus> = stored.field("/status/resourceStatus/manifests");
     let manifests = manifests.into_iter().map(|manifest| v1::ManifestStatus {
         object: Some(object_name(&ObjectName::from(&manifest.resource_meta))),
         conditions: convert::conditions(&manifest.conditions),
@@ -37,7 +37,7 @@ fn to_message(stored: Stored) -> v1::Work {
             .collect(),
     });
     v1::Work {
-        conditions: convert::conditions(&stored.part("/status/conditions")),
+        conditions: convert::conditions(&stored.field("/status/conditions")),
         manifests: manifests.collect(),
         metadata: stored.metadata,
         document: stored.document,

@@ -1,21 +1,29 @@
-//! What the hub fills in on a ManagedCluster. No I/O.
+//! The defaults that the hub sets on a ManagedCluster. No I/O.
 
 use jiff::Timestamp;
 use serde_json::{Value, json};
 use windrose_api::cluster::CLUSTER_SET_LABEL;
-use windrose_api::work::Fault;
+use windrose_api::work::FieldError;
 
-use crate::review::Verdict;
+use crate::review::AdmissionResult;
 
-/// Gives new and changed taints their time and, with `default_set`, a cluster of no set that one.
-pub(crate) fn complete(cluster: &Value, old: &Value, default_cluster_set: bool, now: Timestamp) -> Verdict {
+/// Sets `timeAdded` on new and changed taints. With `default_cluster_set`, it also puts a cluster that has no cluster
+/// set into `default`.
+pub(crate) fn set_defaults(
+    cluster: &Value,
+    old: &Value,
+    default_cluster_set: bool,
+    now: Timestamp,
+) -> AdmissionResult {
     let mut defaulted = cluster.clone();
-    if default_cluster_set && cluster["metadata"]["labels"][CLUSTER_SET_LABEL].as_str().is_none_or(str::is_empty) {
+    if default_cluster_set
+        && cluster["metadata"]["labels"][CLUSTER_SET_LABEL].as_str().is_none_or(str::is_empty)
+    {
         json_patch::merge(&mut defaulted, &json!({"metadata": {"labels": {CLUSTER_SET_LABEL: "default"}}}));
     }
     let taints = defaulted.pointer_mut("/spec/taints").and_then(Value::as_array_mut);
     for (index, taint) in taints.into_iter().flatten().enumerate() {
-        let time = time_added(taint, old).map_err(|problem| Fault {
+        let time = time_added(taint, old).map_err(|problem| FieldError {
             field: format!("spec.taints[{index}].timeAdded"),
             problem: problem.to_owned(),
         })?;
@@ -36,8 +44,10 @@ fn time_added(taint: &Value, old_cluster: &Value) -> Result<Option<Value>, &'sta
         _ if old_cluster.is_null() => Ok(None),
         None if given.is_null() => Ok(None),
         None => Err("must be left out of a new or changed taint; the hub sets it"),
-        // A file that is applied again has no time, and that is no attempt to change it.
-        Some(kept) if given.is_null() || given == kept => Ok(Some(kept.clone()).filter(|time| !time.is_null())),
+        // A manifest that is applied again has no `timeAdded`, which does not count as changing it.
+        Some(kept) if given.is_null() || given == kept => {
+            Ok(Some(kept.clone()).filter(|time| !time.is_null()))
+        }
         Some(_) => Err("cannot be changed"),
     }
 }
@@ -66,8 +76,9 @@ mod tests {
             (tainted("b", None), &old, Some(NOW)),
             (tainted("b", Some("then")), &old, None),
         ] {
-            let stored =
-                complete(&new, old, false, Timestamp::UNIX_EPOCH).map(|mutated| mutated.unwrap_or(new.clone())).ok();
+            let stored = set_defaults(&new, old, false, Timestamp::UNIX_EPOCH)
+                .map(|mutated| mutated.unwrap_or(new.clone()))
+                .ok();
             assert_eq!(
                 stored.as_ref().and_then(|cluster| cluster["spec"]["taints"][0]["timeAdded"].as_str()),
                 expected,
@@ -80,7 +91,7 @@ mod tests {
     fn a_cluster_of_no_set_joins_the_default_one() {
         let in_set = |set: &str| json!({"metadata": {"labels": {CLUSTER_SET_LABEL: set}}});
         let defaulted =
-            |cluster: Value, gate| complete(&cluster, &Value::Null, gate, Timestamp::UNIX_EPOCH).unwrap();
+            |cluster: Value, gate| set_defaults(&cluster, &Value::Null, gate, Timestamp::UNIX_EPOCH).unwrap();
         assert_eq!(defaulted(json!({}), true), Some(in_set("default")));
         assert_eq!(defaulted(in_set(""), true), Some(in_set("default")));
         assert_eq!(defaulted(in_set("mine"), true), None);

@@ -1,17 +1,18 @@
-//! Keeps a join token to the cluster that it was made for.
+//! Restricts a join token to the cluster that it was made for.
 
 use kube::Client;
 use windrose_api::cluster::CLUSTER_NAME_LABEL;
-use windrose_api::work::Fault;
+use windrose_api::work::FieldError;
 use windrose_grpc_server::join_token;
 
-use crate::review::{Review, Verdict};
+use crate::review::{AdmissionRequest, AdmissionResult};
 
-/// For a ManagedCluster or a signing request. The hub considers a request only if its subject matches its label.
+/// Checks a ManagedCluster or a CertificateSigningRequest. For the latter the label is enough: the hub ignores a
+/// request whose subject does not match it.
 pub(crate) async fn check(
     client: &Client,
-    Review { object, user_info, .. }: &Review,
-) -> kube::Result<Verdict> {
+    AdmissionRequest { object, user_info, .. }: &AdmissionRequest,
+) -> kube::Result<AdmissionResult> {
     let user = user_info.username.as_deref().unwrap_or_default();
     let allowed_cluster = join_token::cluster_of(client, user, user_info.extra.as_ref()).await?;
     let (field, requested) = match object["kind"] == "ManagedCluster" {
@@ -22,7 +23,9 @@ pub(crate) async fn check(
         ),
     };
     Ok(match allowed_cluster.filter(|name| requested != name) {
-        Some(name) => Err(Fault { field, problem: format!("this join token is for the cluster {name}") }),
+        Some(name) => {
+            Err(FieldError { field, problem: format!("this join token is for the cluster {name}") })
+        }
         None => Ok(None),
     })
 }

@@ -1,14 +1,14 @@
-//! The checks that the API server cannot make by a policy. It keeps no state.
+//! The admission and conversion webhook, for what a ValidatingAdmissionPolicy cannot do. It keeps no state.
 //!
-//! `libs/install` says which writes are sent here. Windrose's own services are never among them.
+//! `libs/admission` says which writes are sent here. Those of Windrose's own services never are.
 
 mod clusters;
 mod convert;
 mod join_tokens;
-mod telemetry;
 mod placements;
 mod review;
 mod teams;
+mod telemetry;
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -26,13 +26,13 @@ use windrose_admission::{
     VALIDATE_REPLICA_SET, VALIDATE_WORK,
 };
 use windrose_api::crds::CONVERSION_PATH;
-use windrose_api::work::{Fault, MAX_MANIFEST_BYTES, check_manifests, check_size};
+use windrose_api::work::{FieldError, MAX_MANIFEST_BYTES, check_manifests, check_size};
 use windrose_controller::{FeatureGates, Key, Objects};
-use windrose_grpc_server::Host;
+use windrose_grpc_server::ServiceRuntime;
 
-use crate::review::{Review, Verdict};
+use crate::review::{AdmissionRequest, AdmissionResult};
 
-/// An admission review holds two versions of one object, and a conversion a page of objects.
+/// An AdmissionReview holds two versions of one object, and a ConversionReview holds one page of a list.
 const MAX_BODY_BYTES: usize = 64 << 20;
 
 #[derive(Clone, Debug, clap::Args)]
@@ -49,77 +49,91 @@ pub struct Options {
 struct Webhook {
     client: Client,
     manifest_limit: usize,
-    default_set: bool,
+    default_cluster_set: bool,
 }
 
-pub fn run(host: Host, options: Options) -> LocalBoxFuture<'static, anyhow::Result<()>> {
+pub fn run(host: ServiceRuntime, options: Options) -> LocalBoxFuture<'static, anyhow::Result<()>> {
     Box::pin(serve(host, options))
 }
 
-async fn serve(host: Host, options: Options) -> anyhow::Result<()> {
-    let [default_cluster_set] = options.gates.read([("DefaultClusterSet", true)])?;
+async fn serve(host: ServiceRuntime, options: Options) -> anyhow::Result<()> {
+    let [default_cluster_set] = options.gates.resolve([("DefaultClusterSet", true)])?;
     let webhook = Arc::new(Webhook {
         client: host.client.clone(),
         manifest_limit: options.manifest_limit,
-        default_set: default_cluster_set,
+        default_cluster_set,
     });
     host.serve_http(tower::service_fn(move |request| {
         let webhook = webhook.clone();
-        let result = move |request| async move { respond(webhook.answer(request).await) };
-        async move { Ok::<_, Infallible>(telemetry::review(request, result).await) }
+        let handle = move |request| async move { respond(webhook.handle(request).await) };
+        async move { Ok::<_, Infallible>(telemetry::observe(request, handle).await) }
     }))
     .await
 }
 
-type Refusal = (StatusCode, String);
+/// The status and body for a request that could not be reviewed.
+type HttpError = (StatusCode, String);
 
 impl Webhook {
-    async fn answer(&self, request: Request<Body>) -> Result<Value, Refusal> {
+    async fn handle(&self, request: Request<Body>) -> Result<Value, HttpError> {
         let (head, body) = request.into_parts();
         let body = Limited::new(body, MAX_BODY_BYTES).collect().await.map_err(bad_request)?.to_bytes();
-        let review = || Review::parse(&body).map_err(bad_request);
+        let review = || AdmissionRequest::parse(&body).map_err(bad_request);
         match head.uri.path() {
-            VALIDATE_WORK => review().map(|review| review.answer(self.check_work("spec", &review.object["spec"]))),
-            VALIDATE_REPLICA_SET => review().map(|review| {
-                review.answer(
-                    self.check_work("spec.manifestWorkTemplate", &review.object["spec"]["manifestWorkTemplate"]),
-                )
-            }),
+            VALIDATE_WORK => {
+                review().map(|review| review.to_response(self.check_work("spec", &review.object["spec"])))
+            }
+            VALIDATE_REPLICA_SET => {
+                review().map(|review| {
+                    review.to_response(self.check_work(
+                        "spec.manifestWorkTemplate",
+                        &review.object["spec"]["manifestWorkTemplate"],
+                    ))
+                })
+            }
             MUTATE_CLUSTER => review().map(|review| {
-                review.answer(clusters::complete(&review.object, &review.old_object, self.default_set, Timestamp::now()))
+                review.to_response(clusters::set_defaults(
+                    &review.object,
+                    &review.old_object,
+                    self.default_cluster_set,
+                    Timestamp::now(),
+                ))
             }),
             MUTATE_REPLICA_SET => review()
-                .map(|review| review.answer(Ok(teams::run_as_team(&review.object, &review.namespace)))),
-            VALIDATE_CLUSTER => self.ask(&review()?, check_namespace).await,
-            VALIDATE_JOIN => self.ask(&review()?, join_tokens::check).await,
-            VALIDATE_PLACEMENT => self.ask(&review()?, placements::check).await,
-            CONVERSION_PATH => convert::answer(&body).map_err(bad_request),
+                .map(|review| review.to_response(Ok(teams::run_as_team(&review.object, &review.namespace)))),
+            VALIDATE_CLUSTER => self.run_live_check(&review()?, check_namespace).await,
+            VALIDATE_JOIN => self.run_live_check(&review()?, join_tokens::check).await,
+            VALIDATE_PLACEMENT => self.run_live_check(&review()?, placements::check).await,
+            CONVERSION_PATH => convert::handle(&body).map_err(bad_request),
             path => Err((StatusCode::NOT_FOUND, format!("there is no webhook at {path}"))),
         }
     }
 
-    fn check_work(&self, path: &str, spec: &Value) -> Verdict {
+    fn check_work(&self, path: &str, spec: &Value) -> AdmissionResult {
         let checked = check_size(spec, self.manifest_limit).and_then(|()| check_manifests(spec));
-        checked.map(|()| None).map_err(|fault| Fault { field: format!("{path}.{}", fault.field), ..fault })
+        checked
+            .map(|()| None)
+            .map_err(|fault| FieldError { field: format!("{path}.{}", fault.field), ..fault })
     }
 
-    /// For a check that reads from the hub.
-    async fn ask<'a, F: Future<Output = kube::Result<Verdict>>>(
+    /// Runs a check that reads from the hub's API server.
+    async fn run_live_check<'a, F: Future<Output = kube::Result<AdmissionResult>>>(
         &'a self,
-        review: &'a Review,
-        check: impl FnOnce(&'a Client, &'a Review) -> F,
-    ) -> Result<Value, Refusal> {
+        review: &'a AdmissionRequest,
+        check: impl FnOnce(&'a Client, &'a AdmissionRequest) -> F,
+    ) -> Result<Value, HttpError> {
         let unavailable = |error| (StatusCode::SERVICE_UNAVAILABLE, format!("reading from the hub: {error}"));
-        Ok(review.answer(check(&self.client, review).await.map_err(unavailable)?))
+        Ok(review.to_response(check(&self.client, review).await.map_err(unavailable)?))
     }
 }
 
-/// The cluster's permissions would be deleted with its namespace as soon as they were granted.
-async fn check_namespace(client: &Client, review: &Review) -> kube::Result<Verdict> {
+/// Refuses to accept a cluster whose namespace is terminating: its permissions would be deleted as soon as they were
+/// granted.
+async fn check_namespace(client: &Client, review: &AdmissionRequest) -> kube::Result<AdmissionResult> {
     let name = review.object["metadata"]["name"].as_str().unwrap_or_default();
     let namespace = Objects::of::<Namespace>(client).get::<Namespace>(&Key::new("", name)).await?;
     Ok(match namespace.and_then(|namespace| namespace.metadata.deletion_timestamp) {
-        Some(_) => Err(Fault {
+        Some(_) => Err(FieldError {
             field: "spec.hubAcceptsClient".to_owned(),
             problem: format!("the namespace {name} is being deleted; accept the cluster once it is gone"),
         }),
@@ -127,11 +141,11 @@ async fn check_namespace(client: &Client, review: &Review) -> kube::Result<Verdi
     })
 }
 
-fn bad_request(error: impl std::fmt::Display) -> Refusal {
+fn bad_request(error: impl std::fmt::Display) -> HttpError {
     (StatusCode::BAD_REQUEST, format!("the request cannot be read: {error}"))
 }
 
-fn respond(result: Result<Value, Refusal>) -> Response<Body> {
+fn respond(result: Result<Value, HttpError>) -> Response<Body> {
     let (status, content_type, text) = match result {
         Ok(review) => (StatusCode::OK, "application/json", review.to_string()),
         Err((status, text)) => (status, "text/plain; charset=utf-8", text),

@@ -1,4 +1,4 @@
-//! A placement decides which clusters come before a gate, so it is the approvers' to change.
+//! A placement decides which clusters come before an approval gate, so only approvers may change it.
 
 use k8s_openapi::api::authentication::v1::UserInfo;
 use k8s_openapi::api::authorization::v1::{ResourceAttributes, SubjectAccessReview, SubjectAccessReviewSpec};
@@ -6,35 +6,36 @@ use kube::api::{ObjectMeta, PostParams};
 use kube::{Api, Client, Resource};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
-use windrose_api::work::{APPROVE_VERB, Fault, ManifestWorkReplicaSet, PlacementRef};
+use windrose_api::work::{APPROVE_VERB, FieldError, ManifestWorkReplicaSet, PlacementRef};
 use windrose_controller::Objects;
 
-use crate::review::{Review, Verdict};
+use crate::review::{AdmissionRequest, AdmissionResult};
 
+/// The fields of a ManifestWorkReplicaSet that this check needs.
 #[derive(Deserialize)]
-struct Rollout {
+struct PartialReplicaSet {
     metadata: ObjectMeta,
     #[serde(default)]
-    spec: Spec,
+    spec: PartialReplicaSetSpec,
     #[serde(default)]
-    status: Status,
+    status: PartialReplicaSetStatus,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Spec {
+struct PartialReplicaSetSpec {
     placement_refs: Vec<PlacementRef>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Status {
+struct PartialReplicaSetStatus {
     history: Vec<IgnoredAny>,
 }
 
-impl Rollout {
-    /// Any of its placements could take clusters from behind the gate. A rollout that has never begun may still be
-    /// waiting for its placements to be created.
+impl PartialReplicaSet {
+    /// Any of a gated rollout's placements could move clusters in front of the gate. A rollout that has never started
+    /// may still be waiting for its placements, so creating them is allowed.
     fn is_gated_by(&self, placement: &str, is_new: bool) -> bool {
         let references = &self.spec.placement_refs;
         let mut gates = references.iter().flat_map(|reference| &reference.rollout_strategy.gates);
@@ -44,10 +45,11 @@ impl Rollout {
     }
 }
 
-pub(crate) async fn check(client: &Client, review: &Review) -> kube::Result<Verdict> {
+pub(crate) async fn check(client: &Client, review: &AdmissionRequest) -> kube::Result<AdmissionResult> {
     let placement = review.object["metadata"]["name"].as_str().unwrap_or_default();
     let rollouts = Objects::of::<ManifestWorkReplicaSet>(client);
-    let all = rollouts.or_unserved(rollouts.list::<Rollout>(&review.namespace, "").await).await?;
+    let all =
+        rollouts.empty_if_unserved(rollouts.list::<PartialReplicaSet>(&review.namespace, "").await).await?;
     for rollout in
         all.into_iter().filter(|rollout| rollout.is_gated_by(placement, review.old_object.is_null()))
     {
@@ -57,13 +59,13 @@ pub(crate) async fn check(client: &Client, review: &Review) -> kube::Result<Verd
                 "the rollout {name} has a gate that asks for approval, so changing its clusters or their groups needs \
                  approve on manifestworkreplicasets"
             );
-            return Ok(Err(Fault { field: "spec".to_owned(), problem }));
+            return Ok(Err(FieldError { field: "spec".to_owned(), problem }));
         }
     }
     Ok(Ok(None))
 }
 
-async fn may_approve(client: &Client, review: &Review, rollout: &str) -> kube::Result<bool> {
+async fn may_approve(client: &Client, review: &AdmissionRequest, rollout: &str) -> kube::Result<bool> {
     let UserInfo { username, uid, groups, extra } = review.user_info.clone();
     let attributes = ResourceAttributes {
         verb: Some(APPROVE_VERB.to_owned()),

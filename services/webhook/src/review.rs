@@ -1,20 +1,21 @@
-//! The AdmissionReview around an object.
+//! Parses an AdmissionReview, and builds the response.
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use k8s_openapi::api::authentication::v1::UserInfo;
 use serde::Deserialize;
 use serde_json::{Value, json};
-use windrose_api::work::Fault;
+use windrose_api::work::FieldError;
 
-/// The object as it should be stored, if that differs, or the field that is wrong.
-pub(crate) type Verdict = Result<Option<Value>, Fault>;
+/// `Ok` admits the object, and holds the mutated object if there is a change. `Err` names the field that is wrong.
+pub(crate) type AdmissionResult = Result<Option<Value>, FieldError>;
 
+/// The `request` of an AdmissionReview.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(crate) struct Review {
+pub(crate) struct AdmissionRequest {
     uid: String,
-    /// Empty for a kind that has none.
+    /// Empty for a cluster-scoped kind.
     #[serde(default)]
     pub namespace: String,
     #[serde(default)]
@@ -25,17 +26,17 @@ pub(crate) struct Review {
     pub old_object: Value,
 }
 
-impl Review {
+impl AdmissionRequest {
     pub(crate) fn parse(body: &[u8]) -> serde_json::Result<Self> {
         #[derive(Deserialize)]
         struct Envelope {
-            request: Review,
+            request: AdmissionRequest,
         }
         serde_json::from_slice(body).map(|envelope: Envelope| envelope.request)
     }
 
-    /// A refusal has the form of the API server's own, so clients can tell which field it is about.
-    pub(crate) fn answer(&self, result: Verdict) -> Value {
+    /// A rejection has the same form as the API server's own, so clients can tell which field it is about.
+    pub(crate) fn to_response(&self, result: AdmissionResult) -> Value {
         let mut response = json!({"uid": self.uid, "allowed": result.is_ok()});
         match result {
             Ok(None) => {}
@@ -44,7 +45,7 @@ impl Review {
                 response["patch"] =
                     BASE64_STANDARD.encode(json_patch::diff(&self.object, &changed).to_string()).into();
             }
-            Err(Fault { field, problem }) => {
+            Err(FieldError { field, problem }) => {
                 let cause = json!({"reason": "FieldValueInvalid", "field": field, "message": problem});
                 response["status"] = json!({
                     "code": 422,

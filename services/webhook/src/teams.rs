@@ -3,7 +3,8 @@
 use serde_json::{Value, json};
 use windrose_api::work::Executor;
 
-/// The API server asks only about a replica set that names no account, by an author who may not act as the agent.
+/// Sets the executor. The API server sends only replica sets that name no account and whose author may not act as the
+/// agent.
 pub(crate) fn run_as_team(replica_set: &Value, team: &str) -> Option<Value> {
     let mut replica_set = replica_set.clone();
     let template = replica_set.pointer_mut("/spec/manifestWorkTemplate")?.as_object_mut()?;

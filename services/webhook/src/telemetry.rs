@@ -19,8 +19,9 @@ static DURATIONS: LazyLock<Durations<[(&str, String); 2]>> = LazyLock::new(|| {
     metrics::register_durations("webhook_duration_seconds", "How long an admission or a conversion took")
 });
 
-/// The request joins the trace that the API server passes on, and begins none of its own.
-pub(crate) async fn review<F>(
+/// Runs `handle` in a span, and records its duration. The span joins the trace that the API server passes on, and never
+/// starts one.
+pub(crate) async fn observe<F>(
     request: Request<Body>,
     handle: impl FnOnce(Request<Body>) -> F,
 ) -> Response<Body>

@@ -19,7 +19,7 @@ pub use crate::reference::Reference;
 
 /// A number, because `runAsNonRoot` cannot judge a name. The Dockerfile has the same one.
 const USER: &str = "65532:65532";
-const PROGRAMS: &str = "/usr/local/bin";
+const BIN_DIR: &str = "/usr/local/bin";
 const CA_BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";
 
 /// What goes into an image.
@@ -42,7 +42,7 @@ impl Image {
         // The tarball is renamed into place, which would replace a device or a pipe.
         ensure!(output.is_file() || !output.exists(), "{} is not a file", output.display());
         let program = Program::read(&self.program)?;
-        let entry_point = format!("{PROGRAMS}/{}", self.command);
+        let entry_point = format!("{BIN_DIR}/{}", self.command);
 
         // Apart from the program, so that a node fetches these once for many versions.
         let mut base = Layer::default();
@@ -52,7 +52,7 @@ impl Image {
         if let Some(bundle) = &self.ca_bundle {
             base.add(CA_BUNDLE, read(bundle)?, 0o644);
         }
-        let mut env = vec![format!("PATH={PROGRAMS}")];
+        let mut env = vec![format!("PATH={BIN_DIR}")];
         env.extend(program.library_path().map(|folders| format!("LD_LIBRARY_PATH={folders}")));
         let mut top = Layer::default();
         top.add(&entry_point, program.bytes, 0o755);

@@ -66,7 +66,8 @@ pub(crate) fn parse_ldd(listing: &str) -> Result<BTreeSet<PathBuf>> {
         let (name, path) = line.split_once(" => ").unwrap_or((line, line));
         ensure!(path != "not found", "{name} is missing");
         // The loader must be where the program names it, even if that is a link.
-        libraries.extend([name, path].into_iter().find(|candidate| candidate.starts_with('/')).map(PathBuf::from));
+        libraries
+            .extend([name, path].into_iter().find(|candidate| candidate.starts_with('/')).map(PathBuf::from));
     }
     Ok(libraries)
 }

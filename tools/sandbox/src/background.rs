@@ -8,11 +8,11 @@ use tokio::runtime;
 use tokio::sync::oneshot;
 
 /// A future that runs on its own thread and runtime. Dropping this cancels the future.
-pub(crate) struct Background {
+pub(crate) struct BackgroundTask {
     _stop: oneshot::Sender<()>,
 }
 
-impl Background {
+impl BackgroundTask {
     /// `work` must open its connections itself, so that they belong to its runtime.
     pub(crate) fn spawn(
         name: String,
@@ -36,7 +36,7 @@ impl Background {
 }
 
 /// Runs blocking work. Unlike `spawn_blocking`, it does not hold up the program's exit after Ctrl-C.
-pub(crate) async fn unblock<T: Send + 'static>(
+pub(crate) async fn run_blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
     let (done, result) = oneshot::channel();

@@ -16,13 +16,13 @@ use kube::discovery::{self, Scope};
 use kube::{Api, Client, ResourceExt};
 use serde::Serialize;
 use serde_json::{Value, json};
-use windrose_rbac::Identity;
+use windrose_rbac::ServiceIdentity;
 
-use crate::background::{Background, unblock};
-use crate::credentials::{Server, random_token, write_private};
+use crate::background::{BackgroundTask, run_blocking};
+use crate::credentials::{ApiEndpoint, random_token, write_private};
 use crate::process::Probe;
 use crate::wait::until;
-use crate::{Credentials, Lab, Process, Tool, simulation};
+use crate::{Credentials, Process, ProcessGroup, Tool, simulation};
 
 const TOKEN_LIFETIME_SECONDS: u32 = 365 * 24 * 60 * 60;
 
@@ -72,19 +72,19 @@ impl Controllers {
 
 /// An API server with RBAC, and perhaps a controller manager. Dropping it ends them.
 pub struct ControlPlane {
-    server: Server,
+    server: ApiEndpoint,
     admin: Credentials,
-    _simulation: Option<Background>,
+    _simulation: Option<BackgroundTask>,
     controller_manager: Option<Process>,
     api_server: Process,
-    lab: Lab,
+    group: ProcessGroup,
 }
 
 impl ControlPlane {
     /// Starts a control plane, whose `name` must be unique in the process group. On return `crds` are served, and the
     /// garbage collector knows them.
     pub async fn start(
-        group: &Lab,
+        group: &ProcessGroup,
         name: &str,
         crds: &[CustomResourceDefinition],
         controllers: Controllers,
@@ -97,18 +97,18 @@ impl ControlPlane {
         if matches!(controllers, Controllers::Workloads | Controllers::WorkloadsWithoutWebhooks) {
             plane.apply(simulation::objects()).await?;
             let work = simulation::run(plane.admin.clone());
-            plane._simulation = Some(Background::spawn(format!("{name}-simulation"), work)?);
+            plane._simulation = Some(BackgroundTask::spawn(format!("{name}-simulation"), work)?);
         }
         Ok(plane)
     }
 
-    async fn start_api_server(group: &Lab, name: &str, controllers: Controllers) -> Result<Self> {
+    async fn start_api_server(group: &ProcessGroup, name: &str, controllers: Controllers) -> Result<Self> {
         let (program, etcd) = tokio::try_join!(Tool::ApiServer.find(), group.etcd())?;
         let process_name = format!("{name}-apiserver");
-        let tls = group.certificate(&process_name)?;
-        let server = Server {
+        let tls = group.issue_certificate(&process_name)?;
+        let server = ApiEndpoint {
             name: name.to_owned(),
-            address: group.address()?,
+            address: group.reserve_address()?,
             ca_pem: fs::read_to_string(tls.ca_file)?,
         };
         let kubeconfig = group.home().file(&format!("{name}.kubeconfig"))?;
@@ -120,11 +120,11 @@ impl ControlPlane {
         };
         let tokens = private_file("tokens.csv", format!("{},admin,admin,system:masters\n", admin.token()))?;
         let signer = crate::credentials::new_key()?;
-        let (client_ca, client_ca_key) = crate::credentials::client_authority(name)?;
+        let (client_ca, client_ca_key) = crate::credentials::client_ca_pem(name)?;
         private_file("clients.key", client_ca_key)?;
 
         let api_server = etcd
-            .serve(group.program(&process_name, program), name)
+            .configure_api_server(group.program(&process_name, program), name)
             .flag("--bind-address", "127.0.0.1")
             .flag("--secure-port", server.address.port().to_string())
             .flag("--tls-cert-file", tls.cert_file)
@@ -141,7 +141,7 @@ impl ControlPlane {
             // On loopback, so a webhook that names a Service cannot reach another host.
             .flag("--service-cluster-ip-range", "127.96.0.0/16")
             // Go dials loopback directly, and all else through this proxy, where nothing listens.
-            .env("HTTPS_PROXY", format!("http://{}", group.address()?))
+            .env("HTTPS_PROXY", format!("http://{}", group.reserve_address()?))
             .env("NO_PROXY", if controllers == Controllers::WorkloadsWithoutWebhooks { "" } else { ".svc" })
             .flag("--disable-admission-plugins", controllers.disabled_admission_plugins())
             .args(["--allow-privileged=true"])
@@ -150,12 +150,19 @@ impl ControlPlane {
             .ready_when(Probe::ApiServer(Box::new(admin.clone())))
             .start()
             .await?;
-        Ok(Self { server, admin, _simulation: None, controller_manager: None, api_server, lab: group.clone() })
+        Ok(Self {
+            server,
+            admin,
+            _simulation: None,
+            controller_manager: None,
+            api_server,
+            group: group.clone(),
+        })
     }
 
     async fn start_controller_manager(&self, names: &str, controllers: Controllers) -> Result<Process> {
         let mut spec = self
-            .lab
+            .group
             .program(&format!("{}-controller-manager", self.name()), Tool::ControllerManager.find().await?)
             .flag("--kubeconfig", self.kubeconfig())
             .flag("--controllers", names)
@@ -163,7 +170,7 @@ impl ControlPlane {
             .flag("--pvclaimbinder-sync-period", "2s")
             .args(["--leader-elect=false", "--secure-port=0", "--kube-api-qps=200", "--kube-api-burst=400"]);
         if let Controllers::Hub { certificate_seconds } = controllers {
-            let file = |suffix| self.lab.scratch().join(format!("{}-{suffix}", self.name()));
+            let file = |suffix| self.group.scratch().join(format!("{}-{suffix}", self.name()));
             spec = spec
                 .flag("--cluster-signing-cert-file", file("clients.crt"))
                 .flag("--cluster-signing-key-file", file("clients.key"))
@@ -241,8 +248,8 @@ impl ControlPlane {
     }
 
     /// Installs the ServiceAccount and the RBAC of a component of Windrose, and returns its credentials.
-    pub async fn admit(&self, identity: &Identity) -> Result<Credentials> {
-        let Identity { account, cluster_wide, namespaced } = identity;
+    pub async fn install_identity(&self, identity: &ServiceIdentity) -> Result<Credentials> {
+        let ServiceIdentity { account, cluster_wide, namespaced } = identity;
         let namespace = account.namespace().context("the account has no namespace")?;
         let credentials = self.service_account(&namespace, &account.name_any()).await?;
         let mut objects = vec![json!(account)];
@@ -277,7 +284,8 @@ impl ControlPlane {
         // A fresh file each time, because a running process may be reading an earlier one.
         let prefix = format!("{}-{name}-", self.name());
         let mut file = tempfile::Builder::new();
-        let (_, path) = file.prefix(&prefix).suffix(".kubeconfig").tempfile_in(self.lab.scratch())?.keep()?;
+        let (_, path) =
+            file.prefix(&prefix).suffix(".kubeconfig").tempfile_in(self.group.scratch())?.keep()?;
         Credentials::write(&self.server, name, token.to_owned(), path)
     }
 
@@ -293,18 +301,18 @@ impl ControlPlane {
         input: &str,
     ) -> Result<String> {
         let args: Vec<_> = args.into_iter().map(|arg| arg.as_ref().to_owned()).collect();
-        let mut stdin = tempfile::tempfile_in(self.lab.scratch())?;
+        let mut stdin = tempfile::tempfile_in(self.group.scratch())?;
         stdin.write_all(input.as_bytes())?;
         stdin.rewind()?;
-        let mut command = self.lab.command(&Tool::Kubectl.find().await?)?;
+        let mut command = self.group.command(&Tool::Kubectl.find().await?)?;
         command
             .env("KUBECONFIG", self.kubeconfig())
-            .env("KUBECACHEDIR", self.lab.scratch().join("kubectl-cache"))
+            .env("KUBECACHEDIR", self.group.scratch().join("kubectl-cache"))
             .env("KUBERC", "off")
             .current_dir(std::env::current_dir()?)
             .args(&args)
             .stdin(stdin);
-        let output = unblock(move || command.output().context("cannot run kubectl")).await?;
+        let output = run_blocking(move || command.output().context("cannot run kubectl")).await?;
         let args = args.join(" ".as_ref());
         let stderr = String::from_utf8_lossy(&output.stderr);
         ensure!(output.status.success(), "`kubectl {}` failed: {}", args.display(), stderr.trim());

@@ -47,7 +47,7 @@ pub struct Certificate {
 
 impl Certificate {
     pub(crate) fn issue(dir: &Path, name: &str) -> Result<Self> {
-        let ca = CertifiedIssuer::self_signed(authority(name), new_key()?)?;
+        let ca = CertifiedIssuer::self_signed(ca_params(name), new_key()?)?;
         let mut server = CertificateParams::new(["127.0.0.1".to_owned(), "localhost".to_owned()])?;
         server.distinguished_name.push(DnType::CommonName, name);
         server.use_authority_key_identifier_extension = true;
@@ -67,7 +67,7 @@ impl Certificate {
     }
 }
 
-fn authority(name: &str) -> CertificateParams {
+fn ca_params(name: &str) -> CertificateParams {
     let mut ca = CertificateParams::default();
     ca.distinguished_name.push(DnType::CommonName, format!("windrose sandbox CA for {name}"));
     ca.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
@@ -76,9 +76,9 @@ fn authority(name: &str) -> CertificateParams {
 }
 
 /// A new CA for client certificates, and its key, as PEM.
-pub(crate) fn client_authority(name: &str) -> Result<(String, String)> {
+pub(crate) fn client_ca_pem(name: &str) -> Result<(String, String)> {
     let key = new_key()?;
-    Ok((authority(&format!("the clients of {name}")).self_signed(&key)?.pem(), key.serialize_pem()))
+    Ok((ca_params(&format!("the clients of {name}")).self_signed(&key)?.pem(), key.serialize_pem()))
 }
 
 /// An identity on one control plane.
@@ -90,7 +90,12 @@ pub struct Credentials {
 }
 
 impl Credentials {
-    pub(crate) fn write(server: &Server, user: &str, token: String, kubeconfig: PathBuf) -> Result<Self> {
+    pub(crate) fn write(
+        server: &ApiEndpoint,
+        user: &str,
+        token: String,
+        kubeconfig: PathBuf,
+    ) -> Result<Self> {
         let name = &server.name;
         let url = format!("https://{}", server.address);
         let document = json!({
@@ -130,7 +135,7 @@ impl Credentials {
 }
 
 /// An API server's name, address and CA.
-pub(crate) struct Server {
+pub(crate) struct ApiEndpoint {
     pub(crate) name: String,
     pub(crate) address: SocketAddr,
     pub(crate) ca_pem: String,

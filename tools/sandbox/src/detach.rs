@@ -11,18 +11,18 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::Command;
 
-use crate::background::unblock;
+use crate::background::run_blocking;
 use crate::{Options, Sandbox};
 
 /// One line from the owner to the starter.
 #[derive(Serialize, Deserialize)]
-enum Report {
+enum StartupMessage {
     Step(String),
     Ready(String),
     Failed(String),
 }
 
-impl Report {
+impl StartupMessage {
     fn send(&self) {
         // If the starter is gone, nobody is left to tell.
         let _ = io::Write::write_all(&mut io::stdout(), format!("{}\n", serde_json::json!(self)).as_bytes());
@@ -35,12 +35,15 @@ pub async fn start(mut owner: Command, report: impl Fn(&str)) -> Result<String> 
     Sandbox::find_tools().await?;
     owner.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
     let mut owner = owner.spawn().context("cannot start the sandbox in the background")?;
-    let mut lines = BufReader::new(owner.stdout.take().context("the sandbox's background process has no standard output")?).lines();
+    let mut lines = BufReader::new(
+        owner.stdout.take().context("the sandbox's background process has no standard output")?,
+    )
+    .lines();
     while let Some(line) = lines.next_line().await? {
         match serde_json::from_str(&line) {
-            Ok(Report::Step(step)) => report(&step),
-            Ok(Report::Ready(summary)) => return Ok(summary),
-            Ok(Report::Failed(cause)) => {
+            Ok(StartupMessage::Step(step)) => report(&step),
+            Ok(StartupMessage::Ready(summary)) => return Ok(summary),
+            Ok(StartupMessage::Failed(cause)) => {
                 owner.wait().await?;
                 bail!(cause);
             }
@@ -51,16 +54,16 @@ pub async fn start(mut owner: Command, report: impl Fn(&str)) -> Result<String> 
 }
 
 /// Leaves the terminal's session, starts a sandbox and reports to the starter.
-pub async fn own(options: &Options, summary: impl Fn(&Sandbox) -> String) -> Result<Sandbox> {
+pub async fn run_owner(options: &Options, summary: impl Fn(&Sandbox) -> String) -> Result<Sandbox> {
     rustix::process::setsid().context("cannot leave the terminal's session")?;
-    let starter_gone = unblock(|| Ok(io::copy(&mut io::stdin(), &mut io::sink())?));
+    let starter_gone = run_blocking(|| Ok(io::copy(&mut io::stdin(), &mut io::sink())?));
     let started = tokio::select! {
-        started = Sandbox::start(options, |step| Report::Step(step.to_string()).send()) => started,
+        started = Sandbox::start(options, |step| StartupMessage::Step(step.to_string()).send()) => started,
         _ = starter_gone => bail!("the command that started the sandbox ended first"),
     };
     match &started {
-        Ok(sandbox) => Report::Ready(summary(sandbox)).send(),
-        Err(error) => Report::Failed(format!("{error:#}")).send(),
+        Ok(sandbox) => StartupMessage::Ready(summary(sandbox)).send(),
+        Err(error) => StartupMessage::Failed(format!("{error:#}")).send(),
     }
     started
 }

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use anyhow::Result;
 use parking_lot::Mutex;
 
-use crate::process::{Owned, Probe};
-use crate::{Lab, Launch, Tool};
+use crate::process::{KillOnDrop, Probe};
+use crate::{ProcessGroup, ProcessSpec, Tool};
 
 /// The variable without which etcd 3.4 refuses to run on Arm.
 pub(crate) const ETCD_ON_ARM: Option<(&str, &str)> =
@@ -21,19 +21,19 @@ const PEER_SOCKET: &str = "etcd-peers:0";
 /// A plain port would be open to every user of the machine, and TLS is slow here: an API server opens more
 /// than a hundred connections as it starts.
 pub(crate) struct Etcd {
-    pub(crate) child: Mutex<Owned>,
+    pub(crate) child: Mutex<KillOnDrop>,
 }
 
 impl Etcd {
-    pub(crate) async fn start(group: &Lab) -> Result<Self> {
+    pub(crate) async fn start(group: &ProcessGroup) -> Result<Self> {
         Ok(Self { child: Mutex::new(Self::run(group).await?) })
     }
 
-    pub(crate) fn data_dir(group: &Lab) -> PathBuf {
+    pub(crate) fn data_dir(group: &ProcessGroup) -> PathBuf {
         group.scratch().join("etcd")
     }
 
-    pub(crate) async fn run(group: &Lab) -> Result<Owned> {
+    pub(crate) async fn run(group: &ProcessGroup) -> Result<KillOnDrop> {
         let clients = format!("unix://{CLIENT_SOCKET}");
         let peers = format!("unix://{PEER_SOCKET}");
         let mut spec = group
@@ -49,12 +49,12 @@ impl Etcd {
         if let Some((name, value)) = ETCD_ON_ARM {
             spec = spec.env(name, value);
         }
-        let process = spec.ready_when(Probe::Creates(group.scratch().join(CLIENT_SOCKET))).start().await?;
+        let process = spec.ready_when(Probe::FileExists(group.scratch().join(CLIENT_SOCKET))).start().await?;
         Ok(process.into_child())
     }
 
     /// Points an API server at its own key prefix in this etcd.
-    pub(crate) fn serve(&self, api_server: Launch, prefix: &str) -> Launch {
+    pub(crate) fn configure_api_server(&self, api_server: ProcessSpec, prefix: &str) -> ProcessSpec {
         api_server
             .flag("--etcd-servers", format!("unix://{CLIENT_SOCKET}"))
             .flag("--etcd-prefix", format!("/{prefix}/registry"))

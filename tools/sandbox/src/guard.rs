@@ -19,14 +19,14 @@ const LEADER: &str = "trap '' HUP INT TERM; read -r line; kill -s KILL 0";
 const SWEEPER: &str = r#"trap '' HUP INT TERM; read -r line; rm -rf -- "$1""#;
 
 /// Kills the adopted processes and removes their folder when it is dropped, or when this process dies.
-pub(crate) struct Guard {
+pub(crate) struct CleanupGuard {
     // Fields drop in order: the group is killed, the sweeper's pipe closes, the sweeper is awaited.
     leader: Shell,
     alive: PipeWriter,
     _sweeper: Shell,
 }
 
-impl Guard {
+impl CleanupGuard {
     /// Guards `scratch`, an absolute path. A `lock` stays held until the clean-up is complete.
     pub(crate) fn start(scratch: &Path, lock: Option<&File>) -> Result<Self> {
         let (all_gone, alive) = io::pipe()?;

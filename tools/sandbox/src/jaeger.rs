@@ -5,9 +5,9 @@ use std::net::SocketAddr;
 use anyhow::{Context, Result};
 use serde_json::Value;
 
-use crate::background::{Background, unblock};
+use crate::background::{BackgroundTask, run_blocking};
 use crate::process::Probe;
-use crate::{Lab, Launch, Process, Tool, http};
+use crate::{Process, ProcessGroup, ProcessSpec, Tool, http};
 
 mod model;
 mod relay;
@@ -21,22 +21,22 @@ const MAX_TRACES: &str = "50000";
 pub struct Jaeger {
     query: SocketAddr,
     otlp: SocketAddr,
-    _relay: Option<Background>,
+    _relay: Option<BackgroundTask>,
     process: Process,
 }
 
 impl Jaeger {
     /// Starts Jaeger, behind a relay if it is too old to take OTLP itself.
-    pub async fn start(group: &Lab) -> Result<Self> {
+    pub async fn start(group: &ProcessGroup) -> Result<Self> {
         let program = Tool::Jaeger.find().await?;
         let mut command = group.command(&program)?;
-        let help = unblock(move || command.arg("--help").output().context("cannot run Jaeger")).await?;
+        let help = run_blocking(move || command.arg("--help").output().context("cannot run Jaeger")).await?;
         let help = String::from_utf8_lossy(&help.stdout);
 
-        let admin = group.address()?;
-        let query = group.address()?;
-        let collector = group.address()?;
-        let otlp = group.address()?;
+        let admin = group.reserve_address()?;
+        let query = group.reserve_address()?;
+        let collector = group.reserve_address()?;
+        let otlp = group.reserve_address()?;
         let mut spec = group
             .program("jaeger", program)
             .flag("--memory.max-traces", MAX_TRACES)
@@ -51,7 +51,7 @@ impl Jaeger {
                 OTLP_FLAG => otlp,
                 // Listeners that are of no use here but cannot be turned off.
                 udp if udp.starts_with("--processor.") => SocketAddr::new(admin.ip(), 0),
-                _ => group.address()?,
+                _ => group.reserve_address()?,
             };
             spec = spec.flag(flag, address.to_string());
         }
@@ -76,7 +76,7 @@ impl Jaeger {
     }
 
     /// Makes a process send its spans here, promptly.
-    pub fn collect_from(&self, spec: Launch) -> Launch {
+    pub fn collect_from(&self, spec: ProcessSpec) -> ProcessSpec {
         spec.env("OTEL_EXPORTER_OTLP_ENDPOINT", self.otlp_endpoint()).env("OTEL_BSP_SCHEDULE_DELAY", "200")
     }
 

@@ -29,16 +29,16 @@ mod wait;
 
 pub use control_plane::{ControlPlane, Controllers};
 pub use credentials::{Certificate, Credentials};
-pub use home::{Down, down};
+pub use home::{DownOutcome, down};
 pub use jaeger::Jaeger;
-pub use process::{Launch, Process};
-pub use process_group::Lab;
-pub use proxy::{Link, Traffic};
+pub use process::{Process, ProcessSpec};
+pub use process_group::ProcessGroup;
+pub use proxy::{TcpProxy, Traffic};
 pub use sandbox::{
-    Brokers, MAX_CLUSTERS, MAX_REPLICAS, Options, Part, Replica, SCALABLE, SYSTEM_NAMESPACE, Sandbox, Step,
-    WorkDriver, scale, shell_word,
+    Brokers, MAX_CLUSTERS, MAX_REPLICAS, Options, ReplicaStatus, SCALABLE, SYSTEM_NAMESPACE, Sandbox,
+    SandboxComponent, StartupStep, WorkDriver, scale, shell_word,
 };
 pub use signal::interrupted;
-pub use store::{Contents, Store, Write, Writes};
+pub use store::{EtcdClient, EtcdWatch, EtcdWrite, ObjectSizes};
 pub use tools::Tool;
 pub use usage::Usage;

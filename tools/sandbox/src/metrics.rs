@@ -6,7 +6,8 @@ pub(crate) fn sum(text: &str, name: &str, labels: &[(&str, &str)]) -> Option<f64
         let (sample_labels, value) = line.strip_prefix(name)?.rsplit_once(' ')?;
         let sample_labels = if sample_labels.is_empty() { "" } else { sample_labels.strip_prefix('{')? };
         let sample_labels = format!(",{sample_labels}");
-        let matches = labels.iter().all(|(key, value)| sample_labels.contains(&format!(",{key}=\"{value}\"")));
+        let matches =
+            labels.iter().all(|(key, value)| sample_labels.contains(&format!(",{key}=\"{value}\"")));
         value.parse::<f64>().ok().filter(|_| matches)
     };
     text.lines().filter_map(value).reduce(|sum, value| sum + value)

@@ -14,28 +14,28 @@ use rustix::process::{Pid, Signal, kill_process};
 use tokio::time::{sleep, timeout};
 
 use crate::wait::{POLL_INTERVAL, until};
-use crate::{Credentials, Lab, http, metrics};
+use crate::{Credentials, ProcessGroup, http, metrics};
 
 /// The default of a pod's `terminationGracePeriodSeconds`.
-const STOP_LIMIT: Duration = Duration::from_secs(30);
+const TERMINATION_GRACE_PERIOD: Duration = Duration::from_secs(30);
 const TAIL_LINES: usize = 15;
 const TAIL_WIDTH: usize = 400;
 
 /// How to tell that a process is ready.
 pub(crate) enum Probe {
     Started,
-    Creates(PathBuf),
-    Listens(SocketAddr),
+    FileExists(PathBuf),
+    Tcp(SocketAddr),
     Http(SocketAddr, &'static str),
     ApiServer(Box<Credentials>),
 }
 
 impl Probe {
-    async fn passes(&self) -> Result<()> {
+    async fn check(&self) -> Result<()> {
         match self {
             Self::Started => {}
-            Self::Creates(path) => ensure!(path.exists(), "{} does not exist", path.display()),
-            Self::Listens(address) => drop(tokio::net::TcpStream::connect(address).await?),
+            Self::FileExists(path) => ensure!(path.exists(), "{} does not exist", path.display()),
+            Self::Tcp(address) => drop(tokio::net::TcpStream::connect(address).await?),
             Self::Http(address, path) => drop(http::get(*address, path).await?),
             Self::ApiServer(admin) => {
                 let client = admin.client()?;
@@ -51,20 +51,20 @@ impl Probe {
 
 /// A process that has yet to start. It inherits little of the caller's environment.
 #[must_use]
-pub struct Launch {
+pub struct ProcessSpec {
     name: String,
     program: Mutex<PathBuf>,
     args: Mutex<Vec<OsString>>,
     env: Vec<(OsString, OsString)>,
     probe: Probe,
-    lab: Lab,
+    group: ProcessGroup,
 }
 
-impl Launch {
-    pub(crate) fn new(group: Lab, name: &str, program: &Path) -> Self {
+impl ProcessSpec {
+    pub(crate) fn new(group: ProcessGroup, name: &str, program: &Path) -> Self {
         let name = name.to_owned();
         let program = Mutex::new(program.to_owned());
-        Self { name, program, args: Mutex::default(), env: Vec::new(), probe: Probe::Started, lab: group }
+        Self { name, program, args: Mutex::default(), env: Vec::new(), probe: Probe::Started, group }
     }
 
     pub fn args(mut self, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
@@ -84,7 +84,7 @@ impl Launch {
 
     /// Makes the process count as ready once it accepts connections at `address`.
     pub fn listening_on(self, address: SocketAddr) -> Self {
-        self.ready_when(Probe::Listens(address))
+        self.ready_when(Probe::Tcp(address))
     }
 
     pub(crate) fn ready_when(self, probe: Probe) -> Self {
@@ -100,25 +100,25 @@ impl Launch {
 
     /// Starts the process without waiting.
     pub fn spawn(self) -> Result<Process> {
-        let log_file = self.lab.home().log_file(&self.name)?;
+        let log_file = self.group.home().log_file(&self.name)?;
         let child = Mutex::new(self.run(&log_file)?);
-        Ok(Process { child, log_file, launch: self })
+        Ok(Process { child, log_file, spec: self })
     }
 
-    fn run(&self, log_file: &Path) -> Result<Owned> {
+    fn run(&self, log_file: &Path) -> Result<KillOnDrop> {
         let log = OpenOptions::new().append(true).create(true).mode(0o600).open(log_file);
         let log = log.with_context(|| format!("cannot write {}", log_file.display()))?;
         let program = self.program.lock();
-        let mut command = self.lab.command(&program)?;
+        let mut command = self.group.command(&program)?;
         command.args(&*self.args.lock()).envs(self.env.iter().cloned()).stdout(log.try_clone()?).stderr(log);
-        command.spawn().map(Owned).with_context(|| format!("cannot run {}", program.display()))
+        command.spawn().map(KillOnDrop).with_context(|| format!("cannot run {}", program.display()))
     }
 }
 
 /// A child that is killed when dropped. Not tokio's, which would tie it to one runtime.
-pub(crate) struct Owned(Child);
+pub(crate) struct KillOnDrop(Child);
 
-impl Owned {
+impl KillOnDrop {
     pub(crate) fn pid(&self) -> u32 {
         self.0.id()
     }
@@ -130,7 +130,7 @@ impl Owned {
     }
 }
 
-impl Drop for Owned {
+impl Drop for KillOnDrop {
     fn drop(&mut self) {
         self.kill();
     }
@@ -138,14 +138,14 @@ impl Drop for Owned {
 
 /// A process of a [`ProcessGroup`]. Dropping it kills the process.
 pub struct Process {
-    child: Mutex<Owned>,
+    child: Mutex<KillOnDrop>,
     log_file: PathBuf,
-    launch: Launch,
+    spec: ProcessSpec,
 }
 
 impl Process {
     pub fn name(&self) -> &str {
-        &self.launch.name
+        &self.spec.name
     }
 
     /// The id of the latest run.
@@ -165,7 +165,7 @@ impl Process {
 
     /// Where the process serves probes and metrics, if it does.
     pub fn admin_address(&self) -> Option<SocketAddr> {
-        if let Probe::Http(address, _) = self.launch.probe { Some(address) } else { None }
+        if let Probe::Http(address, _) = self.spec.probe { Some(address) } else { None }
     }
 
     /// Gets a path such as `/metrics` from the admin port. An answer other than 2xx is an error.
@@ -181,7 +181,7 @@ impl Process {
 
     /// Waits until the process is ready. If it exits or takes too long, the error shows the end of its log.
     pub async fn ready(&self) -> Result<()> {
-        self.supervise(until(&format!("{} to be ready", self.name()), || self.launch.probe.passes())).await
+        self.supervise(until(&format!("{} to be ready", self.name()), || self.spec.probe.check())).await
     }
 
     /// Ends the process with SIGKILL.
@@ -192,9 +192,13 @@ impl Process {
     /// Sends SIGTERM and waits. A process that still runs after 30 s is killed, and that is an error.
     pub async fn stop(&self) -> Result<ExitStatus> {
         self.signal(Signal::TERM)?;
-        timeout(STOP_LIMIT, self.exited()).await.map_err(|_| {
+        timeout(TERMINATION_GRACE_PERIOD, self.exited()).await.map_err(|_| {
             self.kill();
-            self.with_log(&anyhow!("{} ignored SIGTERM for {} s", self.name(), STOP_LIMIT.as_secs()))
+            self.with_log(&anyhow!(
+                "{} ignored SIGTERM for {} s",
+                self.name(),
+                TERMINATION_GRACE_PERIOD.as_secs()
+            ))
         })
     }
 
@@ -218,7 +222,7 @@ impl Process {
 
     /// Gives a flag this value from the next [`Self::restart`] on.
     pub fn set_flag(&self, name: &str, value: impl AsRef<OsStr>) {
-        let mut args = self.launch.args.lock();
+        let mut args = self.spec.args.lock();
         match args.iter_mut().skip_while(|arg| *arg != name).nth(1) {
             Some(old) => *old = value.as_ref().to_owned(),
             None => args.extend([name.into(), value.as_ref().to_owned()]),
@@ -227,7 +231,7 @@ impl Process {
 
     /// Runs this program from the next [`Self::restart`] on.
     pub fn set_program(&self, program: &Path) {
-        program.clone_into(&mut self.launch.program.lock());
+        program.clone_into(&mut self.spec.program.lock());
     }
 
     /// Kills the process if it runs, starts it again on the same ports and waits until it is ready.
@@ -235,7 +239,7 @@ impl Process {
         {
             let mut child = self.child.lock();
             child.kill();
-            *child = self.launch.run(&self.log_file)?;
+            *child = self.spec.run(&self.log_file)?;
         }
         self.ready().await
     }
@@ -261,7 +265,7 @@ impl Process {
     }
 
     /// Drops the reference to the process group, so that the group can own this child without a cycle.
-    pub(crate) fn into_child(self) -> Owned {
+    pub(crate) fn into_child(self) -> KillOnDrop {
         self.child.into_inner()
     }
 

@@ -12,15 +12,15 @@ use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
 use crate::etcd::{CLIENT_SOCKET, Etcd};
-use crate::guard::Guard;
-use crate::home::Home;
+use crate::guard::CleanupGuard;
+use crate::home::HomeDir;
 use crate::port::Port;
 use crate::process::Probe;
-use crate::{Certificate, Launch, Store};
+use crate::{Certificate, EtcdClient, ProcessSpec};
 
 /// The only variables that children inherit. The caller's proxies, kubeconfig and telemetry settings would
 /// send them outside the sandbox.
-const INHERITED: [&str; 7] =
+const INHERITED_ENV: [&str; 7] =
     ["PATH", "HOME", "TMPDIR", "RUST_LOG", "RUST_BACKTRACE", "LLVM_PROFILE_FILE", "GOGC"];
 
 /// A scratch folder and the processes started in it.
@@ -28,18 +28,18 @@ const INHERITED: [&str; 7] =
 /// They end when the last clone is dropped (each process and control plane holds one), or when this process
 /// ends in any way.
 #[derive(Clone)]
-pub struct Lab(Arc<Inner>);
+pub struct ProcessGroup(Arc<Inner>);
 
 struct Inner {
     // Fields drop in order: processes end before their files go and their ports are released.
     etcd: OnceCell<Etcd>,
-    guard: Guard,
-    home: Home,
+    cleanup: CleanupGuard,
+    home: HomeDir,
     ports: Mutex<Vec<Port>>,
     scratch: PathBuf,
 }
 
-impl Lab {
+impl ProcessGroup {
     /// A process group that leaves nothing behind, unless `WINDROSE_SANDBOX_LOGS` names a folder to keep its logs in.
     pub fn new() -> Result<Self> {
         Self::with_home(None)
@@ -51,14 +51,14 @@ impl Lab {
             .permissions(PermissionsExt::from_mode(0o700))
             .tempdir()
             .context("cannot create a scratch folder")?;
-        let home = Home::claim(&match (dir, std::env::var_os("WINDROSE_SANDBOX_LOGS")) {
+        let home = HomeDir::claim(&match (dir, std::env::var_os("WINDROSE_SANDBOX_LOGS")) {
             (Some(dir), _) => dir.to_owned(),
             (None, Some(kept)) => Path::new(&kept).join(scratch.path().file_name().unwrap_or_default()),
             (None, None) => scratch.path().join("home"),
         })?;
-        let guard = Guard::start(scratch.path(), Some(home.lock()))?;
+        let guard = CleanupGuard::start(scratch.path(), Some(home.lock()))?;
         let (etcd, ports) = Default::default();
-        Ok(Self(Arc::new(Inner { etcd, guard, home, ports, scratch: scratch.keep() })))
+        Ok(Self(Arc::new(Inner { etcd, cleanup: guard, home, ports, scratch: scratch.keep() })))
     }
 
     /// A private folder that is removed with the process group.
@@ -67,7 +67,7 @@ impl Lab {
     }
 
     /// A free loopback address, kept free for as long as the process group lives.
-    pub fn address(&self) -> Result<SocketAddr> {
+    pub fn reserve_address(&self) -> Result<SocketAddr> {
         let port = Port::reserve().context("cannot find a free port on 127.0.0.1")?;
         let address = port.address;
         self.0.ports.lock().push(port);
@@ -75,13 +75,13 @@ impl Lab {
     }
 
     /// Issues a certificate for a server on loopback. `name` must be unique in the process group.
-    pub fn certificate(&self, name: &str) -> Result<Certificate> {
+    pub fn issue_certificate(&self, name: &str) -> Result<Certificate> {
         Certificate::issue(self.scratch(), name)
     }
 
     /// Prepares any program. Its output goes to `logs/<name>.log`.
-    pub fn program(&self, name: &str, program: impl AsRef<Path>) -> Launch {
-        Launch::new(self.clone(), name, program.as_ref())
+    pub fn program(&self, name: &str, program: impl AsRef<Path>) -> ProcessSpec {
+        ProcessSpec::new(self.clone(), name, program.as_ref())
     }
 
     /// Prepares `windrose <args> --admin-listen <a free address>`, which is ready when `/readyz` says so.
@@ -90,16 +90,16 @@ impl Lab {
         name: &str,
         binary: impl AsRef<Path>,
         args: impl IntoIterator<Item = impl AsRef<OsStr>>,
-    ) -> Result<Launch> {
-        let admin = self.address()?;
+    ) -> Result<ProcessSpec> {
+        let admin = self.reserve_address()?;
         let spec = self.program(name, binary).args(args).flag("--admin-listen", admin.to_string());
         Ok(spec.ready_when(Probe::Http(admin, "/readyz")))
     }
 
     /// A client of the etcd that the process group's control planes share.
-    pub async fn store(&self) -> Result<Store> {
+    pub async fn etcd_client(&self) -> Result<EtcdClient> {
         self.etcd().await?;
-        Store::at(&self.scratch().join(CLIENT_SOCKET))
+        EtcdClient::at(&self.scratch().join(CLIENT_SOCKET))
     }
 
     /// The process id of the shared etcd, once it has started.
@@ -118,7 +118,7 @@ impl Lab {
         Ok(())
     }
 
-    pub(crate) fn home(&self) -> &Home {
+    pub(crate) fn home(&self) -> &HomeDir {
         &self.0.home
     }
 
@@ -130,9 +130,9 @@ impl Lab {
     /// A command that runs in the scratch folder and cannot outlive the process group.
     pub(crate) fn command(&self, program: &Path) -> Result<Command> {
         let mut command = Command::new(program);
-        let inherited = INHERITED.iter().filter_map(|name| Some((name, std::env::var_os(name)?)));
+        let inherited = INHERITED_ENV.iter().filter_map(|name| Some((name, std::env::var_os(name)?)));
         command.current_dir(self.scratch()).env_clear().envs(inherited);
-        self.0.guard.adopt(&mut command)?;
+        self.0.cleanup.adopt(&mut command)?;
         Ok(command)
     }
 }

@@ -11,9 +11,9 @@ use tokio::io::copy_bidirectional;
 use tokio::net::TcpStream;
 use tokio::sync::watch;
 
-use crate::background::Background;
+use crate::background::BackgroundTask;
 use crate::credentials::write_private;
-use crate::{Credentials, Lab};
+use crate::{Credentials, ProcessGroup};
 
 /// What a [`TcpProxy`] does with connections.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,28 +33,28 @@ struct State {
 }
 
 /// A TCP proxy on loopback. Dropping it closes its connections.
-pub struct Link {
+pub struct TcpProxy {
     address: SocketAddr,
     servers: Vec<SocketAddr>,
     state: watch::Sender<State>,
-    _proxy: Background,
-    lab: Lab,
+    _task: BackgroundTask,
+    group: ProcessGroup,
 }
 
-impl Link {
+impl TcpProxy {
     /// Listens from the moment it returns.
-    pub fn to(group: &Lab, server: SocketAddr) -> Result<Self> {
+    pub fn to(group: &ProcessGroup, server: SocketAddr) -> Result<Self> {
         Self::across(group, vec![server])
     }
 
     /// Gives each connection to one of the servers that are listening, at random.
-    pub fn across(group: &Lab, servers: Vec<SocketAddr>) -> Result<Self> {
-        let address = group.address()?;
+    pub fn across(group: &ProcessGroup, servers: Vec<SocketAddr>) -> Result<Self> {
+        let address = group.reserve_address()?;
         let listener = TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"))?;
         listener.set_nonblocking(true)?;
         let (state, seen) = watch::channel(State { traffic: Traffic::Flowing, cuts: 0 });
         let mut candidates = servers.clone();
-        let task = Background::spawn(format!("link-{}", address.port()), async move {
+        let task = BackgroundTask::spawn(format!("link-{}", address.port()), async move {
             let listener = tokio::net::TcpListener::from_std(listener)?;
             loop {
                 let (client, _) = listener.accept().await?;
@@ -62,7 +62,7 @@ impl Link {
                 tokio::spawn(relay(client, candidates.clone(), seen.clone()));
             }
         })?;
-        Ok(Self { address, servers, state, _proxy: task, lab: group.clone() })
+        Ok(Self { address, servers, state, _task: task, group: group.clone() })
     }
 
     /// What to connect to in place of the server.
@@ -72,7 +72,7 @@ impl Link {
 
     /// Writes a kubeconfig with the same credentials, which reaches their API server through this proxy.
     pub fn kubeconfig(&self, credentials: &Credentials) -> Result<PathBuf> {
-        let path = self.lab.scratch().join(format!("link-{}.kubeconfig", self.address.port()));
+        let path = self.group.scratch().join(format!("link-{}.kubeconfig", self.address.port()));
         let direct = fs::read_to_string(credentials.kubeconfig())?;
         let redirect =
             |text: String, server: &SocketAddr| text.replace(&server.to_string(), &self.address.to_string());
@@ -80,7 +80,7 @@ impl Link {
         Ok(path)
     }
 
-    pub fn set(&self, traffic: Traffic) {
+    pub fn set_traffic(&self, traffic: Traffic) {
         self.state.send_modify(|state| {
             *state = State { traffic, cuts: state.cuts + u64::from(traffic == Traffic::Cut) };
         });
@@ -130,18 +130,18 @@ mod tests {
     #[tokio::test]
     async fn a_stall_delays_what_is_sent_and_even_a_brief_cut_closes_the_connection() {
         let server = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let proxy = Link::to(&Lab::new().unwrap(), server.local_addr().unwrap()).unwrap();
+        let proxy = TcpProxy::to(&ProcessGroup::new().unwrap(), server.local_addr().unwrap()).unwrap();
         let mut near = TcpStream::connect(proxy.address()).await.unwrap();
         let (mut far, _) = server.accept().await.unwrap();
 
-        proxy.set(Traffic::Stalled);
+        proxy.set_traffic(Traffic::Stalled);
         near.write_u8(7).await.unwrap();
         tokio::time::timeout(Duration::from_millis(200), far.read_u8()).await.unwrap_err();
-        proxy.set(Traffic::Flowing);
+        proxy.set_traffic(Traffic::Flowing);
         assert_eq!(far.read_u8().await.unwrap(), 7);
 
-        proxy.set(Traffic::Cut);
-        proxy.set(Traffic::Flowing);
+        proxy.set_traffic(Traffic::Cut);
+        proxy.set_traffic(Traffic::Flowing);
         near.read_u8().await.unwrap_err();
         far.read_u8().await.unwrap_err();
     }

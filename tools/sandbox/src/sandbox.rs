@@ -7,11 +7,14 @@ use std::{fmt, fs};
 use anyhow::{Result, bail, ensure};
 use futures::future::try_join_all;
 use parking_lot::Mutex;
-use windrose_api::{Service, crds};
-use windrose_rbac::Identity;
+use windrose_api::{HubService, crds};
+use windrose_rbac::ServiceIdentity;
 
 use crate::credentials::write_private;
-use crate::{Certificate, ControlPlane, Controllers, Credentials, Jaeger, Lab, Launch, Link, Process, Tool};
+use crate::{
+    Certificate, ControlPlane, Controllers, Credentials, Jaeger, Process, ProcessGroup, ProcessSpec,
+    TcpProxy, Tool,
+};
 
 mod brokers;
 mod control;
@@ -23,11 +26,11 @@ mod replicas;
 mod upgrade;
 
 pub use brokers::{Brokers, WorkDriver};
-use control::Control;
+use control::ControlServer;
 pub use control::scale;
 pub use env_file::shell_word;
-use replicas::Slot;
-pub use replicas::{MAX_REPLICAS, Part, Replica, SCALABLE};
+use replicas::ReplicaSlot;
+pub use replicas::{MAX_REPLICAS, ReplicaStatus, SCALABLE, SandboxComponent};
 
 /// Each cluster costs about 400 MiB and several seconds of processor time to start.
 pub const MAX_CLUSTERS: usize = 20;
@@ -46,7 +49,7 @@ pub struct Options {
     /// The longest life of a certificate that the hub signs.
     pub certificate_seconds: u32,
     /// Whether the services and the agents reach the hub through proxies, which [`Sandbox::proxy`] returns.
-    pub links: bool,
+    pub proxies: bool,
     /// The work driver of `fanout`, until [`Sandbox::set_work_driver`]. Any but `Kube` implies `broker`.
     pub work_driver: WorkDriver,
     /// Whether the broker runs. The agents then join through it, and never reach the hub's API.
@@ -63,7 +66,7 @@ impl Options {
             clusters: 3,
             dir: None,
             certificate_seconds: 365 * 24 * 60 * 60,
-            links: false,
+            proxies: false,
             work_driver: WorkDriver::Kube,
             broker: false,
             unserved_webhooks: &[],
@@ -73,7 +76,7 @@ impl Options {
 
 /// A step of the startup that has finished. Steps run concurrently, so their order varies.
 #[derive(Clone, Copy, Debug)]
-pub enum Step<'a> {
+pub enum StartupStep<'a> {
     /// Every program is installed. Until then a download may be drawing its own progress bar.
     Tools,
     Jaeger,
@@ -82,7 +85,7 @@ pub enum Step<'a> {
     Process(&'a str),
 }
 
-impl fmt::Display for Step<'_> {
+impl fmt::Display for StartupStep<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Tools => write!(f, "found etcd, Kubernetes and Jaeger"),
@@ -96,15 +99,15 @@ impl fmt::Display for Step<'_> {
 /// A running fleet. Dropping it ends every process and waits until they are gone.
 pub struct Sandbox {
     agents: Vec<Process>,
-    slots: Vec<Slot>,
-    agents_link: Option<Link>,
+    slots: Vec<ReplicaSlot>,
+    agents_proxy: Option<TcpProxy>,
     brokers: Option<Brokers>,
     work_driver: Mutex<WorkDriver>,
-    control: Option<Control>,
+    control: Option<ControlServer>,
     binary: PathBuf,
     /// Like Services, `gateway` and `webhook` lead to any replica that runs.
-    gateway: Link,
-    webhook: Link,
+    gateway: TcpProxy,
+    webhook: TcpProxy,
     /// The serving certificate of the gateway and of every service.
     tls: Certificate,
     ca_file: PathBuf,
@@ -112,25 +115,25 @@ pub struct Sandbox {
     clusters: Vec<ControlPlane>,
     hub: ControlPlane,
     jaeger: Jaeger,
-    lab: Lab,
+    group: ProcessGroup,
 }
 
 impl Sandbox {
     /// Starts everything and waits until it is ready. If this fails or is dropped, no process remains.
-    pub async fn start(options: &Options, report: impl Fn(Step<'_>) + Sync) -> Result<Self> {
+    pub async fn start(options: &Options, report: impl Fn(StartupStep<'_>) + Sync) -> Result<Self> {
         let clusters = options.clusters;
         ensure!(clusters <= MAX_CLUSTERS, "a sandbox has at most {MAX_CLUSTERS} clusters, not {clusters}");
-        let group = Lab::with_home(options.dir.as_deref())?;
+        let group = ProcessGroup::with_home(options.dir.as_deref())?;
         let start = async {
             Self::find_tools().await?;
             if options.work_driver == WorkDriver::Mqtt {
                 Tool::Mosquitto.find().await?;
             }
-            report(Step::Tools);
+            report(StartupStep::Tools);
             let mut sandbox = Self::start_infrastructure(&group, options, &report).await?;
             sandbox.start_windrose(options, &report).await?;
             write_private(&group.home().file("env")?, env_file::render(&sandbox.env()))?;
-            sandbox.control = options.dir.as_ref().map(|_| Control::open(&group)).transpose()?;
+            sandbox.control = options.dir.as_ref().map(|_| ControlServer::open(&group)).transpose()?;
             Ok(sandbox)
         };
         tokio::select! {
@@ -146,9 +149,9 @@ impl Sandbox {
     }
 
     async fn start_infrastructure(
-        group: &Lab,
+        group: &ProcessGroup,
         options: &Options,
-        report: &(impl Fn(Step<'_>) + Sync),
+        report: &(impl Fn(StartupStep<'_>) + Sync),
     ) -> Result<Self> {
         let names: Vec<_> = (1..=options.clusters).map(fleet::cluster_name).collect();
         let hub_crds = crds::hub();
@@ -157,52 +160,59 @@ impl Sandbox {
             let controllers = Controllers::Hub { certificate_seconds: options.certificate_seconds };
             let hub = ControlPlane::start(group, "hub", &hub_crds, controllers).await?;
             hub.apply(fleet::objects()).await?;
-            hub.admit(&Identity::of_bootstrap(SYSTEM_NAMESPACE)).await?;
-            report(Step::ControlPlane("hub"));
+            hub.install_identity(&ServiceIdentity::of_bootstrap(SYSTEM_NAMESPACE)).await?;
+            report(StartupStep::ControlPlane("hub"));
             Ok(hub)
         };
         let clusters = try_join_all(names.iter().map(|name| async {
             let cluster =
                 ControlPlane::start(group, name, &agent_crds, Controllers::WorkloadsWithoutWebhooks).await?;
-            report(Step::ControlPlane(name));
+            report(StartupStep::ControlPlane(name));
             anyhow::Ok(cluster)
         }));
-        let jaeger = async { Jaeger::start(group).await.inspect(|_| report(Step::Jaeger)) };
+        let jaeger = async { Jaeger::start(group).await.inspect(|_| report(StartupStep::Jaeger)) };
         let (hub, clusters, jaeger) = tokio::try_join!(hub, clusters, jaeger)?;
 
         let has_broker = options.broker || options.work_driver != WorkDriver::Kube;
-        let components = Part::all().filter(|&component| has_broker || component != Part::Broker);
-        let slots = Slot::all(group, &hub, components.collect(), options.links).await?;
-        let addresses = |component: Part| slots.iter().filter(|slot| slot.part == component).map(|slot| slot.address).collect();
+        let components =
+            SandboxComponent::all().filter(|&component| has_broker || component != SandboxComponent::Broker);
+        let slots = ReplicaSlot::all(group, &hub, components.collect(), options.proxies).await?;
+        let addresses = |component: SandboxComponent| {
+            slots.iter().filter(|slot| slot.component == component).map(|slot| slot.address).collect()
+        };
         let brokers = if has_broker {
-            Some(Brokers::start(group, addresses(Part::Broker), options.work_driver).await?)
+            Some(Brokers::start(group, addresses(SandboxComponent::Broker), options.work_driver).await?)
         } else {
             None
         };
         Ok(Self {
             agents: Vec::new(),
-            gateway: Link::across(group, addresses(Part::Gateway))?,
-            webhook: Link::across(group, addresses(Service::Webhook.into()))?,
+            gateway: TcpProxy::across(group, addresses(SandboxComponent::Gateway))?,
+            webhook: TcpProxy::across(group, addresses(HubService::Webhook.into()))?,
             slots,
             brokers,
             work_driver: Mutex::new(options.work_driver),
-            agents_link: options.links.then(|| Link::to(group, hub.address())).transpose()?,
+            agents_proxy: options.proxies.then(|| TcpProxy::to(group, hub.address())).transpose()?,
             control: None,
             binary: options.binary.clone(),
-            tls: group.certificate("windrose")?,
+            tls: group.issue_certificate("windrose")?,
             ca_file: group.home().file("ca.crt")?,
             user: hub.service_account(SYSTEM_NAMESPACE, fleet::USER).await?,
             clusters,
             hub,
             jaeger,
-            lab: group.clone(),
+            group: group.clone(),
         })
     }
 
-    async fn start_windrose(&mut self, options: &Options, report: &(impl Fn(Step<'_>) + Sync)) -> Result<()> {
-        let announce = |process: &Process| report(Step::Process(process.name()));
+    async fn start_windrose(
+        &mut self,
+        options: &Options,
+        report: &(impl Fn(StartupStep<'_>) + Sync),
+    ) -> Result<()> {
+        let announce = |process: &Process| report(StartupStep::Process(process.name()));
         write_private(&self.ca_file, fs::read(&self.tls.ca_file)?)?;
-        let components = Part::all().filter(|&component| component != Part::Operator);
+        let components = SandboxComponent::all().filter(|&component| component != SandboxComponent::Operator);
         try_join_all(components.filter_map(|component| self.slots_of(component).next()).map(async |slot| {
             let process = self.prepare_replica(slot).await?.start().await?;
             announce(slot.process.get_or_init(|| process));
@@ -211,15 +221,16 @@ impl Sandbox {
         .await?;
 
         self.enforce_admission(options.unserved_webhooks).await?;
-        let agents =
-            (1..).zip(&self.clusters).map(async |(number, cluster)| self.join(number, cluster).await.inspect(announce));
+        let agents = (1..)
+            .zip(&self.clusters)
+            .map(async |(number, cluster)| self.join(number, cluster).await.inspect(announce));
         self.agents = try_join_all(agents).await?;
         Ok(())
     }
 
     /// The folder with the kubeconfigs, `env` and `logs`, as an absolute path.
     pub fn dir(&self) -> &Path {
-        self.lab.home().dir()
+        self.group.home().dir()
     }
 
     /// The variables that the `env` file exports.
@@ -248,7 +259,7 @@ impl Sandbox {
     }
 
     /// Where the first replica of a component listens. A service has the certificate of [`Self::ca_file`] there.
-    pub fn service_address(&self, component: impl Into<Part>) -> Option<SocketAddr> {
+    pub fn service_address(&self, component: impl Into<SandboxComponent>) -> Option<SocketAddr> {
         self.slots_of(component.into()).next().map(|slot| slot.address)
     }
 
@@ -268,10 +279,10 @@ impl Sandbox {
     }
 
     /// The proxy between a replica and the hub, or the one that all `agents` share. See [`Options::proxies`].
-    pub fn link(&self, name: &str) -> Option<&Link> {
+    pub fn proxy(&self, name: &str) -> Option<&TcpProxy> {
         match name {
-            "agents" => self.brokers().map(Brokers::front).or(self.agents_link.as_ref()),
-            _ => self.slots.iter().find(|slot| slot.name == name)?.link.as_ref(),
+            "agents" => self.brokers().map(Brokers::load_balancer).or(self.agents_proxy.as_ref()),
+            _ => self.slots.iter().find(|slot| slot.name == name)?.proxy.as_ref(),
         }
     }
 
@@ -289,8 +300,8 @@ impl Sandbox {
     }
 
     /// For starting more processes beside the sandbox's own.
-    pub fn lab(&self) -> &Lab {
-        &self.lab
+    pub fn process_group(&self) -> &ProcessGroup {
+        &self.group
     }
 
     /// Returns when [`down`](crate::down) asks for this sandbox to stop. The owner then drops it.
@@ -306,12 +317,12 @@ impl Sandbox {
             std::future::pending::<()>().await;
         };
         tokio::select! {
-            () = self.lab.home().stop_requested() => {}
+            () = self.group.home().stop_requested() => {}
             () = serve_control => {}
         }
     }
 }
 
-fn with_tls(spec: Launch, tls: &Certificate) -> Launch {
+fn with_tls(spec: ProcessSpec, tls: &Certificate) -> ProcessSpec {
     spec.flag("--tls-cert-file", &tls.cert_file).flag("--tls-private-key-file", &tls.key_file)
 }

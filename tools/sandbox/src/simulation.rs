@@ -38,10 +38,10 @@ pub(crate) fn objects() -> [Value; 2] {
 pub(crate) async fn run(admin: Credentials) -> anyhow::Result<()> {
     let client = admin.client()?;
     tokio::join!(
-        drive(scheduler::with_triggers(controller(&client), &client), &client, kubelet::reconcile),
-        drive(controller(&client), &client, provisioner::provision),
-        drive(controller(&client), &client, provisioner::reclaim),
-        drive(controller(&client), &client, namespaces::finalize),
+        run_controller(scheduler::with_triggers(controller(&client), &client), &client, kubelet::reconcile),
+        run_controller(controller(&client), &client, provisioner::provision),
+        run_controller(controller(&client), &client, provisioner::reclaim),
+        run_controller(controller(&client), &client, namespaces::finalize),
     );
     Ok(())
 }
@@ -53,8 +53,11 @@ where
     Controller::new(Api::all(client.clone()), watcher::Config::default())
 }
 
-async fn drive<K, F>(controller: Controller<K>, client: &Client, reconcile: fn(Arc<K>, Arc<Client>) -> F)
-where
+async fn run_controller<K, F>(
+    controller: Controller<K>,
+    client: &Client,
+    reconcile: fn(Arc<K>, Arc<Client>) -> F,
+) where
     K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + Sync + 'static,
     F: Future<Output = kube::Result<Action>> + Send + 'static,
 {

@@ -10,7 +10,7 @@ use tokio::sync::OnceCell;
 use self::install::Installer;
 use self::package::{Package, Platform, Version};
 use self::release::Hosts;
-use crate::background::unblock;
+use crate::background::run_blocking;
 use crate::etcd::ETCD_ON_ARM;
 use crate::wait::POLL_INTERVAL;
 
@@ -39,7 +39,9 @@ impl Tool {
     pub async fn find(self) -> Result<PathBuf> {
         static FOLDERS: [OnceCell<PathBuf>; Package::COUNT] = [const { OnceCell::const_new() }; _];
         let (package, program) = self.origin();
-        let folder = FOLDERS[package as usize].get_or_try_init(|| unblock(move || provide(package))).await?;
+        let folder = FOLDERS[package as usize]
+            .get_or_try_init(|| run_blocking(move || find_or_install(package)))
+            .await?;
         Ok(folder.join(program))
     }
 
@@ -60,7 +62,7 @@ impl Tool {
 }
 
 /// The folder that holds `package`'s programs.
-fn provide(package: Package) -> Result<PathBuf> {
+fn find_or_install(package: Package) -> Result<PathBuf> {
     let path = folders("PATH");
     let candidates = folders("KUBEBUILDER_ASSETS").into_iter().chain(path.iter().cloned());
     if let Some(folder) = candidates.into_iter().find(|folder| check(package, folder).is_ok()) {
@@ -70,7 +72,7 @@ fn provide(package: Package) -> Result<PathBuf> {
         .iter()
         .find_map(|name| path.iter().map(|folder| folder.join(name)).find(|program| program.is_file()));
     Installer { cache: cache()?, conda, hosts: Hosts::official(), platform: Platform::CURRENT }
-        .provide(package)
+        .ensure_installed(package)
 }
 
 fn folders(variable: &str) -> Vec<PathBuf> {
@@ -99,7 +101,7 @@ fn check(package: Package, folder: &Path) -> Result<()> {
         }
         let version = Version::find(&String::from_utf8_lossy(&printed));
         let version = version.with_context(|| format!("{name} does not tell its version"))?;
-        anyhow::ensure!(package.suitable().contains(&version), "{name} is version {version}");
+        anyhow::ensure!(package.supported_versions().contains(&version), "{name} is version {version}");
     }
     Ok(())
 }

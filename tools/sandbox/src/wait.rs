@@ -6,7 +6,7 @@ use anyhow::{Result, anyhow};
 use tokio::time::{Instant, sleep, timeout_at};
 
 /// Generous, because a test run may start many API servers at once on a small machine.
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 pub(crate) const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// Repeats `attempt` until it succeeds. Giving up, it reports `what` and the last failure.
@@ -16,8 +16,8 @@ where
 {
     let started = Instant::now();
     let mut failure = anyhow!("no answer");
-    while started.elapsed() < PATIENCE {
-        match timeout_at(started + PATIENCE, attempt()).await {
+    while started.elapsed() < TIMEOUT {
+        match timeout_at(started + TIMEOUT, attempt()).await {
             Ok(Ok(value)) => return Ok(value),
             Ok(Err(error)) => failure = error,
             Err(_) => break,
@@ -25,5 +25,5 @@ where
         // Asking costs a starting server time, so ask less often the longer it takes.
         sleep((started.elapsed() / 20).clamp(POLL_INTERVAL, POLL_INTERVAL * 10)).await;
     }
-    Err(failure.context(format!("gave up waiting for {what} after {} s", PATIENCE.as_secs())))
+    Err(failure.context(format!("gave up waiting for {what} after {} s", TIMEOUT.as_secs())))
 }

@@ -13,35 +13,37 @@ use tokio::time::{Instant, sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 use windrose_cloudevents::resync::{SpecResync, StatusResync};
 use windrose_cloudevents::work::{Delivery, status_hash};
-use windrose_cloudevents::{Action, DataType, Driver, Event, Inbox, Part, Publisher, RECONNECT, Role};
+use windrose_cloudevents::{
+    Action, DataType, Driver, Event, Inbox, PeerRole, Publisher, RECONNECT, Subresource,
+};
 
-use crate::Deed;
-use crate::inventory::Ledger;
+use crate::AgentEvent;
+use crate::inventory::WorkInventory;
 
 /// As in the real agent, a connection that has lasted this long starts the backoff afresh.
-const STEADY: Duration = Duration::from_secs(5);
+const BACKOFF_RESET_AFTER: Duration = Duration::from_secs(5);
 
 /// Called with the cluster's name and each event, before the source can learn of the event.
-pub type Observer = Arc<dyn Fn(&str, Deed) + Send + Sync>;
+pub type Observer = Arc<dyn Fn(&str, AgentEvent) + Send + Sync>;
 
 /// A simulated work agent. It runs on the runtime that started it, until it is dropped.
 pub struct Agent {
-    cluster: Arc<Cluster>,
+    cluster: Arc<SimulatedCluster>,
     task: Mutex<Option<AbortOnDropHandle<()>>>,
 }
 
 /// The state that outlasts a restart of the agent.
-struct Cluster {
+struct SimulatedCluster {
     name: String,
     client_id: String,
     driver: Driver,
-    settling: Duration,
+    time_to_healthy: Duration,
     observer: Observer,
-    ledger: Mutex<Ledger>,
+    inventory: Mutex<WorkInventory>,
     is_stalled: watch::Sender<bool>,
     is_synced: AtomicBool,
-    is_held: AtomicBool,
-    has_news: Notify,
+    is_health_blocked: AtomicBool,
+    status_changed: Notify,
     resync_is_due: Notify,
 }
 
@@ -51,18 +53,19 @@ impl Agent {
     pub fn start(cluster: &str, driver: Driver, time_to_healthy: Duration, observer: Observer) -> Self {
         let name = cluster.to_owned();
         let client_id = format!("{cluster}-work-agent");
-        let (inventory, is_stalled, is_synced, is_health_blocked, status_changed, resync_is_due) = Default::default();
-        let cluster = Cluster {
+        let (inventory, is_stalled, is_synced, is_health_blocked, status_changed, resync_is_due) =
+            Default::default();
+        let cluster = SimulatedCluster {
             name,
             client_id,
             driver,
-            settling: time_to_healthy,
+            time_to_healthy,
             observer,
-            ledger: inventory,
+            inventory,
             is_stalled,
             is_synced,
-            is_held: is_health_blocked,
-            has_news: status_changed,
+            is_health_blocked,
+            status_changed,
             resync_is_due,
         };
         let agent = Self { cluster: cluster.into(), task: Mutex::default() };
@@ -93,9 +96,9 @@ impl Agent {
     }
 
     /// While health is blocked, the works that the agent applies stay progressing.
-    pub fn set_held(&self, is_health_blocked: bool) {
-        self.cluster.is_held.store(is_health_blocked, Ordering::Relaxed);
-        self.cluster.has_news.notify_one();
+    pub fn set_health_blocked(&self, is_health_blocked: bool) {
+        self.cluster.is_health_blocked.store(is_health_blocked, Ordering::Relaxed);
+        self.cluster.status_changed.notify_one();
     }
 
     /// A stalled agent keeps its connection, and stops at the next event that it receives.
@@ -104,10 +107,10 @@ impl Agent {
     }
 }
 
-impl Cluster {
+impl SimulatedCluster {
     async fn run(&self) {
-        self.ledger.lock().forget();
-        let role = Role::Agent { cluster: self.name.clone(), id: self.client_id.clone() };
+        self.inventory.lock().reset_for_restart();
+        let role = PeerRole::Agent { cluster: self.name.clone(), id: self.client_id.clone() };
         let mut failures = 0;
         loop {
             let began = Instant::now();
@@ -115,25 +118,25 @@ impl Cluster {
             if let Ok((publisher, inbox)) = self.driver.connect(&role).await {
                 self.resync_is_due.notify_one();
                 tokio::select! {
-                    _ = self.ask(&publisher) => {}
+                    _ = self.request_resyncs(&publisher) => {}
                     _ = self.listen(inbox) => {}
                     () = self.report(&publisher) => {}
                 }
-                if began.elapsed() > STEADY {
+                if began.elapsed() > BACKOFF_RESET_AFTER {
                     failures = 1;
                 }
             }
             self.is_synced.store(false, Ordering::Relaxed);
             let pause = RECONNECT.after(failures);
-            self.tell(Deed::Lost(pause));
+            self.emit(AgentEvent::Lost(pause));
             sleep(pause).await;
         }
     }
 
-    async fn ask(&self, publisher: &Publisher) -> Result<Infallible> {
+    async fn request_resyncs(&self, publisher: &Publisher) -> Result<Infallible> {
         loop {
             self.resync_is_due.notified().await;
-            let request = SpecResync::new(self.ledger.lock().held(), false);
+            let request = SpecResync::new(self.inventory.lock().known_versions(), false);
             publisher.publish(request.event(DataType::Works, &self.client_id, &self.name)).await?;
         }
     }
@@ -143,31 +146,33 @@ impl Cluster {
         loop {
             let event = inbox.next().await?;
             if event.resource_id().is_ok() {
-                self.tell(Deed::Received);
+                self.emit(AgentEvent::Received);
             }
             is_stalled.wait_for(|is_stalled| !is_stalled).await?;
             self.receive(&event)?;
-            self.has_news.notify_one();
+            self.status_changed.notify_one();
         }
     }
 
     fn receive(&self, event: &Event) -> Result<()> {
-        if (event.kind.part, event.kind.action) == (Part::Status, Action::Resync) {
+        if (event.kind.part, event.kind.action) == (Subresource::Status, Action::Resync) {
             let request: StatusResync = event.data()?;
-            self.ledger.lock().repeat(|report| request.asks_for(&report.uid, || status_hash(&report.status)));
+            self.inventory
+                .lock()
+                .resend(|report| request.asks_for(&report.uid, || status_hash(&report.status)));
             self.resync_is_due.notify_one();
             return Ok(());
         }
         ensure!(event.cluster() == self.name, "the event is for another cluster");
         if event.kind.action == Action::ResyncEnd {
             self.is_synced.store(true, Ordering::Relaxed);
-            self.tell(Deed::Synced);
+            self.emit(AgentEvent::Synced);
             return Ok(());
         }
         let now = Timestamp::now();
-        let healthy_at = now.checked_add(self.settling.mul_f64(0.5 + fastrand::f64() / 2.0))?;
-        let agent_event = self.ledger.lock().take(Delivery::of(event)?, &event.source, now, healthy_at);
-        agent_event.into_iter().for_each(|agent_event| self.tell(agent_event));
+        let healthy_at = now.checked_add(self.time_to_healthy.mul_f64(0.5 + fastrand::f64() / 2.0))?;
+        let agent_event = self.inventory.lock().apply(Delivery::of(event)?, &event.source, now, healthy_at);
+        agent_event.into_iter().for_each(|agent_event| self.emit(agent_event));
         Ok(())
     }
 
@@ -175,30 +180,34 @@ impl Cluster {
     async fn report(&self, publisher: &Publisher) {
         let mut failures = 0;
         loop {
-            let is_health_blocked = self.is_held.load(Ordering::Relaxed);
-            let settled = if is_health_blocked { Vec::new() } else { self.ledger.lock().settle(Timestamp::now()) };
-            settled.into_iter().for_each(|agent_event| self.tell(agent_event));
-            let unsent = self.ledger.lock().unsent();
+            let is_health_blocked = self.is_health_blocked.load(Ordering::Relaxed);
+            let settled = if is_health_blocked {
+                Vec::new()
+            } else {
+                self.inventory.lock().mark_healthy(Timestamp::now())
+            };
+            settled.into_iter().for_each(|agent_event| self.emit(agent_event));
+            let unsent = self.inventory.lock().unsent();
             let mut has_failed = false;
             for (report, stage) in unsent {
                 if publisher.publish(report.event(Action::Update, &self.client_id, &self.name)).await.is_ok()
                 {
-                    self.ledger.lock().acknowledged(&report, stage);
-                    self.tell(Deed::Reported);
+                    self.inventory.lock().acknowledge(&report, stage);
+                    self.emit(AgentEvent::Reported);
                 } else {
                     has_failed = true;
                 }
             }
             failures = if has_failed { failures + 1 } else { 0 };
-            let change = self.ledger.lock().next_change().filter(|_| !is_health_blocked);
+            let change = self.inventory.lock().next_change().filter(|_| !is_health_blocked);
             let change = change.map(|at| at.duration_since(Timestamp::now()).try_into().unwrap_or_default());
             let retry = has_failed.then(|| RECONNECT.after(failures));
             let pause = change.into_iter().chain(retry).min().unwrap_or(Duration::MAX);
-            let _ = timeout(pause, self.has_news.notified()).await;
+            let _ = timeout(pause, self.status_changed.notified()).await;
         }
     }
 
-    fn tell(&self, agent_event: Deed) {
+    fn emit(&self, agent_event: AgentEvent) {
         (self.observer)(&self.name, agent_event);
     }
 }

@@ -2,11 +2,11 @@
 
 use parking_lot::Mutex;
 
-use crate::Deed;
+use crate::AgentEvent;
 
 /// How many of each [`AgentEvent`] there have been.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Counts {
+pub struct EventCounts {
     pub synced: usize,
     pub lost: usize,
     pub received: usize,
@@ -17,28 +17,28 @@ pub struct Counts {
 
 /// Counts [`AgentEvent`]s by kind, for any number of agents.
 #[derive(Default)]
-pub struct Tally(Mutex<Counts>);
+pub struct EventCounter(Mutex<EventCounts>);
 
-impl Tally {
-    pub fn add(&self, agent_event: &Deed) {
+impl EventCounter {
+    pub fn add(&self, agent_event: &AgentEvent) {
         let mut counts = self.0.lock();
         match agent_event {
-            Deed::Synced => counts.synced += 1,
-            Deed::Lost(_) => counts.lost += 1,
-            Deed::Received => counts.received += 1,
-            Deed::Applied(..) => counts.applied += 1,
-            Deed::Reported => counts.reported += 1,
-            Deed::Removed(_) => counts.removed += 1,
-            Deed::Settled(..) => {}
+            AgentEvent::Synced => counts.synced += 1,
+            AgentEvent::Lost(_) => counts.lost += 1,
+            AgentEvent::Received => counts.received += 1,
+            AgentEvent::Applied(..) => counts.applied += 1,
+            AgentEvent::Reported => counts.reported += 1,
+            AgentEvent::Removed(_) => counts.removed += 1,
+            AgentEvent::Settled(..) => {}
         }
     }
 
-    pub fn counts(&self) -> Counts {
+    pub fn counts(&self) -> EventCounts {
         *self.0.lock()
     }
 
     /// Returns the counts, and starts again from nothing.
-    pub fn take(&self) -> Counts {
+    pub fn take(&self) -> EventCounts {
         std::mem::take(&mut self.0.lock())
     }
 }

@@ -13,15 +13,15 @@ mod status;
 use std::sync::Arc;
 use std::time::Duration;
 
-use windrose_cloudevents::work::Bundle;
+use windrose_cloudevents::work::ManifestBundle;
 
 pub use crate::agent::{Agent, Observer};
-pub use crate::counter::{Counts, Tally};
-pub use crate::identity::{credentials, shared_rights};
+pub use crate::counter::{EventCounter, EventCounts};
+pub use crate::identity::{credentials, shared_rbac};
 
 /// Something that a simulated agent did or received. Each `String` is the name of a work.
 #[derive(Clone, Debug)]
-pub enum Deed {
+pub enum AgentEvent {
     /// The source has finished answering the agent's resync request.
     Synced,
     /// The connection has failed, and the agent tries again after this long.
@@ -29,9 +29,9 @@ pub enum Deed {
     /// The agent was sent a work or a deletion, whether or not that changed anything.
     Received,
     /// The agent has applied a generation that it did not have.
-    Applied(String, Arc<Bundle>),
+    Applied(String, Arc<ManifestBundle>),
     /// The agent is about to report the work healthy.
-    Settled(String, Arc<Bundle>),
+    Settled(String, Arc<ManifestBundle>),
     /// The source has acknowledged a status.
     Reported,
     /// The source has deleted the work, or has denied having it.

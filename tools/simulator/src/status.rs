@@ -7,10 +7,10 @@ use windrose_api::condition::{Condition, Conditions};
 use windrose_api::work::{
     APPLIED, AVAILABLE, ManifestStatus, ManifestWorkStatus, PROGRESSING, ResourceMeta, ResourceStatus,
 };
-use windrose_cloudevents::work::{Bundle, DELETED};
+use windrose_cloudevents::work::{DELETED, ManifestBundle};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Stage {
+pub(crate) enum WorkPhase {
     Progressing,
     Healthy,
     Deleted,
@@ -21,20 +21,25 @@ pub(crate) enum Stage {
 struct Manifest {
     api_version: String,
     kind: String,
-    metadata: Names,
+    metadata: ManifestMetadata,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Names {
+struct ManifestMetadata {
     name: String,
     namespace: String,
 }
 
 /// `since` is when the work entered this phase.
-pub(crate) fn of(bundle: &Bundle, generation: i64, stage: Stage, since: Timestamp) -> ManifestWorkStatus {
+pub(crate) fn of(
+    bundle: &ManifestBundle,
+    generation: i64,
+    stage: WorkPhase,
+    since: Timestamp,
+) -> ManifestWorkStatus {
     let progress = match stage {
-        Stage::Progressing => Condition::new(PROGRESSING, true, "ResourceProgressing", "it is starting"),
+        WorkPhase::Progressing => Condition::new(PROGRESSING, true, "ResourceProgressing", "it is starting"),
         _ => Condition::new(PROGRESSING, false, "AsExpected", "every object is healthy"),
     };
     let mut conditions = Conditions::default();
@@ -46,20 +51,20 @@ pub(crate) fn of(bundle: &Bundle, generation: i64, stage: Stage, since: Timestam
         conditions.set(condition.observed(generation), since);
     }
     let manifests = (0..).zip(bundle.manifests()).map(|(ordinal, manifest)| ManifestStatus {
-        resource_meta: identify(ordinal, manifest),
+        resource_meta: resource_meta(ordinal, manifest),
         conditions: conditions.clone(),
         status_feedback: Default::default(),
     });
     let resource_status = ResourceStatus { manifests: manifests.collect() };
-    if stage == Stage::Deleted {
+    if stage == WorkPhase::Deleted {
         let deleted = Condition::new(DELETED, true, "ManifestsDeleted", "the work's objects are gone");
         conditions.set(deleted.observed(generation), since);
     }
     ManifestWorkStatus { conditions, resource_status, traceparent: None }
 }
 
-fn identify(ordinal: i32, manifest: &RawValue) -> ResourceMeta {
-    let Manifest { api_version, kind, metadata: Names { name, namespace } } =
+fn resource_meta(ordinal: i32, manifest: &RawValue) -> ResourceMeta {
+    let Manifest { api_version, kind, metadata: ManifestMetadata { name, namespace } } =
         serde_json::from_str(manifest.get()).unwrap_or_default();
     let (group, version) = api_version.split_once('/').unwrap_or(("", &api_version));
     let resource = format!("{}s", kind.to_lowercase());

@@ -2,70 +2,76 @@
 
 use windrose_proto::v1::{RolloutState, RolloutStatus};
 
-use super::Part;
-use crate::deploy::report::{Outcome, completion};
+use super::PartProgress;
+use crate::deploy::report::{DeployOutcome, completion_message};
 
 /// Whether to stop waiting for an app, and if so with which outcome and message.
 #[derive(Debug, PartialEq)]
-pub(super) enum Judgement {
-    Ended(Outcome, String),
+pub(super) enum WaitDecision {
+    Ended(DeployOutcome, String),
     /// Ended, unless the placement is about to select other clusters.
-    EndedIfScheduled(Outcome, String),
+    EndedIfScheduled(DeployOutcome, String),
     /// Like `EndedIfScheduled`, but only once the state has lasted for the grace period.
-    EndedIfLasting(Outcome, String),
+    EndedAfterGrace(DeployOutcome, String),
     /// The rollout waits for a person or a rollout gate, and its message says which.
-    Held,
-    UnderWay,
+    PausedOrWaiting,
+    InProgress,
 }
 
 /// `merged` is what [`merge`] makes of the `parts`, and `app` is how a suggested command names the app.
-pub(super) fn judge(app: &str, parts: &[Part], merged: &RolloutStatus) -> Judgement {
+pub(super) fn decide(app: &str, parts: &[PartProgress], merged: &RolloutStatus) -> WaitDecision {
     let message = &merged.message;
     let unconfirmed = merged.blocked_removal.as_ref().filter(|blocked| blocked.gate.is_empty());
     let is_settled = merged.waiting_count + merged.progressing_count == 0;
     match (merged.state(), unconfirmed) {
-        (RolloutState::Deleting, _) => Judgement::Ended(Outcome::Deleted, message.clone()),
-        _ if parts.iter().any(Part::is_overtaken) => Judgement::Ended(
-            Outcome::Overtaken,
+        (RolloutState::Deleting, _) => WaitDecision::Ended(DeployOutcome::Deleted, message.clone()),
+        _ if parts.iter().any(PartProgress::is_overtaken) => WaitDecision::Ended(
+            DeployOutcome::Overtaken,
             format!("another version has overtaken this one; see `windrose rollout history {app}`"),
         ),
-        (RolloutState::Aborted, _) => Judgement::Ended(Outcome::Aborted, message.clone()),
-        _ if has_gone_out(merged) => Judgement::EndedIfScheduled(Outcome::Complete, completion(merged)),
-        (RolloutState::Failed | RolloutState::Degraded, _) => Judgement::EndedIfLasting(
-            Outcome::Failed,
-            format!("it has failed: {message}\n{}, or see `windrose describe app {app}`", remedy(message)),
+        (RolloutState::Aborted, _) => WaitDecision::Ended(DeployOutcome::Aborted, message.clone()),
+        _ if is_rolled_out(merged) => {
+            WaitDecision::EndedIfScheduled(DeployOutcome::Complete, completion_message(merged))
+        }
+        (RolloutState::Failed | RolloutState::Degraded, _) => WaitDecision::EndedAfterGrace(
+            DeployOutcome::Failed,
+            format!(
+                "it has failed: {message}\n{}, or see `windrose describe app {app}`",
+                failure_hint(message)
+            ),
         ),
-        (RolloutState::Blocked, _) if merged.cluster_count == 0 => Judgement::EndedIfScheduled(
-            Outcome::Blocked,
+        (RolloutState::Blocked, _) if merged.cluster_count == 0 => WaitDecision::EndedIfScheduled(
+            DeployOutcome::Blocked,
             format!("it is stored, but no cluster is selected; `windrose explain placement {app}` says why"),
         ),
-        (RolloutState::Blocked, _) => {
-            Judgement::EndedIfLasting(Outcome::Blocked, format!("it is stored, but blocked: {message}"))
-        }
-        (RolloutState::Waiting, Some(blocked)) if is_settled => Judgement::EndedIfLasting(
-            Outcome::Blocked,
+        (RolloutState::Blocked, _) => WaitDecision::EndedAfterGrace(
+            DeployOutcome::Blocked,
+            format!("it is stored, but blocked: {message}"),
+        ),
+        (RolloutState::Waiting, Some(blocked)) if is_settled => WaitDecision::EndedAfterGrace(
+            DeployOutcome::Blocked,
             format!(
                 "{}\nSelect those clusters again, or run `windrose rollout confirm {app}`",
                 blocked.message
             ),
         ),
-        (RolloutState::Paused | RolloutState::Waiting, _) => Judgement::Held,
-        _ => Judgement::UnderWay,
+        (RolloutState::Paused | RolloutState::Waiting, _) => WaitDecision::PausedOrWaiting,
+        _ => WaitDecision::InProgress,
     }
 }
 
 /// The outcome of a wait that runs out of time in this state.
-pub(super) fn timed_out(merged: &RolloutStatus) -> Outcome {
+pub(super) fn timeout_outcome(merged: &RolloutStatus) -> DeployOutcome {
     match merged.state() {
-        RolloutState::Waiting => Outcome::Waiting,
-        RolloutState::Paused => Outcome::Paused,
-        RolloutState::Blocked => Outcome::Blocked,
-        RolloutState::Failed | RolloutState::Degraded => Outcome::Failed,
-        _ => Outcome::TimedOut,
+        RolloutState::Waiting => DeployOutcome::Waiting,
+        RolloutState::Paused => DeployOutcome::Paused,
+        RolloutState::Blocked => DeployOutcome::Blocked,
+        RolloutState::Failed | RolloutState::Degraded => DeployOutcome::Failed,
+        _ => DeployOutcome::TimedOut,
     }
 }
 
-impl Part {
+impl PartProgress {
     /// Compares revisions, since a pause or an approval raises the generation too.
     fn is_overtaken(&self) -> bool {
         let reported = self.status.as_ref().map(|status| &status.revision);
@@ -73,13 +79,13 @@ impl Part {
     }
 }
 
-fn has_gone_out(status: &RolloutStatus) -> bool {
+fn is_rolled_out(status: &RolloutStatus) -> bool {
     status.state() == RolloutState::Complete
         || (status.state() == RolloutState::Failed && status.revision_is_good)
 }
 
 /// What to try after a rollout has failed with this message.
-fn remedy(message: &str) -> &'static str {
+fn failure_hint(message: &str) -> &'static str {
     if message.contains(r#": namespaces ""#) {
         "Create the namespace, deploy with --create-namespace"
     } else if message.contains(" hook ") || message.contains(": Job ") {
@@ -91,7 +97,7 @@ fn remedy(message: &str) -> &'static str {
 
 /// One status for the app: that of the part that most needs attention. Each group has the counts of the part that lags
 /// most in that group.
-pub(super) fn merge(parts: &[Part]) -> RolloutStatus {
+pub(super) fn merge(parts: &[PartProgress]) -> RolloutStatus {
     let Some(all) = parts.iter().map(|part| part.status.as_ref()).collect::<Option<Vec<_>>>() else {
         return RolloutStatus {
             message: "the status service has not reported".to_owned(),
@@ -100,7 +106,7 @@ pub(super) fn merge(parts: &[Part]) -> RolloutStatus {
     };
     let urgency = |status: &RolloutStatus| match status.state() {
         RolloutState::Deleting | RolloutState::Aborted => 0,
-        RolloutState::Failed if has_gone_out(status) => 5,
+        RolloutState::Failed if is_rolled_out(status) => 5,
         RolloutState::Failed | RolloutState::Degraded => 1,
         RolloutState::Blocked | RolloutState::Paused => 2,
         RolloutState::Progressing | RolloutState::Unspecified => 3,
@@ -127,7 +133,7 @@ mod tests {
     use super::super::bar;
     use super::*;
 
-    fn part(state: RolloutState, succeeded_count: i32, failed_count: i32) -> Part {
+    fn part(state: RolloutState, succeeded_count: i32, failed_count: i32) -> PartProgress {
         let group = GroupProgress { cluster_count: 3, succeeded_count, failed_count, ..Default::default() };
         let status = RolloutStatus {
             state: state.into(),
@@ -136,10 +142,10 @@ mod tests {
             groups: vec![group],
             ..Default::default()
         };
-        Part { revision: Some("ours".into()), status: Some(status), ..Part::default() }
+        PartProgress { revision: Some("ours".into()), status: Some(status), ..PartProgress::default() }
     }
 
-    fn with(state: RolloutState, edit: fn(&mut RolloutStatus)) -> Part {
+    fn with(state: RolloutState, edit: fn(&mut RolloutStatus)) -> PartProgress {
         let mut part = part(state, 3, 0);
         edit(part.status.as_mut().unwrap());
         part
@@ -153,7 +159,10 @@ mod tests {
         assert_eq!(merged.state(), RolloutState::Failed);
         assert_eq!(bar(&merged.groups[0], &merged.groups).text, "1/3 healthy, 1 failed");
         assert_eq!(merge(&[complete(), complete()]).state(), RolloutState::Complete);
-        assert_ne!(merge(&[complete(), Part { status: None, ..complete() }]).state(), RolloutState::Complete);
+        assert_ne!(
+            merge(&[complete(), PartProgress { status: None, ..complete() }]).state(),
+            RolloutState::Complete
+        );
     }
 
     #[test]
@@ -162,21 +171,24 @@ mod tests {
         let tolerated = || with(Failed, |status| status.revision_is_good = true);
         let blocked = with(Waiting, |status| status.blocked_removal = Some(BlockedRemoval::default()));
         for (parts, expected) in [
-            (vec![with(Complete, |status| status.generation += 1)], Some(Outcome::Complete)),
-            (vec![with(Complete, |status| status.revision = "theirs".into())], Some(Outcome::Overtaken)),
-            (vec![tolerated()], Some(Outcome::Complete)),
+            (vec![with(Complete, |status| status.generation += 1)], Some(DeployOutcome::Complete)),
+            (
+                vec![with(Complete, |status| status.revision = "theirs".into())],
+                Some(DeployOutcome::Overtaken),
+            ),
+            (vec![tolerated()], Some(DeployOutcome::Complete)),
             (vec![tolerated(), part(Progressing, 1, 0)], None),
-            (vec![part(Failed, 2, 1)], Some(Outcome::Failed)),
-            (vec![with(Degraded, |status| status.revision_is_good = true)], Some(Outcome::Failed)),
-            (vec![blocked], Some(Outcome::Blocked)),
-            (vec![part(RolloutState::Blocked, 0, 0)], Some(Outcome::Blocked)),
+            (vec![part(Failed, 2, 1)], Some(DeployOutcome::Failed)),
+            (vec![with(Degraded, |status| status.revision_is_good = true)], Some(DeployOutcome::Failed)),
+            (vec![blocked], Some(DeployOutcome::Blocked)),
+            (vec![part(RolloutState::Blocked, 0, 0)], Some(DeployOutcome::Blocked)),
             (vec![part(Waiting, 1, 0)], None),
         ] {
-            let outcome = match judge("shop", &parts, &merge(&parts)) {
-                Judgement::Ended(outcome, _)
-                | Judgement::EndedIfScheduled(outcome, _)
-                | Judgement::EndedIfLasting(outcome, _) => Some(outcome),
-                Judgement::Held | Judgement::UnderWay => None,
+            let outcome = match decide("shop", &parts, &merge(&parts)) {
+                WaitDecision::Ended(outcome, _)
+                | WaitDecision::EndedIfScheduled(outcome, _)
+                | WaitDecision::EndedAfterGrace(outcome, _) => Some(outcome),
+                WaitDecision::PausedOrWaiting | WaitDecision::InProgress => None,
             };
             assert_eq!(outcome, expected);
         }

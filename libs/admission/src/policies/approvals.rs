@@ -1,17 +1,17 @@
-//! An approval is its writer's own act, and whoever may not give one may not do away with the need for it. The webhook
-//! guards the placements of such a rollout.
+//! Users give approvals in their own name only, and a user who may not approve may not remove an approval gate either.
+//! The webhook protects the placements of a rollout that has such a gate.
 
 use windrose_api::groups::WORK;
 
-use super::{Bound, Policy, WRITES, forbid, only_if};
+use super::{PolicyBuilder, PolicyWithBinding, WRITES, forbidden_unless, match_condition};
 use crate::expressions::{changes, may_approve};
 
 const APPROVAL_GATES: &str =
     "ref.?rolloutStrategy.?gates.orValue([]).filter(gate, gate.?approval.orValue(false))";
 
-pub(super) fn edits() -> Bound {
+pub(super) fn edits() -> PolicyWithBinding {
     let approvals = |object| format!("{object}.?spec.?approvals.orValue([])");
-    // Another placement in front, or another order of the groups, would lead round a gate.
+    // Putting another placement first, or reordering the decision groups, would bypass a rollout gate.
     let same_path_to_gates = [
         "ref.name",
         "ref.?rolloutStrategy.?type.orValue('All')",
@@ -25,34 +25,37 @@ pub(super) fn edits() -> Bound {
     })
     .join(" && ");
     let limit = |object| format!("{object}.?spec.?failover.?maxRemovals");
-    // A restore from a backup brings other people's approvals along.
+    // A restore from a backup creates replica sets that hold other users' approvals.
     let restores =
         "oldObject == null && authorizer.group('').resource('users').check('impersonate').allowed()";
-    let added =
-        format!("{}.filter(new, oldObject == null || !(new in {}))", approvals("object"), approvals("oldObject"));
-    Policy::on("approvals", WORK, "manifestworkreplicasets", WRITES)
+    let added = format!(
+        "{}.filter(new, oldObject == null || !(new in {}))",
+        approvals("object"),
+        approvals("oldObject")
+    );
+    PolicyBuilder::on("approvals", WORK, "manifestworkreplicasets", WRITES)
         .variable("added", added)
         .variable("mayApprove", may_approve("object.metadata.name"))
         .variable("isGated", format!("oldObject != null && {}", was_gated()))
-        .require([
-            forbid(
+        .build([
+            forbidden_unless(
                 "variables.added.size() == 0 || variables.mayApprove",
                 "'spec.approvals: needs approve on manifestworkreplicasets'",
             ),
-            forbid(
+            forbidden_unless(
                 format!("variables.added.all(new, new.approvedBy == request.userInfo.username) || {restores}"),
                 "'spec.approvals: approvedBy must be your own name, ' + request.userInfo.username",
             ),
-            forbid(
+            forbidden_unless(
                 format!("!variables.isGated || {same_path_to_gates} || variables.mayApprove"),
                 "'spec.placementRefs: changing a gate that asks for approval, or the way to it, needs approve on manifestworkreplicasets'",
             ),
-            // The garbage collector would delete it with an owner.
-            forbid(
+            // The garbage collector would delete the replica set along with a new owner.
+            forbidden_unless(
                 format!("!variables.isGated || !({}) || variables.mayApprove || {}", changes(&["metadata.?ownerReferences"]), deletes_crds()),
                 "'metadata.ownerReferences: the rollout has a gate that asks for approval, so changing its owners needs approve on manifestworkreplicasets'",
             ),
-            forbid(
+            forbidden_unless(
                 format!(
                     "oldObject == null || !{old}.hasValue() || {old} == {new} || variables.mayApprove",
                     old = limit("oldObject"),
@@ -63,11 +66,11 @@ pub(super) fn edits() -> Bound {
         ])
 }
 
-/// A rollout of the same name and with no gate would take over its workloads.
-pub(super) fn deletions() -> Bound {
-    Policy::on("gated-deletions", WORK, "manifestworkreplicasets", &["DELETE"])
-        .only_if(only_if("is-gated", was_gated()))
-        .require([forbid(
+/// Deleting a gated rollout needs `approve`: a new one with the same name and no gate would take over its workloads.
+pub(super) fn deletions() -> PolicyWithBinding {
+    PolicyBuilder::on("gated-deletions", WORK, "manifestworkreplicasets", &["DELETE"])
+        .only_if(match_condition("is-gated", was_gated()))
+        .build([forbidden_unless(
             format!("{} || {}", may_approve("oldObject.metadata.name"), deletes_crds()),
             "'the rollout has a gate that asks for approval, so deleting it needs approve on manifestworkreplicasets'",
         )])

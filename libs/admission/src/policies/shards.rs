@@ -1,15 +1,16 @@
-//! RBAC cannot go by a name's prefix, and the pages of direct delivery lie beside the hub's CA bundle.
+//! Lets `fanout` and the broker write only ConfigMaps that are named like shards. RBAC cannot match a name's prefix,
+//! and the shards share a namespace with the hub's CA bundle.
 
-use super::{Bound, Policy, forbid, only_if};
+use super::{PolicyBuilder, PolicyWithBinding, forbidden_unless, match_condition};
 
-pub(super) fn pages() -> Bound {
+pub(super) fn writes() -> PolicyWithBinding {
     let is_account = |account: &str| {
         format!("request.userInfo.username.matches('^system:serviceaccount:[^:]+:{account}$')")
     };
-    Policy::on("pages", "", "configmaps", &["CREATE", "UPDATE", "DELETE"])
-        .only_if(only_if("delivers", is_account("windrose-(fanout|broker)")))
+    PolicyBuilder::on("pages", "", "configmaps", &["CREATE", "UPDATE", "DELETE"])
+        .only_if(match_condition("delivers", is_account("windrose-(fanout|broker)")))
         .variable("kinds", format!("{} ? 'status' : 'plan|revision|status'", is_account("windrose-broker")))
-        .require([forbid(
+        .build([forbidden_unless(
             "request.?name.orValue('').matches('^windrose-(' + variables.kinds + ')-')",
             "'metadata.name: this service may write only windrose-(' + variables.kinds + ')-*'",
         )])

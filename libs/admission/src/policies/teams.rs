@@ -3,21 +3,21 @@
 use windrose_api::groups::WORK;
 use windrose_api::work::{AGENT_EXECUTOR, TEAMS_NAMESPACE};
 
-use super::{Bound, Policy, WRITES, forbid, only_if};
+use super::{PolicyBuilder, PolicyWithBinding, WRITES, forbidden_unless, match_condition};
 use crate::expressions::{REVISION_FIELDS, changes, may_execute_as, template_account};
 
 /// All of a work's spec but its `deleteOption`, which is set by whoever may delete the work.
 const WORK_FIELDS: [&str; 4] =
     ["spec.?workload", "spec.?manifestConfigs", "spec.?lifecycle", "spec.?executor"];
 
-pub(super) fn works(check_nil_executor: bool) -> Bound {
+pub(super) fn works(check_nil_executor: bool) -> PolicyWithBinding {
     let has_executor =
         "object.?spec.?executor.hasValue() || oldObject != null && oldObject.?spec.?executor.hasValue()";
-    Policy::on("manifestworks-executor", WORK, "manifestworks", WRITES)
-        .only_if(only_if("is-checked", format!("{check_nil_executor} || {has_executor}")))
-        .only_if(only_if("changes-what-runs", changes(&WORK_FIELDS)))
+    PolicyBuilder::on("manifestworks-executor", WORK, "manifestworks", WRITES)
+        .only_if(match_condition("is-checked", format!("{check_nil_executor} || {has_executor}")))
+        .only_if(match_condition("changes-what-runs", changes(&WORK_FIELDS)))
         .variable("user", user("object.?spec"))
-        .require([forbid(
+        .build([forbidden_unless(
             may_execute_as("request.namespace", "variables.user"),
             "'spec.executor: ' + variables.user + ' needs execute-as on manifestworks in this namespace'",
         )])
@@ -25,12 +25,12 @@ pub(super) fn works(check_nil_executor: bool) -> Bound {
 
 /// Anyone may run a replica set as the team of its namespace, which the webhook fills in. For any other identity its
 /// author needs the permission in every namespace, since a replica set can reach any cluster.
-pub(super) fn replica_sets() -> Bound {
+pub(super) fn replica_sets() -> PolicyWithBinding {
     let team = format!("'system:serviceaccount:{TEAMS_NAMESPACE}:' + request.namespace");
-    Policy::on("manifestworkreplicasets-executor", WORK, "manifestworkreplicasets", WRITES)
-        .only_if(only_if("changes-what-runs", changes(&REVISION_FIELDS)))
+    PolicyBuilder::on("manifestworkreplicasets-executor", WORK, "manifestworkreplicasets", WRITES)
+        .only_if(match_condition("changes-what-runs", changes(&REVISION_FIELDS)))
         .variable("user", user("object.?spec.?manifestWorkTemplate"))
-        .require([forbid(
+        .build([forbidden_unless(
             format!(
                 "{}.hasValue() && variables.user == {team} || {}",
                 template_account(),
@@ -40,7 +40,8 @@ pub(super) fn replica_sets() -> Bound {
         )])
 }
 
-/// The user that a work's spec acts as. The agent makes a grant come true, so whoever writes one acts as the agent.
+/// The user that a work's spec acts as. The agent creates the RBAC for a grant, so writing a grant counts as acting as
+/// the agent.
 fn user(spec: &str) -> String {
     format!(
         "{spec}.?executor.?grant.hasValue() ? '{AGENT_EXECUTOR}' : {spec}.?executor.?subject.?serviceAccount\

@@ -5,8 +5,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    AddOnConfig, AddOnState, ConfigReference, DefaultConfigReference, Identity, InstallProgression,
-    Installation, KubeClientDriver, SIGNER_PATTERN,
+    AddOnConfig, CommonAddOnSpec, CommonAddOnStatus, ConfigReference, DefaultConfigReference,
+    InstallProgression, KubeClientDriver, SIGNER_PATTERN, SubjectIdentity,
 };
 use crate::condition::Conditions;
 use crate::work::RemovalStatus;
@@ -24,7 +24,7 @@ use crate::work::RemovalStatus;
 #[serde(rename_all = "camelCase")]
 pub struct ClusterManagementAddOnSpec {
     #[serde(flatten)]
-    install: Installation,
+    install: CommonAddOnSpec,
     /// The configs for clusters that are given no others. Listing addontemplates makes it a template
     /// add-on. The name __reserved_no_default__ lists a kind without a default.
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["group", "resource"]))]
@@ -80,7 +80,7 @@ pub struct ManagedClusterAddOnSpec {
 #[serde(rename_all = "camelCase")]
 pub struct ManagedClusterAddOnStatus {
     #[serde(flatten)]
-    state: AddOnState,
+    state: CommonAddOnStatus,
     /// The configs that the cluster has been given.
     config_references: Option<Vec<ConfigReference>>,
     /// The credentials that the cluster's agent obtains for the add-on.
@@ -110,7 +110,7 @@ struct KubeClient {
     /// How the cluster's agent obtains them.
     driver: Option<KubeClientDriver>,
     /// Whom they name.
-    subject: Option<Identity>,
+    subject: Option<SubjectIdentity>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -127,7 +127,7 @@ struct CustomSigner {
 #[serde(rename_all = "camelCase")]
 struct Subject {
     #[serde(flatten)]
-    identity: Identity,
+    identity: SubjectIdentity,
     /// The organizational units.
     organization_units: Option<Vec<String>>,
 }

@@ -26,7 +26,7 @@ impl ConfigKind {
     pub const DEPLOYMENT_CONFIGS: &str = "addondeploymentconfigs";
 
     /// One of the add-on group's own kinds.
-    pub fn own(resource: &str) -> Self {
+    pub fn in_addon_group(resource: &str) -> Self {
         Self { group: GROUP.to_owned(), resource: resource.to_owned() }
     }
 
@@ -82,7 +82,7 @@ pub fn spec_hash(object: &RawValue) -> serde_json::Result<String> {
     serde_json::from_str::<Value>(object.get())?;
     let mut content: Fields<'_> = serde_json::from_str(object.get())?;
     content.retain(|field, _| !["apiVersion", "kind", "metadata", "status"].contains(&field.as_str()));
-    let mut json = object_like_go(content)?;
+    let mut json = encode_object_like_go(content)?;
     for special in ['<', '>', '&', '\u{2028}', '\u{2029}'] {
         json = json.replace(special, &format!("\\u{:04x}", u32::from(special)));
     }
@@ -91,18 +91,19 @@ pub fn spec_hash(object: &RawValue) -> serde_json::Result<String> {
 
 type Fields<'a> = BTreeMap<String, &'a RawValue>;
 
-fn object_like_go(fields: Fields<'_>) -> serde_json::Result<String> {
-    let fields =
-        fields.into_iter().map(|(name, value)| Ok(format!("{}:{}", Value::String(name), like_go(value)?)));
+fn encode_object_like_go(fields: Fields<'_>) -> serde_json::Result<String> {
+    let fields = fields
+        .into_iter()
+        .map(|(name, value)| Ok(format!("{}:{}", Value::String(name), encode_like_go(value)?)));
     Ok(format!("{{{}}}", fields.collect::<serde_json::Result<Vec<_>>>()?.join(",")))
 }
 
-fn like_go(value: &RawValue) -> serde_json::Result<String> {
+fn encode_like_go(value: &RawValue) -> serde_json::Result<String> {
     let json = value.get();
     Ok(match json.as_bytes() {
-        [b'{', ..] => object_like_go(serde_json::from_str(json)?)?,
+        [b'{', ..] => encode_object_like_go(serde_json::from_str(json)?)?,
         [b'[', ..] => {
-            let items = serde_json::from_str::<Vec<&RawValue>>(json)?.into_iter().map(like_go);
+            let items = serde_json::from_str::<Vec<&RawValue>>(json)?.into_iter().map(encode_like_go);
             format!("[{}]", items.collect::<serde_json::Result<Vec<_>>>()?.join(","))
         }
         [b'"', ..] => Value::String(serde_json::from_str(json)?).to_string(),

@@ -14,12 +14,12 @@ use crate::cluster::CLIENT_SIGNER;
 
 /// The annotation with the saved values: a JSON object from each path in [`LOSSY_FIELDS`] to its value in the other
 /// version.
-const REMAINDER: &str = "windrose.dev/conversion-remainder";
-const INSTALL_NAMESPACE: &str = "addon.open-cluster-management.io/v1alpha1-install-namespace";
+const REMAINDER_ANNOTATION: &str = "windrose.dev/conversion-remainder";
+const INSTALL_NAMESPACE_ANNOTATION: &str = "addon.open-cluster-management.io/v1alpha1-install-namespace";
 
 /// The fields that may not survive a plain round trip, each as the pointer to its parent and its name.
-const LOSSY: [(&str, &str); 8] = [
-    ("/metadata/annotations", INSTALL_NAMESPACE),
+const LOSSY_FIELDS: [(&str, &str); 8] = [
+    ("/metadata/annotations", INSTALL_NAMESPACE_ANNOTATION),
     ("/spec", "addOnConfiguration"),
     ("/spec", "supportedConfigs"),
     ("/spec", "defaultConfigs"),
@@ -30,7 +30,7 @@ const LOSSY: [(&str, &str); 8] = [
 ];
 
 type Fields = Map<String, Value>;
-type Step = fn(&mut Value);
+type ConversionFn = fn(&mut Value);
 
 /// The object in another version of the add-on group. Converting back gives the original.
 pub fn convert(mut object: Value, api_version: &str) -> Result<Value, String> {
@@ -38,7 +38,7 @@ pub fn convert(mut object: Value, api_version: &str) -> Result<Value, String> {
     if let Some(unknown) = [from, api_version].into_iter().find(|version| ![ALPHA, BETA].contains(version)) {
         return Err(format!("{unknown:?} is neither {ALPHA} nor {BETA}"));
     }
-    let steps: Option<(Step, Step)> = match object["kind"].as_str().unwrap_or_default() {
+    let steps: Option<(ConversionFn, ConversionFn)> = match object["kind"].as_str().unwrap_or_default() {
         _ if from == api_version => None,
         "ClusterManagementAddOn" => Some((management_to_beta, management_to_alpha)),
         "ManagedClusterAddOn" => Some((managed_to_beta, managed_to_alpha)),
@@ -47,23 +47,23 @@ pub fn convert(mut object: Value, api_version: &str) -> Result<Value, String> {
     };
     if let Some((to_beta, to_alpha)) = steps {
         let (there, back) = if api_version == BETA { (to_beta, to_alpha) } else { (to_alpha, to_beta) };
-        object = losslessly(object, there, back);
+        object = convert_losslessly(object, there, back);
     }
     object["apiVersion"] = api_version.into();
     Ok(object)
 }
 
-fn losslessly(mut source: Value, there: Step, back: Step) -> Value {
-    let after = |object: &Value, step: Step| {
+fn convert_losslessly(mut source: Value, there: ConversionFn, back: ConversionFn) -> Value {
+    let after = |object: &Value, step: ConversionFn| {
         let mut object = object.clone();
         step(&mut object);
         object
     };
-    let remainder = take(&mut source, "/metadata/annotations", REMAINDER);
+    let remainder = take(&mut source, "/metadata/annotations", REMAINDER_ANNOTATION);
     let remainder: Fields =
         remainder.and_then(|annotation| serde_json::from_str(annotation.as_str()?).ok()).unwrap_or_default();
     let mut target = after(&source, there);
-    for (parent, field) in LOSSY {
+    for (parent, field) in LOSSY_FIELDS {
         let Some(earlier) = remainder.get(&format!("{parent}/{field}")) else { continue };
         let mut restored = target.clone();
         put(&mut restored, parent, field, Some(earlier.clone()));
@@ -73,14 +73,14 @@ fn losslessly(mut source: Value, there: Step, back: Step) -> Value {
         }
     }
     let returned = after(&target, back);
-    let lost = LOSSY
+    let lost = LOSSY_FIELDS
         .into_iter()
         .filter(|(parent, field)| at(&source, parent, field) != at(&returned, parent, field));
     let lost: Fields = lost
         .map(|(parent, field)| (format!("{parent}/{field}"), json!(at(&source, parent, field))))
         .collect();
     let lost = (!lost.is_empty()).then(|| Value::Object(lost).to_string().into());
-    put(&mut target, "/metadata/annotations", REMAINDER, lost);
+    put(&mut target, "/metadata/annotations", REMAINDER_ANNOTATION, lost);
     if at(&target, "/metadata", "annotations") == Some(&json!({})) {
         take(&mut target, "/metadata", "annotations");
     }
@@ -112,7 +112,7 @@ fn management_to_alpha(object: &mut Value) {
 
 fn managed_to_beta(object: &mut Value) {
     let namespace = take(object, "/spec", "installNamespace");
-    put(object, "/metadata/annotations", INSTALL_NAMESPACE, namespace);
+    put(object, "/metadata/annotations", INSTALL_NAMESPACE_ANNOTATION, namespace);
     take(object, "/status", "addOnConfiguration");
     for reference in entries(object, "/status/configReferences") {
         extract(reference, &["name", "namespace"]);
@@ -134,7 +134,7 @@ fn managed_to_beta(object: &mut Value) {
 }
 
 fn managed_to_alpha(object: &mut Value) {
-    let namespace = take(object, "/metadata/annotations", INSTALL_NAMESPACE);
+    let namespace = take(object, "/metadata/annotations", INSTALL_NAMESPACE_ANNOTATION);
     put(object, "/spec", "installNamespace", namespace);
     for reference in entries(object, "/status/configReferences") {
         let mut desired =

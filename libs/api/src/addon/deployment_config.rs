@@ -97,12 +97,12 @@ pub struct ContainerResources {
     #[schemars(pattern(r"^(deployments|daemonsets|statefulsets|replicasets|jobs|cronjobs|pods|\*):.+:.+$"))]
     pub container_id: String,
     /// Replaces the container's resources.
-    pub resources: Resources,
+    pub resources: ComputeResources,
 }
 
 #[skip_serializing_none]
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct Resources {
+pub struct ComputeResources {
     /// What the container is sure to get.
     pub requests: Option<BTreeMap<String, Quantity>>,
     /// The most that it may use.

@@ -53,7 +53,7 @@ pub struct ManagedClusterAddOnSpec {
 #[serde(rename_all = "camelCase")]
 pub struct ManagedClusterAddOnStatus {
     #[serde(flatten)]
-    pub state: AddOnState,
+    pub state: CommonAddOnStatus,
     /// The configs that the cluster has been given.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub config_references: Vec<NamedConfigReference>,
@@ -70,7 +70,7 @@ pub struct ManagedClusterAddOnStatus {
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct AddOnState {
+pub struct CommonAddOnStatus {
     #[serde(default, skip_serializing_if = "Conditions::is_empty")]
     pub conditions: Conditions,
     /// The namespace on the cluster in which the add-on runs and finds its credentials.
@@ -88,13 +88,13 @@ pub struct AddOnState {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub related_objects: Vec<RelatedObject>,
     /// When the cluster was given its configs.
-    pub turn: Option<Turn>,
+    pub turn: Option<ConfigRolloutStart>,
 }
 
 /// When a rollout gave a cluster its configs, and from which version of the ClusterManagementAddOn.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct Turn {
+pub struct ConfigRolloutStart {
     /// The cluster's start time. progressDeadline counts from here.
     pub since: Time,
     /// The uid of the ClusterManagementAddOn that the configs came from.
@@ -167,14 +167,14 @@ pub struct Registration {
 #[serde(rename_all = "camelCase")]
 pub struct Subject {
     #[serde(flatten)]
-    pub identity: Identity,
+    pub identity: SubjectIdentity,
     /// The organizational units.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub organization_unit: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-pub struct Identity {
+pub struct SubjectIdentity {
     /// The user, which is a certificate's common name.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub user: String,

@@ -28,7 +28,7 @@ pub const NO_DEFAULT_CONFIG: &str = "__reserved_no_default__";
 #[serde(rename_all = "camelCase")]
 pub struct ClusterManagementAddOnSpec {
     #[serde(flatten)]
-    pub install: Installation,
+    pub install: CommonAddOnSpec,
     /// The kinds of config that the add-on takes, each with its default. Listing addontemplates
     /// makes it a template add-on, which the hub renders itself.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -42,7 +42,7 @@ pub struct ClusterManagementAddOnSpec {
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct Installation {
+pub struct CommonAddOnSpec {
     /// The add-on's display name and description.
     pub add_on_meta: Option<AddOnMeta>,
     /// Which clusters get the add-on.

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
 use crate::condition::Conditions;
-use crate::digest;
+use crate::hash;
 
 /// On a decision: the name of its placement.
 pub const PLACEMENT_LABEL: &str = "cluster.open-cluster-management.io/placement";
@@ -16,14 +16,14 @@ pub const GROUP_INDEX_LABEL: &str = "cluster.open-cluster-management.io/decision
 
 /// The value of [`PLACEMENT_LABEL`]: the name, or its hash where a label cannot hold the name.
 pub fn placement_label_value(placement: &str) -> String {
-    if placement.len() <= 63 { placement.to_owned() } else { digest::of_bytes(placement) }
+    if placement.len() <= 63 { placement.to_owned() } else { hash::of_bytes(placement) }
 }
 
 /// The hash in a placement's status, from each selected cluster's `(name, group index, group name)`.
 ///
 /// PlacementDecisions are written one at a time. A reader that computes the same hash from those that it sees knows
 /// that it has the whole selection.
-pub fn membership_digest<'a>(members: impl IntoIterator<Item = (&'a str, i32, &'a str)>) -> String {
+pub fn membership_hash<'a>(members: impl IntoIterator<Item = (&'a str, i32, &'a str)>) -> String {
     let mut members: Vec<_> = members.into_iter().collect();
     members.sort_unstable();
     members.dedup();
@@ -33,7 +33,7 @@ pub fn membership_digest<'a>(members: impl IntoIterator<Item = (&'a str, i32, &'
         let group = format!(" {} {}\n", run[0].1, run[0].2);
         lines.extend(run.iter().flat_map(|(cluster, ..)| [*cluster, &group]));
     }
-    digest::of_bytes(lines)
+    hash::of_bytes(lines)
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema, CustomResource)]
@@ -109,8 +109,8 @@ mod tests {
 
     #[test]
     fn the_membership_hash_ignores_order_and_repeats_but_not_groups() {
-        let expected = digest::of_bytes("a 0 canary\nb 1 \n");
-        assert_eq!(membership_digest([("b", 1, ""), ("a", 0, "canary"), ("b", 1, "")]), expected);
-        assert_ne!(membership_digest([("a", 1, ""), ("b", 1, "")]), expected);
+        let expected = hash::of_bytes("a 0 canary\nb 1 \n");
+        assert_eq!(membership_hash([("b", 1, ""), ("a", 0, "canary"), ("b", 1, "")]), expected);
+        assert_ne!(membership_hash([("a", 1, ""), ("b", 1, "")]), expected);
     }
 }

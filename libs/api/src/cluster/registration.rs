@@ -11,7 +11,7 @@ pub const ADDON_NAME_LABEL: &str = "open-cluster-management.io/addon-name";
 /// The annotations of its ManagedCluster that an agent may set.
 pub const AGENT_ANNOTATION_PREFIX: &str = "agent.open-cluster-management.io";
 /// On a signing request and its cluster: the agent is Windrose's, which never lists signing requests.
-pub const OWN_AGENT_ANNOTATION: &str = "windrose.dev/agent";
+pub const WINDROSE_AGENT_ANNOTATION: &str = "windrose.dev/agent";
 /// Set to `true` on a ManagedCluster, it lets the cluster's deletion delete its workloads. Otherwise they stay.
 pub const REMOVE_WORKLOADS_ANNOTATION: &str = "windrose.dev/remove-workloads";
 /// On a ManagedCluster: the ids of the orphaned works that its agent is to remove, with commas between them.

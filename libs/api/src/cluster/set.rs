@@ -33,7 +33,7 @@ pub const CLUSTER_SET_LABEL: &str = "cluster.open-cluster-management.io/clusters
 pub struct ManagedClusterSetSpec {
     /// How members are found.
     #[serde(default)]
-    pub cluster_selector: SetSelector,
+    pub cluster_selector: ClusterSetSelector,
     /// Namespaces that every member should have.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
@@ -43,17 +43,17 @@ pub struct ManagedClusterSetSpec {
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct SetSelector {
+pub struct ClusterSetSelector {
     /// ExclusiveClusterSetLabel takes the clusters whose label
     /// cluster.open-cluster-management.io/clusterset is the set's name. LabelSelector uses labelSelector.
     #[serde(default)]
-    pub selector_type: SetSelectorType,
+    pub selector_type: ClusterSetSelectorType,
     /// The members, under the type LabelSelector. Empty means every cluster; absent means none.
     pub label_selector: Option<LabelSelector>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-pub enum SetSelectorType {
+pub enum ClusterSetSelectorType {
     #[default]
     ExclusiveClusterSetLabel,
     LabelSelector,

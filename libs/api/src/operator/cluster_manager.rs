@@ -9,7 +9,7 @@ use super::{
     AuthType, FeatureGate, HOST_PATTERN, InstallationStatus, ResourceRequirement, ServerConfiguration,
     Tracing,
 };
-use crate::addon::{NodePlacement, Resources};
+use crate::addon::{ComputeResources, NodePlacement};
 
 /// The mode decides which cluster is the hub, and where its signer is kept.
 const KEEPS_MODE: &str = "self.deployOption.mode == oldSelf.deployOption.mode";
@@ -61,14 +61,14 @@ pub struct ClusterManagerSpec {
     /// The resources of each service's container.
     pub resource_requirement: Option<ResourceRequirement>,
     /// Settings for joining clusters.
-    pub registration_configuration: Option<HubRegistration>,
+    pub registration_configuration: Option<HubRegistrationConfiguration>,
     /// Settings for works.
     #[serde(default)]
-    pub work_configuration: HubWork,
+    pub work_configuration: HubWorkConfiguration,
     /// Settings for add-ons.
-    pub add_on_manager_configuration: Option<Gated>,
+    pub add_on_manager_configuration: Option<FeatureGateConfiguration>,
     /// Settings for placement.
-    pub placement_configuration: Option<Gated>,
+    pub placement_configuration: Option<FeatureGateConfiguration>,
     /// How agents reach the broker, which runs for the registration driver grpc and for direct delivery.
     pub server_configuration: Option<ServerConfiguration>,
     /// Ignored: see image.
@@ -113,7 +113,7 @@ pub struct ServiceSettings {
     /// Installs a HorizontalPodAutoscaler.
     pub autoscaling: Option<Autoscaling>,
     /// Replaces resourceRequirement for this service.
-    pub resources: Option<Resources>,
+    pub resources: Option<ComputeResources>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -172,7 +172,7 @@ pub struct DefaultHub {
 #[serde(rename_all = "camelCase")]
 pub struct DefaultWebhook {
     /// Where the webhook's pods listen.
-    pub bind_configuration: Option<Bind>,
+    pub bind_configuration: Option<BindConfiguration>,
 }
 
 #[skip_serializing_none]
@@ -197,12 +197,12 @@ pub struct HostedWebhook {
     #[schemars(range(max = 65535))]
     pub port: i32,
     /// Where the webhook's pods listen.
-    pub bind_configuration: Option<Bind>,
+    pub bind_configuration: Option<BindConfiguration>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct Bind {
+pub struct BindConfiguration {
     /// For the API server's requests.
     #[serde(default = "number::<9443>")]
     #[schemars(range(max = 65535))]
@@ -222,7 +222,7 @@ pub struct Bind {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct Gated {
+pub struct FeatureGateConfiguration {
     /// Optional features.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub feature_gates: Vec<FeatureGate>,
@@ -230,7 +230,7 @@ pub struct Gated {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct HubWork {
+pub struct HubWorkConfiguration {
     /// Optional features.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub feature_gates: Vec<FeatureGate>,
@@ -252,7 +252,7 @@ pub enum WorkDriver {
 
 impl WorkDriver {
     /// The driver's name in the spec and in `--work-driver`.
-    pub fn word(self) -> &'static str {
+    pub fn as_str(self) -> &'static str {
         match self {
             Self::Kube => "kube",
             Self::Mqtt => "mqtt",
@@ -265,7 +265,7 @@ impl WorkDriver {
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct HubRegistration {
+pub struct HubRegistrationConfiguration {
     /// Optional features.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub feature_gates: Vec<FeatureGate>,
@@ -277,7 +277,7 @@ pub struct HubRegistration {
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["authType"]))]
     pub registration_drivers: Vec<HubDriver>,
     /// Ignored.
-    pub importer_configuration: Option<Importer>,
+    pub importer_configuration: Option<ImporterConfiguration>,
 }
 
 #[skip_serializing_none]
@@ -288,16 +288,16 @@ pub struct HubDriver {
     #[serde(default)]
     pub auth_type: AuthType,
     /// For csr.
-    pub csr: Option<Approval>,
+    pub csr: Option<AutoApproval>,
     /// For grpc.
-    pub grpc: Option<Approval>,
+    pub grpc: Option<AutoApproval>,
     /// For awsirsa.
-    pub awsirsa: Option<AwsApproval>,
+    pub awsirsa: Option<AwsAutoApproval>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct Approval {
+pub struct AutoApproval {
     /// Replaces autoApproveUsers.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub auto_approved_identities: Vec<String>,
@@ -306,7 +306,7 @@ pub struct Approval {
 #[skip_serializing_none]
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct AwsApproval {
+pub struct AwsAutoApproval {
     /// Patterns of the ARNs that are accepted automatically.
     pub auto_approved_identities: Option<Vec<String>>,
     /// The hub's ARN.
@@ -317,7 +317,7 @@ pub struct AwsApproval {
 
 #[skip_serializing_none]
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct Importer {
+pub struct ImporterConfiguration {
     /// What prepares an imported cluster's manifests.
     pub renderers: Option<Vec<String>>,
 }

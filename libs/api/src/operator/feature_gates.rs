@@ -1,6 +1,6 @@
 //! The hub's feature gates, with their defaults. The operator passes on only what differs from those.
 
-pub const REGISTRATION_GATES: [(&str, bool); 6] = [
+pub const REGISTRATION_FEATURE_GATES: [(&str, bool); 6] = [
     ("DefaultClusterSet", true),
     ("ResourceCleanup", true),
     ("ManagedClusterAutoApproval", false),
@@ -10,7 +10,7 @@ pub const REGISTRATION_GATES: [(&str, bool); 6] = [
     ("V1beta1CSRAPICompatibility", false),
 ];
 
-pub const WORK_GATES: [(&str, bool); 4] = [
+pub const WORK_FEATURE_GATES: [(&str, bool); 4] = [
     ("ManifestWorkReplicaSet", true),
     ("CleanUpCompletedManifestWork", false),
     ("CloudEventsDrivers", false),

@@ -75,9 +75,9 @@ pub struct KlusterletSpec {
     /// The resources of each of the agent's containers.
     pub resource_requirement: Option<ResourceRequirement>,
     /// Settings of the component that joins the hub.
-    pub registration_configuration: Option<AgentRegistration>,
+    pub registration_configuration: Option<AgentRegistrationConfiguration>,
     /// Settings of the component that applies works.
-    pub work_configuration: Option<AgentWork>,
+    pub work_configuration: Option<AgentWorkConfiguration>,
     /// Ignored: see image.
     pub image_pull_spec: Option<String>,
     /// Ignored: see image.
@@ -117,7 +117,7 @@ pub struct HostAlias {
 #[skip_serializing_none]
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct AgentRegistration {
+pub struct AgentRegistrationConfiguration {
     /// Optional features.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub feature_gates: Vec<FeatureGate>,
@@ -141,7 +141,7 @@ pub struct AgentRegistration {
     /// How add-ons prove who they are.
     pub add_on_kube_client_registration_driver: Option<AddonDriver>,
     /// Which claims are reported.
-    pub cluster_claim_configuration: Option<Claims>,
+    pub cluster_claim_configuration: Option<ClusterClaimConfiguration>,
 }
 
 #[skip_serializing_none]
@@ -226,7 +226,7 @@ pub struct TokenLifetime {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct Claims {
+pub struct ClusterClaimConfiguration {
     /// How many claims are reported beside the reserved ones.
     #[serde(default = "number::<20>")]
     pub max_custom_cluster_claims: i32,
@@ -239,7 +239,7 @@ pub struct Claims {
 #[skip_serializing_none]
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct AgentWork {
+pub struct AgentWorkConfiguration {
     /// Optional features.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub feature_gates: Vec<FeatureGate>,

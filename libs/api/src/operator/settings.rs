@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-use crate::addon::Resources;
+use crate::addon::ComputeResources;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct FeatureGate {
@@ -12,11 +12,11 @@ pub struct FeatureGate {
     pub feature: String,
     /// Whether it is on.
     #[serde(default)]
-    pub mode: GateMode,
+    pub mode: FeatureGateMode,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub enum GateMode {
+pub enum FeatureGateMode {
     Enable,
     #[default]
     Disable,
@@ -30,7 +30,7 @@ pub struct ResourceRequirement {
     #[serde(default)]
     pub r#type: ResourceClass,
     /// For the type ResourceRequirement.
-    pub resource_requirements: Option<Resources>,
+    pub resource_requirements: Option<ComputeResources>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -28,7 +28,7 @@ pub struct InstallationStatus {
     pub conditions: Conditions,
     /// The generation of each Deployment after the last complete reconcile.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub generations: Vec<Generation>,
+    pub generations: Vec<DeploymentGeneration>,
     /// What the last complete reconcile installed.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub related_resources: Vec<RelatedResource>,
@@ -67,7 +67,7 @@ pub struct RelatedResource {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct Generation {
+pub struct DeploymentGeneration {
     #[serde(flatten)]
     pub object: RelatedResource,
     /// Its metadata.generation.

@@ -11,14 +11,14 @@ pub const MAX_MANIFEST_BYTES: usize = 512_000;
 
 /// A validation error: which field is invalid, and why.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Fault {
+pub struct FieldError {
     /// The field's path, which for a work starts inside its spec.
     pub field: String,
     pub problem: String,
 }
 
-fn fault(path: &str, problem: String) -> Result<(), Fault> {
-    Err(Fault { field: format!("workload.manifests{path}"), problem })
+fn manifests_error(path: &str, problem: String) -> Result<(), FieldError> {
+    Err(FieldError { field: format!("workload.manifests{path}"), problem })
 }
 
 fn manifests(spec: &Value) -> &[Value] {
@@ -26,43 +26,45 @@ fn manifests(spec: &Value) -> &[Value] {
 }
 
 /// Checks that the manifests and hooks in a work's spec come to at most `limit` bytes of JSON.
-pub fn check_size(spec: &Value, limit: usize) -> Result<(), Fault> {
+pub fn check_size(spec: &Value, limit: usize) -> Result<(), FieldError> {
     let hooks = spec["lifecycle"]["hooks"].as_array().into_iter().flatten();
     match manifests(spec).iter().chain(hooks).map(|manifest| manifest.to_string().len()).sum::<usize>() {
-        size if size > limit => fault("", format!("come to {size} bytes, and the limit is {limit}")),
+        size if size > limit => {
+            manifests_error("", format!("come to {size} bytes, and the limit is {limit}"))
+        }
         _ => Ok(()),
     }
 }
 
 /// Checks the spec of a work, or the template of a replica set.
-pub fn check_manifests(spec: &Value) -> Result<(), Fault> {
+pub fn check_manifests(spec: &Value) -> Result<(), FieldError> {
     let manifests = manifests(spec);
     if manifests.is_empty() {
-        return fault("", "must hold at least one manifest".to_owned());
+        return manifests_error("", "must hold at least one manifest".to_owned());
     }
     let mut seen = HashMap::new();
     for (index, manifest) in manifests.iter().enumerate() {
         let text = |pointer| manifest.pointer(pointer).and_then(Value::as_str).unwrap_or_default();
         if !text("/metadata/generateName").is_empty() {
-            return fault(
+            return manifests_error(
                 &format!("[{index}].metadata.generateName"),
                 "cannot be used; give a name".to_owned(),
             );
         }
         if text("/metadata/name").is_empty() {
-            return fault(&format!("[{index}].metadata.name"), "must not be empty".to_owned());
+            return manifests_error(&format!("[{index}].metadata.name"), "must not be empty".to_owned());
         }
         if let Some(field) = masked_field(manifest) {
-            return fault(&format!("[{index}].{field}"), masked_value());
+            return manifests_error(&format!("[{index}].{field}"), masked_value_message());
         }
         let identity = ["/apiVersion", "/kind", "/metadata/namespace", "/metadata/name"].map(text);
         if let Some(first) = seen.insert(identity, index) {
-            return fault(&format!("[{index}]"), format!("is the same object as manifest {first}"));
+            return manifests_error(&format!("[{index}]"), format!("is the same object as manifest {first}"));
         }
     }
     let mut hooks = spec["lifecycle"]["hooks"].as_array().into_iter().flatten();
     match hooks.position(|hook| Directives::of_manifest(hook).hook.is_none()) {
-        Some(index) => Err(Fault {
+        Some(index) => Err(FieldError {
             field: format!("lifecycle.hooks[{index}]"),
             problem: "must have the annotation helm.sh/hook or argocd.argoproj.io/hook".to_owned(),
         }),
@@ -71,7 +73,7 @@ pub fn check_manifests(spec: &Value) -> Result<(), Fault> {
 }
 
 /// The error message for a manifest that has a [`masked_field`].
-pub fn masked_value() -> String {
+pub fn masked_value_message() -> String {
     format!("has the mask {MASK} in place of a value; deploy the original, or `windrose get --show-secrets`")
 }
 

@@ -86,13 +86,14 @@ impl Directives {
     pub fn new(annotations: &DirectiveAnnotations) -> Self {
         let hook = annotations.hook();
         let weight = annotations.helm_weight.as_ref().filter(|_| hook.is_some());
-        let has_option = |option: &str| words(&annotations.argo_sync_options).any(|word| word == option);
+        let has_option =
+            |option: &str| list_entries(&annotations.argo_sync_options).any(|word| word == option);
         Self {
             wave: annotations.argo_wave.as_ref().or(weight).and_then(|text| number(text)).unwrap_or(0),
-            keep: words(&annotations.helm_resource_policy).any(|word| word == "keep")
+            keep: list_entries(&annotations.helm_resource_policy).any(|word| word == "keep")
                 || has_option("prune=false")
                 || has_option("delete=false"),
-            allow_replace: words(&annotations.allow_replace).any(|word| word == "true")
+            allow_replace: list_entries(&annotations.allow_replace).any(|word| word == "true")
                 || has_option("force=true"),
             hook,
         }
@@ -165,11 +166,11 @@ impl DirectiveAnnotations {
             (None, Some(events)) if events.trim() != "crd-install" => (HookStyle::Helm, &self.helm_hook),
             (None, _) => return None,
         };
-        let policies = words(&self.helm_delete_policy).chain(words(&self.argo_delete_policy));
+        let policies = list_entries(&self.helm_delete_policy).chain(list_entries(&self.argo_delete_policy));
         let policies: Vec<_> = policies.filter_map(|word| DeletePolicy::parse(&word)).collect();
         Some(Hook {
             style,
-            events: words(events).filter_map(|word| style.parse(&word)).flatten().copied().collect(),
+            events: list_entries(events).filter_map(|word| style.parse(&word)).flatten().copied().collect(),
             delete_before_creation: policies.is_empty() || policies.contains(&DeletePolicy::BeforeCreation),
             delete_on_success: policies.contains(&DeletePolicy::Succeeded),
             delete_on_failure: policies.contains(&DeletePolicy::Failed),
@@ -246,7 +247,7 @@ fn has_effect(key: &str, word: &str, style: Option<HookStyle>) -> bool {
 }
 
 /// The entries of a comma-separated list, in lower case.
-fn words(list: &Option<String>) -> impl Iterator<Item = String> {
+fn list_entries(list: &Option<String>) -> impl Iterator<Item = String> {
     list.iter().flat_map(|list| list.split(',')).map(|word| word.trim().to_lowercase())
 }
 

@@ -41,18 +41,18 @@ pub fn mask_secrets(value: &mut Value) -> bool {
 /// Like [`mask_secrets`], for manifests that somebody may try to deploy. An API server accepts a mask as
 /// `stringData`, so a Secret that is masked only there gets a mask in its `data` too.
 pub fn mask_for_export(value: &mut Value) -> bool {
-    fn spoil(value: &mut Value) {
+    fn make_undeployable(value: &mut Value) {
         if masked_field(value) == Some("stringData") {
             value["data"] = serde_json::json!({MASK: MASK});
         }
         match value {
-            Value::Array(items) => items.iter_mut().for_each(spoil),
-            Value::Object(fields) => fields.values_mut().for_each(spoil),
+            Value::Array(items) => items.iter_mut().for_each(make_undeployable),
+            Value::Object(fields) => fields.values_mut().for_each(make_undeployable),
             _ => {}
         }
     }
     let is_masked = mask_secrets(value);
-    spoil(value);
+    make_undeployable(value);
     is_masked
 }
 

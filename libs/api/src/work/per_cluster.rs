@@ -13,7 +13,7 @@ use crate::selector::{LabelSelector, Requirement};
 #[serde(rename_all = "camelCase")]
 pub struct Override {
     /// The clusters that get the patch. Absent means all.
-    pub cluster_selector: Option<ClusterChoice>,
+    pub cluster_selector: Option<TargetClusterSelector>,
     /// The manifests to patch. Absent means all.
     pub target: Option<ManifestTarget>,
     /// A JSON merge patch (RFC 7386), which replaces lists whole. It is applied before jsonPatch.
@@ -29,11 +29,11 @@ pub struct Override {
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct ClusterChoice {
+pub struct TargetClusterSelector {
     /// Tests on the cluster's labels.
     pub label_selector: Option<LabelSelector>,
     /// Tests on the cluster's claims.
-    pub claim_selector: Option<ClaimChoice>,
+    pub claim_selector: Option<TargetClaimSelector>,
     /// The cluster must be one of these, if any is given.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub names: Vec<String>,
@@ -42,7 +42,7 @@ pub struct ClusterChoice {
 /// Selects clusters by their claims.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct ClaimChoice {
+pub struct TargetClaimSelector {
     /// Tests whose keys are the names of claims. All must hold.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub match_expressions: Vec<Requirement>,
@@ -152,7 +152,7 @@ pub struct ReplicaSplit {
 #[serde(rename_all = "camelCase")]
 pub struct ClusterWeight {
     /// The clusters that each have this weight. Absent means all.
-    pub cluster_selector: Option<ClusterChoice>,
+    pub cluster_selector: Option<TargetClusterSelector>,
     /// The weight.
     #[schemars(range(min = 0))]
     pub weight: i32,

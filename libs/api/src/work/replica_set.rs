@@ -6,7 +6,8 @@ use serde_with::skip_serializing_none;
 
 use super::{
     Approval, ClusterValue, Dependency, Failover, GateStatus, ManifestWorkSpec, Override,
-    RemovalConfirmation, RemovalStatus, ReplicaSetStrategy, ReplicaSplit, RevisionRecord, UnrenderedCluster,
+    RemovalConfirmation, RemovalStatus, ReplicaSetStrategy, ReplicaSplit, RevisionHistoryEntry,
+    UnrenderedCluster,
 };
 use crate::condition::Conditions;
 
@@ -176,7 +177,7 @@ pub struct ReplicaSetStatus {
     #[serde(default, skip_serializing_if = "Conditions::is_empty")]
     pub conditions: Conditions,
     /// Counts over all placements.
-    pub summary: Option<Summary>,
+    pub summary: Option<ReplicaSetSummary>,
     /// Counts for each placement.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub placement_summary: Vec<PlacementSummary>,
@@ -193,7 +194,7 @@ pub struct ReplicaSetStatus {
     pub update_revision: Option<String>,
     /// The revisions that can be gone back to, oldest first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub history: Vec<RevisionRecord>,
+    pub history: Vec<RevisionHistoryEntry>,
     /// When the failures began that will lead to an automatic abort.
     pub failing_since: Option<Time>,
     /// When the rollout of updateRevision was aborted.
@@ -218,7 +219,7 @@ pub struct ReplicaSetStatus {
 /// Counts of a replica set's works.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
-pub struct Summary {
+pub struct ReplicaSetSummary {
     /// Clusters that should have a work.
     pub desired_total: i64,
     /// Works that carry the current template.
@@ -246,7 +247,7 @@ pub struct PlacementSummary {
     pub available_decision_groups: String,
     /// Counts over the placement's clusters.
     #[serde(default)]
-    pub summary: Summary,
+    pub summary: ReplicaSetSummary,
 }
 
 /// The clusters that the rollout of one revision has started, and those on which it has failed.

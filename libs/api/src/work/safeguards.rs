@@ -16,14 +16,14 @@ pub const APPROVE_VERB: &str = "approve";
 #[serde(rename_all = "camelCase")]
 pub struct ReplicaSetStrategy {
     #[serde(flatten)]
-    pub pace: RolloutStrategy,
+    pub base: RolloutStrategy,
     /// With AbortAll, more failures than maxFailures return every cluster to status.currentRevision.
     /// Without it they only stop the rollout.
     pub failure_strategy: Option<FailureStrategy>,
     /// Rollout gates, which must pass between decision groups before the rollout goes on.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 20))]
-    pub gates: Vec<Gate>,
+    pub gates: Vec<RolloutGateSpec>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -35,7 +35,7 @@ pub enum FailureStrategy {
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct Gate {
+pub struct RolloutGateSpec {
     /// Unique in the replica set.
     #[schemars(pattern("^[a-z0-9]([-a-z0-9]*[a-z0-9])?$"), length(max = 63))]
     pub name: String,
@@ -81,7 +81,7 @@ pub struct Dependency {
 #[skip_serializing_none]
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct RevisionRecord {
+pub struct RevisionHistoryEntry {
     /// Rises by one with each change. A revision that comes back gets a new number.
     pub number: i64,
     /// The hash of the template, overrides, clusterValues and replicaSplit.

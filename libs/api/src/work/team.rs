@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{Executor, ExecutorServiceAccount, ExecutorSubject, ExecutorType, ObjectReference};
-use crate::digest;
+use crate::hash;
 
 /// The namespace in a team's executor. Neither it nor the account needs to exist on a cluster.
 pub const TEAMS_NAMESPACE: &str = "windrose-teams";
@@ -65,8 +65,8 @@ impl Grant {
         self.kinds.dedup();
     }
 
-    pub fn digest(&self) -> String {
-        digest::of_json(serde_json::json!(self))
+    pub fn content_hash(&self) -> String {
+        hash::of_json(serde_json::json!(self))
     }
 
     pub fn has_kind(&self, group: &str, kind: &str) -> bool {
@@ -74,7 +74,7 @@ impl Grant {
     }
 
     /// Checks that the grant covers the object. Within the grant, the cluster's RBAC still decides.
-    pub fn check(&self, object: &ObjectReference, only_reads: bool) -> Result<(), Box<Ungranted>> {
+    pub fn check(&self, object: &ObjectReference, only_reads: bool) -> Result<(), Box<UngrantedObject>> {
         let ObjectReference { group, kind, namespace, name } = object;
         let is_namespace = group.is_empty() && kind == "Namespace";
         let target_namespace = if is_namespace { name } else { namespace };
@@ -88,11 +88,11 @@ impl Grant {
             namespaces: Vec::from_iter(lacks_namespace.then(|| target_namespace.clone())),
             kinds: Vec::from_iter(lacks_kind.then(|| GroupKind { group: group.clone(), kind: kind.clone() })),
         };
-        Err(Box::new(Ungranted { object: object.clone(), missing }))
+        Err(Box::new(UngrantedObject { object: object.clone(), missing }))
     }
 
     /// A hint for error messages, with the command that adds this grant to the team's.
-    pub fn request(&self, team: &str) -> String {
+    pub fn command_hint(&self, team: &str) -> String {
         let namespaces = self.namespaces.iter().map(|name| format!(" --target-namespace {name}"));
         let kinds = self.kinds.iter().map(|kind| format!(" --kind {kind}"));
         let flags: String = namespaces.chain(kinds).collect();
@@ -102,12 +102,12 @@ impl Grant {
 
 /// An object that a team's grant does not cover.
 #[derive(Debug)]
-pub struct Ungranted {
+pub struct UngrantedObject {
     object: ObjectReference,
     pub missing: Grant,
 }
 
-impl Ungranted {
+impl UngrantedObject {
     /// The error message. `others` is how many more objects need the `missing` grant.
     pub fn describe(&self, team: &str, others: usize) -> String {
         let ObjectReference { kind, namespace, name, .. } = &self.object;
@@ -119,7 +119,7 @@ impl Ungranted {
             _ => format!("{kind} {namespace}/{name}"),
         };
         let verb = if others == 0 { "is".to_owned() } else { format!("and {others} more are") };
-        format!("{subject} {verb} not granted to the team {team}; {}", self.missing.request(team))
+        format!("{subject} {verb} not granted to the team {team}; {}", self.missing.command_hint(team))
     }
 }
 

@@ -11,7 +11,7 @@ use serde::de::{DeserializeOwned, Error as _};
 use serde::{Deserialize, Deserializer};
 use serde_json::{Value, json};
 
-pub use self::tls::Certificates;
+pub use self::tls::ClientTls;
 pub use self::topics::Topics;
 
 /// The configuration file of the `grpc` driver.
@@ -21,7 +21,7 @@ pub struct GrpcConfig {
     /// As `host:port`.
     pub url: String,
     #[serde(flatten)]
-    pub certificates: Certificates,
+    pub certificates: ClientTls,
     pub token: Option<String>,
     /// The file is read again for each call.
     pub token_file: Option<PathBuf>,
@@ -51,7 +51,7 @@ pub struct MqttConfig {
     pub broker_host: String,
     pub topics: Topics,
     #[serde(flatten)]
-    pub(crate) certificates: Certificates,
+    pub(crate) certificates: ClientTls,
     #[serde(deserialize_with = "text")]
     pub(crate) username: Option<String>,
     #[serde(deserialize_with = "text")]
@@ -73,7 +73,7 @@ impl GrpcConfig {
             config.certificates.check()?;
             let has_token = config.token.is_some() || config.token_file.is_some();
             ensure!(
-                !has_token || config.certificates.is_used_with(host),
+                !has_token || config.certificates.is_enabled_for(host),
                 "a token needs TLS; give caFile or caData"
             );
             Ok(())
@@ -88,7 +88,7 @@ impl GrpcConfig {
 
     /// Whether the configuration in `file` names the same server and trusts the same CA.
     pub fn has_server_of(&self, file: &[u8]) -> bool {
-        let server = |config: &Self| Some((config.url.clone(), config.certificates.authority_data().ok()?));
+        let server = |config: &Self| Some((config.url.clone(), config.certificates.ca_base64().ok()?));
         parse(file).ok().as_ref().and_then(server).is_some_and(|other| Some(other) == server(self))
     }
 
@@ -98,7 +98,7 @@ impl GrpcConfig {
         let KeepAlive { time, timeout, enable, permit_without_stream } = self.keep_alive_config;
         let mut file = json!({
             "url": self.url,
-            "caData": self.certificates.authority_data()?,
+            "caData": self.certificates.ca_base64()?,
             "windroseFetchedCAFile": self.certificates.fetched_ca_file,
             "clientCertFile": certificate,
             "clientKeyFile": key,
@@ -126,7 +126,7 @@ impl MqttConfig {
 
     pub(crate) fn address(&self) -> Result<(&str, u16)> {
         let (host, _) = host_and_port(&self.broker_host, 0).context("brokerHost")?;
-        host_and_port(&self.broker_host, if self.certificates.is_used_with(host) { 8883 } else { 1883 })
+        host_and_port(&self.broker_host, if self.certificates.is_enabled_for(host) { 8883 } else { 1883 })
     }
 }
 

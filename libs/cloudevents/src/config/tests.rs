@@ -1,6 +1,6 @@
 use super::*;
 use crate::resync::{SpecResync, StatusResync};
-use crate::{Action, DataType, Driver, Event, Role};
+use crate::{Action, DataType, Driver, Event, PeerRole};
 
 const TOPICS: &str = "
 topics:
@@ -25,7 +25,7 @@ fn a_file_is_read_as_go_writes_it_and_as_windows_saves_it() {
             assert_eq!((config.address().unwrap(), config.token.as_deref()), (("hub", 8090), None));
             let times = [config.server_healthiness_timeout, config.keep_alive_config.time];
             assert_eq!(times, [2, 90].map(|seconds| Some(Duration::from_secs(seconds))));
-            assert!(config.certificates.is_used_with("localhost"), "a CA alone means TLS");
+            assert!(config.certificates.is_enabled_for("localhost"), "a CA alone means TLS");
         }
     }
 }
@@ -66,7 +66,7 @@ fn plain_text_is_for_loopback_unless_the_file_says_insecure() {
     ] {
         let config = read(format!("{settings}{TOPICS}"), MqttConfig::load).unwrap();
         let (host, found) = config.address().unwrap();
-        assert_eq!((config.certificates.is_used_with(host), found), (is_tls, port), "{settings}");
+        assert_eq!((config.certificates.is_enabled_for(host), found), (is_tls, port), "{settings}");
     }
 }
 
@@ -76,8 +76,8 @@ fn each_side_publishes_where_the_other_listens() {
         "  sourceBroadcast: sources/+/sourcebroadcast\n  agentBroadcast: clusters/+/agentbroadcast";
     let [plain, full] = ["", broadcasts]
         .map(|more| read(format!("brokerHost: h\n{TOPICS}{more}"), MqttConfig::load).unwrap().topics);
-    let named = |id: &str| Role::Source { id: id.into(), client_id: String::new() };
-    let agent = Role::Agent { cluster: "edge".into(), id: "a".into() };
+    let named = |id: &str| PeerRole::Source { id: id.into(), client_id: String::new() };
+    let agent = PeerRole::Agent { cluster: "edge".into(), id: "a".into() };
     let source = named("hub");
     assert_eq!(
         full.filters(&agent).unwrap(),
@@ -128,7 +128,7 @@ fn a_topic_has_its_shape() {
 fn an_agent_of_several_sources_answers_each_on_its_own_topic() {
     let text = format!("brokerHost: h\n{}", TOPICS.replace("/hub/", "/+/"));
     let topics = read(text, MqttConfig::load).unwrap().topics;
-    let agent = Role::Agent { cluster: "edge".into(), id: "a".into() };
+    let agent = PeerRole::Agent { cluster: "edge".into(), id: "a".into() };
     assert_eq!(topics.filters(&agent).unwrap(), ["sources/+/clusters/edge/sourceevents"]);
     let report =
         Event::new(DataType::Works.status(Action::Update), "a", "edge").with_text("originalsource", "two");
@@ -140,7 +140,7 @@ fn data_wins_over_a_file() {
     let text = "url: h\ncaData: Y2E=\ncaFile: /missing\nclientCertData: Y2E=\nclientKeyFile: k\n\
                 keepAliveConfig: {timeout: 3s, permitWithoutStream: true}";
     let GrpcConfig { certificates, keep_alive_config: pings, .. } = read(text, GrpcConfig::load).unwrap();
-    assert_eq!(certificates.authority_data().unwrap().as_deref(), Some("Y2E="));
+    assert_eq!(certificates.ca_base64().unwrap().as_deref(), Some("Y2E="));
     assert_eq!(
         (pings.timeout, pings.permit_without_stream, pings.enable),
         (Some(Duration::from_secs(3)), true, false)

@@ -14,7 +14,7 @@ use serde::Deserialize;
 /// The CA and the client certificate of a connection. Each is PEM, given as a file or as base64 data. Data wins.
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Certificates {
+pub struct ClientTls {
     pub ca_file: Option<PathBuf>,
     pub ca_data: Option<String>,
     /// A Windrose extension: a file of further CAs to trust. It need not exist yet.
@@ -28,8 +28,8 @@ pub struct Certificates {
     pub insecure: bool,
 }
 
-impl Certificates {
-    fn has_authority(&self) -> bool {
+impl ClientTls {
+    fn has_ca(&self) -> bool {
         self.ca_file.is_some() || self.ca_data.is_some()
     }
 
@@ -37,39 +37,39 @@ impl Certificates {
         self.client_cert_file.is_some() || self.client_cert_data.is_some()
     }
 
-    pub(crate) fn is_used_with(&self, host: &str) -> bool {
+    pub(crate) fn is_enabled_for(&self, host: &str) -> bool {
         let is_loopback =
             host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback());
-        self.has_authority() || self.has_certificate() || !(self.insecure || is_loopback)
+        self.has_ca() || self.has_certificate() || !(self.insecure || is_loopback)
     }
 
     pub(super) fn check(&self) -> Result<()> {
         let has_key = self.client_key_file.is_some() || self.client_key_data.is_some();
         ensure!(has_key == self.has_certificate(), "a client certificate and its key must be given together");
         ensure!(
-            !(self.insecure && (self.has_authority() || has_key)),
+            !(self.insecure && (self.has_ca() || has_key)),
             "insecure means plain text, and contradicts a CA or a client certificate"
         );
-        self.authority().map(drop)
+        self.ca_pem().map(drop)
     }
 
     /// The CA as base64, whether it was given as a file or as data.
-    pub fn authority_data(&self) -> Result<Option<String>> {
-        Ok(self.authority()?.map(|pem| BASE64_STANDARD.encode(pem)))
+    pub fn ca_base64(&self) -> Result<Option<String>> {
+        Ok(self.ca_pem()?.map(|pem| BASE64_STANDARD.encode(pem)))
     }
 
-    fn authority(&self) -> Result<Option<Vec<u8>>> {
+    fn ca_pem(&self) -> Result<Option<Vec<u8>>> {
         read(self.ca_data.as_deref(), self.ca_file.as_ref()).context("the CA")
     }
 
     /// Reads the files again, so each connection uses the latest certificates. `None` means plain text.
-    pub(crate) fn client(&self, host: &str) -> Result<Option<ClientConfig>> {
-        if !self.is_used_with(host) {
+    pub(crate) fn client_config(&self, host: &str) -> Result<Option<ClientConfig>> {
+        if !self.is_enabled_for(host) {
             return Ok(None);
         }
         let chain = |pem: &[u8]| CertificateDer::pem_slice_iter(pem).collect::<Result<Vec<_>, _>>();
         let mut roots = RootCertStore::empty();
-        roots.add_parsable_certificates(match self.authority()? {
+        roots.add_parsable_certificates(match self.ca_pem()? {
             Some(pem) => chain(&pem).context("the CA")?,
             None => rustls_native_certs::load_native_certs().certs,
         });

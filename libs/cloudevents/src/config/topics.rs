@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
 use crate::event::ORIGINAL_SOURCE;
-use crate::{Action, Event, Role};
+use crate::{Action, Event, PeerRole};
 
 const ANY: &str = "+";
 
@@ -26,7 +26,10 @@ struct Topic<'a> {
 
 impl<'a> Topic<'a> {
     fn new(text: &'a str) -> Self {
-        let rest = text.strip_prefix("$share/").and_then(|shared| shared.split_once('/')).map_or(text, |group_and_topic| group_and_topic.1);
+        let rest = text
+            .strip_prefix("$share/")
+            .and_then(|shared| shared.split_once('/'))
+            .map_or(text, |group_and_topic| group_and_topic.1);
         Self { share: &text[..text.len() - rest.len()], levels: rest.split('/').collect() }
     }
 
@@ -85,12 +88,12 @@ impl Topics {
         Some(Topic::new(&self.agent_events).level(SOURCE)).filter(|source| *source != ANY)
     }
 
-    pub(crate) fn filters(&self, role: &Role) -> Result<Vec<String>> {
+    pub(crate) fn filters(&self, role: &PeerRole) -> Result<Vec<String>> {
         let (events, broadcast) = match role {
-            Role::Agent { cluster, .. } => {
+            PeerRole::Agent { cluster, .. } => {
                 (Topic::new(&self.source_events).fill(CLUSTER, cluster).filter(), &self.source_broadcast)
             }
-            Role::Source { id, .. } => {
+            PeerRole::Source { id, .. } => {
                 ensure!(self.source() == Some(id), "topics.agentEvents must name the source {id}");
                 (self.agent_events.clone(), &self.agent_broadcast)
             }
@@ -98,20 +101,20 @@ impl Topics {
         Ok([events].into_iter().chain(broadcast.clone()).collect())
     }
 
-    pub(crate) fn destination(&self, role: &Role, event: &Event) -> Result<String> {
+    pub(crate) fn destination(&self, role: &PeerRole, event: &Event) -> Result<String> {
         match role {
-            Role::Agent { cluster, .. } => match &self.agent_broadcast {
+            PeerRole::Agent { cluster, .. } => match &self.agent_broadcast {
                 Some(topic) if event.kind.action == Action::Resync => Topic::new(topic).fill(SENDER, cluster),
                 _ => {
                     let source = event.text(ORIGINAL_SOURCE).unwrap_or_default();
                     Topic::new(&self.agent_events).fill(CLUSTER, cluster).fill(SOURCE, source)
                 }
             },
-            Role::Source { id, .. } if event.cluster().is_empty() => {
+            PeerRole::Source { id, .. } if event.cluster().is_empty() => {
                 let topic = self.source_broadcast.as_ref().context("topics.sourceBroadcast is not set")?;
                 Topic::new(topic).fill(SENDER, id)
             }
-            Role::Source { id, .. } => {
+            PeerRole::Source { id, .. } => {
                 Topic::new(&self.source_events).fill(SOURCE, id).fill(CLUSTER, event.cluster())
             }
         }
@@ -127,5 +130,6 @@ impl Topics {
 }
 
 fn is_id(text: &str) -> bool {
-    !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-')
+    !text.is_empty()
+        && text.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-')
 }

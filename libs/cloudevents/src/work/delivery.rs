@@ -10,7 +10,7 @@ use serde_json::value::RawValue;
 
 use super::{METADATA, metadata, with_metadata};
 use crate::event::{DELETION, RESOURCE_ID, RESOURCE_VERSION};
-use crate::{Action, DataType, Event, Malformed};
+use crate::{Action, DataType, Event, MalformedEvent};
 
 const VANISHED: &str = "windrosevanished";
 
@@ -21,16 +21,16 @@ pub struct Delivery {
     pub generation: i64,
     /// Any field may be missing, even the name.
     pub metadata: ObjectMeta,
-    pub presence: Presence,
+    pub presence: WorkPresence,
     /// Sources other than Windrose send no bundle with a deletion.
-    pub bundle: Option<Arc<Bundle>>,
+    pub bundle: Option<Arc<ManifestBundle>>,
     /// The work's status as the source has it, for an agent that has lost its own. Only Windrose sends it.
     pub status: Option<Arc<RawValue>>,
 }
 
 /// Whether the source still has a work.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Presence {
+pub enum WorkPresence {
     Live,
     /// Someone has deleted the work, and the source waits for the agent to remove its objects.
     Terminating,
@@ -41,7 +41,7 @@ pub enum Presence {
 /// A work's spec, as it is on the wire.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Bundle {
+pub struct ManifestBundle {
     manifests: Option<Vec<Box<RawValue>>>,
     #[serde(skip_serializing_if = "Value::is_null")]
     delete_option: Value,
@@ -56,7 +56,7 @@ pub struct Bundle {
 /// The fields of a [`ManifestBundle`], under the names that a ManifestWork's spec gives them.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Spec {
+struct RawWorkSpec {
     workload: Workload,
     delete_option: Value,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -72,10 +72,10 @@ struct Workload {
     manifests: Vec<Box<RawValue>>,
 }
 
-impl Bundle {
+impl ManifestBundle {
     /// Parses the JSON of a ManifestWork's spec.
     pub fn of_spec(json: &str) -> serde_json::Result<Self> {
-        let Spec { workload, delete_option, manifest_configs, executor, lifecycle } =
+        let RawWorkSpec { workload, delete_option, manifest_configs, executor, lifecycle } =
             serde_json::from_str(json)?;
         Ok(Self { manifests: Some(workload.manifests), delete_option, manifest_configs, executor, lifecycle })
     }
@@ -88,7 +88,7 @@ impl Bundle {
             fields.retain(|_, value| value != "");
         }
         let workload = Workload { manifests: manifests.unwrap_or_default() };
-        serde_json::to_string(&Spec { workload, delete_option, manifest_configs, executor, lifecycle })
+        serde_json::to_string(&RawWorkSpec { workload, delete_option, manifest_configs, executor, lifecycle })
             .unwrap_or_default()
     }
 
@@ -101,7 +101,7 @@ impl Delivery {
     /// A delivery which says that the source has no work with this uid.
     pub fn vanished(uid: &str, name: Option<&str>, generation: i64) -> Self {
         let metadata = ObjectMeta { name: name.map(str::to_owned), ..ObjectMeta::default() };
-        let presence = Presence::Vanished;
+        let presence = WorkPresence::Vanished;
         Self { uid: uid.to_owned(), generation, metadata, presence, bundle: None, status: None }
     }
 
@@ -110,7 +110,7 @@ impl Delivery {
         #[serde(rename_all = "camelCase")]
         struct Data<'a> {
             #[serde(flatten)]
-            bundle: &'a Bundle,
+            bundle: &'a ManifestBundle,
             #[serde(skip_serializing_if = "Option::is_none")]
             windrose_status: Option<&'a RawValue>,
         }
@@ -124,13 +124,13 @@ impl Delivery {
         }
         let deleted = self.metadata.deletion_timestamp.as_ref().map_or_else(Timestamp::now, |time| time.0);
         match self.presence {
-            Presence::Live => event,
-            Presence::Terminating => event.with_time(DELETION, deleted),
-            Presence::Vanished => event.with_time(DELETION, deleted).with_text(VANISHED, "true"),
+            WorkPresence::Live => event,
+            WorkPresence::Terminating => event.with_time(DELETION, deleted),
+            WorkPresence::Vanished => event.with_time(DELETION, deleted).with_text(VANISHED, "true"),
         }
     }
 
-    pub fn of(event: &Event) -> Result<Self, Malformed> {
+    pub fn of(event: &Event) -> Result<Self, MalformedEvent> {
         #[derive(Deserialize)]
         #[serde(rename_all = "camelCase")]
         struct Extra {
@@ -139,17 +139,17 @@ impl Delivery {
 
         // This is how other sources respond to a resync that lists an id which they do not know.
         let is_bare = event.kind.action == Action::ResyncResponse && !event.has(METADATA);
-        let presence = match event.deletes() {
-            false => Presence::Live,
-            true if is_bare || event.has(VANISHED) => Presence::Vanished,
-            true => Presence::Terminating,
+        let presence = match event.is_deletion() {
+            false => WorkPresence::Live,
+            true if is_bare || event.has(VANISHED) => WorkPresence::Vanished,
+            true => WorkPresence::Terminating,
         };
-        let (bundle, status) = match presence == Presence::Live || event.data.is_some() {
+        let (bundle, status) = match presence == WorkPresence::Live || event.data.is_some() {
             true => (Some(Arc::new(event.data()?)), event.data::<Extra>()?.windrose_status.map(Arc::from)),
             false => (None, None),
         };
         let generation = match event.integer(RESOURCE_VERSION) {
-            Err(_) if presence == Presence::Vanished => 0,
+            Err(_) if presence == WorkPresence::Vanished => 0,
             generation => generation?,
         };
         let uid = event.resource_id()?.to_owned();

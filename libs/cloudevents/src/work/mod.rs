@@ -8,9 +8,9 @@ use std::collections::BTreeMap;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use uuid::Uuid;
 
-pub use self::delivery::{Bundle, Delivery, Presence};
-pub use self::report::{DELETED, Report, is_agents, status_hash};
-use crate::{Event, Malformed};
+pub use self::delivery::{Delivery, ManifestBundle, WorkPresence};
+pub use self::report::{DELETED, StatusReport, is_agent_condition, status_hash};
+use crate::{Event, MalformedEvent};
 
 const METADATA: &str = "metadata";
 const LOG_TRACING: &str = "logtracing";
@@ -45,9 +45,9 @@ fn with_metadata(event: Event, metadata: &ObjectMeta) -> Event {
 }
 
 /// The work's metadata. Empty if the event has none.
-fn metadata(event: &Event) -> Result<ObjectMeta, Malformed> {
+fn metadata(event: &Event) -> Result<ObjectMeta, MalformedEvent> {
     let mut metadata: ObjectMeta = serde_json::from_str(event.text(METADATA).unwrap_or("{}"))
-        .map_err(|error| Malformed::new(format_args!("the event's metadata cannot be read: {error}")))?;
+        .map_err(|error| MalformedEvent::new(format_args!("the event's metadata cannot be read: {error}")))?;
     let logging =
         event.text(LOG_TRACING).and_then(|json| serde_json::from_str::<BTreeMap<String, String>>(json).ok());
     for (key, value) in logging.into_iter().flatten().filter(|(key, _)| key.starts_with(LOGGING_PREFIX)) {

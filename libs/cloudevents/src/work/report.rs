@@ -15,7 +15,7 @@ use windrose_api::work::{
 
 use super::{metadata, with_metadata};
 use crate::event::{ORIGINAL_SOURCE, RESOURCE_ID, RESOURCE_VERSION};
-use crate::{Action, DataType, Event, Malformed};
+use crate::{Action, DataType, Event, MalformedEvent};
 
 /// Condition: the work's objects are gone, and the source may drop it.
 pub const DELETED: &str = "Deleted";
@@ -27,7 +27,7 @@ const SNOWFLAKE_EPOCH: i64 = 1_288_834_974_657;
 
 /// A work's status, as an agent sends it.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Report {
+pub struct StatusReport {
     pub uid: String,
     /// The generation of the spec that the agent has.
     pub generation: i64,
@@ -41,7 +41,7 @@ pub struct Report {
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Data {
+struct StatusData {
     conditions: Option<Conditions>,
     resource_status: Option<Vec<ManifestStatus>>,
     /// A Windrose extension.
@@ -49,7 +49,7 @@ struct Data {
     traceparent: Option<String>,
 }
 
-impl Report {
+impl StatusReport {
     /// A sequence id later than any that this process has given.
     pub fn next_sequence() -> i64 {
         // The time in milliseconds, above a counter of 12 bits that carries into it.
@@ -63,7 +63,7 @@ impl Report {
 
     pub fn event(&self, action: Action, agent: &str, cluster: &str) -> Event {
         let ManifestWorkStatus { conditions, resource_status, traceparent } = self.status.clone();
-        let data = Data {
+        let data = StatusData {
             conditions: Some(conditions),
             resource_status: Some(resource_status.manifests),
             traceparent,
@@ -77,15 +77,15 @@ impl Report {
             .with_data(&data)
     }
 
-    pub fn of(event: &Event) -> Result<Self, Malformed> {
+    pub fn of(event: &Event) -> Result<Self, MalformedEvent> {
         let mut data: Value = event.data()?;
         // Go writes an empty list as null.
         let manifests = data.get_mut("resourceStatus").and_then(Value::as_array_mut);
         for manifest in manifests.into_iter().flatten().filter_map(Value::as_object_mut) {
             manifest.retain(|_, value| !value.is_null());
         }
-        let data: Data = serde_json::from_value(data)
-            .map_err(|error| Malformed::new(format_args!("the status cannot be read: {error}")))?;
+        let data: StatusData = serde_json::from_value(data)
+            .map_err(|error| MalformedEvent::new(format_args!("the status cannot be read: {error}")))?;
         Ok(Self {
             uid: event.resource_id()?.to_owned(),
             generation: event.integer(RESOURCE_VERSION)?,
@@ -106,7 +106,7 @@ impl Report {
 }
 
 /// Whether an agent owns this condition of a work. A report replaces such conditions, and leaves the others.
-pub fn is_agents(condition: &Condition) -> bool {
+pub fn is_agent_condition(condition: &Condition) -> bool {
     condition.reason.starts_with("ConditionRule")
         || [APPLIED, AVAILABLE, PROGRESSING, DEGRADED, DELETING, PRUNE_PENDING, "Contested"]
             .contains(&&*condition.r#type)

@@ -18,8 +18,8 @@ fn delivery(annotations: &Value) -> Delivery {
     });
     Delivery {
         metadata: serde_json::from_value(json!({"name": "web", "annotations": annotations})).unwrap(),
-        presence: Presence::Live,
-        bundle: Some(Arc::new(Bundle::of_spec(&spec.to_string()).unwrap())),
+        presence: WorkPresence::Live,
+        bundle: Some(Arc::new(ManifestBundle::of_spec(&spec.to_string()).unwrap())),
         ..Delivery::vanished("u", None, 3)
     }
 }
@@ -57,10 +57,13 @@ fn a_deletion_is_told_from_a_work_that_the_source_merely_lacks() {
             .with_text(RESOURCE_ID, "u")
             .with_time(DELETION, Timestamp::now())
     };
-    assert_eq!(presence(bare(Action::ResyncResponse)), Some(Presence::Vanished));
+    assert_eq!(presence(bare(Action::ResyncResponse)), Some(WorkPresence::Vanished));
     assert_eq!(presence(bare(Action::Delete)), None, "it has no version");
-    assert_eq!(presence(bare(Action::Update).with_text(RESOURCE_VERSION, "1")), Some(Presence::Terminating));
-    for sent in [Presence::Live, Presence::Terminating, Presence::Vanished] {
+    assert_eq!(
+        presence(bare(Action::Update).with_text(RESOURCE_VERSION, "1")),
+        Some(WorkPresence::Terminating)
+    );
+    for sent in [WorkPresence::Live, WorkPresence::Terminating, WorkPresence::Vanished] {
         let delivery = Delivery { presence: sent, ..delivery(&json!({})) };
         assert_eq!(presence(delivery.event(Action::ResyncResponse, "s", "c")), Some(sent));
     }
@@ -83,14 +86,14 @@ fn a_status_is_read_as_go_writes_it_and_hashed_likewise() {
         .with_text(RESOURCE_ID, "u")
         .with_text(RESOURCE_VERSION, "2")
         .with_data(&data);
-    assert!(Report::of(&event).is_err(), "it has no sequence id");
-    let report = Report::of(&event.with_text("sequenceid", "1744192291015626752")).unwrap();
+    assert!(StatusReport::of(&event).is_err(), "it has no sequence id");
+    let report = StatusReport::of(&event.with_text("sequenceid", "1744192291015626752")).unwrap();
 
     let by_go = format!(r#"{{"conditions":[{condition}],"resourceStatus":{{"manifests":[{manifest}]}}}}"#);
     assert_eq!(status_hash(&report.status), hex::encode(Sha256::digest(by_go)));
-    assert_eq!(Report::of(&report.event(Action::Update, "agent", "c")).unwrap(), report);
+    assert_eq!(StatusReport::of(&report.event(Action::Update, "agent", "c")).unwrap(), report);
 
-    let sent = Report { source: "kube".into(), ..report.clone() }.event(Action::Update, "agent", "c");
+    let sent = StatusReport { source: "kube".into(), ..report.clone() }.event(Action::Update, "agent", "c");
     assert_eq!(sent.text("statushash"), Some(&*status_hash(&report.status)));
     assert_eq!(
         ["sequenceid", "originalsource"].map(|name| sent.text(name)),
@@ -99,7 +102,7 @@ fn a_status_is_read_as_go_writes_it_and_hashed_likewise() {
     let mut data: Value = sent.data().unwrap();
     assert!(data.as_object().unwrap().len() == 2 && data["resourceStatus"][0]["resourceMeta"]["kind"] == "A");
     data["manifestBundle"] = json!({"manifests": []});
-    assert_eq!(Report::of(&sent.with_data(&data)).unwrap().status, report.status);
+    assert_eq!(StatusReport::of(&sent.with_data(&data)).unwrap().status, report.status);
     assert_eq!(
         status_hash(&ManifestWorkStatus::default()),
         hex::encode(Sha256::digest(r#"{"resourceStatus":{}}"#))
@@ -131,7 +134,7 @@ fn a_denial_has_the_version_and_the_name_that_other_agents_need() {
 
 #[test]
 fn sequence_ids_rise_and_are_snowflakes_of_node_one() {
-    let ids: Vec<_> = (0..10_000).map(|_| Report::next_sequence()).collect();
+    let ids: Vec<_> = (0..10_000).map(|_| StatusReport::next_sequence()).collect();
     assert!(ids.is_sorted_by(|a, b| a < b) && ids.iter().all(|id| id >> 12 & 0x3ff == 1));
     let age = Timestamp::now().as_millisecond() - ((ids[0] >> 22) + 1_288_834_974_657);
     assert!((0..600_000).contains(&age), "{age}");

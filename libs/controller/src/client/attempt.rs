@@ -11,7 +11,7 @@ use windrose_telemetry::metrics::{self, Durations};
 use windrose_telemetry::{TraceParent, record_failure_of_type};
 
 /// A span with this name already stands for one write, so the request gets no child span.
-const OWN_SPAN: &str = "write";
+const WRITE_SPAN: &str = "write";
 /// An agent applies any kind that its works name. To bound the label values, metrics count other resources as
 /// `other`.
 const COUNTED_RESOURCES: [&str; 12] = [
@@ -36,14 +36,14 @@ static DURATIONS: LazyLock<Durations<[(&str, String); 1]>> = LazyLock::new(|| {
 });
 
 /// The span and the timer of one attempt of a request, until its response begins.
-pub(super) struct Attempt {
+pub(super) struct RequestAttempt {
     method: Method,
     resource: &'static str,
     began: Instant,
     span: Span,
 }
 
-impl Attempt {
+impl RequestAttempt {
     /// Adds the current trace to the request. A write also gets a span if the trace is sampled.
     pub(super) fn begin<B>(server: &Uri, request: &mut Request<B>) -> Self {
         let method = request.method().clone();
@@ -53,7 +53,7 @@ impl Attempt {
         let mut span = Span::none();
         if method != Method::GET
             && parent.is_some_and(TraceParent::is_sampled)
-            && current.metadata().is_some_and(|metadata| metadata.name() != OWN_SPAN)
+            && current.metadata().is_some_and(|metadata| metadata.name() != WRITE_SPAN)
         {
             span = tracing::info_span!(
                 "request",

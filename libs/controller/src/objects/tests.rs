@@ -15,7 +15,7 @@ async fn list_from(responses: Vec<(&'static str, Value)>) -> Option<usize> {
         std::future::ready(Ok::<_, Infallible>(response))
     });
     let objects = Objects::of::<Deployment>(&Client::new(server, "default"));
-    objects.or_unserved(objects.list_metadata("", "").await).await.ok().map(|all| all.len())
+    objects.empty_if_unserved(objects.list_metadata("", "").await).await.ok().map(|all| all.len())
 }
 
 #[tokio::test]

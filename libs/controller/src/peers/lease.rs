@@ -19,13 +19,13 @@ use serde_json::json;
 use sha2::{Digest, Sha256};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until, timeout};
-use windrose_telemetry::{Gate, Readiness, metrics};
+use windrose_telemetry::{Readiness, ReadinessCheck, metrics};
 
-use super::tracker::{Replica, Roster};
-use super::{Peers, REPLICA_LABEL, Split};
-use crate::{Key, Objects, Watch, period};
+use super::tracker::{PeerReplica, PeerTracker};
+use super::{PeerSet, Peers, REPLICA_LABEL};
+use crate::{Key, Objects, Watch, parse_period};
 
-const LEAVE_DEADLINE: Duration = Duration::from_secs(2);
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(2);
 
 static REPLICAS: LazyLock<Gauge> = LazyLock::new(|| {
     metrics::register(
@@ -43,28 +43,28 @@ pub struct LeaseOptions {
     disable_leader_election: bool,
     /// How long the other replicas wait for this one when it is silent
     #[arg(long = "leader-election-lease-duration", value_name = "DURATION")]
-    #[arg(default_value = "12s", value_parser = period)]
+    #[arg(default_value = "12s", value_parser = parse_period)]
     lease_duration: Duration,
     /// How long this replica goes on without renewing its Lease
     #[arg(long = "leader-election-renew-deadline", value_name = "DURATION")]
-    #[arg(default_value = "10s", value_parser = period)]
+    #[arg(default_value = "10s", value_parser = parse_period)]
     renew_deadline: Duration,
     /// How often the Lease is renewed
     #[arg(long = "leader-election-retry-period", value_name = "DURATION")]
-    #[arg(default_value = "2s", value_parser = period)]
+    #[arg(default_value = "2s", value_parser = parse_period)]
     retry_period: Duration,
 }
 
 /// This replica's Lease, by which it gets a share of the keys. Its [`Peers`] own nothing unless [`PeerLease::run`] is
 /// polled.
-pub struct Presence {
+pub struct PeerLease {
     client: Client,
     service: &'static str,
     host: String,
     lease: Key,
     options: LeaseOptions,
-    gate: Gate,
-    split: watch::Sender<Split>,
+    readiness_check: ReadinessCheck,
+    peer_set: watch::Sender<PeerSet>,
 }
 
 impl LeaseOptions {
@@ -78,7 +78,7 @@ impl LeaseOptions {
     }
 }
 
-impl Presence {
+impl PeerLease {
     /// The Lease is in the client's namespace. It is named after the host and the `address` served, so a container
     /// that restarts gets the same keys back.
     pub fn new(
@@ -91,25 +91,25 @@ impl Presence {
         let host = hostname::get().unwrap_or_default().to_string_lossy().into_owned();
         let id = hex::encode(&Sha256::digest(format!("{host} {address}"))[..6]);
         let lease = Key::new(client.default_namespace(), format!("windrose-{service}-{id}"));
-        let readiness_check = readiness.gate(format!("the Lease {lease}"));
+        let readiness_check = readiness.add_check(format!("the Lease {lease}"));
         let peer_set = watch::Sender::default();
-        Self { client, service, host, lease, options, gate: readiness_check, split: peer_set }
+        Self { client, service, host, lease, options, readiness_check, peer_set }
     }
 
     pub fn peers(&self) -> Peers {
-        Peers(self.split.subscribe())
+        Peers(self.peer_set.subscribe())
     }
 
     /// Acquires the Lease once every other readiness check passes, and renews it for as long as the future is polled.
     /// The process is unready while its Lease is not valid.
-    pub async fn keep(&self) {
-        self.gate.others_open().await;
+    pub async fn run(&self) {
+        self.readiness_check.others_ready().await;
         if self.options.disable_leader_election {
-            return self.publish(Split::Alone);
+            return self.publish(PeerSet::Alone);
         }
-        let mut tracker = Roster::new(self.lease.name.clone(), self.options.lease_duration);
+        let mut tracker = PeerTracker::new(self.lease.name.clone(), self.options.lease_duration);
         let watch = Watch::of::<Lease>(&self.client).namespace(&self.lease.namespace);
-        let mut events = pin!(watch.labels(&format!("{REPLICA_LABEL}={}", self.service)).changes());
+        let mut events = pin!(watch.labels(&format!("{REPLICA_LABEL}={}", self.service)).into_stream());
         let mut renewals = pin!(self.renewals());
         let mut deletions = FuturesUnordered::new();
         loop {
@@ -125,18 +125,18 @@ impl Presence {
             }
             let expired = tracker.advance(Instant::now());
             deletions.extend(expired.into_iter().map(|(name, replica)| self.delete_expired(name, replica)));
-            self.publish(tracker.split());
+            self.publish(tracker.peer_set());
         }
     }
 
     /// Deletes the Lease, so that the other replicas need not wait for it to expire. Call this once all reconciling
     /// has stopped.
-    pub async fn leave(&self) {
+    pub async fn release(&self) {
         if self.options.disable_leader_election {
             return;
         }
         let leases = Api::<Lease>::default_namespaced(self.client.clone());
-        match timeout(LEAVE_DEADLINE, leases.delete(&self.lease.name, &DeleteParams::default())).await {
+        match timeout(RELEASE_TIMEOUT, leases.delete(&self.lease.name, &DeleteParams::default())).await {
             Ok(Ok(_)) => {}
             Ok(Err(kube::Error::Api(status))) if status.is_not_found() => {}
             _ => tracing::warn!(lease = %self.lease, "cannot release the Lease; it will expire"),
@@ -156,7 +156,7 @@ impl Presence {
                 due = sent + retry_period;
                 match self.renew().await {
                     Ok(()) if lapses.is_some_and(|lapses: Instant| lapses <= Instant::now()) => {
-                        self.gate.refresh_caches().await;
+                        self.readiness_check.refresh_caches().await;
                         (due, lapses) = (Instant::now(), Some(Instant::now() + renew_deadline));
                     }
                     Ok(()) => return Some((sent, (due, Some(sent + renew_deadline)))),
@@ -188,7 +188,7 @@ impl Presence {
 
     /// Deletes another replica's expired Lease. If that replica is alive after all, its next renewal creates the
     /// Lease again.
-    async fn delete_expired(&self, name: Arc<str>, replica: Replica) {
+    async fn delete_expired(&self, name: Arc<str>, replica: PeerReplica) {
         let leases = Objects::of::<Lease>(&self.client);
         let lease = Key { name, ..self.lease.clone() };
         if let Err(error) = leases.delete(&lease, &replica.uid, Some(&replica.resource_version)).await {
@@ -196,23 +196,23 @@ impl Presence {
         }
     }
 
-    fn publish(&self, new: Split) {
+    fn publish(&self, new: PeerSet) {
         let replicas = match &new {
-            Split::Out => 0,
-            Split::Alone => 1,
-            Split::Among { others, .. } => others.len() + 1,
+            PeerSet::Inactive => 0,
+            PeerSet::Alone => 1,
+            PeerSet::Among { others, .. } => others.len() + 1,
         };
-        let has_changed = self.split.send_if_modified(|peer_set| {
+        let has_changed = self.peer_set.send_if_modified(|peer_set| {
             let old = std::mem::replace(peer_set, new);
-            peer_set.moves_keys_from(&old)
+            peer_set.reassigns_keys_from(&old)
         });
         REPLICAS.set(replicas.try_into().unwrap_or(i64::MAX));
         if has_changed && replicas == 0 {
             tracing::warn!(lease = %self.lease, "the Lease was not renewed in time; reconciling has stopped");
-            self.gate.close();
+            self.readiness_check.set_unready();
         } else if has_changed {
             tracing::info!(replicas, "keys were reassigned among the replicas");
-            self.gate.open();
+            self.readiness_check.set_ready();
         }
     }
 }

@@ -14,21 +14,21 @@ use sha2::{Digest, Sha256};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-pub use self::lease::{LeaseOptions, Presence};
+pub use self::lease::{LeaseOptions, PeerLease};
 
 /// The label on a replica's Lease. Its value names the service.
 pub const REPLICA_LABEL: &str = "windrose.dev/replica-of";
 
 /// One replica's view of which replica owns which key. Clones share the view.
 #[derive(Clone, Debug)]
-pub struct Peers(watch::Receiver<Split>);
+pub struct Peers(watch::Receiver<PeerSet>);
 
 /// Whether this replica takes part in reconciling, and with which other replicas.
 #[derive(Clone, Debug, Default, PartialEq)]
-enum Split {
+enum PeerSet {
     /// This replica has no valid Lease, so the others have taken over its keys.
     #[default]
-    Out,
+    Inactive,
     /// Leader election is disabled, and this replica owns every key.
     Alone,
     Among {
@@ -40,10 +40,10 @@ enum Split {
     },
 }
 
-impl Split {
+impl PeerSet {
     /// Whether all keys must be enqueued again. Once the old `until` has passed, keys have been skipped as unowned,
     /// even if a renewal arrives before the timer that would have reported the lapse.
-    fn moves_keys_from(&self, old: &Self) -> bool {
+    fn reassigns_keys_from(&self, old: &Self) -> bool {
         match (old, self) {
             (Self::Among { others: old, until, .. }, Self::Among { others: new, .. }) => {
                 old != new || *until <= Instant::now()
@@ -57,10 +57,11 @@ impl Peers {
     /// Whether this replica should reconcile the key now.
     pub fn owns(&self, key: &(impl Display + ?Sized)) -> bool {
         match &*self.0.borrow() {
-            Split::Out => false,
-            Split::Alone => true,
-            Split::Among { me, others, until } => {
-                Instant::now() < *until && (others.is_empty() || wins(me, others, &key.to_string()))
+            PeerSet::Inactive => false,
+            PeerSet::Alone => true,
+            PeerSet::Among { me, others, until } => {
+                Instant::now() < *until
+                    && (others.is_empty() || has_highest_score(me, others, &key.to_string()))
             }
         }
     }
@@ -75,7 +76,7 @@ impl Peers {
 
 /// Whether `me` has the highest rendezvous hash for the key. Replicas of two releases run side by side during an
 /// upgrade, so the score must never change.
-fn wins(me: &str, others: &[Arc<str>], key: &str) -> bool {
+fn has_highest_score(me: &str, others: &[Arc<str>], key: &str) -> bool {
     let score =
         |replica: &str| Sha256::new_with_prefix(replica).chain_update("/").chain_update(key).finalize();
     let mine = score(me);
@@ -90,10 +91,10 @@ pub(crate) mod tests {
 
     /// The replica `a`, and a function that sets which other replicas it sees for the next hour.
     pub(crate) fn replica() -> (Peers, impl Fn(&[&str])) {
-        let (peer_set, view) = watch::channel(Split::Out);
+        let (peer_set, view) = watch::channel(PeerSet::Inactive);
         let join = move |others: &[&str]| {
             let others = others.iter().map(|&name| name.into()).collect();
-            peer_set.send_replace(Split::Among { me: "a".into(), others, until: Instant::now() + HOUR });
+            peer_set.send_replace(PeerSet::Among { me: "a".into(), others, until: Instant::now() + HOUR });
         };
         (Peers(view), join)
     }
@@ -109,7 +110,7 @@ pub(crate) mod tests {
                 .collect::<Vec<_>>()
         };
         let winners: Vec<_> =
-            replicas.iter().filter(|&&me| wins(me, &others(me), &key.to_string())).collect();
+            replicas.iter().filter(|&&me| has_highest_score(me, &others(me), &key.to_string())).collect();
         assert_eq!(winners.len(), 1);
         winners[0]
     }
@@ -142,11 +143,11 @@ pub(crate) mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn only_a_late_renewal_brings_the_keys_back() {
-        let renewed = || Split::Among { me: "a".into(), others: Vec::new(), until: Instant::now() + HOUR };
+        let renewed = || PeerSet::Among { me: "a".into(), others: Vec::new(), until: Instant::now() + HOUR };
         let first = renewed();
         tokio::time::advance(HOUR / 2).await;
-        assert!(!renewed().moves_keys_from(&first));
+        assert!(!renewed().reassigns_keys_from(&first));
         tokio::time::advance(HOUR / 2).await;
-        assert!(renewed().moves_keys_from(&first));
+        assert!(renewed().reassigns_keys_from(&first));
     }
 }

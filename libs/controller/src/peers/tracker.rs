@@ -11,47 +11,47 @@ use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::Lease;
 use tokio::time::Instant;
 
-use super::Split;
-use crate::{Change, Guard};
+use super::PeerSet;
+use crate::{Preconditions, WatchEvent};
 
 /// Tracks when this replica's Lease and those of the other replicas expire.
-pub(super) struct Roster {
+pub(super) struct PeerTracker {
     me: Arc<str>,
     /// The duration assumed for a Lease that states none.
     duration: Duration,
-    is_listed: bool,
+    is_synced: bool,
     /// When this replica must stop unless it has renewed its Lease. `None` while the Lease is not valid.
     until: Option<Instant>,
-    others: BTreeMap<Arc<str>, Replica>,
+    others: BTreeMap<Arc<str>, PeerReplica>,
 }
 
 /// Another replica, as its Lease shows it.
-pub(super) struct Replica {
+pub(super) struct PeerReplica {
     pub uid: String,
     pub resource_version: String,
     duration: Duration,
     /// Until when the replica owns keys. `None` once that time has passed.
-    shares_until: Option<Instant>,
+    owns_keys_until: Option<Instant>,
     /// From when its Lease may be deleted.
     expires: Instant,
 }
 
-impl Roster {
+impl PeerTracker {
     pub(super) fn new(me: Arc<str>, duration: Duration) -> Self {
-        Self { me, duration, is_listed: false, until: None, others: BTreeMap::new() }
+        Self { me, duration, is_synced: false, until: None, others: BTreeMap::new() }
     }
 
-    pub(super) fn update(&mut self, event: Change<Lease>, now: Instant, clock: Timestamp) {
+    pub(super) fn update(&mut self, event: WatchEvent<Lease>, now: Instant, clock: Timestamp) {
         match event {
-            Change::Seen(key, lease) if key.name != self.me => self.see(key.name, &lease, now, clock),
-            Change::Gone(key) => drop(self.others.remove(&key.name)),
-            Change::Synced => self.is_listed = true,
-            Change::Seen(..) | Change::Unreadable(..) | Change::Interrupted(_) => {}
+            WatchEvent::Seen(key, lease) if key.name != self.me => self.observe(key.name, &lease, now, clock),
+            WatchEvent::Gone(key) => drop(self.others.remove(&key.name)),
+            WatchEvent::Synced => self.is_synced = true,
+            WatchEvent::Seen(..) | WatchEvent::Unreadable(..) | WatchEvent::Interrupted(_) => {}
         }
     }
 
-    fn see(&mut self, name: Arc<str>, lease: &Lease, now: Instant, clock: Timestamp) {
-        let Guard { uid, resource_version } = Guard::of(&lease.metadata);
+    fn observe(&mut self, name: Arc<str>, lease: &Lease, now: Instant, clock: Timestamp) {
+        let Preconditions { uid, resource_version } = Preconditions::of(&lease.metadata);
         if self.others.get(&name).is_some_and(|known| known.resource_version == resource_version) {
             return;
         }
@@ -60,13 +60,13 @@ impl Roster {
         let duration = seconds.map_or(self.duration, Duration::from_secs);
         // The first list may show a Lease that was abandoned long ago. Only its `renewTime` says so, which is
         // evidence enough to take over its keys but not to delete it.
-        let renewed = spec.and_then(|spec| spec.renew_time.as_ref()).filter(|_| !self.is_listed);
+        let renewed = spec.and_then(|spec| spec.renew_time.as_ref()).filter(|_| !self.is_synced);
         let age = renewed.and_then(|at| clock.duration_since(at.0).try_into().ok()).unwrap_or_default();
-        let replica = Replica {
+        let replica = PeerReplica {
             uid: uid.to_owned(),
             resource_version: resource_version.to_owned(),
             duration,
-            shares_until: duration.checked_sub(age).map(|left| now + left),
+            owns_keys_until: duration.checked_sub(age).map(|left| now + left),
             expires: now + duration,
         };
         self.others.insert(name, replica);
@@ -82,33 +82,33 @@ impl Roster {
         if self.until.replace(until).is_none() {
             for replica in self.others.values_mut().filter(|replica| replica.expires <= now) {
                 replica.expires = now + replica.duration;
-                replica.shares_until = replica.shares_until.map(|_| replica.expires);
+                replica.owns_keys_until = replica.owns_keys_until.map(|_| replica.expires);
             }
         }
     }
 
     /// Expires whatever is due at `now`. Returns the replicas whose Leases should be deleted.
-    pub(super) fn advance(&mut self, now: Instant) -> Vec<(Arc<str>, Replica)> {
+    pub(super) fn advance(&mut self, now: Instant) -> Vec<(Arc<str>, PeerReplica)> {
         self.until.take_if(|until| *until <= now);
         if self.until.is_none() {
             return Vec::new();
         }
         for replica in self.others.values_mut() {
-            replica.shares_until.take_if(|until| *until <= now);
+            replica.owns_keys_until.take_if(|until| *until <= now);
         }
         self.others.extract_if(.., |_, replica| replica.expires <= now).collect()
     }
 
     /// When [`PeerTracker::advance`] next has something to do.
     pub(super) fn next_deadline(&self) -> Option<Instant> {
-        let others = self.others.values().map(|replica| replica.shares_until.unwrap_or(replica.expires));
+        let others = self.others.values().map(|replica| replica.owns_keys_until.unwrap_or(replica.expires));
         Some(others.fold(self.until?, Instant::min))
     }
 
-    pub(super) fn split(&self) -> Split {
-        let Some(until) = self.until.filter(|_| self.is_listed) else { return Split::Out };
-        let others = self.others.iter().filter(|(_, replica)| replica.shares_until.is_some());
-        Split::Among { me: self.me.clone(), others: others.map(|(name, _)| name.clone()).collect(), until }
+    pub(super) fn peer_set(&self) -> PeerSet {
+        let Some(until) = self.until.filter(|_| self.is_synced) else { return PeerSet::Inactive };
+        let others = self.others.iter().filter(|(_, replica)| replica.owns_keys_until.is_some());
+        PeerSet::Among { me: self.me.clone(), others: others.map(|(name, _)| name.clone()).collect(), until }
     }
 }
 
@@ -121,16 +121,17 @@ mod tests {
 
     /// A replica whose Leases last 12 s, and that stops 10 s after its last renewal.
     struct Case {
-        roster: Roster,
+        tracker: PeerTracker,
         start: Instant,
     }
 
     impl Case {
         /// At second 0 it lists the Leases that were renewed at the given seconds.
         fn new(listed: &[(&str, i64)]) -> Self {
-            let mut case = Self { roster: Roster::new("me".into(), Duration::ZERO), start: Instant::now() };
+            let mut case =
+                Self { tracker: PeerTracker::new("me".into(), Duration::ZERO), start: Instant::now() };
             listed.iter().for_each(|&(name, renewed)| case.see(0, name, renewed));
-            case.roster.update(Change::Synced, case.start, Timestamp::UNIX_EPOCH);
+            case.tracker.update(WatchEvent::Synced, case.start, Timestamp::UNIX_EPOCH);
             case
         }
 
@@ -142,16 +143,16 @@ mod tests {
             let time = format!("{:.6}", Timestamp::from_second(renewed).unwrap());
             let spec = json!({"leaseDurationSeconds": 12, "renewTime": time});
             let lease = json!({"metadata": {"resourceVersion": renewed.to_string()}, "spec": spec});
-            let event = Change::Seen(Key::new("hub", name), serde_json::from_value(lease).unwrap());
-            self.roster.update(event, self.at(second), Timestamp::from_second(second as i64).unwrap());
+            let event = WatchEvent::Seen(Key::new("hub", name), serde_json::from_value(lease).unwrap());
+            self.tracker.update(event, self.at(second), Timestamp::from_second(second as i64).unwrap());
         }
 
         /// Renews at `second`, and returns the others that have a share, and the Leases to delete.
         fn renew(&mut self, second: u64) -> (String, String) {
-            let mut deleted = self.roster.advance(self.at(second));
-            self.roster.renew(self.at(second + 10), self.at(second));
-            deleted.extend(self.roster.advance(self.at(second)));
-            let Split::Among { others, .. } = self.roster.split() else { panic!("it is out") };
+            let mut deleted = self.tracker.advance(self.at(second));
+            self.tracker.renew(self.at(second + 10), self.at(second));
+            deleted.extend(self.tracker.advance(self.at(second)));
+            let PeerSet::Among { others, .. } = self.tracker.peer_set() else { panic!("it is out") };
             (others.concat(), deleted.into_iter().map(|(name, _)| name.to_string()).collect())
         }
     }
@@ -159,13 +160,13 @@ mod tests {
     #[test]
     fn a_silent_replica_loses_its_share_and_its_lease() {
         let mut case = Case::new(&[("me", 0), ("a", 0), ("b", 0)]);
-        assert_eq!(case.roster.split(), Split::Out);
+        assert_eq!(case.tracker.peer_set(), PeerSet::Inactive);
         assert_eq!(case.renew(0), ("ab".into(), "".into()));
         case.see(8, "a", 8);
         // A relist shows the same version again.
         case.see(8, "b", 0);
         assert_eq!(case.renew(8), ("ab".into(), "".into()));
-        assert_eq!(case.roster.next_deadline(), Some(case.at(12)));
+        assert_eq!(case.tracker.next_deadline(), Some(case.at(12)));
         assert_eq!(case.renew(12), ("a".into(), "b".into()));
     }
 
@@ -182,11 +183,11 @@ mod tests {
     fn a_replica_that_was_cut_off_blames_nobody_else() {
         let mut case = Case::new(&[("a", 0)]);
         case.renew(0);
-        assert!(case.roster.advance(case.at(60)).is_empty());
-        assert_eq!((case.roster.split(), case.roster.next_deadline()), (Split::Out, None));
+        assert!(case.tracker.advance(case.at(60)).is_empty());
+        assert_eq!((case.tracker.peer_set(), case.tracker.next_deadline()), (PeerSet::Inactive, None));
         // The response to a renewal that was sent before the process was suspended.
-        case.roster.renew(case.at(12), case.at(60));
-        assert_eq!(case.roster.split(), Split::Out);
+        case.tracker.renew(case.at(12), case.at(60));
+        assert_eq!(case.tracker.peer_set(), PeerSet::Inactive);
         assert_eq!(case.renew(61), ("a".into(), "".into()));
         case.renew(70);
         assert_eq!(case.renew(73), ("".into(), "a".into()));

@@ -28,7 +28,7 @@ type Connector = HttpsConnector<HttpConnector>;
 type Connection = Client<Connector, Body>;
 
 /// One connection for ordinary requests, and as many as the open watches need.
-pub(super) struct Connections {
+pub(super) struct ConnectionPool {
     connector: Connector,
     for_requests: Arc<Connection>,
     /// Each open watch holds a clone, so the reference count says how full a connection is.
@@ -42,7 +42,7 @@ pub(crate) fn is_watch(uri: &Uri) -> bool {
     uri.query().is_some_and(|query| query.split('&').any(|parameter| parameter == "watch=true"))
 }
 
-impl Connections {
+impl ConnectionPool {
     pub(super) fn new(connector: Connector) -> Self {
         let for_requests = connection(connector.clone(), false);
         Self { connector, for_requests, for_watches: Mutex::default(), speaks_http2: AtomicBool::new(false) }
@@ -108,7 +108,7 @@ mod tests {
         let mut config = Config::new(Uri::from_static("https://127.0.0.1"));
         config.root_cert = Some(Vec::new());
         let tls = HttpsConnectorBuilder::new().with_tls_config(config.rustls_client_config().unwrap());
-        let connections = Connections::new(tls.https_only().enable_http2().build());
+        let connections = ConnectionPool::new(tls.https_only().enable_http2().build());
         for (watches, expected) in [(1, 1), (80, 1), (81, 2), (500, 7), (3, 1)] {
             let _open: Vec<_> = (0..watches).map(|_| connections.for_watch()).collect();
             assert_eq!(connections.for_watches.lock().len(), expected, "{watches} watches");

@@ -5,18 +5,18 @@ use super::value::Value;
 
 #[derive(Debug)]
 pub(super) struct Expr {
-    pub form: Box<Form>,
+    pub kind: Box<ExprKind>,
     /// The height of this subtree, which is how deep its evaluation recurses.
     pub height: usize,
 }
 
 #[derive(Debug)]
-pub(super) enum Form {
+pub(super) enum ExprKind {
     Literal(Value),
     /// `object` or `managedCluster`.
-    Subject,
+    InputVariable,
     /// `result`.
-    Outcome,
+    ResultVariable,
     /// The variable of an enclosing macro, counted from the outermost.
     Local(usize),
     /// `operand.key`, `operand[key]`, and with `optional` their `?` forms.
@@ -158,28 +158,33 @@ impl Operator {
 }
 
 impl Expr {
-    pub(super) fn new(kind: Form) -> Self {
+    pub(super) fn new(kind: ExprKind) -> Self {
         let below = match &kind {
-            Form::Literal(_) | Form::Subject | Form::Outcome | Form::Local(_) => 0,
-            Form::Not(operand) | Form::Negate(operand) => operand.height,
-            Form::Access { operand: a, key: b, .. }
-            | Form::Has { operand: a, key: b }
-            | Form::Binary(_, a, b)
-            | Form::Fallback { optional: a, fallback: b, .. } => tallest([a, b]),
-            Form::List(items) => tallest(items.iter().map(|item| &item.value)),
-            Form::Map(entries) => tallest(entries.iter().flat_map(|(key, entry)| [key, &entry.value])),
-            Form::Logic { terms, .. } | Form::Call(_, terms) => tallest(terms),
-            Form::Conditional { condition, then, otherwise } => tallest([condition, then, otherwise]),
-            Form::Macro { range, filter, body, .. } => tallest([range, body].into_iter().chain(filter)),
+            ExprKind::Literal(_)
+            | ExprKind::InputVariable
+            | ExprKind::ResultVariable
+            | ExprKind::Local(_) => 0,
+            ExprKind::Not(operand) | ExprKind::Negate(operand) => operand.height,
+            ExprKind::Access { operand: a, key: b, .. }
+            | ExprKind::Has { operand: a, key: b }
+            | ExprKind::Binary(_, a, b)
+            | ExprKind::Fallback { optional: a, fallback: b, .. } => max_height([a, b]),
+            ExprKind::List(items) => max_height(items.iter().map(|item| &item.value)),
+            ExprKind::Map(entries) => max_height(entries.iter().flat_map(|(key, entry)| [key, &entry.value])),
+            ExprKind::Logic { terms, .. } | ExprKind::Call(_, terms) => max_height(terms),
+            ExprKind::Conditional { condition, then, otherwise } => max_height([condition, then, otherwise]),
+            ExprKind::Macro { range, filter, body, .. } => {
+                max_height([range, body].into_iter().chain(filter))
+            }
         };
-        Self { form: Box::new(kind), height: below + 1 }
+        Self { kind: Box::new(kind), height: below + 1 }
     }
 
     pub(super) fn literal(value: impl Into<Value>) -> Self {
-        Self::new(Form::Literal(value.into()))
+        Self::new(ExprKind::Literal(value.into()))
     }
 }
 
-fn tallest<'a>(parts: impl IntoIterator<Item = &'a Expr>) -> usize {
+fn max_height<'a>(parts: impl IntoIterator<Item = &'a Expr>) -> usize {
     parts.into_iter().map(|part| part.height).max().unwrap_or(0)
 }

@@ -1,6 +1,6 @@
 //! Walks a compiled expression, charging for each step.
 
-use super::ast::{Element, Expr, Form, Macro, Operator};
+use super::ast::{Element, Expr, ExprKind, Macro, Operator};
 use super::library::Function;
 use super::value::Value;
 use super::{Variables, operators};
@@ -23,31 +23,31 @@ struct Evaluator<'a> {
 impl Evaluator<'_> {
     fn eval(&mut self, expr: &Expr) -> Result<Value> {
         self.meter.charge(1)?;
-        let value = match &*expr.form {
-            Form::Literal(value) => return Ok(value.clone()),
-            Form::Subject => Ok(self.variables.subject.0.clone()),
-            Form::Outcome => self
+        let value = match &*expr.kind {
+            ExprKind::Literal(value) => return Ok(value.clone()),
+            ExprKind::InputVariable => Ok(self.variables.input.0.clone()),
+            ExprKind::ResultVariable => self
                 .variables
                 .result
                 .map(Value::Bool)
                 .ok_or_else(|| Error::runtime("only a message has a result")),
-            Form::Local(index) => Ok(self.locals[*index].clone()),
-            Form::Access { operand, key, optional, .. } => self.access(operand, key, *optional),
-            Form::Has { operand, key } => {
+            ExprKind::Local(index) => Ok(self.locals[*index].clone()),
+            ExprKind::Access { operand, key, optional, .. } => self.access(operand, key, *optional),
+            ExprKind::Has { operand, key } => {
                 self.access(operand, key, true).map(|field| matches!(field, Value::Optional(Some(_))).into())
             }
-            Form::List(items) => self.list(items),
-            Form::Map(entries) => self.map(entries),
-            Form::Not(operand) => self.test(operand).map(|holds| Value::Bool(!holds)),
-            Form::Negate(operand) => self.eval(operand).and_then(|value| operators::negate(&value)),
-            Form::Binary(operator, left, right) => self.binary(*operator, left, right),
-            Form::Logic { decisive, terms } => self.decide(*decisive, terms, Self::test),
-            Form::Conditional { condition, then, otherwise } => {
+            ExprKind::List(items) => self.list(items),
+            ExprKind::Map(entries) => self.map(entries),
+            ExprKind::Not(operand) => self.test(operand).map(|holds| Value::Bool(!holds)),
+            ExprKind::Negate(operand) => self.eval(operand).and_then(|value| operators::negate(&value)),
+            ExprKind::Binary(operator, left, right) => self.binary(*operator, left, right),
+            ExprKind::Logic { decisive, terms } => self.short_circuit(*decisive, terms, Self::test),
+            ExprKind::Conditional { condition, then, otherwise } => {
                 self.test(condition).and_then(|holds| self.eval(if holds { then } else { otherwise }))
             }
-            Form::Fallback { optional, fallback, unwrap } => self.fallback(optional, fallback, *unwrap),
-            Form::Macro { kind, range, filter, body } => self.expand(*kind, range, filter.as_ref(), body),
-            Form::Call(function, arguments) => self.call(function, arguments),
+            ExprKind::Fallback { optional, fallback, unwrap } => self.fallback(optional, fallback, *unwrap),
+            ExprKind::Macro { kind, range, filter, body } => self.expand(*kind, range, filter.as_ref(), body),
+            ExprKind::Call(function, arguments) => self.call(function, arguments),
         }?;
         if value.depth() > MAX_VALUE_DEPTH { Err(Limit::Depth.into()) } else { Ok(value) }
     }
@@ -122,7 +122,7 @@ impl Evaluator<'_> {
     }
 
     /// CEL's logic: one decisive answer settles it, even if others were errors. Only a limit ends it sooner.
-    fn decide<T>(
+    fn short_circuit<T>(
         &mut self,
         decisive: bool,
         cases: impl IntoIterator<Item = T>,
@@ -144,10 +144,10 @@ impl Evaluator<'_> {
         match (kind, self.eval(range)?) {
             (Macro::OptMap | Macro::OptFlatMap, Value::Optional(None)) => Ok(Value::Optional(None)),
             (Macro::OptMap, Value::Optional(Some(inner))) => {
-                self.bound(&inner, body, Self::eval).map(|value| Value::optional(Some(value)))
+                self.with_local(&inner, body, Self::eval).map(|value| Value::optional(Some(value)))
             }
             (Macro::OptFlatMap, Value::Optional(Some(inner))) => {
-                self.bound(&inner, body, Self::optional).map(Value::optional)
+                self.with_local(&inner, body, Self::optional).map(Value::optional)
             }
             (Macro::OptMap | Macro::OptFlatMap, other) => Err(expected("an optional", &other)),
             (_, Value::List(items)) => self.iterate(kind, &mut items.iter(), filter, body),
@@ -166,16 +166,18 @@ impl Evaluator<'_> {
         body: &Expr,
     ) -> Result<Value> {
         if let Macro::All | Macro::Exists = kind {
-            return self
-                .decide(kind == Macro::Exists, items, |this, item| this.bound(item, body, Self::test));
+            return self.short_circuit(kind == Macro::Exists, items, |this, item| {
+                this.with_local(item, body, Self::test)
+            });
         }
         self.meter.charge(ALLOCATION_COST)?;
         let (filter, transform) = if kind == Macro::Map { (filter, Some(body)) } else { (Some(body), None) };
         let mut kept = Vec::new();
         for item in items {
-            if filter.map_or(Ok(true), |filter| self.bound(item, filter, Self::test))? {
+            if filter.map_or(Ok(true), |filter| self.with_local(item, filter, Self::test))? {
                 kept.push(
-                    transform.map_or_else(|| Ok(item.clone()), |body| self.bound(item, body, Self::eval))?,
+                    transform
+                        .map_or_else(|| Ok(item.clone()), |body| self.with_local(item, body, Self::eval))?,
                 );
             }
         }
@@ -183,7 +185,12 @@ impl Evaluator<'_> {
     }
 
     /// Runs `body` with a macro's variable set to `item`.
-    fn bound<T>(&mut self, item: &Value, body: &Expr, run: fn(&mut Self, &Expr) -> Result<T>) -> Result<T> {
+    fn with_local<T>(
+        &mut self,
+        item: &Value,
+        body: &Expr,
+        run: fn(&mut Self, &Expr) -> Result<T>,
+    ) -> Result<T> {
         self.locals.push(item.clone());
         let outcome = run(self, body);
         self.locals.pop();

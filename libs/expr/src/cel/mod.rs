@@ -121,7 +121,7 @@ pub type Scores<'a> = dyn Fn(&str) -> Option<Vec<(String, i64)>> + Sync + 'a;
 #[derive(Clone, Copy)]
 pub struct Variables<'a> {
     dialect: Dialect,
-    subject: &'a Input,
+    input: &'a Input,
     result: Option<bool>,
     scores: Option<&'a Scores<'a>>,
 }
@@ -129,17 +129,17 @@ pub struct Variables<'a> {
 impl<'a> Variables<'a> {
     /// Sets `object`.
     pub fn manifest(object: &'a Input) -> Self {
-        Self { dialect: Dialect::Manifest, subject: object, result: None, scores: None }
+        Self { dialect: Dialect::Manifest, input: object, result: None, scores: None }
     }
 
     /// Sets `managedCluster`.
     pub fn cluster(managed_cluster: &'a Input) -> Self {
-        Self { dialect: Dialect::Cluster, subject: managed_cluster, result: None, scores: None }
+        Self { dialect: Dialect::Cluster, input: managed_cluster, result: None, scores: None }
     }
 
     /// Sets `clusters`.
     pub fn gate(clusters: &'a Input) -> Self {
-        Self { dialect: Dialect::Gate, subject: clusters, result: None, scores: None }
+        Self { dialect: Dialect::Gate, input: clusters, result: None, scores: None }
     }
 
     /// Sets `result`. Without it, reading `result` is a run-time error.

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::sync::Arc;
 
-use super::ast::{Element, Expr, Form, Macro, Operator};
+use super::ast::{Element, Expr, ExprKind, Macro, Operator};
 use super::lexer::{self, Token};
 use super::library::{self, Style};
 use super::value::Value;
@@ -72,7 +72,7 @@ impl<'a> Parser<'a> {
         let then = self.logic(true)?;
         self.expect(":")?;
         let otherwise = self.expression()?;
-        self.build(at, Form::Conditional { condition, then, otherwise })
+        self.build(at, ExprKind::Conditional { condition, then, otherwise })
     }
 
     /// A chain of `||` if `decisive`, else of `&&`. It is kept flat, so its length is not limited.
@@ -84,7 +84,7 @@ impl<'a> Parser<'a> {
         }
         match <[Expr; 1]>::try_from(terms) {
             Ok([only]) => Ok(only),
-            Err(terms) => self.build(at, Form::Logic { decisive, terms }),
+            Err(terms) => self.build(at, ExprKind::Logic { decisive, terms }),
         }
     }
 
@@ -95,7 +95,7 @@ impl<'a> Parser<'a> {
         {
             let at = self.advance();
             let right = self.binary(operator.precedence() + 1)?;
-            left = self.build(at, Form::Binary(operator, left, right))?;
+            left = self.build(at, ExprKind::Binary(operator, left, right))?;
         }
         Ok(left)
     }
@@ -112,8 +112,8 @@ impl<'a> Parser<'a> {
             expr = self.member(expr)?;
         }
         prefixes.rev().try_fold(expr, |operand, at| match self.tokens[at].0 {
-            Token::Symbol("!") => self.build(at, Form::Not(operand)),
-            _ => self.build(at, Form::Negate(operand)),
+            Token::Symbol("!") => self.build(at, ExprKind::Not(operand)),
+            _ => self.build(at, ExprKind::Negate(operand)),
         })
     }
 
@@ -130,7 +130,7 @@ impl<'a> Parser<'a> {
             }
             _ => return Err(self.expected("a field's name")),
         };
-        self.build(at, Form::Access { operand, key, optional, dotted })
+        self.build(at, ExprKind::Access { operand, key, optional, dotted })
     }
 
     fn primary(&mut self) -> Result<Expr> {
@@ -161,7 +161,7 @@ impl<'a> Parser<'a> {
         let items = self.separated("]", |parser| {
             Ok(Element { optional: parser.eat("?"), value: parser.expression()? })
         })?;
-        self.build(at, Form::List(items))
+        self.build(at, ExprKind::List(items))
     }
 
     fn map(&mut self, at: usize) -> Result<Expr> {
@@ -169,7 +169,7 @@ impl<'a> Parser<'a> {
             let optional = parser.eat("?");
             Ok((parser.enclosed(":")?, Element { optional, value: parser.expression()? }))
         })?;
-        self.build(at, Form::Map(entries))
+        self.build(at, ExprKind::Map(entries))
     }
 
     fn enclosed(&mut self, close: &str) -> Result<Expr> {
@@ -212,16 +212,19 @@ impl<'a> Parser<'a> {
         Err(self.error(at, format_args!("undeclared variable {}", quote(name))))
     }
 
-    fn variable(&self, name: &str) -> Option<Form> {
+    fn variable(&self, name: &str) -> Option<ExprKind> {
         if let Some(index) = self.locals.iter().rposition(|&local| local == name) {
-            return Some(Form::Local(index));
+            return Some(ExprKind::Local(index));
         }
         match (self.dialect, name) {
             (Dialect::Manifest, "object")
             | (Dialect::Cluster, "managedCluster")
-            | (Dialect::Gate, "clusters") => Some(Form::Subject),
-            (Dialect::Manifest, "result") => Some(Form::Outcome),
-            _ => TYPES.into_iter().find(|&known| known == name).map(|name| Form::Literal(Value::Type(name))),
+            | (Dialect::Gate, "clusters") => Some(ExprKind::InputVariable),
+            (Dialect::Manifest, "result") => Some(ExprKind::ResultVariable),
+            _ => TYPES
+                .into_iter()
+                .find(|&known| known == name)
+                .map(|name| ExprKind::Literal(Value::Type(name))),
         }
     }
 
@@ -248,19 +251,21 @@ impl<'a> Parser<'a> {
         }
         self.locals.pop();
         self.expect(")")?;
-        self.build(at, Form::Macro { kind, range, filter, body })
+        self.build(at, ExprKind::Macro { kind, range, filter, body })
     }
 
     fn call(&mut self, at: usize, name: &str, style: Style, mut arguments: Vec<Expr>) -> Result<Expr> {
         let kind = match (style, name) {
-            (Style::Function, "has") => match <[Expr; 1]>::try_from(arguments).map(|[field]| *field.form) {
-                Ok(Form::Access { operand, key, optional: false, dotted: true }) => {
-                    Form::Has { operand, key }
+            (Style::Function, "has") => match <[Expr; 1]>::try_from(arguments).map(|[field]| *field.kind) {
+                Ok(ExprKind::Access { operand, key, optional: false, dotted: true }) => {
+                    ExprKind::Has { operand, key }
                 }
                 _ => return Err(self.error(at, "has() takes one field, such as has(a.b)")),
             },
             (Style::Method, "or" | "orValue") => match <[Expr; 2]>::try_from(arguments) {
-                Ok([optional, fallback]) => Form::Fallback { optional, fallback, unwrap: name == "orValue" },
+                Ok([optional, fallback]) => {
+                    ExprKind::Fallback { optional, fallback, unwrap: name == "orValue" }
+                }
                 Err(_) => return Err(self.error(at, format_args!("{name}() takes one argument"))),
             },
             _ => {
@@ -270,14 +275,14 @@ impl<'a> Parser<'a> {
                 if let ("matches" | "find" | "findAll", Some(pattern)) = (name, arguments.get_mut(1)) {
                     self.precompile(pattern).map_err(|error| self.error(at, error.cause()))?;
                 }
-                Form::Call(function, arguments)
+                ExprKind::Call(function, arguments)
             }
         };
         self.build(at, kind)
     }
 
     fn precompile(&mut self, pattern: &mut Expr) -> Result<()> {
-        if let Form::Literal(Value::String(source)) = &*pattern.form {
+        if let ExprKind::Literal(Value::String(source)) = &*pattern.kind {
             self.meter.charge_text(CACHE_BYTES)?;
             *pattern = Expr::literal(Value::Pattern(Arc::new(Pattern::compile(source, self.meter)?)));
         }
@@ -287,7 +292,7 @@ impl<'a> Parser<'a> {
 
 /// Tokens and errors. `at` is the index of a token.
 impl<'a> Parser<'a> {
-    fn build(&self, at: usize, kind: Form) -> Result<Expr> {
+    fn build(&self, at: usize, kind: ExprKind) -> Result<Expr> {
         if let Some(message) = check::type_error(&kind) {
             return Err(self.error(at, message));
         }

@@ -3,7 +3,7 @@
 use jaq_core::ops::Math;
 use serde_json::{Value, json};
 
-use super::item::{Item, copy, weigh};
+use super::item::{Item, charge_size, copy};
 use super::operators::{self, order};
 use crate::json::{children, type_name};
 use crate::limits::Meter;
@@ -23,10 +23,10 @@ pub(super) fn named(name: &str, arity: usize) -> Option<Builtin> {
         ("has", 1) => has,
         ("contains", 1) => |input, wanted, meter| match type_name(input) {
             same if same == type_name(&wanted[0]) => {
-                weigh(&wanted[0], meter)?;
+                charge_size(&wanted[0], meter)?;
                 contains(input, &wanted[0], meter).map(Value::Bool)
             }
-            other => Err(unfit(other, &wanted[0])),
+            other => Err(type_error(other, &wanted[0])),
         },
         ("index", 1) => index,
         ("startswith", 1) => |input, part, meter| Ok(text(input)?.starts_with(read(&part[0], meter)?).into()),
@@ -93,7 +93,7 @@ pub(super) fn pattern(source: &Value, flags: &Value, meter: &mut Meter) -> Resul
 }
 
 pub(super) fn text(value: &Value) -> Result<&str> {
-    value.as_str().ok_or_else(|| unfit("string", value))
+    value.as_str().ok_or_else(|| type_error("string", value))
 }
 
 /// A string, with one pass over it paid for.
@@ -106,11 +106,11 @@ fn iterable(value: &Value) -> Result<impl Iterator<Item = &Value>> {
     if value.is_array() || value.is_object() {
         Ok(children(value))
     } else {
-        Err(unfit("array or object", value))
+        Err(type_error("array or object", value))
     }
 }
 
-fn unfit(expected: &str, found: &Value) -> Error {
+fn type_error(expected: &str, found: &Value) -> Error {
     Error::Runtime(format!("expected {expected}, found {}", type_name(found)))
 }
 
@@ -132,7 +132,7 @@ fn keys(input: &Value, _: &[Item<'_>], meter: &mut Meter) -> Result<Value> {
         Value::Object(fields) => {
             fields.keys().map(|key| meter.charge_text(key.len()).map(|()| key.as_str())).collect()
         }
-        other => Err(unfit("array or object", other)),
+        other => Err(type_error("array or object", other)),
     }
 }
 
@@ -186,7 +186,7 @@ fn index(input: &Value, wanted: &[Item<'_>], meter: &mut Meter) -> Result<Value>
     // An array is looked for as a run of items.
     let run = wanted[0].as_array().map_or(std::slice::from_ref(&*wanted[0]), Vec::as_slice);
     for (at, window) in items.windows(run.len().max(1)).enumerate() {
-        weigh(&wanted[0], meter)?;
+        charge_size(&wanted[0], meter)?;
         if !run.is_empty() && window.iter().zip(run).all(|(a, b)| order(a, b).is_eq()) {
             return Ok(at.into());
         }
@@ -214,7 +214,7 @@ fn join(input: &Value, separator: &[Item<'_>], meter: &mut Meter) -> Result<Valu
         joined += if index > 0 { read(&separator[0], meter)? } else { "" };
         match item {
             Value::Null => {}
-            Value::Array(_) | Value::Object(_) => return Err(unfit("scalars to join", item)),
+            Value::Array(_) | Value::Object(_) => return Err(type_error("scalars to join", item)),
             _ => joined += &to_text(item, meter)?,
         }
     }
@@ -227,7 +227,7 @@ fn to_text(value: &Value, meter: &mut Meter) -> Result<String> {
 
 fn to_json(value: &Value, meter: &mut Meter) -> Result<String> {
     // Escapes can make a string six times as long.
-    (0..6).try_for_each(|_| weigh(value, meter))?;
+    (0..6).try_for_each(|_| charge_size(value, meter))?;
     Ok(value.to_string())
 }
 
@@ -235,14 +235,14 @@ fn to_entries(input: &Value, _: &[Item<'_>], meter: &mut Meter) -> Result<Value>
     let keys = keys(input, &[], meter)?;
     let entry = |(key, value)| {
         let entry = json!({ "key": key, "value": copy(value, meter)? });
-        weigh(&entry, meter).map(|()| entry)
+        charge_size(&entry, meter).map(|()| entry)
     };
     children(&keys).zip(children(input)).map(entry).collect()
 }
 
 fn sorted(input: &Value, meter: &mut Meter) -> Result<Vec<Value>> {
-    let items = input.as_array().ok_or_else(|| unfit("array", input))?;
-    (0..=items.len().max(1).ilog2()).try_for_each(|_| weigh(input, meter))?;
+    let items = input.as_array().ok_or_else(|| type_error("array", input))?;
+    (0..=items.len().max(1).ilog2()).try_for_each(|_| charge_size(input, meter))?;
     let mut items = items.clone();
     items.sort_by(order);
     Ok(items)

@@ -5,7 +5,7 @@
 
 use serde_json::{Map, Value};
 
-use super::item::{Item, copy, weigh};
+use super::item::{Item, charge_size, copy};
 use super::{Access, Filter, operators};
 use crate::json::{type_name, whole_part};
 use crate::limits::Meter;
@@ -68,7 +68,7 @@ impl<'a> Evaluator<'a, '_> {
             Filter::Limit(parts) => self
                 .for_each(&parts[0], input, &mut |this, count| this.limit(&count, &parts[1], input, output)),
             Filter::Last(source) => self
-                .gather(source, input)
+                .outputs_of(source, input)
                 .and_then(|(mut items, outcome)| outcome.map(|()| output.extend(items.pop()))),
             Filter::Range(bounds) => {
                 self.for_all(bounds, input, &mut |this, bounds| this.range(bounds, output))
@@ -93,7 +93,7 @@ impl<'a> Evaluator<'a, '_> {
     }
 
     /// A filter's outputs, and the error that followed them. A limit is raised at once.
-    fn gather(&mut self, filter: &Filter, input: &Item<'a>) -> Result<(Items<'a>, Result<()>)> {
+    fn outputs_of(&mut self, filter: &Filter, input: &Item<'a>) -> Result<(Items<'a>, Result<()>)> {
         let mut items = Vec::new();
         match self.run(filter, input, &mut items) {
             Err(limit @ Error::Limit(_)) => Err(limit),
@@ -107,7 +107,7 @@ impl<'a> Evaluator<'a, '_> {
         input: &Item<'a>,
         then: &mut dyn FnMut(&mut Self, Item<'a>) -> Result<()>,
     ) -> Result<()> {
-        let (items, outcome) = self.gather(filter, input)?;
+        let (items, outcome) = self.outputs_of(filter, input)?;
         for item in items {
             then(self, item)?;
         }
@@ -124,7 +124,7 @@ impl<'a> Evaluator<'a, '_> {
         let mut choices = Vec::new();
         let mut failure = Ok(());
         for filter in filters {
-            let (items, outcome) = self.gather(filter, input)?;
+            let (items, outcome) = self.outputs_of(filter, input)?;
             choices.push(items);
             failure = failure.and(outcome);
         }
@@ -182,7 +182,7 @@ impl<'a> Evaluator<'a, '_> {
     }
 
     fn alternative(&mut self, parts: &[Filter; 2], input: &Item<'a>, output: &mut Items<'a>) -> Result<()> {
-        let (mut items, outcome) = self.gather(&parts[0], input)?;
+        let (mut items, outcome) = self.outputs_of(&parts[0], input)?;
         items.retain(Item::is_true);
         if items.is_empty() && outcome.is_ok() {
             return self.run(&parts[1], input, output);
@@ -210,7 +210,7 @@ impl<'a> Evaluator<'a, '_> {
         output: &mut Items<'a>,
     ) -> Result<()> {
         let count = usize::try_from(integer(count)?.max(0)).unwrap_or(usize::MAX);
-        let (items, outcome) = self.gather(source, input)?;
+        let (items, outcome) = self.outputs_of(source, input)?;
         // jq would have stopped before reaching the error.
         let outcome = if items.len() >= count { Ok(()) } else { outcome };
         items.into_iter().take(count).try_for_each(|item| self.emit(item, output)).and(outcome)
@@ -234,7 +234,7 @@ fn integer(value: &Value) -> Result<i64> {
 }
 
 fn object(parts: &[Item<'_>], meter: &mut Meter) -> Result<Value> {
-    weigh(&Value::Object(Map::new()), meter)?;
+    charge_size(&Value::Object(Map::new()), meter)?;
     let entries = parts.as_chunks().0.iter().map(|[key, value]| match copy(key, meter)? {
         Value::String(key) => Ok((key, copy(value, meter)?)),
         other => Err(Error::Runtime(format!("an object's key cannot be {}", type_name(&other)))),

@@ -57,7 +57,7 @@ impl<'a> Item<'a> {
             Self::Part(value) => output.extend(children(value).map(Self::Part)),
             Self::Slice(items, _) => output.extend(items.iter().map(Self::Part)),
             _ => {
-                weigh(self, meter)?;
+                charge_size(self, meter)?;
                 output.extend(children(self).cloned().map(Self::computed));
             }
         }
@@ -65,7 +65,7 @@ impl<'a> Item<'a> {
     }
 
     pub(super) fn index(&self, key: &Value, meter: &mut Meter) -> Result<Self> {
-        weigh(key, meter)?;
+        charge_size(key, meter)?;
         let found = match *self {
             Self::Part(value) => lookup(value, key)?,
             Self::Slice(items, _) if key.is_number() => {
@@ -78,7 +78,7 @@ impl<'a> Item<'a> {
     }
 
     pub(super) fn slice(&self, from: &Value, to: &Value, meter: &mut Meter) -> Result<Self> {
-        weigh(self, meter)?;
+        charge_size(self, meter)?;
         let bounds = |length: usize| {
             let bound = |value: &Value, open| match value {
                 Value::Null => Ok(open),
@@ -129,7 +129,7 @@ fn position(index: &Value, length: usize) -> Option<usize> {
 }
 
 /// Pays for visiting or copying all of `value`, and makes sure that recursing over it is safe.
-pub(super) fn weigh(value: &Value, meter: &mut Meter) -> Result<()> {
+pub(super) fn charge_size(value: &Value, meter: &mut Meter) -> Result<()> {
     fn visit(value: &Value, room: usize, meter: &mut Meter) -> Result<()> {
         let room = room.checked_sub(1).ok_or(Limit::Depth)?;
         match value {
@@ -146,5 +146,5 @@ pub(super) fn weigh(value: &Value, meter: &mut Meter) -> Result<()> {
 }
 
 pub(super) fn copy(value: &Value, meter: &mut Meter) -> Result<Value> {
-    weigh(value, meter).map(|()| value.clone())
+    charge_size(value, meter).map(|()| value.clone())
 }

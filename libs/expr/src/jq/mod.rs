@@ -19,7 +19,7 @@ use serde_json::Value;
 use self::item::Item;
 use crate::limits::{self, Meter};
 use crate::pattern::Pattern;
-use crate::prune::Doomed;
+use crate::prune::RemovalSet;
 use crate::{Error, Result};
 
 /// A compiled `del(...)`.
@@ -37,7 +37,7 @@ impl Deletion {
 
     /// Deletes every part that the expression names; a missing one is fine. An error changes nothing.
     pub fn remove(&self, object: &mut Value) -> Result<()> {
-        let mut removals = Doomed::default();
+        let mut removals = RemovalSet::default();
         for item in eval::evaluate(&self.paths, object, &mut Meter::new())? {
             match item {
                 Item::Part(part) if std::ptr::eq(part, object) => {

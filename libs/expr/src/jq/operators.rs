@@ -5,7 +5,7 @@ use std::cmp::Ordering;
 use jaq_core::ops::{Cmp, Math};
 use serde_json::{Number, Value};
 
-use super::item::weigh;
+use super::item::charge_size;
 use crate::json::{compare_numbers, type_name, whole_part};
 use crate::limits::Meter;
 use crate::{Error, Result};
@@ -13,8 +13,8 @@ use crate::{Error, Result};
 pub(super) fn compare(operator: Cmp, left: &Value, right: &Value, meter: &mut Meter) -> Result<bool> {
     // Types that differ decide at once, so `.spec != null` does not pay for all of `.spec`.
     if rank(left) == rank(right) {
-        weigh(left, meter)?;
-        weigh(right, meter)?;
+        charge_size(left, meter)?;
+        charge_size(right, meter)?;
     }
     Ok(operator.run(&order(left, right), &Ordering::Equal))
 }
@@ -48,8 +48,8 @@ fn rank(value: &Value) -> u8 {
 }
 
 pub(super) fn math(operator: Math, left: &Value, right: &Value, meter: &mut Meter) -> Result<Value> {
-    weigh(left, meter)?;
-    weigh(right, meter)?;
+    charge_size(left, meter)?;
+    charge_size(right, meter)?;
     match (left, operator, right) {
         (Value::Number(a), _, Value::Number(b)) => arithmetic(operator, a, b)
             .ok_or_else(|| Error::runtime("division by zero, or a number out of range")),
@@ -62,7 +62,7 @@ pub(super) fn math(operator: Math, left: &Value, right: &Value, meter: &mut Mete
         (Value::Array(a), Math::Sub, Value::Array(b)) => {
             let mut kept = Vec::new();
             for item in a {
-                weigh(right, meter)?;
+                charge_size(right, meter)?;
                 kept.extend(b.iter().all(|other| order(item, other).is_ne()).then(|| item.clone()));
             }
             Ok(kept.into())

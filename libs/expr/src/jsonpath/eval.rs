@@ -20,7 +20,7 @@ pub(super) fn follow<'a>(
             break;
         }
         let mut next = Vec::new();
-        take(step, &current, &mut next, meter)?;
+        apply_step(step, &current, &mut next, meter)?;
         current = next;
     }
     Ok(current)
@@ -37,9 +37,14 @@ pub(super) fn charge_size(value: &Value, meter: &mut Meter) -> Result<()> {
     Ok(())
 }
 
-fn take<'a>(step: &Step, from: &[&'a Value], next: &mut Vec<&'a Value>, meter: &mut Meter) -> Result<()> {
+fn apply_step<'a>(
+    step: &Step,
+    from: &[&'a Value],
+    next: &mut Vec<&'a Value>,
+    meter: &mut Meter,
+) -> Result<()> {
     if let Step::Union(options) = step {
-        return options.iter().try_for_each(|option| take(option, from, next, meter));
+        return options.iter().try_for_each(|option| apply_step(option, from, next, meter));
     }
     for &value in from {
         let before = next.len();

@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use crate::Result;
 use crate::limits::{self, Meter};
-use crate::prune::Doomed;
+use crate::prune::RemovalSet;
 
 /// A path that reads values.
 #[derive(Clone, Debug)]
@@ -67,7 +67,7 @@ impl Removal {
 
     /// Removes the fields. After an error, `object` is unchanged.
     pub fn remove(&self, object: &mut Value) -> Result<()> {
-        let mut removals = Doomed::default();
+        let mut removals = RemovalSet::default();
         eval::follow(&self.path.steps, vec![object], &mut Meter::new())?
             .into_iter()
             .for_each(|field| removals.mark(field));

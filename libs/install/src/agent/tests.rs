@@ -41,11 +41,14 @@ fn the_mode_and_the_settings_decide_the_pods() {
         ("SingletonHosted", json!({}), "n-agent", "external-managed-kubeconfig-agent", NAMESPACE),
     ] {
         let spec = spec(mode, &registration);
-        let agent = Agent::new("n", &spec);
-        let mut pods = agent.runtime(&Facts::default());
+        let agent = AgentInstallation::new("n", &spec);
+        let mut pods = agent.runtime(&AgentFacts::default());
         pods.retain(|object| object.resource.kind == "Deployment");
         assert_eq!(
-            (agent.fault(), pods.iter().map(|deployment| deployment.name()).collect::<Vec<_>>().join(" ")),
+            (
+                agent.validation_error(),
+                pods.iter().map(|deployment| deployment.name()).collect::<Vec<_>>().join(" ")
+            ),
             (None, names.into())
         );
         let text: String = pods.iter().map(|deployment| deployment.body.to_string()).collect();
@@ -55,7 +58,7 @@ fn the_mode_and_the_settings_decide_the_pods() {
 
 #[test]
 fn only_what_applies_works_is_given_the_agents_id() {
-    let mut pods = Agent::new("n", &KlusterletSpec::default()).runtime(&Facts::default());
+    let mut pods = AgentInstallation::new("n", &KlusterletSpec::default()).runtime(&AgentFacts::default());
     pods.retain(|object| object.body.to_string().contains("--agent-id"));
     assert_eq!(pods.iter().map(|object| object.name()).collect::<Vec<_>>(), ["n-work-agent"]);
 }
@@ -67,11 +70,18 @@ fn what_cannot_work_is_refused() {
         ("", json!({"registrationDriver": {"authType": "awsirsa"}}), "only csr"),
         ("", json!({"featureGates": [{"feature": "MultipleHubs", "mode": "Enable"}]}), "LocalSecrets"),
     ] {
-        assert!(Agent::new("n", &spec(mode, &registration)).fault().unwrap().contains(message));
+        assert!(
+            AgentInstallation::new("n", &spec(mode, &registration))
+                .validation_error()
+                .unwrap()
+                .contains(message)
+        );
     }
     let among_addons =
         KlusterletSpec { namespace: Some(ADDON_NAMESPACE.into()), ..KlusterletSpec::default() };
-    assert!(Agent::new("n", &among_addons).fault().unwrap().contains("add-ons' namespace"));
+    assert!(
+        AgentInstallation::new("n", &among_addons).validation_error().unwrap().contains("add-ons' namespace")
+    );
 }
 
 #[test]
@@ -92,9 +102,9 @@ fn each_setting_reaches_the_pod() {
         "workConfiguration": {"featureGates": on("RawFeedbackJsonString")},
     });
     let spec = serde_json::from_value(spec).unwrap();
-    let agent = Agent::new("n", &spec);
-    let environment = Surroundings { replicas: 1, ..Surroundings::default() };
-    let pod = agent.runtime(&Facts { surroundings: environment, ..Facts::default() })[0].body.to_string();
+    let agent = AgentInstallation::new("n", &spec);
+    let environment = OperatorEnvironment { replicas: 1, ..OperatorEnvironment::default() };
+    let pod = agent.runtime(&AgentFacts { environment, ..AgentFacts::default() })[0].body.to_string();
     for expected in [
         r#""priorityClassName":"urgent""#,
         r#""hostnames":["hub"]"#,
@@ -111,23 +121,23 @@ fn each_setting_reaches_the_pod() {
         assert!(pod.contains(expected), "{expected}: {pod}");
     }
     let plain = KlusterletSpec::default();
-    assert_eq!([agent.crds().len(), Agent::new("n", &plain).crds().len()], [3, 2]);
+    assert_eq!([agent.crds().len(), AgentInstallation::new("n", &plain).crds().len()], [3, 2]);
 }
 
 #[test]
 fn the_gates_have_their_defaults_and_the_operators_own_reaches_no_pod() {
     let plain = KlusterletSpec::default();
-    let plain = Agent::new("n", &plain);
+    let plain = AgentInstallation::new("n", &plain);
     let all = REGISTRATION_GATES.iter().chain(&WORK_GATES).map(|(name, _)| *name);
     assert_eq!(
-        all.filter(|name| plain.gates.is_on(name)).collect::<Vec<_>>(),
+        all.filter(|name| plain.feature_gates.is_enabled(name)).collect::<Vec<_>>(),
         ["ClusterClaim", "AddonManagement"]
     );
 
     let with_policies =
         spec("Singleton", &json!({"featureGates": [{"feature": "NetworkPolicies", "mode": "Enable"}]}));
-    for (agent, has_policy) in [(plain, false), (Agent::new("n", &with_policies), true)] {
-        let objects = agent.runtime(&Facts::default());
+    for (agent, has_policy) in [(plain, false), (AgentInstallation::new("n", &with_policies), true)] {
+        let objects = agent.runtime(&AgentFacts::default());
         assert_eq!(objects.iter().any(|object| object.resource.kind == "NetworkPolicy"), has_policy);
         assert!(objects.iter().all(|object| !object.body.to_string().contains("--feature-gates")));
     }
@@ -136,7 +146,8 @@ fn the_gates_have_their_defaults_and_the_operators_own_reaches_no_pod() {
 #[test]
 fn a_given_interval_holds_with_one_replica_too() {
     let spec = serde_json::from_value(json!({"workConfiguration": {"statusSyncInterval": "5s"}})).unwrap();
-    let environment = Surroundings { replicas: 1, ..Surroundings::default() };
-    let objects = Agent::new("n", &spec).runtime(&Facts { surroundings: environment, ..Facts::default() });
+    let environment = OperatorEnvironment { replicas: 1, ..OperatorEnvironment::default() };
+    let objects =
+        AgentInstallation::new("n", &spec).runtime(&AgentFacts { environment, ..AgentFacts::default() });
     assert!(objects.iter().any(|object| object.body.to_string().contains("--status-sync-interval=5s")));
 }

@@ -1,21 +1,22 @@
-//! The broker, which the registration driver `grpc` and direct delivery need, and a signer for its agents.
+//! Configures the broker, which the registration driver `grpc` and direct delivery need, and the signer of its agents'
+//! certificates.
 
 use windrose_api::operator::{
     AuthType, Endpoint, EndpointExposure, EndpointType, HubDriver, Protocol, ServiceType, WorkDriver,
 };
 
 use super::runtime::CA_DIR;
-use super::{CA_BUNDLE, CA_BUNDLE_KEY, Hub, SIGNER_SECRET, WORK_DRIVER_SECRET};
-use crate::workload::{Source, Workload, list_flag};
+use super::{CA_BUNDLE, CA_BUNDLE_KEY, HubInstallation, SIGNER_SECRET, WORK_DRIVER_SECRET};
+use crate::workload::{MountSource, WorkloadParams, list_flag};
 
 const BROKER_PORT: i32 = 8090;
-/// The user's, if there is one. Its entry `config.yaml` tunes the broker.
+/// An optional ConfigMap that the user creates. Its key `config.yaml` tunes the broker.
 const SERVER_CONFIG: &str = "grpc-server-config";
 const SERVER_CONFIG_DIR: &str = "/var/run/config";
 const SIGNER_DIR: &str = "/var/run/secrets/signer";
 const WORK_DRIVER_DIR: &str = "/var/run/secrets/work";
 
-impl Hub<'_> {
+impl HubInstallation<'_> {
     pub fn has_driver(&self, kind: AuthType) -> bool {
         self.drivers().any(|driver| driver.auth_type == kind)
     }
@@ -24,7 +25,7 @@ impl Hub<'_> {
         self.spec.server_configuration.iter().flat_map(|config| config.endpoints_exposure.iter().flatten())
     }
 
-    /// Those that the spec gives for agents to dial.
+    /// The hosts that the spec gives for agents to dial.
     pub(super) fn broker_hosts(&self) -> impl Iterator<Item = String> {
         let hosts = self.endpoints().filter_map(|endpoint| {
             let address = match endpoint.r#type {
@@ -44,8 +45,8 @@ impl Hub<'_> {
         }
     }
 
-    /// For the registration service. The broker faces the network, and never gets the signer's key.
-    pub(super) fn as_signer(&self, workload: &mut Workload) {
+    /// Gives the registration service the signer's key. The broker is exposed to the network, and never gets it.
+    pub(super) fn configure_signer(&self, workload: &mut WorkloadParams) {
         // The work driver `broker` is of no use unless agents can join by gRPC.
         if !self.has_driver(AuthType::Grpc) && self.broker_driver() != WorkDriver::Broker {
             return;
@@ -60,27 +61,29 @@ impl Hub<'_> {
             format!("--grpc-key-file={SIGNER_DIR}/tls.key"),
         ]);
         workload.args.extend(list_flag("auto-approved-grpc-users", trusted));
-        workload.mounts.push((SIGNER_DIR.to_owned(), Source::Secret(SIGNER_SECRET.to_owned())));
+        workload.mounts.push((SIGNER_DIR.to_owned(), MountSource::Secret(SIGNER_SECRET.to_owned())));
     }
 
-    pub(super) fn as_broker(&self, workload: &mut Workload) {
+    pub(super) fn configure_broker(&self, workload: &mut WorkloadParams) {
         workload.port = Some(BROKER_PORT);
         workload.args.extend([
             format!("--client-ca-file={CA_DIR}/{CA_BUNDLE_KEY}"),
             format!("--server-config={SERVER_CONFIG_DIR}/config.yaml"),
         ]);
         workload.mounts.extend([
-            (CA_DIR.to_owned(), Source::ConfigMap(CA_BUNDLE.to_owned())),
-            (SERVER_CONFIG_DIR.to_owned(), Source::OptionalConfigMap(SERVER_CONFIG.to_owned())),
+            (CA_DIR.to_owned(), MountSource::ConfigMap(CA_BUNDLE.to_owned())),
+            (SERVER_CONFIG_DIR.to_owned(), MountSource::OptionalConfigMap(SERVER_CONFIG.to_owned())),
         ]);
         if self.needs_work_driver_secret() {
             workload.args.extend([
-                format!("--work-driver={}", self.broker_driver().word()),
+                format!("--work-driver={}", self.broker_driver().as_str()),
                 format!("--work-driver-config={WORK_DRIVER_DIR}/config.yaml"),
-                // Open Cluster Management's prefix, which the other broker's access rules may name.
+                // This is Open Cluster Management's prefix, which the external broker's access rules may name.
                 "--cloudevents-client-id=work-controller-$(POD_NAME)".to_owned(),
             ]);
-            workload.mounts.push((WORK_DRIVER_DIR.to_owned(), Source::Secret(WORK_DRIVER_SECRET.to_owned())));
+            workload
+                .mounts
+                .push((WORK_DRIVER_DIR.to_owned(), MountSource::Secret(WORK_DRIVER_SECRET.to_owned())));
         }
     }
 
@@ -89,6 +92,8 @@ impl Hub<'_> {
     }
 
     fn endpoints(&self) -> impl Iterator<Item = &Endpoint> {
-        self.exposures().filter(|exposure| exposure.protocol == Protocol::Grpc).filter_map(|exposure| exposure.grpc.as_ref())
+        self.exposures()
+            .filter(|exposure| exposure.protocol == Protocol::Grpc)
+            .filter_map(|exposure| exposure.grpc.as_ref())
     }
 }

@@ -5,13 +5,13 @@ use super::*;
 /// Every object but the CRDs, as one text.
 fn rendered(spec: &Value) -> String {
     let spec = serde_json::from_value(spec.clone()).unwrap();
-    let hub = Hub::new("n", &spec);
-    let facts = Facts {
+    let hub = HubInstallation::new("n", &spec);
+    let facts = HubFacts {
         hub_url: Some("https://published".into()),
-        addresses: [("windrose-fanout".into(), "2001:db8::2".into())].into(),
-        ..Facts::default()
+        cluster_ips: [("windrose-fanout".into(), "2001:db8::2".into())].into(),
+        ..HubFacts::default()
     };
-    let objects = [hub.identities(), hub.services(), hub.runtime(&facts), hub.webhooks("")].concat();
+    let objects = [hub.rbac(), hub.services(), hub.runtime(&facts), hub.webhooks("")].concat();
     objects.iter().map(|object| object.body.to_string()).collect()
 }
 
@@ -100,9 +100,10 @@ fn the_work_driver_decides_the_flags_of_fanout_the_broker_and_registration() {
         let gates = json!([{"feature": "CloudEventsDrivers", "mode": gate}]);
         let spec = json!({"workConfiguration": {"workDriver": driver, "featureGates": gates}});
         let spec = serde_json::from_value(spec).unwrap();
-        let objects = Hub::new("n", &spec).runtime(&Facts::default());
-        let found =
-            objects.iter().find(|object| object.resource.kind == "Deployment" && object.name().ends_with(component))?;
+        let objects = HubInstallation::new("n", &spec).runtime(&HubFacts::default());
+        let found = objects
+            .iter()
+            .find(|object| object.resource.kind == "Deployment" && object.name().ends_with(component))?;
         let pod = &found.body["spec"]["template"]["spec"];
         let args = pod["containers"][0]["args"].as_array()?.iter().filter_map(Value::as_str);
         let args: Vec<_> = args.filter(|arg| arg.contains("driver") || arg.contains("cloudevents")).collect();
@@ -144,17 +145,17 @@ fn what_has_no_effect_is_named() {
         "placementConfiguration": {"featureGates": [{"feature": "SIGPlacementDecision", "mode": "Enable"}]},
     });
     let spec = serde_json::from_value(spec).unwrap();
-    let hub = Hub::new("n", &spec);
+    let hub = HubInstallation::new("n", &spec);
     assert_eq!(
-        hub.ignored(),
+        hub.ignored_settings(),
         [
-            "workDriver without the gate CloudEventsDrivers",
-            "the gate SIGPlacementDecision",
+            "workDriver without the feature gate CloudEventsDrivers",
+            "the feature gate SIGPlacementDecision",
             "services.fanuot"
         ]
     );
-    assert_eq!(hub.gates.unknown, ["AddonManagement"]);
-    assert_eq!((hub.parts().len(), hub.crds(None).len()), (8, 12));
+    assert_eq!(hub.feature_gates.unknown, ["AddonManagement"]);
+    assert_eq!((hub.components().len(), hub.crds(None).len()), (8, 12));
 }
 
 #[test]
@@ -162,7 +163,9 @@ fn the_crd_of_cluster_profiles_comes_with_its_gate() {
     let gates = json!([{"feature": "ClusterProfile", "mode": "Enable"}]);
     let spec = json!({"registrationConfiguration": {"featureGates": gates}});
     let spec = serde_json::from_value(spec).unwrap();
-    assert!(Hub::new("n", &spec).crds(None).iter().any(|crd| crd.spec.names.kind == "ClusterProfile"));
+    assert!(
+        HubInstallation::new("n", &spec).crds(None).iter().any(|crd| crd.spec.names.kind == "ClusterProfile")
+    );
 }
 
 #[test]
@@ -185,8 +188,9 @@ fn each_gate_is_known_in_its_own_section_and_has_its_default() {
         for gate in on.split_whitespace().chain(off.split_whitespace()) {
             let specs =
                 [json!({}), json!({section: {"featureGates": [{"feature": gate, "mode": "Enable"}]}})];
-            let [plain, set] = specs.map(|spec| Hub::new("n", &serde_json::from_value(spec).unwrap()).gates);
-            assert_eq!((plain.is_on(gate), set.is_on(gate)), (on.contains(gate), true), "{gate}");
+            let [plain, set] = specs
+                .map(|spec| HubInstallation::new("n", &serde_json::from_value(spec).unwrap()).feature_gates);
+            assert_eq!((plain.is_enabled(gate), set.is_enabled(gate)), (on.contains(gate), true), "{gate}");
         }
     }
 }
@@ -195,7 +199,7 @@ fn each_gate_is_known_in_its_own_section_and_has_its_default() {
 fn conversion_goes_through_the_service_wherever_the_webhook_listens() {
     let bound = json!({"addonWebhookConfiguration": {"bindConfiguration": {"port": 1}}});
     let spec = serde_json::from_value(json!({"deployOption": {"default": bound}})).unwrap();
-    let hub = Hub::new("n", &spec);
+    let hub = HubInstallation::new("n", &spec);
     let crds = hub.crds(Some("ca")).into_iter();
     let reached: Vec<_> =
         crds.filter_map(|crd| Some(json!(crd.spec.conversion?.webhook?.client_config))).collect();
@@ -203,7 +207,7 @@ fn conversion_goes_through_the_service_wherever_the_webhook_listens() {
         json!({"namespace": NAMESPACE, "name": "windrose-webhook", "path": "/convert", "port": 443});
     assert_eq!(reached, vec![json!({"caBundle": "Y2E=", "service": service}); 2]);
     assert_eq!(
-        hub.hosts(Part::WEBHOOK, &Facts::default()),
+        hub.certificate_hosts(HubComponent::WEBHOOK, &HubFacts::default()),
         ["windrose-webhook.open-cluster-management-hub.svc"]
     );
 }

@@ -8,8 +8,8 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use windrose_api::selector::{LabelSelector, Requirement};
 use windrose_api::work::{
-    ClaimChoice, ClusterChoice, ClusterValue, ClusterWeight, ManifestTarget, Override, PatchOperation,
-    ReplicaSplit,
+    ClusterValue, ClusterWeight, ManifestTarget, Override, PatchOperation, ReplicaSplit, TargetClaimSelector,
+    TargetClusterSelector,
 };
 
 use crate::Revision;
@@ -60,7 +60,9 @@ fn manifest_target(ManifestTarget { api_version, kind, namespace, name }: &Manif
     without_nulls(json!({"apiVersion": api_version, "kind": kind, "namespace": namespace, "name": name}))
 }
 
-fn cluster_choice(ClusterChoice { label_selector, claim_selector, names }: &ClusterChoice) -> Value {
+fn cluster_choice(
+    TargetClusterSelector { label_selector, claim_selector, names }: &TargetClusterSelector,
+) -> Value {
     without_nulls(json!({
         "labelSelector": label_selector.as_ref().map(labels),
         "claimSelector": claim_selector.as_ref().map(claims),
@@ -75,7 +77,7 @@ fn labels(LabelSelector { match_labels, match_expressions }: &LabelSelector) -> 
     }))
 }
 
-fn claims(ClaimChoice { match_expressions }: &ClaimChoice) -> Value {
+fn claims(TargetClaimSelector { match_expressions }: &TargetClaimSelector) -> Value {
     without_nulls(json!({"matchExpressions": unless_empty(match_expressions.iter().map(requirement))}))
 }
 

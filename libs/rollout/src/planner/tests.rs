@@ -18,7 +18,7 @@ use serde_json::{Value, json};
 use windrose_api::cluster::Connectivity;
 
 use super::*;
-use crate::{Group, Progress, Report};
+use crate::{DecisionGroupId, Progress, ProgressReport};
 
 const NOW: Timestamp = Timestamp::constant(1000, 0);
 
@@ -44,7 +44,7 @@ fn per_group(settings: Value) -> Strategy {
     strategy("ProgressivePerGroup", "progressivePerGroup", settings)
 }
 
-fn report(mark: &str, version: &'static str) -> Option<Report<'static>> {
+fn report(mark: &str, version: &'static str) -> Option<ProgressReport<'static>> {
     let (progress, cause) = match mark {
         "" => return None,
         "~" => (Progress::Running { since: after(-10) }, ""),
@@ -54,76 +54,71 @@ fn report(mark: &str, version: &'static str) -> Option<Report<'static>> {
         "!" => (Progress::Failed, "it broke"),
         _ => panic!("{mark} is no mark"),
     };
-    Some(Report { progress, started: NOW, version, cause })
+    Some(ProgressReport { progress, started: NOW, version, cause })
 }
 
-struct Outcome {
+struct PlanResult {
     /// Like `b c: Progressing`: the clusters that get the revision, and the rollout's state.
     brief: String,
-    verdict: Verdict,
+    state: RolloutState,
     step: RolloutStep,
     recheck: Option<Timestamp>,
     gates: Vec<GateStatus>,
-    hold: String,
-    breach: Option<String>,
-    is_settled: bool,
+    wait_reason: String,
+    excess_failures: Option<String>,
+    is_finished: bool,
 }
 
 /// The clusters of a group named `left` are no longer selected. `version` is that of every report.
-fn resume(strategy: &Strategy, fleet: &str, step: &RolloutStep, version: &'static str) -> Outcome {
-    restrained(Restraints::NONE, strategy, fleet, step, version)
+fn resume(strategy: &Strategy, fleet: &str, step: &RolloutStep, version: &'static str) -> PlanResult {
+    constrained(Constraints::NONE, strategy, fleet, step, version)
 }
 
-fn restrained(
-    constraints: Restraints<'_>,
+fn constrained(
+    constraints: Constraints<'_>,
     strategy: &Strategy,
     fleet: &str,
     step: &RolloutStep,
     version: &'static str,
-) -> Outcome {
+) -> PlanResult {
     let groups: Vec<_> = (fleet.split('|').zip(0..))
         .map(|(text, index)| {
             let (name, members) = text.split_once(':').unwrap_or(("", text));
-            (Group { index, name: name.trim().into() }, members)
+            (DecisionGroupId { index, name: name.trim().into() }, members)
         })
         .collect();
     let clusters = groups.iter().flat_map(|(group, members)| {
         members.split_whitespace().map(move |text| {
             let (name, mark) = text.split_at(text.find(|c: char| !c.is_alphanumeric()).unwrap_or(text.len()));
-            let role = if &*group.name == "left" { Role::Left } else { Role::Own(group) };
+            let role = if &*group.name == "left" {
+                ClusterRolloutRole::Deselected
+            } else {
+                ClusterRolloutRole::Own(group)
+            };
             let is_offline = name.starts_with(char::is_uppercase);
             let connectivity = if is_offline { Connectivity::Offline } else { Connectivity::default() };
-            Cluster { name, role, connectivity, report: report(mark, version) }
+            ClusterState { name, role, connectivity, report: report(mark, version) }
         })
     });
-    let Plan {
+    let RolloutPlan {
         deliver,
         in_flight,
         failed,
-        verdict: state,
+        state,
         recheck,
         gates,
-        hold: wait_reason,
-        breach: excess_failures,
-        is_settled: is_finished,
-    } = plan_within(constraints, "all", strategy, clusters, step, NOW);
+        wait_reason,
+        excess_failures,
+        is_finished,
+    } = plan_with_constraints(constraints, "all", strategy, clusters, step, NOW);
     let names: Vec<_> = deliver.iter().map(|(name, _)| *name).collect();
     let brief = format!("{}: {}", names.join(" "), format!("{state:?}").split('(').next().unwrap());
     let step = RolloutStep { revision: String::new(), in_flight, failed };
     let wait_reason = format!("{wait_reason:?}");
-    Outcome {
-        brief,
-        verdict: state,
-        step,
-        recheck,
-        gates,
-        hold: wait_reason,
-        breach: excess_failures,
-        is_settled: is_finished,
-    }
+    PlanResult { brief, state, step, recheck, gates, wait_reason, excess_failures, is_finished }
 }
 
-fn begin(strategy: &Strategy, fleet: &str) -> Outcome {
+fn begin(strategy: &Strategy, fleet: &str) -> PlanResult {
     resume(strategy, fleet, &RolloutStep::default(), "9")
 }
 
@@ -262,9 +257,9 @@ fn a_failure_stands_until_a_later_report_of_success() {
 
 #[test]
 fn a_slow_cluster_is_named_after_a_minute() {
-    let states = ["a~", "a~ b?"].map(|fleet| begin(&all(json!({})), fleet).verdict);
+    let states = ["a~", "a~ b?"].map(|fleet| begin(&all(json!({})), fleet).state);
     let named = Some("waiting for b: it has not reported".to_owned());
-    assert_eq!(states, [Verdict::Progressing(None), Verdict::Progressing(named)]);
+    assert_eq!(states, [RolloutState::Progressing(None), RolloutState::Progressing(named)]);
 }
 
 #[test]
@@ -272,13 +267,13 @@ fn ten_thousand_failures_fit_in_one_object() {
     let strategy = progressive(json!({}));
     let cause = "x".repeat(1024);
     let names: Vec<_> = (0..10_000).map(|number| format!("production-{number:05}")).collect();
-    let group = Group { index: 0, name: "".into() };
+    let group = DecisionGroupId { index: 0, name: "".into() };
     let none = RolloutStep::default();
-    let report = Some(Report { cause: &cause, ..report("!", "123456789").unwrap() });
+    let report = Some(ProgressReport { cause: &cause, ..report("!", "123456789").unwrap() });
     let clusters = || {
-        names.iter().map(|name| Cluster {
+        names.iter().map(|name| ClusterState {
             name,
-            role: Role::Own(&group),
+            role: ClusterRolloutRole::Own(&group),
             connectivity: Connectivity::default(),
             report,
         })

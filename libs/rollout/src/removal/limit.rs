@@ -1,15 +1,15 @@
 //! Whether a removal is too large to go ahead by itself.
 
-use windrose_api::amount::Amount;
-use windrose_api::digest;
+use windrose_api::amount::CountOrPercent;
+use windrose_api::hash;
 use windrose_api::work::removal_reason::{LAST_COPY, MAX_REMOVALS, RESTORED, TOO_MANY_CLUSTERS};
 
 use super::RemovalInput;
-use super::state::Record;
+use super::state::RemovalState;
 
 /// A removal that is blocked until its clusters are selected again, or a person confirms or approves it.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Block {
+pub struct RemovalBlock {
     /// One of [`removal_reason`](windrose_api::work::removal_reason).
     pub reason: &'static str,
     /// Sorted by name.
@@ -21,7 +21,7 @@ pub struct Block {
 
 /// The size of a removal, in clusters.
 #[derive(Clone, Copy, Debug)]
-pub struct Loss {
+pub struct RemovalSize {
     /// The clusters that had a copy.
     pub total: usize,
     /// The clusters that lose their copy and have no replacement.
@@ -31,21 +31,21 @@ pub struct Loss {
 }
 
 /// The reason for which a removal is blocked when `maxRemovals` is not set, if it is blocked.
-pub fn default_block(Loss { total, lost, remaining }: Loss) -> Option<&'static str> {
+pub fn default_block_reason(RemovalSize { total, lost, remaining }: RemovalSize) -> Option<&'static str> {
     if lost > 0 && remaining == 0 {
         Some(LAST_COPY)
     } else {
-        (lost > 1 && Amount::Percent(25).is_exceeded_by(lost, total)).then_some(TOO_MANY_CLUSTERS)
+        (lost > 1 && CountOrPercent::Percent(25).is_exceeded_by(lost, total)).then_some(TOO_MANY_CLUSTERS)
     }
 }
 
 /// Checks `clusters`, which are sorted by name, against the limit. The removals that `state` has allowed count too.
 pub(super) fn check(
-    max_removals: Option<Amount>,
+    max_removals: Option<CountOrPercent>,
     input: &RemovalInput<'_, '_>,
-    state: &Record,
+    state: &RemovalState,
     clusters: &[&str],
-) -> Result<(), Block> {
+) -> Result<(), RemovalBlock> {
     let new: Vec<_> = clusters.iter().copied().filter(|name| !state.allowed.contains(*name)).collect();
     let clusters = if max_removals.is_some() { &new } else { clusters };
     let Some(first) = clusters.first() else { return Ok(()) };
@@ -54,18 +54,17 @@ pub(super) fn check(
     let removal = format!("removing the workload from {lost} of {total} clusters, such as {first},");
     let reason = match max_removals {
         Some(limit) => limit.is_exceeded_by(lost, total).then_some(MAX_REMOVALS),
-        None => default_block(Loss { total, lost, remaining: input.selected().count() }),
+        None => default_block_reason(RemovalSize { total, lost, remaining: input.selected().count() }),
     };
     let Some(reason) = reason else { return Ok(()) };
     let clusters = clusters.iter().map(|&name| name.to_owned()).collect();
     if let (MAX_REMOVALS, Some(is_approved)) = (reason, input.is_approved) {
-        let gate =
-            format!("removal-{}", &digest::of_bytes(format!("{} {}", state.since, new.join(" ")))[..10]);
+        let gate = format!("removal-{}", &hash::of_bytes(format!("{} {}", state.since, new.join(" ")))[..10]);
         let message = format!("gate {gate} is shut: {removal} needs approval");
         return if is_approved(&gate) {
             Ok(())
         } else {
-            Err(Block { reason, clusters, message, gate: Some(gate) })
+            Err(RemovalBlock { reason, clusters, message, gate: Some(gate) })
         };
     }
     let why = match reason {
@@ -74,24 +73,24 @@ pub(super) fn check(
         _ => "that is more than a quarter of them",
     };
     let message = format!("{removal} is blocked, since {why}; select them again or confirm the removal");
-    Err(Block { reason, clusters, message, gate: None })
+    Err(RemovalBlock { reason, clusters, message, gate: None })
 }
 
-impl Block {
+impl RemovalBlock {
     pub(super) fn of_restored(clusters: &[&str]) -> Option<Self> {
         let message = format!(
             "removing the workload from clusters that have not been selected since it was restored, such as {}, \
              is blocked; select them again or confirm the removal",
             clusters.first()?
         );
-        Some(Self { reason: RESTORED, clusters: Vec::new(), message, gate: None }.and(clusters))
+        Some(Self { reason: RESTORED, clusters: Vec::new(), message, gate: None }.with_clusters(clusters))
     }
 
-    pub(super) fn has(&self, cluster: &str) -> bool {
+    pub(super) fn contains(&self, cluster: &str) -> bool {
         self.clusters.binary_search_by_key(&cluster, String::as_str).is_ok()
     }
 
-    pub(super) fn and(mut self, clusters: &[&str]) -> Self {
+    pub(super) fn with_clusters(mut self, clusters: &[&str]) -> Self {
         self.clusters.extend(clusters.iter().map(|&name| name.to_owned()));
         self.clusters.sort_unstable();
         self

@@ -6,12 +6,12 @@ use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use windrose_api::work::{RemovalConfirmation, RemovalStatus, ReselectedCluster};
 
-use super::{Block, Health, Member, RemovalInput, WINDOW};
+use super::{CopyHealth, REMOVAL_WINDOW, RemovalBlock, RemovalInput, WorkloadCluster};
 use crate::whole_seconds;
 
 /// The recent removals of one workload, and the clusters that replace them.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Record {
+pub(super) struct RemovalState {
     /// How many clusters had a copy before these removals. A percentage limit is a share of this.
     pub cluster_count: usize,
     /// When a removal was last allowed or begun.
@@ -27,10 +27,10 @@ pub(super) struct Record {
     used_confirmation: Option<RemovalConfirmation>,
 }
 
-impl Record {
+impl RemovalState {
     /// Loads the stored state, and drops what has expired or what the current selection has outdated.
     /// `credits_replacements` says that a replaced copy does not count against the limit.
-    pub(super) fn resume(input: &RemovalInput<'_, '_>, credits_replacements: bool, now: Timestamp) -> Self {
+    pub(super) fn load(input: &RemovalInput<'_, '_>, credits_replacements: bool, now: Timestamp) -> Self {
         let Some(stored) = input.recorded else {
             return Self { since: whole_seconds(now), ..Self::default() };
         };
@@ -53,20 +53,20 @@ impl Record {
         let has_lapsed = has_ended && stored.gate.is_none() && stored.blocked.is_empty();
         let reselected = state.removed.extract_if(.., |name| input.is_selected(name));
         state.reselected.extend(reselected.map(|name| (name, stored.since.0)));
-        state.removed.retain(|name| input.is_leaving(name) || !has_ended);
+        state.removed.retain(|name| input.is_deselected(name) || !has_ended);
         state.reselected.retain(|name, since| {
-            let copy = input.member(name).and_then(|member| member.copy);
+            let copy = input.cluster(name).and_then(|member| member.copy);
             !has_ended && copy.is_none_or(|copy| copy.started < *since)
         });
         // A cluster that returns makes up for its own removal or replaces another copy, and never both.
-        let has_returned = |member: &Member<'_>| {
+        let has_returned = |member: &WorkloadCluster<'_>| {
             let may_replace = member.copy.is_none()
                 || state.reselected.contains_key(member.name)
                 || state.replacements.contains(member.name);
             member.is_selected && !(credits_replacements && may_replace)
         };
         state.allowed.retain(|name| {
-            input.is_leaving(name) || !(has_lapsed || input.member(name).is_some_and(has_returned))
+            input.is_deselected(name) || !(has_lapsed || input.cluster(name).is_some_and(has_returned))
         });
         state
     }
@@ -90,7 +90,8 @@ impl Record {
 
     pub(super) fn use_confirmation(&mut self, input: &RemovalInput<'_, '_>, unused: &BTreeSet<&str>) {
         let Some(given) = input.confirmation else { return };
-        let newly_used = unused.iter().filter(|name| self.removed.contains(**name) && input.is_leaving(name));
+        let newly_used =
+            unused.iter().filter(|name| self.removed.contains(**name) && input.is_deselected(name));
         let mut clusters: Vec<_> = newly_used.map(|&name| name.to_owned()).collect();
         if !clusters.is_empty() {
             let earlier = self.used_confirmation.take().filter(|used| used.expires == given.expires);
@@ -102,8 +103,9 @@ impl Record {
     /// While a copy has yet to go, each selected cluster that has none is taken for a replacement.
     pub(super) fn track_replacements(&mut self, input: &RemovalInput<'_, '_>, is_any_undecided: bool) {
         self.replacements.retain(|name| is_any_undecided && !self.removed.contains(name));
-        let lacks_copy =
-            |member: &&Member<'_>| member.copy.is_none() || self.reselected.contains_key(member.name);
+        let lacks_copy = |member: &&WorkloadCluster<'_>| {
+            member.copy.is_none() || self.reselected.contains_key(member.name)
+        };
         let new = input.selected().filter(|_| is_any_undecided).filter(lacks_copy);
         self.replacements.extend(new.map(|member| member.name.to_owned()));
         self.count_clusters(input);
@@ -118,7 +120,7 @@ impl Record {
         let selected = self
             .replacements
             .iter()
-            .filter_map(|name| input.member(name))
+            .filter_map(|name| input.cluster(name))
             .filter(|member| member.is_selected);
         let healthy = selected.clone().filter(|member| self.is_healthy(member)).count();
         (healthy, selected.count() - healthy)
@@ -147,8 +149,8 @@ impl Record {
         }
     }
 
-    pub(super) fn is_healthy(&self, member: &Member<'_>) -> bool {
-        member.copy.is_some_and(|copy| copy.health == Health::Healthy)
+    pub(super) fn is_healthy(&self, member: &WorkloadCluster<'_>) -> bool {
+        member.copy.is_some_and(|copy| copy.health == CopyHealth::Healthy)
             && !self.reselected.contains_key(member.name)
     }
 
@@ -189,7 +191,7 @@ impl Record {
     }
 
     /// `None` if there is nothing to remember.
-    pub(super) fn into_status(self, block: Option<&Block>) -> Option<RemovalStatus> {
+    pub(super) fn into_status(self, block: Option<&RemovalBlock>) -> Option<RemovalStatus> {
         let is_empty = !self.has_window() && self.replacements.is_empty() && self.used_confirmation.is_none();
         let reselected = |(cluster, since)| ReselectedCluster { cluster, since: Time(since) };
         (block.is_some() || !is_empty).then(|| RemovalStatus {
@@ -208,12 +210,12 @@ impl Record {
     /// Updates `cluster_count`, except while removals count against it: replacements would then raise the limit.
     fn count_clusters(&mut self, input: &RemovalInput<'_, '_>) {
         if self.allowed.is_empty() {
-            let counts = |member: &&Member<'_>| {
+            let counts = |member: &&WorkloadCluster<'_>| {
                 member.copy.is_some()
                     && !self.removed.contains(member.name)
                     && !self.replacements.contains(member.name)
             };
-            self.cluster_count = input.members.iter().filter(counts).count();
+            self.cluster_count = input.clusters.iter().filter(counts).count();
         }
     }
 
@@ -222,6 +224,6 @@ impl Record {
     }
 
     fn window_end(&self) -> Timestamp {
-        self.since.checked_add(WINDOW).unwrap_or(Timestamp::MAX)
+        self.since.checked_add(REMOVAL_WINDOW).unwrap_or(Timestamp::MAX)
     }
 }

@@ -9,11 +9,11 @@ use super::*;
 const ALL: &str = "abcdefghijklmnop";
 
 /// The clusters of one workload. Each reconcile starts from the stored status alone, as another replica's would.
-struct Fleet {
+struct FakeFleet {
     failover: Failover,
     copies: BTreeMap<&'static str, WorkloadCopy>,
-    record: Option<RemovalStatus>,
-    block: Option<Block>,
+    status: Option<RemovalStatus>,
+    block: Option<RemovalBlock>,
     confirmation: Option<RemovalConfirmation>,
     approved: Option<String>,
     is_suspended: bool,
@@ -24,14 +24,14 @@ fn clusters(letters: &str) -> impl Iterator<Item = &'static str> {
     (0..ALL.len()).map(|at| &ALL[at..=at]).filter(move |name| letters.contains(name))
 }
 
-impl Fleet {
+impl FakeFleet {
     fn new(spec: Value, running: &str) -> Self {
         let copy =
-            WorkloadCopy { health: Health::Healthy, started: Timestamp::UNIX_EPOCH, is_restored: false };
+            WorkloadCopy { health: CopyHealth::Healthy, started: Timestamp::UNIX_EPOCH, is_restored: false };
         Self {
             failover: Failover::parse(&serde_json::from_value(spec).unwrap()).unwrap(),
             copies: clusters(running).map(|name| (name, copy)).collect(),
-            record: None,
+            status: None,
             block: None,
             confirmation: None,
             approved: None,
@@ -44,24 +44,24 @@ impl Fleet {
     fn select(&mut self, selected: &str) -> String {
         let removed = self.decide(selected);
         self.copies.retain(|name, _| !removed.contains(name));
-        let new = WorkloadCopy { health: Health::Unhealthy, started: self.now, is_restored: false };
+        let new = WorkloadCopy { health: CopyHealth::Unhealthy, started: self.now, is_restored: false };
         clusters(selected).for_each(|name| _ = self.copies.entry(name).or_insert(new));
         removed
     }
 
     fn decide(&mut self, selected: &str) -> String {
         self.now += SignedDuration::from_secs(1);
-        let member = |name| Member {
+        let member = |name| WorkloadCluster {
             name,
             is_selected: selected.contains(name),
             copy: self.copies.get(name).copied(),
         };
         let input = RemovalInput {
-            members: clusters(ALL)
+            clusters: clusters(ALL)
                 .map(member)
                 .filter(|member| member.is_selected || member.copy.is_some())
                 .collect(),
-            recorded: self.record.as_ref(),
+            recorded: self.status.as_ref(),
             replaced: &[],
             confirmation: self.confirmation.as_ref(),
             is_approved: Some(&|gate| self.approved.as_deref() == Some(gate)),
@@ -69,12 +69,12 @@ impl Fleet {
             is_suspended: self.is_suspended,
         };
         let removals = self.failover.plan(&input, self.now);
-        self.record = removals.record;
+        self.status = removals.status;
         self.block = removals.block;
-        removals.now.into_iter().collect()
+        removals.remove_now.into_iter().collect()
     }
 
-    fn report(&mut self, letters: &str, health: Health) {
+    fn report(&mut self, letters: &str, health: CopyHealth) {
         clusters(letters).for_each(|name| self.copies.get_mut(name).unwrap().health = health);
     }
 
@@ -84,12 +84,12 @@ impl Fleet {
 
     fn confirm(&mut self, letters: &str) {
         let confirmation =
-            json!({"clusters": Vec::from_iter(clusters(letters)), "expires": self.now + WINDOW});
+            json!({"clusters": Vec::from_iter(clusters(letters)), "expires": self.now + REMOVAL_WINDOW});
         self.confirmation = serde_json::from_value(confirmation).unwrap();
     }
 
     fn approve(&mut self) {
-        self.approved = Some(self.record.clone().unwrap().gate.unwrap());
+        self.approved = Some(self.status.clone().unwrap().gate.unwrap());
     }
 
     /// Like `LastCopy ab`.
@@ -111,14 +111,14 @@ fn the_last_copy_and_more_than_a_quarter_are_blocked_by_default() {
         ("abc", "d", "", "TooManyClusters ab"),
         ("abc", "def", "", ""),
     ] {
-        let mut fleet = Fleet::new(json!({}), running);
+        let mut fleet = FakeFleet::new(json!({}), running);
         assert_eq!([fleet.select(selected), fleet.blocked()], [removed, blocked], "{running} to {selected}");
     }
 }
 
 #[test]
 fn removals_count_together_until_ten_minutes_pass_with_none() {
-    let mut fleet = Fleet::new(json!({}), "abcd");
+    let mut fleet = FakeFleet::new(json!({}), "abcd");
     assert_eq!(fleet.select("abc"), "d");
     fleet.wait(10);
     assert_eq!(fleet.select("ab"), "c");
@@ -131,20 +131,20 @@ fn removals_count_together_until_ten_minutes_pass_with_none() {
 #[test]
 fn a_block_ends_when_the_clusters_return() {
     for spec in [json!({}), json!({"maxRemovals": 1})] {
-        let mut fleet = Fleet::new(spec, "abcd");
+        let mut fleet = FakeFleet::new(spec, "abcd");
         assert_eq!([fleet.select(""), fleet.select("abcd"), fleet.blocked()], ["", "", ""]);
-        assert_eq!(fleet.record, None);
+        assert_eq!(fleet.status, None);
         assert_eq!([fleet.select(""), fleet.select("abc")], ["", "d"]);
     }
 }
 
 #[test]
 fn a_confirmation_covers_its_clusters_once_and_until_it_expires() {
-    let mut fleet = Fleet::new(json!({}), "abcdef");
+    let mut fleet = FakeFleet::new(json!({}), "abcdef");
     fleet.confirm("abc");
     assert_eq!([fleet.select("f"), fleet.blocked()], ["abc", "TooManyClusters de"]);
     fleet.select("abcdef");
-    fleet.report("abc", Health::Healthy);
+    fleet.report("abc", CopyHealth::Healthy);
     assert_eq!([fleet.select("def"), fleet.blocked()], ["", "TooManyClusters abc"]);
     fleet.confirm("abcdef");
     assert_eq!(fleet.select("def"), "abc");
@@ -157,58 +157,58 @@ fn a_confirmation_covers_its_clusters_once_and_until_it_expires() {
 #[test]
 fn each_old_copy_stays_until_a_replacement_is_healthy_and_then_does_not_count() {
     for spec in [json!({}), json!({"maxRemovals": "100%"})] {
-        let mut fleet = Fleet::new(spec, "abc");
-        fleet.report("b", Health::Unhealthy);
+        let mut fleet = FakeFleet::new(spec, "abc");
+        fleet.report("b", CopyHealth::Unhealthy);
         assert_eq!([fleet.select("def"), fleet.select("def")], ["", ""]);
-        fleet.report("e", Health::Healthy);
+        fleet.report("e", CopyHealth::Healthy);
         assert_eq!([fleet.select("def"), fleet.select("def")], ["b", ""]);
-        fleet.report("df", Health::Healthy);
+        fleet.report("df", CopyHealth::Healthy);
         assert_eq!([fleet.select("def"), fleet.select("de")], ["ac", "f"]);
     }
 }
 
 #[test]
 fn a_replacement_that_leaves_again_has_replaced_nothing() {
-    let mut fleet = Fleet::new(json!({}), "ab");
+    let mut fleet = FakeFleet::new(json!({}), "ab");
     assert_eq!([fleet.select("cd"), fleet.select("")], ["", ""]);
     assert_eq!(fleet.blocked(), "LastCopy abcd");
 }
 
 #[test]
 fn correcting_a_selector_takes_the_copies_that_the_mistake_made() {
-    let mut fleet = Fleet::new(json!({}), "abcd");
+    let mut fleet = FakeFleet::new(json!({}), "abcd");
     assert_eq!([fleet.select("ef"), fleet.blocked()], ["", "TooManyClusters ab"]);
-    fleet.report("ef", Health::Healthy);
+    fleet.report("ef", CopyHealth::Healthy);
     assert_eq!([fleet.select("ef"), fleet.select("abcd"), fleet.blocked()], ["", "ef", ""]);
 }
 
 #[test]
 fn the_last_healthy_copy_stays_also_if_the_other_cluster_joined_first() {
-    let mut fleet = Fleet::new(json!({}), "a");
+    let mut fleet = FakeFleet::new(json!({}), "a");
     assert_eq!([fleet.select("ab"), fleet.select("b")], ["", ""]);
-    fleet.report("b", Health::Healthy);
+    fleet.report("b", CopyHealth::Healthy);
     assert_eq!(fleet.select("b"), "a");
 }
 
 #[test]
 fn only_keep_until_replaced_true_waits_for_a_cluster_that_is_not_new() {
     for (keep, removed) in [(json!(null), ["d", ""]), (json!(true), ["", ""]), (json!(false), ["d", "a"])] {
-        let mut fleet = Fleet::new(json!({"keepUntilReplaced": keep, "maxRemovals": "100%"}), "abcd");
-        fleet.report("b", Health::Unhealthy);
+        let mut fleet = FakeFleet::new(json!({"keepUntilReplaced": keep, "maxRemovals": "100%"}), "abcd");
+        fleet.report("b", CopyHealth::Unhealthy);
         assert_eq!([fleet.select("abc"), fleet.select("bce")], removed, "{keep}");
     }
 }
 
 #[test]
 fn a_copy_that_never_ran_waits_for_no_replacement() {
-    let mut fleet = Fleet::new(json!({}), "a");
-    fleet.report("a", Health::NeverRan);
+    let mut fleet = FakeFleet::new(json!({}), "a");
+    fleet.report("a", CopyHealth::NeverRan);
     assert_eq!(fleet.select("bc"), "a");
 }
 
 #[test]
 fn a_copy_whose_deletion_may_be_under_way_is_not_relied_on() {
-    let mut fleet = Fleet::new(json!({}), "abcdefgh");
+    let mut fleet = FakeFleet::new(json!({}), "abcdefgh");
     fleet.confirm("abcdefg");
     assert_eq!([fleet.decide("h"), fleet.decide("a")], ["abcdefg", "bcdefg"]);
 }
@@ -216,7 +216,7 @@ fn a_copy_whose_deletion_may_be_under_way_is_not_relied_on() {
 #[test]
 fn a_restored_copy_goes_only_when_that_is_confirmed() {
     for spec in [json!({}), json!({"maxRemovals": "100%"})] {
-        let mut fleet = Fleet::new(spec, ALL);
+        let mut fleet = FakeFleet::new(spec, ALL);
         fleet.copies.get_mut("a").unwrap().is_restored = true;
         assert_eq!([fleet.select(&ALL[2..]), fleet.blocked()], ["b", "Restored a"]);
         fleet.confirm("a");
@@ -226,7 +226,7 @@ fn a_restored_copy_goes_only_when_that_is_confirmed() {
 
 #[test]
 fn a_suspended_removal_uses_up_nothing() {
-    let mut fleet = Fleet::new(json!({}), "abcd");
+    let mut fleet = FakeFleet::new(json!({}), "abcd");
     fleet.confirm("ab");
     fleet.is_suspended = true;
     assert_eq!([fleet.select("d"), fleet.select("abcd")], ["", ""]);
@@ -236,7 +236,7 @@ fn a_suspended_removal_uses_up_nothing() {
 
 #[test]
 fn max_removals_needs_the_approval_of_just_those_clusters_and_no_confirmation_lifts_it() {
-    let mut fleet = Fleet::new(json!({"maxRemovals": "50%"}), "abcd");
+    let mut fleet = FakeFleet::new(json!({"maxRemovals": "50%"}), "abcd");
     fleet.confirm("abcd");
     assert_eq!([fleet.select("d"), fleet.blocked()], ["", "MaxRemovals abc"]);
     fleet.wait(60);
@@ -246,7 +246,7 @@ fn max_removals_needs_the_approval_of_just_those_clusters_and_no_confirmation_li
     fleet.approve();
     assert_eq!(fleet.select(""), "abcd");
     fleet.wait(10);
-    assert_eq!((fleet.select(""), &fleet.record), (String::new(), &None));
+    assert_eq!((fleet.select(""), &fleet.status), (String::new(), &None));
 }
 
 #[test]
@@ -254,7 +254,7 @@ fn no_series_of_small_changes_removes_more_than_the_share() {
     for (spec, least) in [(json!({"maxRemovals": "35%"}), 11), (json!({}), 12)] {
         for seed in 0..300 {
             let mut random = fastrand::Rng::with_seed(seed);
-            let mut fleet = Fleet::new(spec.clone(), ALL);
+            let mut fleet = FakeFleet::new(spec.clone(), ALL);
             let mut selected: BTreeSet<_> = clusters(ALL).collect();
             for _ in 0..9 {
                 for name in random.choose_multiple(clusters(ALL), 2) {
@@ -262,7 +262,7 @@ fn no_series_of_small_changes_removes_more_than_the_share() {
                 }
                 fleet.select(&selected.iter().copied().collect::<String>());
                 if random.bool() {
-                    fleet.copies.values_mut().for_each(|copy| copy.health = Health::Healthy);
+                    fleet.copies.values_mut().for_each(|copy| copy.health = CopyHealth::Healthy);
                 }
                 fleet.wait(1);
                 assert!(fleet.copies.len() >= least, "seed {seed}: {:?}", fleet.copies.keys());
@@ -273,9 +273,9 @@ fn no_series_of_small_changes_removes_more_than_the_share() {
 
 #[test]
 fn a_reselected_cluster_replaces_another_even_if_its_new_copy_is_seen_late() {
-    let mut fleet = Fleet::new(json!({"maxRemovals": "100%"}), "abc");
+    let mut fleet = FakeFleet::new(json!({"maxRemovals": "100%"}), "abc");
     assert_eq!([fleet.select("bc"), fleet.decide("abc")], ["a", ""]);
-    let new = WorkloadCopy { health: Health::Healthy, started: fleet.now, is_restored: false };
+    let new = WorkloadCopy { health: CopyHealth::Healthy, started: fleet.now, is_restored: false };
     assert_eq!(fleet.decide("ac"), "");
     fleet.copies.insert("a", new);
     assert_eq!(fleet.decide("ac"), "b");
@@ -283,8 +283,8 @@ fn a_reselected_cluster_replaces_another_even_if_its_new_copy_is_seen_late() {
 
 #[test]
 fn every_old_copy_stays_until_some_selected_cluster_is_healthy() {
-    let mut fleet = Fleet::new(json!({}), "ab");
+    let mut fleet = FakeFleet::new(json!({}), "ab");
     assert_eq!(fleet.select("c"), "");
-    fleet.report("c", Health::Healthy);
+    fleet.report("c", CopyHealth::Healthy);
     assert_eq!(fleet.select("c"), "ab");
 }

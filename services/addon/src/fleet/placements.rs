@@ -4,40 +4,40 @@ use std::sync::Arc;
 
 use windrose_api::addon::{InstallPlacement, InstallProgression};
 use windrose_controller::Key;
-use windrose_hub_cache::{Selection, Soundness};
+use windrose_hub_cache::{DecisionConsistency, Selection};
 use windrose_rollout::CycleSearch;
 
 use crate::cache::Cache;
-use crate::configs::Pinned;
-use crate::view::Addon;
+use crate::configs::PinnedConfig;
+use crate::view::CachedAddon;
 
 /// An add-on's default configs, and the clusters and configs of each of its placements.
-pub(crate) struct Layout<'a> {
-    pub defaults: Arc<[Pinned]>,
-    pub placements: Vec<Placed<'a>>,
+pub(crate) struct PlacementConfigs<'a> {
+    pub defaults: Arc<[PinnedConfig]>,
+    pub placements: Vec<ResolvedPlacement<'a>>,
 }
 
 /// One entry of `installStrategy.placements`, with the clusters that it selects and the configs that they get.
-pub(crate) struct Placed<'a> {
+pub(crate) struct ResolvedPlacement<'a> {
     pub spec: &'a InstallPlacement,
     pub key: Key,
     pub selection: Arc<Selection>,
-    pub configs: Arc<[Pinned]>,
+    pub configs: Arc<[PinnedConfig]>,
     /// Its entry in the add-on's status.
     pub recorded: Option<&'a InstallProgression>,
 }
 
-impl<'a> Layout<'a> {
-    pub(crate) fn of(cache: &Cache, addon: &'a Addon) -> Self {
-        let config_cache = &cache.library;
-        let mut hashes = recorded(addon);
+impl<'a> PlacementConfigs<'a> {
+    pub(crate) fn of(cache: &Cache, addon: &'a CachedAddon) -> Self {
+        let config_cache = &cache.configs;
+        let mut hashes = configs_in_status(addon);
         // A config may be listed several times, and its manager need not have hashed each.
         hashes.retain(|config| !config.version.spec_hash.is_empty());
         let defaults: Arc<[_]> = config_cache.overlay(addon, &[], &addon.defaults(), &hashes).into();
         let resolve = |spec: &'a InstallPlacement| {
             let key = Key::new(spec.namespace.as_str(), spec.name.as_str());
             let mut entries = addon.status.install_progressions.iter();
-            Placed {
+            ResolvedPlacement {
                 selection: cache.selections.of(&key),
                 configs: config_cache.overlay(addon, &defaults, &spec.configs, &hashes).into(),
                 recorded: entries
@@ -52,8 +52,8 @@ impl<'a> Layout<'a> {
     /// The position of the last placement that selects the cluster. It is an error if a placement whose selection is
     /// inconsistent might give the cluster other configs.
     pub(crate) fn position_of(&self, cluster: &str) -> Result<Option<usize>, String> {
-        let selects = |placement: &Placed<'_>| {
-            placement.selection.is_sound() && placement.selection.members.contains_key(cluster)
+        let selects = |placement: &ResolvedPlacement<'_>| {
+            placement.selection.is_consistent() && placement.selection.members.contains_key(cluster)
         };
         let position = self.placements.iter().rposition(selects);
         let configs =
@@ -61,26 +61,26 @@ impl<'a> Layout<'a> {
         let later = self.placements.iter().skip(position.map_or(0, |position| position + 1));
         later
             .filter(|placement| Some(&placement.configs) != configs)
-            .find_map(Placed::doubt)
+            .find_map(ResolvedPlacement::inconsistency)
             .map_or(Ok(position), Err)
     }
 
-    pub(crate) fn configs_at(&self, position: Option<usize>) -> &Arc<[Pinned]> {
+    pub(crate) fn configs_at(&self, position: Option<usize>) -> &Arc<[PinnedConfig]> {
         position
             .and_then(|position| self.placements.get(position))
             .map_or(&self.defaults, |placement| &placement.configs)
     }
 }
 
-impl Placed<'_> {
+impl ResolvedPlacement<'_> {
     /// Why the placement's selection cannot be relied on, if it cannot.
-    pub(crate) fn doubt(&self) -> Option<String> {
+    pub(crate) fn inconsistency(&self) -> Option<String> {
         let placement = &self.key;
-        match &self.selection.soundness {
-            Soundness::Verified(_) | Soundness::Plausible => None,
-            Soundness::Missing => Some(format!("the placement {placement} does not exist")),
-            Soundness::Unsettled => Some(format!("the placement {placement} has not been scheduled")),
-            Soundness::Misconfigured(why) => {
+        match &self.selection.consistency {
+            DecisionConsistency::Verified(_) | DecisionConsistency::Unverified => None,
+            DecisionConsistency::Missing => Some(format!("the placement {placement} does not exist")),
+            DecisionConsistency::Pending => Some(format!("the placement {placement} has not been scheduled")),
+            DecisionConsistency::Misconfigured(why) => {
                 Some(format!("the placement {placement} is misconfigured: {why}"))
             }
         }
@@ -88,7 +88,7 @@ impl Placed<'_> {
 }
 
 /// Every config in the add-on's status.
-pub(super) fn recorded(addon: &Addon) -> Vec<Pinned> {
+pub(super) fn configs_in_status(addon: &CachedAddon) -> Vec<PinnedConfig> {
     let placed =
         addon.status.install_progressions.iter().flat_map(|progression| &progression.config_references);
     let defaults = addon
@@ -97,10 +97,13 @@ pub(super) fn recorded(addon: &Addon) -> Vec<Pinned> {
         .iter()
         .map(|reference| (&reference.kind, &reference.desired_config));
     let all = placed.map(|reference| (&reference.kind, &reference.desired_config)).chain(defaults);
-    all.filter_map(|(kind, version)| Pinned::of(kind, version.as_ref())).collect()
+    all.filter_map(|(kind, version)| PinnedConfig::of(kind, version.as_ref())).collect()
 }
 
 /// A message that shows how the add-on depends on itself, if it does.
-pub(crate) fn cycle<'a>(addon: &str, dependencies: impl Fn(&str) -> &'a [String]) -> Option<String> {
+pub(crate) fn dependency_cycle<'a>(
+    addon: &str,
+    dependencies: impl Fn(&str) -> &'a [String],
+) -> Option<String> {
     CycleSearch::run(addon, dependencies).map(|path| format!("dependsOn forms a cycle: {path}"))
 }

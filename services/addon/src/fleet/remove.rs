@@ -7,22 +7,24 @@ use jiff::Timestamp;
 use windrose_api::condition::ConditionStatus;
 use windrose_api::work;
 use windrose_controller::Key;
-use windrose_rollout::{Failover, Health, Member, Progress, RemovalInput, Removals, WorkloadCopy};
+use windrose_rollout::{
+    CopyHealth, Failover, Progress, RemovalInput, Removals, WorkloadCluster, WorkloadCopy,
+};
 
 use crate::cache::{Cache, Name};
-use crate::view::{Addon, Instance};
+use crate::view::{AddonInstance, CachedAddon};
 
 /// The instances to delete: those in `unlimited` and those in `limited.remove_now`.
 pub(super) struct RemovalPlan<'a> {
     /// The clusters that no limit applies to: nothing runs there, or the cluster is being deleted with its workloads.
-    pub now: BTreeSet<&'a str>,
+    pub unlimited: BTreeSet<&'a str>,
     pub limited: Removals<'a>,
 }
 
 /// `selected` must be all that the add-on's placements select.
 pub(super) fn plan<'a>(
     cache: &'a Cache,
-    addon: &Addon,
+    addon: &CachedAddon,
     selected: &BTreeSet<&'a Name>,
     is_suspended: bool,
     now: Timestamp,
@@ -36,7 +38,7 @@ pub(super) fn plan<'a>(
     for (name, _) in unselected(cache, addon, selected) {
         match (copy_on(name), cache.clusters.get(name).map(|known| &known.cluster)) {
             (copy @ Some(_), Some(cluster)) if !cluster.terminating => {
-                members.push(Member { name, is_selected: false, copy });
+                members.push(WorkloadCluster { name, is_selected: false, copy });
             }
             (_, Some(cluster)) if cluster.terminating && !cluster.removes_workloads => {}
             // The ManagedCluster may still be restored from a backup.
@@ -45,15 +47,19 @@ pub(super) fn plan<'a>(
         }
     }
     if members.is_empty() && addon.status.removal.is_none() {
-        return RemovalPlan { now: unlimited, limited: Removals::default() };
+        return RemovalPlan { unlimited, limited: Removals::default() };
     }
-    members.extend(selected.iter().map(|&name| Member { name, is_selected: true, copy: copy_on(name) }));
+    members.extend(selected.iter().map(|&name| WorkloadCluster {
+        name,
+        is_selected: true,
+        copy: copy_on(name),
+    }));
     members.sort_by_key(|member| member.name);
     let strategy = &addon.spec.install.install_strategy;
     let failover =
         work::Failover { max_removals: strategy.max_removals.clone(), ..work::Failover::default() };
     let input = RemovalInput {
-        members,
+        clusters: members,
         recorded: addon.status.removal.as_ref(),
         replaced: &[],
         confirmation: strategy.confirm_removal.as_ref(),
@@ -62,14 +68,14 @@ pub(super) fn plan<'a>(
         is_suspended,
     };
     // The only invalid value that the CRD accepts is a negative count, and the default limit is the safe fallback.
-    RemovalPlan { now: unlimited, limited: Failover::parse(&failover).unwrap_or_default().plan(&input, now) }
+    RemovalPlan { unlimited, limited: Failover::parse(&failover).unwrap_or_default().plan(&input, now) }
 }
 
 pub(super) fn unselected<'a>(
     cache: &'a Cache,
-    addon: &Addon,
+    addon: &CachedAddon,
     selected: &BTreeSet<&'a Name>,
-) -> Vec<(&'a Name, &'a Arc<Instance>)> {
+) -> Vec<(&'a Name, &'a Arc<AddonInstance>)> {
     cache
         .instances_of(&addon.name)
         .filter(|(name, instance)| !instance.terminating && !selected.contains(name))
@@ -77,8 +83,8 @@ pub(super) fn unselected<'a>(
 }
 
 /// `None` for an instance that has never been given anything to run.
-fn copy_of(cache: &Cache, addon: &Addon, key: &Key, instance: &Instance) -> Option<WorkloadCopy> {
-    let summary = &instance.standing;
+fn copy_of(cache: &Cache, addon: &CachedAddon, key: &Key, instance: &AddonInstance) -> Option<WorkloadCopy> {
+    let summary = &instance.summary;
     let has_works = !cache.works.of(key).is_empty();
     let is_restored = instance.is_restored(&addon.uid);
     let is_online =
@@ -86,9 +92,9 @@ fn copy_of(cache: &Cache, addon: &Addon, key: &Key, instance: &Instance) -> Opti
     let is_working =
         summary.available == ConditionStatus::True || matches!(summary.progress, Progress::Succeeded { .. });
     let health = match (is_working && is_online, has_works) {
-        (true, _) => Health::Healthy,
-        (false, true) => Health::Unhealthy,
-        (false, false) => Health::NeverRan,
+        (true, _) => CopyHealth::Healthy,
+        (false, true) => CopyHealth::Unhealthy,
+        (false, false) => CopyHealth::NeverRan,
     };
     (has_works || is_restored || is_working || summary.is_configured).then_some(WorkloadCopy {
         health,

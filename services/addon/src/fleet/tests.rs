@@ -2,7 +2,7 @@ use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use serde_json::Value;
 use windrose_api::addon::{NO_DEFAULT_CONFIG, PROGRESSING};
 use windrose_api::work::REMOVAL_BLOCKED;
-use windrose_controller::Change;
+use windrose_controller::WatchEvent;
 
 use super::*;
 use crate::testing::{NOW, conditions, hub_that_answers, read, settings, with_defaults};
@@ -20,8 +20,8 @@ fn placed(placements: &[(&str, Value)], defaults: &[Value]) -> Cache {
             json!({"metadata": {"labels": {PLACEMENT_LABEL: name}}, "status": {"decisions": decisions}});
         let key = Key::new("n", &*name);
         let state = PlacementState::Count(clusters.len());
-        cache.selections.update_placement(Change::Seen(key.clone(), state), long_ago);
-        cache.selections.update_page(Change::Seen(key, read(&decision)), long_ago);
+        cache.selections.update_placement(WatchEvent::Seen(key.clone(), state), long_ago);
+        cache.selections.update_decision(WatchEvent::Seen(key, read(&decision)), long_ago);
         let mut entry = entry.clone();
         (entry["namespace"], entry["name"]) = ("n".into(), name.into());
         listed.push(entry);
@@ -32,13 +32,13 @@ fn placed(placements: &[(&str, Value)], defaults: &[Value]) -> Cache {
     cache
 }
 
-fn decided(cache: &Cache) -> Decision {
+fn decided(cache: &Cache) -> AddonDecision {
     decide(cache, &cache.addons["a"], NOW).unwrap()
 }
 
-fn clusters_with(decision: &Decision, predicate: impl Fn(&Order) -> bool) -> String {
+fn clusters_with(decision: &AddonDecision, predicate: impl Fn(&Assignment) -> bool) -> String {
     decision
-        .orders
+        .assignments
         .by_cluster
         .iter()
         .filter(|(_, assignment)| predicate(assignment))
@@ -46,8 +46,8 @@ fn clusters_with(decision: &Decision, predicate: impl Fn(&Order) -> bool) -> Str
         .collect()
 }
 
-fn may_go(assignment: &Order) -> bool {
-    matches!(assignment.directive, Directive::Follow { turn: Turn::Now | Turn::Since(_), .. })
+fn may_start(assignment: &Assignment) -> bool {
+    matches!(assignment.action, ConfigAction::Apply { start: StartTime::Now | StartTime::At(_), .. })
 }
 
 /// An instance that has been given the deployment config `s`.
@@ -63,7 +63,7 @@ fn configured(condition_text: &str, is_applied: bool) -> Value {
 fn an_add_on_is_managed_unless_its_lifecycle_says_otherwise() {
     for (lifecycle, expected) in [(None, true), (Some("addon-manager"), true), (Some("self"), false)] {
         let annotations = lifecycle.map(|value| json!({"addon.open-cluster-management.io/lifecycle": value}));
-        let addon: Addon = read(&json!({"metadata": {"annotations": annotations}, "spec": {}}));
+        let addon: CachedAddon = read(&json!({"metadata": {"annotations": annotations}, "spec": {}}));
         assert_eq!(addon.is_managed, expected, "{lifecycle:?}");
     }
 }
@@ -74,7 +74,7 @@ fn placements_install_on_the_union_and_remove_the_rest_without_changing_it_first
     cache.put_instance("e", json!({}));
     let decision = decided(&cache);
     assert_eq!(clusters_with(&decision, |assignment| assignment.install), "bcd");
-    assert_eq!(clusters_with(&decision, may_go), "bcd");
+    assert_eq!(clusters_with(&decision, may_start), "bcd");
     assert!(decision.removals.iter().map(|(name, _)| &**name).eq(["e"]));
     assert!(
         decision.status.install_progressions.iter().map(|progression| &progression.name).eq(["pbc", "pcd"])
@@ -104,7 +104,7 @@ fn a_large_removal_is_blocked_until_it_is_confirmed_and_a_restored_add_on_stays(
             instance["metadata"] = metadata.clone();
             cache.put_instance(cluster, instance);
         }
-        let Decision { removals, status, .. } = decided(&cache);
+        let AddonDecision { removals, status, .. } = decided(&cache);
         let blocked = status.conditions.get(REMOVAL_BLOCKED).map(|condition| condition.reason.as_str());
         let outcome: String = removals.iter().map(|(name, _)| &**name).chain(blocked).collect();
         assert_eq!(outcome, expected, "{selected} with {strategy}");
@@ -119,7 +119,7 @@ fn a_manual_add_on_is_neither_installed_nor_removed_nor_rolled_out() {
     cache.put_instance("e", json!({}));
     let decision = decided(&cache);
     assert_eq!(
-        [clusters_with(&decision, |assignment| assignment.install), clusters_with(&decision, may_go)],
+        [clusters_with(&decision, |assignment| assignment.install), clusters_with(&decision, may_start)],
         ["", "de"]
     );
     assert!(decision.removals.is_empty() && decision.status.install_progressions.is_empty());
@@ -146,7 +146,7 @@ fn a_level_replaces_the_whole_list_of_a_kind_and_no_other_kind() {
     let placements = [("bc", json!({"configs": first})), ("c", json!({"configs": last}))];
     let decision = decided(&placed(&placements, &[settings("default"), other]));
     for (cluster, expected) in [("b", ["kept", "1", "2"]), ("c", ["kept", "4", "3"])] {
-        let Directive::Follow { configs, .. } = &decision.orders.by_cluster[cluster].directive else {
+        let ConfigAction::Apply { configs, .. } = &decision.assignments.by_cluster[cluster].action else {
             panic!("{cluster} keeps its configs")
         };
         assert!(configs.iter().map(|config| &config.version.name.name).eq(expected), "{configs:?}");
@@ -164,7 +164,7 @@ fn max_concurrency_defaults_to_the_placements_group_size() {
     ] {
         let mut cache = placed(&[("bcd", entry.clone())], &[settings("s")]);
         cache.group_sizes.extend(group_size.map(|size| (Key::new("n", "pbcd"), IntOrString::Int(size))));
-        assert_eq!(clusters_with(&decided(&cache), may_go), expected, "{entry}");
+        assert_eq!(clusters_with(&decided(&cache), may_start), expected, "{entry}");
     }
 }
 
@@ -187,7 +187,7 @@ fn a_clusters_condition_decides_the_rollout_and_starts_its_timers() {
             (reason, recheck),
             "{condition_text}"
         );
-        assert!(!clusters_with(&decision, may_go).contains('c'), "{condition_text}");
+        assert!(!clusters_with(&decision, may_start).contains('c'), "{condition_text}");
     }
 }
 
@@ -214,7 +214,7 @@ async fn a_replica_that_takes_over_assigns_nothing_from_a_stale_cache() {
     let cache = Mutex::new(Cache::for_tests());
     cache.lock().put_addon(&json!({}));
     for (hub, assigns) in [(hub_that_answers(409, "Conflict"), false), (hub_that_answers(200, ""), true)] {
-        Reconciler::new(&hub, &cache).reconcile("a".into()).await.unwrap();
-        assert_eq!(cache.lock().orders.contains_key("a"), assigns);
+        AddonReconciler::new(&hub, &cache).reconcile("a".into()).await.unwrap();
+        assert_eq!(cache.lock().assignments.contains_key("a"), assigns);
     }
 }

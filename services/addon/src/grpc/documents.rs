@@ -9,11 +9,13 @@ use tonic::Status;
 use windrose_api::addon::{
     ALPHA, AddOnDeploymentConfig, AddOnTemplate, ClusterManagementAddOn, ManagedClusterAddOn, convert,
 };
-use windrose_grpc_server::{Access, Applied, Caller, Resources, Stored, errors, one_document};
+use windrose_grpc_server::{
+    ApplyResult, Caller, Permission, Resources, StoredResource, errors, one_document,
+};
 use windrose_proto::v1::{self, AddonResourceKind};
 
 use crate::cache::Cache;
-use crate::fleet::cycle;
+use crate::fleet::dependency_cycle;
 use crate::lint;
 
 /// Both API versions are written as `v1alpha1`, which is served with or without the conversion webhook.
@@ -26,7 +28,7 @@ pub(super) async fn apply(
         .map_err(|problem| errors::invalid("document", problem))?;
     let namespace = Some(request.namespace.as_str());
     let dry_run = request.validate_only;
-    let Applied { resource, action, trace_id } = match object["kind"].as_str().unwrap_or_default() {
+    let ApplyResult { resource, action, trace_id } = match object["kind"].as_str().unwrap_or_default() {
         "AddOnTemplate" => write::<AddOnTemplate>(caller, &object, None, dry_run).await?,
         "AddOnDeploymentConfig" => {
             write::<AddOnDeploymentConfig>(caller, &object, namespace, dry_run).await?
@@ -51,25 +53,28 @@ pub(super) async fn write<K: Resource<DynamicType = ()> + 'static>(
     object: &Value,
     namespace: Option<&str>,
     validate_only: bool,
-) -> Result<Applied<Stored>, Status> {
-    let mut desired = Resources::<K, Stored>::read_value(object.clone(), namespace.unwrap_or_default())?;
+) -> Result<ApplyResult<StoredResource>, Status> {
+    let mut desired =
+        Resources::<K, StoredResource>::read_value(object.clone(), namespace.unwrap_or_default())?;
     desired.metadata.namespace.take_if(|_| namespace.is_none());
     let validate =
         |stored: &Value| lint::check(stored).map_err(|problem| errors::invalid("document", problem));
-    Resources::<K, Stored>::new(|stored| stored).apply_object(caller, desired, validate_only, validate).await
+    Resources::<K, StoredResource>::new(|stored| stored)
+        .apply_object(caller, desired, validate_only, validate)
+        .await
 }
 
 async fn refuse_cycle(caller: &Caller, cache: &Mutex<Cache>, addon: &Value) -> Result<(), Status> {
     let Ok(own) = Vec::<String>::deserialize(&addon["spec"]["dependsOn"]) else { return Ok(()) };
     // The error may name other add-ons.
-    caller.admit(&Access::to::<ClusterManagementAddOn>("list", "")).await?;
+    caller.require_and_wait_ready(&Permission::to::<ClusterManagementAddOn>("list", "")).await?;
     let name = addon["metadata"]["name"].as_str().unwrap_or_default();
     let cache = cache.lock();
     let dependencies = |other: &str| match cache.addons.get(other) {
         _ if other == name => &own[..],
         known => known.map_or(&[][..], |cached| &cached.spec.install.depends_on),
     };
-    cycle(name, dependencies).map_or(Ok(()), |cycle| Err(errors::invalid("spec", cycle)))
+    dependency_cycle(name, dependencies).map_or(Ok(()), |cycle| Err(errors::invalid("spec", cycle)))
 }
 
 pub(super) async fn delete(caller: &Caller, request: &v1::DeleteAddonResourceRequest) -> Result<(), Status> {

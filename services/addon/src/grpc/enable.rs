@@ -47,7 +47,7 @@ pub(super) async fn enable(
             }
             let object = json!({"apiVersion": ALPHA, "kind": "ManagedClusterAddOn",
                 "metadata": {"name": name}, "spec": {}});
-            for dry_run in rounds(validate_only) {
+            for dry_run in dry_run_flags(validate_only) {
                 for cluster in &lacking {
                     documents::write::<ManagedClusterAddOn>(caller, &object, Some(cluster), dry_run).await?;
                 }
@@ -82,7 +82,7 @@ pub(super) async fn disable(
         }
         Where::Clusters(clusters) => {
             let mut changed = false;
-            for dry_run in rounds(validate_only) {
+            for dry_run in dry_run_flags(validate_only) {
                 for cluster in &clusters.names {
                     match instances(caller, cluster)
                         .delete(name, &DeleteParams { dry_run, ..DeleteParams::background() })
@@ -113,7 +113,7 @@ fn confirmation(cache: &Cache, placement: &ResourceName, others: &[InstallPlacem
 
 /// The value of `dry_run` for each round of writes. A dry run for every cluster comes first, so that a mistake in one
 /// changes nothing.
-fn rounds(validate_only: bool) -> impl Iterator<Item = bool> {
+fn dry_run_flags(validate_only: bool) -> impl Iterator<Item = bool> {
     [true, false].into_iter().take(if validate_only { 1 } else { 2 })
 }
 

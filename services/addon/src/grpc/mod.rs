@@ -9,24 +9,24 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tonic::{Request, Response};
 use windrose_api::addon::{ClusterManagementAddOn, ManagedClusterAddOn};
-use windrose_grpc_server::{Access, Answer, Callers, errors};
+use windrose_grpc_server::{Callers, Permission, RpcResult, errors};
 use windrose_proto::v1;
 use windrose_proto::v1::addon_service_server::AddonService;
 
 use crate::cache::Cache;
 
 /// The implementation of `AddonService`.
-pub(crate) struct Addons {
+pub(crate) struct AddonApi {
     pub callers: Callers,
     pub cache: Arc<Mutex<Cache>>,
 }
 
 #[tonic::async_trait]
-impl AddonService for Addons {
+impl AddonService for AddonApi {
     async fn apply_addon_resource(
         &self,
         request: Request<v1::ApplyAddonResourceRequest>,
-    ) -> Answer<v1::ApplyAddonResourceResponse> {
+    ) -> RpcResult<v1::ApplyAddonResourceResponse> {
         let (caller, request) = self.callers.authenticate(request).await?;
         documents::apply(&caller, &self.cache, &request).await.map(Response::new)
     }
@@ -34,7 +34,7 @@ impl AddonService for Addons {
     async fn delete_addon_resource(
         &self,
         request: Request<v1::DeleteAddonResourceRequest>,
-    ) -> Answer<v1::DeleteAddonResourceResponse> {
+    ) -> RpcResult<v1::DeleteAddonResourceResponse> {
         let (caller, request) = self.callers.authenticate(request).await?;
         documents::delete(&caller, &request).await?;
         Ok(Response::new(v1::DeleteAddonResourceResponse {}))
@@ -43,7 +43,7 @@ impl AddonService for Addons {
     async fn enable_addon(
         &self,
         request: Request<v1::EnableAddonRequest>,
-    ) -> Answer<v1::EnableAddonResponse> {
+    ) -> RpcResult<v1::EnableAddonResponse> {
         let (caller, request) = self.callers.authenticate(request).await?;
         let (changed, trace_id) =
             enable::enable(&caller, &request.name, request.target, request.validate_only).await?;
@@ -53,7 +53,7 @@ impl AddonService for Addons {
     async fn disable_addon(
         &self,
         request: Request<v1::DisableAddonRequest>,
-    ) -> Answer<v1::DisableAddonResponse> {
+    ) -> RpcResult<v1::DisableAddonResponse> {
         let (caller, request) = self.callers.authenticate(request).await?;
         let changed =
             enable::disable(&caller, &self.cache, &request.name, request.target, request.validate_only)
@@ -61,28 +61,33 @@ impl AddonService for Addons {
         Ok(Response::new(v1::DisableAddonResponse { changed }))
     }
 
-    async fn list_addons(&self, request: Request<v1::ListAddonsRequest>) -> Answer<v1::ListAddonsResponse> {
+    async fn list_addons(
+        &self,
+        request: Request<v1::ListAddonsRequest>,
+    ) -> RpcResult<v1::ListAddonsResponse> {
         let (caller, request) = self.callers.authenticate(request).await?;
-        caller.admit(&Access::to::<ClusterManagementAddOn>("list", "")).await?;
-        caller.admit(&Access::to::<ManagedClusterAddOn>("list", "")).await?;
+        caller.require_and_wait_ready(&Permission::to::<ClusterManagementAddOn>("list", "")).await?;
+        caller.require_and_wait_ready(&Permission::to::<ManagedClusterAddOn>("list", "")).await?;
         reads::list(&self.cache.lock(), &request).map(Response::new)
     }
 
     async fn get_addon_status(
         &self,
         request: Request<v1::GetAddonStatusRequest>,
-    ) -> Answer<v1::GetAddonStatusResponse> {
+    ) -> RpcResult<v1::GetAddonStatusResponse> {
         let (caller, request) = self.callers.authenticate(request).await?;
         errors::require("name", &request.name)?;
-        caller.admit(&Access::to::<ClusterManagementAddOn>("get", "").named(&request.name)).await?;
-        caller.admit(&Access::to::<ManagedClusterAddOn>("list", "")).await?;
+        caller
+            .require_and_wait_ready(&Permission::to::<ClusterManagementAddOn>("get", "").named(&request.name))
+            .await?;
+        caller.require_and_wait_ready(&Permission::to::<ManagedClusterAddOn>("list", "")).await?;
         reads::status(&self.cache.lock(), &request).map(Response::new)
     }
 
     async fn render_addon(
         &self,
         request: Request<v1::RenderAddonRequest>,
-    ) -> Answer<v1::RenderAddonResponse> {
+    ) -> RpcResult<v1::RenderAddonResponse> {
         let (caller, request) = self.callers.authenticate(request).await?;
         reads::render(&caller, &self.cache, &request).await.map(Response::new)
     }

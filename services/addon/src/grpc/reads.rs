@@ -10,16 +10,16 @@ use windrose_api::cluster::ManagedCluster;
 use windrose_api::condition::ConditionStatus;
 use windrose_api::work::ManifestWork;
 use windrose_controller::{Key, Objects};
-use windrose_grpc_server::{Access, Caller, convert, errors, paging};
+use windrose_grpc_server::{Caller, Permission, convert, errors, paging};
 use windrose_proto::v1::{self, AddonPhase};
 use windrose_rollout::Progress;
 
 use crate::cache::{Cache, Name};
-use crate::configs::{self, Pinned};
-use crate::fleet::Layout;
+use crate::configs::{self, PinnedConfig};
+use crate::fleet::PlacementConfigs;
 use crate::instance::live_works;
-use crate::render::{Rendering, Target, hook_work};
-use crate::view::{Addon, Instance};
+use crate::render::{RenderTarget, RenderedAddon, hook_work};
+use crate::view::{AddonInstance, CachedAddon};
 
 pub(super) fn list(cache: &Cache, request: &v1::ListAddonsRequest) -> Result<v1::ListAddonsResponse, Status> {
     let (page, next_page_token) = paging::page(
@@ -42,11 +42,11 @@ pub(super) fn status(
     let all = cache.instances_of(&addon.name);
     let (page, next_page_token) =
         paging::page(all, |(name, _)| name.to_string(), request.page_size, &request.page_token)?;
-    let clusters = page.into_iter().map(|(cluster, instance)| row(cluster, instance)).collect();
+    let clusters = page.into_iter().map(|(cluster, instance)| cluster_addon(cluster, instance)).collect();
     Ok(v1::GetAddonStatusResponse { addon: Some(summary(cache, addon)), clusters, next_page_token })
 }
 
-fn find<'a>(cache: &'a Cache, name: &str) -> Result<&'a Addon, Status> {
+fn find<'a>(cache: &'a Cache, name: &str) -> Result<&'a CachedAddon, Status> {
     cache
         .addons
         .get(name)
@@ -54,8 +54,8 @@ fn find<'a>(cache: &'a Cache, name: &str) -> Result<&'a Addon, Status> {
         .ok_or_else(|| Status::not_found(format!("there is no add-on {name}")))
 }
 
-fn summary(cache: &Cache, addon: &Addon) -> v1::Addon {
-    let count = |predicate: fn(&Instance) -> bool| {
+fn summary(cache: &Cache, addon: &CachedAddon) -> v1::Addon {
+    let count = |predicate: fn(&AddonInstance) -> bool| {
         convert::count(cache.instances_of(&addon.name).filter(|(_, instance)| predicate(instance)).count())
     };
     let placements = addon.status.install_progressions.iter().map(|progression| v1::AddonPlacement {
@@ -80,36 +80,36 @@ fn summary(cache: &Cache, addon: &Addon) -> v1::Addon {
         placements: placements.collect(),
         conditions: convert::conditions(&addon.status.conditions),
         cluster_count: count(|_| true),
-        available_count: count(|instance| instance.standing.available == ConditionStatus::True),
+        available_count: count(|instance| instance.summary.available == ConditionStatus::True),
         completed_count: count(|instance| phase(instance) == AddonPhase::Completed),
         failed_count: count(|instance| phase(instance) == AddonPhase::Failed),
     }
 }
 
-fn phase(instance: &Instance) -> AddonPhase {
-    match instance.standing.progress {
+fn phase(instance: &AddonInstance) -> AddonPhase {
+    match instance.summary.progress {
         _ if instance.terminating => AddonPhase::Deleting,
-        _ if !instance.standing.is_configured => AddonPhase::Waiting,
+        _ if !instance.summary.is_configured => AddonPhase::Waiting,
         Progress::Running { .. } => AddonPhase::Progressing,
         Progress::Succeeded { .. } => AddonPhase::Completed,
         Progress::Failed => AddonPhase::Failed,
     }
 }
 
-fn row(cluster: &Name, instance: &Instance) -> v1::ClusterAddon {
+fn cluster_addon(cluster: &Name, instance: &AddonInstance) -> v1::ClusterAddon {
     let status = instance.status();
     let conditions = &status.state.conditions;
     let hook = conditions.get(crate::instance::HOOK_COMPLETED).filter(|_| instance.terminating);
     v1::ClusterAddon {
         cluster: cluster.to_string(),
         phase: phase(instance).into(),
-        cause: hook.map_or(&*instance.standing.cause, |condition| &condition.message).to_owned(),
-        configs: configs::given(&status).iter().map(config).collect(),
+        cause: hook.map_or(&*instance.summary.cause, |condition| &condition.message).to_owned(),
+        configs: configs::from_status(&status).iter().map(config).collect(),
         conditions: convert::conditions(conditions),
     }
 }
 
-fn config(Pinned { kind, version }: &Pinned) -> v1::AddonConfig {
+fn config(PinnedConfig { kind, version }: &PinnedConfig) -> v1::AddonConfig {
     v1::AddonConfig {
         group: kind.group.clone(),
         resource: kind.resource.clone(),
@@ -128,17 +128,17 @@ pub(super) async fn render(
     let v1::RenderAddonRequest { name, cluster } = request;
     errors::require("name", name)?;
     errors::require("cluster", cluster)?;
-    caller.admit(&Access::to::<ClusterManagementAddOn>("get", "").named(name)).await?;
-    caller.admit(&Access::to::<ManagedCluster>("get", "").named(cluster)).await?;
-    caller.admit(&Access::to::<ManagedClusterAddOn>("get", cluster).named(name)).await?;
+    caller.require_and_wait_ready(&Permission::to::<ClusterManagementAddOn>("get", "").named(name)).await?;
+    caller.require_and_wait_ready(&Permission::to::<ManagedCluster>("get", "").named(cluster)).await?;
+    caller.require_and_wait_ready(&Permission::to::<ManagedClusterAddOn>("get", cluster).named(name)).await?;
     let key = Key::new(cluster.as_str(), name.as_str());
     let (configs, rendering) = rendering_for(&cache.lock(), &key)?;
     for config in configs.iter().filter(|config| config.is_built_in()) {
         let permission = match config.kind.is_template() {
-            true => Access::to::<AddOnTemplate>("get", ""),
-            false => Access::to::<AddOnDeploymentConfig>("get", &config.version.name.namespace),
+            true => Permission::to::<AddOnTemplate>("get", ""),
+            false => Permission::to::<AddOnDeploymentConfig>("get", &config.version.name.namespace),
         };
-        caller.admit(&permission.named(&config.version.name.name)).await?;
+        caller.require_and_wait_ready(&permission.named(&config.version.name.name)).await?;
     }
     let rendering = rendering.map_err(Status::failed_precondition)?;
     let existing = live_works(&Objects::of::<ManifestWork>(caller.client()), &key)
@@ -160,7 +160,10 @@ pub(super) async fn render(
 }
 
 /// The inner error reveals the configs' content, so only a caller who may read the configs may see it.
-fn rendering_for(cache: &Cache, key: &Key) -> Result<(Vec<Pinned>, Result<Rendering, String>), Status> {
+fn rendering_for(
+    cache: &Cache,
+    key: &Key,
+) -> Result<(Vec<PinnedConfig>, Result<RenderedAddon, String>), Status> {
     let addon = find(cache, &key.name)?;
     let cluster = cache
         .clusters
@@ -172,20 +175,20 @@ fn rendering_for(cache: &Cache, key: &Key) -> Result<(Vec<Pinned>, Result<Render
             key.name
         )));
     }
-    let placement_configs = Layout::of(cache, addon);
+    let placement_configs = PlacementConfigs::of(cache, addon);
     let placed = placement_configs
         .configs_at(placement_configs.position_of(&key.namespace).map_err(Status::failed_precondition)?);
-    let configs = cache.library.overlay(
+    let configs = cache.configs.overlay(
         addon,
         placed,
         cache.instance(key).map_or(&[], |instance| &instance.configs),
         &[],
     );
-    let target = Target {
+    let target = RenderTarget {
         addon: &key.name,
         cluster: &key.namespace,
         registries: cluster.cluster.registries.as_deref(),
     };
-    let rendering = crate::render::render(&cache.library, &configs, &target);
+    let rendering = crate::render::render(&cache.configs, &configs, &target);
     Ok((configs, rendering))
 }

@@ -9,30 +9,30 @@ use windrose_api::condition::{Condition, ConditionStatus};
 use windrose_controller::Key;
 
 use crate::cache::Cache;
-use crate::configs::{self, Pinned};
-use crate::fleet::{Directive, Turn};
-use crate::view::{Addon, Instance};
+use crate::configs::{self, PinnedConfig};
+use crate::fleet::{ConfigAction, StartTime};
+use crate::view::{AddonInstance, CachedAddon};
 
 const NOT_CONFIGURED: &str = "ConfigurationsNotConfigured";
 
 /// The instance that is being reconciled, and what deciding about it needs.
-pub(super) struct Subject<'a> {
+pub(super) struct InstanceContext<'a> {
     pub cache: &'a Cache,
     pub key: &'a Key,
-    pub instance: &'a Instance,
-    pub addon: &'a Addon,
+    pub instance: &'a AddonInstance,
+    pub addon: &'a CachedAddon,
     pub now: Timestamp,
 }
 
-impl Subject<'_> {
+impl InstanceContext<'_> {
     /// Updates the configs in `status`, and returns them if they are the ones that the cluster should have. No others
     /// may be acted on, since the cluster's agent can write the status.
     pub(super) fn configure(
         &self,
-        action: &Directive,
+        action: &ConfigAction,
         status: &mut ManagedClusterAddOnStatus,
-    ) -> Option<Vec<Pinned>> {
-        let given = configs::given(status);
+    ) -> Option<Vec<PinnedConfig>> {
+        let given = configs::from_status(status);
         let is_new = given.is_empty() && !status.state.conditions.is_true(CONFIGURED);
         let recorded = status.state.turn.as_ref().filter(|start| start.add_on_uid == self.addon.uid);
         let outcome = match action {
@@ -40,17 +40,17 @@ impl Subject<'_> {
             _ if recorded.is_some_and(|start| start.add_on_generation > self.addon.generation) => {
                 return None;
             }
-            Directive::Hold { reason, why } if is_new => Err((*reason, why.to_string())),
-            Directive::Hold { .. } => return None,
-            Directive::Follow { configs, turn: start } => {
-                let desired = self.cache.library.overlay(self.addon, configs, &self.instance.configs, &given);
-                self.obstacle(&desired, is_new, desired == given || *start != Turn::Later)
+            ConfigAction::Keep { reason, why } if is_new => Err((*reason, why.to_string())),
+            ConfigAction::Keep { .. } => return None,
+            ConfigAction::Apply { configs, start } => {
+                let desired = self.cache.configs.overlay(self.addon, configs, &self.instance.configs, &given);
+                self.why_blocked(&desired, is_new, desired == given || *start != StartTime::Later)
                     .map_or(Ok((desired, *start)), Err)
             }
         };
         let (condition, in_force) = match outcome {
             Ok((desired, start)) => {
-                self.take_turn(status, &desired, start, is_new || desired != given);
+                self.assign_configs(status, &desired, start, is_new || desired != given);
                 (
                     Condition::new(
                         CONFIGURED,
@@ -67,16 +67,23 @@ impl Subject<'_> {
         in_force
     }
 
-    fn obstacle(&self, desired: &[Pinned], is_new: bool, may_start: bool) -> Option<(&'static str, String)> {
+    fn why_blocked(
+        &self,
+        desired: &[PinnedConfig],
+        is_new: bool,
+        may_start: bool,
+    ) -> Option<(&'static str, String)> {
         let is_available = |name: &str| {
             let other = self.cache.instance(&Key::new(self.key.namespace.clone(), name));
             other.is_some_and(|instance| {
-                !instance.terminating && instance.standing.available == ConditionStatus::True
+                !instance.terminating && instance.summary.available == ConditionStatus::True
             })
         };
         let awaited =
             self.addon.spec.install.depends_on.iter().find(|dependency| is_new && !is_available(dependency));
-        if let Some(problem) = self.cache.library.gap(desired).filter(|_| self.addon.is_template()) {
+        if let Some(problem) =
+            self.cache.configs.why_not_renderable(desired).filter(|_| self.addon.is_template())
+        {
             Some((NOT_CONFIGURED, problem))
         } else if let Some(other) = awaited {
             Some((
@@ -88,20 +95,20 @@ impl Subject<'_> {
         }
     }
 
-    fn take_turn(
+    fn assign_configs(
         &self,
         status: &mut ManagedClusterAddOnStatus,
-        desired: &[Pinned],
-        start: Turn,
+        desired: &[PinnedConfig],
+        start: StartTime,
         is_change: bool,
     ) {
-        let started = self.instance.standing.started;
+        let started = self.instance.summary.started;
         // The planner ignores a report from before the start time that it gave.
-        let is_restarted = matches!(start, Turn::Since(since) if since > started);
+        let is_restarted = matches!(start, StartTime::At(since) if since > started);
         if is_change || is_restarted {
             let now = Timestamp::from_second(self.now.as_second()).unwrap_or(self.now);
-            status.state.turn = Some(addon::Turn {
-                since: Time(if let Turn::Since(since) = start { since.max(now) } else { now }),
+            status.state.turn = Some(addon::ConfigRolloutStart {
+                since: Time(if let StartTime::At(since) = start { since.max(now) } else { now }),
                 add_on_uid: self.addon.uid.clone(),
                 add_on_generation: self.addon.generation,
             });
@@ -113,12 +120,12 @@ impl Subject<'_> {
         let earlier: Vec<_> = status.config_references.drain(..).map(|named| named.reference).collect();
         status.config_references.extend(desired.iter().map(|config| {
             let same = earlier.iter().find(|reference| {
-                Pinned::of(&reference.kind, reference.desired_config.as_ref())
-                    .is_some_and(|other| other.names_same(config))
+                PinnedConfig::of(&reference.kind, reference.desired_config.as_ref())
+                    .is_some_and(|other| other.is_same_object(config))
             });
             let generation = self
                 .cache
-                .library
+                .configs
                 .current(config)
                 .filter(|_| self.addon.is_template())
                 .map(|(_, generation, _)| generation);

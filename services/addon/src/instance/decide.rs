@@ -11,58 +11,63 @@ use windrose_api::condition::{Condition, ConditionStatus};
 use windrose_controller::Key;
 use windrose_telemetry::TraceParent;
 
-use super::configure::Subject;
-use super::observe::{Delivery, Observation};
-use super::rbac::Wanted;
+use super::configure::InstanceContext;
+use super::observe::{DeliveryState, WorkObservation};
+use super::rbac::DesiredRbac;
 use crate::cache::Cache;
-use crate::configs::{self, Pinned};
-use crate::fleet::Order;
+use crate::configs::{self, PinnedConfig};
+use crate::fleet::Assignment;
 use crate::permissions;
-use crate::render::{PRE_DELETE, Rendering, Target, deploy_work_index, render};
-use crate::view::{Addon, AddonWork, Instance};
+use crate::render::{PRE_DELETE, RenderTarget, RenderedAddon, deploy_work_index, render};
+use crate::view::{AddonInstance, AddonWork, CachedAddon};
 
 /// What one reconcile of an instance should write.
 #[derive(Default)]
-pub(super) struct Decision {
+pub(super) struct InstanceDecision {
     /// The owner reference to the ClusterManagementAddOn, if the instance lacks it.
     pub owner: Option<Value>,
     /// The instance is managed by this service, and lacks the finalizer [`KEEP_WORKS_FINALIZER`].
     pub lacks_finalizer: bool,
     /// The instance's works are current but it does not own them, as after a restore from a backup.
-    pub lacks_works: bool,
+    pub needs_adoption: bool,
     /// A merge patch of the instance's metadata.
     pub metadata: Map<String, Value>,
     /// The new status, without the conditions that `rbac` and `observation` add later.
     pub status: ManagedClusterAddOnStatus,
     /// The new configs of a template add-on, when they replace others.
-    pub change: Vec<Pinned>,
-    pub wanted: Vec<Wanted>,
+    pub new_configs: Vec<PinnedConfig>,
+    pub rbac: Vec<DesiredRbac>,
     /// A role that the template binds does not exist.
     pub lacks_role: bool,
-    pub observation: Option<Observation>,
+    pub observation: Option<WorkObservation>,
     /// The rendered add-on to write to the works, and the trace to write it in.
-    pub delivery: Option<(Rendering, TraceParent)>,
+    pub delivery: Option<(RenderedAddon, TraceParent)>,
 }
 
 /// The add-on and its assignment for the cluster, unless the assignment is for an earlier spec.
-pub(crate) fn order_for<'a>(cache: &'a Cache, key: &Key) -> Option<(&'a Addon, &'a Order)> {
+pub(crate) fn assignment_for<'a>(cache: &'a Cache, key: &Key) -> Option<(&'a CachedAddon, &'a Assignment)> {
     let addon = cache.addons.get(&key.name).filter(|addon| addon.is_managed)?;
-    let assignments = cache.orders.get(&key.name).filter(|assignments| assignments.are_for(addon))?;
+    let assignments = cache.assignments.get(&key.name).filter(|assignments| assignments.are_for(addon))?;
     Some((addon, assignments.by_cluster.get(&key.namespace)?))
 }
 
-pub(super) fn decide(cache: &Cache, key: &Key, instance: &Instance, now: Timestamp) -> Decision {
+pub(super) fn decide(cache: &Cache, key: &Key, instance: &AddonInstance, now: Timestamp) -> InstanceDecision {
     let mut decision = decide_as_accepted(cache, key, instance, now);
     if cache.clusters.get(&key.namespace).is_some_and(|known| !known.cluster.accepted) {
-        decision.wanted = vec![Wanted::Tokens(Vec::new()), Wanted::Withdrawn];
+        decision.rbac = vec![DesiredRbac::Tokens(Vec::new()), DesiredRbac::Revoked];
     }
     decision
 }
 
-fn decide_as_accepted(cache: &Cache, key: &Key, instance: &Instance, now: Timestamp) -> Decision {
-    let mut decision = Decision { status: instance.status(), ..Decision::default() };
+fn decide_as_accepted(
+    cache: &Cache,
+    key: &Key,
+    instance: &AddonInstance,
+    now: Timestamp,
+) -> InstanceDecision {
+    let mut decision = InstanceDecision { status: instance.status(), ..InstanceDecision::default() };
     let cluster = cache.clusters.get(&key.namespace).map(|known| &known.cluster);
-    let unknown_availability = cluster.and_then(|cluster| cluster.silence.as_ref());
+    let unknown_availability = cluster.and_then(|cluster| cluster.unknown_availability.as_ref());
     if let Some((reason, message)) = unknown_availability {
         let condition = Condition::new(AVAILABLE, ConditionStatus::Unknown, reason, message);
         decision.status.state.conditions.set(condition.observed(instance.generation), now);
@@ -73,10 +78,10 @@ fn decide_as_accepted(cache: &Cache, key: &Key, instance: &Instance, now: Timest
     let tokens = asks_for_tokens.then(|| {
         permissions::token_infrastructure(key, agent, &instance.as_owner(&key.name), &cache.namespace)
     });
-    decision.wanted.push(Wanted::Tokens(tokens.unwrap_or_default()));
+    decision.rbac.push(DesiredRbac::Tokens(tokens.unwrap_or_default()));
 
     // The rest is for add-ons that we manage.
-    let Some((addon, assignment)) = order_for(cache, key) else { return decision };
+    let Some((addon, assignment)) = assignment_for(cache, key) else { return decision };
     // Setting the owner would hide that the instance was restored and has not been selected since.
     if addon.follows_placements() && !assignment.install && instance.is_restored(&addon.uid) {
         return decision;
@@ -90,9 +95,9 @@ fn decide_as_accepted(cache: &Cache, key: &Key, instance: &Instance, now: Timest
             .extend((!annotations.is_empty()).then(|| ("annotations".to_owned(), annotations.into())));
     }
 
-    let context = Subject { cache, key, instance, addon, now };
+    let context = InstanceContext { cache, key, instance, addon, now };
     let earlier = decision.status.clone();
-    let in_force = context.configure(&assignment.directive, &mut decision.status);
+    let in_force = context.configure(&assignment.action, &mut decision.status);
     let host = instance.annotations.get(HOSTING_CLUSTER_ANNOTATION);
     let host = host.filter(|host| !addon.is_template() && !host.is_empty());
     // Labels alone prove nothing: any cluster's agent can put them on its own works.
@@ -102,52 +107,56 @@ fn decide_as_accepted(cache: &Cache, key: &Key, instance: &Instance, now: Timest
     };
     let works = cache.works.of(key).iter().filter(|(name, work)| !work.is_hook && counts(name));
     let works: Vec<_> = works.map(|(_, work)| work.clone()).collect();
-    let mut delivery = Delivery::Unknown;
+    let mut delivery = DeliveryState::Unknown;
     if addon.is_template() {
         let state = &mut decision.status.state;
         state.supported_configs =
-            [ConfigKind::DEPLOYMENT_CONFIGS, ConfigKind::TEMPLATES].map(ConfigKind::own).into();
+            [ConfigKind::DEPLOYMENT_CONFIGS, ConfigKind::TEMPLATES].map(ConfigKind::in_addon_group).into();
         state.health_check = Some(HealthCheck { mode: HealthMode::Customized });
         if let Some((configs, cluster)) = in_force.zip(cluster.filter(|cluster| !cluster.terminating)) {
-            let target = Target {
+            let target = RenderTarget {
                 addon: &key.name,
                 cluster: &key.namespace,
                 registries: cluster.registries.as_deref(),
             };
-            delivery = match render(&cache.library, &configs, &target) {
+            delivery = match render(&cache.configs, &configs, &target) {
                 Ok(rendering) => {
                     decision.register(&context, &configs);
                     let trace = trace_of(&context, &earlier, &configs, assignment.traced);
                     decision.deliver(&context, &works, rendering, trace)
                 }
-                Err(why) => Delivery::Failed(why),
+                Err(why) => DeliveryState::Failed(why),
             };
-            decision.change = configs;
+            decision.new_configs = configs;
         }
     }
 
-    decision.observation = Some(Observation {
+    decision.observation = Some(WorkObservation {
         works,
         is_template: addon.is_template(),
         is_hosted: host.is_some(),
-        is_cluster_silent: unknown_availability.is_some(),
+        is_cluster_unknown: unknown_availability.is_some(),
         own_configs: instance.configs.clone(),
         delivery,
     });
     decision
 }
 
-impl Decision {
-    fn register(&mut self, Subject { cache, key, instance, .. }: &Subject<'_>, configs: &[Pinned]) {
-        let Some(template) = cache.library.template(configs) else { return };
+impl InstanceDecision {
+    fn register(
+        &mut self,
+        InstanceContext { cache, key, instance, .. }: &InstanceContext<'_>,
+        configs: &[PinnedConfig],
+    ) {
+        let Some(template) = cache.configs.template(configs) else { return };
         let driver = self.status.kube_client_driver;
         self.status.registrations = permissions::registrations(template, key, driver);
-        self.wanted.push(match permissions::permissions(template, &key.namespace) {
-            Err(why) => Wanted::Invalid(why),
+        self.rbac.push(match permissions::hub_permissions(template, &key.namespace) {
+            Err(why) => DesiredRbac::Invalid(why),
             Ok(permissions) => {
                 let missing = permissions.iter().find(|(namespace, role)| !cache.has_role(namespace, role));
                 self.lacks_role = missing.is_some();
-                Wanted::Permissions {
+                DesiredRbac::Permissions {
                     bindings: permissions::bindings(&permissions, key, driver, &instance.as_owner(&key.name)),
                     missing_role: missing
                         .map(|(_, role)| format!("the {} {} does not exist", role.kind, role.name)),
@@ -158,18 +167,18 @@ impl Decision {
 
     fn deliver(
         &mut self,
-        context: &Subject<'_>,
+        context: &InstanceContext<'_>,
         works: &[AddonWork],
-        rendering: Rendering,
+        rendering: RenderedAddon,
         trace: TraceParent,
-    ) -> Delivery {
-        let Subject { cache, key, instance, .. } = context;
+    ) -> DeliveryState {
+        let InstanceContext { cache, key, instance, .. } = context;
         let is_part = |work: &AddonWork| {
             !work.terminating
                 && work
                     .stamp
                     .as_ref()
-                    .is_some_and(|stamp| *stamp.digest == rendering.digest && stamp.works == works.len())
+                    .is_some_and(|stamp| *stamp.hash == rendering.hash && stamp.works == works.len())
         };
         let is_current = !works.is_empty() && works.iter().all(is_part);
         // The finalizer is added before the first work with a hook is written, and removed after the last has gone.
@@ -182,28 +191,28 @@ impl Decision {
         }
         self.status.state.namespace.clone_from(&rendering.namespace);
         if is_current {
-            self.lacks_works = works.iter().any(|work| work.owner.as_ref() != Some(&instance.uid));
-            return Delivery::Current;
+            self.needs_adoption = works.iter().any(|work| work.owner.as_ref() != Some(&instance.uid));
+            return DeliveryState::Current;
         }
         self.delivery = Some((rendering, trace));
-        cache.refusals.get(key).map_or(Delivery::Due, |why| Delivery::Failed(why.clone()))
+        cache.work_errors.get(key).map_or(DeliveryState::Pending, |why| DeliveryState::Failed(why.clone()))
     }
 }
 
 /// The trace of the change that the cluster is about to get.
 fn trace_of(
-    context: &Subject<'_>,
+    context: &InstanceContext<'_>,
     earlier: &ManagedClusterAddOnStatus,
-    configs: &[Pinned],
+    configs: &[PinnedConfig],
     traced: bool,
 ) -> TraceParent {
-    let Subject { cache, instance, addon, .. } = context;
-    let given = configs::given(earlier);
+    let InstanceContext { cache, instance, addon, .. } = context;
+    let given = configs::from_status(earlier);
     let is_own_change =
         given.is_empty() || earlier.state.conditions.current(CONFIGURED, instance.generation).is_none();
-    let edited = configs.iter().find(|new| given.iter().any(|old| old.names_same(new) && old != *new));
+    let edited = configs.iter().find(|new| given.iter().any(|old| old.is_same_object(new) && old != *new));
     let shared =
-        edited.and_then(|config| cache.library.current(config)).map_or(addon.trace, |(.., trace)| trace);
+        edited.and_then(|config| cache.configs.current(config)).map_or(addon.trace, |(.., trace)| trace);
     let trace = instance.trace.filter(|_| is_own_change).unwrap_or(shared);
     trace.sampled(trace.is_sampled() && traced)
 }

@@ -24,64 +24,64 @@ use windrose_api::addon::{
     ALPHA, ClusterManagementAddOn, KEEP_WORKS_FINALIZER, ManagedClusterAddOn, ManagedClusterAddOnStatus,
 };
 use windrose_api::work::ManifestWork;
-use windrose_controller::{Key, Next, Objects, Outcome};
+use windrose_controller::{Key, Objects, Requeue, WriteOutcome};
 
-pub(crate) use self::decide::order_for;
-use self::decide::{Decision, decide};
+pub(crate) use self::decide::assignment_for;
+use self::decide::{InstanceDecision, decide};
 pub(crate) use self::observe::{COMPLETED, FAILED};
 pub(crate) use self::teardown::HOOK_COMPLETED;
 pub(crate) use self::works::live_works;
 use crate::cache::Cache;
 use crate::configs;
-use crate::view::Instance;
+use crate::view::AddonInstance;
 
 /// Reconciles ManagedClusterAddOns.
-pub(crate) struct Reconciler<'a> {
+pub(crate) struct InstanceReconciler<'a> {
     client: &'a Client,
     cache: &'a Mutex<Cache>,
     instances: Objects,
     works: Objects,
 }
 
-impl<'a> Reconciler<'a> {
+impl<'a> InstanceReconciler<'a> {
     pub(crate) fn new(client: &'a Client, cache: &'a Mutex<Cache>) -> Self {
         let instances = Objects::of::<ManagedClusterAddOn>(client);
         let works = Objects::of::<ManifestWork>(client);
         Self { client, cache, instances, works }
     }
 
-    pub(crate) async fn reconcile(&self, key: Key) -> Result<Next> {
+    pub(crate) async fn reconcile(&self, key: Key) -> Result<Requeue> {
         let instance = {
             let mut cache = self.cache.lock();
-            if let Some(wait) = cache.echo_wait(&key) {
-                return Ok(Next::After(wait));
+            if let Some(wait) = cache.expectations_wait(&key) {
+                return Ok(Requeue::After(wait));
             }
-            cache.lacking_roles.remove(&key);
+            cache.awaiting_roles.remove(&key);
             cache.instance(&key).cloned()
         };
         match instance {
             None => self.install(&key).await,
             Some(instance) if instance.terminating => self.tear_down(&key, &instance).await,
-            Some(instance) => self.maintain(&key, &instance).await,
+            Some(instance) => self.sync(&key, &instance).await,
         }
     }
 
-    async fn install(&self, key: &Key) -> Result<Next> {
-        self.sweep(key).await?;
+    async fn install(&self, key: &Key) -> Result<Requeue> {
+        self.delete_leftovers(key).await?;
         let object = {
             let mut cache = self.cache.lock();
-            cache.refusals.remove(key);
+            cache.work_errors.remove(key);
             let cluster = cache
                 .clusters
                 .get(&key.namespace)
                 .map(|known| &known.cluster)
                 .filter(|cluster| !cluster.terminating);
             let Some(((addon, _), cluster)) =
-                order_for(&cache, key).filter(|(_, assignment)| assignment.install).zip(cluster)
+                assignment_for(&cache, key).filter(|(_, assignment)| assignment.install).zip(cluster)
             else {
-                return Ok(Next::Idle);
+                return Ok(Requeue::OnChange);
             };
-            let metadata = json!({"name": key.name, "annotations": cluster.copies(),
+            let metadata = json!({"name": key.name, "annotations": cluster.addon_annotations(),
                 "ownerReferences": [addon.as_owner()], "finalizers": [KEEP_WORKS_FINALIZER]});
             json!({"apiVersion": ALPHA, "kind": "ManagedClusterAddOn", "metadata": metadata, "spec": {}})
         };
@@ -89,27 +89,27 @@ impl<'a> Reconciler<'a> {
             .write(key, self.instances.create(&key.namespace, &object))
             .await
             .context("creating the ManagedClusterAddOn")?;
-        Ok(Next::Idle)
+        Ok(Requeue::OnChange)
     }
 
-    async fn maintain(&self, key: &Key, instance: &Instance) -> Result<Next> {
-        let Decision {
+    async fn sync(&self, key: &Key, instance: &AddonInstance) -> Result<Requeue> {
+        let InstanceDecision {
             owner,
             lacks_finalizer,
-            lacks_works: needs_adoption,
+            needs_adoption,
             mut metadata,
             mut status,
-            change: new_configs,
-            wanted,
+            new_configs,
+            rbac: wanted,
             lacks_role,
             observation,
             delivery,
         } = decide(&self.cache.lock(), key, instance, Timestamp::now());
-        self.cache.lock().lacking_roles.extend(lacks_role.then(|| key.clone()));
+        self.cache.lock().awaiting_roles.extend(lacks_role.then(|| key.clone()));
         if let Some(owner) = &owner
             && !self.can_own(key, owner["uid"].as_str()).await?
         {
-            return Ok(Next::WHEN_CAUGHT_UP);
+            return Ok(Requeue::WHEN_CAUGHT_UP);
         }
         if lacks_finalizer
             && let Value::Array(finalizers) =
@@ -118,19 +118,20 @@ impl<'a> Reconciler<'a> {
             finalizers.push(KEEP_WORKS_FINALIZER.into());
         }
         if owner.is_some() || !metadata.is_empty() {
-            return self.write_metadata(key, instance, metadata, owner).await.map(|()| Next::Idle);
+            return self.write_metadata(key, instance, metadata, owner).await.map(|()| Requeue::OnChange);
         }
         let old = instance.status();
-        if !configs::are_live(self.client, &new_configs, &configs::given(&old)).await? {
-            return Ok(Next::WHEN_CAUGHT_UP);
+        if !configs::match_live_objects(self.client, &new_configs, &configs::from_status(&old)).await? {
+            return Ok(Requeue::WHEN_CAUGHT_UP);
         }
         let mut rbac_result = Ok(());
         for wanted in wanted {
-            rbac_result = rbac_result
-                .and(self.grant(key, instance.generation, wanted, &mut status.state.conditions).await);
+            rbac_result = rbac_result.and(
+                self.reconcile_rbac(key, instance.generation, wanted, &mut status.state.conditions).await,
+            );
         }
         if let Some(observation) = observation {
-            observation.report(&mut status, instance.generation, Timestamp::now());
+            observation.update_status(&mut status, instance.generation, Timestamp::now());
         }
         let is_latest = match &delivery {
             _ if status != old => self.write_status(key, instance, &old, &status).await?,
@@ -138,14 +139,14 @@ impl<'a> Reconciler<'a> {
             _ => self.is_latest(key, instance).await?,
         };
         if !is_latest {
-            return Ok(Next::WHEN_CAUGHT_UP);
+            return Ok(Requeue::WHEN_CAUGHT_UP);
         }
         if let Some((rendering, trace)) = delivery {
             self.deliver(key, instance, &rendering, trace).await?;
         } else if needs_adoption {
             self.adopt_works(key, instance).await?;
         }
-        rbac_result.map(|()| Next::Idle)
+        rbac_result.map(|()| Requeue::OnChange)
     }
 
     /// Whether the add-on with this uid exists and is not being deleted. The garbage collector deletes an instance
@@ -159,7 +160,7 @@ impl<'a> Reconciler<'a> {
         Ok(live.any(|addon| addon.uid.as_deref() == owner_uid && addon.deletion_timestamp.is_none()))
     }
 
-    async fn is_latest(&self, key: &Key, instance: &Instance) -> Result<bool> {
+    async fn is_latest(&self, key: &Key, instance: &AddonInstance) -> Result<bool> {
         let live: Option<PartialObjectMeta> =
             self.instances.get(key).await.context("reading the ManagedClusterAddOn")?;
         Ok(live.and_then(|live| live.metadata.resource_version).as_deref()
@@ -169,7 +170,7 @@ impl<'a> Reconciler<'a> {
     async fn write_metadata(
         &self,
         key: &Key,
-        instance: &Instance,
+        instance: &AddonInstance,
         mut patch: Map<String, Value>,
         owner: Option<Value>,
     ) -> Result<()> {
@@ -186,7 +187,7 @@ impl<'a> Reconciler<'a> {
             );
         }
         let patch = json!({"metadata": patch});
-        self.write(key, self.instances.merge(key, instance.guard(), patch))
+        self.write(key, self.instances.merge(key, instance.preconditions(), patch))
             .await
             .map(drop)
             .context("writing the ManagedClusterAddOn's metadata")
@@ -196,7 +197,7 @@ impl<'a> Reconciler<'a> {
     async fn write_status(
         &self,
         key: &Key,
-        instance: &Instance,
+        instance: &AddonInstance,
         old: &ManagedClusterAddOnStatus,
         new: &ManagedClusterAddOnStatus,
     ) -> Result<bool> {
@@ -205,21 +206,22 @@ impl<'a> Reconciler<'a> {
         let fields = [&old, &new].into_iter().filter_map(Value::as_object).flat_map(Map::keys);
         let patch =
             fields.filter(|&field| old[field] != new[field]).map(|field| (field.clone(), new[field].clone()));
-        let written =
-            self.write(key, self.instances.merge_status(key, instance.guard(), patch.collect())).await;
-        Ok(written.context("writing the ManagedClusterAddOn's status")? != Outcome::Stale)
+        let written = self
+            .write(key, self.instances.merge_status(key, instance.preconditions(), patch.collect()))
+            .await;
+        Ok(written.context("writing the ManagedClusterAddOn's status")? != WriteOutcome::Stale)
     }
 
     /// Every write goes through here, so that the next reconcile waits until a watch has shown it.
     async fn write(
         &self,
         key: &Key,
-        request: impl Future<Output = kube::Result<Outcome>>,
-    ) -> kube::Result<Outcome> {
-        self.cache.lock().expect_echo(key);
+        request: impl Future<Output = kube::Result<WriteOutcome>>,
+    ) -> kube::Result<WriteOutcome> {
+        self.cache.lock().expect_write(key);
         let outcome = request.await;
-        if !matches!(outcome, Ok(Outcome::Written { .. })) {
-            self.cache.lock().note_echo(key);
+        if !matches!(outcome, Ok(WriteOutcome::Written { .. })) {
+            self.cache.lock().observe_write(key);
         }
         outcome
     }
@@ -227,14 +229,18 @@ impl<'a> Reconciler<'a> {
     async fn delete(&self, key: &Key, objects: &Objects, name: &Key, uid: &str) -> kube::Result<()> {
         let deleting = async {
             let deleted = objects.delete(name, uid, None).await?;
-            Ok(if deleted { Outcome::Written { resource_version: String::new() } } else { Outcome::Stale })
+            Ok(if deleted {
+                WriteOutcome::Written { resource_version: String::new() }
+            } else {
+                WriteOutcome::Stale
+            })
         };
         self.write(key, deleting).await.map(drop)
     }
 }
 
 /// Formats an error for a condition: the step that failed, and the API server's message.
-fn explain(error: &anyhow::Error) -> String {
+fn condition_message(error: &anyhow::Error) -> String {
     match error.downcast_ref() {
         Some(kube::Error::Api(refusal)) if error.chain().count() > 2 => {
             format!("{error}: {}", refusal.message)

@@ -6,11 +6,11 @@ use windrose_api::addon::{
     AVAILABLE, AddOnConfig, MANIFEST_APPLIED, ManagedClusterAddOnStatus, PROGRESSING, REGISTRATION_APPLIED,
 };
 use windrose_api::condition::{Condition, ConditionStatus};
-use windrose_api::digest;
+use windrose_api::hash;
 use windrose_rollout::Progress;
 
 use crate::configs;
-use crate::view::{AddonWork, Probe};
+use crate::view::{AddonWork, ProbeResult};
 
 /// Two reasons of `Progressing`.
 pub(crate) const COMPLETED: &str = "Completed";
@@ -19,38 +19,43 @@ pub(crate) const FAILED: &str = "Failed";
 const NOT_WRITTEN: &str = "ManifestWorkApplyFailed";
 
 /// An instance's works, and what else its conditions depend on.
-pub(super) struct Observation {
+pub(super) struct WorkObservation {
     /// The works that deploy the add-on, without that of the pre-delete hook.
     pub works: Vec<AddonWork>,
     pub is_template: bool,
     pub is_hosted: bool,
     /// The cluster's own availability is Unknown.
-    pub is_cluster_silent: bool,
+    pub is_cluster_unknown: bool,
     pub own_configs: Vec<AddOnConfig>,
-    pub delivery: Delivery,
+    pub delivery: DeliveryState,
 }
 
 /// How the works compare with what we have rendered.
 #[derive(Clone, Debug, PartialEq)]
-pub(super) enum Delivery {
+pub(super) enum DeliveryState {
     /// Nothing was rendered, because the rollout has not reached the cluster or the add-on has a manager of its own.
     Unknown,
     Current,
     /// The works are about to be written.
-    Due,
+    Pending,
     Failed(String),
 }
 
-impl Observation {
-    pub(super) fn report(&self, status: &mut ManagedClusterAddOnStatus, generation: i64, now: Timestamp) {
+impl WorkObservation {
+    pub(super) fn update_status(
+        &self,
+        status: &mut ManagedClusterAddOnStatus,
+        generation: i64,
+        now: Timestamp,
+    ) {
         let conditions = &mut status.state.conditions;
         if self.is_template {
             match self.manifest_applied() {
                 Some(condition) => conditions.set(condition.observed(generation), now),
-                None if self.delivery == Delivery::Unknown => {}
+                None if self.delivery == DeliveryState::Unknown => {}
                 None => conditions.retain(|condition| condition.reason != NOT_WRITTEN),
             }
-            if !self.is_cluster_silent {
+            if !self.is_cluster_unknown {
                 conditions.set(self.available().observed(generation), now);
             }
         }
@@ -73,9 +78,9 @@ impl Observation {
     /// `None` while the agent has not reported.
     fn manifest_applied(&self) -> Option<Condition> {
         let (is_true, reason, message) = match (&self.delivery, self.works.iter().find(|work| work.refused)) {
-            (Delivery::Failed(why), _) => (false, NOT_WRITTEN, why.as_str()),
-            (Delivery::Current, Some(work)) => (false, "AddonManifestAppliedFailed", &*work.cause),
-            (Delivery::Current, None) if self.works.iter().all(|work| work.flags.applied) => {
+            (DeliveryState::Failed(why), _) => (false, NOT_WRITTEN, why.as_str()),
+            (DeliveryState::Current, Some(work)) => (false, "AddonManifestAppliedFailed", &*work.cause),
+            (DeliveryState::Current, None) if self.works.iter().all(|work| work.flags.applied) => {
                 (true, "AddonManifestApplied", "the manifests are applied")
             }
             _ => return None,
@@ -83,23 +88,23 @@ impl Observation {
         Some(Condition::new(MANIFEST_APPLIED, is_true, reason, message))
     }
 
-    fn probe(&self) -> &Probe {
-        self.works.iter().map(|work| &work.probe).max().unwrap_or(&Probe::NoWorkload)
+    fn probe(&self) -> &ProbeResult {
+        self.works.iter().map(|work| &work.probe).max().unwrap_or(&ProbeResult::NoWorkload)
     }
 
     fn available(&self) -> Condition {
         use ConditionStatus::{False, True, Unknown};
         let is_unanswered = self.works.is_empty() || self.works.iter().any(|work| work.present.is_none());
         let (status, reason, message) = match self.probe() {
-            _ if self.works.is_empty() && self.delivery != Delivery::Due => {
+            _ if self.works.is_empty() && self.delivery != DeliveryState::Pending => {
                 (Unknown, "WorkNotFound", "the add-on has no work")
             }
             _ if self.works.iter().any(|work| work.present == Some(false)) => {
                 (False, "WorkNotApplied", "some objects are missing on the cluster")
             }
             _ if is_unanswered => (Unknown, "WorkNotApplied", "the cluster has not reported on the works"),
-            Probe::Unreported(why) => (Unknown, "NoProbeResult", &**why),
-            Probe::Unready(why) => (False, "ProbeUnavailable", &**why),
+            ProbeResult::Unreported(why) => (Unknown, "NoProbeResult", &**why),
+            ProbeResult::Unready(why) => (False, "ProbeUnavailable", &**why),
             _ => (True, "ProbeAvailable", "the add-on is available"),
         };
         Condition::new(AVAILABLE, status, reason, message)
@@ -108,7 +113,7 @@ impl Observation {
     fn progressing(&self, status: &ManagedClusterAddOnStatus) -> Condition {
         let not_progressing = |reason, message: &str| Condition::new(PROGRESSING, false, reason, message);
         let conditions = &status.state.conditions;
-        let given = configs::given(status);
+        let given = configs::from_status(status);
         let kinds = self
             .own_configs
             .iter()
@@ -135,9 +140,9 @@ impl Observation {
                 "waiting for the hosting cluster's works to be applied",
             );
         }
-        let hashes = digest::of_json(json!(configs::hashes(&given)));
+        let hashes = hash::of_json(json!(configs::hashes(&given)));
         let is_current = !self.works.is_empty()
-            && self.delivery != Delivery::Due
+            && self.delivery != DeliveryState::Pending
             && given.iter().all(|config| !config.version.spec_hash.is_empty())
             && self.works.iter().all(|work| *work.hashes == hashes && !work.terminating);
         if !is_current {
@@ -179,9 +184,9 @@ impl Observation {
         };
         match self.probe() {
             _ if !self.is_template => fault(AVAILABLE),
-            Probe::Partial(why) | Probe::Unreported(why) | Probe::Unready(why) => Some(why),
-            Probe::NoPod => Some("no pod of the add-on is ready"),
-            Probe::Ready | Probe::NoWorkload => fault(REGISTRATION_APPLIED),
+            ProbeResult::Partial(why) | ProbeResult::Unreported(why) | ProbeResult::Unready(why) => Some(why),
+            ProbeResult::NoPod => Some("no pod of the add-on is ready"),
+            ProbeResult::Ready | ProbeResult::NoWorkload => fault(REGISTRATION_APPLIED),
         }
     }
 }

@@ -8,29 +8,29 @@ use serde_json::json;
 use windrose_api::addon::{KEEP_WORKS_FINALIZER, ManagedClusterAddOnStatus};
 use windrose_api::condition::Condition;
 use windrose_api::work::ManifestWorkSpec;
-use windrose_controller::{Key, Next};
+use windrose_controller::{Key, Requeue};
 
-use super::{Reconciler, explain, live_works};
+use super::{InstanceReconciler, condition_message, live_works};
 use crate::configs;
 use crate::render::{
-    HOOK_ANNOTATION, PRE_DELETE, STAMP_ANNOTATION, Target, hook_work, hook_work_name, render,
+    HOOK_ANNOTATION, PRE_DELETE, RenderTarget, STAMP_ANNOTATION, hook_work, hook_work_name, render,
 };
-use crate::view::Instance;
+use crate::view::AddonInstance;
 
 pub(crate) const HOOK_COMPLETED: &str = "HookManifestCompleted";
 /// Set by the API server while the garbage collector deletes an object's dependents first.
 const FOREGROUND_FINALIZER: &str = "foregroundDeletion";
 /// A hook that cannot be started is retried on a timer, as no watch event says when the cause has gone.
-const RETRY: Next = Next::After(std::time::Duration::from_secs(15));
+const RETRY: Requeue = Requeue::After(std::time::Duration::from_secs(15));
 
-impl Reconciler<'_> {
-    pub(super) async fn tear_down(&self, key: &Key, instance: &Instance) -> Result<Next> {
+impl InstanceReconciler<'_> {
+    pub(super) async fn tear_down(&self, key: &Key, instance: &AddonInstance) -> Result<Requeue> {
         let old = instance.status();
-        let mut next = Next::Idle;
+        let mut next = Requeue::OnChange;
         // An add-on's own manager uses the same finalizer, and runs its hooks itself.
         let has_hook = instance.has_finalizer(PRE_DELETE) && self.is_rendered_here(key, &old);
         if instance.has_finalizer(KEEP_WORKS_FINALIZER) {
-            let keeps_works = self.is_deleted_unasked(key, instance).await?;
+            let keeps_works = self.is_deleted_indirectly(key, instance).await?;
             if keeps_works {
                 self.orphan_works(key, instance).await?;
             }
@@ -54,7 +54,7 @@ impl Reconciler<'_> {
                 Ok(started) => started.then(|| "waiting for the hook to finish".to_owned()),
                 Err(error) => {
                     next = RETRY;
-                    Some(format!("the hook cannot be started: {}", explain(&error)))
+                    Some(format!("the hook cannot be started: {}", condition_message(&error)))
                 }
             },
         };
@@ -73,11 +73,11 @@ impl Reconciler<'_> {
         Ok(next)
     }
 
-    async fn remove_finalizers(&self, key: &Key, instance: &Instance, done: &[&str]) -> Result<()> {
+    async fn remove_finalizers(&self, key: &Key, instance: &AddonInstance, done: &[&str]) -> Result<()> {
         let others: Vec<_> =
             instance.finalizers.iter().filter(|name| !done.contains(&name.as_str())).collect();
         let patch = json!({"metadata": {"finalizers": others}});
-        self.write(key, self.instances.merge(key, instance.guard(), patch))
+        self.write(key, self.instances.merge(key, instance.preconditions(), patch))
             .await
             .map(drop)
             .context("removing the ManagedClusterAddOn's finalizers")
@@ -85,7 +85,7 @@ impl Reconciler<'_> {
 
     fn is_rendered_here(&self, key: &Key, status: &ManagedClusterAddOnStatus) -> bool {
         let cache = self.cache.lock();
-        configs::given(status).iter().any(|config| config.kind.is_template())
+        configs::from_status(status).iter().any(|config| config.kind.is_template())
             || cache.addons.get(&key.name).is_some_and(|addon| addon.is_template())
             || cache
                 .works
@@ -98,7 +98,7 @@ impl Reconciler<'_> {
     async fn start_hook(
         &self,
         key: &Key,
-        instance: &Instance,
+        instance: &AddonInstance,
         status: &ManagedClusterAddOnStatus,
     ) -> Result<bool> {
         let works = live_works(&self.works, key).await?;
@@ -126,21 +126,21 @@ impl Reconciler<'_> {
 
     fn render_hook(&self, key: &Key, status: &ManagedClusterAddOnStatus) -> Result<Option<ManifestWorkSpec>> {
         let cache = self.cache.lock();
-        let given = configs::given(status);
+        let given = configs::from_status(status);
         // The cluster's agent can write the status, and must not get another add-on's manifests by it.
-        if cache.library.template(&given).is_some_and(|template| *template.addon_name != *key.name) {
+        if cache.configs.template(&given).is_some_and(|template| *template.addon_name != *key.name) {
             anyhow::bail!("the AddOnTemplate in the status belongs to another add-on");
         }
         let registries =
             cache.clusters.get(&key.namespace).and_then(|known| known.cluster.registries.as_deref());
-        let target = Target { addon: &key.name, cluster: &key.namespace, registries };
-        Ok(render(&cache.library, &given, &target).map_err(anyhow::Error::msg)?.hook)
+        let target = RenderTarget { addon: &key.name, cluster: &key.namespace, registries };
+        Ok(render(&cache.configs, &given, &target).map_err(anyhow::Error::msg)?.hook)
     }
 
     /// Deletes the RBAC objects and the finished hook's work of an instance that is gone. RoleBindings in other
     /// namespaces have no owner, so the garbage collector would leave them. The works that deploy the add-on are left
     /// to the garbage collector, which knows whether they were orphaned.
-    pub(super) async fn sweep(&self, key: &Key) -> Result<()> {
+    pub(super) async fn delete_leftovers(&self, key: &Key) -> Result<()> {
         let (has_rbac_objects, hook) = {
             let cache = self.cache.lock();
             let hook = cache
@@ -148,7 +148,7 @@ impl Reconciler<'_> {
                 .of(key)
                 .iter()
                 .find(|(_, work)| work.is_hook && work.has_run && !work.terminating);
-            (cache.grants.of(key).iter().any(|(_, object)| object.is_exclusive), hook.cloned())
+            (cache.rbac_objects.of(key).iter().any(|(_, object)| object.is_exclusive), hook.cloned())
         };
         if (!has_rbac_objects && hook.is_none()) || self.instances.get::<IgnoredAny>(key).await?.is_some() {
             return Ok(());
@@ -156,6 +156,6 @@ impl Reconciler<'_> {
         if let Some((name, work)) = hook {
             self.delete(key, &self.works, &name, &work.uid).await.context("deleting the hook's work")?;
         }
-        self.write_grants(key, &[], |_| true).await
+        self.write_rbac_objects(key, &[], |_| true).await
     }
 }

@@ -3,10 +3,10 @@ mod reports;
 use windrose_api::addon::{CONFIGURED, REGISTRATION_APPLIED, TOKEN_INFRASTRUCTURE_READY};
 use windrose_api::condition::Conditions;
 
-use super::rbac::Wanted;
+use super::rbac::DesiredRbac;
 use super::*;
-use crate::fleet::Turn;
-use crate::permissions::{self, Purpose};
+use crate::fleet::StartTime;
+use crate::permissions::{self, RbacPurpose};
 use crate::render::PRE_DELETE;
 use crate::testing::{NOW, conditions, hub_that_answers, hub_that_records, key, read, with_defaults};
 
@@ -19,16 +19,16 @@ fn deployment(name: &str) -> Value {
 }
 
 /// A template add-on whose cluster may start.
-fn ordered(manifests: &[Value], instance: Value) -> Cache {
+fn assigned(manifests: &[Value], instance: Value) -> Cache {
     let mut cache = Cache::for_tests();
     let template = cache.put_template("t", manifests, &json!([{"type": "KubeClient"}]));
     cache.put_addon(&with_defaults(&[template]));
     cache.put_instance("c", instance);
-    cache.give_order(true, Turn::Now);
+    cache.assign(true, StartTime::Now);
     cache
 }
 
-fn decided(cache: &Cache) -> Decision {
+fn decided(cache: &Cache) -> InstanceDecision {
     decide(cache, &key(), cache.instance(&key()).unwrap(), NOW)
 }
 
@@ -37,7 +37,7 @@ fn first_manifest(cache: &Cache) -> Option<Value> {
 }
 
 /// Like `True Reason`, or empty.
-fn said(conditions: &Conditions, r#type: &str) -> String {
+fn status_and_reason(conditions: &Conditions, r#type: &str) -> String {
     conditions
         .get(r#type)
         .map(|condition| format!("{:?} {}", condition.status, condition.reason))
@@ -46,10 +46,13 @@ fn said(conditions: &Conditions, r#type: &str) -> String {
 
 #[test]
 fn a_template_add_on_gets_an_owner_and_publishes_what_it_takes() {
-    let decision = decided(&ordered(&[deployment("web")], json!({"status": {"kubeClientDriver": "token"}})));
+    let decision = decided(&assigned(&[deployment("web")], json!({"status": {"kubeClientDriver": "token"}})));
     let owner = decision.owner.unwrap();
     assert_eq!((&owner["uid"], &owner["controller"]), (&json!("addon"), &json!(true)));
-    assert_eq!(said(&decision.status.state.conditions, CONFIGURED), "True ConfigurationsConfigured");
+    assert_eq!(
+        status_and_reason(&decision.status.state.conditions, CONFIGURED),
+        "True ConfigurationsConfigured"
+    );
     let status = json!(decision.status);
     let kinds = [0, 1].map(|index| &status["supportedConfigs"][index]["resource"]);
     assert_eq!(kinds, ["addondeploymentconfigs", "addontemplates"]);
@@ -61,7 +64,7 @@ fn a_template_add_on_gets_an_owner_and_publishes_what_it_takes() {
 
 #[test]
 fn a_clusters_own_configs_are_hashed_and_the_first_of_each_kind_counts() {
-    let mut cache = ordered(&[deployment("default")], json!({}));
+    let mut cache = assigned(&[deployment("default")], json!({}));
     let mut configs = Vec::new();
     for name in ["z", "y"] {
         configs.push(cache.put_template(name, &[deployment(name)], &json!([])));
@@ -70,7 +73,7 @@ fn a_clusters_own_configs_are_hashed_and_the_first_of_each_kind_counts() {
     cache.put_instance("c", json!({"spec": {"configs": configs}}));
     assert_eq!(first_manifest(&cache).unwrap()["metadata"], json!({"name": "z", "namespace": "z"}));
     assert!(
-        configs::given(&decided(&cache).status)
+        configs::from_status(&decided(&cache).status)
             .iter()
             .map(|config| config.version.spec_hash.len())
             .eq([64; 4])
@@ -80,16 +83,16 @@ fn a_clusters_own_configs_are_hashed_and_the_first_of_each_kind_counts() {
 #[test]
 fn nothing_is_deployed_before_its_start_from_other_content_or_to_a_cluster_that_is_going() {
     let changes: [fn(&mut Cache); 4] = [
-        |cache| cache.give_order(true, Turn::Later),
+        |cache| cache.assign(true, StartTime::Later),
         |cache| drop(cache.put_template("t", &[deployment("edited")], &json!([]))),
         |cache| cache.put_cluster(&json!({"deletionTimestamp": NOW}), ""),
         |cache| {
             cache.put_addon(&json!({}));
-            cache.give_order(true, Turn::Now);
+            cache.assign(true, StartTime::Now);
         },
     ];
     for (index, change) in changes.into_iter().enumerate() {
-        let mut cache = ordered(&[deployment("web")], json!({"metadata": {"finalizers": [PRE_DELETE]}}));
+        let mut cache = assigned(&[deployment("web")], json!({"metadata": {"finalizers": [PRE_DELETE]}}));
         assert!(first_manifest(&cache).is_some());
         change(&mut cache);
         let decision = decided(&cache);
@@ -100,10 +103,13 @@ fn nothing_is_deployed_before_its_start_from_other_content_or_to_a_cluster_that_
 #[tokio::test]
 async fn nothing_is_asked_of_the_hub_for_an_add_on_that_is_going_without_a_hook() {
     for deleted in [None, Some(NOW)] {
-        let cache = ordered(&[deployment("web")], json!({"metadata": {"deletionTimestamp": deleted}}));
+        let cache = assigned(&[deployment("web")], json!({"metadata": {"deletionTimestamp": deleted}}));
         let broken = hub_that_answers(500, "");
         let cache = Mutex::new(cache);
-        assert_eq!(Reconciler::new(&broken, &cache).reconcile(key()).await.is_ok(), deleted.is_some());
+        assert_eq!(
+            InstanceReconciler::new(&broken, &cache).reconcile(key()).await.is_ok(),
+            deleted.is_some()
+        );
     }
 }
 
@@ -112,12 +118,12 @@ async fn no_work_is_written_before_the_status_says_configured_and_registered() {
     for (code, expected) in [(500, &["status"][..]), (200, &["status", "manifestworks"])] {
         let owner =
             json!({"apiVersion": ALPHA, "kind": "ClusterManagementAddOn", "name": "a", "uid": "addon"});
-        let cache = Mutex::new(ordered(
+        let cache = Mutex::new(assigned(
             &[deployment("web")],
             json!({"metadata": {"finalizers": [windrose_api::addon::KEEP_WORKS_FINALIZER], "ownerReferences": [owner]}}),
         ));
         let (hub, requests) = hub_that_records(code);
-        assert_eq!(Reconciler::new(&hub, &cache).reconcile(key()).await.is_ok(), code == 200);
+        assert_eq!(InstanceReconciler::new(&hub, &cache).reconcile(key()).await.is_ok(), code == 200);
         let requests = requests.lock();
         assert_eq!(
             Vec::from_iter(requests.iter().map(|(path, _)| path.rsplit('/').next().unwrap())),
@@ -125,23 +131,25 @@ async fn no_work_is_written_before_the_status_says_configured_and_registered() {
         );
         let conditions = read(&requests[0].1["status"]["conditions"]);
         assert!(
-            [CONFIGURED, REGISTRATION_APPLIED]
-                .iter()
-                .all(|condition| said(&conditions, condition).starts_with("True"))
+            [CONFIGURED, REGISTRATION_APPLIED].iter().all(|condition| status_and_reason(
+                &conditions,
+                condition
+            )
+            .starts_with("True"))
         );
     }
 }
 
 #[test]
 fn a_clusters_annotations_reach_its_works_and_the_add_ons_that_placements_installed() {
-    let mut cache = ordered(&[deployment("web")], json!({"metadata": {"annotations": {NOTE: "old"}}}));
+    let mut cache = assigned(&[deployment("web")], json!({"metadata": {"annotations": {NOTE: "old"}}}));
     let registries = json!({"registries": [{"source": "quay.io", "mirror": "mirror"}]}).to_string();
     let annotations = json!({NOTE: "new", "open-cluster-management.io/image-registries": registries});
     cache.put_cluster(&json!({"annotations": annotations}), "");
     let image = first_manifest(&cache).unwrap()["spec"]["template"]["spec"]["containers"][0]["image"].take();
     assert_eq!(image, "mirror/main");
     assert_eq!(decided(&cache).metadata["annotations"][NOTE], "new");
-    cache.give_order(false, Turn::Now);
+    cache.assign(false, StartTime::Now);
     assert!(decided(&cache).metadata.is_empty());
 }
 
@@ -150,7 +158,7 @@ fn a_pod_that_is_annotated_as_a_hook_is_awaited_by_a_finalizer() {
     let metadata = json!({"name": "bye", "annotations": {PRE_DELETE: ""}});
     let [pod, other] =
         ["Pod", "Secret"].map(|kind| json!({"apiVersion": "v1", "kind": kind, "metadata": metadata}));
-    let decision = decided(&ordered(&[pod.clone(), other.clone()], json!({})));
+    let decision = decided(&assigned(&[pod.clone(), other.clone()], json!({})));
     let finalizers = json!(["addon.open-cluster-management.io/addon-pre-delete"]);
     assert_eq!(decision.metadata["finalizers"], finalizers);
     let (rendering, _) = decision.delivery.unwrap();
@@ -163,7 +171,7 @@ fn a_pod_that_is_annotated_as_a_hook_is_awaited_by_a_finalizer() {
 #[test]
 fn a_template_add_on_has_no_hosting_works() {
     let annotations = json!({"addon.open-cluster-management.io/hosting-cluster-name": "host"});
-    let cache = ordered(&[deployment("web")], json!({"metadata": {"annotations": annotations}}));
+    let cache = assigned(&[deployment("web")], json!({"metadata": {"annotations": annotations}}));
     assert!(!decided(&cache).observation.unwrap().is_hosted);
 }
 
@@ -174,9 +182,11 @@ async fn the_conditions_of_the_token_driver_follow_its_account() {
     let report = async |code| {
         let hub = hub_that_answers(code, "");
         let mut conditions = Conditions::default();
-        let permissions = Wanted::Permissions { bindings: Vec::new(), missing_role: None };
-        for wanted in [Wanted::Tokens(objects.clone()), permissions] {
-            let _ = Reconciler::new(&hub, &cache).grant(&key(), 1, wanted, &mut conditions).await;
+        let permissions = DesiredRbac::Permissions { bindings: Vec::new(), missing_role: None };
+        for wanted in [DesiredRbac::Tokens(objects.clone()), permissions] {
+            let _ = InstanceReconciler::new(&hub, &cache)
+                .reconcile_rbac(&key(), 1, wanted, &mut conditions)
+                .await;
         }
         conditions
     };
@@ -184,15 +194,18 @@ async fn the_conditions_of_the_token_driver_follow_its_account() {
         let desired = objects.iter().find(|object| object.purpose == purpose).unwrap();
         let mut object = desired.object.clone();
         object["metadata"]["uid"] = "1234".into();
-        cache.lock().grants.set((purpose, desired.key.clone()), Some((key(), read(&object))));
+        cache.lock().rbac_objects.set((purpose, desired.key.clone()), Some((key(), read(&object))));
     };
-    assert_eq!(said(&report(403).await, TOKEN_INFRASTRUCTURE_READY), "False TokenInfrastructureApplyFailed");
-    appears(Purpose::TokenRole);
-    assert_eq!(said(&report(200).await, REGISTRATION_APPLIED), "False PermissionConfigPending");
-    appears(Purpose::TokenAccount);
+    assert_eq!(
+        status_and_reason(&report(403).await, TOKEN_INFRASTRUCTURE_READY),
+        "False TokenInfrastructureApplyFailed"
+    );
+    appears(RbacPurpose::TokenRole);
+    assert_eq!(status_and_reason(&report(200).await, REGISTRATION_APPLIED), "False PermissionConfigPending");
+    appears(RbacPurpose::TokenAccount);
     let ready = report(200).await;
-    assert_eq!(said(&ready, REGISTRATION_APPLIED), "True SetPermissionApplied");
-    assert_eq!(said(&ready, TOKEN_INFRASTRUCTURE_READY), "True TokenInfrastructureReady");
+    assert_eq!(status_and_reason(&ready, REGISTRATION_APPLIED), "True SetPermissionApplied");
+    assert_eq!(status_and_reason(&ready, TOKEN_INFRASTRUCTURE_READY), "True TokenInfrastructureReady");
     assert!(ready.get(TOKEN_INFRASTRUCTURE_READY).unwrap().message.contains("(UID: 1234)"));
 }
 
@@ -201,17 +214,17 @@ fn only_the_token_driver_wants_an_account() {
     for (driver, expected) in [("token", 3), ("csr", 0)] {
         let registrations = json!([{"signerName": "kubernetes.io/kube-apiserver-client"}]);
         let status = json!({"kubeClientDriver": driver, "registrations": registrations});
-        let wanted = decided(&ordered(&[deployment("web")], json!({"status": status}))).wanted;
-        assert!(matches!(&wanted[0], Wanted::Tokens(grants) if grants.len() == expected), "{driver}");
+        let wanted = decided(&assigned(&[deployment("web")], json!({"status": status}))).rbac;
+        assert!(matches!(&wanted[0], DesiredRbac::Tokens(grants) if grants.len() == expected), "{driver}");
     }
 }
 
 #[test]
 fn a_cluster_of_unknown_availability_makes_its_add_ons_unknown() {
     let mut cache =
-        ordered(&[deployment("web")], json!({"status": {"conditions": conditions("Available=True")}}));
+        assigned(&[deployment("web")], json!({"status": {"conditions": conditions("Available=True")}}));
     cache.put_cluster(&json!({}), "ManagedClusterConditionAvailable=Unknown/Silent");
-    let Decision { mut status, observation, .. } = decided(&cache);
-    observation.unwrap().report(&mut status, 1, NOW);
-    assert_eq!(said(&status.state.conditions, "Available"), "Unknown Silent");
+    let InstanceDecision { mut status, observation, .. } = decided(&cache);
+    observation.unwrap().update_status(&mut status, 1, NOW);
+    assert_eq!(status_and_reason(&status.state.conditions, "Available"), "Unknown Silent");
 }

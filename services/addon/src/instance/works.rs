@@ -7,12 +7,12 @@ use tracing::{Instrument, Span};
 use windrose_api::TRACE_ANNOTATION;
 use windrose_api::cluster::ADDON_NAME_LABEL;
 use windrose_api::work::ManifestWork;
-use windrose_controller::{Key, Objects, Outcome};
+use windrose_controller::{Key, Objects, WriteOutcome};
 use windrose_telemetry::{TraceParent, record_failure};
 
-use super::{Reconciler, explain};
-use crate::render::{HOOK_ANNOTATION, Rendering, deploy_work_index};
-use crate::view::Instance;
+use super::{InstanceReconciler, condition_message};
+use crate::render::{HOOK_ANNOTATION, RenderedAddon, deploy_work_index};
+use crate::view::AddonInstance;
 
 /// The works that deploy the add-on, read from the API server.
 pub(crate) async fn live_works(works: &Objects, key: &Key) -> kube::Result<Vec<ManifestWork>> {
@@ -22,37 +22,42 @@ pub(crate) async fn live_works(works: &Objects, key: &Key) -> kube::Result<Vec<M
     Ok(all)
 }
 
-impl Reconciler<'_> {
+impl InstanceReconciler<'_> {
     /// If the API server rejects a write, the error is cached, and the next reconcile reports it in a condition.
     pub(super) async fn deliver(
         &self,
         key: &Key,
-        instance: &Instance,
-        rendering: &Rendering,
+        instance: &AddonInstance,
+        rendering: &RenderedAddon,
         trace: TraceParent,
     ) -> Result<()> {
         let span = trace.adopt(span_of(key));
         let outcome = self.write_works(key, instance, rendering).instrument(span.clone()).await;
         let mut cache = self.cache.lock();
         match &outcome {
-            Ok(()) => drop(cache.refusals.remove(key)),
+            Ok(()) => drop(cache.work_errors.remove(key)),
             Err(error) => {
                 // A cluster that fails is always in the trace.
                 let span = if trace.is_sampled() { span } else { trace.sampled(true).adopt(span_of(key)) };
-                record_failure(&span, explain(error));
+                record_failure(&span, condition_message(error));
                 // Trouble in reaching the API server is not the cluster's failure.
                 if error
                     .downcast_ref()
                     .is_none_or(|error| matches!(error, kube::Error::Api(status) if status.code < 429))
                 {
-                    cache.refusals.insert(key.clone(), explain(error));
+                    cache.work_errors.insert(key.clone(), condition_message(error));
                 }
             }
         }
         outcome
     }
 
-    async fn write_works(&self, key: &Key, instance: &Instance, rendering: &Rendering) -> Result<()> {
+    async fn write_works(
+        &self,
+        key: &Key,
+        instance: &AddonInstance,
+        rendering: &RenderedAddon,
+    ) -> Result<()> {
         let is_first = self.cache.lock().works.of(key).is_empty();
         let existing = if is_first {
             Vec::new()
@@ -75,10 +80,10 @@ impl Reconciler<'_> {
                 serde_json::from_value(json!([instance.as_owner(&key.name)])).ok();
             let outcome = match old {
                 None => self.write(key, self.works.create(&key.namespace, &work)).await,
-                Some(old) => self.write(key, self.works.patch(&name, &update(old, work))).await,
+                Some(old) => self.write(key, self.works.patch(&name, &update_patch(old, work))).await,
             };
-            if outcome.with_context(|| format!("writing the work {}", name.name))? == Outcome::Stale {
-                return self.after_a_race(key, &name).await;
+            if outcome.with_context(|| format!("writing the work {}", name.name))? == WriteOutcome::Stale {
+                return self.check_name_conflict(key, &name).await;
             }
         }
         for old in
@@ -94,7 +99,7 @@ impl Reconciler<'_> {
 
     /// Call after a write conflict. The other writer's change enqueues the instance again, unless the work lacks the
     /// label that the watch selects on, which is an error.
-    async fn after_a_race(&self, key: &Key, work: &Key) -> Result<()> {
+    async fn check_name_conflict(&self, key: &Key, work: &Key) -> Result<()> {
         let live: Option<ManifestWork> =
             self.works.get(work).await.with_context(|| format!("reading the work {}", work.name))?;
         if live.is_some_and(|live| live.labels().get(ADDON_NAME_LABEL).map(String::as_str) != Some(&key.name))
@@ -106,7 +111,7 @@ impl Reconciler<'_> {
 }
 
 /// A JSON patch that applies only if the work is still the one that was read.
-fn update(old: &ManifestWork, new: ManifestWork) -> serde_json::Value {
+fn update_patch(old: &ManifestWork, new: ManifestWork) -> serde_json::Value {
     let mut annotations = old.annotations().clone();
     annotations.remove(HOOK_ANNOTATION);
     annotations.extend(new.metadata.annotations.into_iter().flatten());

@@ -14,16 +14,16 @@ use serde_json::{Value, json};
 use windrose_api::addon::{
     AddOnDeploymentConfigSpec, AddOnTemplateSpec, DEFAULT_INSTALL_NAMESPACE, ImageMirror,
 };
-use windrose_api::digest;
+use windrose_api::hash;
 use windrose_api::work::{MAX_MANIFEST_BYTES, ManifestWorkSpec, ResourceIdentifier};
 
 pub(crate) use self::pack::{
     HASHES_ANNOTATION, HOOK_ANNOTATION, STAMP_ANNOTATION, deploy_work_index, hook_work, hook_work_name,
 };
-use self::pods::Additions;
+use self::pods::PodOverrides;
 use self::rules::with_rules;
-use crate::configs::{self, Library, Pinned};
-use crate::view::{REGISTRIES_ANNOTATION, Texts};
+use crate::configs::{self, ConfigCache, PinnedConfig};
+use crate::view::{REGISTRIES_ANNOTATION, StringMap};
 
 /// The label or annotation of a hook, and the finalizer that waits for it.
 pub(crate) const PRE_DELETE: &str = "addon.open-cluster-management.io/addon-pre-delete";
@@ -32,20 +32,20 @@ const MAX_HOOK_BYTES: usize = 200 << 10;
 
 /// An add-on as it is rendered for one cluster.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Rendering {
+pub(crate) struct RenderedAddon {
     /// Where the add-on runs.
     pub namespace: String,
     /// The spec with all manifests but the hooks, before they are packed into works.
     pub deploy: ManifestWorkSpec,
     /// The spec of the pre-delete hook's work.
     pub hook: Option<ManifestWorkSpec>,
-    pub hashes: Texts,
+    pub config_hashes: StringMap,
     /// The hash of the specs and of `config_hashes`.
-    pub digest: String,
+    pub hash: String,
 }
 
 /// The add-on and the cluster to render for.
-pub(crate) struct Target<'a> {
+pub(crate) struct RenderTarget<'a> {
     pub addon: &'a str,
     pub cluster: &'a str,
     /// The cluster's `image-registries` annotation.
@@ -54,14 +54,14 @@ pub(crate) struct Target<'a> {
 
 /// The kinds whose status decides whether an add-on is healthy or its hook has run.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Workload {
+pub(crate) enum WorkloadKind {
     Deployment,
     DaemonSet,
     Job,
     Pod,
 }
 
-impl Workload {
+impl WorkloadKind {
     pub(crate) fn of(manifest: &Value) -> Option<Self> {
         match (text(manifest, "/apiVersion"), text(manifest, "/kind")) {
             ("apps/v1", "Deployment") => Some(Self::Deployment),
@@ -84,13 +84,13 @@ impl Workload {
 
 /// Fails unless each cached config still has the hash that it is pinned to.
 pub(crate) fn render(
-    config_cache: &Library,
-    configs: &[Pinned],
-    target: &Target<'_>,
-) -> Result<Rendering, String> {
-    match (config_cache.gap(configs), config_cache.template(configs)) {
+    config_cache: &ConfigCache,
+    configs: &[PinnedConfig],
+    target: &RenderTarget<'_>,
+) -> Result<RenderedAddon, String> {
+    match (config_cache.why_not_renderable(configs), config_cache.template(configs)) {
         (None, Some(template)) => {
-            let settings = config_cache.settings(configs).unwrap_or_default();
+            let settings = config_cache.deployment_config(configs).unwrap_or_default();
             from_parts(template, &settings, configs::hashes(configs), target)
         }
         (problem, _) => Err(problem.unwrap_or_default()),
@@ -100,9 +100,9 @@ pub(crate) fn render(
 fn from_parts(
     template: &AddOnTemplateSpec,
     settings: &AddOnDeploymentConfigSpec,
-    config_hashes: Texts,
-    target: &Target<'_>,
-) -> Result<Rendering, String> {
+    config_hashes: StringMap,
+    target: &RenderTarget<'_>,
+) -> Result<RenderedAddon, String> {
     let variables = variables_of(template, settings, target.cluster);
     let mut substitution = variables::Substitution::new(&variables);
     let mut spec = template.agent_spec.clone();
@@ -115,7 +115,7 @@ fn from_parts(
     let namespace = namespace_of(&spec.workload.manifests, settings);
 
     let mirrors = mirrors_of(settings, target)?;
-    let mut overrides = Additions::new(settings, &mirrors);
+    let mut overrides = PodOverrides::new(settings, &mirrors);
     let named = [
         ("HUB_KUBECONFIG", !template.registration.is_empty()),
         ("CLUSTER_NAME", true),
@@ -140,16 +140,20 @@ fn from_parts(
     if others.is_empty() {
         return Err("the template has no manifest to deploy".to_owned());
     }
-    let hook = (!hooks.is_empty()).then(|| with_rules(&spec, hooks, [Workload::Job, Workload::Pod]));
+    let hook = (!hooks.is_empty()).then(|| with_rules(&spec, hooks, [WorkloadKind::Job, WorkloadKind::Pod]));
     if json!(hook).to_string().len() > MAX_HOOK_BYTES {
         return Err(format!("the pre-delete hooks come to more than {MAX_HOOK_BYTES} bytes"));
     }
-    let deploy = with_rules(&spec, others, [Workload::Deployment, Workload::DaemonSet]);
-    let hash = digest::of_json(json!([deploy, hook, config_hashes]));
-    Ok(Rendering { namespace, deploy, hook, hashes: config_hashes, digest: hash })
+    let deploy = with_rules(&spec, others, [WorkloadKind::Deployment, WorkloadKind::DaemonSet]);
+    let hash = hash::of_json(json!([deploy, hook, config_hashes]));
+    Ok(RenderedAddon { namespace, deploy, hook, config_hashes, hash })
 }
 
-fn variables_of(template: &AddOnTemplateSpec, settings: &AddOnDeploymentConfigSpec, cluster: &str) -> Texts {
+fn variables_of(
+    template: &AddOnTemplateSpec,
+    settings: &AddOnDeploymentConfigSpec,
+    cluster: &str,
+) -> StringMap {
     let kubeconfig = (!template.registration.is_empty())
         .then_some(("HUB_KUBECONFIG", "/managed/hub-kubeconfig/kubeconfig"));
     let custom = settings.customized_variables.iter().map(|variable| (&*variable.name, &*variable.value));
@@ -160,7 +164,10 @@ fn variables_of(template: &AddOnTemplateSpec, settings: &AddOnDeploymentConfigSp
     by_precedence.map(|(name, value)| (name.to_owned(), value.to_owned())).collect()
 }
 
-fn mirrors_of(settings: &AddOnDeploymentConfigSpec, target: &Target<'_>) -> Result<Vec<ImageMirror>, String> {
+fn mirrors_of(
+    settings: &AddOnDeploymentConfigSpec,
+    target: &RenderTarget<'_>,
+) -> Result<Vec<ImageMirror>, String> {
     #[derive(Deserialize)]
     struct Annotation {
         registries: Option<Vec<ImageMirror>>,
@@ -210,11 +217,11 @@ fn namespace_of(manifests: &[Value], settings: &AddOnDeploymentConfigSpec) -> St
     let first = |kind| {
         manifests
             .iter()
-            .find(|manifest| Workload::of(manifest) == Some(kind))
+            .find(|manifest| WorkloadKind::of(manifest) == Some(kind))
             .map_or("", |manifest| text(manifest, "/metadata/namespace"))
     };
     let choices =
-        [&settings.agent_install_namespace, first(Workload::Deployment), first(Workload::DaemonSet)];
+        [&settings.agent_install_namespace, first(WorkloadKind::Deployment), first(WorkloadKind::DaemonSet)];
     choices
         .into_iter()
         .find(|namespace| !namespace.is_empty())
@@ -227,7 +234,7 @@ fn check(manifests: &[Value]) -> Result<(), String> {
     manifests.iter().try_for_each(|manifest| {
         let problem = if text(manifest, "/metadata/name").is_empty() {
             "has no name".to_owned()
-        } else if !seen.insert(identify(manifest)) {
+        } else if !seen.insert(resource_identifier(manifest)) {
             "is in the template twice".to_owned()
         } else if manifest.to_string().len() > MAX_MANIFEST_BYTES {
             format!("is larger than the {MAX_MANIFEST_BYTES} bytes that a work holds")
@@ -239,7 +246,7 @@ fn check(manifests: &[Value]) -> Result<(), String> {
 }
 
 fn is_hook(manifest: &Value) -> bool {
-    matches!(Workload::of(manifest), Some(Workload::Job | Workload::Pod))
+    matches!(WorkloadKind::of(manifest), Some(WorkloadKind::Job | WorkloadKind::Pod))
         && ["labels", "annotations"].iter().any(|field| manifest["metadata"][field].get(PRE_DELETE).is_some())
 }
 
@@ -265,7 +272,7 @@ pub(crate) fn inherit(
 }
 
 /// The hub cannot ask the cluster for a kind's plural, so it follows the usual rules.
-fn identify(manifest: &Value) -> ResourceIdentifier {
+fn resource_identifier(manifest: &Value) -> ResourceIdentifier {
     let kind = text(manifest, "/kind").to_lowercase();
     let resource = match kind.strip_suffix('y') {
         _ if kind == "endpoints" => kind,

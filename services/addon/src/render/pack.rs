@@ -8,8 +8,8 @@ use windrose_api::cluster::ADDON_NAME_LABEL;
 use windrose_api::work::{MAX_MANIFEST_BYTES, ManifestWork, ManifestWorkSpec, Workload};
 use windrose_controller::Key;
 
-use super::{Rendering, identify};
-use crate::view::Stamp;
+use super::{RenderedAddon, resource_identifier};
+use crate::view::RenderingStamp;
 
 pub(crate) const HASHES_ANNOTATION: &str = "open-cluster-management.io/config-spec-hash";
 /// Holds a [`RenderingStamp`].
@@ -41,7 +41,7 @@ fn work(instance: &Key, name: &str, spec: ManifestWorkSpec) -> ManifestWork {
     work
 }
 
-impl Rendering {
+impl RenderedAddon {
     /// The works that should replace `existing`, each with the generation that it will have.
     ///
     /// A manifest stays in its work unless that work overflows. If it moved, the old work might delete the object
@@ -53,7 +53,7 @@ impl Rendering {
             .filter_map(|work| Some((deploy_work_index(&instance.name, &work.name_any())?, work)));
         let existing: BTreeMap<usize, _> = existing.collect();
         let current_index = existing.iter().flat_map(|(&index, work)| {
-            work.spec.workload.manifests.iter().map(move |manifest| (identify(manifest), index))
+            work.spec.workload.manifests.iter().map(move |manifest| (resource_identifier(manifest), index))
         });
         let current_index: HashMap<_, _> = current_index.collect();
         let manifests = &self.deploy.workload.manifests;
@@ -69,7 +69,7 @@ impl Rendering {
             let size = manifest.to_string().len();
             (
                 current_index
-                    .get(&identify(manifest))
+                    .get(&resource_identifier(manifest))
                     .copied()
                     .filter(|&index_before| reserve(index_before, size, MAX_MANIFEST_BYTES)),
                 size,
@@ -91,9 +91,11 @@ impl Rendering {
                 .get(&index)
                 .map_or(1, |old| old.metadata.generation.unwrap_or_default() + i64::from(old.spec != spec));
             let mut work = work(instance, &format!("{prefix}{index}"), spec);
-            let stamp = Stamp { digest: self.digest.as_str().into(), works, generation };
-            let annotations =
-                [(HASHES_ANNOTATION, json!(self.hashes).to_string()), (STAMP_ANNOTATION, stamp.to_string())];
+            let stamp = RenderingStamp { hash: self.hash.as_str().into(), works, generation };
+            let annotations = [
+                (HASHES_ANNOTATION, json!(self.config_hashes).to_string()),
+                (STAMP_ANNOTATION, stamp.to_string()),
+            ];
             let annotations = annotations
                 .into_iter()
                 .chain(hook.take().map(|hook| (HOOK_ANNOTATION, json!(hook).to_string())));
@@ -109,14 +111,14 @@ impl Rendering {
     fn can_adopt(&self, old: &ManifestWork, spec: &ManifestWorkSpec) -> bool {
         let hashes = old.annotations().get(HASHES_ANNOTATION).and_then(|text| text.parse::<Value>().ok());
         !old.annotations().contains_key(STAMP_ANNOTATION)
-            && hashes == Some(json!(self.hashes))
-            && meaning(&old.spec) == meaning(spec)
+            && hashes == Some(json!(self.config_hashes))
+            && normalized(&old.spec) == normalized(spec)
     }
 }
 
-fn meaning(spec: &ManifestWorkSpec) -> Value {
+fn normalized(spec: &ManifestWorkSpec) -> Value {
     let mut spec = spec.clone();
-    spec.workload.manifests.sort_by_cached_key(|manifest| json!(identify(manifest)).to_string());
+    spec.workload.manifests.sort_by_cached_key(|manifest| json!(resource_identifier(manifest)).to_string());
     let mut spec = json!(spec);
     drop_empty_fields(&mut spec);
     spec
@@ -143,7 +145,13 @@ mod tests {
         let named = |name, spec: Value| json!({"kind": "K", "metadata": {"name": name}, "spec": spec});
         let deploy = spec(vec![named("a", json!({"n": 1})), named("b", Value::Null)]);
         let hashes = [("config".to_owned(), "1".to_owned())].into();
-        let rendering = Rendering { namespace: "n".into(), deploy, hook: None, hashes, digest: "d".into() };
+        let rendering = RenderedAddon {
+            namespace: "n".into(),
+            deploy,
+            hook: None,
+            config_hashes: hashes,
+            hash: "d".into(),
+        };
         let key = Key::new("cluster", "addon");
         for (n, hash, generation) in [(1, "1", 1), (2, "1", 2), (1, "2", 2)] {
             let manifests = vec![named("b", json!({})), named("a", json!({"n": n, "strategy": {}}))];

@@ -4,13 +4,13 @@ use serde_json::{Value, json};
 use windrose_api::addon::{AddOnDeploymentConfigSpec, ImageMirror, ProxyConfig, secret_name};
 use windrose_api::cluster::CLIENT_SIGNER;
 
-use super::{Workload, text};
+use super::{WorkloadKind, text};
 
 const PROXY_CA_FILE: &str = "ca-bundle.crt";
 const PROXY_CA_FOLDER: &str = "/managed/proxy-ca";
 
 /// The variables, volumes, image mirrors, node placement and resources to set in each pod template.
-pub(super) struct Additions<'a> {
+pub(super) struct PodOverrides<'a> {
     env: Vec<Value>,
     volumes: Vec<Value>,
     mounts: Vec<Value>,
@@ -18,7 +18,7 @@ pub(super) struct Additions<'a> {
     settings: &'a AddOnDeploymentConfigSpec,
 }
 
-impl<'a> Additions<'a> {
+impl<'a> PodOverrides<'a> {
     pub(super) fn new(settings: &'a AddOnDeploymentConfigSpec, mirrors: &'a [ImageMirror]) -> Self {
         Self { env: Vec::new(), volumes: Vec::new(), mounts: Vec::new(), mirrors, settings }
     }
@@ -64,7 +64,9 @@ impl<'a> Additions<'a> {
     }
 
     pub(super) fn apply(&self, manifest: &mut Value) {
-        let Some(workload @ (Workload::Deployment | Workload::DaemonSet)) = Workload::of(manifest) else {
+        let Some(workload @ (WorkloadKind::Deployment | WorkloadKind::DaemonSet)) =
+            WorkloadKind::of(manifest)
+        else {
             return;
         };
         let name = text(manifest, "/metadata/name").to_owned();

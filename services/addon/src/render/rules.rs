@@ -5,7 +5,7 @@ use windrose_api::work::{
     FeedbackRule, FeedbackType, ManifestConfig, ManifestWorkSpec, PropagationPolicy, ResourceIdentifier,
 };
 
-use super::{Workload, identify};
+use super::{WorkloadKind, resource_identifier};
 
 pub(super) const ORPHAN_ANNOTATION: &str = "addon.open-cluster-management.io/deletion-orphan";
 
@@ -13,11 +13,11 @@ pub(super) const ORPHAN_ANNOTATION: &str = "addon.open-cluster-management.io/del
 pub(super) fn with_rules(
     base: &ManifestWorkSpec,
     manifests: Vec<Value>,
-    watched: [Workload; 2],
+    watched: [WorkloadKind; 2],
 ) -> ManifestWorkSpec {
     let mut spec = base.clone();
     for manifest in &manifests {
-        let object = identify(manifest);
+        let object = resource_identifier(manifest);
         if manifest["metadata"]["annotations"].get(ORPHAN_ANNOTATION).is_some() {
             let option = spec.delete_option.get_or_insert_default();
             if option.propagation_policy == PropagationPolicy::Foreground {
@@ -26,7 +26,7 @@ pub(super) fn with_rules(
             }
             option.selectively_orphans.get_or_insert_default().orphaning_rules.push(object.clone());
         }
-        if Workload::of(manifest).is_some_and(|kind| watched.contains(&kind)) {
+        if WorkloadKind::of(manifest).is_some_and(|kind| watched.contains(&kind)) {
             ask_for_feedback(&mut spec.manifest_configs, &object);
         }
     }

@@ -24,7 +24,7 @@ fn rendered(
     registration: &Value,
     settings: &Value,
     registries: Option<&str>,
-) -> Result<Rendering, String> {
+) -> Result<RenderedAddon, String> {
     let template = json!({"addonName": "a", "agentSpec": {"workload": {"manifests": manifests}},
         "registration": registration});
     let template = Deserialize::deserialize(template).unwrap();
@@ -32,8 +32,8 @@ fn rendered(
     from_parts(
         &template,
         &settings.unwrap_or_default(),
-        Texts::new(),
-        &Target { addon: "a", cluster: "c", registries },
+        StringMap::new(),
+        &RenderTarget { addon: "a", cluster: "c", registries },
     )
 }
 
@@ -134,7 +134,8 @@ fn the_install_namespace_moves_everything_unless_it_is_empty() {
         (json!({"agentInstallNamespace": "n"}), "n"),
         (json!({}), DEFAULT_INSTALL_NAMESPACE),
     ] {
-        let Rendering { namespace, deploy, .. } = rendered(&manifests, &json!([]), &settings, None).unwrap();
+        let RenderedAddon { namespace, deploy, .. } =
+            rendered(&manifests, &json!([]), &settings, None).unwrap();
         let all = &deploy.workload.manifests;
         assert_eq!(
             [
@@ -153,7 +154,7 @@ fn the_install_namespace_moves_everything_unless_it_is_empty() {
 fn hooks_get_their_own_work_and_orphans_get_a_rule() {
     let hook = object("Job", json!({"name": "h", "labels": {PRE_DELETE: ""}}));
     let kept = object("NetworkPolicy", json!({"name": "k", "annotations": {ORPHAN_ANNOTATION: ""}}));
-    let Rendering { deploy, hook: hook_spec, .. } =
+    let RenderedAddon { deploy, hook: hook_spec, .. } =
         rendered(&[hook.clone(), kept.clone()], &json!([]), &json!(null), None).unwrap();
     assert_eq!(
         (&deploy.workload.manifests, &hook_spec.as_ref().unwrap().workload.manifests),
@@ -294,9 +295,9 @@ fn each_proxy_setting_is_also_set_in_lower_case() {
 #[test]
 fn the_templates_own_rules_stay_beside_the_well_known_ones() {
     let own = json!({"type": "JSONPaths", "jsonPaths": [{"name": "n", "path": ".status.n"}]});
-    let config = json!({"resourceIdentifier": identify(&deployment()), "feedbackRules": [own]});
+    let config = json!({"resourceIdentifier": resource_identifier(&deployment()), "feedbackRules": [own]});
     let base = ManifestWorkSpec::deserialize(json!({"manifestConfigs": [config]})).unwrap();
-    let spec = with_rules(&base, vec![deployment()], [Workload::Deployment, Workload::DaemonSet]);
+    let spec = with_rules(&base, vec![deployment()], [WorkloadKind::Deployment, WorkloadKind::DaemonSet]);
     assert_eq!(spec.manifest_configs.len(), 1);
     assert_eq!(json!(spec.manifest_configs[0].feedback_rules), json!([own, {"type": "WellKnownStatus"}]));
 }

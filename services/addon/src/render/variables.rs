@@ -2,19 +2,19 @@
 
 use serde_json::Value;
 
-use crate::view::Texts;
+use crate::view::StringMap;
 
 /// How much variables may add to one rendered add-on. A template can name a long value many thousands of times.
 const MAX_ADDED_BYTES: usize = 1 << 20;
 
 /// Replaces the variables in the manifests of one rendering.
 pub(super) struct Substitution<'a> {
-    variables: &'a Texts,
+    variables: &'a StringMap,
     added_bytes: usize,
 }
 
 impl<'a> Substitution<'a> {
-    pub(super) fn new(variables: &'a Texts) -> Self {
+    pub(super) fn new(variables: &'a StringMap) -> Self {
         Self { variables, added_bytes: 0 }
     }
 
@@ -23,7 +23,9 @@ impl<'a> Substitution<'a> {
     pub(super) fn apply(&mut self, value: &Value) -> Result<Value, String> {
         Ok(match value {
             Value::String(text) => match reference(text) {
-                Some((Reference { name, r#type: Some(r#type) }, "")) => typed(name, r#type, self.variables)?,
+                Some((VariableReference { name, r#type: Some(r#type) }, "")) => {
+                    parse_typed(name, r#type, self.variables)?
+                }
                 _ => self.in_text(text)?.into(),
             },
             Value::Array(items) => items.iter().map(|item| self.apply(item)).collect::<Result<_, _>>()?,
@@ -41,10 +43,10 @@ impl<'a> Substitution<'a> {
             let (before, from) = text.split_at(start);
             done.push_str(before);
             text = match reference(from) {
-                Some((Reference { name, r#type: Some(r#type) }, _)) => {
+                Some((VariableReference { name, r#type: Some(r#type) }, _)) => {
                     return Err(format!("{{{{{name}:{type}}}}} has a type, so it must be the whole value"));
                 }
-                Some((Reference { name, .. }, rest)) => {
+                Some((VariableReference { name, .. }, rest)) => {
                     let value = look_up(name, self.variables)?;
                     self.added_bytes += value.len();
                     if self.added_bytes > MAX_ADDED_BYTES {
@@ -64,14 +66,14 @@ impl<'a> Substitution<'a> {
 }
 
 /// A `{{NAME}}` or a `{{NAME:type}}`.
-struct Reference<'a> {
+struct VariableReference<'a> {
     name: &'a str,
     r#type: Option<&'a str>,
 }
 
 /// The reference that `text` starts with, and what follows it. Braces around anything but a name are
 /// text, which lets the templates of other programs through.
-fn reference(text: &str) -> Option<(Reference<'_>, &str)> {
+fn reference(text: &str) -> Option<(VariableReference<'_>, &str)> {
     let is_word = |c: char| c.is_ascii_alphanumeric() || c == '_';
     let inside = text.strip_prefix("{{")?;
     let (inside, rest) = inside.split_at(inside.find(|c| !is_word(c) && c != ' ' && c != ':')?);
@@ -79,17 +81,17 @@ fn reference(text: &str) -> Option<(Reference<'_>, &str)> {
         inside.split_once(':').map_or((inside, None), |(name, type_name)| (name, Some(type_name)));
     let word = name.trim();
     let is_name = word.starts_with(|c: char| !c.is_ascii_digit()) && word.chars().all(is_word);
-    Some((Reference { name, r#type }, rest.strip_prefix("}}")?)).filter(|_| is_name)
+    Some((VariableReference { name, r#type }, rest.strip_prefix("}}")?)).filter(|_| is_name)
 }
 
-fn look_up<'a>(name: &str, variables: &'a Texts) -> Result<&'a str, String> {
+fn look_up<'a>(name: &str, variables: &'a StringMap) -> Result<&'a str, String> {
     variables.get(name).map(String::as_str).ok_or_else(|| match name.trim() {
         word if word != name => format!("{{{{{name}}}}} must be written without spaces"),
         _ => format!("the variable {name} is not defined"),
     })
 }
 
-fn typed(name: &str, r#type: &str, variables: &Texts) -> Result<Value, String> {
+fn parse_typed(name: &str, r#type: &str, variables: &StringMap) -> Result<Value, String> {
     let text = look_up(name, variables)?;
     let value = match r#type {
         "integer" => text.parse::<i64>().ok().map(Value::from),

@@ -11,18 +11,18 @@ use windrose_api::addon::{
     ManagedClusterAddOnStatus, PROGRESSING,
 };
 use windrose_api::condition::ConditionStatus;
-use windrose_controller::Guard;
+use windrose_controller::Preconditions;
 use windrose_rollout::Progress;
 use windrose_telemetry::TraceParent;
 
-use super::{ANNOTATION_PREFIX, COPIED_ANNOTATION, Cluster, Texts, difference, under};
+use super::{ANNOTATION_PREFIX, COPIED_ANNOTATION, CachedCluster, StringMap, map_patch, with_prefix};
 use crate::configs;
 use crate::instance::{COMPLETED, FAILED};
 
 /// What is kept of a ManagedClusterAddOn: one add-on on one cluster.
 #[derive(Clone, Debug, Deserialize)]
-#[serde(try_from = "Wire")]
-pub(crate) struct Instance {
+#[serde(try_from = "RawInstance")]
+pub(crate) struct AddonInstance {
     pub uid: Box<str>,
     pub resource_version: Box<str>,
     pub generation: i64,
@@ -31,20 +31,20 @@ pub(crate) struct Instance {
     /// The uid of the ClusterManagementAddOn that owns it.
     pub owner: Option<Box<str>>,
     /// The annotations with the prefix that is copied from a cluster to its add-ons.
-    pub annotations: Texts,
+    pub annotations: StringMap,
     /// The value of [`COPIED_ANNOTATION`].
     copied: String,
     /// The trace of the RPC that wrote this generation, if one did.
     pub trace: Option<TraceParent>,
     pub configs: Vec<AddOnConfig>,
-    pub standing: Standing,
+    pub summary: InstanceSummary,
     /// Kept as JSON text, which takes half the memory. It is parsed only for work on this one instance.
     status: Option<Box<RawValue>>,
 }
 
 /// The parts of an instance's status that the rollout, the labels and other instances need.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Standing {
+pub(crate) struct InstanceSummary {
     /// The hash of the configs that the instance has been given.
     pub revision: Box<str>,
     pub is_configured: bool,
@@ -56,16 +56,16 @@ pub(crate) struct Standing {
 }
 
 #[derive(Deserialize)]
-struct Wire {
+struct RawInstance {
     metadata: ObjectMeta,
     spec: ManagedClusterAddOnSpec,
     status: Option<Box<RawValue>>,
 }
 
-impl TryFrom<Wire> for Instance {
+impl TryFrom<RawInstance> for AddonInstance {
     type Error = serde_json::Error;
 
-    fn try_from(Wire { metadata: meta, spec, status }: Wire) -> Result<Self, Self::Error> {
+    fn try_from(RawInstance { metadata: meta, spec, status }: RawInstance) -> Result<Self, Self::Error> {
         let parsed = serde_json::from_str(status.as_deref().map_or("{}", RawValue::get))?;
         let generation = meta.generation.unwrap_or_default();
         let annotations = meta.annotations.unwrap_or_default();
@@ -82,27 +82,33 @@ impl TryFrom<Wire> for Instance {
                 .get(TRACE_ANNOTATION)
                 .and_then(|stamp| TraceParent::from_stamp(stamp, generation)),
             copied: annotations.get(COPIED_ANNOTATION).cloned().unwrap_or_default(),
-            annotations: under(ANNOTATION_PREFIX, &annotations),
+            annotations: with_prefix(ANNOTATION_PREFIX, &annotations),
             configs: spec.configs,
-            standing: Standing::of(&parsed, meta.creation_timestamp.map(|time| time.0).unwrap_or_default()),
+            summary: InstanceSummary::of(
+                &parsed,
+                meta.creation_timestamp.map(|time| time.0).unwrap_or_default(),
+            ),
             status,
         })
     }
 }
 
-impl Instance {
+impl AddonInstance {
     /// The merge patch that updates the annotations copied from the cluster. The instance's own annotations stay.
-    pub(crate) fn annotations_from(&self, cluster: &Cluster) -> serde_json::Map<String, serde_json::Value> {
+    pub(crate) fn annotations_from(
+        &self,
+        cluster: &CachedCluster,
+    ) -> serde_json::Map<String, serde_json::Value> {
         let mut copies = self.annotations.clone();
         copies.retain(|key, _| {
             cluster.annotations.contains_key(key) || self.copied.split(',').any(|copied| copied == key)
         });
         copies.extend((!self.copied.is_empty()).then(|| (COPIED_ANNOTATION.to_owned(), self.copied.clone())));
-        difference(&copies, &cluster.copies())
+        map_patch(&copies, &cluster.addon_annotations())
     }
 
-    pub(crate) fn guard(&self) -> Guard<'_> {
-        Guard { uid: &self.uid, resource_version: &self.resource_version }
+    pub(crate) fn preconditions(&self) -> Preconditions<'_> {
+        Preconditions { uid: &self.uid, resource_version: &self.resource_version }
     }
 
     pub(crate) fn status(&self) -> ManagedClusterAddOnStatus {
@@ -125,7 +131,7 @@ impl Instance {
     }
 }
 
-impl Standing {
+impl InstanceSummary {
     fn of(status: &ManagedClusterAddOnStatus, created: Timestamp) -> Self {
         let conditions = &status.state.conditions;
         let started = status.state.turn.as_ref().map_or(created, |turn| turn.since.0);
@@ -143,7 +149,7 @@ impl Standing {
         let cause = conditions.get(CONFIGURED).filter(|condition| condition.is_false());
         let cause = cause.or(progressing.filter(|condition| condition.reason != COMPLETED));
         Self {
-            revision: configs::revision(&configs::given(status)).into(),
+            revision: configs::revision(&configs::from_status(status)).into(),
             is_configured: conditions.is_true(CONFIGURED),
             started,
             progress,

@@ -5,7 +5,7 @@ mod work;
 
 use std::collections::BTreeMap;
 
-pub(crate) use instance::Instance;
+pub(crate) use instance::AddonInstance;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::ResourceExt;
 use serde::Deserialize;
@@ -18,11 +18,11 @@ use windrose_api::cluster::{
     AgentIdentity, CLUSTER_AVAILABLE, Connectivity, ManagedCluster, Placement, REMOVE_WORKLOADS_ANNOTATION,
 };
 use windrose_api::condition::ConditionStatus;
-use windrose_controller::Guard;
+use windrose_controller::Preconditions;
 use windrose_grpc_server::trace_of;
 use windrose_hub_cache::PlacementState;
 use windrose_telemetry::TraceParent;
-pub(crate) use work::{AddonWork, Probe, Stamp};
+pub(crate) use work::{AddonWork, ProbeResult, RenderingStamp};
 
 /// Annotations with this prefix are copied from a cluster to its add-ons.
 const ANNOTATION_PREFIX: &str = "addon.open-cluster-management.io/";
@@ -33,12 +33,12 @@ pub(crate) const REGISTRIES_ANNOTATION: &str = "open-cluster-management.io/image
 /// The prefix of a ManagedCluster's label that shows an add-on's health. The add-on's name follows.
 pub(crate) const FEATURE_LABEL_PREFIX: &str = "feature.open-cluster-management.io/addon-";
 
-pub(crate) type Texts = BTreeMap<String, String>;
+pub(crate) type StringMap = BTreeMap<String, String>;
 
 /// What is kept of a ClusterManagementAddOn.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(from = "ClusterManagementAddOn")]
-pub(crate) struct Addon {
+pub(crate) struct CachedAddon {
     pub name: String,
     pub uid: String,
     pub resource_version: String,
@@ -50,7 +50,7 @@ pub(crate) struct Addon {
     pub status: ClusterManagementAddOnStatus,
 }
 
-impl From<ClusterManagementAddOn> for Addon {
+impl From<ClusterManagementAddOn> for CachedAddon {
     fn from(addon: ClusterManagementAddOn) -> Self {
         let lifecycle = addon.annotations().get(LIFECYCLE_ANNOTATION);
         Self {
@@ -67,9 +67,9 @@ impl From<ClusterManagementAddOn> for Addon {
     }
 }
 
-impl Addon {
-    pub(crate) fn guard(&self) -> Guard<'_> {
-        Guard { uid: &self.uid, resource_version: &self.resource_version }
+impl CachedAddon {
+    pub(crate) fn preconditions(&self) -> Preconditions<'_> {
+        Preconditions { uid: &self.uid, resource_version: &self.resource_version }
     }
 
     /// Whether this service renders the add-on from an AddOnTemplate, in place of a manager of its own.
@@ -105,26 +105,26 @@ impl Addon {
 
 /// What is kept of a ManagedCluster. A change to any field enqueues each of the cluster's instances.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct Cluster {
+pub(crate) struct CachedCluster {
     pub terminating: bool,
     /// Deleting the cluster deletes its workloads.
     pub removes_workloads: bool,
     pub accepted: bool,
     pub agent: Option<AgentIdentity>,
     pub connectivity: Connectivity,
-    pub annotations: Texts,
+    pub annotations: StringMap,
     pub registries: Option<String>,
     /// The reason and the message of the cluster's availability condition, while that is Unknown.
-    pub silence: Option<(String, String)>,
+    pub unknown_availability: Option<(String, String)>,
 }
 
 /// A cluster with its add-on health labels. They are kept apart, so that a change to them enqueues no instance.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(from = "ManagedCluster")]
 pub(crate) struct LabelledCluster {
-    pub cluster: Cluster,
+    pub cluster: CachedCluster,
     /// The labels that show the health of its add-ons.
-    pub features: Texts,
+    pub features: StringMap,
 }
 
 impl From<ManagedCluster> for LabelledCluster {
@@ -132,7 +132,7 @@ impl From<ManagedCluster> for LabelledCluster {
         let conditions = object.status.as_ref().map(|status| status.conditions.clone()).unwrap_or_default();
         let available = conditions.get(CLUSTER_AVAILABLE);
         let unknown_availability = available.filter(|condition| condition.status == ConditionStatus::Unknown);
-        let cluster = Cluster {
+        let cluster = CachedCluster {
             terminating: object.metadata.deletion_timestamp.is_some(),
             removes_workloads: object
                 .annotations()
@@ -141,29 +141,29 @@ impl From<ManagedCluster> for LabelledCluster {
             connectivity: Connectivity::of(&object.spec.taints, &conditions),
             accepted: object.spec.hub_accepts_client,
             agent: AgentIdentity::of(&object.metadata),
-            annotations: under(ANNOTATION_PREFIX, object.annotations()),
+            annotations: with_prefix(ANNOTATION_PREFIX, object.annotations()),
             registries: object
                 .annotations()
                 .get(REGISTRIES_ANNOTATION)
                 .filter(|registries| !registries.is_empty())
                 .cloned(),
-            silence: unknown_availability
+            unknown_availability: unknown_availability
                 .map(|condition| (condition.reason.clone(), condition.message.clone())),
         };
-        Self { cluster, features: under(FEATURE_LABEL_PREFIX, object.labels()) }
+        Self { cluster, features: with_prefix(FEATURE_LABEL_PREFIX, object.labels()) }
     }
 }
 
-fn under(prefix: &str, all: &Texts) -> Texts {
+fn with_prefix(prefix: &str, all: &StringMap) -> StringMap {
     all.iter()
         .filter(|(key, _)| key.starts_with(prefix))
         .map(|(key, value)| (key.clone(), value.clone()))
         .collect()
 }
 
-impl Cluster {
+impl CachedCluster {
     /// The annotations that the cluster's ManagedClusterAddOns get.
-    pub(crate) fn copies(&self) -> Texts {
+    pub(crate) fn addon_annotations(&self) -> StringMap {
         let keys = self.annotations.keys().cloned().reduce(|all, next| format!("{all},{next}"));
         self.annotations
             .clone()
@@ -174,7 +174,7 @@ impl Cluster {
 }
 
 /// The merge patch that turns one map into the other. Empty if they are equal.
-pub(crate) fn difference(old: &Texts, new: &Texts) -> serde_json::Map<String, Value> {
+pub(crate) fn map_patch(old: &StringMap, new: &StringMap) -> serde_json::Map<String, Value> {
     let changed = old.keys().chain(new.keys()).filter(|&key| old.get(key) != new.get(key));
     changed.map(|key| (key.clone(), json!(new.get(key)))).collect()
 }
@@ -182,13 +182,13 @@ pub(crate) fn difference(old: &Texts, new: &Texts) -> serde_json::Map<String, Va
 /// What is kept of a Placement.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(from = "Placement")]
-pub(crate) struct GroupedPlacement {
+pub(crate) struct CachedPlacement {
     pub state: PlacementState,
     /// The default of a progressive rollout's maxConcurrency.
     pub group_size: Option<IntOrString>,
 }
 
-impl From<Placement> for GroupedPlacement {
+impl From<Placement> for CachedPlacement {
     fn from(placement: Placement) -> Self {
         let groups =
             placement.spec.decision_strategy.as_ref().and_then(|strategy| strategy.group_strategy.as_ref());

@@ -17,22 +17,22 @@ use windrose_api::condition::Condition;
 use windrose_certs::{Certificate, Subject};
 use windrose_controller::{Key, Watch};
 
-use super::{Home, RETRY, Tender, token};
-use crate::registration::certificate::{AFTER_DENIAL, Petition, Refused, sleep_until};
-use crate::registration::store::{CERTIFICATE, Entries, KEY, KUBECONFIG, Store};
+use super::{AddonTask, InstallLocation, RETRY, token};
+use crate::registration::certificate::{AFTER_DENIAL, CsrParams, CsrRefused, sleep_until};
+use crate::registration::store::{CERTIFICATE, KEY, KUBECONFIG, SecretData, SecretStore};
 
 /// One entry of an add-on's `status.registrations`, with the defaults filled in.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Credential {
-    pub home: Home,
+    pub location: InstallLocation,
     addon: String,
     signer: String,
-    proof: Proof,
+    auth: AuthMethod,
 }
 
 /// How an add-on authenticates.
 #[derive(Clone, Debug, PartialEq)]
-enum Proof {
+enum AuthMethod {
     Certificate(Subject),
     /// A token for the ServiceAccount with this uid.
     Token(String),
@@ -50,11 +50,10 @@ impl Credential {
             let is_client = signer_name == CLIENT_SIGNER;
             let group = cluster_group(&cluster, &name);
             let auth = match driver {
-                KubeClientDriver::Token if is_client => {
-                    token::account_uid(&status.state.conditions).map_or(Proof::Pending, Proof::Token)
-                }
-                _ if is_client && identity.user == token_user(&cluster, &name) => Proof::Pending,
-                _ => Proof::Certificate(Subject {
+                KubeClientDriver::Token if is_client => token::account_uid(&status.state.conditions)
+                    .map_or(AuthMethod::Pending, AuthMethod::Token),
+                _ if is_client && identity.user == token_user(&cluster, &name) => AuthMethod::Pending,
+                _ => AuthMethod::Certificate(Subject {
                     user: if identity.user.is_empty() {
                         format!("{group}:agent:{name}")
                     } else {
@@ -68,7 +67,12 @@ impl Credential {
                     units,
                 }),
             };
-            Self { home: Home::of(addon), addon: name.clone(), signer: signer_name.clone(), proof: auth }
+            Self {
+                location: InstallLocation::of(addon),
+                addon: name.clone(),
+                signer: signer_name.clone(),
+                auth,
+            }
         };
         let mut all: Vec<Self> = Vec::new();
         // Two credentials that shared a Secret would overwrite each other for ever.
@@ -81,32 +85,38 @@ impl Credential {
     }
 
     pub(super) fn secret(&self) -> Key {
-        Key::new(self.home.namespace.as_str(), addon::secret_name(&self.addon, &self.signer))
+        Key::new(self.location.namespace.as_str(), addon::secret_name(&self.addon, &self.signer))
     }
 }
 
-impl Tender<'_> {
+impl AddonTask<'_> {
     /// Keeps the credential valid. Checks it when it is due for renewal, and whenever its Secret changes.
-    pub(super) async fn keep(&self, credential: &Credential) {
-        let client = self.addons.client_for(credential.home.is_hosted);
+    pub(super) async fn rotate_credential(&self, credential: &Credential) {
+        let client = self.controller.client_for(credential.location.is_hosted);
         let secret = credential.secret();
-        let (r#type, updated, failed) = match credential.proof {
-            Proof::Pending => return,
-            Proof::Token(_) => ("TokenRefreshed", "TokenRefreshed", "TokenRefreshFailed"),
-            Proof::Certificate(_) => {
+        let (r#type, updated, failed) = match credential.auth {
+            AuthMethod::Pending => return,
+            AuthMethod::Token(_) => ("TokenRefreshed", "TokenRefreshed", "TokenRefreshFailed"),
+            AuthMethod::Certificate(_) => {
                 ("ClusterCertificateRotated", "ClientCertificateUpdated", "ClientCertificateUpdateFailed")
             }
         };
         let watch = Watch::of::<Secret>(client)
             .namespace(&secret.namespace)
             .fields(&format!("metadata.name={}", secret.name));
-        let mut changes = pin!(watch.changes::<IgnoredAny>());
+        let mut changes = pin!(watch.into_stream::<IgnoredAny>());
         let mut failures = 0;
         loop {
-            match self.ensure(credential, &Store::new(client, secret.clone())).await {
+            match self.ensure(credential, &SecretStore::new(client, secret.clone())).await {
                 Ok(due) => {
                     failures = 0;
-                    self.say(Condition::new(r#type, true, updated, "the add-on has valid credentials")).await;
+                    self.set_condition(Condition::new(
+                        r#type,
+                        true,
+                        updated,
+                        "the add-on has valid credentials",
+                    ))
+                    .await;
                     // An issuer that is about to expire issues credentials that are due for renewal at once.
                     let due = due.max(Timestamp::now() + RETRY.limit);
                     tokio::select! {
@@ -117,46 +127,54 @@ impl Tender<'_> {
                 Err(error) => {
                     failures += 1;
                     // The first failures are expected: the add-on's namespace usually does not exist yet.
-                    if failures > 3 || error.is::<Refused>() {
+                    if failures > 3 || error.is::<CsrRefused>() {
                         tracing::warn!(addon = %self.key.name, "cannot obtain credentials: {error:#}");
-                        self.say(Condition::new(r#type, false, failed, format!("{error:#}"))).await;
+                        self.set_condition(Condition::new(r#type, false, failed, format!("{error:#}"))).await;
                     }
-                    sleep(if error.is::<Refused>() { AFTER_DENIAL } else { RETRY }.after(failures)).await;
+                    sleep(if error.is::<CsrRefused>() { AFTER_DENIAL } else { RETRY }.after(failures)).await;
                 }
             }
         }
     }
 
     /// Makes the Secret hold a valid credential, and returns the time to renew it.
-    async fn ensure(&self, credential: &Credential, store: &Store) -> Result<Timestamp> {
-        self.addons.mark_secret(credential.home.is_hosted, &credential.secret()).await?;
-        match &credential.proof {
-            Proof::Certificate(subject) => self.ensure_certificate(&credential.signer, subject, store).await,
-            Proof::Token(account) => self.ensure_token(account, store).await,
-            Proof::Pending => Ok(Timestamp::MAX),
+    async fn ensure(&self, credential: &Credential, store: &SecretStore) -> Result<Timestamp> {
+        self.controller.label_secret(credential.location.is_hosted, &credential.secret()).await?;
+        match &credential.auth {
+            AuthMethod::Certificate(subject) => {
+                self.ensure_certificate(&credential.signer, subject, store).await
+            }
+            AuthMethod::Token(account) => self.ensure_token(account, store).await,
+            AuthMethod::Pending => Ok(Timestamp::MAX),
         }
     }
 
-    async fn ensure_certificate(&self, signer: &str, subject: &Subject, store: &Store) -> Result<Timestamp> {
-        let member = self.addons.member;
+    async fn ensure_certificate(
+        &self,
+        signer: &str,
+        subject: &Subject,
+        store: &SecretStore,
+    ) -> Result<Timestamp> {
+        let member = self.controller.member;
         let Key { namespace: cluster, name } = &self.key;
-        let due = |stored: &Entries| {
+        let due = |stored: &SecretData| {
             let certificate =
                 Certificate::parse(stored.get(CERTIFICATE).filter(|_| stored.contains_key(KEY))?).ok()?;
             (sorted(&certificate.subject) == sorted(subject)).then(|| certificate.renew_at())
         };
         let mut stored = store.read().await?;
         let is_client = signer == CLIENT_SIGNER;
-        let is_for_this_hub = !is_client || stored.get(KUBECONFIG).is_some_and(|kubeconfig| member.hub.is_in(kubeconfig));
+        let is_for_this_hub = !is_client
+            || stored.get(KUBECONFIG).is_some_and(|kubeconfig| member.hub.matches_kubeconfig(kubeconfig));
         if !is_for_this_hub || due(&stored).is_none_or(|due| due <= Timestamp::now()) {
-            let csr_params = Petition {
+            let csr_params = CsrParams {
                 name_prefix: format!("addon-{cluster}-{name}-"),
                 labels: [(CLUSTER_NAME_LABEL, cluster.to_string()), (ADDON_NAME_LABEL, name.to_string())]
                     .into(),
                 signer: signer.to_owned(),
                 subject: subject.clone(),
                 dns_names: vec![dns_name(name)],
-                lifetime_seconds: self.addons.certificate_seconds,
+                lifetime_seconds: self.controller.certificate_seconds,
             };
             let kubeconfig = is_client.then(|| member.hub.kubeconfig()).transpose()?;
             let kubeconfig = kubeconfig.map(|file| (KUBECONFIG.to_owned(), file));
@@ -172,7 +190,7 @@ impl Tender<'_> {
             .context("the add-on's Secret has no readable certificate")?;
         match due(&stored) {
             Some(due) => Ok(due),
-            None => Err(Refused {
+            None => Err(CsrRefused {
                 request: format!("to {signer}"),
                 why: format!("the certificate was issued for {:?} instead", issued.subject),
             }
@@ -205,8 +223,8 @@ mod tests {
         assert_eq!(secrets, ["n/a-hub-kubeconfig", "n/a-b.io-d-client-cert"]);
         let group = "system:open-cluster-management:cluster:c:addon:a";
         let subject = |groups| {
-            Proof::Certificate(Subject { user: format!("{group}:agent:a"), groups, units: Vec::new() })
+            AuthMethod::Certificate(Subject { user: format!("{group}:agent:a"), groups, units: Vec::new() })
         };
-        assert_eq!([&all[0].proof, &all[1].proof], [&subject(vec![group.to_owned()]), &subject(Vec::new())]);
+        assert_eq!([&all[0].auth, &all[1].auth], [&subject(vec![group.to_owned()]), &subject(Vec::new())]);
     }
 }

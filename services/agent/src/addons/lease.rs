@@ -8,39 +8,41 @@ use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::coordination::v1::Lease;
 use windrose_api::addon::{AVAILABLE, HealthMode, ManagedClusterAddOn};
 use windrose_api::condition::{Condition, ConditionStatus};
-use windrose_controller::{Change, Watch};
+use windrose_controller::{Watch, WatchEvent};
 
-use super::{Home, Tender};
+use super::{AddonTask, InstallLocation};
 
 const GRACE: SignedDuration = SignedDuration::from_secs(300);
 /// Besides noticing an expiry, this restores a condition that the hub has set to Unknown.
 const RECHECK: Duration = Duration::from_secs(30);
 
 /// Where the add-on's Lease is, and whether the add-on has a status yet. `None` if its manager reports its health.
-pub(super) fn home_of(addon: &ManagedClusterAddOn) -> Option<(Home, bool)> {
+pub(super) fn location_of(addon: &ManagedClusterAddOn) -> Option<(InstallLocation, bool)> {
     let mode = addon.status.as_ref().and_then(|status| status.state.health_check).unwrap_or_default().mode;
-    (mode == HealthMode::Lease).then(|| (Home::of(addon), addon.status.is_some()))
+    (mode == HealthMode::Lease).then(|| (InstallLocation::of(addon), addon.status.is_some()))
 }
 
-impl Tender<'_> {
-    pub(super) async fn report_on_lease(&self, (location, has_status): &(Home, bool)) {
+impl AddonTask<'_> {
+    pub(super) async fn report_on_lease(&self, (location, has_status): &(InstallLocation, bool)) {
         // The add-on's manager is probably about to set the health check mode.
         if !has_status {
             tokio::time::sleep(RECHECK).await;
         }
-        let watch = Watch::of::<Lease>(self.addons.client_for(location.is_hosted)).namespace(&location.namespace);
-        let mut changes = pin!(watch.fields(&format!("metadata.name={}", self.key.name)).changes::<Lease>());
+        let watch =
+            Watch::of::<Lease>(self.controller.client_for(location.is_hosted)).namespace(&location.namespace);
+        let mut changes =
+            pin!(watch.fields(&format!("metadata.name={}", self.key.name)).into_stream::<Lease>());
         let mut lease = None;
         let mut is_synced = false;
         loop {
             match tokio::time::timeout(RECHECK, changes.next()).await {
-                Ok(Some(Change::Seen(_, seen))) => lease = Some(seen),
-                Ok(Some(Change::Gone(_))) => lease = None,
-                Ok(Some(Change::Synced)) => is_synced = true,
+                Ok(Some(WatchEvent::Seen(_, seen))) => lease = Some(seen),
+                Ok(Some(WatchEvent::Gone(_))) => lease = None,
+                Ok(Some(WatchEvent::Synced)) => is_synced = true,
                 _ => {}
             }
             if is_synced {
-                self.say(availability(lease.as_ref(), Timestamp::now())).await;
+                self.set_condition(availability(lease.as_ref(), Timestamp::now())).await;
             }
         }
     }

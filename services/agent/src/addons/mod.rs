@@ -25,10 +25,10 @@ use windrose_api::addon::{
     REGISTRATION_APPLIED,
 };
 use windrose_api::condition::Condition;
-use windrose_controller::{Backoff, Change, Guard, Key, Objects, Outcome, Watch};
+use windrose_controller::{Backoff, Key, Objects, Preconditions, Watch, WatchEvent, WriteOutcome};
 
 use self::credential::Credential;
-use self::secrets::Wanted;
+use self::secrets::DesiredSecrets;
 use crate::registration::Membership;
 
 const RETRY: Backoff = Backoff { first: Duration::from_millis(250), limit: Duration::from_secs(10) };
@@ -57,7 +57,7 @@ fn token_seconds(text: &str) -> Result<u32, &'static str> {
 }
 
 /// Watches this cluster's ManagedClusterAddOns, and runs an [`AddonTask`] for each.
-pub(crate) struct Addons<'a> {
+pub(crate) struct AddonController<'a> {
     pub options: &'a AddonOptions,
     pub member: &'a Membership,
     /// The managed cluster.
@@ -69,40 +69,47 @@ pub(crate) struct Addons<'a> {
 
 /// Where an add-on runs.
 #[derive(Clone, Debug, PartialEq)]
-struct Home {
+struct InstallLocation {
     is_hosted: bool,
     namespace: String,
 }
 
-impl Home {
+impl InstallLocation {
     fn of(addon: &ManagedClusterAddOn) -> Self {
-        let stated = addon.status.as_ref().map(|status| &status.state.namespace).filter(|namespace| !namespace.is_empty());
+        let stated = addon
+            .status
+            .as_ref()
+            .map(|status| &status.state.namespace)
+            .filter(|namespace| !namespace.is_empty());
         Self {
-            is_hosted: addon.annotations().get(HOSTING_CLUSTER_ANNOTATION).is_some_and(|cluster| !cluster.is_empty()),
+            is_hosted: addon
+                .annotations()
+                .get(HOSTING_CLUSTER_ANNOTATION)
+                .is_some_and(|cluster| !cluster.is_empty()),
             namespace: stated.unwrap_or(&addon.spec.install_namespace).clone(),
         }
     }
 }
 
 /// Maintains the credentials and the health condition of one add-on, until the add-on is deleted.
-struct Tender<'a> {
-    addons: &'a Addons<'a>,
+struct AddonTask<'a> {
+    controller: &'a AddonController<'a>,
     key: Key,
-    seen: watch::Receiver<Arc<ManagedClusterAddOn>>,
+    addon: watch::Receiver<Arc<ManagedClusterAddOn>>,
 }
 
-impl Addons<'_> {
+impl AddonController<'_> {
     /// Runs for as long as it is polled.
     pub(crate) async fn run(&self) {
         self.member.accepted().await;
         let watch =
             Watch::of::<ManagedClusterAddOn>(&self.member.client).namespace(&self.member.identity.cluster);
-        let mut changes = pin!(watch.changes::<Arc<ManagedClusterAddOn>>());
+        let mut changes = pin!(watch.into_stream::<Arc<ManagedClusterAddOn>>());
         let mut senders = HashMap::<Key, watch::Sender<_>>::new();
         let mut tasks = FuturesUnordered::new();
         // The secrets that should exist. `None` until every add-on has been listed.
         let (desired, desired_changes) = watch::channel(None);
-        let mut garbage_collector = pin!(self.sweep_secrets(desired_changes));
+        let mut garbage_collector = pin!(self.collect_garbage(desired_changes));
         let mut is_synced = false;
         let mut unreadable = std::collections::HashSet::new();
         loop {
@@ -112,36 +119,38 @@ impl Addons<'_> {
                 () = &mut garbage_collector => return,
             };
             match change {
-                Change::Seen(key, addon) => {
+                WatchEvent::Seen(key, addon) => {
                     unreadable.remove(&key);
                     if let Some(sender) = senders.get(&key) {
                         sender.send_replace(addon);
                     } else {
                         let (sender, seen) = watch::channel(addon);
                         senders.insert(key.clone(), sender);
-                        tasks.push(Tender { addons: self, key, seen }.run());
+                        tasks.push(AddonTask { controller: self, key, addon: seen }.run());
                     }
                 }
-                Change::Gone(key) => drop((senders.remove(&key), unreadable.remove(&key))),
-                Change::Unreadable(key, error) => {
+                WatchEvent::Gone(key) => drop((senders.remove(&key), unreadable.remove(&key))),
+                WatchEvent::Unreadable(key, error) => {
                     tracing::warn!(addon = %key.name, error, "cannot read an add-on");
                     unreadable.insert(key);
                 }
-                Change::Synced => is_synced = true,
-                Change::Interrupted(error) => tracing::debug!(%error, "cannot watch add-ons; trying again"),
+                WatchEvent::Synced => is_synced = true,
+                WatchEvent::Interrupted(error) => {
+                    tracing::debug!(%error, "cannot watch add-ons; trying again")
+                }
             }
             let new = (is_synced && unreadable.is_empty())
-                .then(|| self.wanted(senders.values().map(|sender| sender.borrow().clone())));
+                .then(|| self.desired_secrets(senders.values().map(|sender| sender.borrow().clone())));
             desired.send_if_modified(|old| std::mem::replace(old, new.clone()) != new);
         }
     }
 
-    fn wanted(&self, addons: impl Iterator<Item = Arc<ManagedClusterAddOn>>) -> Wanted {
-        let mut desired = Wanted::default();
+    fn desired_secrets(&self, addons: impl Iterator<Item = Arc<ManagedClusterAddOn>>) -> DesiredSecrets {
+        let mut desired = DesiredSecrets::default();
         for addon in addons {
             let credentials = Credential::all(&addon, self.options.driver);
             desired.secrets.extend(
-                credentials.iter().map(|credential| (credential.home.is_hosted, credential.secret())),
+                credentials.iter().map(|credential| (credential.location.is_hosted, credential.secret())),
             );
             let is_registered = |status: &ManagedClusterAddOnStatus| {
                 !credentials.is_empty() || status.state.conditions.get(REGISTRATION_APPLIED).is_some()
@@ -156,24 +165,24 @@ impl Addons<'_> {
     }
 }
 
-impl Tender<'_> {
+impl AddonTask<'_> {
     async fn run(self) {
-        let driver = self.addons.options.driver;
-        let credentials = self.follow(
+        let driver = self.controller.options.driver;
+        let credentials = self.restart_on_change(
             |addon| Credential::all(addon, driver),
             async |all| {
-                join_all(all.iter().map(|credential| self.keep(credential))).await;
+                join_all(all.iter().map(|credential| self.rotate_credential(credential))).await;
             },
         );
-        let announce_driver = self.follow(
-            |addon| token::claim(addon, driver).is_some(),
+        let announce_driver = self.restart_on_change(
+            |addon| token::driver_patch(addon, driver).is_some(),
             async |&is_due| {
                 if is_due {
-                    self.write_status(|addon| token::claim(addon, driver)).await;
+                    self.write_status(|addon| token::driver_patch(addon, driver)).await;
                 }
             },
         );
-        let lease = self.follow(lease::home_of, async |location| {
+        let lease = self.restart_on_change(lease::location_of, async |location| {
             if let Some(location) = location {
                 self.report_on_lease(location).await;
             }
@@ -183,8 +192,12 @@ impl Tender<'_> {
 
     /// Runs `work` with the value that `aspect` extracts from the add-on, and restarts it whenever that value changes.
     /// Returns when the add-on is deleted.
-    async fn follow<T: PartialEq>(&self, aspect: impl Fn(&ManagedClusterAddOn) -> T, work: impl AsyncFn(&T)) {
-        let mut seen = self.seen.clone();
+    async fn restart_on_change<T: PartialEq>(
+        &self,
+        aspect: impl Fn(&ManagedClusterAddOn) -> T,
+        work: impl AsyncFn(&T),
+    ) {
+        let mut seen = self.addon.clone();
         loop {
             let current = aspect(&seen.borrow_and_update());
             let working = async {
@@ -199,7 +212,7 @@ impl Tender<'_> {
         }
     }
 
-    async fn say(&self, condition: Condition) {
+    async fn set_condition(&self, condition: Condition) {
         self.write_status(|addon| {
             let ManagedClusterAddOnStatus { state, .. } = addon.status.clone().unwrap_or_default();
             let mut conditions = state.conditions.clone();
@@ -211,13 +224,13 @@ impl Tender<'_> {
 
     /// Computes `patch` from the latest add-on and sends it, until the write succeeds or `patch` returns `None`.
     async fn write_status(&self, patch: impl Fn(&ManagedClusterAddOn) -> Option<Value>) {
-        let addons = Objects::of::<ManagedClusterAddOn>(&self.addons.member.client);
+        let addons = Objects::of::<ManagedClusterAddOn>(&self.controller.member.client);
         for failures in 1.. {
-            let addon = self.seen.borrow().clone();
+            let addon = self.addon.borrow().clone();
             let Some(patch) = patch(&addon) else { return };
-            match addons.merge_status(&self.key, Guard::of(&addon.metadata), patch).await {
-                Ok(Outcome::Written { .. }) => return,
-                Ok(Outcome::Stale) => {}
+            match addons.merge_status(&self.key, Preconditions::of(&addon.metadata), patch).await {
+                Ok(WriteOutcome::Written { .. }) => return,
+                Ok(WriteOutcome::Stale) => {}
                 Err(error) => tracing::warn!(addon = %self.key.name, %error, "cannot report on an add-on"),
             }
             sleep(RETRY.after(failures)).await;

@@ -13,11 +13,11 @@ use kube::core::PartialObjectMeta;
 use serde_json::json;
 use tokio::sync::watch;
 use tokio::time::sleep;
-use windrose_api::digest;
+use windrose_api::hash;
 use windrose_api::work::AppliedManifestWork;
 use windrose_controller::{Backoff, Key, Objects};
 
-use super::{Addons, RETRY};
+use super::{AddonController, RETRY};
 
 /// The label's value distinguishes this agent's Secrets from those of agents for other hubs or clusters.
 const LABEL: &str = "windrose.dev/addon-credentials";
@@ -27,23 +27,23 @@ const RECHECK: Backoff = Backoff { first: Duration::from_millis(250), limit: Dur
 
 /// The Secrets that the hub's ManagedClusterAddOns need.
 #[derive(Clone, Default, PartialEq)]
-pub(super) struct Wanted {
+pub(super) struct DesiredSecrets {
     /// Pairs of whether the Secret is on the hosting cluster, and its key.
     pub secrets: BTreeSet<(bool, Key)>,
     /// The add-ons whose status says which credentials they need.
     pub addons: BTreeSet<String>,
 }
 
-impl Addons<'_> {
+impl AddonController<'_> {
     /// Hosted Secrets get a different value, because the hosting cluster may be the managed cluster.
-    fn mark(&self, is_hosted: bool) -> String {
-        digest::of_json(json!([self.member.hub.server(), self.member.identity.cluster, is_hosted]))
+    fn label_value(&self, is_hosted: bool) -> String {
+        hash::of_json(json!([self.member.hub.server(), self.member.identity.cluster, is_hosted]))
     }
 
     /// Adds the label, and creates an empty Secret if there is none.
-    pub(super) async fn mark_secret(&self, is_hosted: bool, key: &Key) -> Result<()> {
+    pub(super) async fn label_secret(&self, is_hosted: bool, key: &Key) -> Result<()> {
         let secrets = Objects::of::<Secret>(self.client_for(is_hosted));
-        let label_value = self.mark(is_hosted);
+        let label_value = self.label_value(is_hosted);
         let live: Option<PartialObjectMeta> =
             secrets.get(key).await.with_context(|| format!("reading the Secret {key}"))?;
         if live.is_none_or(|secret| secret.labels().get(LABEL) != Some(&label_value)) {
@@ -57,13 +57,13 @@ impl Addons<'_> {
     }
 
     /// Runs for as long as it is polled.
-    pub(super) async fn sweep_secrets(&self, mut desired: watch::Receiver<Option<Wanted>>) {
+    pub(super) async fn collect_garbage(&self, mut desired: watch::Receiver<Option<DesiredSecrets>>) {
         let mut failures = 0;
         let mut rechecks = 0;
         loop {
             desired.mark_unchanged();
-            let on_cluster = self.sweep(false, &desired).await;
-            let on_host = self.sweep(true, &desired).await;
+            let on_cluster = self.delete_unused_secrets(false, &desired).await;
+            let on_host = self.delete_unused_secrets(true, &desired).await;
             match on_cluster.and_then(|is_done| Ok(on_host? && is_done)) {
                 Ok(is_done) => {
                     failures = 0;
@@ -86,19 +86,26 @@ impl Addons<'_> {
     }
 
     /// Returns false if it kept an unwanted Secret because the add-on still runs.
-    async fn sweep(&self, is_hosted: bool, desired: &watch::Receiver<Option<Wanted>>) -> Result<bool> {
+    async fn delete_unused_secrets(
+        &self,
+        is_hosted: bool,
+        desired: &watch::Receiver<Option<DesiredSecrets>>,
+    ) -> Result<bool> {
         if desired.borrow().is_none() {
             return Ok(true);
         }
         let secrets = Objects::of::<Secret>(self.client_for(is_hosted));
         let marked: Vec<PartialObjectMeta> =
-            match secrets.list("", &format!("{LABEL}={}", self.mark(is_hosted))).await {
+            match secrets.list("", &format!("{LABEL}={}", self.label_value(is_hosted))).await {
                 // An agent that has no hosted add-on needs no permissions on the hosting cluster.
                 Err(kube::Error::Api(status)) if is_hosted && status.code == 403 => return Ok(true),
                 listed => listed?,
             };
         let is_unwanted = |key: &Key| {
-            desired.borrow().as_ref().is_some_and(|desired| !desired.secrets.contains(&(is_hosted, key.clone())))
+            desired
+                .borrow()
+                .as_ref()
+                .is_some_and(|desired| !desired.secrets.contains(&(is_hosted, key.clone())))
         };
         if !marked.iter().any(|secret| is_unwanted(&Key::of(&secret.metadata))) {
             return Ok(true);
@@ -120,7 +127,7 @@ impl Addons<'_> {
     /// The add-ons that have an AppliedManifestWork on the cluster, named `<hub hash>-addon-<name>-deploy-<n>`.
     async fn running_addons(&self) -> Result<Vec<String>> {
         let applied_works = Objects::of::<AppliedManifestWork>(self.cluster);
-        let all = applied_works.or_unserved(applied_works.list_metadata("", "").await).await?;
+        let all = applied_works.empty_if_unserved(applied_works.list_metadata("", "").await).await?;
         let addon_of = |name: &str| Some(name.split_once("-addon-")?.1.rsplit_once("-deploy")?.0.to_owned());
         Ok(all.iter().filter_map(|metadata| addon_of(metadata.name.as_deref()?)).collect())
     }

@@ -17,7 +17,7 @@ fn a_lease_is_looked_for_where_the_add_on_runs_unless_its_manager_reports() {
         (&asked, json!({"namespace": "stated"}), Some("stated")),
         (&asked, json!({"healthCheck": {"mode": "Customized"}}), None),
     ] {
-        let namespace = lease::home_of(&addon(spec, &status)).map(|(location, _)| location.namespace);
+        let namespace = lease::location_of(&addon(spec, &status)).map(|(location, _)| location.namespace);
         assert_eq!(namespace.as_deref(), expected, "{spec} {status}");
     }
 }
@@ -25,8 +25,8 @@ fn a_lease_is_looked_for_where_the_add_on_runs_unless_its_manager_reports() {
 #[test]
 fn the_token_driver_names_itself_and_its_account_once() {
     let asking = addon(&json!({}), &json!({"registrations": [{"signerName": CLIENT_SIGNER}]}));
-    let status = token::claim(&asking, KubeClientDriver::Token).unwrap();
+    let status = token::driver_patch(&asking, KubeClientDriver::Token).unwrap();
     assert_eq!(status["kubeClientDriver"], "token");
     assert_eq!(status["registrations"][0]["subject"], json!({"user": "system:serviceaccount:c:a-agent"}));
-    assert_eq!(token::claim(&addon(&json!({}), &status), KubeClientDriver::Token), None);
+    assert_eq!(token::driver_patch(&addon(&json!({}), &status), KubeClientDriver::Token), None);
 }

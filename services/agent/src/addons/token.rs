@@ -10,27 +10,28 @@ use kube::api::PostParams;
 use kube::{Api, ResourceExt};
 use serde_json::{Value, json};
 use windrose_api::addon::{
-    Identity, KubeClientDriver, ManagedClusterAddOn, Subject, TOKEN_INFRASTRUCTURE_READY, token_account,
-    token_user,
+    KubeClientDriver, ManagedClusterAddOn, Subject, SubjectIdentity, TOKEN_INFRASTRUCTURE_READY,
+    token_account, token_user,
 };
 use windrose_api::cluster::CLIENT_SIGNER;
 use windrose_api::condition::Conditions;
 
-use super::Tender;
-use crate::registration::store::{Entries, KUBECONFIG, Store};
+use super::AddonTask;
+use crate::registration::store::{KUBECONFIG, SecretData, SecretStore};
 
 pub(super) const TOKEN: &str = "token";
 
 /// The status patch that tells the hub which driver this agent uses. `None` if the status already says so.
-pub(super) fn claim(addon: &ManagedClusterAddOn, driver: KubeClientDriver) -> Option<Value> {
+pub(super) fn driver_patch(addon: &ManagedClusterAddOn, driver: KubeClientDriver) -> Option<Value> {
     let status = addon.status.as_ref()?;
     let mut registrations = status.registrations.clone();
     let client = registrations.iter_mut().find(|registration| registration.signer_name == CLIENT_SIGNER)?;
     let user = token_user(&addon.namespace()?, &addon.name_any());
-    if driver == KubeClientDriver::Token && client.subject.as_ref().is_none_or(|subject| subject.identity.user != user)
+    if driver == KubeClientDriver::Token
+        && client.subject.as_ref().is_none_or(|subject| subject.identity.user != user)
     {
         client.subject =
-            Some(Subject { identity: Identity { user, groups: Vec::new() }, ..Subject::default() });
+            Some(Subject { identity: SubjectIdentity { user, groups: Vec::new() }, ..Subject::default() });
     }
     let is_known = status.kube_client_driver == Some(driver) && registrations == status.registrations;
     (!is_known).then(|| json!({"kubeClientDriver": driver, "registrations": registrations}))
@@ -42,21 +43,22 @@ pub(super) fn account_uid(conditions: &Conditions) -> Option<String> {
     Some(ready.message.split_once("(UID: ")?.1.split_once(')')?.0.to_owned())
 }
 
-impl Tender<'_> {
+impl AddonTask<'_> {
     /// Makes the Secret hold a valid token, and returns the time to renew it.
-    pub(super) async fn ensure_token(&self, account: &str, store: &Store) -> Result<Timestamp> {
-        let member = self.addons.member;
+    pub(super) async fn ensure_token(&self, account: &str, store: &SecretStore) -> Result<Timestamp> {
+        let member = self.controller.member;
         let stored = store.read().await?;
-        let is_for_this_hub = stored.get(KUBECONFIG).is_some_and(|kubeconfig| member.hub.is_in(kubeconfig));
+        let is_for_this_hub =
+            stored.get(KUBECONFIG).is_some_and(|kubeconfig| member.hub.matches_kubeconfig(kubeconfig));
         if let Some(due) = stored
             .get(TOKEN)
-            .and_then(|token| due(token, account))
+            .and_then(|token| renewal_time(token, account))
             .filter(|&due| is_for_this_hub && due > Timestamp::now())
         {
             return Ok(due);
         }
         let request = serde_json::from_value::<TokenRequest>(
-            json!({"spec": {"audiences": [], "expirationSeconds": self.addons.options.token_seconds}}),
+            json!({"spec": {"audiences": [], "expirationSeconds": self.controller.options.token_seconds}}),
         )?;
         let accounts = Api::<ServiceAccount>::namespaced(member.client.clone(), &self.key.namespace);
         let answer = accounts
@@ -67,12 +69,12 @@ impl Tender<'_> {
             .unwrap_or_default()
             .as_bytes()
             .to_vec();
-        let due = due(&token, account)
+        let due = renewal_time(&token, account)
             .context("the hub's token is not for the account that the add-on's status names")?;
         let kubeconfig = member.hub.kubeconfig_for(&json!({"tokenFile": TOKEN}))?;
         store
             .update(|entries| {
-                *entries = Entries::from([(TOKEN.to_owned(), token), (KUBECONFIG.to_owned(), kubeconfig)]);
+                *entries = SecretData::from([(TOKEN.to_owned(), token), (KUBECONFIG.to_owned(), kubeconfig)]);
             })
             .await?;
         Ok(due)
@@ -80,7 +82,7 @@ impl Tender<'_> {
 }
 
 /// The time when a fifth of the token's lifetime is left. `None` for a token of another account, such as a deleted one.
-fn due(token: &[u8], account: &str) -> Option<Timestamp> {
+fn renewal_time(token: &[u8], account: &str) -> Option<Timestamp> {
     let claims = BASE64_URL_SAFE_NO_PAD.decode(token.split(|&byte| byte == b'.').nth(1)?).ok()?;
     let claims: Value = serde_json::from_slice(&claims).ok()?;
     let issued = claims["iat"].as_i64()?;
@@ -97,7 +99,7 @@ mod tests {
     fn a_token_is_due_with_a_fifth_left_or_when_its_account_is_replaced() {
         let claims = json!({"iat": 1000, "exp": 2000, "kubernetes.io": {"serviceaccount": {"uid": "old"}}});
         let token = format!("header.{}.signature", BASE64_URL_SAFE_NO_PAD.encode(claims.to_string()));
-        assert_eq!(due(token.as_bytes(), "old"), Timestamp::from_second(1800).ok());
-        assert_eq!((due(token.as_bytes(), "new"), due(b"junk", "old")), (None, None));
+        assert_eq!(renewal_time(token.as_bytes(), "old"), Timestamp::from_second(1800).ok());
+        assert_eq!((renewal_time(token.as_bytes(), "new"), renewal_time(b"junk", "old")), (None, None));
     }
 }

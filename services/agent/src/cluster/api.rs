@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use windrose_api::work::ServerSideApply;
 
-use super::{Error, Live, Result, Target};
+use super::{Error, LiveObject, Result, TargetObject};
 use crate::json;
 
 /// The field manager of every write except a server-side apply.
@@ -21,16 +21,16 @@ const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b
 
 /// A client for the managed cluster's objects of any kind.
 #[derive(Clone)]
-pub(crate) struct Api(Client);
+pub(crate) struct ClusterApi(Client);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Mode {
+pub(crate) enum WriteMode {
     Write,
     /// The server says what it would store, and stores nothing.
     DryRun,
 }
 
-impl Api {
+impl ClusterApi {
     pub(crate) fn new(client: Client) -> Self {
         Self(client)
     }
@@ -39,15 +39,20 @@ impl Api {
         &self.0
     }
 
-    pub(crate) async fn get(&self, target: &Target) -> Result<Option<Arc<Live>>> {
-        match self.send(Request::get(object(target)), None, Some(target)).await {
-            Err(Error::Absent) => Ok(None),
+    pub(crate) async fn get(&self, target: &TargetObject) -> Result<Option<Arc<LiveObject>>> {
+        match self.send(Request::get(object_path(target)), None, Some(target)).await {
+            Err(Error::NotFound) => Ok(None),
             found => found.map(Some),
         }
     }
 
-    pub(crate) async fn create(&self, target: &Target, body: &Value, mode: Mode) -> Result<Arc<Live>> {
-        let request = write(Method::POST, &collection(target), JSON, mode);
+    pub(crate) async fn create(
+        &self,
+        target: &TargetObject,
+        body: &Value,
+        mode: WriteMode,
+    ) -> Result<Arc<LiveObject>> {
+        let request = write_request(Method::POST, &collection_path(target), JSON, mode);
         self.send(request, Some(body), Some(target)).await
     }
 
@@ -56,31 +61,37 @@ impl Api {
         &self,
         user: &str,
         groups: &[String],
-        target: &Target,
+        target: &TargetObject,
         body: &Value,
-    ) -> Result<Arc<Live>> {
-        let request =
-            write(Method::POST, &collection(target), JSON, Mode::DryRun).header("impersonate-user", user);
+    ) -> Result<Arc<LiveObject>> {
+        let request = write_request(Method::POST, &collection_path(target), JSON, WriteMode::DryRun)
+            .header("impersonate-user", user);
         let request =
             groups.iter().fold(request, |request, group| request.header("impersonate-group", group));
         self.send(request, Some(body), Some(target)).await
     }
 
     /// The uid and resource version in `body` are the write's preconditions.
-    pub(crate) async fn replace(&self, target: &Target, body: &Value, mode: Mode) -> Result<Arc<Live>> {
-        self.send(write(Method::PUT, &object(target), JSON, mode), Some(body), Some(target)).await
+    pub(crate) async fn replace(
+        &self,
+        target: &TargetObject,
+        body: &Value,
+        mode: WriteMode,
+    ) -> Result<Arc<LiveObject>> {
+        self.send(write_request(Method::PUT, &object_path(target), JSON, mode), Some(body), Some(target))
+            .await
     }
 
     pub(crate) async fn apply(
         &self,
-        target: &Target,
+        target: &TargetObject,
         body: &Value,
         settings: &ServerSideApply,
-        mode: Mode,
-    ) -> Result<Arc<Live>> {
+        mode: WriteMode,
+    ) -> Result<Arc<LiveObject>> {
         let manager = escape(&settings.field_manager);
         let force = settings.force;
-        let url = format!("{}?fieldManager={manager}&force={force}{}", object(target), mode.query());
+        let url = format!("{}?fieldManager={manager}&force={force}{}", object_path(target), mode.query());
         let request = Request::patch(url).header(CONTENT_TYPE, "application/apply-patch+yaml");
         self.send(request, Some(body), Some(target)).await
     }
@@ -89,23 +100,27 @@ impl Api {
     /// that subresource.
     pub(crate) async fn merge(
         &self,
-        target: &Target,
+        target: &TargetObject,
         (uid, version): (&str, &str),
         mut patch: Value,
-    ) -> Result<Arc<Live>> {
+    ) -> Result<Arc<LiveObject>> {
         json::set(&mut patch, &["metadata", "uid"], uid.into());
         json::set(&mut patch, &["metadata", "resourceVersion"], version.into());
-        let path = object(target) + if patch.get("status").is_some() { "/status" } else { "" };
-        let request = write(Method::PATCH, &path, "application/merge-patch+json", Mode::Write);
+        let path = object_path(target) + if patch.get("status").is_some() { "/status" } else { "" };
+        let request = write_request(Method::PATCH, &path, "application/merge-patch+json", WriteMode::Write);
         self.send(request, Some(&patch), Some(target)).await
     }
 
     /// Deletes the object if it is still at this uid and version, so that an object which another work has just adopted
     /// stays. The response is the object only if a finalizer blocks the deletion.
-    pub(crate) async fn delete(&self, target: &Target, (uid, version): (&str, &str)) -> Result<Arc<Live>> {
+    pub(crate) async fn delete(
+        &self,
+        target: &TargetObject,
+        (uid, version): (&str, &str),
+    ) -> Result<Arc<LiveObject>> {
         let preconditions = json!({"uid": uid, "resourceVersion": version});
         let options = json!({"propagationPolicy": "Background", "preconditions": preconditions});
-        let request = Request::delete(object(target)).header(CONTENT_TYPE, JSON);
+        let request = Request::delete(object_path(target)).header(CONTENT_TYPE, JSON);
         self.send(request, Some(&options), Some(target)).await
     }
 
@@ -116,7 +131,7 @@ impl Api {
         version: &str,
     ) -> Result<Option<T>> {
         match self.send(Request::get(prefix(group, version).trim_end_matches('/')), None, None).await {
-            Err(Error::Unserved) => Ok(None),
+            Err(Error::KindNotServed) => Ok(None),
             found => found.map(Some),
         }
     }
@@ -125,7 +140,7 @@ impl Api {
         &self,
         request: request::Builder,
         body: Option<&Value>,
-        target: Option<&Target>,
+        target: Option<&TargetObject>,
     ) -> Result<T> {
         let body = body.map(|body| body.to_string().into_bytes()).unwrap_or_default();
         let request = request.body(body).map_err(|error| Error::Refused {
@@ -138,14 +153,19 @@ impl Api {
     }
 }
 
-impl Mode {
+impl WriteMode {
     fn query(self) -> &'static str {
         if self == Self::DryRun { "&dryRun=All" } else { "" }
     }
 }
 
 /// Without strict validation, the server drops a field that it does not know and answers with success.
-fn write(method: Method, path: &str, content_type: &'static str, mode: Mode) -> request::Builder {
+fn write_request(
+    method: Method,
+    path: &str,
+    content_type: &'static str,
+    mode: WriteMode,
+) -> request::Builder {
     let validation = if method == Method::PATCH { "" } else { "&fieldValidation=Strict" };
     let url = format!("{path}?fieldManager={FIELD_MANAGER}{validation}{}", mode.query());
     Request::builder().method(method).uri(url).header(CONTENT_TYPE, content_type)
@@ -158,7 +178,7 @@ fn prefix(group: &str, version: &str) -> String {
     }
 }
 
-fn collection(Target { kind, key }: &Target) -> String {
+fn collection_path(TargetObject { kind, key }: &TargetObject) -> String {
     let prefix = prefix(&kind.group, &kind.version);
     let plural = escape(&kind.plural);
     match &*key.namespace {
@@ -167,8 +187,8 @@ fn collection(Target { kind, key }: &Target) -> String {
     }
 }
 
-fn object(target: &Target) -> String {
-    format!("{}/{}", collection(target), escape(&target.key.name))
+fn object_path(target: &TargetObject) -> String {
+    format!("{}/{}", collection_path(target), escape(&target.key.name))
 }
 
 /// The name of an RBAC object may hold spaces and question marks.
@@ -185,8 +205,8 @@ mod tests {
     #[tokio::test]
     async fn a_deletion_is_of_one_version_of_one_object_and_takes_its_dependents_along() {
         let (client, requests) = server(echo);
-        let target = Target::new(Kind::named("batch/v1 Job"), "shop", "a");
-        Api::new(client).delete(&target, ("u", "7")).await.unwrap();
+        let target = TargetObject::new(Kind::named("batch/v1 Job"), "shop", "a");
+        ClusterApi::new(client).delete(&target, ("u", "7")).await.unwrap();
         let preconditions = json!({"uid": "u", "resourceVersion": "7"});
         let expected = json!({"propagationPolicy": "Background", "preconditions": preconditions});
         assert_eq!(*requests.take()[0].body(), expected);

@@ -4,32 +4,36 @@ use kube::api::{ApiResource, GroupVersionKind, ObjectMeta};
 use serde_json::Value;
 use windrose_controller::{Key, Objects, is_namespace_default, namespaced_kinds};
 
-use super::{Api, Error, Result, Target};
+use super::{ClusterApi, Error, Result, TargetObject};
 use crate::json;
 
-impl Api {
+impl ClusterApi {
     /// Names an object that lives in this Namespace or CRD, if there is one.
-    pub(crate) async fn occupant(&self, target: &Target, object: &Value) -> Result<Option<String>> {
-        let found = match target.kind.pair() {
-            ("", "Namespace") => self.namespace_member(&target.key.name).await,
-            _ => self.custom_resource(object).await,
+    pub(crate) async fn find_contained_object(
+        &self,
+        target: &TargetObject,
+        object: &Value,
+    ) -> Result<Option<String>> {
+        let found = match target.kind.group_kind() {
+            ("", "Namespace") => self.find_in_namespace(&target.key.name).await,
+            _ => self.find_custom_resource(object).await,
         };
         found.map_err(|error| Error::new(error, None))
     }
 
-    async fn namespace_member(&self, namespace: &str) -> kube::Result<Option<String>> {
+    async fn find_in_namespace(&self, namespace: &str) -> kube::Result<Option<String>> {
         let kinds = namespaced_kinds(self.client()).await?;
         for kind in &kinds {
             let objects = Objects::of_resource(self.client(), kind.clone());
-            let listed = objects.or_unserved(objects.list_metadata(namespace, "").await).await?;
-            if let Some(member) = listed.iter().find(|meta| is_missed(kind, meta, &kinds)) {
+            let listed = objects.empty_if_unserved(objects.list_metadata(namespace, "").await).await?;
+            if let Some(member) = listed.iter().find(|meta| blocks_namespace_deletion(kind, meta, &kinds)) {
                 return Ok(Some(format!("{} {}", kind.kind, Key::of(member))));
             }
         }
         Ok(None)
     }
 
-    async fn custom_resource(&self, crd: &Value) -> kube::Result<Option<String>> {
+    async fn find_custom_resource(&self, crd: &Value) -> kube::Result<Option<String>> {
         let spec = &crd["spec"];
         let Some(version) = json::items(&spec["versions"]).iter().find(|version| version["served"] == true)
         else {
@@ -46,7 +50,7 @@ impl Api {
 
 /// Whether an object keeps its namespace from being deleted. An object whose owners are all in the namespace too does
 /// not: it is garbage collected with them, and each owner is checked separately.
-fn is_missed(kind: &ApiResource, meta: &ObjectMeta, namespaced: &[ApiResource]) -> bool {
+fn blocks_namespace_deletion(kind: &ApiResource, meta: &ObjectMeta, namespaced: &[ApiResource]) -> bool {
     let owners = meta.owner_references.as_deref().unwrap_or_default();
     let is_dependent = !owners.is_empty()
         && owners.iter().all(|owner| {
@@ -84,7 +88,7 @@ mod tests {
         ] {
             let parsed = serde_json::from_value(meta.clone()).unwrap();
             assert_eq!(
-                is_missed(kind, &parsed, &[ApiResource::erase::<ReplicaSet>(&())]),
+                blocks_namespace_deletion(kind, &parsed, &[ApiResource::erase::<ReplicaSet>(&())]),
                 expected,
                 "{meta}"
             );

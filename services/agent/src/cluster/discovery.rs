@@ -9,25 +9,25 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 use windrose_api::work::AppliedResource;
 
-use super::{Api, Error, Kind, Result};
+use super::{ClusterApi, Error, Kind, Result};
 
 /// Locked during a fetch, so that works which need the same version share one request.
-type Shared = Arc<tokio::sync::Mutex<Option<Listing>>>;
+type SharedListing = Arc<tokio::sync::Mutex<Option<Listing>>>;
 
 /// A cache of the cluster's discovery documents.
 pub(crate) struct Discovery {
-    api: Api,
-    versions: Mutex<HashMap<(String, String), Shared>>,
+    api: ClusterApi,
+    versions: Mutex<HashMap<(String, String), SharedListing>>,
 }
 
 /// The kinds of one API group version, or why they could not be fetched.
 struct Listing {
     kinds: Result<Vec<Arc<Kind>>>,
-    asked: Instant,
+    fetched_at: Instant,
 }
 
 impl Discovery {
-    pub(crate) fn new(api: Api) -> Self {
+    pub(crate) fn new(api: ClusterApi) -> Self {
         Self { api, versions: Mutex::default() }
     }
 
@@ -50,7 +50,9 @@ impl Discovery {
         }
         let group = self.api.discover::<APIGroup>(&entry.group, "").await?;
         for served in group.iter().flat_map(|group| &group.versions) {
-            if let Some(kind) = self.find(&entry.group, &served.version, Duration::ZERO, is_entry_kind).await? {
+            if let Some(kind) =
+                self.find(&entry.group, &served.version, Duration::ZERO, is_entry_kind).await?
+            {
                 return Ok(Some(kind));
             }
         }
@@ -58,8 +60,8 @@ impl Discovery {
     }
 
     /// Drops the kind's group version from the cache, if `error` shows that the kind is no longer served.
-    pub(crate) fn learn_from(&self, error: &Error, kind: &Kind) {
-        if *error == Error::Unserved {
+    pub(crate) fn invalidate_on(&self, error: &Error, kind: &Kind) {
+        if *error == Error::KindNotServed {
             self.versions.lock().remove(&(kind.group.clone(), kind.version.clone()));
         }
     }
@@ -78,7 +80,7 @@ impl Discovery {
         let mut listing = shared.lock().await;
         if let Some(listing) = &*listing {
             let found = search(listing);
-            if matches!(found, Ok(Some(_))) || listing.asked.elapsed() < negative_ttl {
+            if matches!(found, Ok(Some(_))) || listing.fetched_at.elapsed() < negative_ttl {
                 return found;
             }
         }
@@ -86,7 +88,7 @@ impl Discovery {
         match (self.fetch(group, version).await, &*listing) {
             // The kinds that are known stay usable.
             (Err(error), Some(Listing { kinds: Ok(_), .. })) => Err(error),
-            (kinds, _) => search(listing.insert(Listing { kinds, asked: fetched_at })),
+            (kinds, _) => search(listing.insert(Listing { kinds, fetched_at })),
         }
     }
 

@@ -1,6 +1,6 @@
 use windrose_controller::root_cause;
 
-use super::{Target, error_message};
+use super::{TargetObject, error_message};
 
 pub(crate) type Result<T> = std::result::Result<T, Error>;
 
@@ -8,14 +8,14 @@ pub(crate) type Result<T> = std::result::Result<T, Error>;
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub(crate) enum Error {
     #[error("the object does not exist")]
-    Absent,
+    NotFound,
     #[error("the object exists")]
-    Exists,
+    AlreadyExists,
     #[error("conflict: another writer has changed the object")]
-    Changed,
+    Conflict,
     /// A 404 that does not name the object, and so is no evidence that it is gone.
     #[error("the cluster does not serve this kind")]
-    Unserved,
+    KindNotServed,
     #[error("{message}")]
     Refused {
         code: u16,
@@ -29,23 +29,23 @@ pub(crate) enum Error {
 }
 
 impl Error {
-    pub(crate) fn new(error: kube::Error, target: Option<&Target>) -> Self {
+    pub(crate) fn new(error: kube::Error, target: Option<&TargetObject>) -> Self {
         let kube::Error::Api(status) = error else {
             return Self::Unavailable(format!("cannot reach the cluster: {}", root_cause(&error)));
         };
         let details = status.details.as_ref();
         let causes = details.map_or(&[][..], |details| &details.causes);
-        let is_about = |target: &Target| {
+        let is_about = |target: &TargetObject| {
             // Creating an object in a missing namespace is a 404 too, about the namespace.
             details.is_some_and(|details| {
                 details.name == *target.key.name && (details.kind != "namespaces" || !target.kind.namespaced)
             })
         };
         match status.code {
-            404 if target.is_some_and(is_about) => Self::Absent,
-            404 if details.is_none_or(|details| details.name.is_empty()) => Self::Unserved,
-            409 if status.is_already_exists() => Self::Exists,
-            409 if !causes.iter().any(|cause| cause.reason == "FieldManagerConflict") => Self::Changed,
+            404 if target.is_some_and(is_about) => Self::NotFound,
+            404 if details.is_none_or(|details| details.name.is_empty()) => Self::KindNotServed,
+            409 if status.is_already_exists() => Self::AlreadyExists,
+            409 if !causes.iter().any(|cause| cause.reason == "FieldManagerConflict") => Self::Conflict,
             code => {
                 let immutable = error_message::immutable_field(&status);
                 let message =
@@ -64,11 +64,11 @@ impl Error {
 
     /// Whether the write was based on an outdated read, so that it may succeed after a new one.
     pub(crate) fn is_stale(&self) -> bool {
-        matches!(self, Self::Absent | Self::Exists | Self::Changed)
+        matches!(self, Self::NotFound | Self::AlreadyExists | Self::Conflict)
     }
 
     /// Whether the same request may well succeed in a moment.
-    pub(crate) fn may_pass(&self) -> bool {
+    pub(crate) fn is_transient(&self) -> bool {
         !matches!(self, Self::Refused { .. })
     }
 
@@ -92,16 +92,16 @@ mod tests {
     use crate::cluster::Kind;
 
     fn error<K: kube::Resource<DynamicType = ()>>(status: Value) -> Error {
-        let target = Target::new(Kind::of::<K>(true), "shop", "shop");
+        let target = TargetObject::new(Kind::of::<K>(true), "shop", "shop");
         Error::new(kube::Error::Api(serde_json::from_value(status).unwrap()), Some(&target))
     }
 
     #[test]
     fn only_a_404_that_names_the_object_means_that_it_is_gone() {
         let missing = |details| error::<ConfigMap>(json!({"code": 404, "details": details}));
-        assert_eq!(missing(json!({"name": "shop", "kind": "configmaps"})), Error::Absent);
-        assert_eq!(missing(json!({})), Error::Unserved);
-        assert_eq!(missing(json!(null)), Error::Unserved);
+        assert_eq!(missing(json!({"name": "shop", "kind": "configmaps"})), Error::NotFound);
+        assert_eq!(missing(json!({})), Error::KindNotServed);
+        assert_eq!(missing(json!(null)), Error::KindNotServed);
         assert!(missing(json!({"name": "shop", "kind": "namespaces"})).has_code(404));
     }
 

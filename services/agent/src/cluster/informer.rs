@@ -12,18 +12,18 @@ use parking_lot::{Mutex, MutexGuard};
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
-use windrose_controller::{Change, Key, Queue, Watch};
+use windrose_controller::{Key, Queue, Watch, WatchEvent};
 
-use crate::reconcile::Subject;
+use crate::reconcile::WorkKey;
 
 /// The pods of a large workload change many times a second.
 const DEBOUNCE: Duration = Duration::from_millis(500);
 /// How long to wait for the initial list. A slower one enqueues the work when it arrives.
-const FIRST_LISTING: Duration = Duration::from_secs(2);
+const INITIAL_LIST_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Selects objects of a kind. An empty field selects all.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub(crate) struct Query {
+pub(crate) struct ListSelector {
     pub(crate) namespace: String,
     pub(crate) labels: String,
     pub(crate) fields: String,
@@ -33,51 +33,52 @@ pub(crate) struct Query {
 pub(crate) struct Informers<T> {
     client: Client,
     resource: ApiResource,
-    agent: Queue<Subject>,
-    running: Mutex<HashMap<Query, Weak<Informer<T>>>>,
+    work_queue: Queue<WorkKey>,
+    running: Mutex<HashMap<ListSelector, Weak<Informer<T>>>>,
 }
 
 /// One watch and its cache. Dropping this stops the watch.
 pub(crate) struct Informer<T> {
-    cache: Arc<Cache<T>>,
+    cache: Arc<InformerCache<T>>,
     _task: AbortOnDropHandle<()>,
 }
 
-struct Cache<T> {
+struct InformerCache<T> {
     objects: Mutex<BTreeMap<Key, T>>,
-    followers: Mutex<HashSet<Subject>>,
+    subscribers: Mutex<HashSet<WorkKey>>,
     /// The initial list has completed or failed.
-    answered: watch::Sender<bool>,
+    is_listed: watch::Sender<bool>,
 }
 
 impl<T: DeserializeOwned + Clone + Debug + Send + 'static> Informers<T> {
-    pub(crate) fn of<K: Resource<DynamicType = ()>>(client: &Client, work_queue: &Queue<Subject>) -> Self {
+    pub(crate) fn of<K: Resource<DynamicType = ()>>(client: &Client, work_queue: &Queue<WorkKey>) -> Self {
         let resource = ApiResource::erase::<K>(&());
-        Self { client: client.clone(), resource, agent: work_queue.clone(), running: Mutex::default() }
+        Self { client: client.clone(), resource, work_queue: work_queue.clone(), running: Mutex::default() }
     }
 
     /// Returns the informer for `query`. Its changes enqueue `work` for as long as the informer lives.
-    pub(crate) async fn follow(&self, query: &Query, work: &Subject) -> Arc<Informer<T>> {
+    pub(crate) async fn subscribe(&self, query: &ListSelector, work: &WorkKey) -> Arc<Informer<T>> {
         let existing = self.running.lock().get(query).and_then(Weak::upgrade);
         let is_new = existing.is_none();
         let informer = existing.unwrap_or_else(|| self.start(query));
-        informer.cache.followers.lock().insert(work.clone());
+        informer.cache.subscribers.lock().insert(work.clone());
         if is_new {
-            let mut is_listed = informer.cache.answered.subscribe();
-            let _ = tokio::time::timeout(FIRST_LISTING, is_listed.wait_for(|is_listed| *is_listed)).await;
+            let mut is_listed = informer.cache.is_listed.subscribe();
+            let _ =
+                tokio::time::timeout(INITIAL_LIST_TIMEOUT, is_listed.wait_for(|is_listed| *is_listed)).await;
         }
         informer
     }
 
-    fn start(&self, query: &Query) -> Arc<Informer<T>> {
-        let cache = Arc::new(Cache {
+    fn start(&self, query: &ListSelector) -> Arc<Informer<T>> {
+        let cache = Arc::new(InformerCache {
             objects: Mutex::default(),
-            followers: Mutex::default(),
-            answered: watch::Sender::new(false),
+            subscribers: Mutex::default(),
+            is_listed: watch::Sender::new(false),
         });
         let watch = Watch::of_resource(&self.client, self.resource.clone());
         let watch = watch.namespace(&query.namespace).labels(&query.labels).fields(&query.fields);
-        let task = tokio::spawn(cache.clone().fill(watch, self.agent.clone()));
+        let task = tokio::spawn(cache.clone().fill(watch, self.work_queue.clone()));
         let informer = Arc::new(Informer { cache, _task: AbortOnDropHandle::new(task) });
         let mut running = self.running.lock();
         running.retain(|_, informer| informer.strong_count() > 0);
@@ -92,22 +93,24 @@ impl<T> Informer<T> {
     }
 }
 
-impl<T: DeserializeOwned + Clone + Debug + Send + 'static> Cache<T> {
-    async fn fill(self: Arc<Self>, watch: Watch, work_queue: Queue<Subject>) {
-        let mut changes = watch.changes::<T>().boxed();
+impl<T: DeserializeOwned + Clone + Debug + Send + 'static> InformerCache<T> {
+    async fn fill(self: Arc<Self>, watch: Watch, work_queue: Queue<WorkKey>) {
+        let mut changes = watch.into_stream::<T>().boxed();
         while let Some(change) = changes.next().await {
             match change {
-                Change::Seen(key, object) => drop(self.objects.lock().insert(key, object)),
-                Change::Gone(key) | Change::Unreadable(key, _) => drop(self.objects.lock().remove(&key)),
-                Change::Synced => drop(self.answered.send_replace(true)),
-                Change::Interrupted(error) => {
-                    if !self.answered.send_replace(true) {
+                WatchEvent::Seen(key, object) => drop(self.objects.lock().insert(key, object)),
+                WatchEvent::Gone(key) | WatchEvent::Unreadable(key, _) => {
+                    drop(self.objects.lock().remove(&key))
+                }
+                WatchEvent::Synced => drop(self.is_listed.send_replace(true)),
+                WatchEvent::Interrupted(error) => {
+                    if !self.is_listed.send_replace(true) {
                         tracing::warn!(%error, "cannot watch for the cause of an unhealthy object");
                     }
                     continue;
                 }
             }
-            self.followers.lock().iter().for_each(|work| work_queue.add_within(work.clone(), DEBOUNCE));
+            self.subscribers.lock().iter().for_each(|work| work_queue.add_within(work.clone(), DEBOUNCE));
         }
     }
 }

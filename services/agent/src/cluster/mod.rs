@@ -10,9 +10,9 @@ mod informer;
 mod object;
 mod tracker;
 
-pub(crate) use api::{Api, FIELD_MANAGER, Mode};
+pub(crate) use api::{ClusterApi, FIELD_MANAGER, WriteMode};
 pub(crate) use discovery::Discovery;
 pub(crate) use error::{Error, Result};
-pub(crate) use informer::{Informer, Informers, Query};
-pub(crate) use object::{Kind, Live, Target};
-pub(crate) use tracker::{Tracked, Tracker};
+pub(crate) use informer::{Informer, Informers, ListSelector};
+pub(crate) use object::{Kind, LiveObject, TargetObject};
+pub(crate) use tracker::{ObjectTracker, TrackedObject};

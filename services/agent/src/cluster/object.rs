@@ -57,7 +57,7 @@ impl Kind {
     }
 
     /// The group and the name, to match on.
-    pub(crate) fn pair(&self) -> (&str, &str) {
+    pub(crate) fn group_kind(&self) -> (&str, &str) {
         (&self.group, &self.name)
     }
 
@@ -68,7 +68,7 @@ impl Kind {
     }
 
     pub(crate) fn is_secret(&self) -> bool {
-        self.pair() == ("", "Secret")
+        self.group_kind() == ("", "Secret")
     }
 
     pub(super) fn resource(&self) -> ApiResource {
@@ -79,12 +79,12 @@ impl Kind {
 
 /// The address of an object, which may or may not exist.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Target {
+pub(crate) struct TargetObject {
     pub(crate) kind: Arc<Kind>,
     pub(crate) key: Key,
 }
 
-impl Target {
+impl TargetObject {
     pub(crate) fn new(kind: Arc<Kind>, namespace: &str, name: &str) -> Self {
         Self { key: Key::new(if kind.namespaced { namespace } else { "" }, name), kind }
     }
@@ -99,7 +99,7 @@ impl Target {
     }
 
     /// The object's entry in an AppliedManifestWork's inventory.
-    pub(crate) fn entry(&self, uid: &str) -> AppliedResource {
+    pub(crate) fn inventory_entry(&self, uid: &str) -> AppliedResource {
         let ResourceIdentifier { group, resource, namespace, name } = self.id();
         AppliedResource {
             group,
@@ -113,7 +113,7 @@ impl Target {
 }
 
 /// Reads like "Deployment default/web".
-impl fmt::Display for Target {
+impl fmt::Display for TargetObject {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} {}", self.kind.name, self.key)
     }
@@ -122,7 +122,7 @@ impl fmt::Display for Target {
 /// One version of an object on the cluster. It is kept as JSON text, which is a fraction of the size of a `Value`.
 #[derive(Deserialize)]
 #[serde(try_from = "Box<RawValue>")]
-pub(crate) struct Live {
+pub(crate) struct LiveObject {
     pub(crate) uid: String,
     pub(crate) version: String,
     /// The object has the label that the agent's watches select.
@@ -130,7 +130,7 @@ pub(crate) struct Live {
     json: Box<RawValue>,
 }
 
-impl Live {
+impl LiveObject {
     pub(crate) fn parse(&self, kind: &Kind) -> Result<Value> {
         let mut object = self.view()?;
         // The items of a list have no apiVersion and kind.
@@ -140,7 +140,7 @@ impl Live {
     }
 
     /// The uid and resource version that make a write conditional on this version.
-    pub(crate) fn guard(&self) -> (&str, &str) {
+    pub(crate) fn preconditions(&self) -> (&str, &str) {
         (&self.uid, &self.version)
     }
 
@@ -155,7 +155,7 @@ impl Live {
     }
 }
 
-impl TryFrom<Box<RawValue>> for Live {
+impl TryFrom<Box<RawValue>> for LiveObject {
     type Error = serde_json::Error;
 
     fn try_from(json: Box<RawValue>) -> serde_json::Result<Self> {
@@ -183,7 +183,7 @@ impl TryFrom<Box<RawValue>> for Live {
 }
 
 /// Leaves out the content, which may be a Secret's.
-impl fmt::Debug for Live {
+impl fmt::Debug for LiveObject {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Live").field("uid", &self.uid).field("version", &self.version).finish_non_exhaustive()
     }

@@ -13,53 +13,53 @@ use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
-use windrose_controller::{Backoff, Change, Key, Queue, Watch};
+use windrose_controller::{Backoff, Key, Queue, Watch, WatchEvent};
 
-use super::cached_object::{Sighting, Trust};
-use super::{Api, Kind, Live, Result, Target};
+use super::cached_object::{CachedObject, Freshness};
+use super::{ClusterApi, Kind, LiveObject, Result, TargetObject};
 use crate::content::WATCH_LABEL;
-use crate::reconcile::Subject;
+use crate::reconcile::WorkKey;
 
 const RECONNECT: Backoff = Backoff { first: Duration::from_millis(200), limit: Duration::from_secs(15) };
 /// Missing permissions are seldom granted soon, and the objects are polled meanwhile.
 const RETRY_FORBIDDEN: Duration = Duration::from_secs(60);
 /// An API server that is starting answers 403 for a moment, so this many in a row are retried with the usual backoff.
-const DOUBTED_REFUSALS: u32 = 5;
+const QUICK_FORBIDDEN_RETRIES: u32 = 5;
 /// How long to wait for the initial list. It only saves requests, so a reconcile can go ahead without it.
-const FIRST_LISTING: Duration = Duration::from_secs(5);
+const INITIAL_LIST_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// What a watch covers: the labelled objects of a kind or, with a key, that one object.
-type Scope = (Arc<Kind>, Option<Key>);
+type WatchScope = (Arc<Kind>, Option<Key>);
 
 /// Starts the watches that the works' objects need, and shares them among the works.
-pub(crate) struct Tracker {
-    api: Api,
-    agent: Queue<Subject>,
+pub(crate) struct ObjectTracker {
+    api: ClusterApi,
+    work_queue: Queue<WorkKey>,
     interval: Duration,
     watches_by_name: Arc<Semaphore>,
-    feeds: Mutex<HashMap<Scope, Weak<Feed>>>,
+    watches: Mutex<HashMap<WatchScope, Weak<WatchHandle>>>,
 }
 
 /// Keeps one watch running. It is dropped when no work needs the watch.
-struct Feed {
-    state: Arc<State>,
+struct WatchHandle {
+    cache: Arc<WatchCache>,
     _task: Option<AbortOnDropHandle<()>>,
     _permit: Option<OwnedSemaphorePermit>,
 }
 
 /// The objects of one watch, shared between the watch's task and the works.
-struct State {
-    api: Api,
-    agent: Queue<Subject>,
+struct WatchCache {
+    api: ClusterApi,
+    work_queue: Queue<WorkKey>,
     interval: Duration,
-    scope: Scope,
+    scope: WatchScope,
     started: Instant,
-    link: watch::Sender<Link>,
-    entries: Mutex<HashMap<Key, Entry>>,
+    status: watch::Sender<WatchStatus>,
+    entries: Mutex<HashMap<Key, TrackerEntry>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Link {
+enum WatchStatus {
     Starting,
     Up,
     Down,
@@ -67,56 +67,63 @@ enum Link {
 
 /// One object, and the works to enqueue when it changes.
 #[derive(Default)]
-struct Entry {
-    sighting: Sighting,
-    followers: Vec<Subject>,
+struct TrackerEntry {
+    cached: CachedObject,
+    subscribers: Vec<WorkKey>,
 }
 
 /// One work's cached access to one object. Until this is dropped, changes to the object enqueue the work.
-pub(crate) struct Tracked {
-    pub(crate) target: Target,
-    feed: Arc<Feed>,
-    work: Subject,
+pub(crate) struct TrackedObject {
+    pub(crate) target: TargetObject,
+    watch: Arc<WatchHandle>,
+    work: WorkKey,
 }
 
-impl Tracker {
-    pub(crate) fn new(api: Api, work_queue: Queue<Subject>, interval: Duration, watches_by_name: u16) -> Self {
+impl ObjectTracker {
+    pub(crate) fn new(
+        api: ClusterApi,
+        work_queue: Queue<WorkKey>,
+        interval: Duration,
+        watches_by_name: u16,
+    ) -> Self {
         let watches_by_name = Arc::new(Semaphore::new(watches_by_name.into()));
-        Self { api, agent: work_queue, interval, watches_by_name, feeds: Mutex::default() }
+        Self { api, work_queue, interval, watches_by_name, watches: Mutex::default() }
     }
 
     /// `by_name` is for an object that will not get the label.
-    pub(crate) async fn track(&self, target: &Target, by_name: bool, work: &Subject) -> Tracked {
-        let handle = self.feed((target.kind.clone(), by_name.then(|| target.key.clone())));
-        handle.state.entries.lock().entry(target.key.clone()).or_default().followers.push(work.clone());
-        let tracked = Tracked { target: target.clone(), feed: handle, work: work.clone() };
-        let status = &tracked.feed.state.link;
-        if *status.borrow() == Link::Starting {
+    pub(crate) async fn track(&self, target: &TargetObject, by_name: bool, work: &WorkKey) -> TrackedObject {
+        let handle = self.watch_for((target.kind.clone(), by_name.then(|| target.key.clone())));
+        handle.cache.entries.lock().entry(target.key.clone()).or_default().subscribers.push(work.clone());
+        let tracked = TrackedObject { target: target.clone(), watch: handle, work: work.clone() };
+        let status = &tracked.watch.cache.status;
+        if *status.borrow() == WatchStatus::Starting {
             let mut status = status.subscribe();
-            let deadline = tracked.feed.state.started + FIRST_LISTING;
-            let _ = tokio::time::timeout_at(deadline, status.wait_for(|status| *status != Link::Starting)).await;
+            let deadline = tracked.watch.cache.started + INITIAL_LIST_TIMEOUT;
+            let _ =
+                tokio::time::timeout_at(deadline, status.wait_for(|status| *status != WatchStatus::Starting))
+                    .await;
         }
         tracked
     }
 
-    fn feed(&self, scope: Scope) -> Arc<Feed> {
-        let mut watches = self.feeds.lock();
+    fn watch_for(&self, scope: WatchScope) -> Arc<WatchHandle> {
+        let mut watches = self.watches.lock();
         if let Some(handle) = watches.get(&scope).and_then(Weak::upgrade) {
             return handle;
         }
         let permit = scope.1.as_ref().and_then(|_| self.watches_by_name.clone().try_acquire_owned().ok());
         let watched = scope.1.is_none() || permit.is_some();
-        let cache = Arc::new(State {
+        let cache = Arc::new(WatchCache {
             api: self.api.clone(),
-            agent: self.agent.clone(),
+            work_queue: self.work_queue.clone(),
             interval: self.interval,
             scope: scope.clone(),
             started: Instant::now(),
-            link: watch::Sender::new(if watched { Link::Starting } else { Link::Down }),
+            status: watch::Sender::new(if watched { WatchStatus::Starting } else { WatchStatus::Down }),
             entries: Mutex::default(),
         });
-        let task = watched.then(|| AbortOnDropHandle::new(tokio::spawn(cache.clone().follow())));
-        let handle = Arc::new(Feed { state: cache, _task: task, _permit: permit });
+        let task = watched.then(|| AbortOnDropHandle::new(tokio::spawn(cache.clone().run())));
+        let handle = Arc::new(WatchHandle { cache, _task: task, _permit: permit });
         if watches.len() == watches.capacity() {
             watches.retain(|_, handle| handle.strong_count() > 0);
         }
@@ -125,29 +132,29 @@ impl Tracker {
     }
 }
 
-impl State {
+impl WatchCache {
     /// Runs the watch, and relists after each interruption. A resumed watch would give no sign that it is working
     /// again.
-    async fn follow(self: Arc<Self>) {
+    async fn run(self: Arc<Self>) {
         let mut failures = 0;
         let mut forbidden_count = 0;
         loop {
             let started = Instant::now();
-            let error = self.follow_until_interrupted().await;
+            let error = self.watch_until_interrupted().await;
             failures = if started.elapsed() > RECONNECT.limit { 1 } else { failures + 1 };
             if failures == 1 {
                 let kind = &self.scope.0.name;
                 let error = error.as_ref().map(tracing::field::display);
                 tracing::warn!(kind, error, "cannot watch; reading at the sync interval meanwhile");
             }
-            self.lose_link();
+            self.mark_watch_down();
             let forbidden = matches!(error, Some(kube::Error::Api(status)) if status.is_forbidden());
             forbidden_count = if forbidden { forbidden_count + 1 } else { 0 };
-            tokio::time::sleep(pause(failures, forbidden_count)).await;
+            tokio::time::sleep(retry_delay(failures, forbidden_count)).await;
         }
     }
 
-    async fn follow_until_interrupted(&self) -> Option<kube::Error> {
+    async fn watch_until_interrupted(&self) -> Option<kube::Error> {
         let watch = Watch::of_resource(self.api.client(), self.scope.0.resource());
         let watch = match &self.scope.1 {
             None => watch.labels(WATCH_LABEL),
@@ -156,103 +163,105 @@ impl State {
                 watch.namespace(&key.namespace).fields(&format!("metadata.name={name}"))
             }
         };
-        let mut changes = watch.changes::<Arc<Live>>().boxed();
+        let mut changes = watch.into_stream::<Arc<LiveObject>>().boxed();
         loop {
             match changes.next().await? {
-                Change::Seen(key, object) => {
+                WatchEvent::Seen(key, object) => {
                     let mut entries = self.entries.lock();
                     let entry = entries.entry(key).or_default();
-                    if entry.sighting.watched(object) {
-                        self.wake(entry, Duration::ZERO);
+                    if entry.cached.on_watch_event(object) {
+                        self.enqueue_subscribers(entry, Duration::ZERO);
                     }
                 }
                 // Losing the label looks the same as being deleted.
-                Change::Gone(key) | Change::Unreadable(key, _) => {
+                WatchEvent::Gone(key) | WatchEvent::Unreadable(key, _) => {
                     let mut entries = self.entries.lock();
-                    if entries.get_mut(&key).is_some_and(|entry| !self.doubt(entry)) {
+                    if entries.get_mut(&key).is_some_and(|entry| !self.invalidate(entry)) {
                         entries.remove(&key);
                     }
                 }
-                Change::Synced => {
+                WatchEvent::Synced => {
                     // An object that the list lacks may have been deleted before the watch ever reported it.
                     self.entries.lock().retain(|_, entry| {
-                        let unlisted = matches!(entry.sighting.trust, Trust::Fetched(_))
-                            && entry.sighting.object.as_deref().is_some_and(|object| self.selects(object));
-                        !unlisted || self.doubt(entry)
+                        let unlisted = matches!(entry.cached.freshness, Freshness::Fetched(_))
+                            && entry.cached.object.as_deref().is_some_and(|object| self.selects(object));
+                        !unlisted || self.invalidate(entry)
                     });
-                    self.link.send_replace(Link::Up);
+                    self.status.send_replace(WatchStatus::Up);
                 }
-                Change::Interrupted(error) => return Some(error),
+                WatchEvent::Interrupted(error) => return Some(error),
             }
         }
     }
 
     /// Objects that were watched until now stay valid for one interval, so a short interruption costs no reads.
-    fn lose_link(&self) {
+    fn mark_watch_down(&self) {
         let mut entries = self.entries.lock();
         let now = Instant::now();
-        self.link.send_replace(Link::Down);
+        self.status.send_replace(WatchStatus::Down);
         for entry in entries.values_mut() {
-            if entry.sighting.trust == Trust::Watched {
-                entry.sighting.trust = Trust::Fetched(now);
+            if entry.cached.freshness == Freshness::Watched {
+                entry.cached.freshness = Freshness::Fetched(now);
             }
-            self.wake(entry, self.interval);
+            self.enqueue_subscribers(entry, self.interval);
         }
     }
 
     /// Marks the entry as stale and enqueues its works. Returns whether it has any.
-    fn doubt(&self, entry: &mut Entry) -> bool {
-        entry.sighting.doubt();
-        self.wake(entry, Duration::ZERO);
-        !entry.followers.is_empty()
+    fn invalidate(&self, entry: &mut TrackerEntry) -> bool {
+        entry.cached.invalidate();
+        self.enqueue_subscribers(entry, Duration::ZERO);
+        !entry.subscribers.is_empty()
     }
 
-    fn wake(&self, entry: &Entry, within: Duration) {
-        entry.followers.iter().for_each(|work| self.agent.add_within(work.clone(), within));
+    fn enqueue_subscribers(&self, entry: &TrackerEntry, within: Duration) {
+        entry.subscribers.iter().for_each(|work| self.work_queue.add_within(work.clone(), within));
     }
 
-    fn selects(&self, object: &Live) -> bool {
+    fn selects(&self, object: &LiveObject) -> bool {
         self.scope.1.is_some() || object.labelled
     }
 
-    fn covers(&self, cached: &Sighting) -> bool {
-        *self.link.borrow() == Link::Up
+    fn covers(&self, cached: &CachedObject) -> bool {
+        *self.status.borrow() == WatchStatus::Up
             && cached.object.as_deref().is_none_or(|object| self.selects(object))
     }
 }
 
-impl Tracked {
-    pub(crate) fn work(&self) -> &Subject {
+impl TrackedObject {
+    pub(crate) fn work(&self) -> &WorkKey {
         &self.work
     }
 
     pub(crate) fn is_by_name(&self) -> bool {
-        self.feed.state.scope.1.is_some()
+        self.watch.cache.scope.1.is_some()
     }
 
     /// Whether the object has been neither fetched nor reported by a watch yet.
     pub(crate) fn is_unknown(&self) -> bool {
-        self.with(|entry| entry.sighting.trust == Trust::Unknown)
+        self.with_entry(|entry| entry.cached.freshness == Freshness::Unknown)
     }
 
     /// Whether a change to the object will enqueue the work. If not, the work must poll.
     pub(crate) fn is_watched(&self) -> bool {
-        self.with(|entry| entry.sighting.trust != Trust::Doubted && self.feed.state.covers(&entry.sighting))
+        self.with_entry(|entry| {
+            entry.cached.freshness != Freshness::Stale && self.watch.cache.covers(&entry.cached)
+        })
     }
 
     /// The last version seen, even of an object that has just been deleted.
-    pub(crate) fn last_seen(&self) -> Option<Arc<Live>> {
-        self.with(|entry| entry.sighting.object.clone())
+    pub(crate) fn last_seen(&self) -> Option<Arc<LiveObject>> {
+        self.with_entry(|entry| entry.cached.object.clone())
     }
 
     /// The object, or `None` if it does not exist. It comes from the cache if that is fresh.
-    pub(crate) async fn read(&self) -> Result<Option<Arc<Live>>> {
-        let cache = &self.feed.state;
-        let (known, revision) = self.with(|Entry { sighting: cached, .. }| {
-            let is_fresh = match cached.trust {
-                Trust::Unknown | Trust::Doubted => false,
-                Trust::Watched => true,
-                Trust::Fetched(at) => cache.covers(cached) || at.elapsed() < cache.interval,
+    pub(crate) async fn read(&self) -> Result<Option<Arc<LiveObject>>> {
+        let cache = &self.watch.cache;
+        let (known, revision) = self.with_entry(|TrackerEntry { cached, .. }| {
+            let is_fresh = match cached.freshness {
+                Freshness::Unknown | Freshness::Stale => false,
+                Freshness::Watched => true,
+                Freshness::Fetched(at) => cache.covers(cached) || at.elapsed() < cache.interval,
             };
             (is_fresh.then(|| cached.object.clone()), cached.revision)
         });
@@ -265,53 +274,56 @@ impl Tracked {
     }
 
     /// Runs a write to the object and caches the result. After a failure the next read asks the server.
-    pub(crate) async fn write(&self, write: impl Future<Output = Result<Arc<Live>>>) -> Result<Arc<Live>> {
-        let revision = self.with(|entry| entry.sighting.revision);
+    pub(crate) async fn write(
+        &self,
+        write: impl Future<Output = Result<Arc<LiveObject>>>,
+    ) -> Result<Arc<LiveObject>> {
+        let revision = self.with_entry(|entry| entry.cached.revision);
         let response = write.await;
         match &response {
             Ok(object) => self.store(revision, Some(object.clone())),
-            Err(_) => self.doubt(),
+            Err(_) => self.invalidate(),
         }
         response
     }
 
     /// Makes the next read ask the server.
-    pub(crate) fn doubt(&self) {
-        self.with(|entry| entry.sighting.doubt());
+    pub(crate) fn invalidate(&self) {
+        self.with_entry(|entry| entry.cached.invalidate());
     }
 
-    fn store(&self, revision: u64, response: Option<Arc<Live>>) {
-        self.with(|entry| {
+    fn store(&self, revision: u64, response: Option<Arc<LiveObject>>) {
+        self.with_entry(|entry| {
             // The watch event for this version will be ignored as a duplicate, so the other works are enqueued here.
-            if entry.sighting.answered(revision, response, Instant::now()) {
-                let others = entry.followers.iter().filter(|work| **work != self.work);
-                others.for_each(|work| self.feed.state.agent.add(work.clone()));
+            if entry.cached.on_response(revision, response, Instant::now()) {
+                let others = entry.subscribers.iter().filter(|work| **work != self.work);
+                others.for_each(|work| self.watch.cache.work_queue.add(work.clone()));
             }
         });
     }
 
-    fn with<T>(&self, act: impl FnOnce(&mut Entry) -> T) -> T {
-        act(self.feed.state.entries.lock().entry(self.target.key.clone()).or_default())
+    fn with_entry<T>(&self, act: impl FnOnce(&mut TrackerEntry) -> T) -> T {
+        act(self.watch.cache.entries.lock().entry(self.target.key.clone()).or_default())
     }
 }
 
-impl Drop for Tracked {
+impl Drop for TrackedObject {
     fn drop(&mut self) {
-        let mut entries = self.feed.state.entries.lock();
+        let mut entries = self.watch.cache.entries.lock();
         let Some(entry) = entries.get_mut(&self.target.key) else { return };
-        if let Some(position) = entry.followers.iter().position(|work| *work == self.work) {
-            entry.followers.swap_remove(position);
+        if let Some(position) = entry.subscribers.iter().position(|work| *work == self.work) {
+            entry.subscribers.swap_remove(position);
         }
         // The watch removes the entries that it made, when their objects are deleted.
-        if entry.followers.is_empty() && entry.sighting.trust != Trust::Watched {
+        if entry.subscribers.is_empty() && entry.cached.freshness != Freshness::Watched {
             entries.remove(&self.target.key);
         }
     }
 }
 
 /// The delay before restarting a watch, from how many times in a row it has failed and has been forbidden.
-fn pause(failures: u32, forbidden_count: u32) -> Duration {
-    if forbidden_count > DOUBTED_REFUSALS { RETRY_FORBIDDEN } else { RECONNECT.after(failures) }
+fn retry_delay(failures: u32, forbidden_count: u32) -> Duration {
+    if forbidden_count > QUICK_FORBIDDEN_RETRIES { RETRY_FORBIDDEN } else { RECONNECT.after(failures) }
 }
 
 #[cfg(test)]
@@ -324,18 +336,19 @@ mod tests {
     async fn a_listing_that_hangs_is_waited_for_once_and_not_for_each_object() {
         let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
         let config = kube::Config::new(format!("http://{}", silent.local_addr().unwrap()).parse().unwrap());
-        let api = Api::new(windrose_controller::connect_with(config, None).unwrap());
+        let api = ClusterApi::new(windrose_controller::connect_with(config, None).unwrap());
         let (queue, _runner) = Queue::new("test");
-        let tracker = Tracker::new(api, queue, Duration::from_secs(10), 0);
-        let work = Subject::Work("w".into());
-        let [first, second] = ["a", "b"].map(|name| Target::new(Kind::named("v1 ConfigMap"), "shop", name));
+        let tracker = ObjectTracker::new(api, queue, Duration::from_secs(10), 0);
+        let work = WorkKey::Work("w".into());
+        let [first, second] =
+            ["a", "b"].map(|name| TargetObject::new(Kind::named("v1 ConfigMap"), "shop", name));
         let _first = tracker.track(&first, false, &work).await;
         assert!(tracker.track(&second, false, &work).now_or_never().is_some());
     }
 
     #[test]
     fn only_a_refusal_that_lasts_stops_a_watch_for_long() {
-        assert!(pause(1, 1) <= RECONNECT.first && pause(50, 1) <= RECONNECT.limit);
-        assert_eq!(pause(6, 6), RETRY_FORBIDDEN);
+        assert!(retry_delay(1, 1) <= RECONNECT.first && retry_delay(50, 1) <= RECONNECT.limit);
+        assert_eq!(retry_delay(6, 6), RETRY_FORBIDDEN);
     }
 }

@@ -16,20 +16,20 @@ pub(crate) struct Fingerprint(u64);
 impl Fingerprint {
     pub(super) fn new(declared: &Value, live: &Value, extra: impl Hash) -> Self {
         let mut hasher = DefaultHasher::new();
-        project(declared, live, &mut hasher);
+        hash_declared(declared, live, &mut hasher);
         extra.hash(&mut hasher);
         Self(hasher.finish())
     }
 }
 
-fn project(declared: &Value, live: &Value, hasher: &mut DefaultHasher) {
+fn hash_declared(declared: &Value, live: &Value, hasher: &mut DefaultHasher) {
     match (declared, live) {
         (Value::Null, _) => {}
         (Value::Object(fields), Value::Object(_)) => {
-            fields.iter().for_each(|(key, field)| project(field, &live[key], hasher));
+            fields.iter().for_each(|(key, field)| hash_declared(field, &live[key], hasher));
         }
         (Value::Array(declared), Value::Array(live)) if declared.len() == live.len() => {
-            declared.iter().zip(live).for_each(|(declared, live)| project(declared, live, hasher));
+            declared.iter().zip(live).for_each(|(declared, live)| hash_declared(declared, live, hasher));
         }
         // With items added or removed, positions no longer say which item is which.
         _ => live.hash(hasher),

@@ -18,7 +18,7 @@ pub(super) fn dropped_field(declared: &Value, stored: &Value) -> Option<String> 
             if FREE_FORM_MAPS.contains(&key.as_str()) || CLEARED_WHEN_UNUSED.contains(&key.as_str()) {
                 None
             } else if stored[key].is_null() {
-                says_something(key, value).then(|| format!(".{key}"))
+                is_non_zero(key, value).then(|| format!(".{key}"))
             } else {
                 dropped_field(value, &stored[key]).map(|path| format!(".{key}{path}"))
             }
@@ -37,14 +37,14 @@ pub(super) fn dropped_field(declared: &Value, stored: &Value) -> Option<String> 
 }
 
 /// The server leaves out most fields that have their zero value.
-fn says_something(key: &str, value: &Value) -> bool {
+fn is_non_zero(key: &str, value: &Value) -> bool {
     match value {
         Value::Null => false,
         Value::Bool(flag) => *flag || key == "hostUsers",
         Value::Number(number) => number.as_f64() != Some(0.0),
         Value::String(text) => !text.is_empty(),
         Value::Array(items) => !items.is_empty(),
-        Value::Object(_) => json::entries(value).any(|(key, value)| says_something(key, value)),
+        Value::Object(_) => json::entries(value).any(|(key, value)| is_non_zero(key, value)),
     }
 }
 

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::lists::Lists;
+use super::lists::ListStrategy;
 use super::marks::{OWNED_LABEL, WATCH_LABEL};
 use crate::cluster::FIELD_MANAGER;
 use crate::json;
@@ -29,14 +29,14 @@ pub(super) struct FieldSet {
 }
 
 /// The parts of an object's `managedFields` that describe one of its values.
-struct Managers<'a> {
+struct ManagedFields<'a> {
     /// The entries of earlier agents and of Helm.
     predecessors: Vec<&'a Value>,
     others: Vec<&'a Value>,
 }
 
 impl FieldSet {
-    pub(super) fn of(manifest: &Value, lists: Lists) -> Self {
+    pub(super) fn of(manifest: &Value, lists: ListStrategy) -> Self {
         let mut fields = Self::below("", manifest, lists);
         fields.children.retain(|key, _| !["apiVersion", "kind", "status"].contains(&key.as_str()));
         if let Some(metadata) = fields.children.get_mut("metadata") {
@@ -47,8 +47,8 @@ impl FieldSet {
 
     /// The fields that an earlier agent or a Helm release wrote, by the object's `managedFields`. They include
     /// defaults, which the server fills in again.
-    pub(super) fn written_by_predecessor(live: &Value, lists: Lists) -> Self {
-        let mut managers = Managers { predecessors: Vec::new(), others: Vec::new() };
+    pub(super) fn written_by_predecessor(live: &Value, lists: ListStrategy) -> Self {
+        let mut managers = ManagedFields { predecessors: Vec::new(), others: Vec::new() };
         for entry in json::items(&live["metadata"]["managedFields"]) {
             let manager = json::text(&entry["manager"]);
             match entry["subresource"].is_null() && (manager == "helm" || AGENT_MANAGERS.contains(&manager)) {
@@ -93,7 +93,7 @@ impl FieldSet {
     }
 
     /// The fields of `map`, which is the value of the field `name`, or an item of that list.
-    fn below(name: &str, map: &Value, lists: Lists) -> Self {
+    fn below(name: &str, map: &Value, lists: ListStrategy) -> Self {
         let child = |(key, value): (&String, &Value)| {
             let fields = match (value, lists.merge_key(name, key)) {
                 (Value::Array(items), Some(merge_key)) => {
@@ -108,7 +108,7 @@ impl FieldSet {
     }
 
     /// Like [`Self::below`], but only the fields that the predecessors own.
-    fn managed(name: &str, map: &Value, managers: &Managers<'_>, lists: Lists) -> Self {
+    fn managed(name: &str, map: &Value, managers: &ManagedFields<'_>, lists: ListStrategy) -> Self {
         let child = |(key, value): (&String, &Value)| {
             let managers = managers.below(|fields| fields.get(format!("f:{key}")))?;
             let lists_no_keys =
@@ -140,7 +140,7 @@ impl FromIterator<(String, FieldSet)> for FieldSet {
     }
 }
 
-impl<'a> Managers<'a> {
+impl<'a> ManagedFields<'a> {
     /// Narrows to a part of the value. `None` if no predecessor owns anything in that part.
     fn below(&self, part: impl Fn(&'a Value) -> Option<&'a Value>) -> Option<Self> {
         let narrow = |all: &[&'a Value]| all.iter().copied().filter_map(&part).collect::<Vec<_>>();

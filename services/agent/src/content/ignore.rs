@@ -42,18 +42,18 @@ pub(super) fn strip(manifest: &Value, ignored: &[IgnoreFields]) -> Result<Value,
 /// without applying: the MD5 of the manifest as Go prints it.
 pub(super) fn hash(stripped: &Value) -> String {
     let mut text = String::from("&{");
-    print(stripped, &mut text);
+    go_format(stripped, &mut text);
     text.push('}');
     hex::encode(Md5::digest(text))
 }
 
-fn print(value: &Value, text: &mut String) {
+fn go_format(value: &Value, text: &mut String) {
     let mut list = |open: &str, items: Vec<(Option<&String>, &Value)>| {
         text.push_str(open);
         for (position, (key, item)) in items.into_iter().enumerate() {
             text.push_str(if position == 0 { "" } else { " " });
             text.extend(key.into_iter().flat_map(|key| [key, ":"]));
-            print(item, text);
+            go_format(item, text);
         }
         text.push(']');
     };
@@ -74,7 +74,7 @@ fn print(value: &Value, text: &mut String) {
 ///
 /// The server removes a field that its only manager stops sending. Without this, an ignored replica
 /// count that no autoscaler has touched yet would fall to 1 at the second apply.
-pub(super) fn keep_held(stripped: &mut Value, full: &Value, live: &Value, manager: &str) {
+pub(super) fn keep_owned_fields(stripped: &mut Value, full: &Value, live: &Value, manager: &str) {
     let is_ours = |entry: &&Value| {
         entry["manager"] == manager && entry["operation"] == "Apply" && entry["subresource"].is_null()
     };

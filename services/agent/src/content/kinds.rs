@@ -14,13 +14,13 @@ const JOB_LABELS: [&str; 4] =
 
 /// The cluster fills in many fields of these kinds, so even the Update strategy merges them.
 pub(super) fn is_never_replaced(kind: &Kind) -> bool {
-    matches!(kind.pair(), ("", "Namespace" | "ServiceAccount" | "Pod"))
+    matches!(kind.group_kind(), ("", "Namespace" | "ServiceAccount" | "Pod"))
 }
 
 /// Whether an object of the kind can be deleted and created again, with the same content, at no loss.
 pub(crate) fn is_recreatable(kind: &Kind) -> bool {
     matches!(
-        kind.pair(),
+        kind.group_kind(),
         ("", "Secret" | "ConfigMap")
             | ("rbac.authorization.k8s.io", "RoleBinding" | "ClusterRoleBinding")
             | ("storage.k8s.io", "StorageClass" | "CSIDriver")
@@ -37,7 +37,7 @@ pub(crate) fn holds_data(kind: &Kind) -> bool {
 
 /// Whether a field of `spec` may change, for the kinds whose validation error names only `spec` as a whole.
 pub(super) fn is_mutable(kind: &Kind, field: &str) -> bool {
-    match kind.pair() {
+    match kind.group_kind() {
         ("apps", "StatefulSet") => {
             !matches!(field, "selector" | "serviceName" | "volumeClaimTemplates" | "podManagementPolicy")
         }
@@ -65,7 +65,7 @@ pub(super) fn fold_string_data(secret: &mut Value) -> Option<String> {
 /// prevent.
 pub(super) fn default_labels(kind: &Kind, body: &mut Value) {
     let inherited = &body["spec"]["template"]["metadata"]["labels"];
-    if matches!(kind.pair(), ("batch", "Job") | ("", "ReplicationController"))
+    if matches!(kind.group_kind(), ("batch", "Job") | ("", "ReplicationController"))
         && json::entries(&body["metadata"]["labels"]).next().is_none()
         && inherited.is_object()
     {
@@ -75,12 +75,12 @@ pub(super) fn default_labels(kind: &Kind, body: &mut Value) {
 }
 
 /// Removes from `declared` the fields that the cluster's controllers manage.
-pub(super) fn yield_to_cluster(kind: &Kind, declared: &mut Value, live: &Value) {
-    match kind.pair() {
+pub(super) fn remove_cluster_managed(kind: &Kind, declared: &mut Value, live: &Value) {
+    match kind.group_kind() {
         ("rbac.authorization.k8s.io", "ClusterRole") if declared["aggregationRule"].is_object() => {
             json::remove(declared, &["rules"]);
         }
-        _ => for_each_bundle(kind, declared, live, |config, _| {
+        _ => for_each_ca_bundle(kind, declared, live, |config, _| {
             // Kubebuilder's placeholder is an encoded newline.
             if config["caBundle"] == "" || config["caBundle"] == "Cg==" {
                 json::remove(config, &["caBundle"]);
@@ -111,7 +111,7 @@ pub(super) fn keep_enforced_webhooks(declared: &mut Value, live: &Value) {
 /// Copies into `next` what the cluster has added to `live` and must not lose, unless `next` sets it.
 pub(super) fn carry_over(kind: &Kind, next: &mut Value, live: &Value) {
     let is_on = |field: &str, key: &str| next["metadata"][field][key] == "true";
-    let paths: Vec<Vec<&str>> = match kind.pair() {
+    let paths: Vec<Vec<&str>> = match kind.group_kind() {
         ("", "ConfigMap") => {
             let injected = [
                 (is_on("labels", "config.openshift.io/inject-trusted-cabundle"), "ca-bundle.crt"),
@@ -138,11 +138,11 @@ pub(super) fn carry_over(kind: &Kind, next: &mut Value, live: &Value) {
         }
         _ => Vec::new(),
     };
-    paths.iter().for_each(|path| fill(next, live, path));
-    for_each_bundle(kind, next, live, |config, live| fill(config, live, &["caBundle"]));
+    paths.iter().for_each(|path| copy_if_unset(next, live, path));
+    for_each_ca_bundle(kind, next, live, |config, live| copy_if_unset(config, live, &["caBundle"]));
 }
 
-fn fill(next: &mut Value, live: &Value, path: &[&str]) {
+fn copy_if_unset(next: &mut Value, live: &Value, path: &[&str]) {
     let value = json::get(live, path);
     if json::get(next, path).is_null() && !value.is_null() {
         json::set(next, path, value.clone());
@@ -150,13 +150,18 @@ fn fill(next: &mut Value, live: &Value, path: &[&str]) {
 }
 
 /// Visits each map that a controller may inject a `caBundle` into, with its counterpart in `live`.
-fn for_each_bundle(kind: &Kind, object: &mut Value, live: &Value, mut visit: impl FnMut(&mut Value, &Value)) {
+fn for_each_ca_bundle(
+    kind: &Kind,
+    object: &mut Value,
+    live: &Value,
+    mut visit: impl FnMut(&mut Value, &Value),
+) {
     let mut visit_at = |object: &mut Value, live: &Value, pointer: &str| {
         if let Some(config) = object.pointer_mut(pointer) {
             visit(config, live.pointer(pointer).unwrap_or(&Value::Null));
         }
     };
-    match kind.pair() {
+    match kind.group_kind() {
         (
             "admissionregistration.k8s.io",
             "MutatingWebhookConfiguration" | "ValidatingWebhookConfiguration",

@@ -8,7 +8,7 @@ use crate::cluster::Kind;
 
 /// How the lists of an object are merged. As with `kubectl apply`, those of a custom resource are replaced.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Lists {
+pub(super) enum ListStrategy {
     Replaced,
     OfService,
     OfOtherBuiltIn,
@@ -24,9 +24,9 @@ pub(super) enum MergeKey {
     Value,
 }
 
-impl Lists {
+impl ListStrategy {
     pub(super) fn of(kind: &Kind) -> Self {
-        match kind.pair() {
+        match kind.group_kind() {
             ("", "Service") => Self::OfService,
             _ if kind.is_built_in() => Self::OfOtherBuiltIn,
             _ => Self::Replaced,

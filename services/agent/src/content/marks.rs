@@ -28,7 +28,7 @@ pub(crate) struct Owner {
 
 /// The owner reference and labels that one work wants on an object.
 #[derive(Clone, Copy)]
-pub(crate) struct Marks<'a> {
+pub(crate) struct OwnershipMarks<'a> {
     pub(crate) owner: &'a Owner,
     pub(crate) state: MarkState,
 }
@@ -53,7 +53,7 @@ impl Owner {
             watched: has_label(WATCH_LABEL),
             owned: has_label(OWNED_LABEL)
                 || self.shares(object)
-                || (owners(object).any(is_record) && !self.has_adopted(object)),
+                || (owners(object).any(is_applied_work) && !self.has_adopted(object)),
         }
     }
 
@@ -63,17 +63,17 @@ impl Owner {
 
     /// Whether the object has another work's owner reference.
     pub(crate) fn shares(&self, object: &Value) -> bool {
-        self.peers(object).next().is_some()
+        self.other_work_references(object).next().is_some()
     }
 
     /// The owner references to other works' AppliedManifestWorks.
-    pub(super) fn peers<'a>(&self, object: &'a Value) -> impl Iterator<Item = &'a Value> {
-        owners(object).filter(|owner| is_record(owner) && !self.is(owner))
+    pub(super) fn other_work_references<'a>(&self, object: &'a Value) -> impl Iterator<Item = &'a Value> {
+        owners(object).filter(|owner| is_applied_work(owner) && !self.matches_reference(owner))
     }
 
     /// An earlier AppliedManifestWork of the same name matches too, so that a dangling reference is removed.
-    fn is(&self, owner: &Value) -> bool {
-        is_record(owner) && owner["name"] == *self.name
+    fn matches_reference(&self, owner: &Value) -> bool {
+        is_applied_work(owner) && owner["name"] == *self.name
     }
 
     /// Whether someone else created an object to which an earlier agent has added this owner. Earlier agents added it
@@ -98,8 +98,8 @@ impl Owner {
     }
 }
 
-impl Marks<'_> {
-    pub(super) fn put_on(self, object: &mut Value) {
+impl OwnershipMarks<'_> {
+    pub(super) fn add_to(self, object: &mut Value) {
         json::set(object, OWNERS, self.owners_for(object).into());
         json::set(object, &["metadata", "labels", WATCH_LABEL], "true".into());
         if self.state.owned {
@@ -118,7 +118,9 @@ impl Marks<'_> {
 
     fn owners_for(self, object: &Value) -> Vec<Value> {
         let Owner { name, uid, .. } = self.owner;
-        let stays = |owner: &&Value| !self.owner.is(owner) || (self.state.referenced && owner["uid"] == *uid);
+        let stays = |owner: &&Value| {
+            !self.owner.matches_reference(owner) || (self.state.referenced && owner["uid"] == *uid)
+        };
         let mut owners: Vec<_> = owners(object).filter(stays).cloned().collect();
         if self.state.referenced && !self.owner.is_referenced_by(object) {
             owners
@@ -132,7 +134,7 @@ fn owners(object: &Value) -> impl Iterator<Item = &Value> {
     json::items(json::get(object, OWNERS)).iter()
 }
 
-fn is_record(owner: &Value) -> bool {
+fn is_applied_work(owner: &Value) -> bool {
     owner["kind"] == OWNER_KIND && owner["apiVersion"] == OWNER_API_VERSION
 }
 

@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use serde_json::{Map, Value};
 
 use super::fields::FieldSet;
-use super::lists::{Lists, MergeKey};
+use super::lists::{ListStrategy, MergeKey};
 use crate::json;
 
 /// Others add keys to these maps, and those stay even when the whole map leaves the manifest.
@@ -17,19 +17,19 @@ const SHARED_MAPS: [&str; 5] = ["metadata", "labels", "annotations", "data", "bi
 const UNIONS: [&str; 3] = ["strategy", "updateStrategy", "volumes"];
 
 /// `previous` is what the last manifest declared. A null declares nothing, as charts leave many keys empty.
-pub(super) fn merge(live: &mut Value, declared: &Value, previous: &FieldSet, lists: Lists) {
+pub(super) fn merge(live: &mut Value, declared: &Value, previous: &FieldSet, lists: ListStrategy) {
     merge_map("", live, declared, previous, lists);
 }
 
 /// The fields of `live` that `declared` has, without the list items that others have added.
-pub(super) fn declared_part(live: &Value, declared: &Value, lists: Lists) -> Value {
+pub(super) fn declared_part(live: &Value, declared: &Value, lists: ListStrategy) -> Value {
     part_of_map("", live, declared, lists)
 }
 
 /// `live` is the value of the field `name`, or an item of that list.
-fn merge_map(name: &str, live: &mut Value, declared: &Value, previous: &FieldSet, lists: Lists) {
+fn merge_map(name: &str, live: &mut Value, declared: &Value, previous: &FieldSet, lists: ListStrategy) {
     let Value::Object(fields) = live else { return };
-    let union_before = (lists != Lists::Replaced && UNIONS.contains(&name)).then(|| fields.clone());
+    let union_before = (lists != ListStrategy::Replaced && UNIONS.contains(&name)).then(|| fields.clone());
     for key in previous.keys().filter(|key| declared[key].is_null()) {
         remove_field(name, fields, key, previous.child(key), lists);
     }
@@ -49,7 +49,13 @@ fn merge_map(name: &str, live: &mut Value, declared: &Value, previous: &FieldSet
     }
 }
 
-fn remove_field(parent: &str, fields: &mut Map<String, Value>, key: &str, previous: &FieldSet, lists: Lists) {
+fn remove_field(
+    parent: &str,
+    fields: &mut Map<String, Value>,
+    key: &str,
+    previous: &FieldSet,
+    lists: ListStrategy,
+) {
     let has_foreign_content = match (fields.get_mut(key), lists.merge_key(parent, key)) {
         (Some(map @ Value::Object(_)), _) if SHARED_MAPS.contains(&key) || previous.is_shared => {
             merge_map(key, map, &Value::Null, previous, lists);
@@ -65,7 +71,7 @@ fn remove_field(parent: &str, fields: &mut Map<String, Value>, key: &str, previo
         fields.remove(key);
     }
     // The server would fill it in again from its deprecated alias.
-    if key == "serviceAccountName" && lists != Lists::Replaced {
+    if key == "serviceAccountName" && lists != ListStrategy::Replaced {
         fields.remove("serviceAccount");
     }
 }
@@ -77,7 +83,7 @@ fn merge_list(
     live: &mut Vec<Value>,
     declared: &[Value],
     previous: &FieldSet,
-    lists: Lists,
+    lists: ListStrategy,
     merge_key: MergeKey,
 ) {
     let declared_keys = merge_key.of_items(declared);
@@ -108,7 +114,7 @@ fn merge_list(
     live.extend(foreign);
 }
 
-fn part_of_map(name: &str, live: &Value, declared: &Value, lists: Lists) -> Value {
+fn part_of_map(name: &str, live: &Value, declared: &Value, lists: ListStrategy) -> Value {
     if !live.is_object() || !declared.is_object() {
         return live.clone();
     }
@@ -134,7 +140,7 @@ mod tests {
 
     use super::*;
 
-    fn merged(previous: &Value, mut live: Value, declared: &Value, lists: Lists) -> Value {
+    fn merged(previous: &Value, mut live: Value, declared: &Value, lists: ListStrategy) -> Value {
         merge(&mut live, declared, &FieldSet::of(previous, lists), lists);
         live
     }
@@ -155,7 +161,7 @@ mod tests {
         let declared = json!({"data": null, "spec": {"probe": {"tcpSocket": {"port": 80}}}});
         let expected =
             json!({"data": {"generated": "1"}, "spec": {"probe": {"tcpSocket": {"port": 80}, "period": 10}}});
-        assert_eq!(merged(&previous, live, &declared, Lists::OfOtherBuiltIn), expected);
+        assert_eq!(merged(&previous, live, &declared, ListStrategy::OfOtherBuiltIn), expected);
     }
 
     #[test]
@@ -169,7 +175,7 @@ mod tests {
             (json!([b, b]), json!([b, b]), json!([b, variable("B", "2")]), json!([b, variable("B", "2")])),
             (json!([b, b]), json!([b, b]), json!([b]), json!([b])),
         ] {
-            let result = merged(&pod(&previous), pod(&live), &pod(&declared), Lists::OfOtherBuiltIn);
+            let result = merged(&pod(&previous), pod(&live), &pod(&declared), ListStrategy::OfOtherBuiltIn);
             assert_eq!(result, pod(&expected));
         }
     }
@@ -178,7 +184,7 @@ mod tests {
     fn a_custom_resource_has_its_lists_replaced() {
         let ours = pod(&json!([variable("A", "1")]));
         let live = pod(&json!([variable("A", "1"), variable("B", "1")]));
-        assert_eq!(merged(&ours, live, &ours, Lists::Replaced), ours);
+        assert_eq!(merged(&ours, live, &ours, ListStrategy::Replaced), ours);
     }
 
     #[test]
@@ -189,15 +195,15 @@ mod tests {
         let expected = ports(
             json!([{"port": 53, "protocol": "UDP"}, {"port": 53, "protocol": "TCP", "nodePort": 30053}]),
         );
-        assert_eq!(merged(&json!({}), live, &declared, Lists::OfService), expected);
+        assert_eq!(merged(&json!({}), live, &declared, ListStrategy::OfService), expected);
     }
 
     #[test]
     fn another_strategy_drops_the_defaults_of_the_old_one() {
         let live = json!({"strategy": {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": "25%"}}});
         let [same, other] = ["RollingUpdate", "Recreate"].map(|name| json!({"strategy": {"type": name}}));
-        assert_eq!(merged(&json!({}), live.clone(), &same, Lists::OfOtherBuiltIn), live);
-        assert_eq!(merged(&json!({}), live, &other, Lists::OfOtherBuiltIn), other);
+        assert_eq!(merged(&json!({}), live.clone(), &same, ListStrategy::OfOtherBuiltIn), live);
+        assert_eq!(merged(&json!({}), live, &other, ListStrategy::OfOtherBuiltIn), other);
     }
 
     #[test]
@@ -206,8 +212,8 @@ mod tests {
         let managed = [owning("work", "default"), owning("kubectl-edit", "tuned")];
         let mut live =
             json!({"metadata": {"managedFields": managed}, "spec": {"policy": {"default": 1, "tuned": 2}}});
-        let previous = FieldSet::written_by_predecessor(&live, Lists::OfOtherBuiltIn);
-        merge(&mut live, &json!({"spec": {}}), &previous, Lists::OfOtherBuiltIn);
+        let previous = FieldSet::written_by_predecessor(&live, ListStrategy::OfOtherBuiltIn);
+        merge(&mut live, &json!({"spec": {}}), &previous, ListStrategy::OfOtherBuiltIn);
         assert_eq!(live["spec"], json!({"policy": {"tuned": 2}}));
     }
 
@@ -230,9 +236,9 @@ mod tests {
             json!({"old": "1", "zone": "a"}),
             json!([variable("OLD", "1"), variable("THEIRS", "1")]),
         );
-        let previous = FieldSet::written_by_predecessor(&live, Lists::OfOtherBuiltIn);
+        let previous = FieldSet::written_by_predecessor(&live, ListStrategy::OfOtherBuiltIn);
         let declared = json!({"spec": {"nodeSelector": {"zone": "a"}, "containers": [{"name": "web"}]}});
-        merge(&mut live, &declared, &previous, Lists::OfOtherBuiltIn);
+        merge(&mut live, &declared, &previous, ListStrategy::OfOtherBuiltIn);
         assert_eq!(
             live,
             object(json!({"theirs": "1"}), json!({"zone": "a"}), json!([variable("THEIRS", "1")]))

@@ -12,9 +12,9 @@ mod merge;
 mod prepare;
 
 pub(crate) use compare::Fingerprint;
-pub(crate) use desired::{Desired, Novelty, Unusable};
+pub(crate) use desired::{DesiredObject, InvalidManifest, ManifestChange};
 pub(crate) use kinds::{holds_data, is_recreatable};
-pub(crate) use marks::{MarkState, Marks, Owner, WATCH_LABEL};
+pub(crate) use marks::{MarkState, Owner, OwnershipMarks, WATCH_LABEL};
 
 #[cfg(test)]
 mod tests;

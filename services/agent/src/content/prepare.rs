@@ -40,7 +40,7 @@ pub(super) fn clean(body: &mut Value, kind: &Kind) {
 
 /// Takes out the label and annotation keys that end in a dash. As with `kubectl label`, `tier-` asks for the removal of
 /// `tier`.
-pub(super) fn take_unwanted(body: &mut Value) -> Vec<(&'static str, String)> {
+pub(super) fn take_removed_keys(body: &mut Value) -> Vec<(&'static str, String)> {
     let mut unwanted = Vec::new();
     for field in ["labels", "annotations"] {
         let map = body.get_mut("metadata").and_then(|metadata| metadata.get_mut(field)?.as_object_mut());

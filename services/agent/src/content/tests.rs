@@ -4,16 +4,16 @@ use super::marks::OWNED_LABEL;
 use super::*;
 use crate::cluster::Kind;
 
-fn try_desired(kind: &str, manifest: Value, strategy: Value) -> Result<Desired, Unusable> {
+fn try_desired(kind: &str, manifest: Value, strategy: Value) -> Result<DesiredObject, InvalidManifest> {
     let strategy: Option<_> = serde_json::from_value(strategy).unwrap();
-    Desired::new(manifest, Kind::named(kind), strategy.as_ref())
+    DesiredObject::new(manifest, Kind::named(kind), strategy.as_ref())
 }
 
-fn update(kind: &str, manifest: Value) -> Desired {
+fn update(kind: &str, manifest: Value) -> DesiredObject {
     try_desired(kind, manifest, json!({"type": "Update"})).unwrap()
 }
 
-fn merge(kind: &str, manifest: Value) -> Desired {
+fn merge(kind: &str, manifest: Value) -> DesiredObject {
     try_desired(kind, manifest, Value::Null).unwrap()
 }
 
@@ -25,14 +25,14 @@ fn annotations(object: &Value) -> Value {
         .collect()
 }
 
-fn ignoring(manifest: Value, fields: &Value) -> Result<Desired, Unusable> {
+fn ignoring(manifest: Value, fields: &Value) -> Result<DesiredObject, InvalidManifest> {
     let strategy = json!({"type": "ServerSideApply", "serverSideApply": {"ignoreFields": [fields]}});
     try_desired("apps/v1 Deployment", manifest, strategy)
 }
 
-fn marked<T>(write: impl FnOnce(Marks<'_>) -> T) -> T {
+fn marked<T>(write: impl FnOnce(OwnershipMarks<'_>) -> T) -> T {
     let owner = Owner { name: "applied-work".into(), uid: "ours".to_owned(), ..Owner::default() };
-    write(Marks { owner: &owner, state: MarkState { referenced: true, watched: true, owned: true } })
+    write(OwnershipMarks { owner: &owner, state: MarkState { referenced: true, watched: true, owned: true } })
 }
 
 #[test]
@@ -41,7 +41,7 @@ fn creation_drops_what_belongs_to_another_cluster_and_adds_a_plain_owner() {
         "uid": "u", "resourceVersion": "7", "ownerReferences": [{"uid": "theirs"}],
         "labels": {"a": "1", "b-": ""},
     });
-    let body = marked(|marks| update("v1 Namespace", json!({"metadata": metadata})).creation(marks));
+    let body = marked(|marks| update("v1 Namespace", json!({"metadata": metadata})).create_body(marks));
     let owner = json!({
         "apiVersion": "work.open-cluster-management.io/v1", "kind": "AppliedManifestWork",
         "name": "applied-work", "uid": "ours",
@@ -61,7 +61,7 @@ fn only_a_server_side_apply_keeps_the_manifests_owners_and_it_carries_ours_too()
         [("Update", &["ours"][..]), ("CreateOnly", &["ours"]), ("ServerSideApply", &["theirs", "ours"])]
     {
         let desired = try_desired("v1 ConfigMap", manifest.clone(), json!({"type": name})).unwrap();
-        for body in marked(|marks| [desired.creation(marks), desired.application(&json!({}), marks)]) {
+        for body in marked(|marks| [desired.create_body(marks), desired.apply_body(&json!({}), marks)]) {
             let owners = crate::json::items(&body["metadata"]["ownerReferences"]);
             assert!(owners.iter().map(|owner| &owner["uid"]).eq(expected), "{name}: {body}");
         }
@@ -74,8 +74,9 @@ fn annotations_merge_and_are_removed_by_a_dash() {
     let live = annotated(json!({"a": "1", "b": "1", "c": "1"}));
     for kind in ["v1 Namespace", "v1 ServiceAccount", "v1 Pod"] {
         let desired = update(kind, annotated(json!({"a": "2", "b-": ""})));
-        let [created, updated] =
-            marked(|marks| [desired.creation(marks), desired.update(&live, Novelty::Body, marks)]);
+        let [created, updated] = marked(|marks| {
+            [desired.create_body(marks), desired.update_body(&live, ManifestChange::Body, marks)]
+        });
         assert_eq!(annotations(&created), json!({"a": "2"}), "{kind}");
         assert_eq!(annotations(&updated), json!({"a": "2", "c": "1"}), "{kind}");
     }
@@ -93,7 +94,8 @@ fn services_and_other_kinds_with_no_rule_of_their_own_are_replaced() {
         "monitoring.coreos.com/v1 ServiceMonitor",
     ] {
         let desired = update(kind, json!({"spec": {"new": 1}}));
-        let next = marked(|marks| desired.update(&json!({"spec": {"old": 1}}), Novelty::Body, marks));
+        let next =
+            marked(|marks| desired.update_body(&json!({"spec": {"old": 1}}), ManifestChange::Body, marks));
         assert_eq!(annotations(&next), json!({}), "{kind}");
         assert_eq!(next["spec"], json!({"new": 1}), "{kind}");
     }
@@ -105,7 +107,8 @@ fn an_update_replaces_the_body_and_merges_the_metadata() {
     let live = json!({"data": {"old": "1"}, "binaryData": {"old": "MQ=="}, "metadata": {
         "labels": {"a": "1", "b": "1", "c": "1"}, "finalizers": ["f"], "ownerReferences": [{"uid": "theirs"}],
     }});
-    let next = marked(|marks| update("v1 ConfigMap", manifest).update(&live, Novelty::Body, marks));
+    let next =
+        marked(|marks| update("v1 ConfigMap", manifest).update_body(&live, ManifestChange::Body, marks));
     assert_eq!((&next["data"], &next["binaryData"]), (&json!({"new": "1"}), &Value::Null));
     assert_eq!(
         next["metadata"]["labels"],
@@ -177,9 +180,9 @@ fn what_the_cluster_has_added_survives_an_update() {
         // With no strategy, a manifest decides whether its StorageClass is the default.
         let merged = (!kind.ends_with("StorageClass")).then(|| merge(kind, manifest.clone()));
         for desired in merged.into_iter().chain([update(kind, manifest)]) {
-            for next in
-                marked(|marks| [desired.update(&live, Novelty::Body, marks), desired.repair(&live, marks)])
-            {
+            for next in marked(|marks| {
+                [desired.update_body(&live, ManifestChange::Body, marks), desired.repair_body(&live, marks)]
+            }) {
                 assert_eq!(next.pointer(pointer), Some(&json!("live")), "{kind}: {next}");
                 assert_eq!(desired.difference(&next), None, "{kind}");
             }
@@ -190,10 +193,13 @@ fn what_the_cluster_has_added_survives_an_update() {
 #[test]
 fn string_data_folds_into_data_unless_they_clash() {
     let secret = |data: &str| json!({"stringData": {"a": "1"}, "data": {"a": data}});
-    let body = marked(|marks| update("v1 Secret", secret("MQ==")).creation(marks));
+    let body = marked(|marks| update("v1 Secret", secret("MQ==")).create_body(marks));
     assert_eq!((&body["data"], &body["stringData"]), (&json!({"a": "MQ=="}), &Value::Null));
     let clash = try_desired("v1 Secret", secret("Mg=="), Value::Null).err();
-    assert_eq!(clash, Some(Unusable::Manifest(r#"stringData and data differ in the key "a""#.to_owned())));
+    assert_eq!(
+        clash,
+        Some(InvalidManifest::Manifest(r#"stringData and data differ in the key "a""#.to_owned()))
+    );
 }
 
 #[test]
@@ -215,7 +221,8 @@ fn a_repair_leaves_the_undeclared_fields_of_named_items() {
     let spec = |replicas: u8, item: Value| json!({"replicas": replicas, "containers": [item]});
     let declared = spec(2, json!({"name": "a", "image": "1"}));
     let desired = update("apps/v1 Deployment", json!({"spec": declared}));
-    let repaired = |live: Value| marked(|marks| desired.repair(&json!({"spec": live}), marks))["spec"].take();
+    let repaired =
+        |live: Value| marked(|marks| desired.repair_body(&json!({"spec": live}), marks))["spec"].take();
     let tuned = json!({"name": "a", "image": "1", "resources": {"limits": {"cpu": "1"}}});
     assert_eq!(repaired(spec(5, tuned.clone())), spec(2, tuned));
     assert_eq!(repaired(spec(2, json!({"name": "b", "image": "1", "tty": true}))), declared);
@@ -239,11 +246,11 @@ fn create_only_removes_no_label() {
 #[test]
 fn a_manifest_that_only_lost_a_field_is_new_to_its_object() {
     let before = update("v1 ConfigMap", json!({"data": {"a": "1", "b": "1"}}));
-    let live = marked(|marks| before.creation(marks));
-    assert_eq!(before.novelty(&live, false), None);
+    let live = marked(|marks| before.create_body(marks));
+    assert_eq!(before.pending_change(&live, false), None);
     assert_eq!(
-        update("v1 ConfigMap", json!({"data": {"a": "1"}})).novelty(&live, false),
-        Some(Novelty::Body)
+        update("v1 ConfigMap", json!({"data": {"a": "1"}})).pending_change(&live, false),
+        Some(ManifestChange::Body)
     );
 }
 
@@ -251,34 +258,34 @@ fn a_manifest_that_only_lost_a_field_is_new_to_its_object() {
 fn a_dropped_label_leaves_under_either_strategy_and_the_body_stays() {
     for desired in [merge, update] {
         let labelled = desired("v1 ConfigMap", json!({"metadata": {"labels": {"a": "1"}}}));
-        let mut live = marked(|marks| labelled.creation(marks));
+        let mut live = marked(|marks| labelled.create_body(marks));
         json_patch::merge(
             &mut live,
             &json!({"metadata": {"labels": {"theirs": "1"}}, "data": {"theirs": "1"}}),
         );
         let plain = desired("v1 ConfigMap", json!({}));
-        assert_eq!(plain.novelty(&live, false), Some(Novelty::Metadata));
-        let next = marked(|marks| plain.update(&live, Novelty::Metadata, marks));
+        assert_eq!(plain.pending_change(&live, false), Some(ManifestChange::Metadata));
+        let next = marked(|marks| plain.update_body(&live, ManifestChange::Metadata, marks));
         assert_eq!(
             next["metadata"]["labels"],
             json!({"theirs": "1", WATCH_LABEL: "true", OWNED_LABEL: "true"})
         );
-        assert_eq!((&next["data"], plain.novelty(&next, false)), (&live["data"], None));
+        assert_eq!((&next["data"], plain.pending_change(&next, false)), (&live["data"], None));
     }
 }
 
 #[test]
 fn an_earlier_agents_object_is_written_only_once_it_has_something_to_lose() {
     let labelled = merge("apps/v1 Deployment", json!({"metadata": {"labels": {"a": "1"}}}));
-    let mut live = marked(|marks| labelled.creation(marks));
+    let mut live = marked(|marks| labelled.create_body(marks));
     let owned = json!({"f:metadata": {"f:labels": {"f:a": {}, format!("f:{WATCH_LABEL}"): {}}}});
     let metadata = json!({"annotations": {"windrose.dev/applied-fields": null},
                           "managedFields": [{"manager": "windrose-agent", "fieldsV1": owned}]});
     json_patch::merge(&mut live, &json!({"metadata": metadata}));
-    assert_eq!([true, false].map(|applied| labelled.novelty(&live, applied)), [None, None]);
+    assert_eq!([true, false].map(|applied| labelled.pending_change(&live, applied)), [None, None]);
     let plain = merge("apps/v1 Deployment", json!({}));
-    assert_eq!(plain.novelty(&live, false), Some(Novelty::Metadata));
-    let next = marked(|marks| plain.update(&live, Novelty::Metadata, marks));
+    assert_eq!(plain.pending_change(&live, false), Some(ManifestChange::Metadata));
+    let next = marked(|marks| plain.update_body(&live, ManifestChange::Metadata, marks));
     assert_eq!(next["metadata"]["labels"], json!({WATCH_LABEL: "true", OWNED_LABEL: "true"}));
 }
 
@@ -292,7 +299,10 @@ fn under_a_merge_another_container_is_no_drift() {
     assert_eq!(desired.difference(&pod(json!([theirs, ours]))), None);
     let drifted = pod(json!([theirs, edited]));
     assert_eq!(desired.difference(&drifted).unwrap(), ["spec", "containers"]);
-    assert_eq!(marked(|marks| desired.repair(&drifted, marks))["spec"]["containers"], json!([theirs, ours]));
+    assert_eq!(
+        marked(|marks| desired.repair_body(&drifted, marks))["spec"]["containers"],
+        json!([theirs, ours])
+    );
 }
 
 #[test]
@@ -302,15 +312,16 @@ fn a_webhook_that_has_come_to_be_enforced_stays_so_until_its_manifest_changes() 
         |name| merge("admissionregistration.k8s.io/v1 ValidatingWebhookConfiguration", policy(name));
     assert_eq!(desired("Ignore").difference(&policy("Fail")), None);
     assert_eq!(desired("Fail").difference(&policy("Ignore")).unwrap(), ["webhooks"]);
-    let updated = marked(|marks| desired("Ignore").update(&policy("Fail"), Novelty::Body, marks));
+    let updated = marked(|marks| desired("Ignore").update_body(&policy("Fail"), ManifestChange::Body, marks));
     assert_eq!(updated["webhooks"], policy("Ignore")["webhooks"]);
 }
 
 #[test]
 fn the_list_of_fields_holds_no_value_and_is_bounded() {
     let fields = |data: Value| {
-        let body =
-            marked(|marks| merge("v1 Secret", json!({"kind": "Secret", "stringData": data})).creation(marks));
+        let body = marked(|marks| {
+            merge("v1 Secret", json!({"kind": "Secret", "stringData": data})).create_body(marks)
+        });
         body["metadata"]["annotations"]["windrose.dev/applied-fields"].clone()
     };
     assert_eq!(fields(json!({"password": "hunter2"})), r#"{"data":{"password":{}}}"#);
@@ -322,7 +333,7 @@ fn null_creation_times_are_not_applied() {
     let manifest = json!({"spec": {"claims": [{"metadata": {"creationTimestamp": null, "name": "a"}}]}});
     let desired = try_desired("apps/v1 StatefulSet", manifest, json!({"type": "ServerSideApply"})).unwrap();
     assert_eq!(
-        marked(|marks| desired.creation(marks))["spec"],
+        marked(|marks| desired.create_body(marks))["spec"],
         json!({"claims": [{"metadata": {"name": "a"}}]})
     );
     assert_eq!(
@@ -345,12 +356,14 @@ fn ignored_fields_are_sent_only_at_creation() {
         (json!({"condition": "OnSpokeChange", "jsonPointers": ["/spec/replicas"]}), &manifest["spec"]),
     ] {
         let desired = ignoring(manifest.clone(), &fields).unwrap();
-        let created = marked(|marks| desired.creation(marks));
+        let created = marked(|marks| desired.create_body(marks));
         assert_eq!(created["spec"], manifest["spec"], "{fields}");
-        assert_eq!(marked(|marks| desired.application(&created, marks))["spec"], *sent, "{fields}");
+        assert_eq!(marked(|marks| desired.apply_body(&created, marks))["spec"], *sent, "{fields}");
         let hash = &created["metadata"]["annotations"]["open-cluster-management.io/config-spec-hash"];
         assert_eq!(*hash, ignore::hash(&json!({"spec": sent})), "{fields}");
-        assert!(desired.novelty(&created, false).is_none() && desired.difference(&json!({})).is_none());
+        assert!(
+            desired.pending_change(&created, false).is_none() && desired.difference(&json!({})).is_none()
+        );
     }
 }
 
@@ -360,7 +373,7 @@ fn paths_are_removed_before_pointers_and_those_before_jq() {
     let fields = json!({"jqPathExpressions": [".spec.pods[1]"], "jsonPointers": ["/spec/pods/0"],
                         "jsonPaths": [".spec.pods[0].image"]});
     let desired = ignoring(json!({"spec": {"pods": (["a", "b", "c", "d"].map(pod))}}), &fields).unwrap();
-    let sent = marked(|marks| desired.application(&json!({}), marks));
+    let sent = marked(|marks| desired.apply_body(&json!({}), marks));
     assert_eq!(sent["spec"]["pods"], json!([pod("b"), pod("d")]));
 }
 
@@ -372,7 +385,10 @@ fn a_bad_pointer_or_jq_expression_is_an_error() {
         json!({"jqPathExpressions": ["def f: f; f"]}),
         json!({"jqPathExpressions": [".spec[env.HOME]"]}),
     ] {
-        assert!(matches!(ignoring(json!({"spec": {}}), &fields), Err(Unusable::IgnoreFields(_))), "{fields}");
+        assert!(
+            matches!(ignoring(json!({"spec": {}}), &fields), Err(InvalidManifest::IgnoreFields(_))),
+            "{fields}"
+        );
     }
 }
 

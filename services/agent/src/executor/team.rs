@@ -9,21 +9,21 @@ use k8s_openapi::api::rbac::v1::{ClusterRole, ClusterRoleBinding, RoleBinding};
 use serde_json::{Value, json};
 use windrose_api::work::{Grant, ResourceIdentifier, ServerSideApply};
 
-use crate::cluster::{Api, Error, Kind, Mode, Result, Target};
+use crate::cluster::{ClusterApi, Error, Kind, Result, TargetObject, WriteMode};
 
 const RBAC: &str = "rbac.authorization.k8s.io";
 
 /// A RoleBinding or ClusterRoleBinding for one role that a team's grant gives.
-pub(super) struct Binding {
+pub(super) struct TeamBinding {
     /// Empty for the whole cluster.
     namespace: String,
     /// `None` for Kubernetes' role `admin`.
     resource: Option<ResourceIdentifier>,
 }
 
-impl Binding {
+impl TeamBinding {
     /// The bindings that a team needs for `target`, which must be within the grant.
-    pub(super) fn all(grant: &Grant, target: &Target) -> Vec<Self> {
+    pub(super) fn for_target(grant: &Grant, target: &TargetObject) -> Vec<Self> {
         let id = scoped_id(target);
         let admin =
             (!id.namespace.is_empty()).then(|| Self { namespace: id.namespace.clone(), resource: None });
@@ -37,7 +37,7 @@ impl Binding {
     pub(super) fn group(&self) -> String {
         match &self.resource {
             None => format!("windrose:team:{}", self.namespace),
-            Some(id) => format!("windrose:team:{}:{}", self.namespace, qualified(id)),
+            Some(id) => format!("windrose:team:{}:{}", self.namespace, qualified_resource(id)),
         }
     }
 
@@ -52,25 +52,29 @@ impl Binding {
     }
 
     /// Creates the namespace too. An existing namespace keeps its own Pod Security level.
-    pub(super) async fn create(&self, api: &Api) -> Result<()> {
+    pub(super) async fn create(&self, api: &ClusterApi) -> Result<()> {
         if !self.namespace.is_empty() {
             let labels = json!({"pod-security.kubernetes.io/enforce": "baseline"});
-            let namespace = Target::new(Kind::of::<Namespace>(false), "", &self.namespace);
+            let namespace = TargetObject::new(Kind::of::<Namespace>(false), "", &self.namespace);
             let body = json!({"metadata": {"name": self.namespace, "labels": labels}});
-            match api.create(&namespace, &body, Mode::Write).await {
-                Ok(_) | Err(Error::Exists) => {}
+            match api.create(&namespace, &body, WriteMode::Write).await {
+                Ok(_) | Err(Error::AlreadyExists) => {}
                 Err(error) => return Err(error),
             }
         }
         let role = self
             .resource
             .as_ref()
-            .map_or("admin".to_owned(), |id| format!("windrose:team-kind:{}", qualified(id)));
+            .map_or("admin".to_owned(), |id| format!("windrose:team-kind:{}", qualified_resource(id)));
         if let Some(id) = &self.resource {
             let verbs = ["get", "create", "update", "patch", "delete"];
             let rules = json!([{"apiGroups": [id.group], "resources": [id.resource], "verbs": verbs}]);
-            apply(api, &Target::new(Kind::of::<ClusterRole>(false), "", &role), json!({"rules": rules}))
-                .await?;
+            apply(
+                api,
+                &TargetObject::new(Kind::of::<ClusterRole>(false), "", &role),
+                json!({"rules": rules}),
+            )
+            .await?;
         }
         let kind = match self.namespace.is_empty() {
             true => Kind::of::<ClusterRoleBinding>(false),
@@ -80,24 +84,24 @@ impl Binding {
             "roleRef": {"apiGroup": RBAC, "kind": "ClusterRole", "name": role},
             "subjects": [{"apiGroup": RBAC, "kind": "Group", "name": self.group()}],
         });
-        apply(api, &Target::new(kind, &self.namespace, &self.group()), binding).await
+        apply(api, &TargetObject::new(kind, &self.namespace, &self.group()), binding).await
     }
 }
 
 /// As in the API server's authorizer, a Namespace is inside itself.
-pub(super) fn scoped_id(target: &Target) -> ResourceIdentifier {
+pub(super) fn scoped_id(target: &TargetObject) -> ResourceIdentifier {
     let id = target.id();
-    match target.kind.pair() {
+    match target.kind.group_kind() {
         ("", "Namespace") => ResourceIdentifier { namespace: id.name.clone(), ..id },
         _ => id,
     }
 }
 
-fn qualified(ResourceIdentifier { group, resource, .. }: &ResourceIdentifier) -> String {
+fn qualified_resource(ResourceIdentifier { group, resource, .. }: &ResourceIdentifier) -> String {
     if group.is_empty() { resource.clone() } else { format!("{resource}.{group}") }
 }
 
-async fn apply(api: &Api, target: &Target, mut body: Value) -> Result<()> {
+async fn apply(api: &ClusterApi, target: &TargetObject, mut body: Value) -> Result<()> {
     body["apiVersion"] = target.kind.api_version().into();
     body["kind"] = target.kind.name.as_str().into();
     body["metadata"] = json!({"name": target.key.name});
@@ -106,5 +110,5 @@ async fn apply(api: &Api, target: &Target, mut body: Value) -> Result<()> {
         force: true,
         ..ServerSideApply::default()
     };
-    api.apply(target, &body, &settings, Mode::Write).await.map(drop)
+    api.apply(target, &body, &settings, WriteMode::Write).await.map(drop)
 }

@@ -10,7 +10,7 @@ async fn check(
     (deletes, body): (bool, Option<Value>),
     denied_verb: &'static str,
     dry_run_response: Option<Value>,
-) -> (Verdict, Vec<Request>) {
+) -> (AccessDecision, Vec<Request>) {
     let (client, requests) = server(move |request| {
         match request.body().pointer("/spec/resourceAttributes") {
             Some(asked) => {
@@ -22,9 +22,9 @@ async fn check(
     let account = json!({"namespace": "shop", "name": "deployer"});
     let executor = json!({"subject": {"type": "ServiceAccount", "serviceAccount": account}});
     let executor = serde_json::from_value(executor).unwrap();
-    let target = Target::new(Kind::named(kind), "web", "a");
-    let decision = Executors::new(Api::new(client), false)
-        .check(&executor, &target, Usage { only_reads: false, deletes }, body)
+    let target = TargetObject::new(Kind::named(kind), "web", "a");
+    let decision = ExecutorAuthorizer::new(ClusterApi::new(client), false)
+        .check(&executor, &target, ObjectAccess { only_reads: false, deletes }, body)
         .await;
     (decision.unwrap(), requests.take())
 }
@@ -43,11 +43,17 @@ async fn every_verb_is_reviewed_for_the_account_and_its_groups() {
     for (deletes, needed) in [(true, &verbs[..]), (false, &verbs[..4])] {
         let (decision, requests) = check("apps/v1 Deployment", (deletes, Some(json!({}))), "", None).await;
         let asked: Vec<_> = requests.iter().map(|request| request.body()["spec"].clone()).collect();
-        assert_eq!((decision, asked), (Verdict::Allowed, needed.iter().copied().map(review).collect()));
+        assert_eq!(
+            (decision, asked),
+            (AccessDecision::Allowed, needed.iter().copied().map(review).collect())
+        );
     }
     for verb in verbs {
         let (decision, _) = check("apps/v1 Deployment", (true, None), verb, None).await;
-        assert_eq!(decision, Verdict::Denied(format!("{USER} is not allowed to {verb} Deployment web/a")));
+        assert_eq!(
+            decision,
+            AccessDecision::Denied(format!("{USER} is not allowed to {verb} Deployment web/a"))
+        );
     }
 }
 
@@ -62,7 +68,7 @@ async fn what_grants_permissions_gets_a_dry_run_as_the_executor() {
             (Some(refusal(403, "Forbidden")), false),
         ] {
             let (decision, requests) = check(&kind, (true, Some(json!({}))), "", dry_run_response).await;
-            assert_eq!(decision == Verdict::Allowed, is_allowed, "{kind}: {decision:?}");
+            assert_eq!(decision == AccessDecision::Allowed, is_allowed, "{kind}: {decision:?}");
             let last = requests.last().unwrap();
             assert!(last.method() == "POST" && last.uri().query().unwrap().contains("dryRun=All"));
             assert_eq!(last.headers()["impersonate-user"], USER);
@@ -74,5 +80,5 @@ async fn what_grants_permissions_gets_a_dry_run_as_the_executor() {
 async fn a_role_that_is_only_read_grants_nothing_and_gets_no_dry_run() {
     let (decision, _) =
         check(&format!("{RBAC} Role"), (true, None), "", Some(refusal(403, "Forbidden"))).await;
-    assert_eq!(decision, Verdict::Allowed);
+    assert_eq!(decision, AccessDecision::Allowed);
 }

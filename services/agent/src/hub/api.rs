@@ -14,21 +14,23 @@ use serde_json::json;
 use serde_json::value::RawValue;
 use windrose_api::TRACE_ANNOTATION;
 use windrose_api::work::{ManifestWork, ManifestWorkStatus, WORK_FINALIZER};
-use windrose_controller::{Change, Guard, Key, Next, Objects, Outcome, Queue, Runner, Watch};
+use windrose_controller::{
+    Key, Objects, Preconditions, Queue, Requeue, Runner, Watch, WatchEvent, WriteOutcome,
+};
 use windrose_telemetry::Readiness;
 
-use super::{Lookup, READ_DEADLINE};
-use crate::kubeconfig::Current;
-use crate::mirror::Mirror;
-use crate::reconcile::Subject;
+use super::{READ_DEADLINE, WorkLookup};
+use crate::kubeconfig::CurrentContextCluster;
+use crate::reconcile::WorkKey;
 use crate::status;
-use crate::work::{Spec, Work, hub_namespace_of, version_of};
+use crate::work::{Work, WorkSpec, hub_namespace_of, version_of};
+use crate::write_through_cache::WriteThroughCache;
 
 /// The address of the hub in a kubeconfig, exactly as written.
 pub(super) fn server(kubeconfig: &Path) -> anyhow::Result<String> {
     let reading = || format!("reading the hub's kubeconfig {}", kubeconfig.display());
     let config = Kubeconfig::read_from(kubeconfig).with_context(reading)?;
-    Ok(Current::of(&config).with_context(reading)?.server.to_owned())
+    Ok(CurrentContextCluster::of(&config).with_context(reading)?.server.to_owned())
 }
 
 /// The hub client of the `kube` driver.
@@ -36,21 +38,21 @@ pub(crate) struct ApiHub {
     client: Client,
     objects: Objects,
     namespace: Arc<str>,
-    state: Mutex<State>,
-    outgoing: Queue<Arc<str>>,
-    agent: Queue<Subject>,
+    state: Mutex<ApiHubState>,
+    report_queue: Queue<Arc<str>>,
+    work_queue: Queue<WorkKey>,
 }
 
 #[derive(Default)]
-struct State {
-    stored: Mirror<Stored>,
+struct ApiHubState {
+    stored: WriteThroughCache<StoredWork>,
     unreadable: HashSet<Arc<str>>,
-    reports: HashMap<Arc<str>, Report>,
+    reports: HashMap<Arc<str>, DesiredStatus>,
 }
 
 /// A work as the hub has it.
 #[derive(Clone)]
-struct Stored {
+struct StoredWork {
     work: Arc<Work>,
     version: String,
     finalizers: Vec<String>,
@@ -59,7 +61,7 @@ struct Stored {
 
 /// The latest status that the agent wants a work to have.
 #[derive(Clone)]
-struct Report {
+struct DesiredStatus {
     uid: String,
     status: Arc<ManifestWorkStatus>,
     /// The work's objects are gone, so its finalizer may be removed.
@@ -68,15 +70,15 @@ struct Report {
 
 /// A ManifestWork whose spec and status are not parsed yet.
 #[derive(Clone, Debug, Deserialize)]
-struct View {
-    metadata: Metadata,
+struct UnparsedWork {
+    metadata: WorkMetadata,
     spec: Option<Box<RawValue>>,
     status: Option<Box<RawValue>>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Metadata {
+struct WorkMetadata {
     uid: String,
     resource_version: String,
     generation: i64,
@@ -91,10 +93,10 @@ impl ApiHub {
         client: Client,
         cluster: &str,
         report_queue: Queue<Arc<str>>,
-        work_queue: Queue<Subject>,
+        work_queue: Queue<WorkKey>,
     ) -> Self {
         let objects = Objects::of::<ManifestWork>(&client);
-        Self { client, objects, namespace: cluster.into(), state: Mutex::default(), outgoing: report_queue, agent: work_queue }
+        Self { client, objects, namespace: cluster.into(), state: Mutex::default(), report_queue, work_queue }
     }
 
     pub(super) fn run(
@@ -104,16 +106,16 @@ impl ApiHub {
         synced: &Readiness,
     ) -> impl Future<Output = ((), ())> + use<'_> {
         let watch = Watch::of::<ManifestWork>(&self.client).namespace(&self.namespace);
-        let watching = watch.feed(synced, |change| self.index(change));
+        let watching = watch.feed(synced, |change| self.on_watch_event(change));
         futures::future::join(watching, runner.run(workers, |name| self.send(name)))
     }
 
-    pub(super) fn work(&self, name: &str) -> Lookup {
+    pub(super) fn work(&self, name: &str) -> WorkLookup {
         let state = self.state.lock();
         match state.stored.get(name) {
-            _ if state.unreadable.contains(name) => Lookup::Unknown,
-            Some(stored) => Lookup::Found(stored.work.clone()),
-            None => Lookup::Missing,
+            _ if state.unreadable.contains(name) => WorkLookup::Unknown,
+            Some(stored) => WorkLookup::Found(stored.work.clone()),
+            None => WorkLookup::Missing,
         }
     }
 
@@ -139,7 +141,11 @@ impl ApiHub {
             let key = Key::new(self.namespace.clone(), work.name.clone());
             kube::Result::<_>::Ok(
                 is_in_bulk
-                    || self.objects.get::<View>(&key).await?.is_none_or(|live| live.metadata.uid != work.uid),
+                    || self
+                        .objects
+                        .get::<UnparsedWork>(&key)
+                        .await?
+                        .is_none_or(|live| live.metadata.uid != work.uid),
             )
         };
         let answer = tokio::time::timeout(READ_DEADLINE, answer).await;
@@ -158,89 +164,95 @@ impl ApiHub {
     }
 
     pub(super) fn report(&self, work: &Work, status: Arc<ManifestWorkStatus>) {
-        let report = Report { uid: work.uid.clone(), status, released: false };
+        let report = DesiredStatus { uid: work.uid.clone(), status, released: false };
         self.state.lock().reports.insert(work.name.clone(), report);
-        self.outgoing.add(work.name.clone());
+        self.report_queue.add(work.name.clone());
     }
 
     pub(super) fn release(&self, work: &Work) {
         if let Some(report) = self.state.lock().reports.get_mut(&work.name) {
             report.released = report.uid == work.uid;
         }
-        self.outgoing.add(work.name.clone());
+        self.report_queue.add(work.name.clone());
     }
 
-    fn index(&self, change: Change<View>) {
+    fn on_watch_event(&self, change: WatchEvent<UnparsedWork>) {
         let mut state = self.state.lock();
         match change {
-            Change::Seen(Key { name, .. }, view) => {
+            WatchEvent::Seen(Key { name, .. }, view) => {
                 let was_unreadable = state.unreadable.remove(&name);
-                if !state.stored.is_news(&name, &view.metadata.resource_version) {
+                if !state.stored.is_new_version(&name, &view.metadata.resource_version) {
                     return;
                 }
                 let before = state.stored.get(&name).map(|stored| stored.work.clone());
-                let stored = Stored::new(name.clone(), view, before.as_deref());
-                if was_unreadable || before.is_none_or(|before| needs_a_look(&before, &stored.work)) {
-                    self.agent.add(Subject::Work(name.clone()));
+                let stored = StoredWork::new(name.clone(), view, before.as_deref());
+                if was_unreadable || before.is_none_or(|before| needs_reconcile(&before, &stored.work)) {
+                    self.work_queue.add(WorkKey::Work(name.clone()));
                 }
                 state.stored.observe(name.clone(), stored.version.clone(), Arc::new(stored));
-                self.outgoing.add(name);
+                self.report_queue.add(name);
             }
-            Change::Unreadable(key, _) => drop(state.unreadable.insert(key.name)),
-            Change::Gone(Key { name, .. }) => {
+            WatchEvent::Unreadable(key, _) => drop(state.unreadable.insert(key.name)),
+            WatchEvent::Gone(Key { name, .. }) => {
                 state.stored.remove(&name);
                 state.unreadable.remove(&name);
-                self.outgoing.add(name.clone());
-                self.agent.add(Subject::Work(name));
+                self.report_queue.add(name.clone());
+                self.work_queue.add(WorkKey::Work(name));
             }
-            Change::Synced | Change::Interrupted(_) => {}
+            WatchEvent::Synced | WatchEvent::Interrupted(_) => {}
         }
     }
 
     /// Makes the next write that the work needs, if any.
-    async fn send(&self, name: Arc<str>) -> anyhow::Result<Next> {
+    async fn send(&self, name: Arc<str>) -> anyhow::Result<Requeue> {
         let (stored, report) = {
             let mut state = self.state.lock();
             let Some(stored) = state.stored.get(&name).cloned() else {
                 state.reports.remove(&name);
-                return Ok(Next::Idle);
+                return Ok(Requeue::OnChange);
             };
             let report = state.reports.get(&name).filter(|report| report.uid == stored.work.uid).cloned();
             (stored, report)
         };
-        let Work { held: has_finalizer, deleting, .. } = *stored.work;
+        let Work { has_finalizer, deleting, .. } = *stored.work;
         match report {
-            _ if !has_finalizer && !deleting => self.set_held(&stored, true).await.context("adding the finalizer")?,
-            Some(report) if !stored.shows(&report.status) => {
+            _ if !has_finalizer && !deleting => {
+                self.set_finalizer(&stored, true).await.context("adding the finalizer")?
+            }
+            Some(report) if !stored.has_status(&report.status) => {
                 let written = self.write_status(&stored, report.status).await;
                 // A status that the hub refuses must not keep a deleted work there for ever.
                 if written.is_err() && report.released && has_finalizer {
-                    self.set_held(&stored, false).await.context("removing the finalizer")?;
+                    self.set_finalizer(&stored, false).await.context("removing the finalizer")?;
                 }
                 written.context("writing the status")?;
             }
             Some(report) if report.released && has_finalizer => {
-                self.set_held(&stored, false).await.context("removing the finalizer")?;
+                self.set_finalizer(&stored, false).await.context("removing the finalizer")?;
             }
             _ => {}
         }
-        Ok(Next::Idle)
+        Ok(Requeue::OnChange)
     }
 
-    async fn set_held(&self, stored: &Stored, has_finalizer: bool) -> kube::Result<()> {
+    async fn set_finalizer(&self, stored: &StoredWork, has_finalizer: bool) -> kube::Result<()> {
         let mut finalizers = stored.finalizers.clone();
         finalizers.retain(|finalizer| finalizer != WORK_FINALIZER);
         finalizers.extend(has_finalizer.then(|| WORK_FINALIZER.to_owned()));
         let patch = json!({"metadata": {"finalizers": finalizers}});
-        let outcome = self.objects.merge(&self.key(stored), stored.guard(), patch).await?;
-        let work = Arc::new(Work { held: has_finalizer, ..(*stored.work).clone() });
-        if self.wrote(outcome, Stored { work, finalizers, ..stored.clone() }) && has_finalizer {
-            self.agent.add(Subject::Work(stored.work.name.clone()));
+        let outcome = self.objects.merge(&self.key(stored), stored.preconditions(), patch).await?;
+        let work = Arc::new(Work { has_finalizer, ..(*stored.work).clone() });
+        if self.cache_write(outcome, StoredWork { work, finalizers, ..stored.clone() }) && has_finalizer {
+            self.work_queue.add(WorkKey::Work(stored.work.name.clone()));
         }
         Ok(())
     }
 
-    async fn write_status(&self, stored: &Stored, mut status: Arc<ManifestWorkStatus>) -> kube::Result<()> {
+    async fn write_status(
+        &self,
+        stored: &StoredWork,
+        mut status: Arc<ManifestWorkStatus>,
+    ) -> kube::Result<()> {
         for foreign in stored.status.conditions.iter().filter(|condition| !status::is_ours(condition)) {
             Arc::make_mut(&mut status).conditions.set(foreign.clone(), foreign.last_transition_time);
         }
@@ -249,35 +261,39 @@ impl ApiHub {
             "resourceStatus": {"manifests": status.resource_status.manifests},
             "traceparent": status.traceparent,
         });
-        let outcome = self.objects.merge_status(&self.key(stored), stored.guard(), patch).await?;
-        if self.wrote(outcome, Stored { status, ..stored.clone() }) {
-            self.outgoing.add(stored.work.name.clone());
+        let outcome = self.objects.merge_status(&self.key(stored), stored.preconditions(), patch).await?;
+        if self.cache_write(outcome, StoredWork { status, ..stored.clone() }) {
+            self.report_queue.add(stored.work.name.clone());
         }
         Ok(())
     }
 
     /// Caches the result of a write, and returns whether the write happened. `after` still has the version that the
     /// write was based on. After a conflict, the watch event for the newer version causes a retry.
-    fn wrote(&self, outcome: Outcome, mut after: Stored) -> bool {
-        let Outcome::Written { resource_version } = outcome else { return false };
+    fn cache_write(&self, outcome: WriteOutcome, mut after: StoredWork) -> bool {
+        let WriteOutcome::Written { resource_version } = outcome else { return false };
         let name = after.work.name.clone();
         let base = std::mem::replace(&mut after.version, resource_version);
-        self.state.lock().stored.wrote(&name, Some(&base), after.version.clone(), Arc::new(after));
+        self.state.lock().stored.record_write(&name, Some(&base), after.version.clone(), Arc::new(after));
         true
     }
 
-    fn key(&self, stored: &Stored) -> Key {
+    fn key(&self, stored: &StoredWork) -> Key {
         Key::new(self.namespace.clone(), stored.work.name.clone())
     }
 }
 
-impl Stored {
-    fn new(name: Arc<str>, View { mut metadata, spec, status }: View, before: Option<&Work>) -> Self {
+impl StoredWork {
+    fn new(
+        name: Arc<str>,
+        UnparsedWork { mut metadata, spec, status }: UnparsedWork,
+        before: Option<&Work>,
+    ) -> Self {
         let same_spec =
             before.filter(|work| (&work.uid, work.generation) == (&metadata.uid, metadata.generation));
         let spec = match same_spec {
             Some(work) => work.spec.clone(),
-            None => Spec::parse(spec.as_ref().map_or("{}", |spec| spec.get())).map(Arc::new),
+            None => WorkSpec::parse(spec.as_ref().map_or("{}", |spec| spec.get())).map(Arc::new),
         };
         let work = Work {
             name,
@@ -288,7 +304,7 @@ impl Stored {
             labels: metadata.labels,
             trace: metadata.annotations.remove(TRACE_ANNOTATION),
             deleting: metadata.deletion_timestamp.is_some(),
-            held: metadata.finalizers.iter().any(|finalizer| finalizer == WORK_FINALIZER),
+            has_finalizer: metadata.finalizers.iter().any(|finalizer| finalizer == WORK_FINALIZER),
             source: None,
             spec,
         };
@@ -304,7 +320,7 @@ impl Stored {
 
     /// Whether the hub already has this status. The trace is not compared: Open Cluster Management's CRD drops it, and
     /// writing again would not help.
-    fn shows(&self, report: &ManifestWorkStatus) -> bool {
+    fn has_status(&self, report: &ManifestWorkStatus) -> bool {
         self.status.resource_status == report.resource_status
             && self
                 .status
@@ -314,14 +330,14 @@ impl Stored {
                 .eq(&*report.conditions)
     }
 
-    fn guard(&self) -> Guard<'_> {
-        Guard { uid: &self.work.uid, resource_version: &self.version }
+    fn preconditions(&self) -> Preconditions<'_> {
+        Preconditions { uid: &self.work.uid, resource_version: &self.version }
     }
 }
 
-fn needs_a_look(before: &Work, after: &Work) -> bool {
-    (&before.uid, before.generation, before.held, before.deleting)
-        != (&after.uid, after.generation, after.held, after.deleting)
+fn needs_reconcile(before: &Work, after: &Work) -> bool {
+    (&before.uid, before.generation, before.has_finalizer, before.deleting)
+        != (&after.uid, after.generation, after.has_finalizer, after.deleting)
 }
 
 #[cfg(test)]

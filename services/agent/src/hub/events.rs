@@ -13,22 +13,22 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, timeout};
 use windrose_api::work::ManifestWorkStatus;
-use windrose_cloudevents::resync::{self, Held, SpecResync, StatusResync};
-use windrose_cloudevents::work::{Delivery, Presence, status_hash};
+use windrose_cloudevents::resync::{self, KnownVersion, SpecResync, StatusResync};
+use windrose_cloudevents::work::{Delivery, WorkPresence, status_hash};
 use windrose_cloudevents::{
-    Action, DataType, Driver, Event, HUB_SOURCE, Malformed, Part, Publisher, RECONNECT, Role,
+    Action, DataType, Driver, Event, HUB_SOURCE, MalformedEvent, PeerRole, Publisher, RECONNECT, Subresource,
 };
-use windrose_controller::{Next, Queue, Runner};
-use windrose_telemetry::{Gate, Readiness};
+use windrose_controller::{Queue, Requeue, Runner};
+use windrose_telemetry::{Readiness, ReadinessCheck};
 
-use super::work_cache::{Inventory, Standing, name_of};
-use super::{Lookup, READ_DEADLINE};
-use crate::reconcile::Subject;
-use crate::record::Records;
+use super::work_cache::{ReceivedWorks, SendState, name_of};
+use super::{READ_DEADLINE, WorkLookup};
+use crate::applied_work::AppliedWorkStore;
+use crate::reconcile::WorkKey;
 use crate::work::Work;
 
 /// A connection that has lasted this long resets the backoff.
-const STEADY: Duration = Duration::from_secs(5);
+const BACKOFF_RESET_AFTER: Duration = Duration::from_secs(5);
 
 /// The hub client of the `grpc` and `mqtt` drivers.
 pub(crate) struct EventHub {
@@ -37,48 +37,59 @@ pub(crate) struct EventHub {
     client_id: String,
     /// The prefix of our resync tickets. Another agent of the cluster may receive the same responses.
     nonce: String,
-    records: Arc<Records>,
-    state: Mutex<State>,
+    applied_works: Arc<AppliedWorkStore>,
+    state: Mutex<EventHubState>,
     /// Notifies after each event has been handled.
-    heard: watch::Sender<()>,
+    event_handled: watch::Sender<()>,
     resync_is_due: Notify,
-    outgoing: Queue<Arc<str>>,
-    agent: Queue<Subject>,
+    report_queue: Queue<Arc<str>>,
+    work_queue: Queue<WorkKey>,
 }
 
 /// The works, and the progress of resyncs. Resync requests are numbered from 1.
 #[derive(Default)]
-struct State {
-    works: Inventory,
+struct EventHubState {
+    works: ReceivedWorks,
     publisher: Option<Arc<Publisher>>,
     /// The works that their source lacks, each with the number of the latest request at the time that it said so.
     vanished: HashMap<Arc<str>, u64>,
-    asked: u64,
+    last_request: u64,
     /// From this request on, the source is asked to check with its store, until it has answered such a request.
-    doubted: u64,
+    confirm_from: u64,
     /// The latest request whose response is complete.
-    answered: u64,
+    last_answered: u64,
 }
 
 impl EventHub {
     pub(super) fn new(
         driver: Driver,
         (cluster, client_id): (&str, String),
-        applied_works: Arc<Records>,
+        applied_works: Arc<AppliedWorkStore>,
         report_queue: Queue<Arc<str>>,
-        work_queue: Queue<Subject>,
+        work_queue: Queue<WorkKey>,
     ) -> Self {
         let cluster = cluster.to_owned();
         let nonce = format!("{}/", uuid::Uuid::new_v4());
         let (state, event_handled, resync_is_due) = Default::default();
-        Self { driver, cluster, client_id, nonce, records: applied_works, state, heard: event_handled, resync_is_due, outgoing: report_queue, agent: work_queue }
+        Self {
+            driver,
+            cluster,
+            client_id,
+            nonce,
+            applied_works,
+            state,
+            event_handled,
+            resync_is_due,
+            report_queue,
+            work_queue,
+        }
     }
 
     pub(super) async fn run(
         &self,
         runner: Runner<Arc<str>>,
         workers: usize,
-        synced: Gate,
+        synced: ReadinessCheck,
         applied_works_synced: &Readiness,
     ) -> ((), ()) {
         let receiving = async {
@@ -86,8 +97,9 @@ impl EventHub {
             let mut failures = 0;
             loop {
                 let began = Instant::now();
-                let Err(error) = self.converse(&synced).await;
-                let was_steady = self.state.lock().publisher.take().is_some() && began.elapsed() > STEADY;
+                let Err(error) = self.run_connection(&synced).await;
+                let was_steady =
+                    self.state.lock().publisher.take().is_some() && began.elapsed() > BACKOFF_RESET_AFTER;
                 failures = if was_steady { 1 } else { failures + 1 };
                 let delay = RECONNECT.after(failures);
                 tracing::warn!(
@@ -100,12 +112,12 @@ impl EventHub {
         tokio::join!(receiving, runner.run(workers, |name| self.send(name)))
     }
 
-    pub(super) fn work(&self, name: &str) -> Lookup {
+    pub(super) fn work(&self, name: &str) -> WorkLookup {
         let state = self.state.lock();
         match state.works.0.get(name) {
-            Some(received) => Lookup::Found(received.work.clone()),
-            None if state.answered > 0 || state.vanished.contains_key(name) => Lookup::Missing,
-            None => Lookup::Unknown,
+            Some(received) => WorkLookup::Found(received.work.clone()),
+            None if state.last_answered > 0 || state.vanished.contains_key(name) => WorkLookup::Missing,
+            None => WorkLookup::Unknown,
         }
     }
 
@@ -114,16 +126,16 @@ impl EventHub {
     }
 
     pub(super) async fn has(&self, name: &str) -> Result<bool> {
-        let mut event_handled = self.heard.subscribe();
+        let mut event_handled = self.event_handled.subscribe();
         let request = {
             let mut state = self.state.lock();
-            state.doubted = state.asked + 1;
-            state.doubted
+            state.confirm_from = state.last_request + 1;
+            state.confirm_from
         };
         self.resync_is_due.notify_one();
         // Several sources may share the topics, so the end of one response proves nothing about a work whose uid we
         // listed. Its own source must say that the work has vanished.
-        let is_listed = self.records.memo(name).is_some();
+        let is_listed = self.applied_works.delivered_work(name).is_some();
         let answer = async {
             loop {
                 {
@@ -131,7 +143,7 @@ impl EventHub {
                     let has_vanished = state.vanished.get(name).is_some_and(|&since| since >= request);
                     if state.works.0.contains_key(name)
                         || has_vanished
-                        || (!is_listed && state.answered >= request)
+                        || (!is_listed && state.last_answered >= request)
                     {
                         return state.works.0.contains_key(name);
                     }
@@ -143,40 +155,41 @@ impl EventHub {
     }
 
     pub(super) fn last_report(&self, work: &Work) -> Arc<ManifestWorkStatus> {
-        self.state.lock().works.of(work).map(|received| received.status.clone()).unwrap_or_default()
+        self.state.lock().works.get_mut(work).map(|received| received.status.clone()).unwrap_or_default()
     }
 
     pub(super) fn report(&self, work: &Work, status: Arc<ManifestWorkStatus>) {
-        if let Some(received) = self.state.lock().works.of(work)
-            && (received.standing == Standing::Recalled || received.status != status)
+        if let Some(received) = self.state.lock().works.get_mut(work)
+            && (received.send_state == SendState::Restored || received.status != status)
         {
-            (received.status, received.standing) = (status, Standing::Unsent);
-            self.outgoing.add(work.name.clone());
+            (received.status, received.send_state) = (status, SendState::Unsent);
+            self.report_queue.add(work.name.clone());
         }
     }
 
     pub(super) fn release(&self, work: &Work) {
-        if let Some(received) = self.state.lock().works.of(work) {
-            (received.is_released, received.standing) = (true, Standing::Unsent);
-            self.outgoing.add(work.name.clone());
+        if let Some(received) = self.state.lock().works.get_mut(work) {
+            (received.is_released, received.send_state) = (true, SendState::Unsent);
+            self.report_queue.add(work.name.clone());
         }
     }
 
     /// Connects, and handles events until the connection fails.
-    async fn converse(&self, synced: &Gate) -> Result<Infallible> {
-        let role = Role::Agent { cluster: self.cluster.clone(), id: self.client_id.clone() };
+    async fn run_connection(&self, synced: &ReadinessCheck) -> Result<Infallible> {
+        let role = PeerRole::Agent { cluster: self.cluster.clone(), id: self.client_id.clone() };
         let (publisher, mut inbox) = self.driver.connect(&role).await?;
         let publisher = Arc::new(publisher);
         self.state.lock().publisher = Some(publisher.clone());
         // A third-party server acknowledges a report without storing it, so reports that were sent are sent again.
-        self.repeat_reports(|_, _| !inbox.is_direct());
+        self.resend_reports(|_, _| !inbox.is_windrose_broker());
         self.resync_is_due.notify_one();
         let asking = async {
             loop {
                 self.resync_is_due.notified().await;
-                let request = self.request().event(DataType::Works, &self.client_id, &self.cluster);
+                let request =
+                    self.next_resync_request().event(DataType::Works, &self.client_id, &self.cluster);
                 publisher.publish(request).await.context("asking for the works")?;
-                synced.open();
+                synced.set_ready();
             }
         };
         let listening = async {
@@ -185,7 +198,7 @@ impl EventHub {
                 if let Err(error) = self.receive(&event) {
                     tracing::warn!(?event, %error, "ignoring an event");
                 }
-                self.heard.send_replace(());
+                self.event_handled.send_replace(());
             }
         };
         tokio::select! {
@@ -196,117 +209,136 @@ impl EventHub {
 
     /// A work that is known only from its AppliedManifestWork is listed at version 0, so that the source sends it again
     /// or says that it has vanished.
-    fn request(&self) -> SpecResync {
-        let applied = self.records.memos();
+    fn next_resync_request(&self) -> SpecResync {
+        let applied = self.applied_works.delivered_works();
         let mut state = self.state.lock();
-        state.asked += 1;
-        let known =
-            state.works.0.values().map(|received| Held { id: received.work.uid.clone(), version: received.work.generation });
+        state.last_request += 1;
+        let known = state.works.0.values().map(|received| KnownVersion {
+            id: received.work.uid.clone(),
+            version: received.work.generation,
+        });
         let applied = applied.into_iter().filter(|(name, _)| !state.works.0.contains_key(name));
         SpecResync {
-            held: known.chain(applied.map(|(_, delivered)| Held { id: delivered.uid.clone(), version: 0 })).collect(),
-            ticket: Some(format!("{}{}", self.nonce, state.asked)),
-            confirm: state.answered < state.doubted,
+            known: known
+                .chain(applied.map(|(_, delivered)| KnownVersion { id: delivered.uid.clone(), version: 0 }))
+                .collect(),
+            ticket: Some(format!("{}{}", self.nonce, state.last_request)),
+            confirm: state.last_answered < state.confirm_from,
         }
     }
 
-    fn receive(&self, event: &Event) -> Result<(), Malformed> {
+    fn receive(&self, event: &Event) -> Result<(), MalformedEvent> {
         match (event.kind.data, event.kind.part, event.kind.action) {
-            (DataType::Works, Part::Status, Action::Resync) => {
+            (DataType::Works, Subresource::Status, Action::Resync) => {
                 let request: StatusResync = event.data()?;
-                self.repeat_reports(|work, status| {
+                self.resend_reports(|work, status| {
                     work.source.as_deref() == Some(&event.source)
                         && request.asks_for(&work.uid, || status_hash(status))
                 });
                 // The source has reconnected, and may not know of this agent.
                 self.resync_is_due.notify_one();
             }
-            _ if event.cluster() != self.cluster => return Err(Malformed::new("the event is for another cluster")),
-            (DataType::Works, Part::Spec, Action::ResyncEnd) => self.note_end(resync::ticket(event)?),
-            (DataType::Works, Part::Spec, _) => match Delivery::of(event)? {
-                Delivery { presence: Presence::Vanished, uid, .. } => self.note_vanished(&uid, &event.source),
+            _ if event.cluster() != self.cluster => {
+                return Err(MalformedEvent::new("the event is for another cluster"));
+            }
+            (DataType::Works, Subresource::Spec, Action::ResyncEnd) => {
+                self.on_resync_end(resync::ticket(event)?)
+            }
+            (DataType::Works, Subresource::Spec, _) => match Delivery::of(event)? {
+                Delivery { presence: WorkPresence::Vanished, uid, .. } => {
+                    self.on_vanished(&uid, &event.source)
+                }
                 delivery => {
                     let name = name_of(&delivery);
-                    let delivered = self.records.memo(&name);
+                    let delivered = self.applied_works.delivered_work(&name);
                     let mut state = self.state.lock();
-                    if state.works.take(delivery, &event.source, delivered.as_deref()) {
+                    if state.works.insert(delivery, &event.source, delivered.as_deref()) {
                         state.vanished.remove(&name);
-                        self.agent.add(Subject::Work(name));
+                        self.work_queue.add(WorkKey::Work(name));
                     }
                 }
             },
-            _ => return Err(Malformed::new("the event is not the spec of a work")),
+            _ => return Err(MalformedEvent::new("the event is not the spec of a work")),
         }
         Ok(())
     }
 
-    fn note_end(&self, ticket: &str) {
-        let Some(request) = ticket.strip_prefix(&self.nonce).and_then(|number| number.parse().ok()) else { return };
-        let applied = self.records.names();
+    fn on_resync_end(&self, ticket: &str) {
+        let Some(request) = ticket.strip_prefix(&self.nonce).and_then(|number| number.parse().ok()) else {
+            return;
+        };
+        let applied = self.applied_works.work_names();
         let mut state = self.state.lock();
-        if state.answered == 0 {
-            applied.iter().for_each(|name| self.agent.add(Subject::Work(name.clone())));
+        if state.last_answered == 0 {
+            applied.iter().for_each(|name| self.work_queue.add(WorkKey::Work(name.clone())));
         }
-        state.answered = state.answered.max(request);
+        state.last_answered = state.last_answered.max(request);
         state.vanished.retain(|name, _| applied.contains(name));
     }
 
-    fn note_vanished(&self, uid: &str, sender: &str) {
+    fn on_vanished(&self, uid: &str, sender: &str) {
         // Each source receives the whole list, and reports other sources' works as vanished too. A hub's own server is
         // the only source, but Open Cluster Management's sends these events as "source" and not under its id.
         let is_from_its_source = |source: Option<&str>| {
             source == Some(sender) || (source == Some(HUB_SOURCE) && sender == "source")
         };
-        let applied = self.records.memos();
+        let applied = self.applied_works.delivered_works();
         let mut state = self.state.lock();
         let cached = state.works.0.values().map(|received| &received.work).find(|work| work.uid == uid);
         let name = match cached {
             // A deletion that has begun must run to its end.
-            Some(work) => (!work.deleting && is_from_its_source(work.source.as_deref())).then(|| work.name.clone()),
-            None => (applied.into_iter().find(|(_, delivered)| delivered.uid == uid && is_from_its_source(Some(&delivered.source))))
-                .map(|(name, _)| name)
-                .filter(|name| !state.works.0.contains_key(name)),
+            Some(work) => {
+                (!work.deleting && is_from_its_source(work.source.as_deref())).then(|| work.name.clone())
+            }
+            None => (applied
+                .into_iter()
+                .find(|(_, delivered)| delivered.uid == uid && is_from_its_source(Some(&delivered.source))))
+            .map(|(name, _)| name)
+            .filter(|name| !state.works.0.contains_key(name)),
         };
         if let Some(name) = name {
-            let request = state.asked;
+            let request = state.last_request;
             state.works.0.remove(&name);
             // Enqueue only the first time, as the reconcile asks for another resync.
             if state.vanished.insert(name.clone(), request).is_none() {
-                self.agent.add(Subject::Work(name));
+                self.work_queue.add(WorkKey::Work(name));
             }
         }
     }
 
     /// Enqueues the unsent reports, and the sent ones that are `wanted` again.
-    fn repeat_reports(&self, wanted: impl Fn(&Work, &ManifestWorkStatus) -> bool) {
+    fn resend_reports(&self, wanted: impl Fn(&Work, &ManifestWorkStatus) -> bool) {
         for (name, received) in &mut self.state.lock().works.0 {
-            if received.standing == Standing::Sent && wanted(&received.work, &received.status) {
-                received.standing = Standing::Unsent;
+            if received.send_state == SendState::Sent && wanted(&received.work, &received.status) {
+                received.send_state = SendState::Unsent;
             }
-            if received.standing == Standing::Unsent {
-                self.outgoing.add(name.clone());
+            if received.send_state == SendState::Unsent {
+                self.report_queue.add(name.clone());
             }
         }
     }
 
-    async fn send(&self, name: Arc<str>) -> Result<Next> {
+    async fn send(&self, name: Arc<str>) -> Result<Requeue> {
         let (publisher, work, report) = {
             let mut state = self.state.lock();
             let publisher = state.publisher.clone();
-            let received = state.works.0.get_mut(&name).filter(|received| received.standing == Standing::Unsent);
+            let received =
+                state.works.0.get_mut(&name).filter(|received| received.send_state == SendState::Unsent);
             // With no connection now, the next one sends the report.
-            let Some((publisher, received)) = publisher.zip(received) else { return Ok(Next::Idle) };
+            let Some((publisher, received)) = publisher.zip(received) else { return Ok(Requeue::OnChange) };
             // Marked before publishing, so that a status which changes meanwhile stays `Unsent`.
-            received.standing = Standing::Sent;
+            received.send_state = SendState::Sent;
             (publisher, received.work.clone(), received.report())
         };
         let outcome = publisher.publish(report.event(Action::Update, &self.client_id, &self.cluster)).await;
         let mut state = self.state.lock();
-        match state.works.of(&work) {
-            Some(received) if outcome.is_err() => received.standing = Standing::Unsent,
-            Some(received) if received.is_released && report.is_deleted() => drop(state.works.0.remove(&name)),
+        match state.works.get_mut(&work) {
+            Some(received) if outcome.is_err() => received.send_state = SendState::Unsent,
+            Some(received) if received.is_released && report.is_deleted() => {
+                drop(state.works.0.remove(&name))
+            }
             _ => {}
         }
-        outcome.context("sending the status").map(|()| Next::Idle)
+        outcome.context("sending the status").map(|()| Requeue::OnChange)
     }
 }

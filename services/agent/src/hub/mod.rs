@@ -21,27 +21,27 @@ use windrose_telemetry::Readiness;
 
 use self::api::ApiHub;
 use self::events::EventHub;
+use crate::applied_work::AppliedWorkStore;
 use crate::options::WorkOptions;
-use crate::reconcile::Subject;
-use crate::record::Records;
+use crate::reconcile::WorkKey;
 use crate::work::Work;
 
 /// Short, because a read from the hub occupies a worker that repairs may need.
 const READ_DEADLINE: Duration = Duration::from_secs(5);
 
 /// How to reach a hub's works. [`HubClient::new`] consumes it.
-pub(crate) struct Route {
+pub(crate) struct HubConnection {
     /// Identifies the hub in AppliedManifestWorks: the SHA-256 of its address, exactly as written.
     pub hash: String,
-    way: Way,
+    transport: HubTransport,
 }
 
-enum Way {
+enum HubTransport {
     Api(Client),
     Events { driver: Driver, client_id: String },
 }
 
-impl Route {
+impl HubConnection {
     pub(crate) async fn new(
         options: &WorkOptions,
         cluster: &str,
@@ -50,24 +50,24 @@ impl Route {
     ) -> anyhow::Result<Self> {
         let (address, transport) = if driver == "kube" {
             let client = connect_with(load_config(Some(config)).await?, options.hub_rate_limit())?;
-            (api::server(config)?, Way::Api(client))
+            (api::server(config)?, HubTransport::Api(client))
         } else {
             let driver = Driver::load(driver, config)?;
             let client_id = options.cloudevents_client_id.clone().unwrap_or(format!("{cluster}-work-agent"));
-            (driver.address().to_owned(), Way::Events { driver, client_id })
+            (driver.address().to_owned(), HubTransport::Events { driver, client_id })
         };
-        Ok(Self { hash: hex::encode(Sha256::digest(address)), way: transport })
+        Ok(Self { hash: hex::encode(Sha256::digest(address)), transport })
     }
 }
 
 /// Caches the hub's works for this cluster and sends their status, whichever driver is used.
-pub(crate) enum Hub {
+pub(crate) enum HubClient {
     Api(Box<ApiHub>),
     Events(Box<EventHub>),
 }
 
 /// The result of looking a work up in the cache.
-pub(crate) enum Lookup {
+pub(crate) enum WorkLookup {
     Found(Arc<Work>),
     /// The work cannot be parsed, or the hub has not yet said whether it has the work.
     Unknown,
@@ -84,19 +84,22 @@ macro_rules! either {
     };
 }
 
-impl Hub {
+impl HubClient {
     /// Works that need a reconcile are added to `work_queue`. Pass the runner to [`Self::run`].
     pub(crate) fn new(
-        connection: Route,
+        connection: HubConnection,
         cluster: &str,
-        applied_works: &Arc<Records>,
-        work_queue: Queue<Subject>,
+        applied_works: &Arc<AppliedWorkStore>,
+        work_queue: Queue<WorkKey>,
     ) -> (Self, Runner<Arc<str>>) {
         let (report_queue, runner) = Queue::new("reports");
-        let hub = match connection.way {
-            Way::Api(client) => Self::Api(ApiHub::new(client, cluster, report_queue, work_queue).into()),
-            Way::Events { driver, client_id } => Self::Events(
-                EventHub::new(driver, (cluster, client_id), applied_works.clone(), report_queue, work_queue).into(),
+        let hub = match connection.transport {
+            HubTransport::Api(client) => {
+                Self::Api(ApiHub::new(client, cluster, report_queue, work_queue).into())
+            }
+            HubTransport::Events { driver, client_id } => Self::Events(
+                EventHub::new(driver, (cluster, client_id), applied_works.clone(), report_queue, work_queue)
+                    .into(),
             ),
         };
         (hub, runner)
@@ -113,11 +116,13 @@ impl Hub {
     ) -> impl Future<Output = ((), ())> + use<'a> {
         match self {
             Self::Api(hub) => Either::Left(hub.run(runner, workers, synced)),
-            Self::Events(hub) => Either::Right(hub.run(runner, workers, synced.gate("works"), applied_works_synced)),
+            Self::Events(hub) => {
+                Either::Right(hub.run(runner, workers, synced.add_check("works"), applied_works_synced))
+            }
         }
     }
 
-    pub(crate) fn work(&self, name: &str) -> Lookup {
+    pub(crate) fn work(&self, name: &str) -> WorkLookup {
         either!(self, hub => hub.work(name))
     }
 

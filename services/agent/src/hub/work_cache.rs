@@ -10,34 +10,34 @@ use windrose_api::condition::Condition;
 use windrose_api::selector::is_label_value;
 use windrose_api::work::{MAX_MANIFEST_BYTES, ManifestWorkStatus};
 use windrose_cloudevents::DataType;
-use windrose_cloudevents::work::{Bundle, DELETED, Delivery, Presence, Report, is_derived};
+use windrose_cloudevents::work::{DELETED, Delivery, ManifestBundle, StatusReport, WorkPresence, is_derived};
 
-use crate::memo::Memo;
+use crate::delivered_work::DeliveredWork;
 use crate::status;
-use crate::work::{Spec, Work, hub_namespace_of, version_of};
+use crate::work::{Work, WorkSpec, hub_namespace_of, version_of};
 
 const SOURCE_LABEL: &str = "cloudevents.open-cluster-management.io/originalsource";
 const DATA_TYPE_ANNOTATION: &str = "cloudevents.open-cluster-management.io/datatype";
 
 /// The received works, by name.
 #[derive(Default)]
-pub(super) struct Inventory(pub HashMap<Arc<str>, Held>);
+pub(super) struct ReceivedWorks(pub HashMap<Arc<str>, ReceivedWork>);
 
 /// The latest version of a work that its source has sent, and the agent's status for it.
-pub(super) struct Held {
+pub(super) struct ReceivedWork {
     pub work: Arc<Work>,
     metadata: ObjectMeta,
     pub status: Arc<ManifestWorkStatus>,
-    pub standing: Standing,
+    pub send_state: SendState,
     /// The work's objects are gone, and the source is to be told so.
     pub is_released: bool,
 }
 
 /// Whether a work's status has been sent to its source.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Standing {
+pub(super) enum SendState {
     /// The status is from an earlier run of the agent.
-    Recalled,
+    Restored,
     Unsent,
     Sent,
 }
@@ -47,11 +47,16 @@ pub(super) fn name_of(delivery: &Delivery) -> Arc<str> {
     delivery.metadata.name.as_deref().filter(|name| !name.is_empty()).unwrap_or(&delivery.uid).into()
 }
 
-impl Inventory {
+impl ReceivedWorks {
     /// Stores a live or terminating work, unless a later version is cached. Returns whether it was stored.
-    pub(super) fn take(&mut self, delivery: Delivery, source: &str, saved_work: Option<&Memo>) -> bool {
+    pub(super) fn insert(
+        &mut self,
+        delivery: Delivery,
+        source: &str,
+        saved_work: Option<&DeliveredWork>,
+    ) -> bool {
         let name = name_of(&delivery);
-        let deleting = delivery.presence != Presence::Live;
+        let deleting = delivery.presence != WorkPresence::Live;
         if self.0.get(&name).is_some_and(|received| received.is_later_than(&delivery)) {
             return false;
         }
@@ -61,10 +66,10 @@ impl Inventory {
         let (before, saved_work) = if is_back { (None, None) } else { (before, saved_work) };
         let Delivery { uid, generation, mut metadata, bundle, status, .. } = delivery;
         let spec = match (bundle, &before) {
-            (Some(bundle), _) => spec(&bundle, deleting),
+            (Some(bundle), _) => parse_spec(&bundle, deleting),
             (None, Some(received)) if received.work.spec.is_ok() => received.work.spec.clone(),
             // Objects that are to stay have no owner, so removing the rest needs no spec.
-            (None, _) => Spec::parse("{}").map(Arc::new),
+            (None, _) => WorkSpec::parse("{}").map(Arc::new),
         };
         if is_label_value(source) {
             metadata.labels.get_or_insert_default().insert(SOURCE_LABEL.to_owned(), source.to_owned());
@@ -75,13 +80,15 @@ impl Inventory {
         let version = version_of(&uid, generation, annotations);
         let hub_namespace = hub_namespace_of(annotations);
         let (status, send_state) = match before {
-            Some(received) => (received.status, received.standing),
+            Some(received) => (received.status, received.send_state),
             None => {
                 let mut stored: ManifestWorkStatus =
                     status.and_then(|json| serde_json::from_str(json.get()).ok()).unwrap_or_default();
                 stored.conditions.retain(status::is_ours);
-                let saved = saved_work.filter(|delivered| delivered.uid == uid).and_then(|delivered| delivered.more_complete_than(&stored));
-                (Arc::new(saved.cloned().unwrap_or(stored)), Standing::Recalled)
+                let saved = saved_work
+                    .filter(|delivered| delivered.uid == uid)
+                    .and_then(|delivered| delivered.more_complete_than(&stored));
+                (Arc::new(saved.cloned().unwrap_or(stored)), SendState::Restored)
             }
         };
         let labels = metadata.labels.clone().unwrap_or_default();
@@ -95,21 +102,25 @@ impl Inventory {
             hub_namespace,
             trace,
             deleting,
-            held: true,
+            has_finalizer: true,
             source,
             spec,
         };
-        self.0.insert(name, Held { work: Arc::new(work), metadata, status, standing: send_state, is_released: false });
+        self.0.insert(
+            name,
+            ReceivedWork { work: Arc::new(work), metadata, status, send_state, is_released: false },
+        );
         true
     }
 
-    pub(super) fn of(&mut self, work: &Work) -> Option<&mut Held> {
+    pub(super) fn get_mut(&mut self, work: &Work) -> Option<&mut ReceivedWork> {
         let received = self.0.get_mut(&work.name);
-        received.filter(|received| received.work.uid == work.uid && (received.work.deleting || !work.deleting))
+        received
+            .filter(|received| received.work.uid == work.uid && (received.work.deleting || !work.deleting))
     }
 }
 
-impl Held {
+impl ReceivedWork {
     fn is_later_than(&self, delivery: &Delivery) -> bool {
         if self.work.uid != delivery.uid {
             let created =
@@ -119,39 +130,39 @@ impl Held {
         let is_older = delivery.generation != 0 && delivery.generation < self.work.generation;
         let is_deleted = self.work.deleting && delivery.generation <= self.work.generation;
         match delivery.presence {
-            Presence::Live => is_older || is_deleted,
+            WorkPresence::Live => is_older || is_deleted,
             // A late deletion, from before the work was recreated with the same uid. Only Windrose sends a spec with a
             // deletion, and its generations keep rising.
             _ => is_older && delivery.bundle.is_some() && is_derived(&delivery.uid),
         }
     }
 
-    pub(super) fn report(&self) -> Report {
+    pub(super) fn report(&self) -> StatusReport {
         let Work { uid, generation, source, .. } = &*self.work;
         let mut status = (*self.status).clone();
         if self.is_released {
             let deleted = Condition::new(DELETED, true, "ManifestsDeleted", "the work's objects are gone");
             status.conditions.set(deleted.observed(*generation), Timestamp::now());
         }
-        Report {
+        StatusReport {
             uid: uid.clone(),
             generation: *generation,
             metadata: self.metadata.clone(),
             source: source.as_deref().unwrap_or_default().to_owned(),
-            sequence: Report::next_sequence(),
+            sequence: StatusReport::next_sequence(),
             status,
         }
     }
 }
 
 /// Validates the spec too: an event passes no admission control, and an empty work would remove every object.
-fn spec(bundle: &Bundle, deleting: bool) -> Result<Arc<Spec>, String> {
+fn parse_spec(bundle: &ManifestBundle, deleting: bool) -> Result<Arc<WorkSpec>, String> {
     match bundle.manifests().iter().map(|manifest| manifest.get().len()).sum() {
         0 if !deleting => Err("the work has no manifests".to_owned()),
         size if !deleting && size > MAX_MANIFEST_BYTES => {
             Err(format!("the manifests come to {size} bytes, and the limit is {MAX_MANIFEST_BYTES}"))
         }
-        _ => Spec::parse(&bundle.to_spec()).map(Arc::new),
+        _ => WorkSpec::parse(&bundle.to_spec()).map(Arc::new),
     }
 }
 
@@ -169,8 +180,8 @@ mod tests {
         let spec = json!({"workload": {"manifests": [{"kind": word}]}}).to_string();
         Delivery {
             metadata: serde_json::from_value(json!({"name": "w", "creationTimestamp": created})).unwrap(),
-            presence: if deleting { Presence::Terminating } else { Presence::Live },
-            bundle: (!deleting).then(|| Bundle::of_spec(&spec).unwrap().into()),
+            presence: if deleting { WorkPresence::Terminating } else { WorkPresence::Live },
+            bundle: (!deleting).then(|| ManifestBundle::of_spec(&spec).unwrap().into()),
             ..Delivery::vanished(uid, None, word[1..2].parse().unwrap())
         }
     }
@@ -188,20 +199,20 @@ mod tests {
             ("b2-", "c1", true),
             ("b2", "a9-", false),
         ] {
-            let mut works = Inventory::default();
-            assert!(works.take(delivery(first), "s", None));
-            assert_eq!(works.take(delivery(second), "s", None), is_taken, "{first} {second}");
+            let mut works = ReceivedWorks::default();
+            assert!(works.insert(delivery(first), "s", None));
+            assert_eq!(works.insert(delivery(second), "s", None), is_taken, "{first} {second}");
         }
     }
 
     #[test]
     fn a_work_that_comes_back_is_not_released_with_its_former_self() {
-        let mut works = Inventory::default();
-        works.take(delivery("a2-"), "s", None);
+        let mut works = ReceivedWorks::default();
+        works.insert(delivery("a2-"), "s", None);
         let deleted = works.0["w"].work.clone();
-        works.of(&deleted).unwrap().is_released = true;
-        works.take(delivery("a3"), "s", None);
-        assert!(works.of(&deleted).is_none() && !works.0["w"].report().is_deleted());
+        works.get_mut(&deleted).unwrap().is_released = true;
+        works.insert(delivery("a3"), "s", None);
+        assert!(works.get_mut(&deleted).is_none() && !works.0["w"].report().is_deleted());
     }
 
     #[test]
@@ -213,19 +224,19 @@ mod tests {
             (&*planned, "a2-", false, true),
             ("restored", "a2-", true, true),
         ] {
-            let mut works = Inventory::default();
-            works.take(Delivery { uid: uid.into(), ..delivery("a3") }, "s", None);
+            let mut works = ReceivedWorks::default();
+            works.insert(Delivery { uid: uid.into(), ..delivery("a3") }, "s", None);
             let deletion =
                 Delivery { uid: uid.into(), bundle: has_spec.then(Arc::default), ..delivery(word) };
-            assert_eq!(works.take(deletion, "s", None), is_taken, "{uid} {word} {has_spec}");
+            assert_eq!(works.insert(deletion, "s", None), is_taken, "{uid} {word} {has_spec}");
         }
     }
 
     #[test]
     fn a_deletion_keeps_the_last_spec_and_an_empty_work_is_not_applied() {
-        let mut works = Inventory::default();
+        let mut works = ReceivedWorks::default();
         let mut manifests = |delivery| {
-            works.take(delivery, "s", None);
+            works.insert(delivery, "s", None);
             works.0["w"].work.spec.clone().map(|spec| spec.manifests.len())
         };
         assert_eq!([manifests(delivery("a1")), manifests(delivery("a2-"))], [Ok(1), Ok(1)]);
@@ -238,17 +249,17 @@ mod tests {
         for (size, is_applied) in [(512_000, true), (512_001, false)] {
             let manifest = json!({"kind": "x".repeat(size - r#"{"kind":""}"#.len())});
             let bundle =
-                Bundle::of_spec(&json!({"workload": {"manifests": [manifest]}}).to_string()).unwrap();
-            assert_eq!(spec(&bundle, false).is_ok(), is_applied);
+                ManifestBundle::of_spec(&json!({"workload": {"manifests": [manifest]}}).to_string()).unwrap();
+            assert_eq!(parse_spec(&bundle, false).is_ok(), is_applied);
         }
     }
 
     #[test]
     fn an_update_keeps_the_status() {
-        let mut works = Inventory::default();
-        works.take(delivery("a1"), "s", None);
+        let mut works = ReceivedWorks::default();
+        works.insert(delivery("a1"), "s", None);
         let status = works.0["w"].status.clone();
-        works.take(delivery("a2"), "s", None);
+        works.insert(delivery("a2"), "s", None);
         assert!(Arc::ptr_eq(&works.0["w"].status, &status));
     }
 }

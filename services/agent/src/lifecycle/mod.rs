@@ -7,15 +7,15 @@ mod operation;
 mod plan;
 mod run;
 
-pub(crate) use operation::{Existing, OPERATION_ANNOTATION, Operation, OperationKind, Stage};
-pub(crate) use plan::{Plan, Step};
+pub(crate) use operation::{ExistingInstall, OPERATION_ANNOTATION, Operation, OperationKind, Stage};
+pub(crate) use plan::{OperationPlan, OperationStep};
 pub(crate) use run::{
     FINISHED_RUNS_ANNOTATION, FinishedRuns, RESULT_FINALIZER, Run, RunAction, RunState, add_result_finalizer,
     has_result_finalizer, is_runnable,
 };
-use windrose_api::digest;
+use windrose_api::hash;
 
 /// Short, since thousands may share one annotation.
-fn short_digest(text: &str) -> String {
-    digest::of_bytes(text).chars().take(12).collect()
+fn short_hash(text: &str) -> String {
+    hash::of_bytes(text).chars().take(12).collect()
 }

@@ -47,7 +47,7 @@ pub(crate) enum Stage {
 
 /// What a cluster has of an app for which no operation is stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Existing {
+pub(crate) enum ExistingInstall {
     Nothing,
     /// Another version, or a Helm release.
     OtherVersion,
@@ -56,17 +56,17 @@ pub(crate) enum Existing {
 }
 
 impl Operation {
-    pub(crate) fn first(id: String, version: &str, existing: Existing) -> Self {
+    pub(crate) fn first(id: String, version: &str, existing: ExistingInstall) -> Self {
         let (kind, stage) = match existing {
-            Existing::Nothing => (OperationKind::Install, Stage::PreHooks),
-            Existing::OtherVersion => (OperationKind::Upgrade, Stage::PreHooks),
-            Existing::SameVersion => (OperationKind::Upgrade, Stage::Done),
+            ExistingInstall::Nothing => (OperationKind::Install, Stage::PreHooks),
+            ExistingInstall::OtherVersion => (OperationKind::Upgrade, Stage::PreHooks),
+            ExistingInstall::SameVersion => (OperationKind::Upgrade, Stage::Done),
         };
         Self { id, kind, version: version.to_owned(), stage, finishes_install: false, history: Vec::new() }
     }
 
     pub(crate) fn deletion(id: String) -> Self {
-        Self { kind: OperationKind::Delete, ..Self::first(id, "", Existing::Nothing) }
+        Self { kind: OperationKind::Delete, ..Self::first(id, "", ExistingInstall::Nothing) }
     }
 
     /// The operation that replaces this one when the manifests change.
@@ -104,7 +104,7 @@ mod tests {
 
     #[test]
     fn each_cluster_decides_by_what_it_has_run() {
-        let install = Operation::first(String::new(), "v1", Existing::Nothing);
+        let install = Operation::first(String::new(), "v1", ExistingInstall::Nothing);
         assert_eq!(install.next(String::new(), "v2", false).kind, Install);
         let correction = at(Stage::Wave(0), install.clone()).next(String::new(), "v2", false);
         assert_eq!((correction.kind, correction.finishes_install), (Upgrade, true));

@@ -5,17 +5,17 @@ use std::collections::BTreeMap;
 use windrose_api::work::HookEvent;
 
 use super::{Operation, OperationKind, Stage, is_runnable};
-use crate::work::{Manifest, Spec, rank};
+use crate::work::{Manifest, WorkSpec, apply_rank};
 
 /// The steps of an operation in order. `Stage::Done` has none.
-pub(crate) struct Plan {
-    pub(crate) steps: Vec<Step>,
+pub(crate) struct OperationPlan {
+    pub(crate) steps: Vec<OperationStep>,
     /// The hooks that run when the operation fails.
-    pub(crate) on_failure: Step,
+    pub(crate) on_failure: OperationStep,
 }
 
 /// The manifests of one stage, by their positions in the spec.
-pub(crate) struct Step {
+pub(crate) struct OperationStep {
     pub(crate) stage: Stage,
     /// The objects that are not hooks. They are applied together.
     pub(crate) objects: Vec<usize>,
@@ -24,8 +24,8 @@ pub(crate) struct Step {
     pub(crate) event: HookEvent,
 }
 
-impl Plan {
-    pub(crate) fn new(spec: &Spec, operation: &Operation) -> Self {
+impl OperationPlan {
+    pub(crate) fn new(spec: &WorkSpec, operation: &Operation) -> Self {
         let kind = operation.kind;
         let (before, after) = match kind {
             OperationKind::Install => (HookEvent::PreInstall, HookEvent::PostInstall),
@@ -34,8 +34,9 @@ impl Plan {
             OperationKind::Delete => (HookEvent::PreDelete, HookEvent::PostDelete),
         };
         let after = if operation.finishes_install { HookEvent::PostInstall } else { after };
-        let hooks_only = |stage, event| Step { stage, objects: Vec::new(), hooks: hooks(spec, event), event };
-        let empty_wave = |wave| Step {
+        let hooks_only =
+            |stage, event| OperationStep { stage, objects: Vec::new(), hooks: hooks(spec, event), event };
+        let empty_wave = |wave| OperationStep {
             stage: Stage::Wave(wave),
             objects: Vec::new(),
             hooks: Vec::new(),
@@ -63,7 +64,7 @@ impl Plan {
         }
         let mut steps = vec![hooks_only(Stage::PreHooks, before)];
         if kind != OperationKind::Delete && !spec.earlier_parts().is_empty() {
-            steps.push(Step { stage: Stage::EarlierParts, ..empty_wave(0) });
+            steps.push(OperationStep { stage: Stage::EarlierParts, ..empty_wave(0) });
         }
         steps.extend(waves.into_values());
         steps.push(hooks_only(Stage::PostHooks, after));
@@ -71,18 +72,19 @@ impl Plan {
     }
 
     /// The step that follows a stage, if any.
-    pub(crate) fn after(&self, stage: Stage) -> Option<&Step> {
+    pub(crate) fn after(&self, stage: Stage) -> Option<&OperationStep> {
         self.steps.iter().find(|step| step.stage > stage)
     }
 }
 
 /// The hooks of an event, by weight and then by name. Within one weight, what a Job may need comes before the Jobs.
-fn hooks(spec: &Spec, event: HookEvent) -> Vec<usize> {
+fn hooks(spec: &WorkSpec, event: HookEvent) -> Vec<usize> {
     let runs = |manifest: &Manifest| manifest.hook().is_some_and(|hook| hook.events.contains(&event));
     let mut positions: Vec<_> = (0..spec.manifests.len()).filter(|&at| runs(&spec.manifests[at])).collect();
     positions.sort_by_key(|&position| {
         let Manifest { identity, directives, .. } = &spec.manifests[position];
-        let rank = if is_runnable(&identity.group, &identity.kind) { u8::MAX } else { rank(&identity.kind) };
+        let rank =
+            if is_runnable(&identity.group, &identity.kind) { u8::MAX } else { apply_rank(&identity.kind) };
         (directives.wave, rank, &identity.name)
     });
     positions
@@ -114,8 +116,8 @@ mod tests {
         ];
         let lifecycle = json!({"hooks": [manifest("Job", "backup", &helm("pre-delete,pre-rollback", "0"))]});
         let spec = json!({"workload": {"manifests": manifests}, "lifecycle": lifecycle});
-        let spec = Spec::parse(&spec.to_string()).unwrap();
-        let names = |step: &Step| {
+        let spec = WorkSpec::parse(&spec.to_string()).unwrap();
+        let names = |step: &OperationStep| {
             let names = step
                 .objects
                 .iter()
@@ -125,7 +127,7 @@ mod tests {
         };
         let mut operation = Operation::deletion(String::new());
         operation.kind = kind;
-        Plan::new(&spec, &operation).steps.iter().map(names).collect::<Vec<_>>().join(" | ")
+        OperationPlan::new(&spec, &operation).steps.iter().map(names).collect::<Vec<_>>().join(" | ")
     }
 
     #[test]

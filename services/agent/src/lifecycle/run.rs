@@ -6,11 +6,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use windrose_api::work::HookEvent;
 
-use super::{Operation, OperationKind, short_digest};
+use super::{Operation, OperationKind, short_hash};
 use crate::cluster::Kind;
 use crate::json;
-use crate::status::holding;
-use crate::work::{Identity, Manifest};
+use crate::status::true_condition;
+use crate::work::{Manifest, ManifestIdentity};
 
 /// On an AppliedManifestWork: its [`FinishedRuns`], as JSON.
 pub(crate) const FINISHED_RUNS_ANNOTATION: &str = "windrose.dev/finished-runs";
@@ -96,7 +96,7 @@ impl Run {
     /// A Job that is not a hook runs once for each version of its manifest.
     pub(crate) fn of_job(manifest: &Manifest, retry: i64) -> Self {
         Self {
-            id: short_digest(manifest.digest()),
+            id: short_hash(manifest.content_hash()),
             retry,
             is_hook: false,
             recreates: false,
@@ -106,8 +106,8 @@ impl Run {
 
     /// A hook runs once for each event of an operation.
     pub(crate) fn of_hook(manifest: &Manifest, operation: &Operation, event: HookEvent, retry: i64) -> Self {
-        let Identity { group, kind, namespace, name } = &manifest.identity;
-        let id = short_digest(&format!("{}/{event:?}/{group}/{kind}/{namespace}/{name}", operation.id));
+        let ManifestIdentity { group, kind, namespace, name } = &manifest.identity;
+        let id = short_hash(&format!("{}/{event:?}/{group}/{kind}/{namespace}/{name}", operation.id));
         let recreates =
             is_runnable(group, kind) || manifest.hook().is_some_and(|hook| hook.delete_before_creation);
         // A deletion retries on a timer, which is no reason to replace a pod that is slow to start.
@@ -116,7 +116,7 @@ impl Run {
     }
 
     /// Annotates a manifest as belonging to this run.
-    pub(crate) fn label(&self, manifest: &mut Value) {
+    pub(crate) fn annotate(&self, manifest: &mut Value) {
         json::set(manifest, RUN_ANNOTATION, self.id.as_str().into());
         if self.retries_pending && self.retry != 0 {
             json::set(manifest, RETRY_ANNOTATION, self.retry.to_string().into());
@@ -193,14 +193,14 @@ impl RunState {
         let status = &object["status"];
         let is_any = |pods: &str| status[pods].as_i64().is_some_and(|count| count > 0);
         let has_uncounted = !json::items(&status["uncountedTerminatedPods"]["succeeded"]).is_empty();
-        match (kind.pair(), json::text(&status["phase"])) {
-            (("batch", "Job"), _) if holding(object, "Complete").is_some() => Self::Succeeded,
-            (("batch", "Job"), _) if holding(object, "Failed").is_some() => Self::Failed,
+        match (kind.group_kind(), json::text(&status["phase"])) {
+            (("batch", "Job"), _) if true_condition(object, "Complete").is_some() => Self::Succeeded,
+            (("batch", "Job"), _) if true_condition(object, "Failed").is_some() => Self::Failed,
             (("batch", "Job"), _) if is_any("ready") || is_any("succeeded") || has_uncounted => Self::Running,
             ((group, name), _) if !is_runnable(group, name) => Self::Pending,
             (_, "Succeeded") => Self::Succeeded,
             (_, "Failed" | "Error") => Self::Failed,
-            (("", "Pod"), _) if holding(object, "Ready").is_none() => Self::Pending,
+            (("", "Pod"), _) if true_condition(object, "Ready").is_none() => Self::Pending,
             (_, "Running") => Self::Running,
             _ => Self::Pending,
         }

@@ -22,7 +22,7 @@ fn the_defaults_are_those_of_open_cluster_management_but_for_rate_limits() {
     assert_eq!(durations.map(|duration| duration.as_secs()), [10, 137, 107, 26]);
     assert_eq!(options.eviction_grace(), None);
     assert_eq!((options.max_feedback_watch, options.workload_agent_workers.get()), (50, 10));
-    assert!(!options.has(Feature::ExecutorValidatingCaches) && options.raw_feedback_limit().is_none());
+    assert!(!options.is_enabled(Feature::ExecutorValidatingCaches) && options.raw_feedback_limit().is_none());
     assert!(options.cluster_rate_limit().is_none() && options.hub_rate_limit().is_none());
     assert_eq!((options.max_json_raw_length, options.election.disable_leader_election), (1024, false));
 }

@@ -2,11 +2,11 @@
 
 use serde_json::Value;
 
-use crate::content::{Desired, Fingerprint, Marks, Novelty};
+use crate::content::{DesiredObject, Fingerprint, ManifestChange, OwnershipMarks};
 
 /// What is known about whether this manifest was applied to this object.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum History {
+pub(super) enum ApplyHistory {
     None,
     /// An earlier agent reported it to the hub as applied.
     Reported,
@@ -16,29 +16,34 @@ pub(super) enum History {
 
 /// The write that an existing object needs.
 #[derive(Debug, PartialEq, Eq)]
-pub(super) enum Upkeep {
+pub(super) enum SyncAction {
     None,
     /// Only the owner reference or the agent's labels are wrong.
     Mark,
     /// This declared field has drifted, and maybe others.
     Repair(Vec<String>),
     /// The manifest has changed since the object was written.
-    Update(Novelty),
+    Update(ManifestChange),
     /// The object is from an earlier run of a Job or a hook.
     Recreate,
 }
 
-pub(super) fn upkeep(desired: &Desired, live: &Value, marks: Marks<'_>, history: History) -> Upkeep {
-    if let Some(change) = desired.novelty(live, history != History::None) {
-        Upkeep::Update(change)
-    } else if history != History::Seen(desired.fingerprint(live))
+pub(super) fn decide(
+    desired: &DesiredObject,
+    live: &Value,
+    marks: OwnershipMarks<'_>,
+    history: ApplyHistory,
+) -> SyncAction {
+    if let Some(change) = desired.pending_change(live, history != ApplyHistory::None) {
+        SyncAction::Update(change)
+    } else if history != ApplyHistory::Seen(desired.fingerprint(live))
         && let Some(field) = desired.difference(live)
     {
-        Upkeep::Repair(field)
+        SyncAction::Repair(field)
     } else if marks.owner.marks_on(live) == marks.state {
-        Upkeep::None
+        SyncAction::None
     } else {
-        Upkeep::Mark
+        SyncAction::Mark
     }
 }
 
@@ -66,29 +71,35 @@ mod tests {
 
     #[test]
     fn an_object_is_written_only_for_a_reason() {
-        let desired = Desired::new(json!({"spec": "0.5"}), Kind::named("a.io/v1 Widget"), None).unwrap();
+        let desired =
+            DesiredObject::new(json!({"spec": "0.5"}), Kind::named("a.io/v1 Widget"), None).unwrap();
         let owner = owner();
         let state = MarkState { referenced: true, watched: true, owned: true };
-        let annotations = desired.creation(Marks { owner: &owner, state })["metadata"]["annotations"].take();
+        let annotations =
+            desired.create_body(OwnershipMarks { owner: &owner, state })["metadata"]["annotations"].take();
         let unconverted = object(&["ours"], "0.5");
         let object = |applied_works, value| {
             let mut object = object(applied_works, value);
             object["metadata"]["annotations"] = annotations.clone();
             object
         };
-        let seen = History::Seen(desired.fingerprint(&object(&[], "500m")));
-        let repair = || Upkeep::Repair(vec!["spec".to_owned()]);
+        let seen = ApplyHistory::Seen(desired.fingerprint(&object(&[], "500m")));
+        let repair = || SyncAction::Repair(vec!["spec".to_owned()]);
         for (live, history, expected) in [
-            (unconverted.clone(), History::None, Upkeep::Update(Novelty::Body)),
-            (unconverted, History::Reported, Upkeep::None),
-            (object(&["ours"][..], "0.5"), History::None, Upkeep::None),
-            (object(&["ours"], "0.5"), History::Reported, Upkeep::None),
-            (object(&["ours"], "1"), History::Reported, repair()),
-            (object(&["ours"], "500m"), seen, Upkeep::None),
+            (unconverted.clone(), ApplyHistory::None, SyncAction::Update(ManifestChange::Body)),
+            (unconverted, ApplyHistory::Reported, SyncAction::None),
+            (object(&["ours"][..], "0.5"), ApplyHistory::None, SyncAction::None),
+            (object(&["ours"], "0.5"), ApplyHistory::Reported, SyncAction::None),
+            (object(&["ours"], "1"), ApplyHistory::Reported, repair()),
+            (object(&["ours"], "500m"), seen, SyncAction::None),
             (object(&["ours"], "1"), seen, repair()),
-            (object(&["other"], "500m"), seen, Upkeep::Mark),
+            (object(&["other"], "500m"), seen, SyncAction::Mark),
         ] {
-            assert_eq!(upkeep(&desired, &live, Marks { owner: &owner, state }, history), expected, "{live}");
+            assert_eq!(
+                decide(&desired, &live, OwnershipMarks { owner: &owner, state }, history),
+                expected,
+                "{live}"
+            );
         }
     }
 }

@@ -4,16 +4,16 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use tokio::time::Instant;
-use windrose_controller::{Backoff, Next};
+use windrose_controller::{Backoff, Requeue};
 
 pub(super) const RETRY: Backoff =
     Backoff { first: Duration::from_millis(100), limit: Duration::from_secs(30) };
 /// How long a transient error is not reported to the hub, where a failure can halt a rollout.
-pub(super) const PATIENCE: Duration = Duration::from_secs(10);
+pub(super) const TRANSIENT_ERROR_TIMEOUT: Duration = Duration::from_secs(10);
 
 const REPAIR: Backoff = Backoff { first: Duration::from_secs(1), limit: Duration::from_secs(5 * 60) };
 /// The repair backoff resets once the object stays unchanged for this long after the next repair became due.
-const TRUCE: Duration = Duration::from_secs(60);
+const REPAIR_RESET_AFTER: Duration = Duration::from_secs(60);
 
 /// The delay before the next retry of something that has been failing for `elapsed`.
 pub(super) fn retry_after(elapsed: Duration) -> Duration {
@@ -22,9 +22,9 @@ pub(super) fn retry_after(elapsed: Duration) -> Duration {
 
 /// Collects the times at which the steps of a reconcile want the work requeued, and keeps the earliest.
 #[derive(Default)]
-pub(super) struct Alarm(Option<Instant>);
+pub(super) struct RequeueTimer(Option<Instant>);
 
-impl Alarm {
+impl RequeueTimer {
     pub(super) fn at(&mut self, time: Instant) {
         self.0 = Some(self.0.map_or(time, |earliest| earliest.min(time)));
     }
@@ -39,43 +39,44 @@ impl Alarm {
         }
     }
 
-    pub(super) fn next(self) -> Next {
-        self.0.map_or(Next::Idle, |time| Next::After(time.saturating_duration_since(Instant::now())))
+    pub(super) fn into_requeue(self) -> Requeue {
+        self.0
+            .map_or(Requeue::OnChange, |time| Requeue::After(time.saturating_duration_since(Instant::now())))
     }
 }
 
 /// The backoff between drift repairs of one object. The first repair is immediate, and each further one waits longer.
 #[derive(Default)]
-pub(super) struct Contest {
+pub(super) struct RepairBackoff {
     repairs: u32,
     next_repair: Option<Instant>,
     /// What changed and who changed it, once the object has drifted again after a repair.
-    complaint: Option<String>,
+    repeated_drift: Option<String>,
 }
 
-impl Contest {
+impl RepairBackoff {
     /// Returns the time to wait for, or `None` if the repair may go ahead.
-    pub(super) fn drifted(&mut self, drift: &str, now: Instant) -> Option<Instant> {
+    pub(super) fn record_drift(&mut self, drift: &str, now: Instant) -> Option<Instant> {
         self.expire(now);
         if self.repairs > 0 {
-            self.complaint = Some(drift.to_owned());
+            self.repeated_drift = Some(drift.to_owned());
         }
         self.next_repair.filter(|due| *due > now)
     }
 
-    pub(super) fn repaired(&mut self, now: Instant) {
+    pub(super) fn record_repair(&mut self, now: Instant) {
         self.repairs = self.repairs.saturating_add(1);
         self.next_repair = Some(now + REPAIR.after(self.repairs));
     }
 
     /// The description of repeated drift, and when it expires.
-    pub(super) fn complaint(&mut self, now: Instant) -> Option<(String, Instant)> {
+    pub(super) fn repeated_drift(&mut self, now: Instant) -> Option<(String, Instant)> {
         self.expire(now);
-        Some((self.complaint.clone()?, self.next_repair? + TRUCE))
+        Some((self.repeated_drift.clone()?, self.next_repair? + REPAIR_RESET_AFTER))
     }
 
     fn expire(&mut self, now: Instant) {
-        if self.next_repair.is_some_and(|due| due + TRUCE <= now) {
+        if self.next_repair.is_some_and(|due| due + REPAIR_RESET_AFTER <= now) {
             *self = Self::default();
         }
     }
@@ -87,15 +88,15 @@ mod tests {
 
     #[test]
     fn constant_drift_gets_few_repairs_and_is_reported() {
-        let mut backoff = Contest::default();
+        let mut backoff = RepairBackoff::default();
         let start = Instant::now();
         let mut repairs = Vec::new();
         for now in (0..36_000).map(|tick| start + Duration::from_millis(100) * tick) {
-            if backoff.drifted("drift", now).is_none() {
-                backoff.repaired(now);
+            if backoff.record_drift("drift", now).is_none() {
+                backoff.record_repair(now);
                 repairs.push(now - start);
             }
-            assert_eq!(backoff.complaint(now).is_some(), now > start);
+            assert_eq!(backoff.repeated_drift(now).is_some(), now > start);
         }
         assert_eq!(repairs[0], Duration::ZERO);
         assert!((15..=35).contains(&repairs.len()), "{} repairs in an hour", repairs.len());
@@ -111,12 +112,12 @@ mod tests {
 
     #[test]
     fn the_backoff_resets_once_the_drift_stops() {
-        let mut backoff = Contest::default();
+        let mut backoff = RepairBackoff::default();
         let now = Instant::now();
-        backoff.repaired(now);
-        assert!(backoff.drifted("", now).is_some());
-        let (_, expires) = backoff.complaint(now).unwrap();
-        assert_eq!(backoff.complaint(expires), None);
-        assert_eq!(backoff.drifted("", expires), None);
+        backoff.record_repair(now);
+        assert!(backoff.record_drift("", now).is_some());
+        let (_, expires) = backoff.repeated_drift(now).unwrap();
+        assert_eq!(backoff.repeated_drift(expires), None);
+        assert_eq!(backoff.record_drift("", expires), None);
     }
 }

@@ -2,30 +2,35 @@
 
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use serde_json::{Value, json};
-use windrose_controller::{Guard, Key, Objects};
+use windrose_controller::{Key, Objects, Preconditions};
 
-use super::Agent;
-use crate::cluster::{Error, Live, Result, Tracked};
+use super::Reconciler;
+use crate::cluster::{Error, LiveObject, Result, TrackedObject};
 
 const WHEN_DELETED: &str = "/spec/persistentVolumeClaimRetentionPolicy/whenDeleted";
 
-impl Agent {
+impl Reconciler {
     /// Removes the object's owner reference from claims. A StatefulSet can own its claims, and an operator may make a
     /// custom resource the owner of those that it creates.
     ///
     /// After a write for a StatefulSet this fails as stale, so that the next attempt sees what its controller has done.
     /// For a custom resource it succeeds, so that the deletion follows before the operator restores its references.
-    pub(super) async fn detach_claims(&self, tracked: &Tracked, live: &Live, object: &Value) -> Result<()> {
+    pub(super) async fn detach_claims(
+        &self,
+        tracked: &TrackedObject,
+        live: &LiveObject,
+        object: &Value,
+    ) -> Result<()> {
         let target = &tracked.target;
-        let is_stateful_set = target.kind.pair() == ("apps", "StatefulSet");
+        let is_stateful_set = target.kind.group_kind() == ("apps", "StatefulSet");
         if !target.kind.namespaced || (target.kind.is_built_in() && !is_stateful_set) {
             return Ok(());
         }
         // The StatefulSet controller would restore the owner references for as long as it sees this policy.
         if is_stateful_set && object.pointer(WHEN_DELETED).is_some_and(|policy| policy == "Delete") {
             let patch = json!({"spec": {"persistentVolumeClaimRetentionPolicy": {"whenDeleted": "Retain"}}});
-            tracked.write(self.api.merge(target, live.guard(), patch)).await?;
-            return Err(Error::Changed);
+            tracked.write(self.api.merge(target, live.preconditions(), patch)).await?;
+            return Err(Error::Conflict);
         }
         let claims = Objects::of::<PersistentVolumeClaim>(self.api.client());
         let failed = |error| Error::new(error, None);
@@ -36,8 +41,9 @@ impl Agent {
             if others.len() < owners.len() {
                 tracing::info!(object = %target, claim = claim.name, "keeping a PersistentVolumeClaim that the object owns");
                 let patch = json!({"metadata": {"ownerReferences": others}});
-                let _ = claims.merge(&Key::of(&claim), Guard::of(&claim), patch).await.map_err(failed)?;
-                outcome = if is_stateful_set { Err(Error::Changed) } else { Ok(()) };
+                let _ =
+                    claims.merge(&Key::of(&claim), Preconditions::of(&claim), patch).await.map_err(failed)?;
+                outcome = if is_stateful_set { Err(Error::Conflict) } else { Ok(()) };
             }
         }
         outcome

@@ -11,12 +11,13 @@ use kube::Client;
 use tokio::time::Instant;
 use windrose_controller::Queue;
 
-use super::backoff::Alarm;
-use super::object_state::Slot;
-use super::{Agent, Subject};
+use super::backoff::RequeueTimer;
+use super::object_state::ObjectState;
+use super::{Reconciler, WorkKey};
 use crate::cluster::{Informer, Informers};
 use crate::status::{
-    Assessment, EventView, Evidence, Health, PodView, Related, ReplicaSetView, StorageClassView,
+    EventView, HealthAssessment, ObjectHealth, PodView, RelatedObjects, RelatedQuery, ReplicaSetView,
+    StorageClassView,
 };
 
 /// A workload that is ready this soon after a write costs no watch.
@@ -40,7 +41,7 @@ pub(super) struct RelatedWatches {
 }
 
 impl RelatedInformers {
-    pub(super) fn new(client: &Client, queue: &Queue<Subject>) -> Self {
+    pub(super) fn new(client: &Client, queue: &Queue<WorkKey>) -> Self {
         Self {
             pods: Informers::of::<Pod>(client, queue),
             replica_sets: Informers::of::<ReplicaSet>(client, queue),
@@ -50,15 +51,15 @@ impl RelatedInformers {
     }
 }
 
-impl Slot {
+impl ObjectState {
     /// The object's health, with its root cause where one is found.
     pub(super) async fn diagnose(
         &mut self,
-        reconciler: &Agent,
-        assessment: Assessment,
-        requeue: &mut Alarm,
-    ) -> Health {
-        let Assessment { health, expires, evidence: related_query } = assessment;
+        reconciler: &Reconciler,
+        assessment: HealthAssessment,
+        requeue: &mut RequeueTimer,
+    ) -> ObjectHealth {
+        let HealthAssessment { health, expires, related_query } = assessment;
         requeue.at_timestamp(expires);
         let Some(related_query) = related_query else {
             self.end_diagnosis();
@@ -68,21 +69,22 @@ impl Slot {
         let work = self.tracked.work();
         let mut watches = RelatedWatches::default();
         if let Some(query) = related_query.storage_class() {
-            watches.storage_class = Some(informers.storage_classes.follow(&query, work).await);
+            watches.storage_class = Some(informers.storage_classes.subscribe(&query, work).await);
         }
-        let is_healthy = watches.explain(&related_query, &health).health == Health::Healthy;
-        let due = self.written.map(|written| written + DIAGNOSIS_DELAY).filter(|due| *due > Instant::now());
-        match due.filter(|_| matches!(health, Health::Progressing(_))) {
+        let is_healthy = watches.explain(&related_query, &health).health == ObjectHealth::Healthy;
+        let due =
+            self.written_at.map(|written| written + DIAGNOSIS_DELAY).filter(|due| *due > Instant::now());
+        match due.filter(|_| matches!(health, ObjectHealth::Progressing(_))) {
             _ if is_healthy => {}
             Some(due) => requeue.at(due),
             None => {
                 if let Some(query) = related_query.pods() {
-                    watches.pods = Some(informers.pods.follow(query, work).await);
+                    watches.pods = Some(informers.pods.subscribe(query, work).await);
                 }
                 if let Some(query) = related_query.replica_sets() {
-                    watches.replica_sets = Some(informers.replica_sets.follow(query, work).await);
+                    watches.replica_sets = Some(informers.replica_sets.subscribe(query, work).await);
                 }
-                watches.warnings = Some(informers.events.follow(&related_query.warnings(), work).await);
+                watches.warnings = Some(informers.events.subscribe(&related_query.warnings(), work).await);
             }
         }
         let explained = watches.explain(&related_query, &health);
@@ -97,12 +99,12 @@ impl Slot {
 }
 
 impl RelatedWatches {
-    fn explain(&self, related_query: &Evidence, health: &Health) -> Assessment {
+    fn explain(&self, related_query: &RelatedQuery, health: &ObjectHealth) -> HealthAssessment {
         let pods = self.pods.as_ref().map(|informer| informer.objects());
         let replica_sets = self.replica_sets.as_ref().map(|informer| informer.objects());
         let warnings = self.warnings.as_ref().map(|informer| informer.objects());
         let classes = self.storage_class.as_ref().map(|informer| informer.objects());
-        let related = Related {
+        let related = RelatedObjects {
             pods: pods.iter().flat_map(|pods| pods.values()).collect(),
             replica_sets: replica_sets.iter().flat_map(|sets| sets.values()).collect(),
             warnings: warnings.iter().flat_map(|events| events.values()).collect(),

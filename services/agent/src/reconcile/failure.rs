@@ -5,10 +5,10 @@ use std::time::Duration;
 use tokio::time::Instant;
 use windrose_api::work::ALLOW_REPLACE_ANNOTATION;
 
-use super::backoff::{PATIENCE, RETRY};
+use super::backoff::{RETRY, TRANSIENT_ERROR_TIMEOUT};
 use crate::cluster::Error;
-use crate::content::Unusable;
-use crate::status::Applied;
+use crate::content::InvalidManifest;
+use crate::status::ApplyState;
 
 const RETRY_DENIED: Duration = Duration::from_secs(60);
 /// How long a webhook that comes with the work may take to answer: its image is pulled, and its certificate made.
@@ -16,15 +16,15 @@ const WEBHOOK_STARTUP: Duration = Duration::from_secs(5 * 60);
 
 /// Why a manifest could not be applied.
 #[derive(Debug, thiserror::Error)]
-pub(super) enum Trouble {
+pub(super) enum ApplyError {
     #[error(transparent)]
     Cluster(#[from] Error),
     #[error(transparent)]
-    Unusable(#[from] Unusable),
+    InvalidManifest(#[from] InvalidManifest),
     #[error("{0}")]
     Denied(String),
     #[error("{0} cannot be changed in place; {1}")]
-    Immutable(String, Irreplaceable),
+    Immutable(String, RecreateBlocker),
     #[error("{0} already has this object, with a different manifest")]
     Conflict(String),
     #[error("the cluster does not store the field {0}; its feature gate may be off")]
@@ -38,7 +38,7 @@ pub(super) enum Trouble {
 
 /// Why an object is not deleted and created again.
 #[derive(Debug, thiserror::Error)]
-pub(super) enum Irreplaceable {
+pub(super) enum RecreateBlocker {
     #[error(
         "to have the object deleted and created again, give its manifest the annotation \
          {ALLOW_REPLACE_ANNOTATION}: \"true\""
@@ -57,33 +57,33 @@ pub(super) enum Irreplaceable {
 }
 
 /// The last error of applying a manifest, and the backoff for retrying it.
-pub(super) struct Setback {
-    trouble: Trouble,
+pub(super) struct ApplyFailure {
+    error: ApplyError,
     failures: u32,
     since: Instant,
     /// `None` if only another manifest can help.
     retry: Option<Instant>,
 }
 
-impl Setback {
-    pub(super) fn new(error: Trouble, earlier: Option<&Self>, now: Instant) -> Self {
+impl ApplyFailure {
+    pub(super) fn new(error: ApplyError, earlier: Option<&Self>, now: Instant) -> Self {
         let (failures, since) =
             earlier.map_or((1, now), |earlier| (earlier.failures.saturating_add(1), earlier.since));
         let retry = match error {
-            Trouble::Cluster(_)
-            | Trouble::Immutable(..)
-            | Trouble::Conflict(_)
-            | Trouble::Dropped(_)
-            | Trouble::WebhookStarting(_) => Some(now + RETRY.after(failures)),
-            Trouble::Waiting(_) => Some(now),
-            Trouble::Denied(_) => Some(now + RETRY_DENIED),
-            Trouble::Unusable(_) => None,
+            ApplyError::Cluster(_)
+            | ApplyError::Immutable(..)
+            | ApplyError::Conflict(_)
+            | ApplyError::Dropped(_)
+            | ApplyError::WebhookStarting(_) => Some(now + RETRY.after(failures)),
+            ApplyError::Waiting(_) => Some(now),
+            ApplyError::Denied(_) => Some(now + RETRY_DENIED),
+            ApplyError::InvalidManifest(_) => None,
         };
-        Self { trouble: error, failures, since, retry }
+        Self { error, failures, since, retry }
     }
 
     pub(super) fn is_conflict(&self) -> bool {
-        matches!(self.trouble, Trouble::Conflict(_))
+        matches!(self.error, ApplyError::Conflict(_))
     }
 
     pub(super) fn is_due(&self, now: Instant) -> bool {
@@ -91,31 +91,33 @@ impl Setback {
     }
 
     /// When to retry, or to start reporting a transient error.
-    pub(super) fn next_look(&self, now: Instant) -> Option<Instant> {
-        let retry = self.retry.filter(|_| !matches!(self.trouble, Trouble::Waiting(_)));
-        retry.into_iter().chain(self.patient_until(now)).min()
+    pub(super) fn requeue_at(&self, now: Instant) -> Option<Instant> {
+        let retry = self.retry.filter(|_| !matches!(self.error, ApplyError::Waiting(_)));
+        retry.into_iter().chain(self.transient_until(now)).min()
     }
 
     /// What to report. `None` while the error may still be transient. A manifest that was applied stays so through an
     /// outage, or while its repairs keep conflicting with another writer.
-    pub(super) fn verdict(&self, was_applied: bool, now: Instant) -> Option<Applied> {
-        Some(match &self.trouble {
-            Trouble::Cluster(error) if error.may_pass() && was_applied => Applied::Yes,
-            Trouble::Cluster(_) if self.patient_until(now).is_some() => return None,
-            Trouble::WebhookStarting(_) if was_applied => Applied::Yes,
-            Trouble::WebhookStarting(_) if now < self.since + WEBHOOK_STARTUP => {
-                Applied::Waiting(self.trouble.to_string())
+    pub(super) fn applied(&self, was_applied: bool, now: Instant) -> Option<ApplyState> {
+        Some(match &self.error {
+            ApplyError::Cluster(error) if error.is_transient() && was_applied => ApplyState::Yes,
+            ApplyError::Cluster(_) if self.transient_until(now).is_some() => return None,
+            ApplyError::WebhookStarting(_) if was_applied => ApplyState::Yes,
+            ApplyError::WebhookStarting(_) if now < self.since + WEBHOOK_STARTUP => {
+                ApplyState::Waiting(self.error.to_string())
             }
-            Trouble::WebhookStarting(error) => Applied::Failed(error.to_string()),
-            Trouble::Waiting(cause) => Applied::Waiting(cause.clone()),
-            Trouble::Unusable(Unusable::IgnoreFields(cause)) => Applied::BadIgnoreFields(cause.clone()),
-            error => Applied::Failed(error.to_string()),
+            ApplyError::WebhookStarting(error) => ApplyState::Failed(error.to_string()),
+            ApplyError::Waiting(cause) => ApplyState::Waiting(cause.clone()),
+            ApplyError::InvalidManifest(InvalidManifest::IgnoreFields(cause)) => {
+                ApplyState::BadIgnoreFields(cause.clone())
+            }
+            error => ApplyState::Failed(error.to_string()),
         })
     }
 
-    fn patient_until(&self, now: Instant) -> Option<Instant> {
-        let is_transient = matches!(&self.trouble, Trouble::Cluster(error) if error.may_pass());
-        Some(self.since + PATIENCE).filter(|end| is_transient && now < *end)
+    fn transient_until(&self, now: Instant) -> Option<Instant> {
+        let is_transient = matches!(&self.error, ApplyError::Cluster(error) if error.is_transient());
+        Some(self.since + TRANSIENT_ERROR_TIMEOUT).filter(|end| is_transient && now < *end)
     }
 }
 
@@ -126,19 +128,19 @@ mod tests {
     #[test]
     fn only_a_lasting_error_is_a_failure() {
         let now = Instant::now();
-        let failed = Some(Applied::Failed("no".to_owned()));
+        let failed = Some(ApplyState::Failed("no".to_owned()));
         let down = Error::Unavailable("no".to_owned());
         let refused = Error::Refused { code: 422, message: "no".to_owned(), immutable: None };
         for (error, was_applied, after, expected) in [
             (&down, false, Duration::ZERO, &None),
-            (&down, false, PATIENCE, &failed),
-            (&down, true, PATIENCE, &Some(Applied::Yes)),
-            (&Error::Changed, true, PATIENCE, &Some(Applied::Yes)),
+            (&down, false, TRANSIENT_ERROR_TIMEOUT, &failed),
+            (&down, true, TRANSIENT_ERROR_TIMEOUT, &Some(ApplyState::Yes)),
+            (&Error::Conflict, true, TRANSIENT_ERROR_TIMEOUT, &Some(ApplyState::Yes)),
             (&refused, true, Duration::ZERO, &failed),
         ] {
-            let first = Setback::new(error.clone().into(), None, now);
-            let again = Setback::new(error.clone().into(), Some(&first), now + after);
-            assert_eq!(again.verdict(was_applied, now + after), *expected, "{error:?} after {after:?}");
+            let first = ApplyFailure::new(error.clone().into(), None, now);
+            let again = ApplyFailure::new(error.clone().into(), Some(&first), now + after);
+            assert_eq!(again.applied(was_applied, now + after), *expected, "{error:?} after {after:?}");
         }
     }
 
@@ -148,8 +150,8 @@ mod tests {
         let mut failure = None;
         let conflict = Error::Refused { code: 409, message: String::new(), immutable: None };
         let waits = [(); 20].map(|()| {
-            let next = Setback::new(conflict.clone().into(), failure.as_ref(), now);
-            failure.insert(next).next_look(now).unwrap() - now
+            let next = ApplyFailure::new(conflict.clone().into(), failure.as_ref(), now);
+            failure.insert(next).requeue_at(now).unwrap() - now
         });
         assert!(waits[0] <= Duration::from_millis(100), "{waits:?}");
         assert!((15..=30).contains(&waits[19].as_secs()), "{waits:?}");
@@ -158,8 +160,8 @@ mod tests {
     #[test]
     fn a_denial_is_retried_after_a_minute_and_a_bad_manifest_never() {
         let now = Instant::now();
-        let next_retry = |error| Setback::new(error, None, now).next_look(now);
-        assert_eq!(next_retry(Trouble::Denied(String::new())), Some(now + Duration::from_secs(60)));
-        assert_eq!(next_retry(Unusable::Manifest(String::new()).into()), None);
+        let next_retry = |error| ApplyFailure::new(error, None, now).requeue_at(now);
+        assert_eq!(next_retry(ApplyError::Denied(String::new())), Some(now + Duration::from_secs(60)));
+        assert_eq!(next_retry(InvalidManifest::Manifest(String::new()).into()), None);
     }
 }

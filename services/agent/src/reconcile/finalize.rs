@@ -5,27 +5,27 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use tokio::time::Instant;
 
-use super::backoff::Alarm;
-use super::removal_policy::Fate;
-use super::remove::{Leaving, Removal};
-use super::{Agent, Memory, Subject};
-use crate::cluster::{Result, Target};
-use crate::record::Record;
+use super::backoff::RequeueTimer;
+use super::removal_policy::RemovalPolicy;
+use super::remove::{PendingRemoval, RemovalParams};
+use super::{Reconciler, WorkKey, WorkState};
+use crate::applied_work::AppliedWork;
+use crate::cluster::{Result, TargetObject};
 use crate::status;
-use crate::work::{Spec, Work};
+use crate::work::{Work, WorkSpec};
 
-impl Agent {
+impl Reconciler {
     /// Kubernetes deletes every work when their namespace or their CRD is deleted. That is not a request to delete a
     /// workload, so such a work is released with its objects untouched. Returns whether it was released.
     pub(super) async fn release_if_deleted_in_bulk(
         &self,
         work: &Work,
-        work_state: &Memory,
+        work_state: &WorkState,
     ) -> anyhow::Result<bool> {
         let has_begun = work_state.deleting_since.is_some()
             || self
-                .records
-                .get(&Subject::Work(work.name.clone()))
+                .applied_works
+                .get(&WorkKey::Work(work.name.clone()))
                 .is_some_and(|applied_work| applied_work.deleting);
         if has_begun || !self.hub.is_deleted_in_bulk(work).await? {
             return Ok(false);
@@ -43,22 +43,22 @@ impl Agent {
     pub(super) async fn finalize(
         &self,
         work: &Work,
-        spec: &Spec,
-        work_state: &mut Memory,
-        requeue: &mut Alarm,
+        spec: &WorkSpec,
+        work_state: &mut WorkState,
+        requeue: &mut RequeueTimer,
     ) -> Result<()> {
         let report = |wait_reason: Option<&str>| {
             let status =
                 status::deleting(&self.hub.last_report(work), work.generation, wait_reason, Timestamp::now());
             self.hub.report(work, Arc::new(status));
         };
-        let key = Subject::Work(work.name.clone());
-        let applied_work = match self.records.get(&key) {
+        let key = WorkKey::Work(work.name.clone());
+        let applied_work = match self.applied_works.get(&key) {
             Some(applied_work) => Some(applied_work),
-            None => self.records.fetch(&key).await?,
+            None => self.applied_works.fetch(&key).await?,
         };
         let Some(mut applied_work) = applied_work else {
-            *work_state = Memory::default();
+            *work_state = WorkState::default();
             report(None);
             self.hub.release(work);
             return Ok(());
@@ -73,8 +73,9 @@ impl Agent {
             {
                 return Ok(Some(wait));
             }
-            let policy = |target: &Target, _: &str| Fate::under(spec, target);
-            self.dissolve(&key, applied_work, (policy, work.runs_hooks(spec)), work_state, requeue).await
+            let policy = |target: &TargetObject, _: &str| RemovalPolicy::from_spec(spec, target);
+            self.delete_applied_work(&key, applied_work, (policy, work.runs_hooks(spec)), work_state, requeue)
+                .await
         };
         let wait_reason = wait_reason.await;
         report(
@@ -88,47 +89,50 @@ impl Agent {
 
     /// For an AppliedManifestWork that is deleted while its work exists: orphans the objects that the work still
     /// declares, for a new AppliedManifestWork to adopt.
-    pub(super) async fn hand_over(
+    pub(super) async fn release_for_adoption(
         &self,
-        applied_work: Arc<Record>,
-        spec: &Spec,
-        work_state: &mut Memory,
-        requeue: &mut Alarm,
+        applied_work: Arc<AppliedWork>,
+        spec: &WorkSpec,
+        work_state: &mut WorkState,
+        requeue: &mut RequeueTimer,
     ) -> Result<()> {
-        let key = self.records.subject(applied_work.owner.name.clone());
-        let policy = |target: &Target, _: &str| match spec.may_mean(&target.id(), &target.kind.name) {
-            true => Fate::Orphan,
-            false => Fate::under(spec, target),
+        let key = self.applied_works.key_of(applied_work.owner.name.clone());
+        let policy = |target: &TargetObject, _: &str| match spec.may_refer_to(&target.id(), &target.kind.name)
+        {
+            true => RemovalPolicy::Orphan,
+            false => RemovalPolicy::from_spec(spec, target),
         };
-        self.dissolve(&key, applied_work, (policy, false), work_state, requeue).await.map(drop)
+        self.delete_applied_work(&key, applied_work, (policy, false), work_state, requeue).await.map(drop)
     }
 
     /// Removes the objects of an AppliedManifestWork, and then the AppliedManifestWork. Returns what the removal waits
     /// for.
-    pub(super) async fn dissolve(
+    pub(super) async fn delete_applied_work(
         &self,
-        key: &Subject,
-        applied_work: Arc<Record>,
-        (policy, by_waves): (impl Fn(&Target, &str) -> Fate, bool),
-        work_state: &mut Memory,
-        requeue: &mut Alarm,
+        key: &WorkKey,
+        applied_work: Arc<AppliedWork>,
+        (policy, by_waves): (impl Fn(&TargetObject, &str) -> RemovalPolicy, bool),
+        work_state: &mut WorkState,
+        requeue: &mut RequeueTimer,
     ) -> Result<Option<String>> {
-        work_state.leaving.extend(
-            work_state.slots.drain().map(|(id, object_state)| (id, Leaving::new(object_state.tracked))),
+        work_state.pending_removals.extend(
+            work_state
+                .objects
+                .drain()
+                .map(|(id, object_state)| (id, PendingRemoval::new(object_state.tracked))),
         );
-        work_state.unplaced = None;
-        let applied_work = self.records.delete(applied_work).await?;
+        work_state.unresolved = None;
+        let applied_work = self.applied_works.delete(applied_work).await?;
         let mut inventory = applied_work.inventory.clone();
         let all = applied_work.inventory.keys().cloned().collect();
-        let removal =
-            Removal { subject: key, owner: &applied_work.owner, fate: policy, is_last: true, by_waves };
+        let removal = RemovalParams { key, owner: &applied_work.owner, policy, is_last: true, by_waves };
         let progress = self.remove(&removal, all, &mut inventory, work_state, requeue).await;
         if inventory.is_empty() {
-            self.records.release(&applied_work).await?;
-        } else if progress.obstacle.is_some() {
+            self.applied_works.remove_finalizer(&applied_work).await?;
+        } else if progress.wait_reason.is_some() {
             let eviction_start = applied_work.eviction_start;
-            self.records.save(applied_work, &inventory, eviction_start).await?;
+            self.applied_works.save_inventory(applied_work, &inventory, eviction_start).await?;
         }
-        Ok(progress.obstacle)
+        Ok(progress.wait_reason)
     }
 }

@@ -35,27 +35,27 @@ use kube::Client;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 use windrose_api::work::ResourceIdentifier;
-use windrose_controller::{Next, Queue};
+use windrose_controller::{Queue, Requeue};
 use windrose_telemetry::Readiness;
 
-use self::backoff::Alarm;
+use self::backoff::RequeueTimer;
 use self::diagnose::RelatedInformers;
-use self::object_state::Slot;
-use self::remove::Leaving;
-use crate::cluster::{Api, Discovery, Error, Tracker};
-use crate::executor::Executors;
-use crate::hub::{Hub, Lookup, Route};
+use self::object_state::ObjectState;
+use self::remove::PendingRemoval;
+use crate::applied_work::AppliedWorkStore;
+use crate::cluster::{ClusterApi, Discovery, Error, ObjectTracker};
+use crate::executor::ExecutorAuthorizer;
+use crate::hub::{HubClient, HubConnection, WorkLookup};
 use crate::options::{Feature, WorkOptions};
-use crate::record::Records;
 use crate::status;
 use crate::work::Work;
 
 /// Debounces changes to roles and bindings, and gives the API server's authorizer time to see them.
-const RBAC_SETTLING: Duration = Duration::from_millis(500);
+const RBAC_DEBOUNCE: Duration = Duration::from_millis(500);
 
 /// The key of the work queue.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Subject {
+pub(crate) enum WorkKey {
     /// The name of a work. The work or its AppliedManifestWork may be missing.
     Work(Arc<str>),
     /// The name of an AppliedManifestWork whose work came from another hub.
@@ -63,36 +63,36 @@ pub(crate) enum Subject {
 }
 
 /// The settings, clients and caches that the reconciles of all works share.
-struct Agent {
+struct Reconciler {
     cluster_name: String,
     sync_interval: Duration,
     eviction_grace: Option<Duration>,
     raw_feedback_limit: Option<usize>,
-    queue: Queue<Subject>,
-    hub: Hub,
-    api: Api,
-    records: Arc<Records>,
+    queue: Queue<WorkKey>,
+    hub: HubClient,
+    api: ClusterApi,
+    applied_works: Arc<AppliedWorkStore>,
     discovery: Discovery,
-    tracker: Tracker,
+    tracker: ObjectTracker,
     informers: RelatedInformers,
-    executors: Executors,
-    memories: Mutex<HashMap<Subject, Memory>>,
+    authorizer: ExecutorAuthorizer,
+    work_states: Mutex<HashMap<WorkKey, WorkState>>,
 }
 
 /// The in-memory state of one work between reconciles. Losing it only costs requests.
 #[derive(Default)]
-struct Memory {
+struct WorkState {
     /// Another work of the same name starts with a new state.
-    work: String,
+    work_uid: String,
     /// When the deletion was first seen. A work that comes back under the same uid starts with a new state too.
     deleting_since: Option<Instant>,
     /// Since when the hub has lacked the work.
     missing_since: Option<Instant>,
-    slots: HashMap<ResourceIdentifier, Slot>,
+    objects: HashMap<ResourceIdentifier, ObjectState>,
     /// Objects that have left the work and are not removed yet.
-    leaving: HashMap<ResourceIdentifier, Leaving>,
+    pending_removals: HashMap<ResourceIdentifier, PendingRemoval>,
     /// The generation that has a kind which the cluster does not serve, and since when.
-    unplaced: Option<(i64, Instant)>,
+    unresolved: Option<(i64, Instant)>,
     /// Since when the present operation has waited for nothing but the health of its last sync wave.
     last_wave_applied: Option<Instant>,
 }
@@ -102,47 +102,51 @@ struct Memory {
 pub(crate) async fn run(
     options: &WorkOptions,
     cluster_name: &str,
-    route: Route,
+    route: HubConnection,
     cluster: Client,
     synced: impl Fn(),
 ) {
-    let api = Api::new(cluster);
+    let api = ClusterApi::new(cluster);
     let workers = options.workload_agent_workers.get();
     let (queue, runner) = Queue::new("works");
-    let applied_works = Arc::new(Records::new(api.clone(), route.hash.clone(), options.agent_id.as_deref()));
-    let (hub, reports) = Hub::new(route, cluster_name, &applied_works, queue.clone());
-    let reconciler = Agent {
+    let applied_works =
+        Arc::new(AppliedWorkStore::new(api.clone(), route.hash.clone(), options.agent_id.as_deref()));
+    let (hub, reports) = HubClient::new(route, cluster_name, &applied_works, queue.clone());
+    let reconciler = Reconciler {
         cluster_name: cluster_name.to_owned(),
         sync_interval: options.status_sync_interval,
         eviction_grace: options.eviction_grace(),
         raw_feedback_limit: options.raw_feedback_limit(),
         queue: queue.clone(),
         hub,
-        records: applied_works,
+        applied_works,
         discovery: Discovery::new(api.clone()),
-        tracker: Tracker::new(
+        tracker: ObjectTracker::new(
             api.clone(),
             queue.clone(),
             options.status_sync_interval,
             options.max_feedback_watch,
         ),
         informers: RelatedInformers::new(api.client(), &queue),
-        executors: Executors::new(api.clone(), options.has(Feature::ExecutorValidatingCaches)),
+        authorizer: ExecutorAuthorizer::new(
+            api.clone(),
+            options.is_enabled(Feature::ExecutorValidatingCaches),
+        ),
         api,
-        memories: Mutex::default(),
+        work_states: Mutex::default(),
     };
     let works_synced = Readiness::default();
     let applied_works_synced = Readiness::default();
-    let applied_works = reconciler.records.run(queue.clone(), &applied_works_synced);
+    let applied_works = reconciler.applied_works.run(queue.clone(), &applied_works_synced);
     let works = reconciler.hub.run(reports, workers, &works_synced, &applied_works_synced);
-    let permissions = reconciler.executors.run(|| {
+    let permissions = reconciler.authorizer.run(|| {
         for work in reconciler
             .hub
             .works()
             .iter()
             .filter(|work| work.spec.as_ref().is_ok_and(|spec| spec.executor.is_some()))
         {
-            queue.add_within(Subject::Work(work.name.clone()), RBAC_SETTLING);
+            queue.add_within(WorkKey::Work(work.name.clone()), RBAC_DEBOUNCE);
         }
     });
     let reconciling = async {
@@ -159,13 +163,13 @@ pub(crate) async fn run(
     tokio::join!(works, applied_works, permissions, reconciling);
 }
 
-impl Agent {
-    async fn reconcile(&self, key: Subject) -> anyhow::Result<Next> {
-        let mut work_state = self.memories.lock().remove(&key).unwrap_or_default();
-        let mut requeue = Alarm::default();
-        let outcome = self.advance(&key, &mut work_state, &mut requeue).await;
+impl Reconciler {
+    async fn reconcile(&self, key: WorkKey) -> anyhow::Result<Requeue> {
+        let mut work_state = self.work_states.lock().remove(&key).unwrap_or_default();
+        let mut requeue = RequeueTimer::default();
+        let outcome = self.reconcile_work(&key, &mut work_state, &mut requeue).await;
         if !work_state.is_empty() {
-            self.memories.lock().insert(key, work_state);
+            self.work_states.lock().insert(key, work_state);
         }
         match outcome {
             // The cached AppliedManifestWork is stale, and its watch is about to update it.
@@ -174,38 +178,38 @@ impl Agent {
             }
             outcome => outcome?,
         }
-        Ok(requeue.next())
+        Ok(requeue.into_requeue())
     }
 
-    async fn advance(
+    async fn reconcile_work(
         &self,
-        key: &Subject,
-        work_state: &mut Memory,
-        requeue: &mut Alarm,
+        key: &WorkKey,
+        work_state: &mut WorkState,
+        requeue: &mut RequeueTimer,
     ) -> anyhow::Result<()> {
         let lookup = match key {
-            Subject::Work(name) => self.hub.work(name),
-            Subject::OtherHub(_) => Lookup::Missing,
+            WorkKey::Work(name) => self.hub.work(name),
+            WorkKey::OtherHub(_) => WorkLookup::Missing,
         };
         let work = match lookup {
-            Lookup::Found(work) => work,
-            Lookup::Unknown => return Ok(()),
-            Lookup::Missing => return self.evict(key, work_state, requeue).await,
+            WorkLookup::Found(work) => work,
+            WorkLookup::Unknown => return Ok(()),
+            WorkLookup::Missing => return self.evict(key, work_state, requeue).await,
         };
-        if work_state.work != work.uid || (work_state.deleting_since.is_some() && !work.deleting) {
-            *work_state = Memory { work: work.uid.clone(), ..Memory::default() };
+        if work_state.work_uid != work.uid || (work_state.deleting_since.is_some() && !work.deleting) {
+            *work_state = WorkState { work_uid: work.uid.clone(), ..WorkState::default() };
         }
         work_state.missing_since = None;
         if work.deleting && self.release_if_deleted_in_bulk(&work, work_state).await? {
             return Ok(());
         }
-        match (&work.spec, self.records.get(key)) {
+        match (&work.spec, self.applied_works.get(key)) {
             // Not even deletion goes ahead, as the spec may ask to keep the objects.
             (Err(cause), _) => self.report_failure(&work, cause),
             (Ok(spec), _) if work.deleting => self.finalize(&work, spec, work_state, requeue).await?,
-            _ if !work.held => {}
+            _ if !work.has_finalizer => {}
             (Ok(spec), Some(applied_work)) if applied_work.deleting => {
-                self.hand_over(applied_work, spec, work_state, requeue).await?;
+                self.release_for_adoption(applied_work, spec, work_state, requeue).await?;
             }
             (Ok(spec), _) => self.apply(&work, spec, work_state, requeue).await?,
         }
@@ -218,24 +222,24 @@ impl Agent {
     }
 }
 
-impl Memory {
+impl WorkState {
     fn is_empty(&self) -> bool {
-        self.slots.is_empty()
-            && self.leaving.is_empty()
-            && self.unplaced.is_none()
+        self.objects.is_empty()
+            && self.pending_removals.is_empty()
+            && self.unresolved.is_none()
             && self.deleting_since.is_none()
             && self.missing_since.is_none()
     }
 }
 
-impl Subject {
+impl WorkKey {
     fn name(&self) -> &Arc<str> {
         let (Self::Work(name) | Self::OtherHub(name)) = self;
         name
     }
 }
 
-impl fmt::Display for Subject {
+impl fmt::Display for WorkKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.name())
     }

@@ -6,21 +6,21 @@
 
 use std::sync::Arc;
 
-use super::Subject;
-use super::apply::Pass;
+use super::WorkKey;
+use super::apply::ApplyContext;
 use super::stages::is_prerequisite;
+use crate::applied_work::AppliedWork;
 use crate::cluster::Result;
 use crate::lifecycle::Stage;
-use crate::record::Record;
-use crate::status::{Applied, Finding, Presence};
-use crate::work::{Spec, Work};
+use crate::status::{ApplyState, ManifestResult, ObjectPresence};
+use crate::work::{Work, WorkSpec};
 
-impl<'a> Pass<'a> {
+impl<'a> ApplyContext<'a> {
     /// Whether this is an earlier part, whose last part has not arrived or has pre hooks left to run.
     pub(super) fn awaits_last_part(&self) -> bool {
         let Some(hash) = self.unapplied_part() else { return false };
-        let has_run_pre_hooks = |work: &Work, spec: &Spec| {
-            let applied_work = self.record_of(work);
+        let has_run_pre_hooks = |work: &Work, spec: &WorkSpec| {
+            let applied_work = self.applied_work_of(work);
             let operation = applied_work.as_ref().and_then(|applied_work| applied_work.operation.as_ref());
             operation.is_some_and(|operation| {
                 operation.version == spec.version() && operation.stage > Stage::PreHooks
@@ -32,36 +32,36 @@ impl<'a> Pass<'a> {
     }
 
     /// Like [`ApplyContext::apply_manifest`], but it writes nothing of this version except a missing namespace or CRD.
-    pub(super) async fn converge_or_defer(&mut self, position: usize) -> Option<Finding> {
-        let resolved = &self.placed[position];
-        let deferred = |presence| Some(Finding::new(&resolved.meta, Applied::Deferred, presence));
+    pub(super) async fn apply_or_defer(&mut self, position: usize) -> Option<ManifestResult> {
+        let resolved = &self.resolved[position];
+        let deferred = |presence| Some(ManifestResult::new(&resolved.meta, ApplyState::Deferred, presence));
         let Ok(target) = &resolved.target else {
             // The manifest's kind may come with a CRD that is deferred too.
-            self.memory.unplaced = None;
-            return deferred(Presence::Deferred);
+            self.work_state.unresolved = None;
+            return deferred(ObjectPresence::Deferred);
         };
-        let content_hash = self.order(position, target).content();
-        let object_state = self.memory.slots.get_mut(&target.id())?;
-        if object_state.settled.as_ref().is_none_or(|last_sync| last_sync.content != content_hash) {
+        let content_hash = self.task(position, target).content_hash();
+        let object_state = self.work_state.objects.get_mut(&target.id())?;
+        if object_state.last_sync.as_ref().is_none_or(|last_sync| last_sync.content_hash != content_hash) {
             match object_state.presence().await {
-                Presence::Absent if is_prerequisite(&target.kind) => {}
-                Presence::Absent => return deferred(Presence::Deferred),
-                Presence::Present => return deferred(Presence::Present),
+                ObjectPresence::Absent if is_prerequisite(&target.kind) => {}
+                ObjectPresence::Absent => return deferred(ObjectPresence::Deferred),
+                ObjectPresence::Present => return deferred(ObjectPresence::Present),
                 unreadable => {
-                    self.alarm.within(self.agent.sync_interval);
+                    self.requeue.within(self.reconciler.sync_interval);
                     return deferred(unreadable);
                 }
             }
         }
-        self.converge(position, self.job_run(position)).await
+        self.apply_manifest(position, self.job_run(position)).await
     }
 
     /// Enqueues the last part once this earlier part is applied and healthy.
     pub(super) async fn finish_part(&mut self) -> Result<()> {
-        if let Some(hash) = self.unapplied_part().filter(|_| self.all_findings(Finding::is_ready)) {
-            self.agent.records.note_applied_part(&mut self.record, hash).await?;
+        if let Some(hash) = self.unapplied_part().filter(|_| self.all_results(ManifestResult::is_ready)) {
+            self.reconciler.applied_works.save_applied_part(&mut self.applied_work, hash).await?;
             let last = self.other_parts().filter(|(work, _)| !work.is_earlier_part());
-            last.for_each(|(work, _)| self.agent.queue.add(Subject::Work(work.name.clone())));
+            last.for_each(|(work, _)| self.reconciler.queue.add(WorkKey::Work(work.name.clone())));
         }
         Ok(())
     }
@@ -73,9 +73,11 @@ impl<'a> Pass<'a> {
         for (work, spec) in self.other_parts() {
             let hash = spec.part.as_ref().map(|part| &part.hash);
             if hash.is_some_and(|hash| self.spec.earlier_parts().contains(hash))
-                && self.record_of(&work).is_none_or(|applied_work| applied_work.applied_part.as_ref() != hash)
+                && self
+                    .applied_work_of(&work)
+                    .is_none_or(|applied_work| applied_work.applied_part.as_ref() != hash)
             {
-                self.agent.queue.add(Subject::Work(work.name.clone()));
+                self.reconciler.queue.add(WorkKey::Work(work.name.clone()));
                 unfinished = unfinished.max(Some(work.name.clone()));
             }
         }
@@ -85,18 +87,18 @@ impl<'a> Pass<'a> {
     /// The hash of this work, if it is an earlier part that has yet to be applied in full.
     fn unapplied_part(&self) -> Option<&'a String> {
         let part = self.spec.part.as_ref().filter(|_| self.work.is_earlier_part())?;
-        Some(&part.hash).filter(|&hash| self.record.applied_part.as_ref() != Some(hash))
+        Some(&part.hash).filter(|&hash| self.applied_work.applied_part.as_ref() != Some(hash))
     }
 
-    fn other_parts(&self) -> impl Iterator<Item = (Arc<Work>, Arc<Spec>)> {
+    fn other_parts(&self) -> impl Iterator<Item = (Arc<Work>, Arc<WorkSpec>)> {
         let is_other_part = |work: &Arc<Work>| {
             work.is_of_same_app(self.work) && work.name != self.work.name && !work.deleting
         };
-        let works = self.agent.hub.works().into_iter().filter(is_other_part);
+        let works = self.reconciler.hub.works().into_iter().filter(is_other_part);
         works.filter_map(|work| work.spec.clone().ok().map(|spec| (work, spec)))
     }
 
-    fn record_of(&self, work: &Work) -> Option<Arc<Record>> {
-        self.agent.records.get(&Subject::Work(work.name.clone()))
+    fn applied_work_of(&self, work: &Work) -> Option<Arc<AppliedWork>> {
+        self.reconciler.applied_works.get(&WorkKey::Work(work.name.clone()))
     }
 }

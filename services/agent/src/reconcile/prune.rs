@@ -5,78 +5,84 @@ use std::collections::HashSet;
 use windrose_api::condition::Condition;
 use windrose_api::work::{PRUNE_PENDING, WORK_RESTORED};
 
-use super::Subject;
-use super::apply::Pass;
-use super::removal_policy::Fate;
-use super::remove::Removal;
-use crate::cluster::Target;
-use crate::record::Entries;
-use crate::status::{Applied, Finding};
+use super::WorkKey;
+use super::apply::ApplyContext;
+use super::removal_policy::RemovalPolicy;
+use super::remove::RemovalParams;
+use crate::applied_work::Inventory;
+use crate::cluster::TargetObject;
+use crate::status::{ApplyState, ManifestResult};
 
 const NOT_PRUNED: &str = "ObjectsNotPruned";
 /// The most objects that the condition names.
 const MAX_NAMED: usize = 5;
 
-impl Pass<'_> {
+impl ApplyContext<'_> {
     /// Returns the condition that says what is left to prune, and what that waits for.
-    pub(super) async fn prune(&mut self, inventory: &mut Entries) -> Option<Condition> {
+    pub(super) async fn prune(&mut self, inventory: &mut Inventory) -> Option<Condition> {
         let removed_ids: Vec<_> =
-            inventory.keys().filter(|id| !self.memory.slots.contains_key(id)).cloned().collect();
+            inventory.keys().filter(|id| !self.work_state.objects.contains_key(id)).cloned().collect();
         let spec = self.spec;
         let is_rollback = self.work.is_rollback();
-        let wait_reason = self.deferral();
-        let current: HashSet<_> = self.found.iter().filter_map(|(_, uid)| uid.as_deref()).collect();
-        let unresolved: Vec<_> =
-            spec.manifests.iter().zip(self.placed).filter(|(_, resolved)| resolved.target.is_err()).collect();
-        let policy = |target: &Target, uid: &str| {
+        let wait_reason = self.prune_wait_reason();
+        let current: HashSet<_> = self.observed_uids.iter().filter_map(|(_, uid)| uid.as_deref()).collect();
+        let unresolved: Vec<_> = spec
+            .manifests
+            .iter()
+            .zip(self.resolved)
+            .filter(|(_, resolved)| resolved.target.is_err())
+            .collect();
+        let policy = |target: &TargetObject, uid: &str| {
             let id = target.id();
             let may_be_meant =
-                unresolved.iter().any(|(manifest, _)| manifest.identity.may_mean(&id, &target.kind.name));
-            match Fate::under(spec, target) {
+                unresolved.iter().any(|(manifest, _)| manifest.identity.may_refer_to(&id, &target.kind.name));
+            match RemovalPolicy::from_spec(spec, target) {
                 // Some kinds are served in two groups, and this is one object under its other name.
-                _ if current.contains(uid) => Fate::Forget,
-                _ if may_be_meant => Fate::Keep,
-                policy if policy.deletes() && wait_reason.is_some() => Fate::Keep,
+                _ if current.contains(uid) => RemovalPolicy::Forget,
+                _ if may_be_meant => RemovalPolicy::Keep,
+                policy if policy.deletes() && wait_reason.is_some() => RemovalPolicy::Keep,
                 // A rollback restores an old spec, whose `allowDataLoss` was about another change.
-                Fate::Delete if !is_rollback && spec.allows_loss_of(&id, &target.kind.name) => {
-                    Fate::DeleteWithData
+                RemovalPolicy::Delete if !is_rollback && spec.allows_loss_of(&id, &target.kind.name) => {
+                    RemovalPolicy::DeleteWithData
                 }
                 policy => policy,
             }
         };
-        let key = Subject::Work(self.work.name.clone());
+        let key = WorkKey::Work(self.work.name.clone());
         let by_waves = self.work.runs_hooks(spec);
         let removal =
-            Removal { subject: &key, owner: &self.record.owner, fate: policy, is_last: false, by_waves };
-        let progress = self.agent.remove(&removal, removed_ids, inventory, self.memory, self.alarm).await;
-        self.tally.removed = progress.removed;
+            RemovalParams { key: &key, owner: &self.applied_work.owner, policy, is_last: false, by_waves };
+        let progress =
+            self.reconciler.remove(&removal, removed_ids, inventory, self.work_state, self.requeue).await;
+        self.counts.removed = progress.removed;
         let (reason, message) = match wait_reason.filter(|_| !progress.kept.is_empty()) {
             Some(until) => {
-                let reason = if self.record.is_restored(self.work) { WORK_RESTORED } else { NOT_PRUNED };
-                (reason, format!("{} not pruned until {until}", subject_of(&progress.kept)))
+                let reason =
+                    if self.applied_work.is_restored(self.work) { WORK_RESTORED } else { NOT_PRUNED };
+                (reason, format!("{} not pruned until {until}", list_with_verb(&progress.kept)))
             }
-            None => (NOT_PRUNED, progress.obstacle?),
+            None => (NOT_PRUNED, progress.wait_reason?),
         };
         Some(Condition::new(PRUNE_PENDING, true, reason, message))
     }
 
     /// What pruning waits for. An app's old pods need their old ConfigMap until the new ones run.
-    fn deferral(&self) -> Option<&'static str> {
+    fn prune_wait_reason(&self) -> Option<&'static str> {
         if self.spec.force_prune {
             None
-        } else if self.record.is_restored(self.work) {
+        } else if self.applied_work.is_restored(self.work) {
             Some("the work, which was restored from a backup, is changed")
         } else if self.work.app().is_some() {
-            (!self.all_findings(Finding::is_ready)).then_some("the app is healthy")
+            (!self.all_results(ManifestResult::is_ready)).then_some("the app is healthy")
         } else {
-            (!self.all_findings(|result| result.applied == Applied::Yes))
+            (!self.all_results(|result| result.applied == ApplyState::Yes))
                 .then_some("every manifest is applied")
         }
     }
 }
 
 /// Like `a is`, or `a, b and 3 more are`.
-fn subject_of(objects: &[impl ToString]) -> String {
+fn list_with_verb(objects: &[impl ToString]) -> String {
     let named = objects.iter().take(MAX_NAMED).map(ToString::to_string).collect::<Vec<_>>().join(", ");
     match objects.len() {
         1 => format!("{named} is"),

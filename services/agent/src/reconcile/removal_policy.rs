@@ -3,14 +3,14 @@
 use serde_json::Value;
 use windrose_api::work::{Directives, Retention};
 
-use super::sharing::OtherWorks;
-use crate::cluster::{Kind, Target};
+use super::sharing::OtherWorksUse;
+use crate::cluster::{Kind, TargetObject};
 use crate::content::{MarkState, Owner, holds_data};
-use crate::work::Spec;
+use crate::work::WorkSpec;
 
 /// What the work wants for an object that it no longer applies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Fate {
+pub(super) enum RemovalPolicy {
     /// Delete the object, as far as its [`Retention`] allows.
     Delete,
     /// Delete the object even if it holds data, as the user has asked.
@@ -23,8 +23,8 @@ pub(super) enum Fate {
     Forget,
 }
 
-impl Fate {
-    pub(super) fn under(spec: &Spec, target: &Target) -> Self {
+impl RemovalPolicy {
+    pub(super) fn from_spec(spec: &WorkSpec, target: &TargetObject) -> Self {
         let id = target.id();
         if spec.orphans(&id) || spec.only_reads(&id) || spec.check_grant(&id, &target.kind.name).is_err() {
             Self::Orphan
@@ -39,7 +39,7 @@ impl Fate {
 
     /// The policy when the spec is unknown. The spec may have orphaned the object, and only for some kinds does a
     /// missing owner reference show that.
-    pub(super) fn without_spec(target: &Target) -> Self {
+    pub(super) fn without_spec(target: &TargetObject) -> Self {
         if holds_data(&target.kind) { Self::Orphan } else { Self::Delete }
     }
 
@@ -50,7 +50,7 @@ impl Fate {
 
 /// What to do with an object, given the work's [`RemovalPolicy`] and the object's live state.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Disposal {
+pub(super) enum RemovalAction {
     /// The object stays, with these marks.
     Release(MarkState),
     Delete,
@@ -61,44 +61,44 @@ pub(super) enum Disposal {
 }
 
 /// An object that has left a work, as the cluster and the agent know it.
-pub(super) struct Departed<'a> {
+pub(super) struct RemovalCandidate<'a> {
     pub(super) kind: &'a Kind,
     pub(super) object: &'a Value,
     pub(super) owner: &'a Owner,
     /// The uid in the inventory. Empty if the agent never learnt how its write ended.
     pub(super) recorded_uid: &'a str,
-    pub(super) other_works: OtherWorks,
+    pub(super) other_works: OtherWorksUse,
 }
 
-impl Departed<'_> {
-    pub(super) fn disposal(&self, policy: Fate) -> Disposal {
+impl RemovalCandidate<'_> {
+    pub(super) fn action(&self, policy: RemovalPolicy) -> RemovalAction {
         let marks = self.owner.marks_on(self.object);
         let is_recorded = self.object["metadata"]["uid"] == self.recorded_uid;
         let was_written = marks.referenced || (is_recorded && marks.watched);
         if !was_written {
-            return Disposal::Release(marks);
+            return RemovalAction::Release(marks);
         }
-        let other_works = if self.owner.shares(self.object) { OtherWorks::Need } else { self.other_works };
+        let other_works = if self.owner.shares(self.object) { OtherWorksUse::Need } else { self.other_works };
         // If our owner reference stayed, the garbage collector would delete the object.
         let released = MarkState {
             referenced: false,
-            watched: marks.watched && other_works != OtherWorks::None,
+            watched: marks.watched && other_works != OtherWorksUse::None,
             ..marks
         };
         let is_ours = marks.owned && (is_recorded || self.recorded_uid.is_empty());
-        if !policy.deletes() || !is_ours || other_works == OtherWorks::Need {
-            return Disposal::Release(released);
+        if !policy.deletes() || !is_ours || other_works == OtherWorksUse::Need {
+            return RemovalAction::Release(released);
         }
         let disposal =
             match Retention::of(&self.kind.group, &self.kind.name, &Directives::of_manifest(self.object)) {
                 // An earlier spec has orphaned the object.
-                Retention::Delete if !marks.referenced => return Disposal::Release(released),
-                Retention::Delete => Disposal::Delete,
-                _ if policy == Fate::DeleteWithData => Disposal::Delete,
-                Retention::KeepWhileInUse => Disposal::DeleteIfUnused(released),
-                Retention::Keep => return Disposal::Release(released),
+                Retention::Delete if !marks.referenced => return RemovalAction::Release(released),
+                Retention::Delete => RemovalAction::Delete,
+                _ if policy == RemovalPolicy::DeleteWithData => RemovalAction::Delete,
+                Retention::KeepWhileInUse => RemovalAction::DeleteIfUnused(released),
+                Retention::Keep => return RemovalAction::Release(released),
             };
-        if self.object["metadata"]["deletionTimestamp"].is_null() { disposal } else { Disposal::Wait }
+        if self.object["metadata"]["deletionTimestamp"].is_null() { disposal } else { RemovalAction::Wait }
     }
 }
 
@@ -109,7 +109,7 @@ mod tests {
     use super::*;
 
     /// `words` are the object's kind and traits. Returns a description of the action.
-    fn disposal(words: &str, policy: Fate) -> &'static str {
+    fn action(words: &str, policy: RemovalPolicy) -> &'static str {
         let has = |word: &str| words.split(' ').any(|found| found == word);
         let api = "work.open-cluster-management.io/v1";
         let reference =
@@ -123,7 +123,7 @@ mod tests {
             "ownerReferences": references,
         }});
         let owner = Owner { name: "ours".into(), uid: "ours".to_owned(), ..Owner::default() };
-        let candidate = Departed {
+        let candidate = RemovalCandidate {
             kind: &Kind::named(&format!("v1 {}", words.split(' ').next().unwrap())),
             object: &object,
             owner: &owner,
@@ -134,13 +134,13 @@ mod tests {
             } else {
                 "u"
             },
-            other_works: if has("needed") { OtherWorks::Need } else { OtherWorks::None },
+            other_works: if has("needed") { OtherWorksUse::Need } else { OtherWorksUse::None },
         };
-        match candidate.disposal(policy) {
-            Disposal::Release(marks) if marks == owner.marks_on(&object) => "untouched",
-            Disposal::Release(MarkState { referenced: false, .. }) => "released",
-            Disposal::Delete => "deleted",
-            Disposal::DeleteIfUnused(_) => "deleted if unused",
+        match candidate.action(policy) {
+            RemovalAction::Release(marks) if marks == owner.marks_on(&object) => "untouched",
+            RemovalAction::Release(MarkState { referenced: false, .. }) => "released",
+            RemovalAction::Delete => "deleted",
+            RemovalAction::DeleteIfUnused(_) => "deleted if unused",
             other => panic!("{other:?}"),
         }
     }
@@ -167,9 +167,9 @@ mod tests {
             ("Namespace created needed", "untouched", "untouched"),
             ("Namespace", "released", "released"),
         ] {
-            assert_eq!(disposal(object, Fate::Delete), by_default, "{object}");
-            assert_eq!(disposal(object, Fate::DeleteWithData), with_data, "{object}");
-            assert!(!disposal(object, Fate::Orphan).starts_with("deleted"), "{object}");
+            assert_eq!(action(object, RemovalPolicy::Delete), by_default, "{object}");
+            assert_eq!(action(object, RemovalPolicy::DeleteWithData), with_data, "{object}");
+            assert!(!action(object, RemovalPolicy::Orphan).starts_with("deleted"), "{object}");
         }
     }
 }

@@ -7,31 +7,31 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 use windrose_api::work::{Directives, Hook, UpdateStrategyType};
 
-use super::Agent;
-use super::backoff::Alarm;
-use super::failure::Trouble;
-use super::object_state::{Effect, Slot};
+use super::Reconciler;
+use super::backoff::RequeueTimer;
+use super::failure::ApplyError;
+use super::object_state::{ApplyEffect, ObjectState};
 use super::span::traced;
-use super::task::Order;
-use crate::cluster::{Live, Result, Tracked};
+use super::task::ApplyTask;
+use crate::applied_work::AppliedWork;
+use crate::cluster::{LiveObject, Result, TrackedObject};
 use crate::content::{Owner, holds_data};
 use crate::json;
 use crate::lifecycle::{RESULT_FINALIZER, Run, RunAction, RunState, has_result_finalizer, is_runnable};
-use crate::record::Record;
-use crate::status::{self, Health};
+use crate::status::{self, ObjectHealth};
 
-impl Slot {
-    pub(super) async fn keep_run(
+impl ObjectState {
+    pub(super) async fn sync_run(
         &mut self,
-        reconciler: &Agent,
-        task: &Order<'_>,
+        reconciler: &Reconciler,
+        task: &ApplyTask<'_>,
         run: &Run,
-        applied_work: &mut Arc<Record>,
-        requeue: &mut Alarm,
+        applied_work: &mut Arc<AppliedWork>,
+        requeue: &mut RequeueTimer,
         started: Instant,
-    ) -> std::result::Result<Effect, Trouble> {
+    ) -> std::result::Result<ApplyEffect, ApplyError> {
         let kind = self.tracked.target.kind.clone();
-        let object = self.conclude(reconciler, run, |id| id == Some(&run.id), applied_work).await?;
+        let object = self.record_result(reconciler, run, |id| id == Some(&run.id), applied_work).await?;
         let belongs_to_app = |object: &Value| {
             task.marks(applied_work.owner.marks_on(object).owned).owned
                 || Directives::of_manifest(object).hook.is_some()
@@ -44,13 +44,13 @@ impl Slot {
             action => action,
         };
         if action == RunAction::Keep {
-            self.keep_marks(reconciler, task, applied_work).await?;
-            return Ok(Effect::None);
+            self.sync_marks(reconciler, task, applied_work).await?;
+            return Ok(ApplyEffect::None);
         }
         let recreate = action == RunAction::Recreate;
-        let effect = self.keep_content(reconciler, task, recreate, applied_work, requeue, started).await?;
+        let effect = self.sync_content(reconciler, task, recreate, applied_work, requeue, started).await?;
         // An adopted Job may have ended long ago, and under some strategies it never gets the run's id.
-        self.conclude(reconciler, run, |id| id.is_none_or(|id| id == run.id), applied_work).await?;
+        self.record_result(reconciler, run, |id| id.is_none_or(|id| id == run.id), applied_work).await?;
         Ok(effect)
     }
 
@@ -58,13 +58,13 @@ impl Slot {
     /// Returns the object's uid if it stays.
     pub(super) async fn clean_up_hook(
         &mut self,
-        reconciler: &Agent,
+        reconciler: &Reconciler,
         owner: &Owner,
         hook: &Hook,
         may_be_in_use: bool,
     ) -> Result<Option<String>> {
         self.end_diagnosis();
-        let Some(live) = release_result(reconciler, &self.tracked).await? else { return Ok(None) };
+        let Some(live) = release_job(reconciler, &self.tracked).await? else { return Ok(None) };
         let target = &self.tracked.target;
         let object = live.parse(&target.kind)?;
         let should_delete = match RunState::of(&target.kind, &object) {
@@ -81,8 +81,8 @@ impl Slot {
         if !should_delete {
             return Ok(Some(live.uid.clone()));
         }
-        let deleted = traced("delete", target, reconciler.api.delete(target, live.guard())).await;
-        self.tracked.doubt();
+        let deleted = traced("delete", target, reconciler.api.delete(target, live.preconditions())).await;
+        self.tracked.invalidate();
         deleted?;
         Ok(self.tracked.read().await?.map(|live| live.uid.clone()))
     }
@@ -96,12 +96,12 @@ impl Slot {
 
     /// If the run's object has ended, records the result and then removes the result finalizer. Returns the object as
     /// it is now.
-    async fn conclude(
+    async fn record_result(
         &mut self,
-        reconciler: &Agent,
+        reconciler: &Reconciler,
         run: &Run,
         matches_run_id: impl Fn(Option<&str>) -> bool,
-        applied_work: &mut Arc<Record>,
+        applied_work: &mut Arc<AppliedWork>,
     ) -> Result<Option<Value>> {
         let kind = self.tracked.target.kind.clone();
         // Someone may have deleted the object as it finished.
@@ -116,11 +116,14 @@ impl Slot {
             && matches_run_id(Run::id_of(&object))
             && !run.has_recorded(&object, &applied_work.finished_runs)
         {
-            let cause =
-                if state == RunState::Failed { Some(self.failure(reconciler, &object).await) } else { None };
+            let cause = if state == RunState::Failed {
+                Some(self.failure_cause(reconciler, &object).await)
+            } else {
+                None
+            };
             let mut finished = applied_work.finished_runs.clone();
             run.record(&mut finished, &object, cause);
-            reconciler.records.note_finished_runs(applied_work, &finished).await?;
+            reconciler.applied_works.save_finished_runs(applied_work, &finished).await?;
         }
         let is_over = state.has_ended() || !object["metadata"]["deletionTimestamp"].is_null();
         if exists && is_over && has_result_finalizer(&object) {
@@ -131,14 +134,14 @@ impl Slot {
     }
 
     /// Why the object has failed. Call it while its pods still exist.
-    async fn failure(&mut self, reconciler: &Agent, object: &Value) -> String {
+    async fn failure_cause(&mut self, reconciler: &Reconciler, object: &Value) -> String {
         let assessment = status::assess(&self.tracked.target.kind, object, true, Timestamp::now());
         let health = match assessment {
-            Some(assessment) => self.diagnose(reconciler, assessment, &mut Alarm::default()).await,
-            None => Health::Healthy,
+            Some(assessment) => self.diagnose(reconciler, assessment, &mut RequeueTimer::default()).await,
+            None => ObjectHealth::Healthy,
         };
         match health {
-            Health::Degraded(text) => {
+            ObjectHealth::Degraded(text) => {
                 text.trim_start_matches("it failed").trim_start_matches(": ").to_owned()
             }
             _ => json::text(&object["status"]["message"]).to_owned(),
@@ -147,9 +150,12 @@ impl Slot {
 }
 
 /// Removes a Job's result finalizer without recording a result. Returns the object as it is afterwards.
-pub(super) async fn release_result(reconciler: &Agent, tracked: &Tracked) -> Result<Option<Arc<Live>>> {
+pub(super) async fn release_job(
+    reconciler: &Reconciler,
+    tracked: &TrackedObject,
+) -> Result<Option<Arc<LiveObject>>> {
     let live = tracked.read().await?;
-    if let Some(live) = live.as_ref().filter(|_| tracked.target.kind.pair() == ("batch", "Job")) {
+    if let Some(live) = live.as_ref().filter(|_| tracked.target.kind.group_kind() == ("batch", "Job")) {
         let object = live.parse(&tracked.target.kind)?;
         if has_result_finalizer(&object) {
             remove_result_finalizer(reconciler, tracked, &object).await?;
@@ -160,7 +166,11 @@ pub(super) async fn release_result(reconciler: &Agent, tracked: &Tracked) -> Res
 }
 
 /// The write is conditional on the resource version of `object`, so no result is missed.
-async fn remove_result_finalizer(reconciler: &Agent, tracked: &Tracked, object: &Value) -> Result<()> {
+async fn remove_result_finalizer(
+    reconciler: &Reconciler,
+    tracked: &TrackedObject,
+    object: &Value,
+) -> Result<()> {
     let metadata = &object["metadata"];
     let others: Vec<_> =
         json::items(&metadata["finalizers"]).iter().filter(|name| *name != RESULT_FINALIZER).collect();
@@ -170,6 +180,6 @@ async fn remove_result_finalizer(reconciler: &Agent, tracked: &Tracked, object: 
         .merge(&tracked.target, preconditions, json!({"metadata": {"finalizers": others}}))
         .await;
     // The response has the object even if removing the finalizer has completed its deletion.
-    tracked.doubt();
+    tracked.invalidate();
     written.map(drop)
 }

@@ -5,17 +5,17 @@ use std::sync::Arc;
 use serde_json::Value;
 use windrose_api::work::{ResourceIdentifier, Retention, UpdateStrategyType};
 
-use super::task::Order;
-use super::{Agent, Subject};
-use crate::cluster::Target;
+use super::task::ApplyTask;
+use super::{Reconciler, WorkKey};
+use crate::applied_work::AppliedWork;
+use crate::cluster::TargetObject;
 use crate::content::Owner;
-use crate::hub::Lookup;
-use crate::record::Record;
+use crate::hub::WorkLookup;
 use crate::work::Work;
 
 /// How other works use an object that one work no longer applies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum OtherWorks {
+pub(super) enum OtherWorksUse {
     None,
     /// Another inventory lists the object, but that work is removing it too or only reads it.
     List,
@@ -23,13 +23,13 @@ pub(super) enum OtherWorks {
     Need,
 }
 
-impl Agent {
-    pub(super) fn other_works(&self, owner: &Owner, target: &Target, uid: &str) -> OtherWorks {
+impl Reconciler {
+    pub(super) fn other_works(&self, owner: &Owner, target: &TargetObject, uid: &str) -> OtherWorksUse {
         if self.contains_a_workload(owner, target) {
-            return OtherWorks::Need;
+            return OtherWorksUse::Need;
         }
         let id = target.id();
-        let usage = |applied_work: Arc<Record>| {
+        let usage = |applied_work: Arc<AppliedWork>| {
             let needs_object = match self.live_work(&applied_work) {
                 _ if applied_work.deleting => false,
                 Some(work) if work.deleting => false,
@@ -37,35 +37,42 @@ impl Agent {
                 // The work is missing or on another hub, and its objects still run.
                 None => applied_work.uid_of(&id) == Some(uid),
             };
-            if needs_object { OtherWorks::Need } else { OtherWorks::List }
+            if needs_object { OtherWorksUse::Need } else { OtherWorksUse::List }
         };
-        self.records.others_listing(owner, &id).into_iter().map(usage).max().unwrap_or(OtherWorks::None)
+        self.applied_works
+            .others_listing(owner, &id)
+            .into_iter()
+            .map(usage)
+            .max()
+            .unwrap_or(OtherWorksUse::None)
     }
 
     /// Whether `target` is the Namespace or the CRD of an object that some work still wants, including the work that
     /// removes `target`. No consent to data loss covers that object.
-    fn contains_a_workload(&self, owner: &Owner, target: &Target) -> bool {
+    fn contains_a_workload(&self, owner: &Owner, target: &TargetObject) -> bool {
         let name = &*target.key.name;
-        let contains = |id: &ResourceIdentifier| match target.kind.pair() {
+        let contains = |id: &ResourceIdentifier| match target.kind.group_kind() {
             ("", "Namespace") => id.namespace == name,
             _ => name.split_once('.') == Some((&id.resource, &id.group)),
         };
-        let wants_a_member = |applied_work: Arc<Record>| {
+        let wants_a_member = |applied_work: Arc<AppliedWork>| {
             let mut members = applied_work.inventory.keys().filter(|id| contains(id));
             match self.live_work(&applied_work) {
                 _ if applied_work.deleting => false,
                 Some(work) if work.deleting => false,
-                Some(work) => members.any(|id| work.spec.as_ref().map_or(true, |spec| spec.may_mean(id, ""))),
+                Some(work) => {
+                    members.any(|id| work.spec.as_ref().map_or(true, |spec| spec.may_refer_to(id, "")))
+                }
                 None => applied_work.owner != *owner && members.next().is_some(),
             }
         };
         Retention::of_kind(&target.kind.group, &target.kind.name) == Retention::KeepWhileInUse
-            && self.records.all().into_iter().any(wants_a_member)
+            && self.applied_works.all().into_iter().any(wants_a_member)
     }
 
     /// Whether a work of the present hub has applied the object.
     pub(super) fn is_adopted(&self, owner: &Owner, id: &ResourceIdentifier, uid: &str) -> bool {
-        self.records.others_listing(owner, id).iter().any(|applied_work| {
+        self.applied_works.others_listing(owner, id).iter().any(|applied_work| {
             let work = self.live_work(applied_work).filter(|work| !work.deleting);
             let writes = work.is_some_and(|work| work.spec.as_ref().is_ok_and(|spec| !spec.only_reads(id)));
             writes && applied_work.uid_of(id) == Some(uid)
@@ -76,19 +83,20 @@ impl Agent {
     /// older counts as the first.
     pub(super) fn conflicting_work(
         &self,
-        task: &Order<'_>,
-        applied_work: &Record,
-        target: &Target,
+        task: &ApplyTask<'_>,
+        applied_work: &AppliedWork,
+        target: &TargetObject,
         object: Option<&Value>,
     ) -> Option<Arc<Work>> {
         let id = target.id();
-        let has_object = |applied_work: &Record| {
+        let has_object = |applied_work: &AppliedWork| {
             applied_work.uid_of(&id).is_some()
                 || object.is_some_and(|object| applied_work.owner.is_referenced_by(object))
         };
-        let age =
-            |applied_work: &Record| (applied_work.owner.created.clone(), applied_work.owner.name.clone());
-        let others = self.records.others_listing(&applied_work.owner, &id);
+        let age = |applied_work: &AppliedWork| {
+            (applied_work.owner.created.clone(), applied_work.owner.name.clone())
+        };
+        let others = self.applied_works.others_listing(&applied_work.owner, &id);
         let earlier = others.iter().filter(|other| {
             !other.deleting
                 && has_object(other)
@@ -97,14 +105,16 @@ impl Agent {
         earlier.filter_map(|other| self.live_work(other)).find(|work| conflicts(task, work, target))
     }
 
-    fn live_work(&self, applied_work: &Record) -> Option<Arc<Work>> {
-        let Subject::Work(name) = self.records.subject(applied_work.owner.name.clone()) else { return None };
-        let Lookup::Found(work) = self.hub.work(&name) else { return None };
+    fn live_work(&self, applied_work: &AppliedWork) -> Option<Arc<Work>> {
+        let WorkKey::Work(name) = self.applied_works.key_of(applied_work.owner.name.clone()) else {
+            return None;
+        };
+        let WorkLookup::Found(work) = self.hub.work(&name) else { return None };
         Some(work)
     }
 }
 
-fn conflicts(task: &Order<'_>, other: &Work, target: &Target) -> bool {
+fn conflicts(task: &ApplyTask<'_>, other: &Work, target: &TargetObject) -> bool {
     let id = target.id();
     let Ok(spec) = &other.spec else { return false };
     let settings = spec.settings(&id);
@@ -119,5 +129,5 @@ fn conflicts(task: &Order<'_>, other: &Work, target: &Target) -> bool {
         && keeps_content(task.settings.strategy())
         && keeps_content(settings.strategy())
         && !has_own_manager
-        && manifest.is_some_and(|manifest| manifest.digest() != task.manifest.digest())
+        && manifest.is_some_and(|manifest| manifest.content_hash() != task.manifest.content_hash())
 }

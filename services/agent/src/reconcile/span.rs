@@ -7,12 +7,12 @@ use tracing::{Instrument, Span};
 use windrose_api::work::{APPLIED, ManifestWorkStatus, PROGRESSING};
 use windrose_telemetry::{TraceParent, record_failure};
 
-use crate::cluster::{Result, Target};
-use crate::work::{Spec, Work};
+use crate::cluster::{Result, TargetObject};
+use crate::work::{Work, WorkSpec};
 
 /// How many objects a reconcile has changed.
 #[derive(Default)]
-pub(super) struct Tally {
+pub(super) struct ChangeCounts {
     pub(super) created: i64,
     pub(super) updated: i64,
     pub(super) removed: i64,
@@ -29,7 +29,7 @@ impl<'a> ApplySpan<'a> {
     pub(super) fn start(
         cluster: &'a str,
         work: &'a Work,
-        spec: &Spec,
+        spec: &WorkSpec,
         previous: &ManifestWorkStatus,
     ) -> Self {
         let stamp =
@@ -56,7 +56,7 @@ impl<'a> ApplySpan<'a> {
     pub(super) fn finish(
         self,
         mut status: Option<ManifestWorkStatus>,
-        counts: &Tally,
+        counts: &ChangeCounts,
     ) -> Option<ManifestWorkStatus> {
         let Some((parent, mut open)) = self.open else { return status };
         let condition = |name| status.as_ref().and_then(|status| status.conditions.get(name));
@@ -108,7 +108,7 @@ fn span(cluster: &str, work: &Work) -> Span {
 /// Runs a write in a span that reads like "create Deployment".
 pub(super) async fn traced<T>(
     verb: &str,
-    target: &Target,
+    target: &TargetObject,
     write: impl Future<Output = Result<T>>,
 ) -> Result<T> {
     let span = tracing::info_span!(

@@ -9,18 +9,18 @@ use k8s_openapi::api::core::v1::Namespace;
 use tokio::time::Instant;
 use windrose_api::work::{ManifestWorkStatus, ResourceIdentifier};
 
-use super::apply::Pass;
-use super::backoff::Alarm;
-use super::removal_policy::Fate;
-use super::remove::Removal;
-use super::sharing::OtherWorks;
-use super::{Agent, Memory, Subject};
-use crate::cluster::{Kind, Result, Target};
+use super::apply::ApplyContext;
+use super::backoff::RequeueTimer;
+use super::removal_policy::RemovalPolicy;
+use super::remove::RemovalParams;
+use super::sharing::OtherWorksUse;
+use super::{Reconciler, WorkKey, WorkState};
+use crate::applied_work::AppliedWork;
+use crate::cluster::{Kind, Result, TargetObject};
 use crate::content::holds_data;
-use crate::lifecycle::{Operation, OperationKind, Plan, Stage, Step};
-use crate::record::Record;
-use crate::status::{Applied, Health, Previous};
-use crate::work::{Spec, Work};
+use crate::lifecycle::{Operation, OperationKind, OperationPlan, OperationStep, Stage};
+use crate::status::{ApplyState, ObjectHealth, PreviousStatus};
+use crate::work::{Work, WorkSpec};
 
 /// The deletions of an app's parts reach a cluster within this time of each other.
 const PARTS_ARRIVE_WITHIN: Duration = Duration::from_secs(5);
@@ -28,10 +28,15 @@ const POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// A deleted work gets no new spec, so a delete hook that has failed runs again this often.
 const RETRY_SECONDS: i64 = 5 * 60;
 
-impl Agent {
+impl Reconciler {
     /// An earlier part of a split app has the CRDs and permissions that the last part's workloads and delete hooks
     /// need, so it is deleted after the last part. Returns what the deletion waits for.
-    pub(super) fn await_last_part(&self, work: &Work, since: Instant, requeue: &mut Alarm) -> Option<String> {
+    pub(super) fn await_last_part(
+        &self,
+        work: &Work,
+        since: Instant,
+        requeue: &mut RequeueTimer,
+    ) -> Option<String> {
         work.is_earlier_part().then_some(())?;
         let mut works = self.hub.works().into_iter();
         let last = works.find(|other| {
@@ -48,24 +53,24 @@ impl Agent {
     pub(super) async fn run_delete_hooks(
         &self,
         work: &Work,
-        spec: &Spec,
-        applied_work: &mut Arc<Record>,
-        work_state: &mut Memory,
-        requeue: &mut Alarm,
+        spec: &WorkSpec,
+        applied_work: &mut Arc<AppliedWork>,
+        work_state: &mut WorkState,
+        requeue: &mut RequeueTimer,
     ) -> Result<Option<String>> {
         let stored = applied_work.operation.clone().filter(|stored| stored.kind == OperationKind::Delete);
         let operation = stored.unwrap_or_else(|| Operation::deletion(uuid::Uuid::new_v4().to_string()));
-        let plan = Plan::new(spec, &operation);
+        let plan = OperationPlan::new(spec, &operation);
         let has_hooks = work.runs_hooks(spec) && plan.steps.iter().any(|step| !step.hooks.is_empty());
         if !has_hooks || spec.orphans_all() || applied_work.deleting || operation.stage == Stage::Done {
             return Ok(None);
         }
-        let resolved = self.place(spec, work.generation, work_state, requeue).await;
+        let resolved = self.resolve_manifests(spec, work.generation, work_state, requeue).await;
         let no_status = ManifestWorkStatus::default();
-        let mut context = Pass::new(
+        let mut context = ApplyContext::new(
             self,
             (work, spec),
-            Previous::new(&no_status),
+            PreviousStatus::new(&no_status),
             &resolved,
             applied_work.clone(),
             work_state,
@@ -73,18 +78,18 @@ impl Agent {
         );
         context.retry = Timestamp::now().as_second() / RETRY_SECONDS;
         let wait_reason = context.uninstall(&plan, operation).await;
-        *applied_work = context.record;
+        *applied_work = context.applied_work;
         wait_reason
     }
 }
 
-impl Pass<'_> {
-    async fn uninstall(&mut self, plan: &Plan, mut operation: Operation) -> Result<Option<String>> {
-        if self.record.operation.as_ref() != Some(&operation) && !self.is_installed().await? {
+impl ApplyContext<'_> {
+    async fn uninstall(&mut self, plan: &OperationPlan, mut operation: Operation) -> Result<Option<String>> {
+        if self.applied_work.operation.as_ref() != Some(&operation) && !self.is_installed().await? {
             return Ok(None);
         }
-        self.agent.records.note_operation(&mut self.record, &operation).await?;
-        self.assign_slots(|manifest| manifest.hook().is_some()).await;
+        self.reconciler.applied_works.save_operation(&mut self.applied_work, &operation).await?;
+        self.track_objects(|manifest| manifest.hook().is_some()).await;
         let mut wait_reason = None;
         let mut due = HashSet::new();
         for step in &plan.steps {
@@ -103,28 +108,29 @@ impl Pass<'_> {
                 break;
             }
             operation.stage = plan.after(step.stage).map_or(Stage::Done, |next| next.stage);
-            self.agent.records.note_operation(&mut self.record, &operation).await?;
+            self.reconciler.applied_works.save_operation(&mut self.applied_work, &operation).await?;
         }
         self.clean_up_hooks(&due, operation.stage, false).await;
-        let inventory = self.entries();
-        self.record = self.agent.records.save(self.record.clone(), &inventory, None).await?;
+        let inventory = self.inventory();
+        self.applied_work =
+            self.reconciler.applied_works.save_inventory(self.applied_work.clone(), &inventory, None).await?;
         Ok(wait_reason)
     }
 
     /// Whether deleting the work takes the app off the cluster. It does not if nothing was ever applied, or if
     /// a workload stays because Helm or another work still has it. A delete hook may destroy the app's data.
     async fn is_installed(&mut self) -> Result<bool> {
-        self.assign_slots(|_| true).await;
-        let is_of_earlier_version = |id| !self.memory.slots.contains_key(id);
+        self.track_objects(|_| true).await;
+        let is_of_earlier_version = |id| !self.work_state.objects.contains_key(id);
         let mut owns_any = self
-            .record
+            .applied_work
             .inventory
             .iter()
             .any(|(id, entry)| !entry.uid.is_empty() && is_of_earlier_version(id));
         let mut declares_any = false;
-        for (manifest, resolved) in self.spec.manifests.iter().zip(self.placed) {
+        for (manifest, resolved) in self.spec.manifests.iter().zip(self.resolved) {
             let Some(object_state) =
-                resolved.target.as_ref().ok().and_then(|target| self.memory.slots.get(&target.id()))
+                resolved.target.as_ref().ok().and_then(|target| self.work_state.objects.get(&target.id()))
             else {
                 continue;
             };
@@ -140,12 +146,13 @@ impl Pass<'_> {
             declares_any = true;
             let Some(live) = object_state.tracked.read().await? else { continue };
             let object = live.parse(kind)?;
-            let owner = &self.record.owner;
+            let owner = &self.applied_work.owner;
             let marks = owner.marks_on(&object);
             let is_ours_alone = marks.referenced
                 && marks.owned
                 && !owner.shares(&object)
-                && self.agent.other_works(owner, &object_state.tracked.target, &live.uid) != OtherWorks::Need;
+                && self.reconciler.other_works(owner, &object_state.tracked.target, &live.uid)
+                    != OtherWorksUse::Need;
             if kind.group == "apps" && !is_ours_alone {
                 return Ok(false);
             }
@@ -157,23 +164,32 @@ impl Pass<'_> {
     /// Removes the app's objects, except for the hooks and the namespaces in which they run. Returns what the removal
     /// waits for.
     async fn remove_objects(&mut self) -> Result<Option<String>> {
-        let mut inventory = self.entries();
-        self.found.clear();
+        let mut inventory = self.inventory();
+        self.observed_uids.clear();
         let should_remove = |id: &&ResourceIdentifier| {
-            !self.memory.slots.contains_key(id)
+            !self.work_state.objects.contains_key(id)
                 && (id.group.as_str(), id.resource.as_str()) != ("", "namespaces")
         };
         let ids: Vec<_> = inventory.keys().filter(should_remove).cloned().collect();
-        let key = Subject::Work(self.work.name.clone());
-        let policy = |target: &Target, _: &str| Fate::under(self.spec, target);
-        let removal =
-            Removal { subject: &key, owner: &self.record.owner, fate: policy, is_last: true, by_waves: true };
-        let progress =
-            self.agent.remove(&removal, ids.clone(), &mut inventory, self.memory, self.alarm).await;
-        self.record = self.agent.records.save(self.record.clone(), &inventory, None).await?;
+        let key = WorkKey::Work(self.work.name.clone());
+        let policy = |target: &TargetObject, _: &str| RemovalPolicy::from_spec(self.spec, target);
+        let removal = RemovalParams {
+            key: &key,
+            owner: &self.applied_work.owner,
+            policy,
+            is_last: true,
+            by_waves: true,
+        };
+        let progress = self
+            .reconciler
+            .remove(&removal, ids.clone(), &mut inventory, self.work_state, self.requeue)
+            .await;
+        self.applied_work =
+            self.reconciler.applied_works.save_inventory(self.applied_work.clone(), &inventory, None).await?;
         let is_done = ids.iter().all(|id| !inventory.contains_key(id));
-        Ok((!is_done)
-            .then(|| progress.obstacle.unwrap_or_else(|| "the app's objects are being removed".to_owned())))
+        Ok((!is_done).then(|| {
+            progress.wait_reason.unwrap_or_else(|| "the app's objects are being removed".to_owned())
+        }))
     }
 
     /// Says why the deletion waits for a hook. `None` if the hook's namespace is gone or terminating, so that it can
@@ -181,40 +197,40 @@ impl Pass<'_> {
     async fn describe_hook(
         &mut self,
         position: usize,
-        step: &Step,
+        step: &OperationStep,
         operation: &Operation,
     ) -> Result<Option<String>> {
-        let meta = &self.placed[position].meta;
+        let meta = &self.resolved[position].meta;
         let has_failed = self.has_failed(position, step, operation);
-        let result = self.findings.get(&position).and_then(Option::as_ref);
+        let result = self.results.get(&position).and_then(Option::as_ref);
         let health =
             result.and_then(|result| result.observation.assessment.as_ref()).map(|found| &found.health);
         let (cause, is_stuck) = match (result.map(|result| &result.applied), health) {
-            (Some(Applied::Failed(cause)), _) => {
+            (Some(ApplyState::Failed(cause)), _) => {
                 if !has_failed
                     && !meta.namespace.is_empty()
                     && !self.namespace_is_active(&meta.namespace).await?
                 {
                     return Ok(None);
                 }
-                self.alarm.within(Duration::from_secs(RETRY_SECONDS.unsigned_abs()));
+                self.requeue.within(Duration::from_secs(RETRY_SECONDS.unsigned_abs()));
                 (format!("{cause}; it will be tried again"), true)
             }
-            (_, Some(Health::Degraded(cause))) => (cause.clone(), true),
-            (Some(Applied::Waiting(cause)), _) | (_, Some(Health::Progressing(cause))) => {
+            (_, Some(ObjectHealth::Degraded(cause))) => (cause.clone(), true),
+            (Some(ApplyState::Waiting(cause)), _) | (_, Some(ObjectHealth::Progressing(cause))) => {
                 (cause.clone(), false)
             }
             _ => ("the hook has not finished".to_owned(), false),
         };
-        let applied_work = &self.record.owner.name;
+        let applied_work = &self.applied_work.owner.name;
         let remedy =
             format!("; to skip it, run `kubectl delete appliedmanifestwork {applied_work}` on the cluster");
         Ok(Some(format!("{meta}: {cause}{}", if is_stuck { &remedy } else { "" })))
     }
 
     async fn namespace_is_active(&self, name: &str) -> Result<bool> {
-        let target = Target::new(Kind::of::<Namespace>(false), "", name);
-        let Some(live) = self.agent.api.get(&target).await? else { return Ok(false) };
+        let target = TargetObject::new(Kind::of::<Namespace>(false), "", name);
+        let Some(live) = self.reconciler.api.get(&target).await? else { return Ok(false) };
         Ok(live.parse(&target.kind)?["metadata"]["deletionTimestamp"].is_null())
     }
 }

@@ -4,48 +4,56 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::Agent;
-use super::failure::{Irreplaceable, Trouble};
-use super::runs::release_result;
+use super::Reconciler;
+use super::failure::{ApplyError, RecreateBlocker};
+use super::runs::release_job;
 use super::span::traced;
-use super::task::Order;
-use crate::cluster::{Error, Live, Mode, Result, Target, Tracked};
-use crate::content::{Desired, Marks, Novelty, holds_data, is_recreatable};
-use crate::executor::{Usage, Verdict};
+use super::task::ApplyTask;
+use crate::applied_work::AppliedWork;
+use crate::cluster::{Error, LiveObject, Result, TargetObject, TrackedObject, WriteMode};
+use crate::content::{DesiredObject, ManifestChange, OwnershipMarks, holds_data, is_recreatable};
+use crate::executor::{AccessDecision, ObjectAccess};
 use crate::lifecycle::RunState;
-use crate::record::Record;
 
-type Written = std::result::Result<Arc<Live>, Trouble>;
+type WriteResult = std::result::Result<Arc<LiveObject>, ApplyError>;
 
 /// Sends the writes for one object.
-pub(super) struct Writer<'a> {
-    pub(super) agent: &'a Agent,
-    pub(super) order: &'a Order<'a>,
-    pub(super) record: &'a mut Arc<Record>,
-    pub(super) tracked: &'a Tracked,
-    pub(super) marks: Marks<'a>,
+pub(super) struct ObjectWriter<'a> {
+    pub(super) reconciler: &'a Reconciler,
+    pub(super) task: &'a ApplyTask<'a>,
+    pub(super) applied_work: &'a mut Arc<AppliedWork>,
+    pub(super) tracked: &'a TrackedObject,
+    pub(super) marks: OwnershipMarks<'a>,
 }
 
-impl Writer<'_> {
-    pub(super) async fn create(&mut self, desired: &Desired) -> Result<Arc<Live>> {
-        let api = &self.agent.api;
+impl ObjectWriter<'_> {
+    pub(super) async fn create(&mut self, desired: &DesiredObject) -> Result<Arc<LiveObject>> {
+        let api = &self.reconciler.api;
         let target = &self.tracked.target;
-        let body = desired.creation(self.marks);
+        let body = desired.create_body(self.marks);
         match desired.server_side() {
-            Some(settings) => self.send("create", "", api.apply(target, &body, settings, Mode::Write)).await,
-            None => self.send("create", "", api.create(target, &body, Mode::Write)).await,
+            Some(settings) => {
+                self.send("create", "", api.apply(target, &body, settings, WriteMode::Write)).await
+            }
+            None => self.send("create", "", api.create(target, &body, WriteMode::Write)).await,
         }
     }
 
-    pub(super) async fn mark(&mut self, live: &Live, object: &Value) -> Result<Arc<Live>> {
-        let api = &self.agent.api;
+    pub(super) async fn mark(&mut self, live: &LiveObject, object: &Value) -> Result<Arc<LiveObject>> {
+        let api = &self.reconciler.api;
         let target = &self.tracked.target;
-        self.send("mark", &live.uid, api.merge(target, live.guard(), self.marks.patch(object))).await
+        self.send("mark", &live.uid, api.merge(target, live.preconditions(), self.marks.patch(object))).await
     }
 
     /// Restores the declared fields and leaves the others.
-    pub(super) async fn repair(&mut self, desired: &Desired, live: &Live, object: &Value) -> Written {
-        let request = repair(self.agent, &self.tracked.target, desired, object, self.marks, Mode::Write);
+    pub(super) async fn repair(
+        &mut self,
+        desired: &DesiredObject,
+        live: &LiveObject,
+        object: &Value,
+    ) -> WriteResult {
+        let request =
+            repair(self.reconciler, &self.tracked.target, desired, object, self.marks, WriteMode::Write);
         match self.send("repair", &live.uid, request).await {
             Err(refusal) => self.recover(refusal, desired, live, object).await,
             Ok(repaired) => Ok(repaired),
@@ -53,30 +61,30 @@ impl Writer<'_> {
     }
 
     /// Whether a repair would change a declared field, by a dry run. The server may only have normalized a value.
-    pub(super) async fn would_repair(&self, desired: &Desired, object: &Value) -> bool {
+    pub(super) async fn would_repair(&self, desired: &DesiredObject, object: &Value) -> bool {
         let target = &self.tracked.target;
-        let dry_run = repair(self.agent, target, desired, object, self.marks, Mode::DryRun).await;
+        let dry_run = repair(self.reconciler, target, desired, object, self.marks, WriteMode::DryRun).await;
         let dry_run = dry_run.and_then(|live| live.parse(&target.kind));
         !dry_run.is_ok_and(|stored| desired.fingerprint(&stored) == desired.fingerprint(object))
     }
 
     pub(super) async fn update(
         &mut self,
-        desired: &Desired,
-        change: Novelty,
-        live: &Live,
+        desired: &DesiredObject,
+        change: ManifestChange,
+        live: &LiveObject,
         object: &Value,
-    ) -> Written {
-        let api = &self.agent.api;
+    ) -> WriteResult {
+        let api = &self.reconciler.api;
         let target = &self.tracked.target;
         let updated = match desired.server_side() {
             Some(settings) => {
-                let body = desired.application(object, self.marks);
-                self.send("update", &live.uid, api.apply(target, &body, settings, Mode::Write)).await
+                let body = desired.apply_body(object, self.marks);
+                self.send("update", &live.uid, api.apply(target, &body, settings, WriteMode::Write)).await
             }
             None => {
-                let body = desired.update(object, change, self.marks);
-                self.send("update", &live.uid, api.replace(target, &body, Mode::Write)).await
+                let body = desired.update_body(object, change, self.marks);
+                self.send("update", &live.uid, api.replace(target, &body, WriteMode::Write)).await
             }
         };
         match updated {
@@ -86,68 +94,77 @@ impl Writer<'_> {
     }
 
     /// Deletes the object and creates it again, if the server would accept the new one.
-    pub(super) async fn recreate(&mut self, desired: &Desired, object: &Value) -> Written {
-        let api = &self.agent.api;
+    pub(super) async fn recreate(&mut self, desired: &DesiredObject, object: &Value) -> WriteResult {
+        let api = &self.reconciler.api;
         let target = &self.tracked.target;
         let is_deleting =
-            || Trouble::Waiting("waits for the deletion of the object that it replaces".to_owned());
+            || ApplyError::Waiting("waits for the deletion of the object that it replaces".to_owned());
         if !object["metadata"]["deletionTimestamp"].is_null() {
             return Err(is_deleting());
         }
-        let is_run = self.order.run.is_some();
+        let is_run = self.task.run.is_some();
         if is_run
             && RunState::of(&target.kind, object) == RunState::Running
-            && !self.order.manifest.directives.allow_replace
+            && !self.task.manifest.directives.allow_replace
         {
-            return Err(Trouble::Waiting("waits for its earlier run to end".to_owned()));
+            return Err(ApplyError::Waiting("waits for its earlier run to end".to_owned()));
         }
-        if let Some(executor) = self.order.executor.filter(|_| !self.order.may_delete)
-            && let Verdict::Denied(cause) = self
-                .agent
-                .executors
-                .check(executor, target, Usage { only_reads: false, deletes: true }, None)
+        if let Some(executor) = self.task.executor.filter(|_| !self.task.may_delete)
+            && let AccessDecision::Denied(cause) = self
+                .reconciler
+                .authorizer
+                .check(executor, target, ObjectAccess { only_reads: false, deletes: true }, None)
                 .await?
         {
-            return Err(Trouble::Denied(cause));
+            return Err(ApplyError::Denied(cause));
         }
         let keeps_content = !is_run && desired.server_side().is_none() && is_recreatable(&target.kind);
-        let body =
-            if keeps_content { desired.recreation(object, self.marks) } else { desired.creation(self.marks) };
+        let body = if keeps_content {
+            desired.recreate_body(object, self.marks)
+        } else {
+            desired.create_body(self.marks)
+        };
         // The server validates the object before it checks whether the name is taken.
-        match api.create(target, &body, Mode::DryRun).await {
-            Ok(_) | Err(Error::Exists) => {}
+        match api.create(target, &body, WriteMode::DryRun).await {
+            Ok(_) | Err(Error::AlreadyExists) => {}
             Err(error) => return Err(error.into()),
         }
-        let live = release_result(self.agent, self.tracked).await?;
-        let live = live.filter(|live| object["metadata"]["uid"] == live.uid).ok_or(Error::Changed)?;
-        self.agent.detach_claims(self.tracked, &live, object).await?;
+        let live = release_job(self.reconciler, self.tracked).await?;
+        let live = live.filter(|live| object["metadata"]["uid"] == live.uid).ok_or(Error::Conflict)?;
+        self.reconciler.detach_claims(self.tracked, &live, object).await?;
         tracing::info!(object = %target, "deleting and creating again");
         let request = async {
-            api.delete(target, live.guard()).await?;
+            api.delete(target, live.preconditions()).await?;
             match desired.server_side() {
                 // A server-side apply would patch the old object, if a finalizer still keeps it.
-                Some(_) => Err(Error::Absent),
-                None => api.create(target, &body, Mode::Write).await,
+                Some(_) => Err(Error::NotFound),
+                None => api.create(target, &body, WriteMode::Write).await,
             }
         };
         match self.send("recreate", "", request).await {
-            Err(Error::Exists) => Err(is_deleting()),
+            Err(Error::AlreadyExists) => Err(is_deleting()),
             created => Ok(created?),
         }
     }
 
     /// Recreates or overwrites the object, where that can help, after the server has refused a change in place.
-    async fn recover(&mut self, refusal: Error, desired: &Desired, live: &Live, object: &Value) -> Written {
-        let api = &self.agent.api;
+    async fn recover(
+        &mut self,
+        refusal: Error,
+        desired: &DesiredObject,
+        live: &LiveObject,
+        object: &Value,
+    ) -> WriteResult {
+        let api = &self.reconciler.api;
         let target = &self.tracked.target;
         match &refusal {
-            Error::Refused { immutable: Some(field), .. } => match self.obstacle_to_recreating(desired) {
+            Error::Refused { immutable: Some(field), .. } => match self.recreate_blocker(desired) {
                 None => self.recreate(desired, object).await,
-                Some(reason) => Err(Trouble::Immutable(desired.immutable_fields(field, object), reason)),
+                Some(reason) => Err(ApplyError::Immutable(desired.immutable_fields(field, object), reason)),
             },
             Error::Refused { code: 422, .. } if desired.server_side().is_none() => {
-                let body = desired.overwrite(object, self.marks);
-                match self.send("update", &live.uid, api.replace(target, &body, Mode::Write)).await {
+                let body = desired.overwrite_body(object, self.marks);
+                match self.send("update", &live.uid, api.replace(target, &body, WriteMode::Write)).await {
                     Err(Error::Refused { .. }) => Err(refusal.into()),
                     overwritten => Ok(overwritten?),
                 }
@@ -156,19 +173,19 @@ impl Writer<'_> {
         }
     }
 
-    fn obstacle_to_recreating(&self, desired: &Desired) -> Option<Irreplaceable> {
+    fn recreate_blocker(&self, desired: &DesiredObject) -> Option<RecreateBlocker> {
         let kind = &self.tracked.target.kind;
         // A server-side apply could not carry over the keys that others have added.
         let would_lose_keys = desired.server_side().is_some() && kind.group.is_empty();
         let loses_nothing =
-            (self.order.run.is_some() && kind.name == "Job") || (is_recreatable(kind) && !would_lose_keys);
-        if holds_data(kind) && !self.order.goes_with_work {
-            Some(Irreplaceable::HoldsData)
+            (self.task.run.is_some() && kind.name == "Job") || (is_recreatable(kind) && !would_lose_keys);
+        if holds_data(kind) && !self.task.is_deleted_with_work {
+            Some(RecreateBlocker::HoldsData)
         } else if !self.marks.state.owned {
-            Some(Irreplaceable::NotOwned)
+            Some(RecreateBlocker::NotOwned)
         } else {
-            (!loses_nothing && !self.order.manifest.directives.allow_replace)
-                .then_some(Irreplaceable::NotAllowed)
+            (!loses_nothing && !self.task.manifest.directives.allow_replace)
+                .then_some(RecreateBlocker::NotAllowed)
         }
     }
 
@@ -176,25 +193,25 @@ impl Writer<'_> {
         &mut self,
         verb: &str,
         uid: &str,
-        request: impl Future<Output = Result<Arc<Live>>>,
-    ) -> Result<Arc<Live>> {
-        self.agent.records.announce(self.record, &self.tracked.target, uid).await?;
+        request: impl Future<Output = Result<Arc<LiveObject>>>,
+    ) -> Result<Arc<LiveObject>> {
+        self.reconciler.applied_works.ensure_listed(self.applied_work, &self.tracked.target, uid).await?;
         traced(verb, &self.tracked.target, self.tracked.write(request)).await
     }
 }
 
 async fn repair(
-    reconciler: &Agent,
-    target: &Target,
-    desired: &Desired,
+    reconciler: &Reconciler,
+    target: &TargetObject,
+    desired: &DesiredObject,
     object: &Value,
-    marks: Marks<'_>,
-    mode: Mode,
-) -> Result<Arc<Live>> {
+    marks: OwnershipMarks<'_>,
+    mode: WriteMode,
+) -> Result<Arc<LiveObject>> {
     match desired.server_side() {
         Some(settings) => {
-            reconciler.api.apply(target, &desired.application(object, marks), settings, mode).await
+            reconciler.api.apply(target, &desired.apply_body(object, marks), settings, mode).await
         }
-        None => reconciler.api.replace(target, &desired.repair(object, marks), mode).await,
+        None => reconciler.api.replace(target, &desired.repair_body(object, marks), mode).await,
     }
 }

@@ -9,21 +9,21 @@ use std::time::Duration;
 use anyhow::Result;
 use tokio::time::sleep;
 use windrose_cloudevents::config::GrpcConfig;
-use windrose_cloudevents::{Grpc, refusal_in};
+use windrose_cloudevents::{GrpcClient, to_kube_status};
 use windrose_controller::Backoff;
 
-use super::store::{self, BROKER_AUTHORITIES};
+use super::store::{self, BROKER_CA_BUNDLE};
 use super::{Membership, Registration};
 
 const INTERVAL: Duration = Duration::from_secs(60 * 60);
 const RETRY: Backoff = Backoff { first: Duration::from_secs(1), limit: Duration::from_secs(5 * 60) };
 
 impl Registration<'_> {
-    pub(super) async fn follow_authorities(&self, member: &Membership) -> Infallible {
+    pub(super) async fn sync_ca_bundle(&self, member: &Membership) -> Infallible {
         let mut failures = 0;
         loop {
             member.accepted().await;
-            let outcome = self.fetch_authorities(&member.identity.cluster).await;
+            let outcome = self.fetch_ca_bundle(&member.identity.cluster).await;
             failures = if outcome.is_ok() { 0 } else { failures + 1 };
             if let Err(error) = outcome {
                 tracing::warn!("cannot fetch the broker's CA bundle: {error:#}");
@@ -37,13 +37,17 @@ impl Registration<'_> {
         }
     }
 
-    async fn fetch_authorities(&self, cluster: &str) -> Result<()> {
-        let broker = Grpc::new(GrpcConfig::load(&self.options.member_grpc_config())?.into())?;
-        let bundle =
-            broker.authorities(cluster).await.map_err(|status| anyhow::Error::msg(refusal_in(&status).message))?;
+    async fn fetch_ca_bundle(&self, cluster: &str) -> Result<()> {
+        let broker = GrpcClient::new(GrpcConfig::load(&self.options.member_grpc_config())?.into())?;
+        let bundle = broker
+            .fetch_ca_bundle(cluster)
+            .await
+            .map_err(|status| anyhow::Error::msg(to_kube_status(&status).message))?;
         let Some(bundle) = bundle else { return Ok(()) };
-        self.store.update(|entries| drop(entries.insert(BROKER_AUTHORITIES.to_owned(), bundle.clone()))).await?;
+        self.store
+            .update(|entries| drop(entries.insert(BROKER_CA_BUNDLE.to_owned(), bundle.clone())))
+            .await?;
         // Only this entry, as a renewal may be replacing the others.
-        store::mirror(&[(BROKER_AUTHORITIES.to_owned(), bundle)].into(), &self.options.hub_kubeconfig_dir)
+        store::write_files(&[(BROKER_CA_BUNDLE.to_owned(), bundle)].into(), &self.options.hub_kubeconfig_dir)
     }
 }

@@ -10,12 +10,12 @@ use k8s_openapi::api::certificates::v1::CertificateSigningRequest;
 use kube::Client;
 use serde_json::json;
 use tokio::time::{Instant, sleep};
-use windrose_api::cluster::OWN_AGENT_ANNOTATION;
-use windrose_api::digest;
-use windrose_certs::{Certificate, PrivateKey, RequestState, Subject};
+use windrose_api::cluster::WINDROSE_AGENT_ANNOTATION;
+use windrose_api::hash;
+use windrose_certs::{Certificate, CsrState, PrivateKey, Subject};
 use windrose_controller::{Backoff, Key, Objects};
 
-use super::store::{CERTIFICATE, Entries, KEY, PENDING_KEY, Store};
+use super::store::{CERTIFICATE, KEY, PENDING_KEY, SecretData, SecretStore};
 
 /// The backoff after a denied request. Kubernetes deletes a denied request after an hour, so the hub has at most ten at
 /// a time.
@@ -27,7 +27,7 @@ const POLL: (Duration, Duration) = (Duration::from_millis(100), Duration::from_s
 
 /// The content of a CertificateSigningRequest, apart from its key.
 #[derive(Clone, Debug)]
-pub(crate) struct Petition {
+pub(crate) struct CsrParams {
     pub name_prefix: String,
     pub labels: BTreeMap<&'static str, String>,
     pub signer: String,
@@ -39,36 +39,41 @@ pub(crate) struct Petition {
 /// The request was denied, or gave no usable certificate. A retry creates a new request.
 #[derive(Debug, thiserror::Error)]
 #[error("the hub has refused the request {request}: {why}")]
-pub(crate) struct Refused {
+pub(crate) struct CsrRefused {
     pub request: String,
     pub why: String,
 }
 
-impl Petition {
+impl CsrParams {
     /// Requests a certificate, stores it with its key and the entries of `also`, and returns the Secret's data.
     ///
     /// The key is stored first and the request is named after it. So there is one request, however
     /// often this is interrupted and called again.
-    pub(crate) async fn obtain(&self, hub: &Client, store: &Store, also: Entries) -> anyhow::Result<Entries> {
+    pub(crate) async fn obtain(
+        &self,
+        hub: &Client,
+        store: &SecretStore,
+        also: SecretData,
+    ) -> anyhow::Result<SecretData> {
         let key = pending_key(store).await?;
-        let certificate = match self.await_answer(hub, &key).await {
-            Err(error) if error.is::<Refused>() => {
+        let certificate = match self.await_certificate(hub, &key).await {
+            Err(error) if error.is::<CsrRefused>() => {
                 store.update(|entries| drop(entries.remove(PENDING_KEY))).await?;
                 return Err(error);
             }
             answer => answer?,
         };
         let issued = [(CERTIFICATE.to_owned(), certificate), (KEY.to_owned(), key.to_pem().into())];
-        let keep = |entries: &mut Entries| {
+        let keep = |entries: &mut SecretData| {
             entries.remove(PENDING_KEY);
             entries.extend(also.into_iter().chain(issued));
         };
         store.update(keep).await
     }
 
-    async fn await_answer(&self, hub: &Client, key: &PrivateKey) -> anyhow::Result<Vec<u8>> {
+    async fn await_certificate(&self, hub: &Client, key: &PrivateKey) -> anyhow::Result<Vec<u8>> {
         let Subject { user, groups, units } = &self.subject;
-        let content = digest::of_json(json!([key.fingerprint(), self.signer, user, groups, units]));
+        let content = hash::of_json(json!([key.fingerprint(), self.signer, user, groups, units]));
         let name = format!("{}{}", self.name_prefix, &content[..10]);
         let requests = Objects::of::<CertificateSigningRequest>(hub);
         let began = Instant::now();
@@ -81,10 +86,10 @@ impl Petition {
                         .await
                         .context("asking for a certificate")?,
                 ),
-                Some(request) => match answer(&request, key) {
+                Some(request) => match issued_certificate(&request, key) {
                     Ok(Some(certificate)) => return Ok(certificate),
                     Ok(None) => {}
-                    Err(why) => bail!(Refused { request: name, why }),
+                    Err(why) => bail!(CsrRefused { request: name, why }),
                 },
             }
             if !std::mem::replace(&mut has_logged, true) {
@@ -100,7 +105,7 @@ impl Petition {
 
     fn request(&self, name: &str, key: &PrivateKey) -> anyhow::Result<serde_json::Value> {
         Ok(json!({
-            "metadata": {"name": name, "labels": self.labels, "annotations": {OWN_AGENT_ANNOTATION: "true"}},
+            "metadata": {"name": name, "labels": self.labels, "annotations": {WINDROSE_AGENT_ANNOTATION: "true"}},
             "spec": {
                 "request": ByteString(key.request(&self.subject, &self.dns_names)?.into()),
                 "signerName": self.signer,
@@ -111,7 +116,7 @@ impl Petition {
     }
 }
 
-pub(super) async fn pending_key(store: &Store) -> anyhow::Result<PrivateKey> {
+pub(super) async fn pending_key(store: &SecretStore) -> anyhow::Result<PrivateKey> {
     if let Some(key) = store.read().await?.get(PENDING_KEY).and_then(|pem| PrivateKey::parse(pem).ok()) {
         return Ok(key);
     }
@@ -121,11 +126,14 @@ pub(super) async fn pending_key(store: &Store) -> anyhow::Result<PrivateKey> {
 }
 
 /// The issued certificate, or `None` while the request is pending. The error says why there will be no certificate.
-fn answer(request: &CertificateSigningRequest, key: &PrivateKey) -> Result<Option<Vec<u8>>, String> {
-    let pem = match RequestState::of(request) {
-        RequestState::Refused(why) => return Err(why),
-        RequestState::Undecided | RequestState::Approved => return Ok(None),
-        RequestState::Issued(pem) => pem.to_vec(),
+fn issued_certificate(
+    request: &CertificateSigningRequest,
+    key: &PrivateKey,
+) -> Result<Option<Vec<u8>>, String> {
+    let pem = match CsrState::of(request) {
+        CsrState::Refused(why) => return Err(why),
+        CsrState::Undecided | CsrState::Approved => return Ok(None),
+        CsrState::Issued(pem) => pem.to_vec(),
     };
     match Certificate::parse(&pem) {
         Ok(issued) if issued.fingerprint != key.fingerprint() => {

@@ -19,12 +19,12 @@ const RESERVED_CLAIMS: [&str; 4] = [
 const MAX_CLAIM_CHARACTERS: usize = 1024;
 
 /// Quantities by resource name.
-pub(super) type Amounts = BTreeMap<String, String>;
+pub(super) type ResourceList = BTreeMap<String, String>;
 
 /// The fields of a Node that the totals need.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default)]
-pub(super) struct Node {
+pub(super) struct NodeView {
     spec: NodeSpec,
     status: NodeStatus,
 }
@@ -38,28 +38,33 @@ struct NodeSpec {
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default)]
 struct NodeStatus {
-    capacity: Amounts,
-    allocatable: Amounts,
+    capacity: ResourceList,
+    allocatable: ResourceList,
 }
 
 /// The total capacity of all nodes, and the total that is allocatable on the schedulable ones.
-pub(super) fn resources<'a>(nodes: impl Iterator<Item = &'a Node> + Clone) -> (Amounts, Amounts) {
+pub(super) fn resources<'a>(
+    nodes: impl Iterator<Item = &'a NodeView> + Clone,
+) -> (ResourceList, ResourceList) {
     let schedulable = nodes.clone().filter(|node| !node.spec.unschedulable);
     (sum(nodes.map(|node| &node.status.capacity)), sum(schedulable.map(|node| &node.status.allocatable)))
 }
 
-fn sum<'a>(amounts: impl Iterator<Item = &'a Amounts>) -> Amounts {
+fn sum<'a>(amounts: impl Iterator<Item = &'a ResourceList>) -> ResourceList {
     let mut totals = BTreeMap::<&String, (i128, bool)>::new();
     for (name, text) in amounts.flatten() {
         let (nanos, is_binary) = totals.entry(name).or_default();
         *nanos = nanos.saturating_add(Quantity::parse(text).map_or(0, Quantity::nanos));
         *is_binary |= text.ends_with('i');
     }
-    totals.into_iter().map(|(name, (nanos, is_binary))| (name.clone(), spell(nanos, is_binary))).collect()
+    totals
+        .into_iter()
+        .map(|(name, (nanos, is_binary))| (name.clone(), format_quantity(nanos, is_binary)))
+        .collect()
 }
 
 /// Formats a quantity in the largest unit that leaves a whole number.
-fn spell(nanos: i128, is_binary: bool) -> String {
+fn format_quantity(nanos: i128, is_binary: bool) -> String {
     const ONE: i128 = 1_000_000_000;
     let binary = ["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"]
         .into_iter()
@@ -75,25 +80,29 @@ fn spell(nanos: i128, is_binary: bool) -> String {
 /// The value of a ClusterClaim or a ClusterProperty. `None` if it is not to be reported to the hub.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(from = "DynamicObject")]
-pub(super) struct Fact(Option<String>);
+pub(super) struct ClaimValue(Option<String>);
 
-impl From<DynamicObject> for Fact {
+impl From<DynamicObject> for ClaimValue {
     fn from(object: DynamicObject) -> Self {
         let value =
             object.data["spec"]["value"].as_str().filter(|_| !object.labels().contains_key(PRIVATE_LABEL));
-        Self(value.filter(|text| (1..=MAX_CLAIM_CHARACTERS).contains(&text.chars().count())).map(str::to_owned))
+        Self(
+            value
+                .filter(|text| (1..=MAX_CLAIM_CHARACTERS).contains(&text.chars().count()))
+                .map(str::to_owned),
+        )
     }
 }
 
 /// The reserved claims and then up to `limit` others, each group sorted by name. A later value replaces an earlier one
 /// of the same name.
 pub(super) fn claims<'a>(
-    values: impl Iterator<Item = (&'a str, &'a Fact)>,
+    values: impl Iterator<Item = (&'a str, &'a ClaimValue)>,
     suffixes: &[String],
     limit: usize,
 ) -> Vec<Claim> {
     let by_name: BTreeMap<_, _> =
-        values.filter_map(|(name, Fact(value))| Some((name, value.as_ref()?))).collect();
+        values.filter_map(|(name, ClaimValue(value))| Some((name, value.as_ref()?))).collect();
     let is_reserved =
         |name: &str| RESERVED_CLAIMS.contains(&name) || suffixes.iter().any(|suffix| name.ends_with(suffix));
     let (reserved, others): (Vec<_>, Vec<_>) = by_name.into_iter().partition(|(name, _)| is_reserved(name));
@@ -124,7 +133,7 @@ mod tests {
         let fact = |value: &str, labels| {
             serde_json::from_value(json!({"metadata": {"labels": labels}, "spec": {"value": value}})).unwrap()
         };
-        let facts: [(_, Fact); 8] = [
+        let facts: [(_, ClaimValue); 8] = [
             ("z.mine", fact("1", json!({}))),
             ("id.k8s.io", fact("1", json!({}))),
             ("a", fact("1", json!({PRIVATE_LABEL: ""}))),

@@ -10,36 +10,36 @@ use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
 use serde_json::{Value, json};
 use windrose_api::cluster::{CLIENT_SIGNER, GRPC_SIGNER};
-use windrose_certs::Invitation;
+use windrose_certs::JoinToken;
 use windrose_cloudevents::config::GrpcConfig;
 
 use super::bridge;
-use super::store::{BROKER_AUTHORITIES, BROKER_CONFIG, CERTIFICATE, Entries, KEY, KUBECONFIG};
-use crate::kubeconfig::Current;
+use super::store::{BROKER_CA_BUNDLE, BROKER_CONFIG, CERTIFICATE, KEY, KUBECONFIG, SecretData};
+use crate::kubeconfig::CurrentContextCluster;
 
 /// A hub's address, with the bootstrap credentials for it.
 #[derive(Clone)]
-pub(crate) struct Hub {
-    door: Door,
+pub(crate) struct HubConfig {
+    endpoint: BootstrapEndpoint,
     /// The hub's entry in a kubeconfig's `clusters`, with the CA inlined. With a broker, only add-ons need it, and it
     /// may be null.
-    address: Value,
+    cluster_entry: Value,
 }
 
 /// Where the agent sends its first signing request, and with which credentials.
 #[derive(Clone)]
-enum Door {
+enum BootstrapEndpoint {
     Api(Box<Kubeconfig>),
     Broker(Arc<GrpcConfig>),
 }
 
-impl Hub {
+impl HubConfig {
     pub(super) fn of_file(path: &Path) -> anyhow::Result<Self> {
         let read = Kubeconfig::read_from(path).map_err(anyhow::Error::from).and_then(Self::new);
         read.with_context(|| format!("reading the bootstrap kubeconfig {}", path.display()))
     }
 
-    pub(super) fn of_invitation(Invitation { server, ca, token }: &Invitation) -> anyhow::Result<Self> {
+    pub(super) fn of_join_token(JoinToken { server, ca, token }: &JoinToken) -> anyhow::Result<Self> {
         let cluster = json!({"server": server, "certificate-authority-data": BASE64_STANDARD.encode(ca)});
         Self::new(serde_json::from_value(kubeconfig(
             &json!({"name": "hub", "cluster": cluster}),
@@ -49,50 +49,54 @@ impl Hub {
 
     /// `dir` is where the credentials will be.
     pub(super) fn of_broker(config: &Path, kubeconfig: Option<&Path>, dir: &Path) -> anyhow::Result<Self> {
-        let cluster_entry = kubeconfig.map(Self::of_file).transpose()?.map(|hub| hub.address).unwrap_or_default();
+        let cluster_entry =
+            kubeconfig.map(Self::of_file).transpose()?.map(|hub| hub.cluster_entry).unwrap_or_default();
         let mut config = GrpcConfig::load(config)?;
-        config.certificates.fetched_ca_file = Some(dir.join(BROKER_AUTHORITIES));
-        Ok(Self { door: Door::Broker(config.into()), address: cluster_entry })
+        config.certificates.fetched_ca_file = Some(dir.join(BROKER_CA_BUNDLE));
+        Ok(Self { endpoint: BootstrapEndpoint::Broker(config.into()), cluster_entry })
     }
 
     fn new(bootstrap: Kubeconfig) -> anyhow::Result<Self> {
-        Ok(Self { address: address(&bootstrap)?, door: Door::Api(bootstrap.into()) })
+        Ok(Self {
+            cluster_entry: cluster_entry_of(&bootstrap)?,
+            endpoint: BootstrapEndpoint::Api(bootstrap.into()),
+        })
     }
 
     pub(crate) fn server(&self) -> &str {
-        match (self.address["cluster"]["server"].as_str(), &self.door) {
-            (None, Door::Broker(config)) => &config.url,
+        match (self.cluster_entry["cluster"]["server"].as_str(), &self.endpoint) {
+            (None, BootstrapEndpoint::Broker(config)) => &config.url,
             (server, _) => server.unwrap_or_default(),
         }
     }
 
     pub(super) fn signer(&self) -> &'static str {
-        match self.door {
-            Door::Api(_) => CLIENT_SIGNER,
-            Door::Broker(_) => GRPC_SIGNER,
+        match self.endpoint {
+            BootstrapEndpoint::Api(_) => CLIENT_SIGNER,
+            BootstrapEndpoint::Broker(_) => GRPC_SIGNER,
         }
     }
 
     /// A client with the bootstrap credentials, which only permit asking to join.
     pub(super) async fn bootstrap_client(&self, cluster: &str) -> anyhow::Result<Client> {
-        match &self.door {
-            Door::Api(kubeconfig) => {
+        match &self.endpoint {
+            BootstrapEndpoint::Api(kubeconfig) => {
                 let config =
                     Config::from_custom_kubeconfig((**kubeconfig).clone(), &KubeConfigOptions::default())
                         .await?;
                 windrose_controller::connect_with(config, None)
             }
-            Door::Broker(config) => bridge::client(config.clone(), cluster),
+            BootstrapEndpoint::Broker(config) => bridge::client(config.clone(), cluster),
         }
     }
 
     /// The configuration files for connecting to this hub with the certificate and key in `dir`.
-    pub(super) fn entries(&self, dir: &Path) -> anyhow::Result<Entries> {
-        let mut entries = Entries::new();
-        if !self.address.is_null() {
+    pub(super) fn config_files(&self, dir: &Path) -> anyhow::Result<SecretData> {
+        let mut entries = SecretData::new();
+        if !self.cluster_entry.is_null() {
             entries.insert(KUBECONFIG.to_owned(), self.kubeconfig()?);
         }
-        if let Door::Broker(config) = &self.door {
+        if let BootstrapEndpoint::Broker(config) = &self.endpoint {
             let file = config.with_certificate(&dir.join(CERTIFICATE), &dir.join(KEY))?;
             entries.insert(BROKER_CONFIG.to_owned(), file);
         }
@@ -100,10 +104,12 @@ impl Hub {
     }
 
     /// Whether the stored certificate is for this hub and this endpoint, judging by the files stored with it.
-    pub(super) fn has_issued(&self, stored: &Entries) -> bool {
-        match (&self.door, stored.get(BROKER_CONFIG)) {
-            (Door::Api(_), None) => stored.get(KUBECONFIG).is_some_and(|kubeconfig| self.is_in(kubeconfig)),
-            (Door::Broker(config), Some(file)) => config.has_server_of(file),
+    pub(super) fn has_issued(&self, stored: &SecretData) -> bool {
+        match (&self.endpoint, stored.get(BROKER_CONFIG)) {
+            (BootstrapEndpoint::Api(_), None) => {
+                stored.get(KUBECONFIG).is_some_and(|kubeconfig| self.matches_kubeconfig(kubeconfig))
+            }
+            (BootstrapEndpoint::Broker(config), Some(file)) => config.has_server_of(file),
             _ => false,
         }
     }
@@ -116,27 +122,28 @@ impl Hub {
     /// `user` is the `user` of an entry in a kubeconfig.
     pub(crate) fn kubeconfig_for(&self, user: &Value) -> anyhow::Result<Vec<u8>> {
         ensure!(
-            !self.address.is_null(),
+            !self.cluster_entry.is_null(),
             "the address of the hub's API is unknown; give --bootstrap-kubeconfig"
         );
-        Ok(serde_json::to_vec_pretty(&kubeconfig(&self.address, user))?)
+        Ok(serde_json::to_vec_pretty(&kubeconfig(&self.cluster_entry, user))?)
     }
 
     /// Whether a stored kubeconfig has this hub's name, server, CA and proxy. Other TLS settings are not compared, as
     /// Open Cluster Management's agent never stored them.
-    pub(crate) fn is_in(&self, stored: &[u8]) -> bool {
+    pub(crate) fn matches_kubeconfig(&self, stored: &[u8]) -> bool {
         let is_same = |stored: Value| {
             let fields =
                 ["/name", "/cluster/server", "/cluster/certificate-authority-data", "/cluster/proxy-url"];
-            fields.iter().all(|field| stored.pointer(field) == self.address.pointer(field))
+            fields.iter().all(|field| stored.pointer(field) == self.cluster_entry.pointer(field))
         };
         Kubeconfig::from_yaml(&String::from_utf8_lossy(stored))
-            .is_ok_and(|config| address(&config).is_ok_and(is_same))
+            .is_ok_and(|config| cluster_entry_of(&config).is_ok_and(is_same))
     }
 }
 
 fn kubeconfig(cluster_entry: &Value, user: &Value) -> Value {
-    let context = json!({"cluster": cluster_entry["name"], "user": "default-auth", "namespace": "configuration"});
+    let context =
+        json!({"cluster": cluster_entry["name"], "user": "default-auth", "namespace": "configuration"});
     json!({
         "apiVersion": "v1",
         "kind": "Config",
@@ -147,8 +154,8 @@ fn kubeconfig(cluster_entry: &Value, user: &Value) -> Value {
     })
 }
 
-fn address(config: &Kubeconfig) -> anyhow::Result<Value> {
-    let Current { name, server, cluster } = Current::of(config)?;
+fn cluster_entry_of(config: &Kubeconfig) -> anyhow::Result<Value> {
+    let CurrentContextCluster { name, server, cluster } = CurrentContextCluster::of(config)?;
     ensure!(server.starts_with("https://"), "the server {server} does not begin with https://");
     let ca = match (&cluster.certificate_authority_data, &cluster.certificate_authority) {
         (None, Some(file)) => {
@@ -174,8 +181,8 @@ fn address(config: &Kubeconfig) -> anyhow::Result<Value> {
 pub(super) mod tests {
     use super::*;
 
-    pub(in crate::registration) fn hub() -> Hub {
-        Hub::of_invitation(&Invitation {
+    pub(in crate::registration) fn hub() -> HubConfig {
+        HubConfig::of_join_token(&JoinToken {
             server: "https://hub".into(),
             ca: "ca".into(),
             token: "secret".into(),
@@ -186,8 +193,10 @@ pub(super) mod tests {
     #[test]
     fn a_stored_kubeconfig_counts_only_for_the_same_way_to_the_same_hub() {
         let stored = String::from_utf8(hub().kubeconfig().unwrap()).unwrap();
-        assert!(hub().is_in(stored.as_bytes()) && !stored.contains("secret"));
-        assert!(hub().is_in(stored.replace(r#""server""#, r#""tls-server-name": "a", "server""#).as_bytes()));
+        assert!(hub().matches_kubeconfig(stored.as_bytes()) && !stored.contains("secret"));
+        assert!(hub().matches_kubeconfig(
+            stored.replace(r#""server""#, r#""tls-server-name": "a", "server""#).as_bytes()
+        ));
         assert!(stored.contains("default-context") && stored.contains("default-auth"));
         let proxied = r#""proxy-url": "http://proxy", "server""#;
         for (from, to) in [
@@ -196,7 +205,7 @@ pub(super) mod tests {
             (r#""hub""#, r#""renamed""#),
             (r#""server""#, proxied),
         ] {
-            assert!(!hub().is_in(stored.replace(from, to).as_bytes()), "{to}");
+            assert!(!hub().matches_kubeconfig(stored.replace(from, to).as_bytes()), "{to}");
         }
     }
 }

@@ -7,35 +7,35 @@ use kube::{Client, ResourceExt};
 use tokio::time::sleep;
 use windrose_api::cluster::{
     AGENT_ANNOTATION_PREFIX, ALL_AGENTS_GROUP, CLUSTER_NAME_LABEL, ClientConfig, ManagedCluster,
-    ManagedClusterSpec, OWN_AGENT_ANNOTATION, agent_group, agent_user, check_cluster_name,
+    ManagedClusterSpec, WINDROSE_AGENT_ANNOTATION, agent_group, agent_user, check_cluster_name,
 };
 use windrose_certs::{Certificate, Subject, to_pem};
 use windrose_controller::{Key, Objects};
 
-use super::certificate::{AFTER_DENIAL, Petition, Refused, pending_key};
+use super::certificate::{AFTER_DENIAL, CsrParams, CsrRefused, pending_key};
 use super::store::{
-    self, AGENT_NAME, BROKER_AUTHORITIES, BROKER_CONFIG, CERTIFICATE, CLUSTER_NAME, Entries, KEY,
+    self, AGENT_NAME, BROKER_CA_BUNDLE, BROKER_CONFIG, CERTIFICATE, CLUSTER_NAME, KEY, SecretData,
 };
-use super::{Hub, RETRY, Registration};
+use super::{HubConfig, RETRY, Registration};
 
 /// The names under which the agent joins a hub.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Identity {
+pub(crate) struct JoinIdentity {
     pub cluster: String,
     pub agent: String,
 }
 
 /// The hub that the agent now has a certificate for.
-pub(super) struct Joined<'a> {
-    pub identity: Identity,
-    pub hub: &'a Hub,
+pub(super) struct JoinResult<'a> {
+    pub identity: JoinIdentity,
+    pub hub: &'a HubConfig,
     /// The certificate has just been issued.
     pub is_new: bool,
 }
 
-impl Identity {
+impl JoinIdentity {
     /// Each name is the given one, or else the stored one, or else random.
-    fn choose(cluster: Option<&str>, agent: Option<&str>, stored: &Entries) -> Self {
+    fn choose(cluster: Option<&str>, agent: Option<&str>, stored: &SecretData) -> Self {
         let stored = |key| {
             stored
                 .get(key)
@@ -53,7 +53,12 @@ impl Identity {
     }
 
     /// The stored certificate, if it is this agent's, for this hub, and not expired.
-    pub(super) fn certificate(&self, stored: &Entries, hub: &Hub, now: Timestamp) -> Option<Certificate> {
+    pub(super) fn valid_certificate(
+        &self,
+        stored: &SecretData,
+        hub: &HubConfig,
+        now: Timestamp,
+    ) -> Option<Certificate> {
         let certificate = Certificate::parse(stored.get(CERTIFICATE)?).ok()?;
         let suffix = certificate.subject.user.strip_prefix(&agent_user(&self.cluster, &self.agent));
         let is_ours = suffix.is_some_and(|suffix| suffix.is_empty() || suffix.starts_with('.'));
@@ -67,25 +72,25 @@ impl Identity {
 }
 
 /// Whether the error is a 401 or a 403.
-pub(super) fn is_refusal(error: &kube::Error) -> bool {
+pub(super) fn is_access_denied(error: &kube::Error) -> bool {
     matches!(error, kube::Error::Api(status) if [401, 403].contains(&status.code))
 }
 
 impl Registration<'_> {
     /// Retries until the agent has a certificate. Fails only if the credentials cannot be written to local files.
-    pub(super) async fn join(&self) -> anyhow::Result<Joined<'_>> {
+    pub(super) async fn join(&self) -> anyhow::Result<JoinResult<'_>> {
         let mut failures = 0;
         let mut denials = 0;
-        store::mirror(&Entries::new(), &self.options.hub_kubeconfig_dir)?;
+        store::write_files(&SecretData::new(), &self.options.hub_kubeconfig_dir)?;
         loop {
             let error = match self.try_join().await {
                 Ok((joined, entries)) => {
-                    return store::mirror(&entries, &self.options.hub_kubeconfig_dir).map(|()| joined);
+                    return store::write_files(&entries, &self.options.hub_kubeconfig_dir).map(|()| joined);
                 }
                 Err(error) => error,
             };
             let (count, backoff) =
-                if error.is::<Refused>() { (&mut denials, AFTER_DENIAL) } else { (&mut failures, RETRY) };
+                if error.is::<CsrRefused>() { (&mut denials, AFTER_DENIAL) } else { (&mut failures, RETRY) };
             *count += 1;
             let delay = backoff.after(*count);
             let has_expired =
@@ -96,10 +101,10 @@ impl Registration<'_> {
         }
     }
 
-    async fn try_join(&self) -> anyhow::Result<(Joined<'_>, Entries)> {
+    async fn try_join(&self) -> anyhow::Result<(JoinResult<'_>, SecretData)> {
         let cluster = self.shared.spoke_cluster_name.as_deref();
         let agent = self.shared.agent_id.as_deref();
-        let identity = Identity::choose(cluster, agent, &self.store.read().await?);
+        let identity = JoinIdentity::choose(cluster, agent, &self.store.read().await?);
         check_cluster_name(&identity.cluster)
             .map_err(|why| anyhow!("the stored cluster name {} {why}", identity.cluster))?;
         let names = [(CLUSTER_NAME, &identity.cluster), (AGENT_NAME, &identity.agent)];
@@ -109,12 +114,13 @@ impl Registration<'_> {
             .await?;
 
         let hub = self.choose_hub(&identity, &stored).await?;
-        let files = hub.entries(&self.options.hub_kubeconfig_dir)?;
-        if identity.certificate(&stored, hub, Timestamp::now()).is_some() {
+        let files = hub.config_files(&self.options.hub_kubeconfig_dir)?;
+        if identity.valid_certificate(&stored, hub, Timestamp::now()).is_some() {
             // The broker's configuration file has a directory and settings that may have changed since it was stored.
             let is_outdated = files.get(BROKER_CONFIG) != stored.get(BROKER_CONFIG);
-            let stored = if is_outdated { self.store.update(|entries| entries.extend(files)).await? } else { stored };
-            return Ok((Joined { identity, hub, is_new: false }, stored));
+            let stored =
+                if is_outdated { self.store.update(|entries| entries.extend(files)).await? } else { stored };
+            return Ok((JoinResult { identity, hub, is_new: false }, stored));
         }
         tracing::info!(
             cluster = identity.cluster,
@@ -127,49 +133,50 @@ impl Registration<'_> {
                 .update(|entries| entries.retain(|key, _| ![BROKER_CONFIG, CERTIFICATE].contains(&&**key)))
                 .await?;
         }
-        self.recall_authorities(hub, &stored).await?;
+        self.restore_ca_bundle(hub, &stored).await?;
         let bootstrap = hub.bootstrap_client(&identity.cluster).await?;
-        self.announce(&bootstrap, &identity).await.context("creating the ManagedCluster")?;
+        self.create_managed_cluster(&bootstrap, &identity).await.context("creating the ManagedCluster")?;
         // An earlier certificate may still be valid, and must not share the new one's permissions.
         let key = pending_key(&self.store).await?.fingerprint();
         let user = agent_user(&identity.cluster, &format!("{}.{key:.8}", identity.agent));
         let stored =
-            self.petition(&identity.cluster, user, hub).obtain(&bootstrap, &self.store, files).await?;
-        Ok((Joined { identity, hub, is_new: true }, stored))
+            self.csr_params(&identity.cluster, user, hub).obtain(&bootstrap, &self.store, files).await?;
+        Ok((JoinResult { identity, hub, is_new: true }, stored))
     }
 
     /// Writes the stored CA bundle to its file if it is from this hub's broker. Another broker's bundle is cleared.
-    async fn recall_authorities(&self, hub: &Hub, stored: &Entries) -> anyhow::Result<()> {
+    async fn restore_ca_bundle(&self, hub: &HubConfig, stored: &SecretData) -> anyhow::Result<()> {
         let dir = &self.options.hub_kubeconfig_dir;
-        let name = BROKER_AUTHORITIES;
+        let name = BROKER_CA_BUNDLE;
         match stored.get(name) {
             Some(bundle) if hub.has_issued(stored) => {
-                store::mirror(&[(name.into(), bundle.clone())].into(), dir)
+                store::write_files(&[(name.into(), bundle.clone())].into(), dir)
             }
             None if !dir.join(name).exists() => Ok(()),
             _ => {
-                store::mirror(&[(name.into(), Vec::new())].into(), dir)?;
+                store::write_files(&[(name.into(), Vec::new())].into(), dir)?;
                 self.store.update(|entries| drop(entries.remove(name))).await.map(drop)
             }
         }
     }
 
     /// The first hub that answers and has not denied the cluster, beginning with the current hub.
-    async fn choose_hub(&self, identity: &Identity, stored: &Entries) -> anyhow::Result<&Hub> {
+    async fn choose_hub(&self, identity: &JoinIdentity, stored: &SecretData) -> anyhow::Result<&HubConfig> {
         if let [only] = &self.hubs[..] {
             return Ok(only);
         }
-        let is_current = |hub: &&Hub| identity.certificate(stored, hub, Timestamp::now()).is_some();
+        let is_current =
+            |hub: &&HubConfig| identity.valid_certificate(stored, hub, Timestamp::now()).is_some();
         if let Some(hub) = self.hubs.iter().find(is_current) {
             // Try the certificate first, as this hub's bootstrap credentials may have expired long ago.
-            store::mirror(stored, &self.options.hub_kubeconfig_dir)?;
-            if self.is_welcome(&self.member_client(&identity.cluster).await?, identity).await {
+            store::write_files(stored, &self.options.hub_kubeconfig_dir)?;
+            if self.may_join(&self.member_client(&identity.cluster).await?, identity).await {
                 return Ok(hub);
             }
         }
         let (current, others): (Vec<_>, Vec<_>) = self.hubs.iter().partition(is_current);
         for hub in current.into_iter().chain(others) {
-            if self.is_welcome(&hub.bootstrap_client(&identity.cluster).await?, identity).await {
+            if self.may_join(&hub.bootstrap_client(&identity.cluster).await?, identity).await {
                 return Ok(hub);
             }
         }
@@ -178,13 +185,13 @@ impl Registration<'_> {
 
     /// Whether the hub answers and has not denied the cluster. A ManagedCluster that the hub has never decided on is
     /// one that we created before a restart.
-    async fn is_welcome(&self, hub: &Client, identity: &Identity) -> bool {
+    async fn may_join(&self, hub: &Client, identity: &JoinIdentity) -> bool {
         let found = Objects::of::<ManagedCluster>(hub).get::<ManagedCluster>(&identity.key()).await;
         found.is_ok_and(|found| !found.as_ref().is_some_and(super::member::is_denied))
     }
 
     /// A 401 or a 403 is not an error, as a hub may prefer to create its ManagedClusters itself.
-    async fn announce(&self, bootstrap: &Client, identity: &Identity) -> kube::Result<()> {
+    async fn create_managed_cluster(&self, bootstrap: &Client, identity: &JoinIdentity) -> kube::Result<()> {
         let spec = ManagedClusterSpec {
             managed_cluster_client_configs: self.client_configs(),
             ..Default::default()
@@ -197,9 +204,9 @@ impl Registration<'_> {
             .filter(|(key, _)| key.starts_with(AGENT_ANNOTATION_PREFIX));
         cluster
             .annotations_mut()
-            .extend(annotations.cloned().chain([(OWN_AGENT_ANNOTATION.into(), "true".into())]));
+            .extend(annotations.cloned().chain([(WINDROSE_AGENT_ANNOTATION.into(), "true".into())]));
         match Objects::of::<ManagedCluster>(bootstrap).create("", &cluster).await {
-            Err(error) if is_refusal(&error) => {
+            Err(error) if is_access_denied(&error) => {
                 tracing::warn!(%error, "the ManagedCluster must be created on the hub");
             }
             outcome => drop(outcome?),
@@ -214,9 +221,9 @@ impl Registration<'_> {
         urls.map(|url| ClientConfig { url: url.clone(), ca_bundle: ca_bundle.clone() }).collect()
     }
 
-    pub(super) fn petition(&self, cluster: &str, user: String, hub: &Hub) -> Petition {
+    pub(super) fn csr_params(&self, cluster: &str, user: String, hub: &HubConfig) -> CsrParams {
         let groups = vec![agent_group(cluster), ALL_AGENTS_GROUP.to_owned()];
-        Petition {
+        CsrParams {
             name_prefix: format!("{cluster}-"),
             labels: [(CLUSTER_NAME_LABEL, cluster.to_owned())].into(),
             signer: hub.signer().to_owned(),
@@ -237,13 +244,15 @@ mod tests {
 
     #[test]
     fn a_name_is_the_given_one_or_the_stored_one_or_random() {
-        let stored =
-            Entries::from([(CLUSTER_NAME.into(), b"kept\n".to_vec()), (AGENT_NAME.into(), b"old".to_vec())]);
+        let stored = SecretData::from([
+            (CLUSTER_NAME.into(), b"kept\n".to_vec()),
+            (AGENT_NAME.into(), b"old".to_vec()),
+        ]);
         assert_eq!(
-            Identity::choose(None, Some("new"), &stored),
-            Identity { cluster: "kept".into(), agent: "new".into() }
+            JoinIdentity::choose(None, Some("new"), &stored),
+            JoinIdentity { cluster: "kept".into(), agent: "new".into() }
         );
-        let Identity { cluster, agent } = Identity::choose(None, None, &Entries::new());
+        let JoinIdentity { cluster, agent } = JoinIdentity::choose(None, None, &SecretData::new());
         assert_eq!((check_cluster_name(&cluster), cluster.len(), agent.len()), (Ok(()), 36, 5));
     }
 
@@ -252,13 +261,17 @@ mod tests {
         let mut params = CertificateParams::default();
         params.distinguished_name.push(DnType::CommonName, agent_user("a", "x"));
         let pem = params.self_signed(&KeyPair::generate().unwrap()).unwrap().pem();
-        let stored = Entries::from([
+        let stored = SecretData::from([
             (CERTIFICATE.into(), pem.into()),
             (KEY.into(), vec![1]),
             (KUBECONFIG.into(), hub().kubeconfig().unwrap()),
         ]);
-        let counts = |cluster: &str, agent: &str, stored: &Entries, now| {
-            Identity { cluster: cluster.into(), agent: agent.into() }.certificate(stored, &hub(), now)
+        let counts = |cluster: &str, agent: &str, stored: &SecretData, now| {
+            JoinIdentity { cluster: cluster.into(), agent: agent.into() }.valid_certificate(
+                stored,
+                &hub(),
+                now,
+            )
         };
         let now = Timestamp::now();
         let certificate = counts("a", "x", &stored, now).unwrap();

@@ -14,7 +14,7 @@ use super::member::is_accepted;
 use super::{Membership, RETRY};
 
 /// Renews the Lease while the cluster is accepted. Returns if no renewal has succeeded for `give_up_after`.
-pub(super) async fn keep(member: &Membership, give_up_after: Option<Duration>) {
+pub(super) async fn keep_renewing(member: &Membership, give_up_after: Option<Duration>) {
     let leases = Api::<Lease>::namespaced(member.client.clone(), &member.identity.cluster);
     let mut last = None;
     loop {
@@ -32,9 +32,12 @@ pub(super) async fn keep(member: &Membership, give_up_after: Option<Duration>) {
         let Ok(seconds) = timeout(give_up_after.unwrap_or(Duration::MAX), renewal).await else { return };
         // The jitter keeps a fleet that started together from renewing together.
         let pause = lease_duration(seconds).mul_f64(1.0 + fastrand::f64() / 4.0);
-        let _ =
-            timeout(pause, member.until(|cluster| cluster.spec.lease_duration_seconds != seconds || !is_accepted(cluster)))
-                .await;
+        let _ = timeout(
+            pause,
+            member
+                .wait_for(|cluster| cluster.spec.lease_duration_seconds != seconds || !is_accepted(cluster)),
+        )
+        .await;
     }
 }
 

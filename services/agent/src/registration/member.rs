@@ -13,37 +13,37 @@ use tokio::time::{Instant, sleep};
 use windrose_api::cluster::{AgentIdentity, CLUSTER_ACCEPTED, ManagedCluster, agent_user};
 use windrose_api::condition::Condition;
 use windrose_cloudevents::config::GrpcConfig;
-use windrose_controller::{Change, Objects, Watch};
+use windrose_controller::{Objects, Watch, WatchEvent};
 use windrose_telemetry::Readiness;
 
-use super::certificate::{AFTER_DENIAL, Refused, sleep_until};
-use super::join::is_refusal;
-use super::report::Reporter;
-use super::store::{self, CERTIFICATE, Entries, KUBECONFIG};
-use super::{Hub, Identity, RETRY, Registration, bridge, lease};
+use super::certificate::{AFTER_DENIAL, CsrRefused, sleep_until};
+use super::join::is_access_denied;
+use super::report::ClusterReporter;
+use super::store::{self, CERTIFICATE, KUBECONFIG, SecretData};
+use super::{HubConfig, JoinIdentity, RETRY, Registration, bridge, lease};
 
 const ROTATED: &str = "ClusterCertificateRotated";
 /// The shortest and longest interval between attempts to read the ManagedCluster, until the agent has permission.
 const POLL: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(5));
 
 /// The ManagedCluster, once it has been read and for as long as it exists.
-pub(super) type Seen = Option<Arc<ManagedCluster>>;
+pub(super) type ObservedCluster = Option<Arc<ManagedCluster>>;
 
 /// The agent's connection to the hub that it has joined.
 pub(crate) struct Membership {
-    pub identity: Identity,
-    pub hub: Hub,
+    pub identity: JoinIdentity,
+    pub hub: HubConfig,
     /// Authenticates with the agent's certificate, and picks up each renewal.
     pub client: Client,
-    pub(super) cluster: watch::Receiver<Seen>,
+    pub(super) cluster: watch::Receiver<ObservedCluster>,
 }
 
 impl Membership {
     pub(super) async fn connect(
         registration: &Registration<'_>,
-        identity: Identity,
-        hub: &Hub,
-        cluster: watch::Receiver<Seen>,
+        identity: JoinIdentity,
+        hub: &HubConfig,
+        cluster: watch::Receiver<ObservedCluster>,
     ) -> anyhow::Result<Self> {
         let client = registration.member_client(&identity.cluster).await?;
         Ok(Self { identity, hub: hub.clone(), client, cluster })
@@ -51,10 +51,10 @@ impl Membership {
 
     /// Returns the ManagedCluster as soon as the hub has accepted it.
     pub(crate) async fn accepted(&self) -> Arc<ManagedCluster> {
-        self.until(is_accepted).await
+        self.wait_for(is_accepted).await
     }
 
-    pub(super) async fn until(&self, holds: impl Fn(&ManagedCluster) -> bool) -> Arc<ManagedCluster> {
+    pub(super) async fn wait_for(&self, holds: impl Fn(&ManagedCluster) -> bool) -> Arc<ManagedCluster> {
         let found = self
             .cluster
             .clone()
@@ -93,10 +93,10 @@ impl Registration<'_> {
     pub(super) async fn serve(
         &self,
         member: &Membership,
-        seen: &watch::Sender<Seen>,
+        seen: &watch::Sender<ObservedCluster>,
         is_new: bool,
     ) -> &'static str {
-        let reporter = Reporter::new(self, member);
+        let reporter = ClusterReporter::new(self, member);
         let connection_timeout = Duration::from_secs(self.options.hub_connection_timeout_seconds.into());
         let has_choice = self.hubs.len() > 1;
         let follow = async {
@@ -106,8 +106,8 @@ impl Registration<'_> {
             let watch = Watch::of::<ManagedCluster>(&member.client)
                 .fields(&format!("metadata.name={}", member.identity.cluster));
             let feed = watch.feed(&Readiness::default(), |change| match change {
-                Change::Seen(_, cluster) => drop(seen.send_replace(Some(Arc::new(cluster)))),
-                Change::Gone(_) => {
+                WatchEvent::Seen(_, cluster) => drop(seen.send_replace(Some(Arc::new(cluster)))),
+                WatchEvent::Gone(_) => {
                     tracing::warn!(
                         "the hub has removed this cluster; to join again, restart with a new join token"
                     );
@@ -115,15 +115,15 @@ impl Registration<'_> {
                 }
                 _ => {}
             });
-            tokio::join!(feed, reporter.run(), self.list_own_urls(member, is_new));
+            tokio::join!(feed, reporter.run(), self.add_server_urls(member, is_new));
             "the watch of the ManagedCluster has ended"
         };
         tokio::select! {
             why = follow => why,
-            never = self.follow_authorities(member), if self.options.uses_broker() => match never {},
-            () = self.keep_certificate(member, &reporter) => "the agent's certificate has expired",
-            () = lease::keep(member, has_choice.then_some(connection_timeout)) => "the hub is out of reach",
-            _ = member.until(is_denied), if has_choice => "the hub has denied the cluster",
+            never = self.sync_ca_bundle(member), if self.options.uses_broker() => match never {},
+            () = self.rotate_certificate(member, &reporter) => "the agent's certificate has expired",
+            () = lease::keep_renewing(member, has_choice.then_some(connection_timeout)) => "the hub is out of reach",
+            _ = member.wait_for(is_denied), if has_choice => "the hub has denied the cluster",
         }
     }
 
@@ -137,7 +137,7 @@ impl Registration<'_> {
         let mut last_logged = String::new();
         loop {
             let error = exists(&member.client).await.err()?;
-            if is_refusal(&error)
+            if is_access_denied(&error)
                 && let Ok(bootstrap) = member.hub.bootstrap_client(&key.name).await
                 && let Ok(found) = exists(&bootstrap).await
             {
@@ -159,7 +159,7 @@ impl Registration<'_> {
                     return why;
                 }
             }
-            let message = if is_refusal(&error) {
+            let message = if is_access_denied(&error) {
                 "waiting for the hub to accept the cluster".to_owned()
             } else {
                 format!("cannot reach the hub: {error}")
@@ -176,12 +176,12 @@ impl Registration<'_> {
     async fn is_revoked(&self, member: &Membership, cluster: &PartialObjectMeta) -> bool {
         let Some(AgentIdentity { agent, .. }) = AgentIdentity::of(&cluster.metadata) else { return false };
         let Ok(stored) = self.store.read().await else { return false };
-        let own = member.identity.certificate(&stored, &member.hub, Timestamp::now());
+        let own = member.identity.valid_certificate(&stored, &member.hub, Timestamp::now());
         agent.map(|agent| agent_user(&member.identity.cluster, &agent)) != own.map(|own| own.subject.user)
     }
 
     /// Renews the certificate whenever it is due. Returns only if it expires.
-    async fn keep_certificate(&self, member: &Membership, reporter: &Reporter<'_>) {
+    async fn rotate_certificate(&self, member: &Membership, reporter: &ClusterReporter<'_>) {
         let mut failures = 0;
         let mut stored = loop {
             match self.store.read().await {
@@ -189,10 +189,12 @@ impl Registration<'_> {
                 Err(_) => sleep(RETRY.limit).await,
             }
         };
-        while let Some(certificate) = member.identity.certificate(&stored, &member.hub, Timestamp::now()) {
+        while let Some(certificate) =
+            member.identity.valid_certificate(&stored, &member.hub, Timestamp::now())
+        {
             if failures == 0 {
                 let validity = format!("the certificate is valid until {}", certificate.not_after);
-                reporter.say(Condition::new(ROTATED, true, "ClientCertificateUpdated", validity));
+                reporter.set_condition(Condition::new(ROTATED, true, "ClientCertificateUpdated", validity));
             }
             let renewal = async {
                 sleep_until(certificate.renew_at()).await;
@@ -200,14 +202,14 @@ impl Registration<'_> {
                 // An earlier try may have failed after it had stored its certificate.
                 let mut renewed = self.store.read().await?;
                 if renewed.get(CERTIFICATE) == stored.get(CERTIFICATE) {
-                    let csr_params = self.petition(
+                    let csr_params = self.csr_params(
                         &member.identity.cluster,
                         certificate.subject.user.clone(),
                         &member.hub,
                     );
-                    renewed = csr_params.obtain(&member.client, &self.store, Entries::new()).await?;
+                    renewed = csr_params.obtain(&member.client, &self.store, SecretData::new()).await?;
                 }
-                store::mirror(&renewed, &self.options.hub_kubeconfig_dir).map(|()| renewed)
+                store::write_files(&renewed, &self.options.hub_kubeconfig_dir).map(|()| renewed)
             };
             let outcome = tokio::select! {
                 outcome = renewal => outcome,
@@ -223,13 +225,13 @@ impl Registration<'_> {
                 Err(error) => {
                     failures += 1;
                     tracing::warn!("cannot renew the certificate: {error:#}");
-                    reporter.say(Condition::new(
+                    reporter.set_condition(Condition::new(
                         ROTATED,
                         false,
                         "ClientCertificateUpdateFailed",
                         format!("{error:#}"),
                     ));
-                    sleep(if error.is::<Refused>() { AFTER_DENIAL } else { RETRY }.after(failures)).await;
+                    sleep(if error.is::<CsrRefused>() { AFTER_DENIAL } else { RETRY }.after(failures)).await;
                 }
             }
         }
@@ -237,7 +239,7 @@ impl Registration<'_> {
 
     /// Adds `--spoke-external-server-urls` to a ManagedCluster that existed before the agent. This happens once, on
     /// joining, so a URL that someone removes is not added back.
-    async fn list_own_urls(&self, member: &Membership, is_new: bool) {
+    async fn add_server_urls(&self, member: &Membership, is_new: bool) {
         let clusters = Api::<DynamicObject>::all_with(
             member.client.clone(),
             &kube::api::ApiResource::erase::<ManagedCluster>(&()),
@@ -261,7 +263,9 @@ impl Registration<'_> {
             kube::Result::<()>::Ok(())
         };
         for failures in 1.. {
-            let Err(error) = add().await.context("adding this cluster's URLs to its ManagedCluster") else { return };
+            let Err(error) = add().await.context("adding this cluster's URLs to its ManagedCluster") else {
+                return;
+            };
             tracing::warn!("{error:#}");
             sleep(RETRY.after(failures)).await;
         }

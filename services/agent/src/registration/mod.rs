@@ -26,14 +26,14 @@ use kube::{Client, Config};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 use windrose_controller::{Backoff, Key};
-use windrose_telemetry::Gate;
+use windrose_telemetry::ReadinessCheck;
 
-pub(crate) use self::hub::Hub;
-pub(crate) use self::join::Identity;
-use self::join::Joined;
+pub(crate) use self::hub::HubConfig;
+pub(crate) use self::join::JoinIdentity;
+use self::join::JoinResult;
 pub(crate) use self::member::Membership;
 pub(crate) use self::options::RegistrationOptions;
-use self::store::Store;
+use self::store::SecretStore;
 use crate::options::{Feature, WorkOptions};
 
 /// The backoff after a failed step.
@@ -48,11 +48,11 @@ pub(crate) struct Registration<'a> {
     options: &'a RegistrationOptions,
     shared: &'a WorkOptions,
     /// The hubs that may be joined, in the order of preference.
-    hubs: Vec<Hub>,
+    hubs: Vec<HubConfig>,
     /// The managed cluster.
     cluster: Client,
     cluster_config: Config,
-    store: Store,
+    store: SecretStore,
 }
 
 impl<'a> Registration<'a> {
@@ -66,8 +66,8 @@ impl<'a> Registration<'a> {
     ) -> anyhow::Result<Self> {
         options.validate(shared)?;
         Ok(Self {
-            hubs: options.hubs(shared.has(Feature::MultipleHubs))?,
-            store: Store::new(host, Key::new(namespace, options.hub_kubeconfig_secret.as_str())),
+            hubs: options.hubs(shared.is_enabled(Feature::MultipleHubs))?,
+            store: SecretStore::new(host, Key::new(namespace, options.hub_kubeconfig_secret.as_str())),
             options,
             shared,
             cluster,
@@ -81,16 +81,16 @@ impl<'a> Registration<'a> {
     /// The readiness check `credentials` passes while the agent has a certificate.
     pub(crate) async fn run(
         &self,
-        credentials: &Gate,
+        credentials: &ReadinessCheck,
         while_joined: impl AsyncFn(&Membership) -> anyhow::Result<()>,
     ) -> anyhow::Result<()> {
         let rounds = async {
             let mut short_rounds = 0;
             loop {
-                let Joined { identity, hub, is_new } = self.join().await?;
+                let JoinResult { identity, hub, is_new } = self.join().await?;
                 let (seen, cluster) = watch::channel(None);
                 let membership = Membership::connect(self, identity, hub, cluster).await?;
-                credentials.open();
+                credentials.set_ready();
                 let began = Instant::now();
                 let others = async {
                     // A cluster that has just joined has no works yet. One that joined earlier may have works to
@@ -104,8 +104,8 @@ impl<'a> Registration<'a> {
                     why = self.serve(&membership, &seen, is_new) => tracing::warn!("joining again, as {why}"),
                     ended = others => return ended,
                 }
-                credentials.close();
-                sleep(pause_after(began.elapsed(), &mut short_rounds)).await;
+                credentials.set_unready();
+                sleep(rejoin_delay(began.elapsed(), &mut short_rounds)).await;
             }
         };
         tokio::select! {
@@ -118,7 +118,7 @@ impl<'a> Registration<'a> {
     }
 }
 
-fn pause_after(membership: Duration, short_rounds: &mut u32) -> Duration {
+fn rejoin_delay(membership: Duration, short_rounds: &mut u32) -> Duration {
     *short_rounds = if membership < SHORT_MEMBERSHIP { *short_rounds + 1 } else { 0 };
     REJOIN.after(*short_rounds)
 }
@@ -130,8 +130,8 @@ mod tests {
     #[test]
     fn memberships_that_end_at_once_do_not_flood_the_hub_with_requests() {
         let mut short_rounds = 0;
-        let pauses: Duration = (0..20).map(|_| pause_after(Duration::ZERO, &mut short_rounds)).sum();
+        let pauses: Duration = (0..20).map(|_| rejoin_delay(Duration::ZERO, &mut short_rounds)).sum();
         assert!(pauses > Duration::from_secs(60 * 60), "{pauses:?}");
-        assert!(pause_after(SHORT_MEMBERSHIP, &mut short_rounds) <= REJOIN.first);
+        assert!(rejoin_delay(SHORT_MEMBERSHIP, &mut short_rounds) <= REJOIN.first);
     }
 }

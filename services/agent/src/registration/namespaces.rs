@@ -19,7 +19,7 @@ pub(super) fn label(server: &str) -> String {
 
 /// Applies the `wanted` namespaces and sets their conditions. `marked` are the namespaces whose label is `true`.
 /// Returns the last failure, if any.
-pub(super) async fn keep(
+pub(super) async fn reconcile(
     cluster: &Client,
     label: &str,
     marked: &BTreeSet<Arc<str>>,

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
 use windrose_api::cluster::check_cluster_name;
-use windrose_controller::period;
+use windrose_controller::parse_period;
 
-use super::Hub;
+use super::HubConfig;
 use crate::options::WorkOptions;
 
 /// Renewal needs time to outlast an outage of the hub.
@@ -48,7 +48,7 @@ pub(crate) struct RegistrationOptions {
     #[arg(long, value_name = "SUFFIX", value_delimiter = ',')]
     pub(super) reserved_cluster_claim_suffixes: Vec<String>,
     /// How often this cluster's API server is probed
-    #[arg(long, value_name = "DURATION", default_value = "1m", value_parser = period)]
+    #[arg(long, value_name = "DURATION", default_value = "1m", value_parser = parse_period)]
     pub(super) cluster_healthcheck_period: Duration,
     /// The lifetime to ask for: at least 3600, or 0 for the signer's default
     #[arg(long, value_name = "N", default_value_t = 0)]
@@ -116,22 +116,24 @@ impl RegistrationOptions {
         self.grpc_config.clone().unwrap_or_else(|| self.hub_kubeconfig_dir.join(super::store::BROKER_CONFIG))
     }
 
-    pub(super) fn hubs(&self, multiple: bool) -> anyhow::Result<Vec<Hub>> {
+    pub(super) fn hubs(&self, multiple: bool) -> anyhow::Result<Vec<HubConfig>> {
         if self.uses_broker() {
             ensure!(!multiple, "the feature gate MultipleHubs cannot be used with --registration-auth=grpc");
             let config = self.grpc_bootstrap_config.as_ref().or(self.grpc_config.as_ref());
             let config = config.context("--registration-auth=grpc needs --grpc-bootstrap-config")?;
             let kubeconfig = self.bootstrap_kubeconfig.as_deref().filter(|file| file.exists());
-            return Ok(vec![Hub::of_broker(config, kubeconfig, &self.hub_kubeconfig_dir)?]);
+            return Ok(vec![HubConfig::of_broker(config, kubeconfig, &self.hub_kubeconfig_dir)?]);
         }
         match (&self.join, &self.bootstrap_kubeconfig, &self.bootstrap_kubeconfigs[..]) {
             (_, _, [] | [_]) if multiple => {
                 bail!("the feature gate MultipleHubs needs two or more --bootstrap-kubeconfigs")
             }
-            (_, _, files) if multiple => files.iter().map(|file| Hub::of_file(file)).collect(),
+            (_, _, files) if multiple => files.iter().map(|file| HubConfig::of_file(file)).collect(),
             (_, _, [_, ..]) => bail!("--bootstrap-kubeconfigs needs --feature-gates=MultipleHubs=true"),
-            (Some(join_token), ..) => Ok(vec![Hub::of_invitation(&join_token.parse().context("--join")?)?]),
-            (_, Some(file), _) => Ok(vec![Hub::of_file(file)?]),
+            (Some(join_token), ..) => {
+                Ok(vec![HubConfig::of_join_token(&join_token.parse().context("--join")?)?])
+            }
+            (_, Some(file), _) => Ok(vec![HubConfig::of_file(file)?]),
             _ => bail!(
                 "give --join with a join token from `windrose cluster token`, or --bootstrap-kubeconfig"
             ),

@@ -4,11 +4,11 @@
 use kube::{Client, ResourceExt};
 use serde::Deserialize;
 use windrose_api::cluster::{ManagedCluster, OrphanedWork};
-use windrose_api::digest;
+use windrose_api::hash;
 use windrose_api::work::AppliedManifestWork;
 use windrose_controller::{Key, Objects};
 
-use crate::record::ORPHANED_SINCE_ANNOTATION;
+use crate::applied_work::ORPHANED_SINCE_ANNOTATION;
 
 pub(super) const MAX_REPORTED: usize = 100;
 
@@ -35,7 +35,7 @@ impl From<AppliedManifestWork> for Orphan {
             report: OrphanedWork {
                 name: applied.spec.manifest_work_name,
                 // The id includes the time, so an old request does not remove a work that was orphaned again later.
-                id: digest::of_bytes(format!("{uid} {since}")).chars().take(12).collect(),
+                id: hash::of_bytes(format!("{uid} {since}")).chars().take(12).collect(),
                 since,
                 objects: objects.try_into().unwrap_or(i64::MAX),
             },

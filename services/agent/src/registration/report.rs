@@ -22,77 +22,79 @@ use windrose_api::cluster::{
 };
 use windrose_api::condition::{Condition, Conditions};
 use windrose_api::work::AppliedManifestWork;
-use windrose_controller::{Change, Guard, Objects, Watch};
+use windrose_controller::{Objects, Preconditions, Watch, WatchEvent};
 use windrose_telemetry::Readiness;
 
-use super::cluster_info::{self, Fact, Node};
+use super::cluster_info::{self, ClaimValue, NodeView};
 use super::member::is_accepted;
 use super::orphans::{self, Orphan};
 use super::{Membership, RETRY, Registration, namespaces};
+use crate::applied_work::ORPHANED_LABEL;
 use crate::options::Feature;
-use crate::record::ORPHANED_LABEL;
 
 /// How long probes must fail before the cluster is unavailable. An API server that restarts is not reported as down.
-const FAILURE_PATIENCE: Duration = Duration::from_secs(20);
+const PROBE_FAILURE_TIMEOUT: Duration = Duration::from_secs(20);
 const FAILED_PROBE_INTERVAL: Duration = Duration::from_secs(5);
 /// The least time between two writes, which bounds what a node pool that scales can cost the hub.
-const PACE: Duration = Duration::from_millis(250);
+const MIN_WRITE_INTERVAL: Duration = Duration::from_millis(250);
 
 /// The cached objects of one kind. Until they have been listed, their status fields on the hub are left alone.
-struct Listed<T> {
+struct WatchedObjects<T> {
     objects: BTreeMap<Arc<str>, T>,
-    is_whole: bool,
+    is_synced: bool,
 }
 
 /// A Namespace, of which only the name matters.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
-struct Present {}
+struct NamespaceView {}
 
 /// What the watches and the probe have found on the managed cluster.
 #[derive(Default)]
-struct Findings {
+struct ObservedState {
     conditions: BTreeMap<String, Condition>,
     version: Option<String>,
-    nodes: Listed<Node>,
-    claims: Listed<Fact>,
-    properties: Listed<Fact>,
-    namespaces: Listed<Present>,
-    orphans: Listed<Orphan>,
+    nodes: WatchedObjects<NodeView>,
+    claims: WatchedObjects<ClaimValue>,
+    properties: WatchedObjects<ClaimValue>,
+    namespaces: WatchedObjects<NamespaceView>,
+    orphans: WatchedObjects<Orphan>,
 }
 
 /// Watches and probes the managed cluster, and reports the results in its ManagedCluster.
-pub(super) struct Reporter<'a> {
+pub(super) struct ClusterReporter<'a> {
     registration: &'a Registration<'a>,
     member: &'a Membership,
-    findings: Mutex<Findings>,
-    news: Notify,
+    observed: Mutex<ObservedState>,
+    changed: Notify,
 }
 
-impl<'a> Reporter<'a> {
+impl<'a> ClusterReporter<'a> {
     pub(super) fn new(registration: &'a Registration<'a>, member: &'a Membership) -> Self {
-        Self { registration, member, findings: Mutex::default(), news: Notify::new() }
+        Self { registration, member, observed: Mutex::default(), changed: Notify::new() }
     }
 
-    pub(super) fn say(&self, condition: Condition) {
-        self.findings.lock().conditions.insert(condition.r#type.clone(), condition);
-        self.news.notify_one();
+    pub(super) fn set_condition(&self, condition: Condition) {
+        self.observed.lock().conditions.insert(condition.r#type.clone(), condition);
+        self.changed.notify_one();
     }
 
     pub(super) async fn run(&self) {
         let cluster = &self.registration.cluster;
         let label = namespaces::label(self.member.hub.server());
         let gated = |feature, watch, list| {
-            OptionFuture::from(self.registration.shared.has(feature).then(|| self.follow(watch, list)))
+            OptionFuture::from(
+                self.registration.shared.is_enabled(feature).then(|| self.watch_into(watch, list)),
+            )
         };
         let namespaces = Watch::of::<v1::Namespace>(cluster).labels(&format!("{label}=true"));
         let orphaned = format!("{ORPHANED_LABEL}={}", self.member.identity.cluster);
         let orphans = Watch::of::<AppliedManifestWork>(cluster).labels(&orphaned);
-        let claims: List<Fact> = |observed| &mut observed.claims;
-        let properties: List<Fact> = |observed| &mut observed.properties;
+        let claims: ObjectsAccessor<ClaimValue> = |observed| &mut observed.claims;
+        let properties: ObjectsAccessor<ClaimValue> = |observed| &mut observed.properties;
         tokio::join!(
-            self.follow(Watch::of::<v1::Node>(cluster), |observed| &mut observed.nodes),
-            self.follow(namespaces, |observed| &mut observed.namespaces),
-            self.follow(orphans, |observed| &mut observed.orphans),
+            self.watch_into(Watch::of::<v1::Node>(cluster), |observed| &mut observed.nodes),
+            self.watch_into(namespaces, |observed| &mut observed.namespaces),
+            self.watch_into(orphans, |observed| &mut observed.orphans),
             gated(Feature::ClusterClaim, Watch::of::<ClusterClaim>(cluster), claims),
             gated(Feature::ClusterProperty, Watch::of::<ClusterProperty>(cluster), properties),
             self.probe(cluster),
@@ -100,20 +102,20 @@ impl<'a> Reporter<'a> {
         );
     }
 
-    async fn follow<T>(&self, watch: Watch, list: List<T>)
+    async fn watch_into<T>(&self, watch: Watch, list: ObjectsAccessor<T>)
     where
         T: DeserializeOwned + Clone + Debug + PartialEq + Send + 'static,
     {
-        let observed = &self.findings;
-        let changed = &self.news;
-        let index = |change: Change<T>| {
+        let observed = &self.observed;
+        let changed = &self.changed;
+        let index = |change: WatchEvent<T>| {
             let mut observed = observed.lock();
-            let Listed { objects, is_whole: is_synced } = list(&mut observed);
+            let WatchedObjects { objects, is_synced } = list(&mut observed);
             let has_changed = match change {
-                Change::Seen(key, object) => objects.insert(key.name, object.clone()) != Some(object),
-                Change::Gone(key) | Change::Unreadable(key, _) => objects.remove(&key.name).is_some(),
-                Change::Synced => !std::mem::replace(is_synced, true),
-                Change::Interrupted(_) => false,
+                WatchEvent::Seen(key, object) => objects.insert(key.name, object.clone()) != Some(object),
+                WatchEvent::Gone(key) | WatchEvent::Unreadable(key, _) => objects.remove(&key.name).is_some(),
+                WatchEvent::Synced => !std::mem::replace(is_synced, true),
+                WatchEvent::Interrupted(_) => false,
             };
             if has_changed {
                 changed.notify_one();
@@ -132,8 +134,8 @@ impl<'a> Reporter<'a> {
                 .flatten();
             match answer {
                 Ok(version) => {
-                    (self.findings.lock().version, failing_since) = (Some(version), None);
-                    self.say(Condition::new(
+                    (self.observed.lock().version, failing_since) = (Some(version), None);
+                    self.set_condition(Condition::new(
                         CLUSTER_AVAILABLE,
                         true,
                         "ManagedClusterAvailable",
@@ -141,10 +143,10 @@ impl<'a> Reporter<'a> {
                     ));
                 }
                 Err(error)
-                    if failing_since.get_or_insert_with(Instant::now).elapsed() >= FAILURE_PATIENCE =>
+                    if failing_since.get_or_insert_with(Instant::now).elapsed() >= PROBE_FAILURE_TIMEOUT =>
                 {
                     let message = format!("the API server is not alive: {}", error.root_cause());
-                    self.say(Condition::new(
+                    self.set_condition(Condition::new(
                         CLUSTER_AVAILABLE,
                         false,
                         "ManagedClusterKubeAPIServerUnavailable",
@@ -171,10 +173,10 @@ impl<'a> Reporter<'a> {
                 continue;
             }
             failures = 0;
-            sleep(PACE).await;
+            sleep(MIN_WRITE_INTERVAL).await;
             tokio::select! {
                 Ok(()) = seen.changed() => {}
-                () = self.news.notified() => {}
+                () = self.changed.notified() => {}
             }
         }
     }
@@ -182,14 +184,14 @@ impl<'a> Reporter<'a> {
     async fn write(&self, cluster: &ManagedCluster, namespace_label: &str) -> anyhow::Result<()> {
         let old = cluster.status.clone().unwrap_or_default();
         let mut wanted = old.managed_namespaces.clone();
-        let marked = self.findings.lock().namespaces.whole().map(|all| all.keys().cloned().collect());
+        let marked = self.observed.lock().namespaces.synced().map(|all| all.keys().cloned().collect());
         let kept = match marked {
             Some(marked) => {
-                namespaces::keep(&self.registration.cluster, namespace_label, &marked, &mut wanted).await
+                namespaces::reconcile(&self.registration.cluster, namespace_label, &marked, &mut wanted).await
             }
             None => Ok(()),
         };
-        let mut fields = self.fields(&old);
+        let mut fields = self.status_patch(&old);
         fields["managedNamespaces"] = json!(wanted);
         let mut new = json!(old);
         json_patch::merge(&mut new, &fields);
@@ -197,19 +199,19 @@ impl<'a> Reporter<'a> {
             let clusters = Objects::of::<ManagedCluster>(&self.member.client);
             let key = self.member.identity.key();
             let _ = clusters
-                .merge_status(&key, Guard::of(&cluster.metadata), fields)
+                .merge_status(&key, Preconditions::of(&cluster.metadata), fields)
                 .await
                 .context("reporting to the hub")?;
         }
-        let orphans: Vec<_> = self.findings.lock().orphans.objects.values().cloned().collect();
+        let orphans: Vec<_> = self.observed.lock().orphans.objects.values().cloned().collect();
         let removed = orphans::remove_requested(&self.registration.cluster, cluster, &orphans).await;
         removed.context("removing an orphaned work")?;
         kept.context("creating a namespace that a cluster set asks for")
     }
 
     /// The merge patch for the status. Capacity that others have added stays.
-    fn fields(&self, old: &ManagedClusterStatus) -> Value {
-        let observed = self.findings.lock();
+    fn status_patch(&self, old: &ManagedClusterStatus) -> Value {
+        let observed = self.observed.lock();
         let options = self.registration.options;
         let mut conditions: Conditions = old.conditions.clone();
         let joined = Condition::new(CLUSTER_JOINED, true, CLUSTER_JOINED, "the agent has reached the hub");
@@ -221,14 +223,14 @@ impl<'a> Reporter<'a> {
             .for_each(|condition| conditions.set(condition, Timestamp::now()));
         let mut fields =
             json!({"conditions": conditions, "agentFeatures": [KEEPS_DATA_FEATURE, TEAMS_FEATURE]});
-        if let Some(all) = observed.orphans.whole() {
+        if let Some(all) = observed.orphans.synced() {
             let reported = all.values().take(orphans::MAX_REPORTED).map(|orphan| &orphan.report);
             fields["orphanedWorks"] = json!(reported.collect::<Vec<_>>());
         }
         if let Some(version) = &observed.version {
             fields["version"] = json!({"kubernetes": version});
         }
-        if let Some(nodes) = observed.nodes.whole() {
+        if let Some(nodes) = observed.nodes.synced() {
             let (capacity, allocatable) = cluster_info::resources(nodes.values());
             let keys = old.allocatable.keys().chain(allocatable.keys());
             fields["allocatable"] = keys.map(|key| (key.clone(), json!(allocatable.get(key)))).collect();
@@ -236,9 +238,12 @@ impl<'a> Reporter<'a> {
         }
         let sources =
             [(Feature::ClusterClaim, &observed.claims), (Feature::ClusterProperty, &observed.properties)];
-        let sources = sources.into_iter().filter(|(feature, _)| self.registration.shared.has(*feature));
-        if let Some(sources) =
-            sources.map(|(_, values)| values.whole()).collect::<Option<Vec<_>>>().filter(|lists| !lists.is_empty())
+        let sources =
+            sources.into_iter().filter(|(feature, _)| self.registration.shared.is_enabled(*feature));
+        if let Some(sources) = sources
+            .map(|(_, values)| values.synced())
+            .collect::<Option<Vec<_>>>()
+            .filter(|lists| !lists.is_empty())
         {
             let values = sources.into_iter().flatten().map(|(name, value)| (&**name, value));
             let claims = cluster_info::claims(
@@ -253,17 +258,17 @@ impl<'a> Reporter<'a> {
 }
 
 /// Selects the objects of one kind in the [`ObservedState`].
-type List<T> = fn(&mut Findings) -> &mut Listed<T>;
+type ObjectsAccessor<T> = fn(&mut ObservedState) -> &mut WatchedObjects<T>;
 
-impl<T> Default for Listed<T> {
+impl<T> Default for WatchedObjects<T> {
     fn default() -> Self {
-        Self { objects: BTreeMap::new(), is_whole: false }
+        Self { objects: BTreeMap::new(), is_synced: false }
     }
 }
 
-impl<T> Listed<T> {
-    fn whole(&self) -> Option<&BTreeMap<Arc<str>, T>> {
-        self.is_whole.then_some(&self.objects)
+impl<T> WatchedObjects<T> {
+    fn synced(&self) -> Option<&BTreeMap<Arc<str>, T>> {
+        self.is_synced.then_some(&self.objects)
     }
 }
 

@@ -13,13 +13,13 @@ use k8s_openapi::api::core::v1::Secret;
 use kube::Client;
 use serde::de::IgnoredAny;
 use serde_json::json;
-use windrose_controller::{Change, Guard, Key, Objects, Outcome, Watch};
+use windrose_controller::{Key, Objects, Preconditions, Watch, WatchEvent, WriteOutcome};
 
 pub(crate) const KUBECONFIG: &str = "kubeconfig";
 /// The configuration of the grpc driver. If it is stored, the certificate is for the broker, not the API server.
 pub(crate) const BROKER_CONFIG: &str = "config.yaml";
 /// The CA bundle that the broker has last sent.
-pub(crate) const BROKER_AUTHORITIES: &str = "broker-ca.crt";
+pub(crate) const BROKER_CA_BUNDLE: &str = "broker-ca.crt";
 pub(crate) const CERTIFICATE: &str = "tls.crt";
 pub(crate) const KEY: &str = "tls.key";
 pub(crate) const CLUSTER_NAME: &str = "cluster-name";
@@ -28,28 +28,28 @@ pub(crate) const AGENT_NAME: &str = "agent-name";
 pub(crate) const PENDING_KEY: &str = "pending.key";
 
 /// The Secret's content.
-pub(crate) type Entries = BTreeMap<String, Vec<u8>>;
+pub(crate) type SecretData = BTreeMap<String, Vec<u8>>;
 
 /// Reads and writes one Secret with credentials.
-pub(crate) struct Store {
+pub(crate) struct SecretStore {
     client: Client,
     key: Key,
 }
 
-impl Store {
+impl SecretStore {
     pub(crate) fn new(client: &Client, key: Key) -> Self {
         Self { client: client.clone(), key }
     }
 
     /// Empty if there is no Secret.
-    pub(crate) async fn read(&self) -> anyhow::Result<Entries> {
-        Ok(entries(self.get().await?.as_ref()))
+    pub(crate) async fn read(&self) -> anyhow::Result<SecretData> {
+        Ok(secret_data(self.get().await?.as_ref()))
     }
 
     /// Changes the Secret in one write, creating it if need be. Returns its new content.
-    pub(crate) async fn update(&self, change: impl FnOnce(&mut Entries)) -> anyhow::Result<Entries> {
+    pub(crate) async fn update(&self, change: impl FnOnce(&mut SecretData)) -> anyhow::Result<SecretData> {
         let secret = self.get().await?;
-        let old = entries(secret.as_ref());
+        let old = secret_data(secret.as_ref());
         let mut new = old.clone();
         change(&mut new);
         if new == old {
@@ -60,7 +60,7 @@ impl Store {
         let secrets = Objects::of::<Secret>(&self.client);
         let outcome = match &secret {
             Some(secret) => {
-                secrets.merge(&self.key, Guard::of(&secret.metadata), json!({"data": data})).await
+                secrets.merge(&self.key, Preconditions::of(&secret.metadata), json!({"data": data})).await
             }
             None => {
                 secrets
@@ -69,15 +69,15 @@ impl Store {
             }
         };
         let outcome = outcome.with_context(|| format!("writing the Secret {}", self.key))?;
-        ensure!(outcome != Outcome::Stale, "someone else is writing the Secret {}", self.key);
+        ensure!(outcome != WriteOutcome::Stale, "someone else is writing the Secret {}", self.key);
         Ok(new)
     }
 
     /// Returns once the Secret has been seen and then deleted.
     pub(super) async fn deleted(&self) {
         let watch = Watch::of::<Secret>(&self.client).namespace(&self.key.namespace);
-        let changes = watch.fields(&format!("metadata.name={}", self.key.name)).changes::<IgnoredAny>();
-        changes.any(|change| future::ready(matches!(change, Change::Gone(_)))).await;
+        let changes = watch.fields(&format!("metadata.name={}", self.key.name)).into_stream::<IgnoredAny>();
+        changes.any(|change| future::ready(matches!(change, WatchEvent::Gone(_)))).await;
     }
 
     async fn get(&self) -> anyhow::Result<Option<Secret>> {
@@ -88,18 +88,17 @@ impl Store {
     }
 }
 
-fn entries(secret: Option<&Secret>) -> Entries {
+fn secret_data(secret: Option<&Secret>) -> SecretData {
     let data = secret.iter().flat_map(|secret| &secret.data).flatten();
     data.map(|(key, value)| (key.clone(), value.0.clone())).collect()
 }
 
 /// Writes the Secret's entries as files in `dir`. Each file is replaced atomically, and is never readable by others.
 /// The key is written before the certificate, which is the file that readers watch.
-pub(super) fn mirror(entries: &Entries, dir: &Path) -> anyhow::Result<()> {
+pub(super) fn write_files(entries: &SecretData, dir: &Path) -> anyhow::Result<()> {
     let write = || -> std::io::Result<()> {
         fs::DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
-        for name in
-            [KEY, CERTIFICATE, CLUSTER_NAME, AGENT_NAME, KUBECONFIG, BROKER_AUTHORITIES, BROKER_CONFIG]
+        for name in [KEY, CERTIFICATE, CLUSTER_NAME, AGENT_NAME, KUBECONFIG, BROKER_CA_BUNDLE, BROKER_CONFIG]
         {
             let path = dir.join(name);
             let draft = dir.join(format!(".{name}.new"));

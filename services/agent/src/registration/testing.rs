@@ -11,10 +11,10 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio::time::Instant;
-use windrose_certs::Invitation;
+use windrose_certs::JoinToken;
 
-use super::member::Seen;
-use super::{Identity, Membership, Registration};
+use super::member::ObservedCluster;
+use super::{JoinIdentity, Membership, Registration};
 use crate::Options;
 
 pub(super) struct Call {
@@ -64,7 +64,7 @@ impl Server {
     }
 
     /// A membership of the cluster `a`, and the sender with which a test changes its ManagedCluster.
-    pub(super) fn member(&self, cluster: Seen) -> (Membership, watch::Sender<Seen>) {
+    pub(super) fn member(&self, cluster: ObservedCluster) -> (Membership, watch::Sender<ObservedCluster>) {
         let (seen, cluster) = watch::channel(cluster);
         let identity = identity();
         let hub = super::hub::tests::hub();
@@ -72,13 +72,13 @@ impl Server {
     }
 }
 
-pub(super) fn identity() -> Identity {
-    Identity { cluster: "a".into(), agent: "x".into() }
+pub(super) fn identity() -> JoinIdentity {
+    JoinIdentity { cluster: "a".into(), agent: "x".into() }
 }
 
 /// Parses the flags, and adds a join token unless they name a bootstrap file.
 pub(super) fn options(flags: &str) -> Options {
-    let join_token = Invitation { server: "https://hub.invalid".into(), ca: "c".into(), token: "t".into() };
+    let join_token = JoinToken { server: "https://hub.invalid".into(), ca: "c".into(), token: "t".into() };
     let join = (!flags.contains("--bootstrap")).then(|| format!("--join={}", join_token.encode()));
     let command = Options::augment_args(clap::Command::new("").no_binary_name(true));
     let matches = command.try_get_matches_from(flags.split_whitespace().chain(join.as_deref()));
@@ -86,7 +86,7 @@ pub(super) fn options(flags: &str) -> Options {
 }
 
 /// A ManagedCluster with conditions like `HubAcceptedManagedCluster=True`.
-pub(super) fn cluster(spec: &Value, conditions: &str) -> Seen {
+pub(super) fn cluster(spec: &Value, conditions: &str) -> ObservedCluster {
     let condition = |(r#type, status)| {
         json!({"type": r#type, "status": status, "reason": "Why", "message": "",
             "lastTransitionTime": jiff::Timestamp::UNIX_EPOCH})

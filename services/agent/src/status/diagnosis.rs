@@ -7,24 +7,24 @@ use jiff::Timestamp;
 use serde_json::Value;
 
 pub(crate) use self::views::{EventView, PodView, ReplicaSetView, StorageClassView};
-use super::health::{Assessment, Health};
-use crate::cluster::{Kind, Query};
+use super::health::{HealthAssessment, ObjectHealth};
+use crate::cluster::{Kind, ListSelector};
 use crate::json;
 
 const DEPLOYMENT_REVISION: &str = "deployment.kubernetes.io/revision";
 
 /// Says which related objects to read in order to explain why an object is not healthy.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Evidence {
+pub(crate) struct RelatedQuery {
     uid: String,
     namespace: String,
-    source: Source,
+    selector: RelatedSelector,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-enum Source {
+enum RelatedSelector {
     Pods {
-        query: Query,
+        query: ListSelector,
         current: CurrentPods,
     },
     /// `class` is empty once a pod has been scheduled for the claim.
@@ -45,25 +45,28 @@ enum CurrentPods {
 
 /// The objects that a [`RelatedQuery`] has found.
 #[derive(Default)]
-pub(crate) struct Related<'a> {
+pub(crate) struct RelatedObjects<'a> {
     pub(crate) pods: Vec<&'a PodView>,
     pub(crate) replica_sets: Vec<&'a ReplicaSetView>,
     pub(crate) warnings: Vec<&'a EventView>,
     pub(crate) storage_class: Option<&'a StorageClassView>,
 }
 
-impl Evidence {
+impl RelatedQuery {
     pub(super) fn of(kind: &Kind, object: &Value) -> Option<Self> {
         let metadata = &object["metadata"];
         let namespace = json::text(&metadata["namespace"]).to_owned();
         let annotation = |key: &str| json::text(&metadata["annotations"][key]).to_owned();
         let selected = |selector: &Value, current| {
-            let query =
-                Query { namespace: namespace.clone(), labels: label_query(selector), ..Query::default() };
-            Source::Pods { query, current }
+            let query = ListSelector {
+                namespace: namespace.clone(),
+                labels: label_query(selector),
+                ..ListSelector::default()
+            };
+            RelatedSelector::Pods { query, current }
         };
         let selector = &object["spec"]["selector"];
-        let source = match kind.pair() {
+        let source = match kind.group_kind() {
             ("apps", "Deployment") if object["spec"]["paused"] == true => return None,
             // Until a replica is updated, the revision in the annotation may still be the earlier one.
             ("apps", "Deployment") if object["status"]["updatedReplicas"].is_null() => {
@@ -85,72 +88,87 @@ impl Evidence {
                 selected(&serde_json::json!({"matchLabels": selector}), CurrentPods::All)
             }
             ("", "Pod") => {
-                let query = Query { namespace: namespace.clone(), ..by_name(json::text(&metadata["name"])) };
-                Source::Pods { query, current: CurrentPods::All }
+                let query =
+                    ListSelector { namespace: namespace.clone(), ..by_name(json::text(&metadata["name"])) };
+                RelatedSelector::Pods { query, current: CurrentPods::All }
             }
             ("", "PersistentVolumeClaim") => {
                 let has_consumer = !annotation("volume.kubernetes.io/selected-node").is_empty();
                 let is_unassigned = !has_consumer && object["spec"]["volumeName"].is_null();
                 let class = object["spec"]["storageClassName"].as_str().filter(|_| is_unassigned);
-                Source::Claim { class: class.unwrap_or_default().to_owned() }
+                RelatedSelector::Claim { class: class.unwrap_or_default().to_owned() }
             }
             _ => return None,
         };
-        Some(Self { uid: json::text(&metadata["uid"]).to_owned(), namespace, source })
+        Some(Self { uid: json::text(&metadata["uid"]).to_owned(), namespace, selector: source })
     }
 
-    pub(crate) fn pods(&self) -> Option<&Query> {
-        if let Source::Pods { query, .. } = &self.source { Some(query) } else { None }
+    pub(crate) fn pods(&self) -> Option<&ListSelector> {
+        if let RelatedSelector::Pods { query, .. } = &self.selector { Some(query) } else { None }
     }
 
-    pub(crate) fn replica_sets(&self) -> Option<&Query> {
-        match &self.source {
-            Source::Pods { query, current: CurrentPods::OfReplicaSet { .. } } => Some(query),
+    pub(crate) fn replica_sets(&self) -> Option<&ListSelector> {
+        match &self.selector {
+            RelatedSelector::Pods { query, current: CurrentPods::OfReplicaSet { .. } } => Some(query),
             _ => None,
         }
     }
 
-    pub(crate) fn warnings(&self) -> Query {
-        Query { namespace: self.namespace.clone(), fields: "type=Warning".to_owned(), ..Query::default() }
+    pub(crate) fn warnings(&self) -> ListSelector {
+        ListSelector {
+            namespace: self.namespace.clone(),
+            fields: "type=Warning".to_owned(),
+            ..ListSelector::default()
+        }
     }
 
-    pub(crate) fn storage_class(&self) -> Option<Query> {
-        match &self.source {
-            Source::Claim { class } if !class.is_empty() => Some(by_name(class)),
+    pub(crate) fn storage_class(&self) -> Option<ListSelector> {
+        match &self.selector {
+            RelatedSelector::Claim { class } if !class.is_empty() => Some(by_name(class)),
             _ => None,
         }
     }
 
     /// Refines `health`, which comes from the object's own status, with what the related objects show.
-    pub(crate) fn explain(&self, health: &Health, related: &Related<'_>, now: Timestamp) -> Assessment {
+    pub(crate) fn explain(
+        &self,
+        health: &ObjectHealth,
+        related: &RelatedObjects<'_>,
+        now: Timestamp,
+    ) -> HealthAssessment {
         if related.storage_class.is_some_and(StorageClassView::waits_for_consumer) {
-            return Health::Healthy.into();
+            return ObjectHealth::Healthy.into();
         }
         let problems = self.owned_pods(related).filter_map(|(pod, is_current)| {
             let problem = pod::problem(pod, related.latest_warning(&pod.metadata.uid), now)?;
             Some(if is_current { problem } else { problem.of_earlier_revision() })
         });
         // Of equal problems the first counts, so that the message does not change with each reconcile.
-        let problem = problems.min_by_key(pod::Problem::precedence);
+        let problem = problems.min_by_key(pod::PodProblem::precedence);
         let fails_at = problem.as_ref().and_then(|problem| problem.fails_at);
         let health = match (health, problem, related.latest_warning(&self.uid)) {
-            (Health::Degraded(own), Some(problem), _) => Health::Degraded(format!("{own}: {}", problem.text)),
-            (_, Some(problem), _) if fails_at.is_some_and(|time| time <= now) => {
-                Health::Degraded(problem.text)
+            (ObjectHealth::Degraded(own), Some(problem), _) => {
+                ObjectHealth::Degraded(format!("{own}: {}", problem.text))
             }
-            (_, Some(problem), _) => Health::Progressing(problem.text),
-            (Health::Progressing(own), None, Some(warning)) => {
-                Health::Progressing(format!("{own}: {}", warning.message))
+            (_, Some(problem), _) if fails_at.is_some_and(|time| time <= now) => {
+                ObjectHealth::Degraded(problem.text)
+            }
+            (_, Some(problem), _) => ObjectHealth::Progressing(problem.text),
+            (ObjectHealth::Progressing(own), None, Some(warning)) => {
+                ObjectHealth::Progressing(format!("{own}: {}", warning.message))
             }
             _ => health.clone(),
         };
-        Assessment { health, expires: fails_at.filter(|time| *time > now), evidence: None }
+        HealthAssessment { health, expires: fails_at.filter(|time| *time > now), related_query: None }
     }
 
     /// The object's pods, each with whether it is current. A selector may match the pods of other workloads too.
-    fn owned_pods<'a>(&self, related: &Related<'a>) -> impl Iterator<Item = (&'a PodView, bool)> {
-        let current =
-            if let Source::Pods { current, .. } = &self.source { current } else { &CurrentPods::None };
+    fn owned_pods<'a>(&self, related: &RelatedObjects<'a>) -> impl Iterator<Item = (&'a PodView, bool)> {
+        let current = if let RelatedSelector::Pods { current, .. } = &self.selector {
+            current
+        } else {
+            &CurrentPods::None
+        };
         let is_current_set = move |set: &&&ReplicaSetView| {
             matches!(current, CurrentPods::OfReplicaSet { revision }
                 if set.metadata.is_owned_by(&self.uid) && set.metadata.annotations.revision.as_ref() == Some(revision))
@@ -173,15 +191,15 @@ impl Evidence {
     }
 }
 
-impl Related<'_> {
+impl RelatedObjects<'_> {
     fn latest_warning(&self, uid: &str) -> Option<&EventView> {
         let about = self.warnings.iter().copied().filter(|event| event.involved_object.uid == uid);
         about.max_by_key(|event| event.time())
     }
 }
 
-fn by_name(name: &str) -> Query {
-    Query { fields: format!("metadata.name={name}"), ..Query::default() }
+fn by_name(name: &str) -> ListSelector {
+    ListSelector { fields: format!("metadata.name={name}"), ..ListSelector::default() }
 }
 
 /// A LabelSelector in the syntax of `kubectl --selector`.

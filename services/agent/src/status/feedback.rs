@@ -9,7 +9,7 @@ use windrose_expr::jsonpath::Path;
 
 use crate::cluster::Kind;
 
-static WELL_KNOWN: LazyLock<Vec<((&str, &str), Source)>> = LazyLock::new(|| {
+static WELL_KNOWN: LazyLock<Vec<((&str, &str), CompiledFeedbackPath)>> = LazyLock::new(|| {
     let deployment = ("apps", "Deployment");
     let daemon_set = ("apps", "DaemonSet");
     let job = ("batch", "Job");
@@ -26,38 +26,43 @@ static WELL_KNOWN: LazyLock<Vec<((&str, &str), Source)>> = LazyLock::new(|| {
         (pod, "PodReady", r#".status.conditions[?(@.type=="Ready")].status"#),
         (pod, "PodPhase", ".status.phase"),
     ];
-    sources.map(|(kind, name, path)| (kind, Source::new(name.to_owned(), path, String::new()))).into()
+    sources
+        .map(|(kind, name, path)| (kind, CompiledFeedbackPath::new(name.to_owned(), path, String::new())))
+        .into()
 });
 
 /// The feedback rules of one entry of `manifestConfigs`, compiled.
-pub(crate) struct Feedback(Vec<Rule>);
+pub(crate) struct FeedbackRules(Vec<CompiledFeedbackRule>);
 
-enum Rule {
+enum CompiledFeedbackRule {
     WellKnown,
-    Paths(Vec<Source>),
+    Paths(Vec<CompiledFeedbackPath>),
 }
 
 /// One named value to read from an object.
-struct Source {
+struct CompiledFeedbackPath {
     name: String,
     path: windrose_expr::Result<Path>,
     /// The API version that the path is for. Empty for any version.
     version: String,
 }
 
-impl Feedback {
+impl FeedbackRules {
     pub(crate) fn new(rules: Vec<FeedbackRule>) -> Self {
         let compile = |rule: FeedbackRule| match rule.r#type {
-            FeedbackType::WellKnownStatus => Rule::WellKnown,
-            FeedbackType::JsonPaths => Rule::Paths(
-                rule.json_paths.into_iter().map(|path| Source::new(path.name, &path.path, path.version)).collect(),
+            FeedbackType::WellKnownStatus => CompiledFeedbackRule::WellKnown,
+            FeedbackType::JsonPaths => CompiledFeedbackRule::Paths(
+                rule.json_paths
+                    .into_iter()
+                    .map(|path| CompiledFeedbackPath::new(path.name, &path.path, path.version))
+                    .collect(),
             ),
         };
         Self(rules.into_iter().map(compile).collect())
     }
 
     pub(crate) fn has_expressions(&self) -> bool {
-        self.0.iter().any(|rule| matches!(rule, Rule::Paths(_)))
+        self.0.iter().any(|rule| matches!(rule, CompiledFeedbackRule::Paths(_)))
     }
 
     /// The values that could be read, and what is wrong with the others. `raw_limit` is the longest JSON
@@ -73,15 +78,17 @@ impl Feedback {
         let mut names = HashSet::new();
         for rule in &self.0 {
             let sources: Vec<_> = match rule {
-                Rule::Paths(sources) => sources.iter().collect(),
-                Rule::WellKnown => {
-                    WELL_KNOWN.iter().filter(|(of, _)| *of == kind.pair()).map(|(_, source)| source).collect()
-                }
+                CompiledFeedbackRule::Paths(sources) => sources.iter().collect(),
+                CompiledFeedbackRule::WellKnown => WELL_KNOWN
+                    .iter()
+                    .filter(|(of, _)| *of == kind.group_kind())
+                    .map(|(_, source)| source)
+                    .collect(),
             };
-            if sources.is_empty() && matches!(rule, Rule::WellKnown) {
+            if sources.is_empty() && matches!(rule, CompiledFeedbackRule::WellKnown) {
                 errors.push(format!("a {} has no well-known status", kind.name));
             }
-            for source @ Source { name, .. } in sources {
+            for source @ CompiledFeedbackPath { name, .. } in sources {
                 match source.read(kind, object, raw_limit) {
                     Ok(None) => {}
                     // The hub would refuse the whole status.
@@ -97,7 +104,7 @@ impl Feedback {
     }
 }
 
-impl Source {
+impl CompiledFeedbackPath {
     fn new(name: String, path: &str, version: String) -> Self {
         Self { name, path: Path::compile(path), version }
     }

@@ -8,13 +8,13 @@ mod workloads;
 use jiff::Timestamp;
 use serde_json::Value;
 
-use super::diagnosis::Evidence;
+use super::diagnosis::RelatedQuery;
 use crate::cluster::Kind;
 use crate::json;
 
 /// An object's health. The text is the cause, worded to follow the object's name in a message.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Health {
+pub(crate) enum ObjectHealth {
     Healthy,
     Progressing(String),
     Degraded(String),
@@ -22,27 +22,32 @@ pub(crate) enum Health {
 
 /// An object's health, and what a reconcile needs to keep it up to date.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Assessment {
-    pub(crate) health: Health,
+pub(crate) struct HealthAssessment {
+    pub(crate) health: ObjectHealth,
     /// When the health changes even if the object does not.
     pub(crate) expires: Option<Timestamp>,
     /// Where to look for the cause. Only an object that is not healthy has this.
-    pub(crate) evidence: Option<Box<Evidence>>,
+    pub(crate) related_query: Option<Box<RelatedQuery>>,
 }
 
-impl From<Health> for Assessment {
-    fn from(health: Health) -> Self {
-        Self { health, expires: None, evidence: None }
+impl From<ObjectHealth> for HealthAssessment {
+    fn from(health: ObjectHealth) -> Self {
+        Self { health, expires: None, related_query: None }
     }
 }
 
 /// `None` for an object that has no notion of health. Being deleted does not count against an object that `has_ended`,
 /// as it may clean up after itself.
-pub(crate) fn assess(kind: &Kind, object: &Value, has_ended: bool, now: Timestamp) -> Option<Assessment> {
+pub(crate) fn assess(
+    kind: &Kind,
+    object: &Value,
+    has_ended: bool,
+    now: Timestamp,
+) -> Option<HealthAssessment> {
     if !has_ended && !object["metadata"]["deletionTimestamp"].is_null() {
-        return Some(Health::Progressing("it is being deleted".to_owned()).into());
+        return Some(ObjectHealth::Progressing("it is being deleted".to_owned()).into());
     }
-    let mut assessment: Assessment = match kind.pair() {
+    let mut assessment: HealthAssessment = match kind.group_kind() {
         ("apps", "Deployment" | "StatefulSet" | "DaemonSet" | "ReplicaSet")
         | ("", "ReplicationController")
             if count(object, "observedGeneration") < generation(object) =>
@@ -55,34 +60,34 @@ pub(crate) fn assess(kind: &Kind, object: &Value, has_ended: bool, now: Timestam
         ("apps", "ReplicaSet") | ("", "ReplicationController") => workloads::replica_set(object).into(),
         ("batch", "Job") => workloads::job(object).into(),
         ("", "Pod") => workloads::pod(object).into(),
-        ("", "PersistentVolumeClaim") => claim(object).into(),
-        ("apiextensions.k8s.io", "CustomResourceDefinition") => definition(object).into(),
+        ("", "PersistentVolumeClaim") => volume_claim(object).into(),
+        ("apiextensions.k8s.io", "CustomResourceDefinition") => crd(object).into(),
         _ => custom::assess(kind, object, now)?,
     };
-    if assessment.health != Health::Healthy {
-        assessment.evidence = Evidence::of(kind, object).map(Box::new);
+    if assessment.health != ObjectHealth::Healthy {
+        assessment.related_query = RelatedQuery::of(kind, object).map(Box::new);
     }
     Some(assessment)
 }
 
-fn claim(object: &Value) -> Health {
+fn volume_claim(object: &Value) -> ObjectHealth {
     match json::text(&object["status"]["phase"]) {
-        "Bound" => Health::Healthy,
-        "Lost" => Health::Degraded("it has lost its volume".to_owned()),
-        _ => Health::Progressing("it is not bound".to_owned()),
+        "Bound" => ObjectHealth::Healthy,
+        "Lost" => ObjectHealth::Degraded("it has lost its volume".to_owned()),
+        _ => ObjectHealth::Progressing("it is not bound".to_owned()),
     }
 }
 
-fn definition(object: &Value) -> Health {
+fn crd(object: &Value) -> ObjectHealth {
     match condition(object, "NamesAccepted").filter(|accepted| accepted["status"] == "False") {
-        Some(refused) => Health::Degraded(format!("its names are refused: {}", cause(refused))),
-        None if holding(object, "Established").is_some() => Health::Healthy,
-        None => Health::Progressing("it is not established".to_owned()),
+        Some(refused) => ObjectHealth::Degraded(format!("its names are refused: {}", cause(refused))),
+        None if true_condition(object, "Established").is_some() => ObjectHealth::Healthy,
+        None => ObjectHealth::Progressing("it is not established".to_owned()),
     }
 }
 
-fn unobserved() -> Health {
-    Health::Progressing("its controller has not seen the latest change".to_owned())
+fn unobserved() -> ObjectHealth {
+    ObjectHealth::Progressing("its controller has not seen the latest change".to_owned())
 }
 
 /// Kubernetes leaves out a count that is zero.
@@ -113,7 +118,7 @@ fn condition<'a>(object: &'a Value, name: &str) -> Option<&'a Value> {
 }
 
 /// The condition, if it is True.
-pub(crate) fn holding<'a>(object: &'a Value, name: &str) -> Option<&'a Value> {
+pub(crate) fn true_condition<'a>(object: &'a Value, name: &str) -> Option<&'a Value> {
     condition(object, name).filter(|condition| condition["status"] == "True")
 }
 

@@ -9,13 +9,17 @@ mod rules;
 mod summary;
 mod truncate;
 
-pub(crate) use diagnosis::{EventView, Evidence, PodView, Related, ReplicaSetView, StorageClassView};
-pub(crate) use feedback::Feedback;
-pub(crate) use health::{Assessment, Health, assess, holding};
+pub(crate) use diagnosis::{
+    EventView, PodView, RelatedObjects, RelatedQuery, ReplicaSetView, StorageClassView,
+};
+pub(crate) use feedback::FeedbackRules;
+pub(crate) use health::{HealthAssessment, ObjectHealth, assess, true_condition};
 pub(crate) use observation::Observation;
-pub(crate) use report::{Applied, DEFERRED, Finding, Presence, Previous, deleting, failed, report};
-pub(crate) use rules::Rules;
-pub(crate) use windrose_cloudevents::work::is_agents as is_ours;
+pub(crate) use report::{
+    ApplyState, DEFERRED, ManifestResult, ObjectPresence, PreviousStatus, deleting, failed, report,
+};
+pub(crate) use rules::ConditionRules;
+pub(crate) use windrose_cloudevents::work::is_agent_condition as is_ours;
 
 /// Condition: something else keeps changing the object, and repairs are being spaced out.
 const CONTESTED: &str = "Contested";

@@ -5,9 +5,9 @@ use serde_json::Value;
 use windrose_api::condition::Condition;
 use windrose_api::work::{COMPLETE, FeedbackValue, ManifestStatus, STATUS_FEEDBACK_SYNCED};
 
-use super::health::{self, Assessment};
+use super::health::{self, HealthAssessment};
 use super::rules::is_from_rule;
-use super::{Feedback, Rules};
+use super::{ConditionRules, FeedbackRules};
 use crate::cluster::Kind;
 
 /// The feedback, conditions and health read from one version of an object. It outlives the object, as a Job's result
@@ -17,18 +17,19 @@ pub(crate) struct Observation {
     pub(super) values: Vec<FeedbackValue>,
     /// Whether the feedback could be read, and what the rules found.
     pub(super) conditions: Vec<Condition>,
-    pub(crate) assessment: Option<Assessment>,
+    pub(crate) assessment: Option<HealthAssessment>,
 }
 
 impl Observation {
     pub(crate) fn new(
         kind: &Kind,
         object: &Value,
-        (feedback, raw_limit): (Option<&Feedback>, Option<usize>),
-        rules: Option<&Rules>,
+        (feedback, raw_limit): (Option<&FeedbackRules>, Option<usize>),
+        rules: Option<&ConditionRules>,
         now: Timestamp,
     ) -> Self {
-        let (values, errors) = feedback.map(|feedback| feedback.read(kind, object, raw_limit)).unwrap_or_default();
+        let (values, errors) =
+            feedback.map(|feedback| feedback.read(kind, object, raw_limit)).unwrap_or_default();
         let reason = match feedback {
             None => "NoStatusFeedbackSynced",
             Some(_) if errors.is_empty() => "StatusFeedbackSynced",
@@ -37,14 +38,16 @@ impl Observation {
         let mut conditions =
             vec![Condition::new(STATUS_FEEDBACK_SYNCED, errors.is_empty(), reason, errors.join("; "))];
         conditions.extend(rules.into_iter().flat_map(|rules| rules.evaluate(kind, object)));
-        let has_ended = conditions.iter().any(|condition| condition.r#type == COMPLETE && condition.is_true());
+        let has_ended =
+            conditions.iter().any(|condition| condition.r#type == COMPLETE && condition.is_true());
         Self { values, conditions, assessment: health::assess(kind, object, has_ended, now) }
     }
 
     /// Restores as much of an earlier observation as the reported status holds.
-    pub(crate) fn recall(reported: Option<&ManifestStatus>) -> Self {
+    pub(crate) fn from_status(reported: Option<&ManifestStatus>) -> Self {
         let Some(reported) = reported else { return Self::default() };
-        let is_observed = |condition: &&Condition| is_from_rule(condition) || condition.r#type == STATUS_FEEDBACK_SYNCED;
+        let is_observed =
+            |condition: &&Condition| is_from_rule(condition) || condition.r#type == STATUS_FEEDBACK_SYNCED;
         Self {
             values: reported.status_feedback.values.clone(),
             conditions: reported.conditions.iter().filter(is_observed).cloned().collect(),
@@ -53,9 +56,10 @@ impl Observation {
     }
 
     /// Drops the conditions whose rules have gone.
-    pub(crate) fn limit_to(&mut self, rules: Option<&Rules>) {
-        self.conditions
-            .retain(|condition| !is_from_rule(condition) || rules.is_some_and(|rules| rules.mentions(&condition.r#type)));
+    pub(crate) fn limit_to(&mut self, rules: Option<&ConditionRules>) {
+        self.conditions.retain(|condition| {
+            !is_from_rule(condition) || rules.is_some_and(|rules| rules.mentions(&condition.r#type))
+        });
     }
 
     /// `None` if no rule sets the condition `Complete`.

@@ -9,29 +9,29 @@ use windrose_api::work::{
     ResourceMeta, ResourceStatus, STATUS_FEEDBACK_SYNCED, StatusFeedback,
 };
 
-use super::truncate::fit;
-use super::health::Health;
+use super::health::ObjectHealth;
 use super::rules::is_from_rule;
+use super::truncate::truncate_to_limit;
 use super::{CONTESTED, Observation, summary};
 
 /// The condition reason for [`ApplyState::Deferred`].
 pub(crate) const DEFERRED: &str = "AppliedManifestDeferred";
 
 /// The result of reconciling one manifest.
-pub(crate) struct Finding {
+pub(crate) struct ManifestResult {
     pub(crate) meta: ResourceMeta,
-    pub(crate) applied: Applied,
-    pub(crate) presence: Presence,
+    pub(crate) applied: ApplyState,
+    pub(crate) presence: ObjectPresence,
     pub(crate) observation: Observation,
     /// A condition rule decides when the manifest is complete.
-    pub(crate) completes: bool,
+    pub(crate) has_completion_rule: bool,
     /// Describes a drift that keeps coming back: which field, and who changes it.
-    pub(crate) contest: Option<String>,
+    pub(crate) repeated_drift: Option<String>,
 }
 
 /// The source of a manifest's `Applied` condition.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Applied {
+pub(crate) enum ApplyState {
     Yes,
     /// The manifest is in an earlier part of a split app. It is reported as applied, or the hub would never send the
     /// last part.
@@ -44,7 +44,7 @@ pub(crate) enum Applied {
 
 /// The source of a manifest's `Available` condition.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Presence {
+pub(crate) enum ObjectPresence {
     Present,
     Absent,
     /// A hook that is not running, or a Job that has finished.
@@ -53,18 +53,25 @@ pub(crate) enum Presence {
     Deferred,
     Unreadable(String),
     /// The manifest names no object that the cluster could have.
-    Unplaced,
+    Unresolved,
 }
 
-impl Finding {
+impl ManifestResult {
     /// The result for a manifest whose object was not read.
-    pub(crate) fn new(meta: &ResourceMeta, applied: Applied, presence: Presence) -> Self {
+    pub(crate) fn new(meta: &ResourceMeta, applied: ApplyState, presence: ObjectPresence) -> Self {
         let observation = Observation::default();
-        Self { meta: meta.clone(), applied, presence, observation, completes: false, contest: None }
+        Self {
+            meta: meta.clone(),
+            applied,
+            presence,
+            observation,
+            has_completion_rule: false,
+            repeated_drift: None,
+        }
     }
 
     pub(crate) fn has_failed(&self) -> bool {
-        matches!(self.applied, Applied::Failed(_) | Applied::BadIgnoreFields(_))
+        matches!(self.applied, ApplyState::Failed(_) | ApplyState::BadIgnoreFields(_))
     }
 
     /// Applied, present and healthy, by its condition rules where it has any.
@@ -75,25 +82,28 @@ impl Finding {
             Some(progressing) => progressing.is_false(),
             None => {
                 !rule(DEGRADED).is_some_and(Condition::is_true)
-                    && assessment.as_ref().is_none_or(|assessment| assessment.health == Health::Healthy)
+                    && assessment.as_ref().is_none_or(|assessment| assessment.health == ObjectHealth::Healthy)
             }
         };
-        let is_there = matches!(self.presence, Presence::Present | Presence::NotNeeded)
+        let is_there = matches!(self.presence, ObjectPresence::Present | ObjectPresence::NotNeeded)
             || rule(COMPLETE).is_some_and(Condition::is_true);
-        self.applied == Applied::Yes && is_there && is_healthy
+        self.applied == ApplyState::Yes && is_there && is_healthy
     }
 }
 
 /// The last reported status, with its manifests indexed by group, kind, namespace and name instead of by ordinal.
-pub(crate) struct Previous<'a> {
+pub(crate) struct PreviousStatus<'a> {
     status: &'a ManifestWorkStatus,
     manifests: HashMap<[&'a str; 4], &'a ManifestStatus>,
 }
 
-impl<'a> Previous<'a> {
+impl<'a> PreviousStatus<'a> {
     pub(crate) fn new(status: &'a ManifestWorkStatus) -> Self {
         let manifests = status.resource_status.manifests.iter().rev();
-        Self { status, manifests: manifests.map(|manifest| (identity(&manifest.resource_meta), manifest)).collect() }
+        Self {
+            status,
+            manifests: manifests.map(|manifest| (identity(&manifest.resource_meta), manifest)).collect(),
+        }
     }
 
     pub(crate) fn of(&self, meta: &ResourceMeta) -> Option<&'a ManifestStatus> {
@@ -117,17 +127,18 @@ fn identity(meta: &ResourceMeta) -> [&str; 4] {
 /// The work's new status, equal to the previous one unless something has changed. `unpruned` is the condition
 /// `PrunePending`.
 pub(crate) fn report(
-    previous: &Previous<'_>,
+    previous: &PreviousStatus<'_>,
     generation: i64,
-    results: Vec<Finding>,
+    results: Vec<ManifestResult>,
     unpruned: Option<Condition>,
     now: Timestamp,
 ) -> ManifestWorkStatus {
-    let manifests = results.into_iter().map(|result| manifest(previous.of(&result.meta), generation, result, now));
+    let manifests =
+        results.into_iter().map(|result| manifest_status(previous.of(&result.meta), generation, result, now));
     let mut manifests: Vec<_> = manifests.collect();
     let conditions = summary::of(&manifests).into_iter().chain(unpruned);
     let wanted = conditions.map(|condition| condition.observed(generation)).collect();
-    fit(&mut manifests);
+    truncate_to_limit(&mut manifests);
     ManifestWorkStatus {
         conditions: update(previous.status.conditions.clone(), wanted, now),
         resource_status: ResourceStatus { manifests },
@@ -160,17 +171,17 @@ pub(crate) fn deleting(
     status
 }
 
-fn manifest(
+fn manifest_status(
     previous: Option<&ManifestStatus>,
     generation: i64,
-    result: Finding,
+    result: ManifestResult,
     now: Timestamp,
 ) -> ManifestStatus {
-    let Finding { meta, applied, presence, observation, completes: has_completion_rule, contest: repeated_drift } = result;
+    let ManifestResult { meta, applied, presence, observation, has_completion_rule, repeated_drift } = result;
     let Observation { values, conditions: observed, assessment } = observation;
     let mut old = previous.map(|status| status.conditions.clone()).unwrap_or_default();
 
-    let failed = applied != Applied::Yes;
+    let failed = applied != ApplyState::Yes;
     let mut wanted = vec![applied_condition(applied).observed(generation)];
     // The hub reads from this transition time when the generation arrived.
     old.retain(|condition| condition.r#type != APPLIED || condition.observed_generation == Some(generation));
@@ -178,7 +189,7 @@ fn manifest(
         old.retain(|condition| condition.r#type != STATUS_FEEDBACK_SYNCED);
     }
     // Of two conditions of one type the first counts, so a rule comes before what it can replace.
-    let exists = presence == Presence::Present;
+    let exists = presence == ObjectPresence::Present;
     for condition in observed.into_iter().filter(|condition| exists || condition.r#type != AVAILABLE) {
         wanted.push(if is_from_rule(&condition) { condition.observed(generation) } else { condition });
     }
@@ -192,11 +203,14 @@ fn manifest(
         );
         wanted.push(unknown.observed(generation));
     }
-    let is_gone = presence == Presence::Absent;
+    let is_gone = presence == ObjectPresence::Absent;
     let has_ended = wanted.iter().any(|condition| condition.r#type == COMPLETE && condition.is_true());
     let health = assessment.map(|assessment| assessment.health).filter(|_| has_ended || !is_gone);
     wanted.extend(
-        health.into_iter().flat_map(|health| health_conditions(&meta, health)).map(|condition| condition.observed(generation)),
+        health
+            .into_iter()
+            .flat_map(|health| health_conditions(&meta, health))
+            .map(|condition| condition.observed(generation)),
     );
     if is_gone && has_ended {
         // The object has deleted itself after completing. If an earlier agent saw how it ended, that result stays.
@@ -204,8 +218,10 @@ fn manifest(
         wanted.extend(ending.map(|condition| condition.clone().observed(generation)));
     }
     wanted.push(available_condition(presence));
-    wanted
-        .extend(repeated_drift.map(|drift| Condition::new(CONTESTED, true, "RepeatedDrift", format!("{meta}: {drift}"))));
+    wanted.extend(
+        repeated_drift
+            .map(|drift| Condition::new(CONTESTED, true, "RepeatedDrift", format!("{meta}: {drift}"))),
+    );
     ManifestStatus {
         resource_meta: meta,
         conditions: update(old, wanted, now),
@@ -225,45 +241,49 @@ fn update(mut conditions: Conditions, wanted: Vec<Condition>, now: Timestamp) ->
     conditions
 }
 
-fn applied_condition(applied: Applied) -> Condition {
+fn applied_condition(applied: ApplyState) -> Condition {
     match applied {
-        Applied::Yes => Condition::new(APPLIED, true, "AppliedManifestComplete", "the manifest is applied"),
-        Applied::Deferred => {
+        ApplyState::Yes => {
+            Condition::new(APPLIED, true, "AppliedManifestComplete", "the manifest is applied")
+        }
+        ApplyState::Deferred => {
             Condition::new(APPLIED, true, DEFERRED, "the manifest is applied with the app's last part")
         }
-        Applied::Waiting(cause) => {
+        ApplyState::Waiting(cause) => {
             Condition::new(APPLIED, ConditionStatus::Unknown, "AppliedManifestWaiting", cause)
         }
-        Applied::Failed(cause) => Condition::new(APPLIED, false, "AppliedManifestFailed", cause),
-        Applied::BadIgnoreFields(cause) => {
+        ApplyState::Failed(cause) => Condition::new(APPLIED, false, "AppliedManifestFailed", cause),
+        ApplyState::BadIgnoreFields(cause) => {
             Condition::new(APPLIED, false, "AppliedManifestSSAIgnoreFieldError", cause)
         }
     }
 }
 
-fn available_condition(presence: Presence) -> Condition {
+fn available_condition(presence: ObjectPresence) -> Condition {
     let unknown = ConditionStatus::Unknown;
     match presence {
-        Presence::Present => Condition::new(AVAILABLE, true, "ResourceAvailable", "the object exists"),
-        Presence::NotNeeded => {
+        ObjectPresence::Present => Condition::new(AVAILABLE, true, "ResourceAvailable", "the object exists"),
+        ObjectPresence::NotNeeded => {
             Condition::new(AVAILABLE, true, "ResourceAvailable", "the object is needed only while it runs")
         }
-        Presence::Deferred => Condition::new(AVAILABLE, true, DEFERRED, "the object is not needed yet"),
-        Presence::Absent => {
+        ObjectPresence::Deferred => Condition::new(AVAILABLE, true, DEFERRED, "the object is not needed yet"),
+        ObjectPresence::Absent => {
             Condition::new(AVAILABLE, false, "ResourceNotAvailable", "the object does not exist")
         }
-        Presence::Unreadable(cause) => Condition::new(AVAILABLE, unknown, "FetchingResourceFailed", cause),
-        Presence::Unplaced => {
+        ObjectPresence::Unreadable(cause) => {
+            Condition::new(AVAILABLE, unknown, "FetchingResourceFailed", cause)
+        }
+        ObjectPresence::Unresolved => {
             Condition::new(AVAILABLE, unknown, "IncompleteResourceMeta", "the manifest names no known object")
         }
     }
 }
 
-fn health_conditions(meta: &ResourceMeta, health: Health) -> [Condition; 2] {
+fn health_conditions(meta: &ResourceMeta, health: ObjectHealth) -> [Condition; 2] {
     let (progressing, degraded, reason, message) = match health {
-        Health::Healthy => (false, false, "ResourceHealthy", format!("{meta} is healthy")),
-        Health::Progressing(cause) => (true, false, "ResourceProgressing", format!("{meta}: {cause}")),
-        Health::Degraded(cause) => (true, true, "ResourceDegraded", format!("{meta}: {cause}")),
+        ObjectHealth::Healthy => (false, false, "ResourceHealthy", format!("{meta} is healthy")),
+        ObjectHealth::Progressing(cause) => (true, false, "ResourceProgressing", format!("{meta}: {cause}")),
+        ObjectHealth::Degraded(cause) => (true, true, "ResourceDegraded", format!("{meta}: {cause}")),
     };
     let degraded_message = if degraded { message.as_str() } else { "" };
     [

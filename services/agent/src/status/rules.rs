@@ -12,9 +12,9 @@ use crate::cluster::Kind;
 use crate::json;
 
 /// The condition rules of one entry of `manifestConfigs`, compiled.
-pub(crate) struct Rules(Vec<Rule>);
+pub(crate) struct ConditionRules(Vec<CompiledConditionRule>);
 
-struct Rule {
+struct CompiledConditionRule {
     condition: String,
     /// `None` for a well-known condition.
     expressions: Option<Vec<Compiled>>,
@@ -29,10 +29,10 @@ pub(super) fn is_from_rule(condition: &Condition) -> bool {
     condition.reason.starts_with("ConditionRule")
 }
 
-impl Rules {
+impl ConditionRules {
     pub(crate) fn new(rules: Vec<ConditionRule>, compiler: &mut Compiler) -> Self {
         let mut program = |source: &String| compiler.compile(source);
-        let compile = |rule: ConditionRule| Rule {
+        let compile = |rule: ConditionRule| CompiledConditionRule {
             expressions: (rule.r#type == ConditionRuleType::Cel)
                 .then(|| rule.cel_expressions.iter().map(&mut program).collect()),
             message_expression: (!rule.message_expression.is_empty())
@@ -58,7 +58,7 @@ impl Rules {
     }
 
     /// Rejects a rule for a type that the agent sets itself, or that would make the hub refuse the status.
-    pub(crate) fn defect(&self) -> Option<String> {
+    pub(crate) fn validation_error(&self) -> Option<String> {
         let rule = self.0.iter().find(|rule| rule.expressions.is_some() && !is_settable(&rule.condition))?;
         Some(format!("a condition rule cannot set the type {:?}", rule.condition))
     }
@@ -66,7 +66,7 @@ impl Rules {
     pub(super) fn evaluate(&self, kind: &Kind, object: &Value) -> Vec<Condition> {
         let input = LazyCell::new(|| Input::new(object));
         let mut budget = Budget::default();
-        let evaluate = |rule: &Rule| {
+        let evaluate = |rule: &CompiledConditionRule| {
             let name = &rule.condition;
             let (holds, plain) = match &rule.expressions {
                 None if name == COMPLETE => completion(kind, object)?,
@@ -85,7 +85,8 @@ impl Rules {
             };
             let computed = rule.message_expression.as_ref().map(|compiled| {
                 let variables = Variables::manifest(&input).with_result(holds);
-                let message = program(compiled).and_then(|program| program.eval_string(&variables, &mut budget));
+                let message =
+                    program(compiled).and_then(|program| program.eval_string(&variables, &mut budget));
                 message.unwrap_or_else(|error| format!("messageExpression: {error}"))
             });
             let message = computed.into_iter().chain([rule.message.clone()]).find(|text| !text.is_empty());
@@ -109,9 +110,10 @@ fn all_hold(expressions: &[Compiled], input: &Input, budget: &mut Budget) -> win
 }
 
 fn completion(kind: &Kind, object: &Value) -> Option<(bool, String)> {
-    match kind.pair() {
+    match kind.group_kind() {
         ("batch", "Job") => {
-            let finished = ["Complete", "Failed"].iter().any(|name| health::holding(object, name).is_some());
+            let finished =
+                ["Complete", "Failed"].iter().any(|name| health::true_condition(object, name).is_some());
             Some((finished, format!("Job is {}finished", if finished { "" } else { "not " })))
         }
         ("", "Pod") => {
@@ -131,7 +133,8 @@ fn is_settable(name: &str) -> bool {
             && word.chars().all(|c| is_end(c) || inner.contains(c))
     };
     let (domain, word) = name.split_once('/').map_or((None, name), |(domain, word)| (Some(domain), word));
-    let is_domain = |domain: &str| domain.split('.').all(|label| is_word(label, "-") && label == label.to_lowercase());
+    let is_domain =
+        |domain: &str| domain.split('.').all(|label| is_word(label, "-") && label == label.to_lowercase());
     name.len() <= 316
         && ![APPLIED, DELETING].contains(&name)
         && is_word(word, "-_.")

@@ -15,7 +15,11 @@ const AGGREGATED: &str = "ConditionRulesAggregated";
 
 pub(super) fn of(manifests: &[ManifestStatus]) -> Vec<Condition> {
     let mut by_rules = BTreeMap::<&str, Vec<&Condition>>::new();
-    for condition in manifests.iter().flat_map(|manifest| manifest.conditions.iter()).filter(|condition| is_from_rule(condition)) {
+    for condition in manifests
+        .iter()
+        .flat_map(|manifest| manifest.conditions.iter())
+        .filter(|condition| is_from_rule(condition))
+    {
         by_rules.entry(&condition.r#type).or_default().push(condition);
     }
     by_rules.remove(AVAILABLE);
@@ -60,7 +64,9 @@ fn available(manifests: &[ManifestStatus]) -> Condition {
     let count = |status| {
         manifests
             .iter()
-            .filter(|manifest| manifest.conditions.get(AVAILABLE).is_some_and(|condition| condition.status == status))
+            .filter(|manifest| {
+                manifest.conditions.get(AVAILABLE).is_some_and(|condition| condition.status == status)
+            })
             .count()
     };
     let (status, reason, message) = match (count(False), count(Unknown), manifests.len()) {
@@ -79,7 +85,8 @@ fn available(manifests: &[ManifestStatus]) -> Condition {
 fn of_rules(name: &str, all: &[&Condition]) -> Condition {
     let precedence: [ConditionStatus; 3] =
         if name == PROGRESSING { [True, Unknown, False] } else { [False, Unknown, True] };
-    let status = precedence.into_iter().find(|status| all.iter().any(|condition| condition.status == *status));
+    let status =
+        precedence.into_iter().find(|status| all.iter().any(|condition| condition.status == *status));
     let message = match all {
         [only] if !only.message.is_empty() => only.message.clone(),
         _ => format!("combined from {} manifests", all.len()),
@@ -94,7 +101,8 @@ fn health(manifests: &[ManifestStatus], name: &str, ruled: Option<Condition>) ->
         let message = if name == DEGRADED { "no object is failing" } else { "every object is healthy" };
         applies.then(|| Condition::new(name, false, AGGREGATED, message))
     };
-    let unhealthy = first_true(manifests, name).map(|condition| Condition { reason: AGGREGATED.to_owned(), ..condition });
+    let unhealthy =
+        first_true(manifests, name).map(|condition| Condition { reason: AGGREGATED.to_owned(), ..condition });
     unhealthy.or(ruled).or_else(healthy)
 }
 

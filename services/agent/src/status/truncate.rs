@@ -7,7 +7,7 @@ use super::CONTESTED;
 const MAX_MANIFEST_STATUS_BYTES: usize = 512 << 10;
 
 /// Drops the least important entries until the rest fit. Their order stays.
-pub(super) fn fit(manifests: &mut Vec<ManifestStatus>) {
+pub(super) fn truncate_to_limit(manifests: &mut Vec<ManifestStatus>) {
     let size = |status: &ManifestStatus| serde_json::to_vec(status).map_or(0, |json| json.len() + 1);
     let mut by_priority: Vec<_> =
         manifests.iter().enumerate().map(|(index, status)| (priority(status), index, size(status))).collect();

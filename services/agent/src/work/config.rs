@@ -8,32 +8,32 @@ use windrose_api::work::{
 };
 use windrose_expr::cel::{Compiler, Dialect};
 
-use crate::status::{Feedback, Rules};
+use crate::status::{ConditionRules, FeedbackRules};
 
 /// A work's `manifestConfigs`, indexed by the objects that they select.
-pub(super) struct Configs {
-    all: Vec<Config>,
+pub(super) struct ConfigIndex {
+    all: Vec<CompiledConfig>,
     /// Positions in `all`, so that a work with a config for each manifest is not quadratic.
     exact: HashMap<ResourceIdentifier, Vec<usize>>,
     patterns: Vec<(ResourceIdentifier, usize)>,
 }
 
 /// One entry of `manifestConfigs`, with its rules compiled.
-struct Config {
+struct CompiledConfig {
     strategy: Option<UpdateStrategy>,
-    feedback: Option<Arc<Feedback>>,
-    rules: Option<Arc<Rules>>,
+    feedback: Option<Arc<FeedbackRules>>,
+    rules: Option<Arc<ConditionRules>>,
 }
 
 /// What the `manifestConfigs` say about one object. Each field comes from the first config that sets it.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Settings<'a> {
+pub(crate) struct ObjectSettings<'a> {
     pub(crate) update: Option<&'a UpdateStrategy>,
-    pub(crate) feedback: Option<&'a Arc<Feedback>>,
-    pub(crate) rules: Option<&'a Arc<Rules>>,
+    pub(crate) feedback: Option<&'a Arc<FeedbackRules>>,
+    pub(crate) rules: Option<&'a Arc<ConditionRules>>,
 }
 
-impl Configs {
+impl ConfigIndex {
     pub(super) fn new(configs: Vec<ManifestConfig>) -> Self {
         let mut index =
             Self { all: Vec::with_capacity(configs.len()), exact: HashMap::new(), patterns: Vec::new() };
@@ -45,17 +45,17 @@ impl Configs {
             } else {
                 index.exact.entry(id).or_default().push(position);
             }
-            index.all.push(Config {
+            index.all.push(CompiledConfig {
                 strategy: config.update_strategy,
-                feedback: (!feedback_rules.is_empty()).then(|| Arc::new(Feedback::new(feedback_rules))),
+                feedback: (!feedback_rules.is_empty()).then(|| Arc::new(FeedbackRules::new(feedback_rules))),
                 rules: (!condition_rules.is_empty())
-                    .then(|| Arc::new(Rules::new(condition_rules, &mut compiler))),
+                    .then(|| Arc::new(ConditionRules::new(condition_rules, &mut compiler))),
             });
         }
         index
     }
 
-    pub(super) fn settings(&self, id: &ResourceIdentifier) -> Settings<'_> {
+    pub(super) fn settings(&self, id: &ResourceIdentifier) -> ObjectSettings<'_> {
         let covering = self.patterns.iter().filter(|(pattern, _)| {
             (&pattern.group, &pattern.resource) == (&id.group, &id.resource)
                 && glob(&pattern.namespace, &id.namespace)
@@ -65,7 +65,7 @@ impl Configs {
         positions.extend(self.exact.get(id).into_iter().flatten());
         positions.sort_unstable();
         let matches = || positions.iter().map(|&position| &self.all[position]);
-        Settings {
+        ObjectSettings {
             update: matches().find_map(|config| config.strategy.as_ref()),
             feedback: matches().find_map(|config| config.feedback.as_ref()),
             rules: matches().find_map(|config| config.rules.as_ref()),
@@ -77,7 +77,7 @@ impl Configs {
     }
 }
 
-impl<'a> Settings<'a> {
+impl<'a> ObjectSettings<'a> {
     pub(crate) fn strategy(self) -> UpdateStrategyType {
         self.update.map(|update| update.r#type).unwrap_or_default()
     }

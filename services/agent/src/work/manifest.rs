@@ -3,21 +3,21 @@ use std::sync::OnceLock;
 use serde::Deserialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
-use windrose_api::digest;
+use windrose_api::hash;
 use windrose_api::work::{DirectiveAnnotations, Directives, Hook, ResourceIdentifier};
 
 /// One object of a work. It is kept as text, a fraction of the size of its tree.
 pub(crate) struct Manifest {
-    pub(crate) identity: Identity,
+    pub(crate) identity: ManifestIdentity,
     pub(crate) version: String,
     pub(crate) directives: Directives,
     json: Box<RawValue>,
-    digest: OnceLock<String>,
+    content_hash: OnceLock<String>,
 }
 
 /// The group, kind, namespace and name as a manifest writes them. A missing one is empty.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub(crate) struct Identity {
+pub(crate) struct ManifestIdentity {
     pub(crate) group: String,
     pub(crate) kind: String,
     pub(crate) namespace: String,
@@ -46,11 +46,11 @@ impl Manifest {
         let namespace = metadata.namespace.unwrap_or_default();
         let name = metadata.name.unwrap_or_default();
         Self {
-            identity: Identity { group: group.to_owned(), kind, namespace, name },
+            identity: ManifestIdentity { group: group.to_owned(), kind, namespace, name },
             version: version.to_owned(),
             directives: Directives::new(&metadata.annotations.unwrap_or_default()),
             json,
-            digest: OnceLock::new(),
+            content_hash: OnceLock::new(),
         }
     }
 
@@ -60,8 +60,8 @@ impl Manifest {
     }
 
     /// Independent of the JSON's key order and whitespace.
-    pub(crate) fn digest(&self) -> &str {
-        self.digest.get_or_init(|| digest::of_json(self.parse().unwrap_or_default()))
+    pub(crate) fn content_hash(&self) -> &str {
+        self.content_hash.get_or_init(|| hash::of_json(self.parse().unwrap_or_default()))
     }
 
     pub(crate) fn text(&self) -> &str {
@@ -73,8 +73,8 @@ impl Manifest {
     }
 
     /// Why the manifest names no object, if so.
-    pub(crate) fn defect(&self) -> Option<&'static str> {
-        let Identity { kind, namespace, name, .. } = &self.identity;
+    pub(crate) fn validation_error(&self) -> Option<&'static str> {
+        let ManifestIdentity { kind, namespace, name, .. } = &self.identity;
         let is_segment = |text: &str| !matches!(text, "." | "..") && !text.contains(['/', '%']);
         if self.version.is_empty() || kind.is_empty() {
             Some("the manifest needs an apiVersion and a kind")
@@ -91,14 +91,14 @@ impl Manifest {
     }
 
     /// Whether this is the CustomResourceDefinition of the kind of `other`.
-    pub(crate) fn defines(&self, other: &Identity) -> bool {
+    pub(crate) fn defines(&self, other: &ManifestIdentity) -> bool {
         self.identity.kind == "CustomResourceDefinition"
             && self.identity.name.split_once('.').is_some_and(|(_, group)| group == other.group)
             && self.parse().is_ok_and(|crd| crd["spec"]["names"]["kind"] == other.kind)
     }
 }
 
-impl Identity {
+impl ManifestIdentity {
     /// Whether this names the object. The namespace is ignored for a cluster-scoped kind.
     pub(crate) fn names(&self, id: &ResourceIdentifier, kind: &str) -> bool {
         self.name == id.name
@@ -108,7 +108,7 @@ impl Identity {
     }
 
     /// Whether this identity, which could not be resolved on the cluster, may be a misspelling of the object's.
-    pub(crate) fn may_mean(&self, id: &ResourceIdentifier, kind: &str) -> bool {
+    pub(crate) fn may_refer_to(&self, id: &ResourceIdentifier, kind: &str) -> bool {
         let matches = |ours: &str, theirs: &str| ours.is_empty() || theirs.is_empty() || ours == theirs;
         matches(&self.name, &id.name)
             && matches(&self.namespace, &id.namespace)

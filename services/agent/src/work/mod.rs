@@ -6,19 +6,21 @@ mod manifest;
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 
-pub(crate) use config::Settings;
-pub(crate) use manifest::{Identity, Manifest};
+pub(crate) use config::ObjectSettings;
+pub(crate) use manifest::{Manifest, ManifestIdentity};
 use serde::Deserialize;
 use serde_json::json;
 use serde_json::value::{RawValue, to_raw_value};
 use windrose_api::cluster::ADDON_NAME_LABEL;
-use windrose_api::digest;
+use windrose_api::hash;
 use windrose_api::work::{
     APP_LABEL, AppPart, COMPLETE, DeleteOption, EARLIER_PART_LABEL, Executor, ManifestConfig,
     ObjectReference, PropagationPolicy, REPLICA_SET_LABEL, ROLLBACK_LABEL, ResourceIdentifier,
     UpdateStrategy, UpdateStrategyType, WorkVersion, is_plain_namespace,
 };
-use windrose_hub_cache::ownership::{SET_ANNOTATION, SET_GENERATION_ANNOTATION, SET_UID_ANNOTATION};
+use windrose_hub_cache::ownership::{
+    REPLICA_SET_ANNOTATION, REPLICA_SET_GENERATION_ANNOTATION, REPLICA_SET_UID_ANNOTATION,
+};
 
 /// A ManifestWork, with its spec parsed and without its status.
 #[derive(Clone)]
@@ -36,23 +38,24 @@ pub(crate) struct Work {
     pub(crate) trace: Option<String>,
     pub(crate) deleting: bool,
     /// The hub keeps the work until the agent releases it. Nothing is applied before this is true.
-    pub(crate) held: bool,
+    pub(crate) has_finalizer: bool,
     /// The source that sent the work, if it came as a CloudEvent.
     pub(crate) source: Option<Arc<str>>,
     /// The error says why the spec cannot be read.
-    pub(crate) spec: Result<Arc<Spec>, String>,
+    pub(crate) spec: Result<Arc<WorkSpec>, String>,
 }
 
 pub(crate) fn version_of(uid: &str, generation: i64, annotations: &BTreeMap<String, String>) -> WorkVersion {
-    let set_generation = annotations.get(SET_GENERATION_ANNOTATION).and_then(|text| text.parse().ok());
-    match annotations.get(SET_UID_ANNOTATION).zip(set_generation) {
+    let set_generation =
+        annotations.get(REPLICA_SET_GENERATION_ANNOTATION).and_then(|text| text.parse().ok());
+    match annotations.get(REPLICA_SET_UID_ANNOTATION).zip(set_generation) {
         Some((uid, generation)) => WorkVersion { uid: uid.clone(), generation },
         None => WorkVersion { uid: uid.to_owned(), generation },
     }
 }
 
 pub(crate) fn hub_namespace_of(annotations: &BTreeMap<String, String>) -> Option<String> {
-    Some(annotations.get(SET_ANNOTATION)?.split_once('/')?.0.to_owned())
+    Some(annotations.get(REPLICA_SET_ANNOTATION)?.split_once('/')?.0.to_owned())
 }
 
 impl Work {
@@ -81,7 +84,7 @@ impl Work {
     }
 
     /// The name by which its author knows the work, such as "the app web".
-    pub(crate) fn title(&self) -> String {
+    pub(crate) fn display_name(&self) -> String {
         let by_label = |(noun, label): (&str, &str)| Some(format!("the {noun} {}", self.labels.get(label)?));
         let origins = [("app", APP_LABEL), ("add-on", ADDON_NAME_LABEL), ("rollout", REPLICA_SET_LABEL)];
         origins.into_iter().find_map(by_label).unwrap_or_else(|| format!("the work {}", self.name))
@@ -92,13 +95,13 @@ impl Work {
     }
 
     /// Whether hook and sync wave annotations take effect. In any other work, such a manifest is an ordinary object.
-    pub(crate) fn runs_hooks(&self, spec: &Spec) -> bool {
+    pub(crate) fn runs_hooks(&self, spec: &WorkSpec) -> bool {
         (self.app().is_some() && !self.is_earlier_part()) || spec.has_lifecycle_hooks
     }
 }
 
 /// A work's spec, parsed and indexed.
-pub(crate) struct Spec {
+pub(crate) struct WorkSpec {
     /// The manifests of `spec.workload`, followed by those that come from `spec.lifecycle`.
     pub(crate) manifests: Vec<Manifest>,
     pub(crate) workload_len: usize,
@@ -112,11 +115,11 @@ pub(crate) struct Spec {
     created_namespace: Option<ResourceIdentifier>,
     has_lifecycle_hooks: bool,
     version: OnceLock<String>,
-    configs: config::Configs,
+    configs: config::ConfigIndex,
     delete_option: Option<DeleteOption>,
 }
 
-impl Spec {
+impl WorkSpec {
     pub(crate) fn parse(json: &str) -> Result<Self, String> {
         #[derive(Deserialize)]
         #[serde(rename_all = "camelCase")]
@@ -162,8 +165,11 @@ impl Spec {
         }
         let has_lifecycle_hooks = manifests.len() > workload_len;
         let is_declared = |name: &str| {
-            let identity =
-                Identity { kind: "Namespace".to_owned(), name: name.to_owned(), ..Identity::default() };
+            let identity = ManifestIdentity {
+                kind: "Namespace".to_owned(),
+                name: name.to_owned(),
+                ..ManifestIdentity::default()
+            };
             manifests.iter().any(|manifest| manifest.identity == identity)
         };
         let mut created_namespace = None;
@@ -194,7 +200,7 @@ impl Spec {
             created_namespace,
             has_lifecycle_hooks,
             version: OnceLock::new(),
-            configs: config::Configs::new(view.manifest_configs),
+            configs: config::ConfigIndex::new(view.manifest_configs),
             delete_option: view.delete_option,
         })
     }
@@ -203,10 +209,10 @@ impl Spec {
     pub(crate) fn version(&self) -> &str {
         self.version.get_or_init(|| {
             let mut hashes: Vec<_> =
-                self.manifests[..self.workload_len].iter().map(Manifest::digest).collect();
+                self.manifests[..self.workload_len].iter().map(Manifest::content_hash).collect();
             hashes.sort_unstable();
             hashes.extend(self.part.as_ref().map(|part| part.hash.as_str()));
-            digest::of_bytes(hashes.concat()).chars().take(12).collect()
+            hash::of_bytes(hashes.concat()).chars().take(12).collect()
         })
     }
 
@@ -248,7 +254,7 @@ impl Spec {
         })
     }
 
-    pub(crate) fn settings(&self, id: &ResourceIdentifier) -> Settings<'_> {
+    pub(crate) fn settings(&self, id: &ResourceIdentifier) -> ObjectSettings<'_> {
         self.configs.settings(id)
     }
 
@@ -285,8 +291,8 @@ impl Spec {
     }
 
     /// Whether any manifest names the object, or may be a misspelling of it.
-    pub(crate) fn may_mean(&self, id: &ResourceIdentifier, kind: &str) -> bool {
-        self.manifests.iter().any(|manifest| manifest.identity.may_mean(id, kind))
+    pub(crate) fn may_refer_to(&self, id: &ResourceIdentifier, kind: &str) -> bool {
+        self.manifests.iter().any(|manifest| manifest.identity.may_refer_to(id, kind))
     }
 
     pub(crate) fn only_reads(&self, id: &ResourceIdentifier) -> bool {
@@ -300,7 +306,7 @@ impl Spec {
     /// The manifests' positions, with what others depend on first.
     pub(crate) fn apply_order(&self) -> Vec<usize> {
         let mut order: Vec<_> = (0..self.manifests.len()).collect();
-        order.sort_by_key(|&index| rank(&self.manifests[index].identity.kind));
+        order.sort_by_key(|&index| apply_rank(&self.manifests[index].identity.kind));
         order
     }
 }
@@ -326,7 +332,7 @@ fn namespace_config(name: String, strategy: UpdateStrategyType) -> ManifestConfi
 }
 
 /// Lower ranks are applied earlier and deleted later.
-pub(crate) fn rank(kind: &str) -> u8 {
+pub(crate) fn apply_rank(kind: &str) -> u8 {
     match kind {
         "Namespace" | "CustomResourceDefinition" | "PriorityClass" | "StorageClass" | "PersistentVolume" => 0,
         "PodSecurityPolicy" => 0,

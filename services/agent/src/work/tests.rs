@@ -2,11 +2,11 @@ use serde_json::{Value, json};
 
 use super::*;
 
-fn spec(spec: &Value) -> Spec {
-    Spec::parse(&spec.to_string()).unwrap()
+fn spec(spec: &Value) -> WorkSpec {
+    WorkSpec::parse(&spec.to_string()).unwrap()
 }
 
-fn of_manifests(manifests: &[Value]) -> Spec {
+fn of_manifests(manifests: &[Value]) -> WorkSpec {
     spec(&json!({"workload": {"manifests": manifests}}))
 }
 
@@ -91,7 +91,7 @@ fn a_config_needs_the_exact_group_and_feedback_comes_from_the_first_that_has_it(
 fn a_rule_of_an_unknown_type_makes_the_spec_unreadable() {
     let config = json!({"resourceIdentifier": id("shop", "a"),
                         "conditionRules": [{"type": "Lua", "condition": "Up"}]});
-    let error = Spec::parse(&json!({"manifestConfigs": [config]}).to_string()).err().unwrap();
+    let error = WorkSpec::parse(&json!({"manifestConfigs": [config]}).to_string()).err().unwrap();
     assert!(error.starts_with("the spec cannot be read: unknown variant `Lua`"), "{error}");
 }
 
@@ -111,7 +111,8 @@ fn a_manifest_that_names_no_object_says_so() {
     let named = |name: Value| json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name}});
     let spec =
         of_manifests(&[json!(7), named(json!(7)), named(json!("")), named(json!("../a")), named(json!("a"))]);
-    let defective: Vec<_> = spec.manifests.iter().map(|manifest| manifest.defect().is_some()).collect();
+    let defective: Vec<_> =
+        spec.manifests.iter().map(|manifest| manifest.validation_error().is_some()).collect();
     assert_eq!(defective, [true, true, true, true, false]);
 }
 
@@ -127,7 +128,7 @@ fn a_misspelt_manifest_still_stands_for_its_object() {
     ] {
         let manifest = json!({"apiVersion": version, "kind": kind, "metadata": {"name": name}});
         assert_eq!(
-            of_manifests(&[manifest]).may_mean(&id("shop", "a"), "ConfigMap"),
+            of_manifests(&[manifest]).may_refer_to(&id("shop", "a"), "ConfigMap"),
             expected,
             "{version} {kind}"
         );

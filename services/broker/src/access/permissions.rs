@@ -5,13 +5,13 @@ use std::fmt;
 use k8s_openapi::api::authorization::v1::ResourceAttributes;
 use k8s_openapi::api::rbac::v1::PolicyRule;
 use windrose_api::cluster::CLUSTER_LEASE;
-use windrose_cloudevents::{Action, DataType, EventType, Part};
+use windrose_cloudevents::{Action, DataType, EventType, Subresource};
 
 const CLUSTER_GROUP: &str = "cluster.open-cluster-management.io";
 
 /// One RBAC permission, which a caller needs in its cluster's namespace or cluster-wide.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Right {
+pub(crate) struct AgentPermission {
     verb: &'static str,
     group: &'static str,
     resource: &'static str,
@@ -19,9 +19,9 @@ pub(crate) struct Right {
     name: String,
 }
 
-impl Right {
+impl AgentPermission {
     /// The permissions to open a stream, and to keep getting its events.
-    pub(crate) fn to_follow(data: DataType, cluster: &str) -> Vec<Self> {
+    pub(crate) fn to_subscribe(data: DataType, cluster: &str) -> Vec<Self> {
         Self::to_read("watch", data, cluster)
     }
 
@@ -31,8 +31,8 @@ impl Right {
             let permission = Self::on(verb, kind.data, cluster);
             match (kind.data, kind.part) {
                 (DataType::Tokens, _) => Self { name: name.to_owned(), ..permission },
-                (_, Part::Status) => Self { subresource: "status", ..permission },
-                (_, Part::Spec) => permission,
+                (_, Subresource::Status) => Self { subresource: "status", ..permission },
+                (_, Subresource::Spec) => permission,
             }
         };
         match kind.action {
@@ -45,7 +45,7 @@ impl Right {
         }
     }
 
-    pub(crate) fn to_join_set(cluster_set: &str) -> Self {
+    pub(crate) fn to_join_cluster_set(cluster_set: &str) -> Self {
         let group = CLUSTER_GROUP;
         let resource = "managedclustersets";
         Self { verb: "create", group, resource, subresource: "join", name: cluster_set.to_owned() }
@@ -113,7 +113,7 @@ impl Right {
     }
 }
 
-impl fmt::Display for Right {
+impl fmt::Display for AgentPermission {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let slash = if self.subresource.is_empty() { "" } else { "/" };
         write!(f, "{} {}{slash}{}", self.verb, self.resource, self.subresource)
@@ -125,7 +125,7 @@ mod tests {
     use super::*;
 
     /// Like `verb resource/subresource namespace:name`.
-    fn written(permissions: &[Right]) -> String {
+    fn written(permissions: &[AgentPermission]) -> String {
         let each = permissions.iter().map(|permission| {
             format!("{permission} {}:{}", permission.attributes("a").namespace.unwrap(), permission.name)
         });
@@ -148,14 +148,14 @@ mod tests {
             (BetaAddons.spec(Resync), "list managedclusteraddons a:"),
             (Tokens.spec(Create), "create serviceaccounts/token a:x"),
         ] {
-            assert_eq!(written(&Right::to_publish(kind, "a", "x")), expected);
+            assert_eq!(written(&AgentPermission::to_publish(kind, "a", "x")), expected);
         }
         for (data, expected) in [
             (Works, "watch manifestworks a:"),
             (Clusters, "watch managedclusters :a, get managedclusters :a"),
             (Tokens, "subscribe serviceaccounts/token a:, watch managedclusteraddons a:"),
         ] {
-            assert_eq!(written(&Right::to_follow(data, "a")), expected);
+            assert_eq!(written(&AgentPermission::to_subscribe(data, "a")), expected);
         }
     }
 }

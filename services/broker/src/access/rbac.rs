@@ -10,22 +10,22 @@ use k8s_openapi::api::rbac::v1::{PolicyRule, RoleRef, Subject};
 use serde::Deserialize;
 use windrose_controller::Key;
 
-use super::{Identity, Right};
+use super::{AgentPermission, CallerIdentity};
 
 /// Roles and bindings, indexed to look up what a subject is granted. The key of a cluster-scoped object has an empty
 /// namespace.
 #[derive(Default)]
-pub(super) struct Rbac {
+pub(super) struct RbacIndex {
     roles: HashMap<Key, Vec<PolicyRule>>,
     bindings: HashMap<Key, Binding>,
     /// The roles bound to each subject, once for each binding.
-    held: HashMap<Holder, Vec<Key>>,
+    roles_by_subject: HashMap<BoundSubject, Vec<Key>>,
 }
 
 /// The fields that are read from a Role, a ClusterRole, a RoleBinding or a ClusterRoleBinding.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct View {
+pub(super) struct RbacView {
     rules: Option<Vec<PolicyRule>>,
     role_ref: Option<RoleRef>,
     subjects: Option<Vec<Subject>>,
@@ -34,21 +34,21 @@ pub(super) struct View {
 #[derive(PartialEq)]
 struct Binding {
     role: Key,
-    holders: Vec<Holder>,
+    subjects: Vec<BoundSubject>,
 }
 
 /// A user or a group, in the scope of the binding that names it.
 #[derive(Clone, PartialEq, Eq, Hash)]
-struct Holder {
+struct BoundSubject {
     /// The binding's namespace. Empty for a ClusterRoleBinding.
     namespace: Arc<str>,
     is_group: bool,
     name: Arc<str>,
 }
 
-impl Rbac {
+impl RbacIndex {
     /// Stores the role, or removes it for `None`. Returns whether anyone may have lost a permission.
-    pub(super) fn set_role(&mut self, key: Key, object: Option<View>) -> bool {
+    pub(super) fn set_role(&mut self, key: Key, object: Option<RbacView>) -> bool {
         let old = self.roles.remove(&key);
         let new = object.and_then(|role| role.rules);
         let has_changed = old.is_some() && old != new;
@@ -57,24 +57,24 @@ impl Rbac {
     }
 
     /// Like [`RbacIndex::set_role`], for a binding.
-    pub(super) fn set_binding(&mut self, key: Key, object: Option<View>) -> bool {
+    pub(super) fn set_binding(&mut self, key: Key, object: Option<RbacView>) -> bool {
         let old = self.bindings.remove(&key);
         let new = object.and_then(|binding| Binding::of(&key.namespace, binding));
         let has_changed = old.is_some() && old != new;
-        if let Some(Binding { role, holders: bound_subjects }) = old {
+        if let Some(Binding { role, subjects: bound_subjects }) = old {
             for bound_subject in bound_subjects {
-                let Some(roles) = self.held.get_mut(&bound_subject) else { continue };
+                let Some(roles) = self.roles_by_subject.get_mut(&bound_subject) else { continue };
                 if let Some(position) = roles.iter().position(|bound_role| *bound_role == role) {
                     roles.swap_remove(position);
                 }
                 if roles.is_empty() {
-                    self.held.remove(&bound_subject);
+                    self.roles_by_subject.remove(&bound_subject);
                 }
             }
         }
         if let Some(binding) = new {
-            for bound_subject in &binding.holders {
-                self.held.entry(bound_subject.clone()).or_default().push(binding.role.clone());
+            for bound_subject in &binding.subjects {
+                self.roles_by_subject.entry(bound_subject.clone()).or_default().push(binding.role.clone());
             }
             self.bindings.insert(key, binding);
         }
@@ -82,22 +82,28 @@ impl Rbac {
     }
 
     /// Whether `identity` has the permission, in the cluster's namespace or cluster-wide.
-    pub(super) fn grants(&self, identity: &Identity, cluster: &str, permission: &Right) -> bool {
+    pub(super) fn grants(
+        &self,
+        identity: &CallerIdentity,
+        cluster: &str,
+        permission: &AgentPermission,
+    ) -> bool {
         let names = identity.groups.iter().map(|group| (true, group)).chain([(false, &identity.user)]);
         let bound_subjects = names.flat_map(|(is_group, name)| {
-            [permission.namespace(cluster), ""].map(|namespace| Holder {
+            [permission.namespace(cluster), ""].map(|namespace| BoundSubject {
                 namespace: namespace.into(),
                 is_group,
                 name: name.as_str().into(),
             })
         });
-        let roles = bound_subjects.filter_map(|bound_subject| self.held.get(&bound_subject)).flatten();
+        let roles =
+            bound_subjects.filter_map(|bound_subject| self.roles_by_subject.get(&bound_subject)).flatten();
         roles.filter_map(|role| self.roles.get(role)).flatten().any(|rule| permission.is_granted_by(rule))
     }
 }
 
 impl Binding {
-    fn of(namespace: &Arc<str>, View { role_ref, subjects, .. }: View) -> Option<Self> {
+    fn of(namespace: &Arc<str>, RbacView { role_ref, subjects, .. }: RbacView) -> Option<Self> {
         let RoleRef { kind, name, .. } = role_ref?;
         let role = match &*kind {
             "ClusterRole" => Key::new("", name),
@@ -115,13 +121,13 @@ impl Binding {
                 }
                 _ => return None,
             };
-            Some(Holder {
+            Some(BoundSubject {
                 namespace: namespace.clone(),
                 is_group: subject.kind == "Group",
                 name: name.into(),
             })
         };
-        Some(Self { role, holders: subjects.into_iter().flatten().filter_map(bound_subject).collect() })
+        Some(Self { role, subjects: subjects.into_iter().flatten().filter_map(bound_subject).collect() })
     }
 }
 
@@ -132,39 +138,42 @@ mod tests {
 
     use super::*;
 
-    fn view(value: Value) -> Option<View> {
+    fn view(value: Value) -> Option<RbacView> {
         serde_json::from_value(value).unwrap()
     }
 
-    fn binding(role_kind: &str, subject_kind: &str, name: &str) -> Option<View> {
+    fn binding(role_kind: &str, subject_kind: &str, name: &str) -> Option<RbacView> {
         let role = json!({"apiGroup": "", "kind": role_kind, "name": "r"});
         view(json!({"roleRef": role, "subjects": [{"kind": subject_kind, "name": name}]}))
     }
 
-    fn role(group: &str, resource: &str, verb: &str, names: &[&str]) -> Option<View> {
+    fn role(group: &str, resource: &str, verb: &str, names: &[&str]) -> Option<RbacView> {
         view(json!({"rules": [
             {"apiGroups": [group], "resources": [resource], "verbs": [verb], "resourceNames": names},
         ]}))
     }
 
-    fn has_any(rbac: &Rbac, permissions: &[Right]) -> bool {
-        let identity = Identity::new("system:serviceaccount:a:me".into(), vec!["us".into()]);
+    fn has_any(rbac: &RbacIndex, permissions: &[AgentPermission]) -> bool {
+        let identity = CallerIdentity::new("system:serviceaccount:a:me".into(), vec!["us".into()]);
         permissions.iter().any(|permission| rbac.grants(&identity, "a", permission))
     }
 
-    fn may_report(rbac: &Rbac, data: DataType) -> bool {
-        has_any(rbac, &Right::to_publish(data.status(Action::Update), "a", "a"))
+    fn may_report(rbac: &RbacIndex, data: DataType) -> bool {
+        has_any(rbac, &AgentPermission::to_publish(data.status(Action::Update), "a", "a"))
     }
 
     #[test]
     fn a_role_binding_grants_nothing_on_a_kind_without_a_namespace() {
-        let mut rbac = Rbac::default();
+        let mut rbac = RbacIndex::default();
         rbac.set_role(Key::new("", "r"), role("*", "*", "*", &[]));
         rbac.set_binding(Key::new("a", "b"), binding("ClusterRole", "Group", "us"));
-        let create = |data: DataType| Right::to_publish(data.spec(Action::Create), "a", "a");
-        let permissions =
-            [create(DataType::Clusters), create(DataType::SigningRequests), vec![Right::to_join_set("s")]]
-                .concat();
+        let create = |data: DataType| AgentPermission::to_publish(data.spec(Action::Create), "a", "a");
+        let permissions = [
+            create(DataType::Clusters),
+            create(DataType::SigningRequests),
+            vec![AgentPermission::to_join_cluster_set("s")],
+        ]
+        .concat();
         assert!(!has_any(&rbac, &permissions));
         assert!(
             permissions.iter().all(|permission| permission.attributes("a").namespace.unwrap().is_empty())
@@ -185,7 +194,7 @@ mod tests {
             (role("", "*", "*", &[]), false),
             (view(json!({"rules": [{"nonResourceURLs": ["*"], "verbs": ["*"]}]})), false),
         ] {
-            let mut rbac = Rbac::default();
+            let mut rbac = RbacIndex::default();
             rbac.set_role(Key::new("", "r"), rules.clone());
             rbac.set_binding(Key::new("", "b"), binding("ClusterRole", "Group", "us"));
             assert_eq!(may_report(&rbac, DataType::Clusters), is_granted, "{rules:?}");
@@ -205,7 +214,7 @@ mod tests {
             ("a", "a", binding("ClusterRole", "Group", "us"), false),
             ("", "", binding("ClusterRole", "ServiceAccount", "me"), false),
         ] {
-            let mut rbac = Rbac::default();
+            let mut rbac = RbacIndex::default();
             rbac.set_role(Key::new(of_role, "r"), role("*", "*", "*", &[]));
             rbac.set_binding(Key::new(of_binding, "b"), bound.clone());
             assert_eq!(
@@ -218,7 +227,7 @@ mod tests {
 
     #[test]
     fn a_permission_lasts_until_its_last_binding_has_gone() {
-        let mut rbac = Rbac::default();
+        let mut rbac = RbacIndex::default();
         let bound = || binding("ClusterRole", "Group", "us");
         assert!(!rbac.set_role(Key::new("", "r"), role("*", "*", "*", &[])));
         for name in ["one", "two", "two"] {
@@ -227,6 +236,6 @@ mod tests {
         assert!(rbac.set_binding(Key::new("a", "one"), None) && may_report(&rbac, DataType::Works));
         assert!(rbac.set_binding(Key::new("a", "two"), binding("ClusterRole", "Group", "them")));
         assert!(!may_report(&rbac, DataType::Works));
-        assert_eq!(rbac.held.len(), 1);
+        assert_eq!(rbac.roles_by_subject.len(), 1);
     }
 }

@@ -16,49 +16,49 @@ use tokio::task::JoinError;
 use tokio_util::task::AbortOnDropHandle;
 use windrose_api::addon::{BETA, convert};
 use windrose_cloudevents::resync::{self, StatusResync};
-use windrose_cloudevents::work::{Delivery, Presence};
+use windrose_cloudevents::work::{Delivery, WorkPresence};
 use windrose_cloudevents::{Action, DataType, Event, object};
 
-use self::plan::{Doubt, Form, Ledger, Plan, Step};
-use self::verify::checked;
-use crate::source::{Content, Source};
-use crate::subscriptions::{Line, Plug};
+use self::plan::{AgentState, SendPlan, SendStep, VerifyScope, WorkForm};
+use self::verify::verified_plan;
+use crate::source::{Payload, Source};
+use crate::subscriptions::{Subscription, SubscriptionGuard};
 
 /// Produces the events that bring one agent up to date with a [`Source`].
 pub(crate) struct Feed {
     /// `None` for a stream that carries only responses to the agent's requests.
     source: Option<Arc<dyn Source>>,
     source_id: Arc<str>,
-    plug: Plug,
-    ledger: Ledger,
-    steps: std::vec::IntoIter<Step>,
+    guard: SubscriptionGuard,
+    agent: AgentState,
+    steps: std::vec::IntoIter<SendStep>,
     /// The running check of a plan against the API server. It is a task so that it outlasts each heartbeat, and so
     /// that a subscriber that stalls occupies no concurrency slot for live reads.
-    check: Option<AbortOnDropHandle<Plan>>,
+    verification: Option<AbortOnDropHandle<SendPlan>>,
 }
 
 impl Feed {
-    pub(crate) fn new(source: Option<Arc<dyn Source>>, source_id: &str, guard: Plug) -> Self {
+    pub(crate) fn new(source: Option<Arc<dyn Source>>, source_id: &str, guard: SubscriptionGuard) -> Self {
         let mut known =
-            source.as_ref().map(|source| source.list_cached(&guard.line.cluster)).unwrap_or_default();
+            source.as_ref().map(|source| source.list_cached(&guard.subscription.cluster)).unwrap_or_default();
         // Open Cluster Management's agent may subscribe after its request was signed, and its resync then fails.
-        if guard.line.data == DataType::SigningRequests {
+        if guard.subscription.data == DataType::SigningRequests {
             known.clear();
-            guard.line.news.notify_one();
+            guard.subscription.changed.notify_one();
         }
-        let agent = Ledger::assuming(&known);
+        let agent = AgentState::assuming(&known);
         let steps = Vec::new().into_iter();
-        Self { source, source_id: source_id.into(), plug: guard, ledger: agent, steps, check: None }
+        Self { source, source_id: source_id.into(), guard, agent, steps, verification: None }
     }
 
-    pub(crate) fn line(&self) -> &Arc<Line> {
-        &self.plug.line
+    pub(crate) fn subscription(&self) -> &Arc<Subscription> {
+        &self.guard.subscription
     }
 
     /// Waits for the next event. Cancel safe.
     pub(crate) async fn next(&mut self) -> Event {
         loop {
-            if let Some(response) = self.plug.line.mail.lock().answers.pop_front() {
+            if let Some(response) = self.guard.subscription.mailbox.lock().responses.pop_front() {
                 return response;
             }
             while let Some(step) = self.steps.next() {
@@ -67,79 +67,82 @@ impl Feed {
                 }
             }
             self.steps = Vec::new().into_iter();
-            if let Some(verification) = &mut self.check {
+            if let Some(verification) = &mut self.verification {
                 let plan = verification.await;
-                self.check = None;
+                self.verification = None;
                 match plan.map_err(JoinError::try_into_panic) {
-                    Ok(plan) => self.follow(plan),
+                    Ok(plan) => self.adopt_plan(plan),
                     // The stream ends, so that the agent asks again.
                     Err(Ok(panic)) => resume_unwind(panic),
                     Err(Err(_shutting_down)) => {}
                 }
                 // The verification may have consumed a notification, so plan again.
-                self.plug.line.news.notify_one();
+                self.guard.subscription.changed.notify_one();
             } else {
-                self.plug.line.news.notified().await;
-                self.plan();
+                self.guard.subscription.changed.notified().await;
+                self.replan();
             }
         }
     }
 
-    fn plan(&mut self) {
-        let (Some(source), subscription) = (&self.source, &self.plug.line) else { return };
-        let resync = subscription.mail.lock().resync.take();
-        let status_lost = std::mem::take(&mut subscription.mail.lock().misses_status);
-        let plan = self.ledger.plan(&source.list_cached(&subscription.cluster), resync.as_ref(), status_lost);
-        if plan.doubt == Doubt::None {
-            return self.follow(plan);
+    fn replan(&mut self) {
+        let (Some(source), subscription) = (&self.source, &self.guard.subscription) else { return };
+        let resync = subscription.mailbox.lock().resync.take();
+        let status_lost = std::mem::take(&mut subscription.mailbox.lock().status_lost);
+        let plan = self.agent.plan(&source.list_cached(&subscription.cluster), resync.as_ref(), status_lost);
+        if plan.verify == VerifyScope::None {
+            return self.adopt_plan(plan);
         }
-        let agent = self.ledger.clone();
+        let agent = self.agent.clone();
         let plan_for = move |objects: &[_]| agent.plan(objects, resync.as_ref(), status_lost);
-        let verification = tokio::spawn(checked(plan.doubt, source.clone(), subscription.clone(), plan_for));
-        self.check = Some(AbortOnDropHandle::new(verification));
+        let verification =
+            tokio::spawn(verified_plan(plan.verify, source.clone(), subscription.clone(), plan_for));
+        self.verification = Some(AbortOnDropHandle::new(verification));
     }
 
-    fn follow(&mut self, plan: Plan) {
+    fn adopt_plan(&mut self, plan: SendPlan) {
         if let Some(source) = &self.source {
-            plan.unclaimed.iter().for_each(|desired| source.prepare(&self.plug.line.cluster, desired));
+            plan.withheld
+                .iter()
+                .for_each(|desired| source.prepare(&self.guard.subscription.cluster, desired));
         }
-        (self.ledger, self.steps) = (plan.ledger, plan.steps.into_iter());
+        (self.agent, self.steps) = (plan.agent, plan.steps.into_iter());
     }
 
-    fn event(&self, step: Step) -> Option<Event> {
+    fn event(&self, step: SendStep) -> Option<Event> {
         let source = &self.source_id;
-        let Line { cluster, data, .. } = &*self.plug.line;
+        let Subscription { cluster, data, .. } = &*self.guard.subscription;
         Some(match step {
-            Step::Send { offer: desired, action, form, is_new } => {
-                let work = match &desired.content {
-                    Content::Object(json) => return Some(self.object_event(json, action)),
-                    Content::Work(work) => Ok(Delivery::clone(work)),
-                    Content::Planned(render) => render(),
+            SendStep::Send { desired, action, form, is_new } => {
+                let work = match &desired.payload {
+                    Payload::Object(json) => return Some(self.object_event(json, action)),
+                    Payload::Work(work) => Ok(Delivery::clone(work)),
+                    Payload::Planned(render) => render(),
                 };
                 let unrendered = |error: &String| {
                     tracing::error!(%cluster, work = %desired.name, error, "cannot render a work");
                 };
-                let mut work = shaped(work.inspect_err(unrendered).ok()?, form);
+                let mut work = in_form(work.inspect_err(unrendered).ok()?, form);
                 if is_new {
-                    span::mark(&mut work, cluster, source);
+                    span::record_send(&mut work, cluster, source);
                 }
                 work.event(action, source, cluster)
             }
-            Step::Remove { uid, name, version, action } if *data == DataType::Works => {
+            SendStep::Remove { uid, name, version, action } if *data == DataType::Works => {
                 Delivery::vanished(&uid, name.as_deref(), version).event(action, source, cluster)
             }
-            Step::Remove { uid, action, .. } => object::removal(data.spec(action), source, cluster, &uid),
+            SendStep::Remove { uid, action, .. } => object::removal(data.spec(action), source, cluster, &uid),
             // No status has an empty hash, so the agent sends each of these again.
-            Step::AskStatus { uids } => {
+            SendStep::RequestStatus { uids } => {
                 StatusResync::new(uids.iter().map(|uid| (uid.to_string(), String::new())))
                     .event(source, cluster)
             }
-            Step::End { ticket } => resync::end(*data, source, cluster, &ticket),
+            SendStep::End { ticket } => resync::end(*data, source, cluster, &ticket),
         })
     }
 
     fn object_event(&self, json: &RawValue, action: Action) -> Event {
-        let Line { cluster, data, .. } = &*self.plug.line;
+        let Subscription { cluster, data, .. } = &*self.guard.subscription;
         let mut object: Value = serde_json::from_str(json.get()).unwrap_or_default();
         if *data == DataType::BetaAddons {
             // Conversion fails only for other kinds or versions than the fixed ones here.
@@ -149,10 +152,10 @@ impl Feed {
     }
 }
 
-fn shaped(mut work: Delivery, form: Form) -> Delivery {
-    work.status = work.status.filter(|_| form == Form::WithStatus);
-    if form == Form::BeforeDeletion {
-        (work.presence, work.generation) = (Presence::Live, work.generation - 1);
+fn in_form(mut work: Delivery, form: WorkForm) -> Delivery {
+    work.status = work.status.filter(|_| form == WorkForm::WithStatus);
+    if form == WorkForm::BeforeDeletion {
+        (work.presence, work.generation) = (WorkPresence::Live, work.generation - 1);
         (work.metadata.deletion_timestamp, work.metadata.deletion_grace_period_seconds) = (None, None);
     }
     work

@@ -7,43 +7,43 @@ use windrose_cloudevents::Action;
 use windrose_cloudevents::resync::SpecResync;
 use windrose_cloudevents::work::is_derived;
 
-use crate::source::{Content, Offer, Stamp};
+use crate::source::{ObjectVersion, Payload, SourceObject};
 
 /// The objects that the agent is believed to have, by uid.
 #[derive(Clone, Default)]
-pub(super) struct Ledger {
-    entries: HashMap<Arc<str>, Entry>,
+pub(super) struct AgentState {
+    entries: HashMap<Arc<str>, KnownObject>,
     /// The version for which each work's status has been requested. Windrose's agent responds with a resync too, so
     /// requesting it twice would loop for ever.
-    asked: HashMap<Arc<str>, i64>,
+    status_requested: HashMap<Arc<str>, i64>,
     /// Whether the agent is Windrose's, and not Open Cluster Management's.
-    is_ours: bool,
+    is_windrose: bool,
 }
 
 /// One object that the agent has.
 #[derive(Clone)]
-struct Entry {
+struct KnownObject {
     version: i64,
     /// `None` if the object is known only from the list in a resync request.
-    sent: Option<Sent>,
+    sent: Option<LastSent>,
 }
 
 /// What this feed last sent for an object.
 #[derive(Clone)]
-struct Sent {
+struct LastSent {
     name: Arc<str>,
-    revision: u64,
+    change_hash: u64,
     /// The event was the deletion of a work, so the removal that follows need not be sent.
-    is_last: bool,
+    is_work_deletion: bool,
 }
 
 /// One event that a feed has yet to send.
-pub(super) enum Step {
+pub(super) enum SendStep {
     /// `is_new` if the agent cannot have had this version before.
     Send {
-        offer: Arc<Offer>,
+        desired: Arc<SourceObject>,
         action: Action,
-        form: Form,
+        form: WorkForm,
         is_new: bool,
     },
     Remove {
@@ -52,7 +52,7 @@ pub(super) enum Step {
         version: i64,
         action: Action,
     },
-    AskStatus {
+    RequestStatus {
         uids: Vec<Arc<str>>,
     },
     End {
@@ -62,7 +62,7 @@ pub(super) enum Step {
 
 /// The form in which a work is sent.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Form {
+pub(super) enum WorkForm {
     Plain,
     /// With the status, which an agent that has restarted no longer knows.
     WithStatus,
@@ -74,7 +74,7 @@ pub(super) enum Form {
 /// Which cached objects must be verified against the API server before a plan is followed. If stale, they could make
 /// the agent delete or roll back what it should keep.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Doubt {
+pub(super) enum VerifyScope {
     #[default]
     None,
     Planned,
@@ -83,23 +83,23 @@ pub(super) enum Doubt {
 
 /// The events that bring an agent up to date.
 #[derive(Default)]
-pub(super) struct Plan {
-    pub steps: Vec<Step>,
+pub(super) struct SendPlan {
+    pub steps: Vec<SendStep>,
     /// The objects that cannot be sent until the source has made them deliverable.
-    pub unclaimed: Vec<Arc<Offer>>,
-    pub doubt: Doubt,
+    pub withheld: Vec<Arc<SourceObject>>,
+    pub verify: VerifyScope,
     /// What the agent has once the steps are sent.
-    pub ledger: Ledger,
+    pub agent: AgentState,
 }
 
-impl Ledger {
+impl AgentState {
     /// Assumes that the agent has `objects`. For an agent that has sent no resync request, and gets only later
     /// changes.
-    pub(super) fn assuming(objects: &[Arc<Offer>]) -> Self {
+    pub(super) fn assuming(objects: &[Arc<SourceObject>]) -> Self {
         let entries = objects
             .iter()
-            .filter(|desired| desired.is_claimed)
-            .map(|desired| (desired.stamp.uid.clone(), Entry::of(desired)));
+            .filter(|desired| desired.is_deliverable)
+            .map(|desired| (desired.version.uid.clone(), KnownObject::of(desired)));
         Self { entries: entries.collect(), ..Self::default() }
     }
 
@@ -107,89 +107,93 @@ impl Ledger {
     /// some work.
     pub(super) fn plan(
         &self,
-        objects: &[Arc<Offer>],
+        objects: &[Arc<SourceObject>],
         resync: Option<&SpecResync>,
         status_lost: bool,
-    ) -> Plan {
-        let mut plan = Plan::default();
+    ) -> SendPlan {
+        let mut plan = SendPlan::default();
         let mut before = self.entries.clone();
-        plan.ledger.is_ours = resync.map_or(self.is_ours, |request| request.ticket.is_some());
-        if let Some(SpecResync { held: agent_objects, confirm, .. }) = resync {
+        plan.agent.is_windrose = resync.map_or(self.is_windrose, |request| request.ticket.is_some());
+        if let Some(SpecResync { known: agent_objects, confirm, .. }) = resync {
             // The agent's list replaces what is known of the desired objects. The entries that remain were in transit
             // while the agent made its list, and have been removed since.
-            objects.iter().for_each(|desired| drop(before.remove(&desired.stamp.uid)));
-            before.extend(
-                agent_objects
-                    .iter()
-                    .map(|listed| (listed.id.as_str().into(), Entry { version: listed.version, sent: None })),
-            );
+            objects.iter().for_each(|desired| drop(before.remove(&desired.version.uid)));
+            before.extend(agent_objects.iter().map(|listed| {
+                (listed.id.as_str().into(), KnownObject { version: listed.version, sent: None })
+            }));
             // An agent that lists nothing may have restarted, with its objects still there.
-            plan.doubt_if(*confirm || (agent_objects.is_empty() && !objects.is_empty()), Doubt::All);
+            plan.verify_if(*confirm || (agent_objects.is_empty() && !objects.is_empty()), VerifyScope::All);
         }
         let action = |action| if resync.is_some() { Action::ResyncResponse } else { action };
         let mut unreported = Vec::new();
         for desired in objects {
-            let Stamp { uid, version, .. } = &desired.stamp;
-            let before = before.remove(&desired.stamp.uid);
+            let ObjectVersion { uid, number: version, .. } = &desired.version;
+            let before = before.remove(&desired.version.uid);
             let agent_version = before.as_ref().map_or(0, |entry| entry.version);
             // An agent can be ahead of a plan shard that was restored from a backup, and only its report shows that.
             let is_unreported = (desired.lacks_status && agent_version >= *version)
                 || (desired.is_planned() && agent_version > *version);
-            let was_asked = self.asked.get(uid) == Some(version);
+            let was_asked = self.status_requested.get(uid) == Some(version);
             let is_asked = !was_asked && is_unreported && (resync.is_some() || status_lost);
             unreported.extend(is_asked.then(|| uid.clone()));
-            plan.ledger.asked.extend((was_asked || is_asked).then(|| (uid.clone(), *version)));
+            plan.agent.status_requested.extend((was_asked || is_asked).then(|| (uid.clone(), *version)));
             // The cache may be behind the agent. A withheld work needs no verification yet: it is checked again when
             // it is sent.
             let may_be_stale =
                 before.as_ref().is_some_and(|entry| entry.sent.is_none() && agent_version == 0)
                     || agent_version > *version;
-            plan.doubt_if(may_be_stale && (resync.is_some() || !is_withheld(desired)), Doubt::All);
-            plan.offer(desired, before, action);
+            plan.verify_if(may_be_stale && (resync.is_some() || !is_withheld(desired)), VerifyScope::All);
+            plan.add_object(desired, before, action);
         }
-        plan.steps.extend((!unreported.is_empty()).then_some(Step::AskStatus { uids: unreported }));
-        for (uid, Entry { version, sent }) in before {
+        plan.steps.extend((!unreported.is_empty()).then_some(SendStep::RequestStatus { uids: unreported }));
+        for (uid, KnownObject { version, sent }) in before {
             // A planned work is deleted by a tombstone, so one that merely vanished means a lost plan shard. An agent
             // that is not Windrose's would delete it at once.
-            let is_spared = !plan.ledger.is_ours && is_derived(&uid);
-            if !is_spared && !sent.as_ref().is_some_and(|sent| sent.is_last) {
+            let is_spared = !plan.agent.is_windrose && is_derived(&uid);
+            if !is_spared && !sent.as_ref().is_some_and(|sent| sent.is_work_deletion) {
                 let name = sent.map(|sent| sent.name);
                 let action = action(Action::Delete);
                 // Removals go first, or an agent could apply one to a successor of the same name.
-                plan.steps.insert(0, Step::Remove { uid, name, version, action });
-                plan.doubt = Doubt::All;
+                plan.steps.insert(0, SendStep::Remove { uid, name, version, action });
+                plan.verify = VerifyScope::All;
             }
         }
         plan.steps
-            .extend(resync.and_then(|request| request.ticket.clone()).map(|ticket| Step::End { ticket }));
-        if resync.is_some_and(|request| request.confirm) && !plan.unclaimed.is_empty() {
+            .extend(resync.and_then(|request| request.ticket.clone()).map(|ticket| SendStep::End { ticket }));
+        if resync.is_some_and(|request| request.confirm) && !plan.withheld.is_empty() {
             // The agent would act on a list that lacks the withheld objects. Without the end marker, it asks again.
-            plan.steps.retain(|step| matches!(step, Step::Send { .. } | Step::AskStatus { .. }));
+            plan.steps.retain(|step| matches!(step, SendStep::Send { .. } | SendStep::RequestStatus { .. }));
         }
         plan
     }
 }
 
-impl Plan {
-    fn doubt_if(&mut self, is_risky: bool, scope: Doubt) {
-        self.doubt = self.doubt.max(if is_risky { scope } else { Doubt::None });
+impl SendPlan {
+    fn verify_if(&mut self, is_risky: bool, scope: VerifyScope) {
+        self.verify = self.verify.max(if is_risky { scope } else { VerifyScope::None });
     }
 
-    fn offer(&mut self, desired: &Arc<Offer>, before: Option<Entry>, action: impl Fn(Action) -> Action) {
-        let Stamp { ref uid, version, deleting } = desired.stamp;
+    fn add_object(
+        &mut self,
+        desired: &Arc<SourceObject>,
+        before: Option<KnownObject>,
+        action: impl Fn(Action) -> Action,
+    ) {
+        let ObjectVersion { ref uid, number: version, deleting } = desired.version;
         let mut agent_version = before.as_ref().map_or(0, |entry| entry.version);
         if is_withheld(desired) {
-            self.unclaimed.push(desired.clone());
-            self.ledger.entries.extend(before.map(|entry| (uid.clone(), entry)));
+            self.withheld.push(desired.clone());
+            self.agent.entries.extend(before.map(|entry| (uid.clone(), entry)));
             return;
         }
-        self.ledger.entries.insert(uid.clone(), Entry::of(desired));
+        self.agent.entries.insert(uid.clone(), KnownObject::of(desired));
         // The API server has been restored from a snapshot. An agent accepts no earlier version until it has dropped
         // its own.
-        let is_restored = self.ledger.is_ours && agent_version > version && desired.work_metadata().is_some();
+        let is_restored =
+            self.agent.is_windrose && agent_version > version && desired.work_metadata().is_some();
         if is_restored {
             let name = Some(desired.name.clone());
-            self.steps.push(Step::Remove {
+            self.steps.push(SendStep::Remove {
                 uid: uid.clone(),
                 name,
                 version: agent_version,
@@ -198,57 +202,73 @@ impl Plan {
             agent_version = 0;
         }
         let has_changed = match before.as_ref().and_then(|entry| entry.sent.as_ref()) {
-            Some(sent) => sent.revision != desired.revision,
+            Some(sent) => sent.change_hash != desired.change_hash,
             None => deleting || version == 0 || version > agent_version,
         };
         if !has_changed {
             return;
         }
-        self.doubt_if(deleting, if desired.is_planned() { Doubt::Planned } else { Doubt::All });
+        self.verify_if(deleting, if desired.is_planned() { VerifyScope::Planned } else { VerifyScope::All });
         let action = action(if before.is_some() { Action::Update } else { Action::Create });
         // An agent that has restarted lists nothing, but has reported on the works that it had.
         let is_new = version > agent_version
             && !deleting
             && (agent_version > 0 || before.is_none() && !is_reported(desired));
-        let mut send = |form| self.steps.push(Step::Send { offer: desired.clone(), action, form, is_new });
+        let mut send =
+            |form| self.steps.push(SendStep::Send { desired: desired.clone(), action, form, is_new });
         // Deleting raises the generation by one.
-        if Entry::is_last(desired) && !self.ledger.is_ours && agent_version > 0 && agent_version < version - 1
+        if KnownObject::is_work_deletion(desired)
+            && !self.agent.is_windrose
+            && agent_version > 0
+            && agent_version < version - 1
         {
-            send(Form::BeforeDeletion);
+            send(WorkForm::BeforeDeletion);
         }
-        send(if self.ledger.is_ours && agent_version == 0 { Form::WithStatus } else { Form::Plain });
+        send(if self.agent.is_windrose && agent_version == 0 {
+            WorkForm::WithStatus
+        } else {
+            WorkForm::Plain
+        });
     }
 }
 
-fn is_withheld(desired: &Offer) -> bool {
-    !desired.is_claimed && !desired.stamp.deleting
+fn is_withheld(desired: &SourceObject) -> bool {
+    !desired.is_deliverable && !desired.version.deleting
 }
 
-fn is_reported(desired: &Offer) -> bool {
-    matches!(&desired.content, Content::Work(work) if work.status.is_some())
+fn is_reported(desired: &SourceObject) -> bool {
+    matches!(&desired.payload, Payload::Work(work) if work.status.is_some())
 }
 
-impl Entry {
-    fn of(desired: &Offer) -> Self {
-        let sent =
-            Sent { name: desired.name.clone(), revision: desired.revision, is_last: Self::is_last(desired) };
-        Self { version: desired.stamp.version, sent: Some(sent) }
+impl KnownObject {
+    fn of(desired: &SourceObject) -> Self {
+        let sent = LastSent {
+            name: desired.name.clone(),
+            change_hash: desired.change_hash,
+            is_work_deletion: Self::is_work_deletion(desired),
+        };
+        Self { version: desired.version.number, sent: Some(sent) }
     }
 
-    fn is_last(desired: &Offer) -> bool {
-        desired.stamp.deleting && matches!(desired.content, Content::Work(_) | Content::Planned(_))
+    fn is_work_deletion(desired: &SourceObject) -> bool {
+        desired.version.deleting && matches!(desired.payload, Payload::Work(_) | Payload::Planned(_))
     }
 }
 
 /// Whether the cached objects `now` are at least as recent as the read `live` from the API server. `before` is the
 /// cache from when that read began: an object that has appeared since is newer than the read.
-pub(super) fn has_caught_up(before: &[Arc<Offer>], live: &[Stamp], now: &[Arc<Offer>]) -> bool {
-    let mut cached: HashMap<_, _> = now.iter().map(|desired| (&desired.stamp.uid, &desired.stamp)).collect();
+pub(super) fn has_caught_up(
+    before: &[Arc<SourceObject>],
+    live: &[ObjectVersion],
+    now: &[Arc<SourceObject>],
+) -> bool {
+    let mut cached: HashMap<_, _> =
+        now.iter().map(|desired| (&desired.version.uid, &desired.version)).collect();
     let has_all = live.iter().all(|live| {
         cached
             .remove(&live.uid)
-            .is_some_and(|version| version.version >= live.version && version.deleting >= live.deleting)
+            .is_some_and(|version| version.number >= live.number && version.deleting >= live.deleting)
     });
-    let old: HashSet<_> = before.iter().map(|desired| &desired.stamp.uid).collect();
+    let old: HashSet<_> = before.iter().map(|desired| &desired.version.uid).collect();
     has_all && cached.iter().all(|(uid, version)| !old.contains(uid) && !version.deleting)
 }

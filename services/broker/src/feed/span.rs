@@ -6,7 +6,7 @@ use windrose_telemetry::TraceParent;
 
 /// Records a span for a new generation that leaves the hub, and annotates the work so that the agent's span becomes
 /// its child.
-pub(super) fn mark(work: &mut Delivery, cluster: &str, source: &str) {
+pub(super) fn record_send(work: &mut Delivery, cluster: &str, source: &str) {
     let traceparent =
         work.metadata.annotations.as_ref().and_then(|annotations| annotations.get(TRACE_ANNOTATION));
     let parent = TraceParent::of_generation(traceparent.map(String::as_str), &work.uid, work.generation);

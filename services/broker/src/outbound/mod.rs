@@ -14,16 +14,16 @@ use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
-use windrose_cloudevents::{Driver, OUTBOUND_SOURCE, RECONNECT, Role};
+use windrose_cloudevents::{Driver, OUTBOUND_SOURCE, PeerRole, RECONNECT};
 use windrose_controller::Peers;
 
-use self::reports::Reports;
-use self::session::Session;
+use self::reports::ReportWriter;
+use self::session::OutboundSession;
 use crate::source::WorkSource;
-use crate::subscriptions::Lines;
+use crate::subscriptions::Subscriptions;
 
 #[derive(Clone, Debug, clap::Args)]
-pub(crate) struct OutpostOptions {
+pub(crate) struct OutboundOptions {
     /// With mqtt or grpc, also publish works to that server. With kube or broker, dial nothing
     #[arg(long, value_name = "DRIVER", default_value = "kube")]
     work_driver: String,
@@ -36,25 +36,25 @@ pub(crate) struct OutpostOptions {
 }
 
 /// The hub as a CloudEvents source that dials out. It keeps one session with the external server open.
-pub(crate) struct Outpost {
+pub(crate) struct OutboundSource {
     driver: Driver,
-    role: Role,
+    role: PeerRole,
     peers: Peers,
-    lines: Arc<Lines>,
-    roll: Arc<Roll>,
+    subscriptions: Arc<Subscriptions>,
+    clusters: Arc<KnownClusters>,
 }
 
 /// The clusters that have had works. The external server does not say which agents are connected, so there is no
 /// other list of them.
 #[derive(Default)]
-struct Roll {
+struct KnownClusters {
     all: Mutex<HashSet<Arc<str>>>,
     /// The clusters whose works have changed since the session last checked.
-    changed: Mutex<HashSet<Arc<str>>>,
-    news: Notify,
+    dirty: Mutex<HashSet<Arc<str>>>,
+    notify: Notify,
 }
 
-impl OutpostOptions {
+impl OutboundOptions {
     /// `None` if nothing is to be dialled.
     pub(crate) fn driver(&self) -> Result<Option<Driver>> {
         let name = self.work_driver.as_str();
@@ -76,26 +76,26 @@ impl OutpostOptions {
     }
 }
 
-impl Outpost {
+impl OutboundSource {
     /// Call this before any source runs, or changes to works are missed.
     pub(crate) fn new(
-        options: &OutpostOptions,
+        options: &OutboundOptions,
         driver: Driver,
         peers: Peers,
-        subscriptions: &Arc<Lines>,
+        subscriptions: &Arc<Subscriptions>,
     ) -> Self {
         let client_id = options.cloudevents_client_id.clone().filter(|id| !id.is_empty());
         let client_id =
             client_id.unwrap_or_else(|| format!("{OUTBOUND_SOURCE}-{:012x}", fastrand::u64(..) >> 16));
-        let clusters = Arc::<Roll>::default();
+        let clusters = Arc::<KnownClusters>::default();
         let listener_clusters = clusters.clone();
-        subscriptions.overhear_works(move |cluster| listener_clusters.note(cluster));
+        subscriptions.on_works_changed(move |cluster| listener_clusters.mark_dirty(cluster));
         Self {
             driver,
-            role: Role::Source { id: OUTBOUND_SOURCE.to_owned(), client_id },
+            role: PeerRole::Source { id: OUTBOUND_SOURCE.to_owned(), client_id },
             peers,
-            lines: subscriptions.clone(),
-            roll: clusters,
+            subscriptions: subscriptions.clone(),
+            clusters,
         }
     }
 
@@ -103,22 +103,22 @@ impl Outpost {
     pub(crate) async fn run(&self, works: Arc<dyn WorkSource>) {
         let mut peers = self.peers.clone();
         loop {
-            until_turn(&mut peers, true).await;
+            wait_for_ownership(&mut peers, true).await;
             tokio::select! {
                 biased;
-                () = until_turn(&mut peers, false) => tracing::info!("leaving the dialling to another replica"),
+                () = wait_for_ownership(&mut peers, false) => tracing::info!("leaving the dialling to another replica"),
                 () = self.dial(&works) => {}
             }
         }
     }
 
     async fn dial(&self, works: &Arc<dyn WorkSource>) {
-        let (reports, runner) = Reports::new(works.clone());
+        let (reports, runner) = ReportWriter::new(works.clone());
         let connecting = async {
             let mut failures = 0;
             loop {
                 let began = Instant::now();
-                let Err(error) = Session::hold(self, works, &reports).await;
+                let Err(error) = OutboundSession::run(self, works, &reports).await;
                 failures = if began.elapsed() > RECONNECT.limit { 1 } else { failures + 1 };
                 let address = self.driver.address();
                 let error = format!("{error:#}");
@@ -130,18 +130,18 @@ impl Outpost {
     }
 }
 
-async fn until_turn(peers: &mut Peers, is_owner: bool) {
+async fn wait_for_ownership(peers: &mut Peers, is_owner: bool) {
     while peers.owns(OUTBOUND_SOURCE) != is_owner {
         peers.changed().await;
     }
 }
 
-impl Roll {
-    fn note(&self, cluster: &str) {
+impl KnownClusters {
+    fn mark_dirty(&self, cluster: &str) {
         let cluster: Arc<str> = cluster.into();
         self.all.lock().insert(cluster.clone());
-        self.changed.lock().insert(cluster);
-        self.news.notify_one();
+        self.dirty.lock().insert(cluster);
+        self.notify.notify_one();
     }
 
     /// Forgets the clusters that are not `wanted`, and marks the others dirty.
@@ -150,12 +150,12 @@ impl Roll {
         // dirty.
         let mut all = std::mem::take(&mut *self.all.lock());
         all.retain(|cluster| wanted(cluster));
-        all.iter().for_each(|cluster| self.note(cluster));
+        all.iter().for_each(|cluster| self.mark_dirty(cluster));
     }
 
     /// Waits for dirty clusters, and takes them. Cancel safe.
-    async fn next_changed(&self) -> HashSet<Arc<str>> {
-        self.news.notified().await;
-        std::mem::take(&mut self.changed.lock())
+    async fn next_dirty(&self) -> HashSet<Arc<str>> {
+        self.notify.notified().await;
+        std::mem::take(&mut self.dirty.lock())
     }
 }

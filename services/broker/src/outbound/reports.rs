@@ -6,23 +6,23 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
-use windrose_cloudevents::work::Report;
-use windrose_controller::{Key, Next, Queue, Runner};
+use windrose_cloudevents::work::StatusReport;
+use windrose_controller::{Key, Queue, Requeue, Runner};
 
 use crate::source::WorkSource;
 
 /// Large, because a source may batch a whole fleet's reports into one write. Each source limits its own requests.
-const AT_ONCE: usize = 16_384;
+const WORKERS: usize = 16_384;
 
 /// A queue that stores the latest report on each work.
-pub(super) struct Reports {
+pub(super) struct ReportWriter {
     works: Arc<dyn WorkSource>,
     /// The latest report on each work that is not stored yet, by cluster and uid, with its epoch.
-    waiting: Mutex<HashMap<Key, Arc<(Report, i64)>>>,
+    waiting: Mutex<HashMap<Key, Arc<(StatusReport, i64)>>>,
     queue: Queue<Key>,
 }
 
-impl Reports {
+impl ReportWriter {
     /// Pass the runner to [`ReportWriter::run`].
     pub(super) fn new(works: Arc<dyn WorkSource>) -> (Self, Runner<Key>) {
         let (queue, runner) = Queue::new("reports");
@@ -30,13 +30,13 @@ impl Reports {
     }
 
     pub(super) async fn run(&self, runner: Runner<Key>) {
-        runner.run(AT_ONCE, |key| self.store(key)).await;
+        runner.run(WORKERS, |key| self.store(key)).await;
     }
 
-    pub(super) fn add(&self, cluster: &str, report: Report, epoch: i64) {
+    pub(super) fn add(&self, cluster: &str, report: StatusReport, epoch: i64) {
         let key = Key::new(cluster, report.uid.as_str());
         let mut waiting = self.waiting.lock();
-        let order = |(report, epoch): &(Report, i64)| (*epoch, report.generation, report.sequence);
+        let order = |(report, epoch): &(StatusReport, i64)| (*epoch, report.generation, report.sequence);
         let report = (report, epoch);
         if waiting.get(&key).is_none_or(|other| order(other) <= order(&report)) {
             waiting.insert(key.clone(), report.into());
@@ -44,8 +44,8 @@ impl Reports {
         }
     }
 
-    async fn store(&self, key: Key) -> Result<Next> {
-        let Some(report) = self.waiting.lock().get(&key).cloned() else { return Ok(Next::Idle) };
+    async fn store(&self, key: Key) -> Result<Requeue> {
+        let Some(report) = self.waiting.lock().get(&key).cloned() else { return Ok(Requeue::OnChange) };
         match self.works.report(&key.namespace, &report.0, Some(report.1)).await {
             Err(kube::Error::Api(status)) if [400, 413, 422].contains(&status.code) => {
                 tracing::warn!(%key, error = status.message, "the API server rejected a work's status");
@@ -56,7 +56,7 @@ impl Reports {
         if waiting.get(&key).is_some_and(|latest| Arc::ptr_eq(latest, &report)) {
             waiting.remove(&key);
         }
-        Ok(Next::Idle)
+        Ok(Requeue::OnChange)
     }
 }
 
@@ -65,27 +65,27 @@ mod tests {
     use futures::future::BoxFuture;
 
     use super::*;
-    use crate::source::{Offer, Source, Stamp};
+    use crate::source::{ObjectVersion, Source, SourceObject};
 
     /// A source that records the sequence id and the epoch of each report.
     #[derive(Default)]
-    struct Stored(Mutex<Vec<(i64, Option<i64>)>>);
+    struct FakeSource(Mutex<Vec<(i64, Option<i64>)>>);
 
-    impl Source for Stored {
-        fn list_cached(&self, _: &str) -> Vec<Arc<Offer>> {
+    impl Source for FakeSource {
+        fn list_cached(&self, _: &str) -> Vec<Arc<SourceObject>> {
             Vec::new()
         }
 
-        fn list_live<'a>(&'a self, _: &'a str) -> BoxFuture<'a, Result<Vec<Stamp>>> {
+        fn list_live<'a>(&'a self, _: &'a str) -> BoxFuture<'a, Result<Vec<ObjectVersion>>> {
             Box::pin(async { Ok(Vec::new()) })
         }
     }
 
-    impl WorkSource for Stored {
+    impl WorkSource for FakeSource {
         fn report<'a>(
             &'a self,
             _: &'a str,
-            report: &'a Report,
+            report: &'a StatusReport,
             epoch: Option<i64>,
         ) -> BoxFuture<'a, kube::Result<()>> {
             self.0.lock().push((report.sequence, epoch));
@@ -95,13 +95,13 @@ mod tests {
 
     #[tokio::test]
     async fn a_later_epoch_wins_over_a_clock_that_has_stepped_back() {
-        let stored = Arc::<Stored>::default();
-        let (reports, _runner) = Reports::new(stored.clone());
+        let stored = Arc::<FakeSource>::default();
+        let (reports, _runner) = ReportWriter::new(stored.clone());
         for (sequence, epoch) in [(9, 1), (5, 2), (4, 2)] {
             let (metadata, status, source) = Default::default();
             reports.add(
                 "c",
-                Report { uid: "u".into(), generation: 1, metadata, source, sequence, status },
+                StatusReport { uid: "u".into(), generation: 1, metadata, source, sequence, status },
                 epoch,
             );
         }

@@ -5,72 +5,78 @@ use std::sync::Arc;
 
 use kube::api::ObjectMeta;
 use windrose_cloudevents::OUTBOUND_SOURCE;
-use windrose_cloudevents::work::{Bundle, Delivery, Presence, derived_uid};
+use windrose_cloudevents::work::{Delivery, ManifestBundle, WorkPresence, derived_uid};
 use windrose_shards::PlannedWork;
 
-use crate::source::{Content, Offer, Stamp};
+use crate::source::{ObjectVersion, Payload, SourceObject};
 
 /// A planned work's uid, which is the same under every work driver.
 pub(super) fn uid_of(cluster: &str, name: &str) -> String {
     derived_uid(OUTBOUND_SOURCE, cluster, name)
 }
 
-pub(super) fn stamp(uid: &str, PlannedWork { entry, .. }: &PlannedWork) -> Stamp {
-    Stamp { uid: uid.into(), version: entry.order.generation, deleting: entry.order.deleted.is_some() }
+pub(super) fn version_of(uid: &str, PlannedWork { entry, .. }: &PlannedWork) -> ObjectVersion {
+    ObjectVersion {
+        uid: uid.into(),
+        number: entry.assignment.generation,
+        deleting: entry.assignment.deleted.is_some(),
+    }
 }
 
 /// The version of a [`placeholder`].
-pub(super) fn stamp_in_doubt(cluster: &str, name: &str) -> Stamp {
-    Stamp { uid: uid_of(cluster, name).into(), version: i64::MAX, deleting: false }
+pub(super) fn placeholder_version(cluster: &str, name: &str) -> ObjectVersion {
+    ObjectVersion { uid: uid_of(cluster, name).into(), number: i64::MAX, deleting: false }
 }
 
 /// A work whose revision is missing is not deliverable, so the agent keeps what it has.
-pub(super) fn offer(work: PlannedWork) -> Offer {
-    let assignment = &work.entry.order;
+pub(super) fn desired_work(work: PlannedWork) -> SourceObject {
+    let assignment = &work.entry.assignment;
     let is_deliverable = work.template.is_some();
     let mut hasher = DefaultHasher::new();
     (assignment.generation, &assignment.revision, &assignment.placement, &assignment.labels, is_deliverable)
         .hash(&mut hasher);
     let uid = uid_of(&work.key.namespace, &work.key.name);
-    Offer {
+    SourceObject {
         name: work.key.name.clone(),
-        stamp: stamp(&uid, &work),
-        revision: hasher.finish(),
-        is_claimed: is_deliverable,
+        version: version_of(&uid, &work),
+        change_hash: hasher.finish(),
+        is_deliverable,
         lacks_status: !work.is_reported(),
-        content: Content::Planned(Box::new(move || delivery(uid.clone(), &work))),
+        payload: Payload::Planned(Box::new(move || delivery(uid.clone(), &work))),
     }
 }
 
 /// Stands in for a work whose plan shard cannot be read. It is never sent, but keeps the agent's copy from looking
 /// deleted.
-pub(super) fn placeholder(cluster: &str, name: &Arc<str>) -> Offer {
-    Offer {
+pub(super) fn placeholder(cluster: &str, name: &Arc<str>) -> SourceObject {
+    SourceObject {
         name: name.clone(),
-        stamp: stamp_in_doubt(cluster, name),
-        revision: 0,
-        is_claimed: false,
+        version: placeholder_version(cluster, name),
+        change_hash: 0,
+        is_deliverable: false,
         lacks_status: false,
-        content: Content::Planned(Box::new(|| Err("its plan shard cannot be read".to_owned()))),
+        payload: Payload::Planned(Box::new(|| Err("its plan shard cannot be read".to_owned()))),
     }
 }
 
 fn delivery(uid: String, work: &PlannedWork) -> Result<Delivery, String> {
-    let assignment = &work.entry.order;
+    let assignment = &work.entry.assignment;
     // An agent that has applied the last spec needs none to clean up.
     let has_last_spec =
         assignment.deleted.is_some() && work.reported_generation() == Some(assignment.generation - 1);
     let bundle = match work.spec() {
         Err(_) if has_last_spec => None,
         spec => Some(
-            Bundle::of_spec(spec?.get()).map_err(|_| "its spec is not a valid ManifestWork spec")?.into(),
+            ManifestBundle::of_spec(spec?.get())
+                .map_err(|_| "its spec is not a valid ManifestWork spec")?
+                .into(),
         ),
     };
     Ok(Delivery {
         metadata: ObjectMeta { uid: Some(uid.clone()), ..work.metadata() },
         uid,
         generation: assignment.generation,
-        presence: if assignment.deleted.is_some() { Presence::Terminating } else { Presence::Live },
+        presence: if assignment.deleted.is_some() { WorkPresence::Terminating } else { WorkPresence::Live },
         bundle,
         status: None,
     })

@@ -1,12 +1,12 @@
 //! Compares an agent's report with the work's entry in the plan shard. No I/O.
 
-use windrose_cloudevents::work::Report;
+use windrose_cloudevents::work::StatusReport;
 
-use crate::source::Stamp;
+use crate::source::ObjectVersion;
 
 /// How a report relates to the planned generation of its work.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Bearing {
+pub(super) enum ReportRelevance {
     /// The report is about the planned generation. For a tombstone, it says what the deletion waits for.
     Current,
     /// The report confirms the tombstone: the agent has cleaned up.
@@ -17,14 +17,14 @@ pub(super) enum Bearing {
     Ahead,
 }
 
-impl Bearing {
-    pub(super) fn of(report: &Report, planned: &Stamp) -> Self {
+impl ReportRelevance {
+    pub(super) fn of(report: &StatusReport, planned: &ObjectVersion) -> Self {
         Self::between((report.generation, report.is_deleted()), planned)
     }
 
     /// An agent that has cleaned up may still name the generation from before the deletion.
-    fn between((generation, is_deleted): (i64, bool), planned: &Stamp) -> Self {
-        match (planned.deleting, is_deleted, generation.saturating_sub(planned.version)) {
+    fn between((generation, is_deleted): (i64, bool), planned: &ObjectVersion) -> Self {
+        match (planned.deleting, is_deleted, generation.saturating_sub(planned.number)) {
             (true, true, -1..) => Self::Deleted,
             (_, false, 0) => Self::Current,
             (_, _, 1..) | (false, true, 0) => Self::Ahead,
@@ -40,21 +40,21 @@ mod tests {
     #[test]
     fn only_a_report_on_this_life_of_the_work_counts() {
         for (deleting, report, expected) in [
-            (false, (7, false), Bearing::Current),
-            (false, (6, false), Bearing::Outdated),
-            (false, (6, true), Bearing::Outdated),
-            (false, (7, true), Bearing::Ahead),
-            (false, (8, false), Bearing::Ahead),
-            (true, (7, true), Bearing::Deleted),
-            (true, (6, true), Bearing::Deleted),
-            (true, (5, true), Bearing::Outdated),
-            (true, (7, false), Bearing::Current),
-            (true, (6, false), Bearing::Outdated),
-            (true, (9, false), Bearing::Ahead),
-            (true, (i64::MIN, true), Bearing::Outdated),
+            (false, (7, false), ReportRelevance::Current),
+            (false, (6, false), ReportRelevance::Outdated),
+            (false, (6, true), ReportRelevance::Outdated),
+            (false, (7, true), ReportRelevance::Ahead),
+            (false, (8, false), ReportRelevance::Ahead),
+            (true, (7, true), ReportRelevance::Deleted),
+            (true, (6, true), ReportRelevance::Deleted),
+            (true, (5, true), ReportRelevance::Outdated),
+            (true, (7, false), ReportRelevance::Current),
+            (true, (6, false), ReportRelevance::Outdated),
+            (true, (9, false), ReportRelevance::Ahead),
+            (true, (i64::MIN, true), ReportRelevance::Outdated),
         ] {
-            let planned = Stamp { uid: "a".into(), version: 7, deleting };
-            assert_eq!(Bearing::between(report, &planned), expected, "{deleting} {report:?}");
+            let planned = ObjectVersion { uid: "a".into(), number: 7, deleting };
+            assert_eq!(ReportRelevance::between(report, &planned), expected, "{deleting} {report:?}");
         }
     }
 }

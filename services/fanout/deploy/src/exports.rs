@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use windrose_document::Export;
 
 /// Fields that a cluster fills in unless the author does.
-const ASSIGNED: [(&str, &str); 6] = [
+const CLUSTER_ASSIGNED_FIELDS: [(&str, &str); 6] = [
     ("Service", "clusterIP"),
     ("Service", "clusterIPs"),
     ("Service", "healthCheckNodePort"),
@@ -16,7 +16,7 @@ const ASSIGNED: [(&str, &str); 6] = [
     ("Namespace", "finalizers"),
 ];
 /// The labels, annotations and finalizers that Kubernetes' controllers and Windrose's agent add for their own use.
-const MARKS: [&str; 16] = [
+const CONTROLLER_KEYS: [&str; 16] = [
     "batch.kubernetes.io/job-tracking",
     "deployment.kubernetes.io/revision",
     "deprecated.daemonset.template.generation",
@@ -41,7 +41,7 @@ const JOB_LABELS: [&str; 4] =
 /// Cleans the manifest, and returns the dropped fields that the author may have chosen all the same, as by editing the
 /// export.
 pub(crate) fn clean(manifest: &mut Value, export: &Export) -> Vec<&'static str> {
-    let declared = Record(export);
+    let declared = DeclaredFields(export);
     let mut dropped = Vec::new();
     let text = |field: &str| manifest[field].as_str().unwrap_or_default();
     let is_built_in = ["v1", "batch/v1", "rbac.authorization.k8s.io/v1"].contains(&text("apiVersion"));
@@ -49,7 +49,7 @@ pub(crate) fn clean(manifest: &mut Value, export: &Export) -> Vec<&'static str> 
 
     // This is what makes a Service headless.
     let is_headless = manifest["spec"]["clusterIP"] == "None";
-    for (_, field) in ASSIGNED.into_iter().filter(|assigned| assigned.0 == kind) {
+    for (_, field) in CLUSTER_ASSIGNED_FIELDS.into_iter().filter(|assigned| assigned.0 == kind) {
         let stays = declared.has(field) || (is_headless && field == "clusterIP");
         if !stays && remove(manifest, "/spec", field) && !["clusterIPs", "finalizers"].contains(&field) {
             dropped.push(field);
@@ -83,15 +83,15 @@ pub(crate) fn clean(manifest: &mut Value, export: &Export) -> Vec<&'static str> 
         _ => {}
     }
     for pointer in ["/metadata/annotations", "/metadata/finalizers", "/metadata/labels"] {
-        remove_all(manifest, pointer, &MARKS);
+        remove_all(manifest, pointer, &CONTROLLER_KEYS);
     }
     dropped
 }
 
 /// The fields that an export's author has declared, according to its last-applied configuration and managed fields.
-struct Record<'a>(&'a Export);
+struct DeclaredFields<'a>(&'a Export);
 
-impl Record<'_> {
+impl DeclaredFields<'_> {
     fn exists(&self) -> bool {
         self.0.last_applied.is_object() || !self.0.managed_fields.is_empty()
     }
@@ -115,7 +115,7 @@ impl Record<'_> {
 }
 
 /// Removes the node ports that the author has not declared, and returns whether there were any.
-fn remove_node_ports(service: &mut Value, declared: &Record<'_>) -> bool {
+fn remove_node_ports(service: &mut Value, declared: &DeclaredFields<'_>) -> bool {
     let mut has_removed = false;
     for port in service.pointer_mut("/spec/ports").and_then(Value::as_array_mut).into_iter().flatten() {
         has_removed |= !declared.has_node_port(port) && remove(port, "", "nodePort");
@@ -125,7 +125,10 @@ fn remove_node_ports(service: &mut Value, declared: &Record<'_>) -> bool {
 
 /// Removes `field` from the map at the JSON `pointer`, and returns whether the field was there.
 fn remove(manifest: &mut Value, pointer: &str, field: &str) -> bool {
-    manifest.pointer_mut(pointer).and_then(Value::as_object_mut).is_some_and(|fields| fields.remove(field).is_some())
+    manifest
+        .pointer_mut(pointer)
+        .and_then(Value::as_object_mut)
+        .is_some_and(|fields| fields.remove(field).is_some())
 }
 
 /// Removes keys from the map, or items from the list, at the JSON `pointer`, and the map or list too if that empties

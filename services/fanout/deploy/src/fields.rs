@@ -9,7 +9,7 @@ use k8s_openapi::api::{apps, autoscaling, batch, core, networking, policy, rbac}
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use schemars::{JsonSchema, SchemaGenerator};
 use serde_json::{Map, Value};
-use windrose_api::work::{Fault, masked_field, masked_value};
+use windrose_api::work::{FieldError, masked_field, masked_value_message};
 
 use crate::stored::{deferred_hooks, manifests};
 
@@ -25,26 +25,26 @@ struct Schemas {
 
 /// Checks a manifest against its kind's schema. For an unknown kind only the metadata is checked. Unless `is_strict`,
 /// unknown fields are allowed and only types are checked.
-pub(crate) fn check(manifest: &Value, is_strict: bool) -> Result<(), Fault> {
+pub(crate) fn check(manifest: &Value, is_strict: bool) -> Result<(), FieldError> {
     if let Some(field) = masked_field(manifest) {
-        return Err(Fault { field: field.to_owned(), problem: masked_value() });
+        return Err(FieldError { field: field.to_owned(), problem: masked_value_message() });
     }
     let text = |field: &str| manifest[field].as_str().unwrap_or_default();
     let r#type = format!("{} {}", text("apiVersion"), text("kind"));
     let outcome = match SCHEMAS.kinds.iter().find(|(known, _)| known.eq_ignore_ascii_case(&r#type)) {
         Some((known, _)) if *known != r#type => {
-            Err(Fault { field: "kind".to_owned(), problem: format!("must be spelt {known}") })
+            Err(FieldError { field: "kind".to_owned(), problem: format!("must be spelt {known}") })
         }
         Some((_, schema)) => SCHEMAS.check(manifest, schema, is_strict),
         None => {
             SCHEMAS.check(&manifest["metadata"], &SCHEMAS.metadata, is_strict).map_err(within(".metadata"))
         }
     };
-    outcome.map_err(|fault| Fault { field: fault.field.trim_start_matches('.').to_owned(), ..fault })
+    outcome.map_err(|fault| FieldError { field: fault.field.trim_start_matches('.').to_owned(), ..fault })
 }
 
 /// Runs the same check on each manifest in a work, a replica set or an add-on's template.
-pub fn check_carried(resource: &Value, is_strict: bool) -> Result<(), Fault> {
+pub fn check_embedded_manifests(resource: &Value, is_strict: bool) -> Result<(), FieldError> {
     for path in ["spec", "spec.manifestWorkTemplate", "spec.agentSpec"] {
         let template = path.split('.').fold(resource, |value, field| &value[field]);
         for (list, manifests) in
@@ -95,13 +95,13 @@ impl Schemas {
         Self { kinds, metadata, definitions: generator.take_definitions(false) }
     }
 
-    fn check(&self, value: &Value, schema: &Value, is_strict: bool) -> Result<(), Fault> {
+    fn check(&self, value: &Value, schema: &Value, is_strict: bool) -> Result<(), FieldError> {
         if let Some((_, name)) = schema["$ref"].as_str().and_then(|path| path.rsplit_once('/')) {
             // The named types that are not objects, such as Quantity, take several forms.
             let definition = self.definitions.get(name).filter(|definition| definition["type"] == "object");
             return definition.map_or(Ok(()), |definition| self.check(value, definition, is_strict));
         }
-        let fault = |problem: &str| Err(Fault { field: String::new(), problem: problem.to_owned() });
+        let fault = |problem: &str| Err(FieldError { field: String::new(), problem: problem.to_owned() });
         match (schema["type"].as_str().unwrap_or_default(), value) {
             ("object", Value::Object(fields)) => fields.iter().try_for_each(|(name, value)| {
                 let checked = match (schema.get("properties"), &schema["properties"][name]) {
@@ -131,8 +131,8 @@ impl Schemas {
     }
 }
 
-fn within(step: &str) -> impl Fn(Fault) -> Fault {
-    move |fault| Fault { field: format!("{step}{}", fault.field), ..fault }
+fn within(step: &str) -> impl Fn(FieldError) -> FieldError {
+    move |fault| FieldError { field: format!("{step}{}", fault.field), ..fault }
 }
 
 #[cfg(test)]
@@ -156,7 +156,7 @@ mod tests {
             let pod = json!({"apiVersion": "v1", "kind": "Pod", "spec": {"containers": [container]}});
             match check(&pod, is_strict) {
                 Ok(()) => assert_eq!(expected, ""),
-                Err(Fault { field, problem }) => {
+                Err(FieldError { field, problem }) => {
                     let said = format!("{field}: {problem}");
                     assert!(!expected.is_empty(), "{said}");
                     assert!(said.starts_with(&format!("spec.containers[0].{expected}")), "{said}");

@@ -9,20 +9,26 @@ use tonic::Status;
 use windrose_proto::v1::{Removal, ResourceName};
 
 use crate::json::items;
+use crate::parts::{AppObject, Part};
+use crate::removal::{ClusterImpact, RemovedObjects};
 use crate::removal_checks::check_pruning;
-use crate::parts::{Object, Part};
-use crate::removal::{Footprint, Objects};
-use crate::stored::{Stored, manifests, split_until};
+use crate::stored::{StoredApp, manifests, split_until};
 use crate::{APP_LABEL, is_part};
 
 /// The app that a replica set is a part of.
 pub fn app_of(replica_set: &DynamicObject) -> Option<&str> {
-    replica_set.labels().get(APP_LABEL).map(String::as_str).filter(|app| is_part(app, &replica_set.name_any()))
+    replica_set
+        .labels()
+        .get(APP_LABEL)
+        .map(String::as_str)
+        .filter(|app| is_part(app, &replica_set.name_any()))
 }
 
 /// The names of the parts that come before this replica set. The part that has the app's name comes after all others.
 pub fn earlier_parts(replica_set: &DynamicObject) -> impl Iterator<Item = &str> {
-    let names = items(&replica_set.data["spec"]["dependsOn"]).iter().filter_map(|dependency| dependency["name"].as_str());
+    let names = items(&replica_set.data["spec"]["dependsOn"])
+        .iter()
+        .filter_map(|dependency| dependency["name"].as_str());
     names.filter(|name| app_of(replica_set).is_some_and(|app| is_part(app, name)))
 }
 
@@ -46,9 +52,9 @@ pub fn check_undo(
     replica_set: &DynamicObject,
     number: i64,
     template: &Value,
-    impact: &Footprint,
+    impact: &ClusterImpact,
 ) -> Result<Option<Removal>, Status> {
-    let pruned = lacking_in(template, replica_set);
+    let pruned = missing_from(template, replica_set);
     if let Some(app) = app_of(replica_set) {
         check_abort(replica_set)?;
         if split_until(replica_set).is_some_and(|first_whole| number < first_whole) {
@@ -63,23 +69,33 @@ pub fn check_undo(
 }
 
 /// What an abort to this `template` prunes.
-pub fn pruned_by_abort(replica_set: &DynamicObject, template: &Value, impact: &Footprint) -> Option<Removal> {
-    pruning(replica_set, &lacking_in(template, replica_set), impact)
+pub fn pruned_by_abort(
+    replica_set: &DynamicObject,
+    template: &Value,
+    impact: &ClusterImpact,
+) -> Option<Removal> {
+    pruning(replica_set, &missing_from(template, replica_set), impact)
 }
 
 /// The replica set's objects that an earlier `template` does not have.
-fn lacking_in(template: &Value, replica_set: &DynamicObject) -> Objects {
-    let objects = |template| manifests(template).iter().cloned().map(Object::new).collect::<Vec<_>>();
-    Objects::pruned(&objects(&replica_set.data["spec"]["manifestWorkTemplate"]), &objects(template), template, false)
+fn missing_from(template: &Value, replica_set: &DynamicObject) -> RemovedObjects {
+    let objects = |template| manifests(template).iter().cloned().map(AppObject::new).collect::<Vec<_>>();
+    RemovedObjects::pruned(
+        &objects(&replica_set.data["spec"]["manifestWorkTemplate"]),
+        &objects(template),
+        template,
+        false,
+    )
 }
 
-fn pruning(replica_set: &DynamicObject, pruned: &Objects, impact: &Footprint) -> Option<Removal> {
-    let rollout = ResourceName { namespace: replica_set.namespace().unwrap_or_default(), name: replica_set.name_any() };
+fn pruning(replica_set: &DynamicObject, pruned: &RemovedObjects, impact: &ClusterImpact) -> Option<Removal> {
+    let rollout =
+        ResourceName { namespace: replica_set.namespace().unwrap_or_default(), name: replica_set.name_any() };
     (!pruned.is_empty()).then(|| impact.pruning(rollout, pruned))
 }
 
 /// Refuses a split that would quietly drop a setting of the app.
-pub(crate) fn check_split(parts: &[Part], before: &[Part], stored: &Stored) -> Result<(), Status> {
+pub(crate) fn check_split(parts: &[Part], before: &[Part], stored: &StoredApp) -> Result<(), Status> {
     let aborts = |reference: &Value| !reference["rolloutStrategy"]["failureStrategy"].is_null();
     if parts.len() > 1 && stored.placement_references().iter().any(aborts) {
         return Err(Status::failed_precondition(
@@ -87,7 +103,7 @@ pub(crate) fn check_split(parts: &[Part], before: &[Part], stored: &Stored) -> R
              failureStrategy, or deploy it as several apps",
         ));
     }
-    if parts.iter().rev().skip(1).flat_map(|part| &part.objects).any(Object::is_deferred_hook) {
+    if parts.iter().rev().skip(1).flat_map(|part| &part.objects).any(AppObject::is_deferred_hook) {
         return Err(Status::failed_precondition(
             "the app's hooks are too large for one work; deploy it as several apps",
         ));
@@ -97,7 +113,7 @@ pub(crate) fn check_split(parts: &[Part], before: &[Part], stored: &Stored) -> R
         part_of.extend(part.objects.iter().map(|object| (&object.identity, part.name.as_str())));
     }
     for (index, part) in parts.iter().enumerate() {
-        for Object { identity, manifest, .. } in &part.objects {
+        for AppObject { identity, manifest, .. } in &part.objects {
             let is_later = |old_part: &&&str| parts[index + 1..].iter().any(|later| later.name == **old_part);
             let Some(old_part) = part_of.get(identity).filter(is_later) else { continue };
             let spec = stored.spec_of(old_part);
@@ -136,7 +152,7 @@ mod tests {
         json!({"workload": {"manifests": kinds.iter().map(|kind| manifest(kind)).collect::<Vec<_>>()}})
     }
 
-    fn set(name: &str, mut spec: Value) -> DynamicObject {
+    fn replica_set(name: &str, mut spec: Value) -> DynamicObject {
         spec["manifestWorkTemplate"] = template(&["Namespace", "Secret"]);
         let annotations = json!({SPLIT_UNTIL_ANNOTATION: "3"});
         let metadata = json!({"name": name, "labels": {APP_LABEL: "shop"}, "annotations": annotations});
@@ -152,7 +168,7 @@ mod tests {
     #[test]
     fn an_app_goes_back_only_as_a_whole_and_with_its_data() {
         let old = crate::ClusterNames::from(["old".to_owned()]);
-        let impact = Footprint { staying: old.clone(), unprotected: old, ..Footprint::default() };
+        let impact = ClusterImpact { staying: old.clone(), unprotected: old, ..ClusterImpact::default() };
         for (name, needs, number, kind, expected) in [
             ("shop", "database", 3, "Namespace", "allowed"),
             (
@@ -167,21 +183,23 @@ mod tests {
             ("shop-0123abcd", "database", 3, "Namespace", "is split into parts"),
             ("shop-copy", "shop-0123abcd", 1, "Secret", "allowed"),
         ] {
-            let replica_set = set(name, json!({"dependsOn": [{"name": needs}]}));
+            let replica_set = replica_set(name, json!({"dependsOn": [{"name": needs}]}));
             assert_says(check_undo(&replica_set, number, &template(&[kind]), &impact).map(drop), expected);
         }
     }
 
     #[test]
     fn an_undo_lists_what_an_agent_keeps() {
-        let removal = check_undo(&set("shop", json!({})), 3, &template(&["Secret"]), &Footprint::default());
+        let removal =
+            check_undo(&replica_set("shop", json!({})), 3, &template(&["Secret"]), &ClusterImpact::default());
         let objects = removal.unwrap().unwrap().objects;
         assert_eq!((objects.len(), objects[0].fate()), (1, ObjectFate::DeletedIfEmpty));
     }
 
     #[test]
     fn a_split_drops_no_setting() {
-        let part = |name: &str, kind| Part { name: name.into(), objects: vec![Object::new(manifest(kind))] };
+        let part =
+            |name: &str, kind| Part { name: name.into(), objects: vec![AppObject::new(manifest(kind))] };
         let parts = [part("shop-0123abcd", "Namespace"), part("shop", "Secret")];
         for (spec, expected) in [
             (json!({"overrides": [{"target": {"kind": "Secret", "name": "a"}}]}), "allowed"),
@@ -189,7 +207,7 @@ mod tests {
             (json!({"replicaSplit": {"target": {"kind": "Namespace"}}}), "would move"),
             (json!({"placementRefs": [{"rolloutStrategy": {"failureStrategy": "AbortAll"}}]}), "together"),
         ] {
-            let stored = Stored::new("shop", None, vec![set("shop", spec)]);
+            let stored = StoredApp::new("shop", None, vec![replica_set("shop", spec)]);
             assert_says(check_split(&parts, &stored.parts(), &stored), expected);
         }
     }

@@ -10,11 +10,11 @@ mod fields;
 mod guards;
 mod json;
 mod lifecycle;
-mod removal_checks;
 mod manifests;
 mod parts;
 mod placement;
 mod removal;
+mod removal_checks;
 mod render;
 mod request;
 mod reselection;
@@ -31,20 +31,20 @@ use tonic::Status;
 use windrose_api::cluster::Placement;
 pub use windrose_api::work::APP_LABEL;
 use windrose_api::work::{MAX_MANIFEST_BYTES, ManifestWorkReplicaSet};
-use windrose_grpc_server::{Access, Caller, Resources, Validate, convert, errors};
+use windrose_grpc_server::{Caller, Permission, Resources, Validate, convert, errors};
 use windrose_proto::v1::{DeployRequest, DeployResponse, ManifestFile, ResourceName};
 
-pub use crate::fields::check_carried;
+pub use crate::fields::check_embedded_manifests;
 pub use crate::guards::{app_of, check_abort, check_undo, earlier_parts, pruned_by_abort};
-use crate::removal_checks::Losses;
-pub use crate::removal_checks::{Fleet, confirmation};
-use crate::parts::Object;
-pub use crate::removal::{ClusterNames, Footprint, Objects};
-use crate::render::{App, Changes};
+use crate::parts::AppObject;
+pub use crate::removal::{ClusterImpact, ClusterNames, RemovedObjects};
+use crate::removal_checks::DeployRemovals;
+pub use crate::removal_checks::{FleetView, confirmation};
+use crate::render::{App, PartSettings};
 pub use crate::reselection::Reselection;
-use crate::stored::Stored;
-use crate::strategy::Strategy;
-use crate::writes::Writes;
+use crate::stored::StoredApp;
+use crate::strategy::AppStrategy;
+use crate::writes::AppWrites;
 
 /// The largest total size of an app's files.
 pub const MAX_APP_BYTES: usize = windrose_document::MAX_BYTES;
@@ -61,12 +61,13 @@ const TARGET_ANNOTATION: &str = "windrose.dev/target-namespace";
 const SPLIT_UNTIL_ANNOTATION: &str = "windrose.dev/split-until";
 
 /// Limits how many apps are parsed at once. A large app takes a thread for seconds, and many times its size in memory.
-static READING: Semaphore = Semaphore::const_new(2);
+static PARSE_PERMITS: Semaphore = Semaphore::const_new(2);
 
 /// Whether a replica set that has the app's label is a part of it, and not a copy that someone has made.
 pub fn is_part(app: &str, replica_set: &str) -> bool {
     let hash = replica_set.strip_prefix(app).and_then(|rest| rest.strip_prefix('-'));
-    replica_set == app || hash.is_some_and(|hash| hash.len() == 8 && hash.bytes().all(|byte| byte.is_ascii_hexdigit()))
+    replica_set == app
+        || hash.is_some_and(|hash| hash.len() == 8 && hash.bytes().all(|byte| byte.is_ascii_hexdigit()))
 }
 
 /// Creates or updates an app. `validate` checks each replica set.
@@ -75,15 +76,15 @@ pub fn is_part(app: &str, replica_set: &str) -> bool {
 /// get them, so an interrupted call leaves a state that is safe, and that the next call repairs.
 pub async fn deploy(
     caller: &Caller,
-    fleet: &impl Fleet,
+    fleet: &impl FleetView,
     mut request: DeployRequest,
     validate: impl Validate,
 ) -> Result<DeployResponse, Status> {
     let files = std::mem::take(&mut request.files);
     let app = App::new(&request)?;
-    caller.admit(&Access::to::<ManifestWorkReplicaSet>("list", app.namespace)).await?;
+    caller.require_and_wait_ready(&Permission::to::<ManifestWorkReplicaSet>("list", app.namespace)).await?;
     let stored = read_stored(caller, &app).await?;
-    let strategy = Strategy::merge(&request, &stored)?;
+    let strategy = AppStrategy::merge(&request, &stored)?;
     let placement = placement::spec(&request, &stored, &strategy.groups)?;
     let references = placement::references(&request, &stored, &strategy.rollout);
     let (objects, mut warnings) =
@@ -94,7 +95,7 @@ pub async fn deploy(
     let reselection = Reselection::new(app.name, stored.placement_spec(), &placement);
     let impact = removal_checks::forecast(fleet, &stored, reselection.as_ref(), &references).await?;
     let template = &stored.spec_of(app.name)["manifestWorkTemplate"];
-    let removals = Losses::new(&request, impact, template, &before, &objects);
+    let removals = DeployRemovals::new(&request, impact, template, &before, &objects);
     removals.check(&request, reselection.is_some() || placement::drops_any(&stored, &references))?;
     warnings.extend(removals.warnings());
 
@@ -103,15 +104,17 @@ pub async fn deploy(
     warnings.extend(strategy.warnings);
     warnings.extend(placement::other_selectors(&request, &placement, &references));
 
-    let changes = Changes {
+    let changes = PartSettings {
         placements: references,
         confirmation: removals.confirmed(&request).map(|clusters| confirmation(clusters, Timestamp::now())),
         allowed_data_loss: removals.allowed_data_loss(),
     };
-    let replica_sets = app.sets(&plan.parts, &stored, &changes)?;
-    let writes = Writes { placement: app.placement(placement), sets: replica_sets, plan: &plan };
+    let replica_sets = app.replica_sets(&plan.parts, &stored, &changes)?;
+    let writes = AppWrites { placement: app.placement(placement), replica_sets, plan: &plan };
     // Admission sets the executor, so the grant can only be checked on the object as the hub would store it.
-    let check = |replica_set: &Value| validate(replica_set).and_then(|()| fleet.check_grant(app.namespace, &replica_set["spec"]));
+    let check = |replica_set: &Value| {
+        validate(replica_set).and_then(|()| fleet.check_grant(app.namespace, &replica_set["spec"]))
+    };
     let mut written = writes.send(caller, &app, &stored, true, &check).await?;
     if !request.validate_only {
         written = writes.send(caller, &app, &stored, false, &check).await?;
@@ -135,8 +138,8 @@ async fn read_files(
     files: Vec<ManifestFile>,
     target_namespace: String,
     is_strict: bool,
-) -> Result<(Vec<Object>, Vec<String>), Status> {
-    let permit = READING.acquire().await;
+) -> Result<(Vec<AppObject>, Vec<String>), Status> {
+    let permit = PARSE_PERMITS.acquire().await;
     let read = tokio::task::spawn_blocking(move || {
         let _permit = permit;
         manifests::read(&files, &target_namespace, is_strict)
@@ -144,15 +147,20 @@ async fn read_files(
     read.await.map_err(|_| Status::internal("parsing the app's files was interrupted"))?
 }
 
-async fn read_stored(caller: &Caller, app: &App<'_>) -> Result<Stored, Status> {
+async fn read_stored(caller: &Caller, app: &App<'_>) -> Result<StoredApp, Status> {
     let placements = Resources::<Placement, ()>::api(caller, app.namespace);
     let replica_sets = Resources::<ManifestWorkReplicaSet, ()>::api(caller, app.namespace);
     let ours = ListParams::default().labels(&format!("{APP_LABEL}={}", app.name));
-    let (placement, same_name, mut replica_sets) =
-        tokio::try_join!(placements.get_opt(app.name), replica_sets.get_metadata_opt(app.name), replica_sets.list(&ours))
-            .map_err(errors::from_kubernetes)?;
+    let (placement, same_name, mut replica_sets) = tokio::try_join!(
+        placements.get_opt(app.name),
+        replica_sets.get_metadata_opt(app.name),
+        replica_sets.list(&ours)
+    )
+    .map_err(errors::from_kubernetes)?;
     stored::require_ours(app.name, "placement", placement.as_ref().map(|placement| &placement.metadata))?;
     stored::require_ours(app.name, "rollout", same_name.as_ref().map(|replica_set| &replica_set.metadata))?;
-    replica_sets.items.retain(|replica_set| is_part(app.name, replica_set.metadata.name.as_deref().unwrap_or_default()));
-    Ok(Stored::new(app.name, placement, replica_sets.items))
+    replica_sets
+        .items
+        .retain(|replica_set| is_part(app.name, replica_set.metadata.name.as_deref().unwrap_or_default()));
+    Ok(StoredApp::new(app.name, placement, replica_sets.items))
 }

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 use serde_json::Value;
-use windrose_api::digest;
+use windrose_api::hash;
 use windrose_api::work::{AppPart, Lifecycle, ObjectReference};
 use windrose_proto::v1::{DeployRequest, DeploySetting};
 
-use crate::parts::{Object, Part};
+use crate::parts::{AppObject, Part};
 use crate::request::is_unset;
 
 /// All of `lifecycle` but the hooks and the part. `stored` is the spec of the app's last part.
@@ -40,7 +40,7 @@ pub(crate) fn settings(
 /// The `lifecycle.part` of each part, or an empty list if no part has one. A stored version neither gains nor loses
 /// these hashes, since that would run its hooks again.
 pub(crate) fn part_hashes(parts: &[Part], stored: &Value, is_same_version: bool) -> Vec<AppPart> {
-    let hash = |parts: &[Part]| digest::of_bytes(Value::from(manifests(parts)).to_string())[..16].to_owned();
+    let hash = |parts: &[Part]| hash::of_bytes(Value::from(manifests(parts)).to_string())[..16].to_owned();
     let stored = AppPart::deserialize(&stored["manifestWorkTemplate"]["lifecycle"]["part"]).ok();
     match parts {
         [_] => Vec::from_iter(stored.filter(|_| is_same_version)),
@@ -66,7 +66,7 @@ fn manifests(parts: &[Part]) -> Vec<Value> {
 }
 
 /// The hub drops what is empty in a manifest's metadata.
-fn as_stored(object: &Object) -> Value {
+fn as_stored(object: &AppObject) -> Value {
     let mut manifest = object.manifest.clone();
     if let Some(Value::Object(metadata)) = manifest.get_mut("metadata") {
         metadata.retain(|_, value| !value.is_null() && value.as_object().is_none_or(|map| !map.is_empty()));
@@ -86,7 +86,7 @@ mod tests {
             let parts = [("a", values[0]), ("b", values[1])].map(|(name, value)| {
                 let manifest =
                     json!({"kind": "ConfigMap", "metadata": {"name": name}, "data": {"value": value}});
-                Part { name: name.to_owned(), objects: vec![Object::new(manifest)] }
+                Part { name: name.to_owned(), objects: vec![AppObject::new(manifest)] }
             });
             assert_eq!(part_hashes(&parts[..1], &Value::Null, false), []);
             assert_eq!(part_hashes(&parts, &Value::Null, true), []);

@@ -9,7 +9,7 @@ use windrose_document::Document;
 use windrose_grpc_server::errors;
 use windrose_proto::v1::ManifestFile;
 
-use crate::parts::{Identity, Object};
+use crate::parts::{AppObject, AppObjectId};
 use crate::{MAX_APP_BYTES, exports, fields};
 
 const MAX_OBJECTS: usize = 5_000;
@@ -27,7 +27,7 @@ pub(crate) fn read(
     files: &[ManifestFile],
     namespace: &str,
     is_strict: bool,
-) -> Result<(Vec<Object>, Vec<String>), Status> {
+) -> Result<(Vec<AppObject>, Vec<String>), Status> {
     objects(files, namespace, is_strict).map_err(|problem| errors::invalid("files", problem))
 }
 
@@ -35,10 +35,11 @@ fn objects(
     files: &[ManifestFile],
     namespace: &str,
     is_strict: bool,
-) -> Result<(Vec<Object>, Vec<String>), String> {
+) -> Result<(Vec<AppObject>, Vec<String>), String> {
     let mut warnings = Vec::new();
     let manifests = parse(files, is_strict, &mut warnings)?;
-    let cluster_kinds: HashSet<_> = manifests.iter().filter_map(|(_, manifest)| cluster_kind(manifest)).collect();
+    let cluster_kinds: HashSet<_> =
+        manifests.iter().filter_map(|(_, manifest)| cluster_kind(manifest)).collect();
     let mut objects = Vec::new();
     let mut origins = HashMap::new();
     let mut ignored = BTreeMap::<String, (String, usize)>::new();
@@ -48,11 +49,11 @@ fn objects(
         if let Some(Value::Object(metadata)) = manifest.get_mut("metadata") {
             metadata.remove("ownerReferences");
         }
-        let object = Object::new(manifest);
+        let object = AppObject::new(manifest);
         // The very same hook twice is a file that was given twice.
         let is_repeated = object.directives.hook.is_some() && objects.contains(&object);
         let object = if is_repeated { object } else { with_free_name(object, &origins) };
-        let Identity([_, kind, _, name]) = &object.identity;
+        let AppObjectId([_, kind, _, name]) = &object.identity;
         if let Some(reason) = why_it_never_runs(&object) {
             warnings.push(format!("{origin}: {kind} {name} is left out, since {reason}"));
             continue;
@@ -76,7 +77,7 @@ fn objects(
         let others = if count > 1 { format!(" and {} more", count - 1) } else { String::new() };
         format!("{first}{others}: Windrose does not act on the annotation {annotation}")
     }));
-    match objects.iter().all(Object::is_deferred_hook) {
+    match objects.iter().all(AppObject::is_deferred_hook) {
         // This happens when `helm template` fails at the other end of a pipe, which must not empty the app.
         true => Err("hold no object to deploy".to_owned()),
         false => Ok((objects, warnings)),
@@ -147,7 +148,7 @@ fn set_namespace(manifest: &mut Value, namespace: &str, cluster_kinds: &HashSet<
 }
 
 /// Why the object is a hook that Windrose never runs, if it is one. `helm template` prints a chart's tests too.
-fn why_it_never_runs(object: &Object) -> Option<String> {
+fn why_it_never_runs(object: &AppObject) -> Option<String> {
     let hook = object.directives.hook.as_ref().filter(|hook| hook.events.is_empty())?;
     let (tool, key) = match hook.style {
         HookStyle::Helm => ("a Helm", "helm.sh/hook"),
@@ -164,15 +165,15 @@ fn why_it_never_runs(object: &Object) -> Option<String> {
 
 /// Jobs that are hooks for different events may share a name, or a `generateName`. A work names each object
 /// once, so the later ones are numbered.
-fn with_free_name(mut object: Object, taken: &HashMap<Identity, String>) -> Object {
-    let Identity([_, kind, _, name]) = object.identity.clone();
+fn with_free_name(mut object: AppObject, taken: &HashMap<AppObjectId, String>) -> AppObject {
+    let AppObjectId([_, kind, _, name]) = object.identity.clone();
     let may_rename = object.directives.hook.is_some() && matches!(kind.as_str(), "Job" | "Pod");
     for number in 2.. {
         if !may_rename || !taken.contains_key(&object.identity) {
             break;
         }
         object.manifest["metadata"]["name"] = format!("{name}-{number}").into();
-        object = Object::new(object.manifest);
+        object = AppObject::new(object.manifest);
     }
     object
 }
@@ -184,8 +185,10 @@ mod tests {
     const CONFIG: &str = "apiVersion: v1\nkind: ConfigMap\nmetadata: {name: a}\n";
 
     fn outcome(contents: &[&str]) -> String {
-        let file =
-            |(index, content): (_, &&str)| ManifestFile { name: format!("f{index}"), content: (*content).into() };
+        let file = |(index, content): (_, &&str)| ManifestFile {
+            name: format!("f{index}"),
+            content: (*content).into(),
+        };
         match objects(&contents.iter().enumerate().map(file).collect::<Vec<_>>(), "shop", true) {
             Ok((objects, warnings)) => {
                 let names = objects.iter().map(|object| object.identity.0[1..].join("/"));

@@ -18,12 +18,12 @@ use std::collections::{HashMap, HashSet};
 use std::fmt;
 
 use serde_json::Value;
-use windrose_api::digest;
+use windrose_api::hash;
 use windrose_api::work::Directives;
 
 /// The order in which kinds must be applied.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Stage {
+enum ApplyStage {
     Definition,
     /// Healthy as soon as it exists.
     Support,
@@ -33,12 +33,12 @@ enum Stage {
 
 /// An object's group, kind, namespace and name.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Identity(pub [String; 4]);
+pub(crate) struct AppObjectId(pub [String; 4]);
 
 /// One manifest of an app.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Object {
-    pub identity: Identity,
+pub(crate) struct AppObject {
+    pub identity: AppObjectId,
     pub manifest: Value,
     pub directives: Directives,
     /// The size of the manifest as JSON, which is what the limit on a work counts.
@@ -52,12 +52,12 @@ pub(crate) struct Object {
 pub(crate) struct Part {
     pub name: String,
     /// Leftovers come last.
-    pub objects: Vec<Object>,
+    pub objects: Vec<AppObject>,
 }
 
 /// How an app is split into parts.
 #[derive(Debug)]
-pub(crate) struct Plan {
+pub(crate) struct PartPlan {
     pub parts: Vec<Part>,
     /// The stored parts to delete.
     pub obsolete: Vec<String>,
@@ -65,19 +65,19 @@ pub(crate) struct Plan {
     pub has_leftovers: bool,
 }
 
-impl fmt::Display for Identity {
+impl fmt::Display for AppObjectId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self([_, kind, namespace, name]) = self;
         write!(f, "{kind} {namespace}{}{name}", if namespace.is_empty() { "" } else { "/" })
     }
 }
 
-impl Object {
+impl AppObject {
     pub(crate) fn new(manifest: Value) -> Self {
         let text = |pointer| manifest.pointer(pointer).and_then(Value::as_str).unwrap_or_default();
         let group = text("/apiVersion").split_once('/').map_or("", |(group, _)| group);
         let identity = [group, text("/kind"), text("/metadata/namespace"), text("/metadata/name")];
-        let identity = Identity(identity.map(String::from));
+        let identity = AppObjectId(identity.map(String::from));
         let bytes = manifest.to_string().len();
         Self { identity, bytes, directives: Directives::of_manifest(&manifest), manifest, is_leftover: false }
     }
@@ -89,18 +89,18 @@ impl Object {
     }
 
     fn stays_last(&self) -> bool {
-        self.is_deferred_hook() || (self.directives.hook.is_some() && self.stage() != Stage::Definition)
+        self.is_deferred_hook() || (self.directives.hook.is_some() && self.stage() != ApplyStage::Definition)
     }
 
-    fn stage(&self) -> Stage {
-        let Identity([group, kind, ..]) = &self.identity;
+    fn stage(&self) -> ApplyStage {
+        let AppObjectId([group, kind, ..]) = &self.identity;
         match (group.as_str(), kind.as_str()) {
-            ("apiextensions.k8s.io", _) | ("", "Namespace") => Stage::Definition,
+            ("apiextensions.k8s.io", _) | ("", "Namespace") => ApplyStage::Definition,
             ("rbac.authorization.k8s.io" | "scheduling.k8s.io" | "storage.k8s.io" | "node.k8s.io", _)
             | ("", "ConfigMap" | "Secret" | "Service" | "ServiceAccount" | "LimitRange" | "ResourceQuota") => {
-                Stage::Support
+                ApplyStage::Support
             }
-            _ => Stage::Workload,
+            _ => ApplyStage::Workload,
         }
     }
 }
@@ -113,13 +113,19 @@ impl Part {
 
 /// Splits the `wanted` objects into parts of at most `limit` bytes. `wanted` must not be empty, and no object may be
 /// larger than `limit`. `is_complete` says that every cluster runs `stored`.
-pub(crate) fn plan(app: &str, wanted: Vec<Object>, stored: &[Part], is_complete: bool, limit: usize) -> Plan {
+pub(crate) fn plan(
+    app: &str,
+    wanted: Vec<AppObject>,
+    stored: &[Part],
+    is_complete: bool,
+    limit: usize,
+) -> PartPlan {
     let positions: HashMap<_, usize> = wanted.iter().map(|object| object.identity.clone()).zip(0..).collect();
     let mut parts = keep_in_place(app, wanted, stored, is_complete);
     let were_not_empty: HashSet<_> =
         parts.iter().filter(|part| !part.objects.is_empty()).map(|part| part.name.clone()).collect();
     order_stages(&mut parts);
-    relieve(app, &mut parts, limit);
+    split_oversized(app, &mut parts, limit);
 
     let is_obsolete = |part: &mut Part| {
         part.objects.is_empty() && is_complete && part.name != app && !were_not_empty.contains(&part.name)
@@ -130,14 +136,16 @@ pub(crate) fn plan(app: &str, wanted: Vec<Object>, stored: &[Part], is_complete:
     });
     // Whatever has moved, the same files must give the same parts again.
     for part in &mut parts {
-        part.objects.sort_by_key(|object| (object.is_leftover, object.stage(), positions.get(&object.identity).copied()));
+        part.objects.sort_by_key(|object| {
+            (object.is_leftover, object.stage(), positions.get(&object.identity).copied())
+        });
     }
     fill_empty(&mut parts);
-    Plan { parts, obsolete, has_leftovers }
+    PartPlan { parts, obsolete, has_leftovers }
 }
 
 /// Puts each object in the first part that has it, and new ones in the last.
-fn keep_in_place(app: &str, wanted: Vec<Object>, stored: &[Part], is_complete: bool) -> Vec<Part> {
+fn keep_in_place(app: &str, wanted: Vec<AppObject>, stored: &[Part], is_complete: bool) -> Vec<Part> {
     let earlier: Vec<_> = stored.iter().filter(|part| part.name != app).collect();
     let names = earlier.iter().map(|part| part.name.as_str()).chain([app]);
     let mut parts: Vec<_> = names.map(|name| Part { name: name.to_owned(), objects: Vec::new() }).collect();
@@ -156,7 +164,7 @@ fn keep_in_place(app: &str, wanted: Vec<Object>, stored: &[Part], is_complete: b
         if let Some(part_index) = part_of.remove(&unwanted.identity)
             && !(unwanted.is_leftover && is_complete)
         {
-            parts[part_index].objects.push(Object { is_leftover: true, ..unwanted.clone() });
+            parts[part_index].objects.push(AppObject { is_leftover: true, ..unwanted.clone() });
         }
     }
     parts
@@ -164,8 +172,9 @@ fn keep_in_place(app: &str, wanted: Vec<Object>, stored: &[Part], is_complete: b
 
 /// Moves each object up to the first part that has one of a later stage.
 fn order_stages(parts: &mut [Part]) {
-    for stage in [Stage::Support, Stage::Definition] {
-        let has_later_stage = |part: &Part| part.objects.iter().any(|object| !object.is_leftover && object.stage() > stage);
+    for stage in [ApplyStage::Support, ApplyStage::Definition] {
+        let has_later_stage =
+            |part: &Part| part.objects.iter().any(|object| !object.is_leftover && object.stage() > stage);
         let Some(first) = parts.iter().position(has_later_stage) else { continue };
         let Some((part_index, later)) = parts[first..].split_first_mut() else { continue };
         for part in later {
@@ -177,14 +186,14 @@ fn order_stages(parts: &mut [Part]) {
 }
 
 /// Moves objects out of each part that is too large, into the part before it or into a new one.
-fn relieve(app: &str, parts: &mut Vec<Part>, limit: usize) {
+fn split_oversized(app: &str, parts: &mut Vec<Part>, limit: usize) {
     let mut index = parts.len();
     while index > 0 {
         index -= 1;
         if parts[index].bytes() <= limit {
             continue;
         }
-        let mut overflow = Part { name: String::new(), objects: shed(&mut parts[index], limit) };
+        let mut overflow = Part { name: String::new(), objects: take_overflow(&mut parts[index], limit) };
         match parts[..index].last_mut().filter(|previous| previous.bytes() + overflow.bytes() <= limit) {
             Some(previous) => previous.objects.append(&mut overflow.objects),
             None => {
@@ -198,7 +207,7 @@ fn relieve(app: &str, parts: &mut Vec<Part>, limit: usize) {
 
 /// Takes the earliest stages out until a quarter of the part is free, so that it can grow for a while
 /// without further moves. At least one object stays.
-fn shed(part: &mut Part, limit: usize) -> Vec<Object> {
+fn take_overflow(part: &mut Part, limit: usize) -> Vec<AppObject> {
     part.objects.sort_by_key(|object| (!object.is_leftover, object.stays_last(), object.stage()));
     let mut bytes = part.bytes();
     let mut count = 0;
@@ -213,7 +222,7 @@ fn shed(part: &mut Part, limit: usize) -> Vec<Object> {
 fn new_name(app: &str, part: &Part, others: &[Part]) -> String {
     let mut seed: String = part.objects.iter().map(|object| object.identity.0.join("/") + "\n").collect();
     loop {
-        seed = digest::of_bytes(seed);
+        seed = hash::of_bytes(seed);
         let name = format!("{app}-{}", &seed[..8]);
         if others.iter().all(|other| other.name != name) {
             return name;
@@ -224,7 +233,7 @@ fn new_name(app: &str, part: &Part, others: &[Part]) -> String {
 /// A work cannot be empty, so an empty part that must stay gets a copy of a small object from another part.
 fn fill_empty(parts: &mut [Part]) {
     for index in 0..parts.len() {
-        if parts[index].objects.iter().all(Object::is_deferred_hook) {
+        if parts[index].objects.iter().all(AppObject::is_deferred_hook) {
             let smallest = |parts: &[Part]| {
                 let objects =
                     parts.iter().flat_map(|part| &part.objects).filter(|object| !object.is_deferred_hook());

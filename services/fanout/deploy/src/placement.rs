@@ -7,12 +7,12 @@ use windrose_proto::v1::{DeployRequest, DeploySetting};
 
 use crate::json::{editable, items, without_nulls};
 use crate::request::{is_unset, label_selector, seconds};
-use crate::stored::Stored;
+use crate::stored::StoredApp;
 
 const AVAILABILITY_TAINTS: [&str; 2] = [UNREACHABLE_TAINT, UNAVAILABLE_TAINT];
 
 /// The spec of the app's placement. `groups` are its decision groups.
-pub(crate) fn spec(request: &DeployRequest, stored: &Stored, groups: &[Value]) -> Result<Value, Status> {
+pub(crate) fn spec(request: &DeployRequest, stored: &StoredApp, groups: &[Value]) -> Result<Value, Status> {
     let uses_own = stored.placement_references().iter().any(|reference| reference["name"] == *request.name);
     if uses_own && stored.placement_spec().is_null() && request.selector.is_none() {
         return Err(Status::failed_precondition(format!(
@@ -60,7 +60,7 @@ fn tolerations(request: &DeployRequest, stored: &[Value]) -> Result<Vec<Value>, 
 }
 
 /// The `placementRefs` of each part. `strategy` is that of the app's own placement, or null.
-pub(crate) fn references(request: &DeployRequest, stored: &Stored, strategy: &Value) -> Vec<Value> {
+pub(crate) fn references(request: &DeployRequest, stored: &StoredApp, strategy: &Value) -> Vec<Value> {
     let own = without_nulls(json!({"name": request.name, "rolloutStrategy": strategy}));
     let mut references = stored.placement_references().to_vec();
     if is_unset(request, DeploySetting::Placements) {
@@ -77,7 +77,7 @@ pub(crate) fn references(request: &DeployRequest, stored: &Stored, strategy: &Va
 }
 
 /// Whether the stored app has a placement that the `references` lack.
-pub(crate) fn drops_any(stored: &Stored, references: &[Value]) -> bool {
+pub(crate) fn drops_any(stored: &StoredApp, references: &[Value]) -> bool {
     let is_kept = |old: &Value| references.iter().any(|new| new["name"] == old["name"]);
     !stored.placement_references().iter().all(is_kept)
 }
@@ -151,7 +151,7 @@ mod tests {
         ] {
             let named = |names: &[&str]| names.iter().map(|name| json!({"name": name})).collect::<Vec<_>>();
             let replica_set = json!({"metadata": {"name": "shop"}, "spec": {"placementRefs": named(before)}});
-            let stored = Stored::new("shop", None, vec![serde_json::from_value(replica_set).unwrap()]);
+            let stored = StoredApp::new("shop", None, vec![serde_json::from_value(replica_set).unwrap()]);
             assert_eq!(references(request, &stored, &Value::Null), named(expected));
         }
     }

@@ -15,7 +15,7 @@ use windrose_grpc_server::convert::count;
 use windrose_proto::v1::{ClusterList, ObjectFate, ObjectGroup, ObjectName, Removal, ResourceName};
 
 use crate::json::items;
-use crate::parts::{Identity, Object};
+use crate::parts::{AppObject, AppObjectId};
 use crate::stored::manifests;
 
 /// The most clusters, or objects, in one list of a response.
@@ -27,7 +27,7 @@ pub type ClusterNames = BTreeSet<String>;
 
 /// The clusters that run a rollout, and how a change alters them.
 #[derive(Debug, Default)]
-pub struct Footprint {
+pub struct ClusterImpact {
     /// The clusters that have a copy, and lose it.
     pub leaving: ClusterNames,
     /// The clusters that have a copy, and stay selected.
@@ -47,7 +47,7 @@ pub struct Footprint {
     pub extra_objects: BTreeMap<String, String>,
 }
 
-impl Footprint {
+impl ClusterImpact {
     /// Adds the impact on another part of the same app.
     pub(crate) fn extend(&mut self, other: Self) {
         self.leaving.extend(other.leaving);
@@ -69,16 +69,16 @@ impl Footprint {
         let reports: Vec<_> =
             self.extra_objects.iter().filter(|(cluster, _)| clusters.contains(*cluster)).collect();
         let (first, report) = reports.first()?;
-        let clusters = named(reports.iter().map(|(cluster, _)| cluster));
+        let clusters = abbreviate(reports.iter().map(|(cluster, _)| cluster));
         Some(format!("objects from before a restore, on {clusters}; {first} says: {report}"))
     }
 
-    pub(crate) fn earlier_objects(&self) -> Vec<Object> {
-        self.earlier_templates.iter().flat_map(manifests).cloned().map(Object::new).collect()
+    pub(crate) fn earlier_objects(&self) -> Vec<AppObject> {
+        self.earlier_templates.iter().flat_map(manifests).cloned().map(AppObject::new).collect()
     }
 
     /// Describes removing the `objects` from the clusters that are leaving.
-    pub fn removal(&self, rollout: ResourceName, objects: &Objects) -> Removal {
+    pub fn removal(&self, rollout: ResourceName, objects: &RemovedObjects) -> Removal {
         Removal {
             blocked: Some(list(&self.blocked)),
             block_message: self.block_message.clone(),
@@ -88,11 +88,16 @@ impl Footprint {
     }
 
     /// Describes pruning the `objects` from the clusters that stay.
-    pub fn pruning(&self, rollout: ResourceName, objects: &Objects) -> Removal {
+    pub fn pruning(&self, rollout: ResourceName, objects: &RemovedObjects) -> Removal {
         self.removal_from(&self.staying, rollout, objects)
     }
 
-    fn removal_from(&self, clusters: &ClusterNames, rollout: ResourceName, objects: &Objects) -> Removal {
+    fn removal_from(
+        &self,
+        clusters: &ClusterNames,
+        rollout: ResourceName,
+        objects: &RemovedObjects,
+    ) -> Removal {
         Removal {
             rollout: Some(rollout),
             clusters: Some(list(clusters)),
@@ -107,26 +112,31 @@ impl Footprint {
     pub fn check_agents(
         &self,
         clusters: &ClusterNames,
-        objects: &Objects,
+        objects: &RemovedObjects,
         remedy: &str,
     ) -> Result<(), Status> {
         let unprotected = clusters & &self.unprotected;
-        let at_risk = objects.with(&[Fate::HoldsData, Fate::DeletedIfEmpty, Fate::InUse, Fate::Annotated]);
+        let at_risk = objects.with_fates(&[
+            RemovalFate::HoldsData,
+            RemovalFate::DeletedIfEmpty,
+            RemovalFate::InUse,
+            RemovalFate::Annotated,
+        ]);
         if unprotected.is_empty() || at_risk.is_empty() {
             return Ok(());
         }
         Err(Status::failed_precondition(format!(
             "this would delete {}, with all that is in there, from {}, where the agent does not keep data; upgrade \
              the agent, or {remedy}",
-            named(at_risk),
-            named(&unprotected)
+            abbreviate(at_risk),
+            abbreviate(&unprotected)
         )))
     }
 }
 
 /// What becomes of an object that leaves a cluster's work. The most destructive come first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Fate {
+enum RemovalFate {
     DeletedWithData,
     Deleted,
     DeletedIfEmpty,
@@ -138,9 +148,9 @@ enum Fate {
     ReadOnly,
 }
 
-impl Fate {
+impl RemovalFate {
     /// `template` is the spec of the work.
-    fn of(object: &Object, template: &Value, allows_data_loss: bool) -> Self {
+    fn of(object: &AppObject, template: &Value, allows_data_loss: bool) -> Self {
         let option = &template["deleteOption"];
         let is_read_only = items(&template["manifestConfigs"]).iter().any(|config| {
             config["updateStrategy"]["type"] == "ReadOnly"
@@ -164,7 +174,7 @@ impl Fate {
         }
     }
 
-    fn group(self, objects: &[Identity]) -> ObjectGroup {
+    fn group(self, objects: &[AppObjectId]) -> ObjectGroup {
         let (fate, reason) = match self {
             Self::DeletedWithData => (ObjectFate::Deleted, "with all data"),
             Self::Deleted => (ObjectFate::Deleted, ""),
@@ -175,7 +185,7 @@ impl Fate {
             Self::Orphaned => (ObjectFate::Kept, "orphaned"),
             Self::ReadOnly => (ObjectFate::Kept, "read-only"),
         };
-        let name = |Identity(fields): &Identity| {
+        let name = |AppObjectId(fields): &AppObjectId| {
             let [group, kind, namespace, name] = fields.clone();
             ObjectName { group, kind, namespace, name }
         };
@@ -190,24 +200,24 @@ impl Fate {
 
 /// Objects that leave their work, by what becomes of them.
 #[derive(Debug, Default)]
-pub struct Objects(BTreeMap<Fate, Vec<Identity>>);
+pub struct RemovedObjects(BTreeMap<RemovalFate, Vec<AppObjectId>>);
 
-impl Objects {
+impl RemovedObjects {
     /// Every object of a work that has this spec, when the work is deleted.
     pub fn of_template(template: &Value) -> Self {
-        let objects: Vec<_> = manifests(template).iter().cloned().map(Object::new).collect();
+        let objects: Vec<_> = manifests(template).iter().cloned().map(AppObject::new).collect();
         Self::new(&objects, template, false)
     }
 
     pub(crate) fn new<'a>(
-        objects: impl IntoIterator<Item = &'a Object>,
+        objects: impl IntoIterator<Item = &'a AppObject>,
         template: &Value,
         allows_data_loss: bool,
     ) -> Self {
         let mut by_fate = BTreeMap::<_, Vec<_>>::new();
         for object in objects.into_iter().filter(|object| !object.is_deferred_hook()) {
             by_fate
-                .entry(Fate::of(object, template, allows_data_loss))
+                .entry(RemovalFate::of(object, template, allows_data_loss))
                 .or_default()
                 .push(object.identity.clone());
         }
@@ -216,8 +226,8 @@ impl Objects {
 
     /// The objects of `before` that are not `wanted`, when a work's spec changes.
     pub(crate) fn pruned<'a>(
-        before: impl IntoIterator<Item = &'a Object>,
-        wanted: &[Object],
+        before: impl IntoIterator<Item = &'a AppObject>,
+        wanted: &[AppObject],
         template: &Value,
         allows_data_loss: bool,
     ) -> Self {
@@ -227,9 +237,9 @@ impl Objects {
             removed.partition(|object| wanted.iter().any(|member| object.contains(member)));
         let mut objects = Self::new(unused, template, allows_data_loss);
         for object in in_use {
-            let fate = match Fate::of(object, template, false) {
-                fate @ (Fate::Orphaned | Fate::ReadOnly) => fate,
-                _ => Fate::InUse,
+            let fate = match RemovalFate::of(object, template, false) {
+                fate @ (RemovalFate::Orphaned | RemovalFate::ReadOnly) => fate,
+                _ => RemovalFate::InUse,
             };
             objects.0.entry(fate).or_default().push(object.identity.clone());
         }
@@ -240,43 +250,58 @@ impl Objects {
         self.0.is_empty()
     }
 
-    pub(crate) fn all(&self) -> Vec<&Identity> {
+    pub(crate) fn all(&self) -> Vec<&AppObjectId> {
         self.0.values().flatten().collect()
     }
 
     /// Like `; it deletes a, b; it keeps c`.
     pub(crate) fn summary(&self) -> String {
         let clauses = [
-            ("deletes", self.with(&[Fate::DeletedWithData, Fate::Deleted])),
-            ("deletes, if empty,", self.with(&[Fate::DeletedIfEmpty])),
+            ("deletes", self.with_fates(&[RemovalFate::DeletedWithData, RemovalFate::Deleted])),
+            ("deletes, if empty,", self.with_fates(&[RemovalFate::DeletedIfEmpty])),
             (
                 "keeps",
-                self.with(&[Fate::InUse, Fate::HoldsData, Fate::Annotated, Fate::Orphaned, Fate::ReadOnly]),
+                self.with_fates(&[
+                    RemovalFate::InUse,
+                    RemovalFate::HoldsData,
+                    RemovalFate::Annotated,
+                    RemovalFate::Orphaned,
+                    RemovalFate::ReadOnly,
+                ]),
             ),
         ];
         let clauses = clauses.into_iter().filter(|(_, objects)| !objects.is_empty());
-        clauses.map(|(verb, objects)| format!("; it {verb} {}", named(objects))).collect::<Vec<_>>().concat()
+        clauses
+            .map(|(verb, objects)| format!("; it {verb} {}", abbreviate(objects)))
+            .collect::<Vec<_>>()
+            .concat()
     }
 
     /// The Namespaces and CRDs that the app still uses, which no flag may delete.
     pub(crate) fn in_use(&self) -> Self {
-        Self(self.0.get(&Fate::InUse).map(|objects| (Fate::InUse, objects.clone())).into_iter().collect())
+        Self(
+            self.0
+                .get(&RemovalFate::InUse)
+                .map(|objects| (RemovalFate::InUse, objects.clone()))
+                .into_iter()
+                .collect(),
+        )
     }
 
     /// The objects that would be kept by default, and are deleted with their data.
-    pub(crate) fn deleted_with_data(&self) -> Vec<&Identity> {
-        self.with(&[Fate::DeletedWithData])
+    pub(crate) fn deleted_with_data(&self) -> Vec<&AppObjectId> {
+        self.with_fates(&[RemovalFate::DeletedWithData])
     }
 
-    fn with(&self, fates: &[Fate]) -> Vec<&Identity> {
+    fn with_fates(&self, fates: &[RemovalFate]) -> Vec<&AppObjectId> {
         fates.iter().filter_map(|fate| self.0.get(fate)).flatten().collect()
     }
 }
 
-impl Object {
+impl AppObject {
     /// Whether deleting this object, a Namespace or a CRD, deletes `other` too.
     fn contains(&self, other: &Self) -> bool {
-        let Identity([group, kind, namespace, _]) = &other.identity;
+        let AppObjectId([group, kind, namespace, _]) = &other.identity;
         let spec = &self.manifest["spec"];
         match self.identity.0.each_ref().map(String::as_str) {
             ["", "Namespace", _, name] => name == namespace,
@@ -286,15 +311,15 @@ impl Object {
     }
 
     fn retention(&self) -> Retention {
-        let Identity([group, kind, ..]) = &self.identity;
+        let AppObjectId([group, kind, ..]) = &self.identity;
         Retention::of(group, kind, &self.directives)
     }
 }
 
 /// Whether a `ResourceIdentifier` names the object. The hub does not know a cluster's plurals, so an
 /// irregular one, like a pattern, does not match: the list then says that an object goes which in fact stays.
-fn identifies(identifier: &Value, object: &Object) -> bool {
-    let Identity([group, kind, namespace, name]) = &object.identity;
+fn identifies(identifier: &Value, object: &AppObject) -> bool {
+    let AppObjectId([group, kind, namespace, name]) = &object.identity;
     let plural = ApiResource::from_gvk(&GroupVersionKind::gvk(group, "", kind)).plural;
     [("group", group), ("resource", &plural), ("namespace", namespace), ("name", name)]
         .into_iter()
@@ -306,7 +331,9 @@ fn list(clusters: &ClusterNames) -> ClusterList {
 }
 
 /// Like `a, b, c, d, e and 7 more`.
-pub(crate) fn named(all: impl IntoIterator<Item = impl ToString, IntoIter: ExactSizeIterator>) -> String {
+pub(crate) fn abbreviate(
+    all: impl IntoIterator<Item = impl ToString, IntoIter: ExactSizeIterator>,
+) -> String {
     let mut all = all.into_iter();
     let names: Vec<_> = all.by_ref().take(MAX_NAMED).map(|one| one.to_string()).collect();
     match all.len() {

@@ -8,16 +8,16 @@ use tonic::Status;
 use windrose_api::work::{ObjectReference, RemovalConfirmation};
 use windrose_proto::v1::{DeployRequest, Removal, ResourceName};
 
-use crate::parts::{Identity, Object, Part};
-use crate::removal::{Footprint, Objects, named};
+use crate::parts::{AppObject, AppObjectId, Part};
+use crate::removal::{ClusterImpact, RemovedObjects, abbreviate};
 use crate::reselection::Reselection;
-use crate::stored::Stored;
+use crate::stored::StoredApp;
 
 /// Long enough for the services to act, and too short to cover a later mistake.
 const CONFIRMATION_LIFETIME: SignedDuration = SignedDuration::from_mins(10);
 
 /// What a deploy needs from the hub's cache: where rollouts run, and what teams are granted.
-pub trait Fleet: Sync {
+pub trait FleetView: Sync {
     /// Refuses the spec of a team's rollout if it has objects that the team is granted on no cluster.
     fn check_grant(&self, namespace: &str, spec: &Value) -> Result<(), Status>;
 
@@ -27,7 +27,7 @@ pub trait Fleet: Sync {
         &self,
         rollout: &DynamicObject,
         reselection: Option<&Reselection>,
-    ) -> impl Future<Output = Result<Footprint, Status>> + Send;
+    ) -> impl Future<Output = Result<ClusterImpact, Status>> + Send;
 }
 
 /// A `confirmRemoval` for these clusters.
@@ -38,13 +38,13 @@ pub fn confirmation(clusters: Vec<String>, now: Timestamp) -> RemovalConfirmatio
 
 /// The impact on the stored app's clusters once it has these `references` to placements.
 pub(crate) async fn forecast(
-    fleet: &impl Fleet,
-    stored: &Stored,
+    fleet: &impl FleetView,
+    stored: &StoredApp,
     reselection: Option<&Reselection>,
     references: &[Value],
-) -> Result<Footprint, Status> {
-    let mut whole = Footprint::default();
-    for replica_set in stored.sets() {
+) -> Result<ClusterImpact, Status> {
+    let mut whole = ClusterImpact::default();
+    for replica_set in stored.replica_sets() {
         let mut replica_set = replica_set.clone();
         replica_set.data["spec"]["placementRefs"] = references.into();
         whole.extend(fleet.cluster_impact(&replica_set, reselection).await?);
@@ -53,30 +53,30 @@ pub(crate) async fn forecast(
 }
 
 /// What a deploy removes: objects from the app, and the app from clusters.
-pub(crate) struct Losses {
-    footprint: Footprint,
+pub(crate) struct DeployRemovals {
+    impact: ClusterImpact,
     /// The objects that leave the app.
-    pruned: Objects,
+    pruned: RemovedObjects,
     /// The objects that a cluster loses when it is no longer selected.
-    deselected: Objects,
+    deselected: RemovedObjects,
 }
 
-impl Losses {
+impl DeployRemovals {
     /// `template` is that of the stored app's last part, whose options hold for every part.
     pub(crate) fn new(
         request: &DeployRequest,
-        impact: Footprint,
+        impact: ClusterImpact,
         template: &Value,
         before: &[Part],
-        wanted: &[Object],
+        wanted: &[AppObject],
     ) -> Self {
         let earlier = impact.earlier_objects();
         let stored = || before.iter().flat_map(|part| &part.objects).chain(&earlier);
         let leaving = stored().filter(|object| !object.is_leftover);
         Self {
-            pruned: Objects::pruned(leaving, wanted, template, request.allow_data_loss),
-            deselected: Objects::pruned(stored(), &[], template, false),
-            footprint: impact,
+            pruned: RemovedObjects::pruned(leaving, wanted, template, request.allow_data_loss),
+            deselected: RemovedObjects::pruned(stored(), &[], template, false),
+            impact,
         }
     }
 
@@ -85,7 +85,7 @@ impl Losses {
     /// `reselects` says that the request changes what chooses the app's clusters. A removal that something else has
     /// begun does not block a new version.
     pub(crate) fn check(&self, request: &DeployRequest, reselects: bool) -> Result<(), Status> {
-        let Footprint { leaving, staying, arriving, blocked, .. } = &self.footprint;
+        let ClusterImpact { leaving, staying, arriving, blocked, .. } = &self.impact;
         if reselects && !blocked.is_empty() && !request.confirm_removal {
             let remaining = staying | arriving;
             return Err(Status::failed_precondition(format!(
@@ -93,31 +93,31 @@ impl Losses {
                  give --confirm-removal (confirm_removal in the API)",
                 leaving.len(),
                 leaving.len() + staying.len(),
-                named(leaving),
-                if remaining.is_empty() { "none".to_owned() } else { named(&remaining) },
+                abbreviate(leaving),
+                if remaining.is_empty() { "none".to_owned() } else { abbreviate(&remaining) },
                 self.deselected.summary(),
             )));
         }
         if request.allow_data_loss {
-            return self.footprint.check_agents(staying, &self.pruned.in_use(), "keep it in the files");
+            return self.impact.check_agents(staying, &self.pruned.in_use(), "keep it in the files");
         }
         let remedy = "give --allow-data-loss (allow_data_loss in the API)";
         if reselects || request.confirm_removal {
-            self.footprint.check_agents(leaving, &self.deselected, remedy)?;
+            self.impact.check_agents(leaving, &self.deselected, remedy)?;
         }
-        check_pruning(&self.footprint, &self.pruned, &format!("keep it in the files, or {remedy}"))
+        check_pruning(&self.impact, &self.pruned, &format!("keep it in the files, or {remedy}"))
     }
 
     /// The clusters to write into `confirmRemoval`.
     pub(crate) fn confirmed(&self, request: &DeployRequest) -> Option<Vec<String>> {
-        let Footprint { blocked, needs_approval, .. } = &self.footprint;
+        let ClusterImpact { blocked, needs_approval, .. } = &self.impact;
         (request.confirm_removal && !needs_approval && !blocked.is_empty())
             .then(|| blocked.iter().cloned().collect())
     }
 
     /// The objects to write into `lifecycle.allowDataLoss`.
     pub(crate) fn allowed_data_loss(&self) -> Vec<ObjectReference> {
-        let reference = |Identity(fields): &Identity| {
+        let reference = |AppObjectId(fields): &AppObjectId| {
             let [group, kind, namespace, name] = fields.clone();
             ObjectReference { group, kind, namespace, name }
         };
@@ -125,37 +125,41 @@ impl Losses {
     }
 
     pub(crate) fn warnings(&self) -> impl Iterator<Item = String> {
-        let pruned =
-            (!self.pruned.is_empty()).then(|| format!("no longer in the app: {}", named(self.pruned.all())));
-        let extra = self.footprint.extra_objects_on(&self.footprint.staying);
+        let pruned = (!self.pruned.is_empty())
+            .then(|| format!("no longer in the app: {}", abbreviate(self.pruned.all())));
+        let extra = self.impact.extra_objects_on(&self.impact.staying);
         pruned
             .into_iter()
             .chain(extra.map(|extra| format!("a new version also prunes what it lacks of the {extra}")))
     }
 
     pub(crate) fn pruned(&self, app: &ResourceName) -> Option<Removal> {
-        (!self.pruned.is_empty()).then(|| self.footprint.pruning(app.clone(), &self.pruned))
+        (!self.pruned.is_empty()).then(|| self.impact.pruning(app.clone(), &self.pruned))
     }
 
     pub(crate) fn deselected(&self, app: &ResourceName, request: &DeployRequest) -> Option<Removal> {
-        let mut removal = self.footprint.removal(app.clone(), &self.deselected);
-        if request.confirm_removal && !self.footprint.needs_approval {
+        let mut removal = self.impact.removal(app.clone(), &self.deselected);
+        if request.confirm_removal && !self.impact.needs_approval {
             removal.blocked = None;
             removal.block_message.clear();
         }
-        (!self.footprint.leaving.is_empty()).then_some(removal)
+        (!self.impact.leaving.is_empty()).then_some(removal)
     }
 }
 
 /// Refuses pruning that would delete data. Applying an object again brings it back, but not what it held.
-pub(crate) fn check_pruning(impact: &Footprint, pruned: &Objects, remedy: &str) -> Result<(), Status> {
+pub(crate) fn check_pruning(
+    impact: &ClusterImpact,
+    pruned: &RemovedObjects,
+    remedy: &str,
+) -> Result<(), Status> {
     impact.check_agents(&impact.staying, pruned, remedy)?;
     match pruned.deleted_with_data() {
         none if none.is_empty() => Ok(()),
         lost => Err(Status::failed_precondition(format!(
             "this would delete {} from the clusters, with all that is in there, as the app's deleteOption says; \
              {remedy}",
-            named(lost)
+            abbreviate(lost)
         ))),
     }
 }

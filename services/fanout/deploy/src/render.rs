@@ -8,24 +8,24 @@ use windrose_api::cluster::Placement;
 use windrose_api::selector::is_label_value;
 use windrose_api::work::{Lifecycle, ManifestWorkReplicaSet, ObjectReference, RemovalConfirmation, Workload};
 use windrose_grpc_server::errors;
-use windrose_hub_cache::ReplicaSet;
+use windrose_hub_cache::CachedReplicaSet;
 use windrose_proto::v1::DeployRequest;
 
 use crate::json::{editable, items, without_nulls};
 use crate::parts::Part;
 use crate::request::check_unset;
-use crate::stored::Stored;
+use crate::stored::StoredApp;
 use crate::{APP_LABEL, LEFTOVERS_ANNOTATION, SPLIT_UNTIL_ANNOTATION, TARGET_ANNOTATION, is_part, lifecycle};
 
 /// The last part depends on all others, and a replica set may depend on 32.
 const MAX_PARTS: usize = 33;
 /// The fields of the last part's spec that apply to the whole app, beside its strategy and its template's settings.
-const SHARED: [&str; 5] =
+const APP_WIDE_FIELDS: [&str; 5] =
     ["cascadeDeletionPolicy", "clusterValues", "failover", "paused", "revisionHistoryLimit"];
 
 /// What every part gets beside its manifests.
 #[derive(Default)]
-pub(crate) struct Changes {
+pub(crate) struct PartSettings {
     /// The `placementRefs`.
     pub placements: Vec<Value>,
     pub confirmation: Option<RemovalConfirmation>,
@@ -57,7 +57,7 @@ impl<'a> App<'a> {
         Ok(app)
     }
 
-    pub(crate) fn target_namespace<'b>(&'b self, stored: &'b Stored) -> &'b str {
+    pub(crate) fn target_namespace<'b>(&'b self, stored: &'b StoredApp) -> &'b str {
         let given = Some(self.request.target_namespace.as_str()).filter(|given| !given.is_empty());
         given.or(stored.target_namespace()).unwrap_or(self.namespace)
     }
@@ -66,11 +66,11 @@ impl<'a> App<'a> {
         self.resource::<Placement>(self.name, spec)
     }
 
-    pub(crate) fn sets(
+    pub(crate) fn replica_sets(
         &self,
         parts: &[Part],
-        stored: &Stored,
-        changes: &Changes,
+        stored: &StoredApp,
+        changes: &PartSettings,
     ) -> Result<Vec<DynamicObject>, Status> {
         if parts.len() > MAX_PARTS {
             let problem = format!("need more than {MAX_PARTS} works; deploy them as several apps");
@@ -90,7 +90,8 @@ impl<'a> App<'a> {
             let mut spec = with_shared(stored.spec_of(&part.name), stored.spec_of(self.name));
             // Depend on every earlier part: the previous one may be unchanged, and would then not make this one wait.
             let earlier = parts[..index].iter().map(|part| json!({"name": part.name}));
-            let is_foreign = |dependency: &&Value| !is_part(self.name, dependency["name"].as_str().unwrap_or_default());
+            let is_foreign =
+                |dependency: &&Value| !is_part(self.name, dependency["name"].as_str().unwrap_or_default());
             let dependencies: Vec<_> =
                 earlier.chain(items(&spec["dependsOn"]).iter().filter(is_foreign).cloned()).collect();
             spec["dependsOn"] = if dependencies.is_empty() { Value::Null } else { dependencies.into() };
@@ -117,7 +118,10 @@ impl<'a> App<'a> {
             let annotations = [
                 (TARGET_ANNOTATION, Some(target.to_owned())),
                 (LEFTOVERS_ANNOTATION, (leftovers > 0).then(|| leftovers.to_string())),
-                (ReplicaSet::PART_OF_ANNOTATION, (part.name != self.name).then(|| self.name.to_owned())),
+                (
+                    CachedReplicaSet::PART_OF_ANNOTATION,
+                    (part.name != self.name).then(|| self.name.to_owned()),
+                ),
                 (
                     SPLIT_UNTIL_ANNOTATION,
                     stored.split_until().filter(|_| parts.len() == 1).map(|number| number.to_string()),
@@ -143,7 +147,7 @@ impl<'a> App<'a> {
 fn with_shared(own: &Value, last: &Value) -> Value {
     let mut spec = editable(own);
     let mut template = editable(&own["manifestWorkTemplate"]);
-    for field in SHARED.into_iter().filter(|field| !last[field].is_null()) {
+    for field in APP_WIDE_FIELDS.into_iter().filter(|field| !last[field].is_null()) {
         spec[field] = last[field].clone();
     }
     let settings = last["manifestWorkTemplate"].as_object().into_iter().flatten();
@@ -168,14 +172,14 @@ mod tests {
         });
         let [placement, replica_set] =
             [placement, replica_set].map(|object| serde_json::from_value::<DynamicObject>(object).unwrap());
-        let stored = Stored::new("shop", Some(placement), vec![replica_set]);
+        let stored = StoredApp::new("shop", Some(placement), vec![replica_set]);
         let request = DeployRequest { name: "shop".into(), ..DeployRequest::default() };
         let app = App::new(&request).unwrap();
 
         assert_eq!(app.target_namespace(&stored), "web");
         assert_eq!(placement::spec(&request, &stored, &[]).unwrap()["clusterSets"], json!(["eu"]));
         assert_eq!(
-            app.sets(&stored.parts(), &stored, &Changes::default()).unwrap()[0].data["spec"]["paused"],
+            app.replica_sets(&stored.parts(), &stored, &PartSettings::default()).unwrap()[0].data["spec"]["paused"],
             true
         );
         assert_eq!(

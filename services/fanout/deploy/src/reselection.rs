@@ -13,17 +13,17 @@ use crate::json::items;
 #[derive(Debug)]
 pub struct Reselection {
     pub placement: String,
-    old: Alternatives,
-    new: Alternatives,
+    old: PredicateSelectors,
+    new: PredicateSelectors,
     /// The placement's `numberOfClusters`.
     pub limit: Option<usize>,
 }
 
 /// The label selector of each predicate. With none, every cluster passes.
 #[derive(Debug)]
-struct Alternatives(Vec<Matcher>);
+struct PredicateSelectors(Vec<Matcher>);
 
-impl Alternatives {
+impl PredicateSelectors {
     fn of(spec: &Value) -> Self {
         let matcher = |predicate: &Value| {
             let selector = LabelSelector::deserialize(&predicate["requiredClusterSelector"]["labelSelector"]);
@@ -32,7 +32,7 @@ impl Alternatives {
         Self(items(&spec["predicates"]).iter().map(matcher).collect())
     }
 
-    fn pass<'a>(&'a self, label: &impl Fn(&str) -> Option<&'a str>) -> bool {
+    fn matches<'a>(&'a self, label: &impl Fn(&str) -> Option<&'a str>) -> bool {
         self.0.is_empty() || self.0.iter().any(|matcher| matcher.check(label).is_ok())
     }
 }
@@ -42,21 +42,21 @@ impl Reselection {
     pub(crate) fn new(placement: &str, old: &Value, new: &Value) -> Option<Self> {
         (old.is_null() || old["predicates"] != new["predicates"]).then(|| Self {
             placement: placement.to_owned(),
-            old: Alternatives::of(old),
-            new: Alternatives::of(new),
+            old: PredicateSelectors::of(old),
+            new: PredicateSelectors::of(new),
             limit: new["numberOfClusters"].as_u64().and_then(|limit| limit.try_into().ok()),
         })
     }
 
     /// Whether a cluster that is selected now stays so.
     pub fn keeps<'a>(&'a self, label: &impl Fn(&str) -> Option<&'a str>) -> bool {
-        self.new.pass(label)
+        self.new.matches(label)
     }
 
     /// Whether a cluster that is not selected now may be. One whose labels passed before is kept out by
     /// something else, unless it was only outranked.
     pub fn admits<'a>(&'a self, label: &impl Fn(&str) -> Option<&'a str>) -> bool {
-        self.new.pass(label) && (self.limit.is_some() || !self.old.pass(label))
+        self.new.matches(label) && (self.limit.is_some() || !self.old.matches(label))
     }
 }
 

@@ -6,14 +6,14 @@ mod tests;
 use prost_types::Duration;
 use serde_json::{Value, json};
 use tonic::Status;
-use windrose_api::amount::Amount;
+use windrose_api::amount::CountOrPercent;
 use windrose_api::selector::is_label_value;
 use windrose_grpc_server::errors;
 use windrose_proto::v1::{DeployGroup, DeployPace, DeployRequest, DeploySetting, DeployStrategy};
 
 use crate::json::{editable, items, without_nulls};
 use crate::request::{is_unset, label_selector, seconds};
-use crate::stored::Stored;
+use crate::stored::StoredApp;
 
 /// As long as Kubernetes gives a Deployment.
 const DEFAULT_PROGRESS_DEADLINE: &str = "600s";
@@ -33,7 +33,7 @@ const LIMITS: [(DeploySetting, &str); 4] = [
 
 /// An app's rollout strategy and decision groups, after a request has been merged into the stored ones.
 #[derive(Debug)]
-pub(crate) struct Strategy {
+pub(crate) struct AppStrategy {
     /// The `rolloutStrategy` of the app's own placement, or null.
     pub rollout: Value,
     /// The placement's `decisionGroups`.
@@ -44,13 +44,13 @@ pub(crate) struct Strategy {
 
 /// The `type` of a `rolloutStrategy`.
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Type {
+enum StrategyType {
     All,
     Progressive,
     PerGroup,
 }
 
-impl Type {
+impl StrategyType {
     const EACH: [Self; 3] = [Self::All, Self::Progressive, Self::PerGroup];
 
     fn name(self) -> &'static str {
@@ -83,7 +83,7 @@ impl Type {
         }
     }
 
-    fn obeys(self, setting: DeploySetting) -> bool {
+    fn supports(self, setting: DeploySetting) -> bool {
         match setting {
             DeploySetting::MaxConcurrency => self == Self::Progressive,
             DeploySetting::Groups => self == Self::PerGroup,
@@ -95,9 +95,9 @@ impl Type {
     }
 }
 
-impl Strategy {
+impl AppStrategy {
     /// Whatever the request neither gives nor unsets stays as it is stored.
-    pub(crate) fn merge(request: &DeployRequest, stored: &Stored) -> Result<Self, Status> {
+    pub(crate) fn merge(request: &DeployRequest, stored: &StoredApp) -> Result<Self, Status> {
         let mut merged = Self {
             rollout: stored.strategy(),
             groups: stored.decision_groups().to_vec(),
@@ -107,8 +107,8 @@ impl Strategy {
             return Ok(merged);
         }
         let given = request.strategy.clone().unwrap_or_default();
-        let old_type = Type::of_stored(&merged.rollout);
-        let new_type = Type::of_request(&given)?.unwrap_or(old_type);
+        let old_type = StrategyType::of_stored(&merged.rollout);
+        let new_type = StrategyType::of_request(&given)?.unwrap_or(old_type);
         refuse_ignored(&given, new_type)?;
 
         let own_section = &merged.rollout[new_type.section()];
@@ -119,7 +119,7 @@ impl Strategy {
             settings["progressDeadline"] = DEFAULT_PROGRESS_DEADLINE.into();
         }
         for setting in LIMITS.map(|(setting, _)| setting).into_iter().chain(GROUP_SETTINGS) {
-            let is_obsolete = new_type != old_type && !new_type.obeys(setting);
+            let is_obsolete = new_type != old_type && !new_type.supports(setting);
             let was_dropped =
                 (is_obsolete || is_unset(request, setting)) && merged.unset(setting, &mut settings);
             if was_dropped && is_obsolete {
@@ -130,7 +130,10 @@ impl Strategy {
         }
         set_limits(&given, &mut settings)?;
         let has_new_concurrency = new_type != old_type || is_unset(request, DeploySetting::MaxConcurrency);
-        if new_type == Type::Progressive && has_new_concurrency && settings["maxConcurrency"].is_null() {
+        if new_type == StrategyType::Progressive
+            && has_new_concurrency
+            && settings["maxConcurrency"].is_null()
+        {
             settings["maxConcurrency"] = 1.into();
         }
         merged.set_groups(&given.groups, &mut settings)?;
@@ -141,7 +144,7 @@ impl Strategy {
         let mut rollout = editable(&merged.rollout);
         rollout["gates"] = with_soak(items(&rollout["gates"]), &settings, soak, needs_soak)?;
         rollout["type"] = new_type.name().into();
-        Type::EACH.into_iter().for_each(|r#type| rollout[r#type.section()] = Value::Null);
+        StrategyType::EACH.into_iter().for_each(|r#type| rollout[r#type.section()] = Value::Null);
         rollout[new_type.section()] = without_nulls(settings);
         Ok(Self { rollout: without_nulls(rollout), ..merged })
     }
@@ -206,9 +209,9 @@ impl Strategy {
 const GROUP_SETTINGS: [DeploySetting; 2] = [DeploySetting::Groups, DeploySetting::Canary];
 
 /// A setting that is accepted and then has no effect would send a change everywhere at once.
-fn refuse_ignored(given: &DeployStrategy, r#type: Type) -> Result<(), Status> {
+fn refuse_ignored(given: &DeployStrategy, r#type: StrategyType) -> Result<(), Status> {
     for setting in LIMITS.map(|(setting, _)| setting).into_iter().chain(GROUP_SETTINGS) {
-        if is_given(given, setting) && !r#type.obeys(setting) {
+        if is_given(given, setting) && !r#type.supports(setting) {
             let needed = match setting {
                 DeploySetting::MaxConcurrency => "progressive",
                 DeploySetting::Groups => "per group",
@@ -293,8 +296,8 @@ fn is_default(limit: &Value) -> bool {
 /// Null for an empty text.
 fn amount(field: &str, text: &str) -> Result<Value, Status> {
     let amount = match text.parse() {
-        Ok(Amount::Percent(share)) => Some(format!("{share}%").into()),
-        Ok(Amount::Count(count)) => i32::try_from(count).ok().map(Value::from),
+        Ok(CountOrPercent::Percent(share)) => Some(format!("{share}%").into()),
+        Ok(CountOrPercent::Count(count)) => i32::try_from(count).ok().map(Value::from),
         Err(_) => text.is_empty().then_some(Value::Null),
     };
     amount.ok_or_else(|| errors::invalid(field, "must be a count such as 5, or a percentage such as 10%"))

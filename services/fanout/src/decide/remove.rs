@@ -4,64 +4,74 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use windrose_api::work::rollout_reason::{PAUSED, PROGRESSING, WAITING};
-use windrose_hub_cache::{Soundness, Work};
-use windrose_rollout::{Health, Member, Progress, RemovalInput, Removals, WorkloadCopy};
+use windrose_hub_cache::{CachedWork, DecisionConsistency};
+use windrose_rollout::{CopyHealth, Progress, RemovalInput, Removals, WorkloadCluster, WorkloadCopy};
 
-use super::deliver::Turns;
-use super::{Action, Decision, Pass, QUIET_PERIOD, Write};
-use crate::clusters::Presence;
-use crate::rendered::Serving;
-use crate::snapshot::Site;
-use crate::conditions::Findings;
+use super::deliver::ClusterStarts;
+use super::{Planner, QUIET_PERIOD, ReconcileDecision, WorkAction, WorkChange};
+use crate::clusters::ClusterPresence;
+use crate::conditions::RolloutFindings;
+use crate::rendered::RenderedRevision;
+use crate::snapshot::TargetCluster;
 
-impl Pass<'_> {
+impl Planner<'_> {
     /// Adds the deletions to the decision, and corrects the placement labels of the works that stay.
-    pub(super) fn tidy(&self, starts: &Turns, findings: &mut Findings, decision: &mut Decision) {
-        let replica_set = &*self.snapshot.set;
+    pub(super) fn remove_and_relabel(
+        &self,
+        starts: &ClusterStarts,
+        findings: &mut RolloutFindings,
+        decision: &mut ReconcileDecision,
+    ) {
+        let replica_set = &*self.snapshot.replica_set;
         let removals = removals(self);
-        removals.record_condition(&mut decision.status.conditions, replica_set.generation, self.now);
-        let Removals { now: leaving, suspended, awaiting, block, record, replaced, recheck } = removals;
+        removals.set_condition(&mut decision.status.conditions, replica_set.generation, self.now);
+        let Removals { remove_now: leaving, suspended, awaiting, block, status: record, replaced, recheck } =
+            removals;
         decision.status.removal = record;
         decision.status.replaced = replaced;
         decision.recheck_by(recheck);
-        findings.extend(block.map(|block| (WAITING, block.message)));
+        findings.add_reason(block.map(|block| (WAITING, block.message)));
         let keeps_copy = |cluster| format!("{cluster} keeps its copy until a replacement is healthy");
-        findings.extend(awaiting.first().map(|cluster| (PROGRESSING, keeps_copy(cluster))));
+        findings.add_reason(awaiting.first().map(|cluster| (PROGRESSING, keeps_copy(cluster))));
         if !suspended.is_empty() {
-            findings.extend(replica_set.paused.then(|| (PAUSED, "the rollout is paused".to_owned())));
-            decision.recheck_by(self.trusted_from());
+            findings.add_reason(replica_set.paused.then(|| (PAUSED, "the rollout is paused".to_owned())));
+            decision.recheck_by(self.quiet_period_end());
         }
-        for (target, start) in self.sites.iter().zip(starts) {
+        for (target, start) in self.target_clusters.iter().zip(starts) {
             for (key, work) in target.works.iter().filter(|(_, work)| !work.terminating) {
                 let is_kept = target.kept.is_some_and(|(_, kept)| Arc::ptr_eq(kept, work));
-                let change = match target.pacer.map(|(position, _)| &replica_set.placements[position].label) {
-                    None if leaving.contains(target.name)
-                        || target.state.presence == Presence::RemovedWithWorkloads =>
-                    {
-                        Write::Delete { old: work.clone() }
-                    }
-                    Some(label)
-                        if is_kept
-                            && start.is_none()
-                            && (*label != work.placement || work.is_restored(&replica_set.uid)) =>
-                    {
-                        Write::Relabel { placement: label.clone(), old: work.clone() }
-                    }
-                    Some(label) if !is_kept => {
-                        let Some(change) = retire(work, target, label, self.serving) else { continue };
-                        change
-                    }
-                    _ => continue,
-                };
-                decision.actions.push(Action { work: key.clone(), change });
+                let change =
+                    match target.selected_by.map(|(position, _)| &replica_set.placements[position].label) {
+                        None if leaving.contains(target.name)
+                            || target.availability.presence == ClusterPresence::RemovedWithWorkloads =>
+                        {
+                            WorkChange::Delete { old: work.clone() }
+                        }
+                        Some(label)
+                            if is_kept
+                                && start.is_none()
+                                && (*label != work.placement || work.is_restored(&replica_set.uid)) =>
+                        {
+                            WorkChange::Relabel { placement: label.clone(), old: work.clone() }
+                        }
+                        Some(label) if !is_kept => {
+                            let Some(change) = retire_duplicate(work, target, label, self.desired) else {
+                                continue;
+                            };
+                            change
+                        }
+                        _ => continue,
+                    };
+                decision.actions.push(WorkAction { work: key.clone(), change });
             }
         }
     }
 
     /// When the quiet period ends for PlacementDecisions that no hash verifies. `None` if it has ended.
-    fn trusted_from(&self) -> Option<Timestamp> {
+    fn quiet_period_end(&self) -> Option<Timestamp> {
         let selections = self.snapshot.targets.0.iter();
-        let unverified = selections.filter(|selection| selection.soundness == Soundness::Plausible);
+        let unverified =
+            selections.filter(|selection| selection.consistency == DecisionConsistency::Unverified);
         unverified.map(|selection| selection.changed + QUIET_PERIOD).max().filter(|&time| time > self.now)
     }
 }
@@ -70,58 +80,75 @@ impl Pass<'_> {
 ///
 /// The kept work must have been applied, so that it owns the objects too. But it owns none that the template orphans,
 /// so the duplicate must also have received the template, or deleting it would delete those objects.
-fn retire(duplicate: &Arc<Work>, target: &Site<'_>, placement: &Arc<str>, desired: &Serving) -> Option<Write> {
-    let kept = target.current.filter(|kept| kept.flags.applied && !duplicate.is_released)?;
+fn retire_duplicate(
+    duplicate: &Arc<CachedWork>,
+    target: &TargetCluster<'_>,
+    placement: &Arc<str>,
+    desired: &RenderedRevision,
+) -> Option<WorkChange> {
+    let kept = target.up_to_date.filter(|kept| kept.flags.applied && !duplicate.is_released)?;
     let old = duplicate.clone();
-    if old.content != kept.content {
+    if old.content_hash != kept.content_hash {
         // The update could run a Job again that has finished and gone. A false match only keeps the duplicate.
         let mentions = |word| desired.revision.template.get().contains(word);
         if mentions(r#""Complete""#) {
-            return (!mentions("Orphan") && !mentions("ReadOnly")).then_some(Write::Delete { old });
+            return (!mentions("Orphan") && !mentions("ReadOnly")).then_some(WorkChange::Delete { old });
         }
-        return Some(Write::Update { placement: placement.clone(), started: kept.started, old });
+        return Some(WorkChange::Update { placement: placement.clone(), started: kept.started, old });
     }
-    (old.generation == 1 || old.flags.applied).then_some(Write::Delete { old })
+    (old.generation == 1 || old.flags.applied).then_some(WorkChange::Delete { old })
 }
 
 /// Plans the removals from clusters that are no longer selected. Clusters that are being deleted are left out.
-pub(crate) fn removals<'a>(planner: &Pass<'a>) -> Removals<'a> {
-    let replica_set = &*planner.snapshot.set;
-    let is_leaving = |target: &Site<'_>| {
-        target.pacer.is_none() && target.kept.is_some() && target.state.presence == Presence::Present
+pub(crate) fn removals<'a>(planner: &Planner<'a>) -> Removals<'a> {
+    let replica_set = &*planner.snapshot.replica_set;
+    let is_leaving = |target: &TargetCluster<'_>| {
+        target.selected_by.is_none()
+            && target.kept.is_some()
+            && target.availability.presence == ClusterPresence::Present
     };
-    if !planner.sites.iter().any(is_leaving) && replica_set.status.removal.is_none() && replica_set.status.replaced.is_empty() {
+    if !planner.target_clusters.iter().any(is_leaving)
+        && replica_set.status.removal.is_none()
+        && replica_set.status.replaced.is_empty()
+    {
         return Removals::default();
     }
-    let copy_on = |target: &Site<'_>| {
+    let copy_on = |target: &TargetCluster<'_>| {
         let (_, work) = target.kept?;
         let health = match work.progress {
-            _ if target.is_healthy() => Health::Healthy,
-            Progress::Failed if replica_set.status.current_revision.is_none() && !work.is_restored(&replica_set.uid) => {
-                Health::NeverRan
+            _ if target.is_healthy() => CopyHealth::Healthy,
+            Progress::Failed
+                if replica_set.status.current_revision.is_none() && !work.is_restored(&replica_set.uid) =>
+            {
+                CopyHealth::NeverRan
             }
-            _ => Health::Unhealthy,
+            _ => CopyHealth::Unhealthy,
         };
         Some(WorkloadCopy { health, started: work.started, is_restored: work.is_restored(&replica_set.uid) })
     };
-    let member =
-        |target: &Site<'a>| Member { name: target.name, is_selected: target.pacer.is_some(), copy: copy_on(target) };
-    let lags = |target: &Site<'_>| {
-        target.pacer.is_some() && target.wanted.is_ok() && !(target.current.is_some() && target.is_healthy())
+    let member = |target: &TargetCluster<'a>| WorkloadCluster {
+        name: target.name,
+        is_selected: target.selected_by.is_some(),
+        copy: copy_on(target),
+    };
+    let lags = |target: &TargetCluster<'_>| {
+        target.selected_by.is_some()
+            && target.desired_hash.is_ok()
+            && !(target.up_to_date.is_some() && target.is_healthy())
     };
     let input = RemovalInput {
-        members: planner
-            .sites
+        clusters: planner
+            .target_clusters
             .iter()
-            .filter(|target| target.pacer.is_some() || is_leaving(target))
+            .filter(|target| target.selected_by.is_some() || is_leaving(target))
             .map(member)
             .collect(),
         recorded: replica_set.status.removal.as_ref(),
         replaced: &replica_set.status.replaced,
         confirmation: replica_set.confirm_removal.as_ref(),
         is_approved: Some(&|gate| replica_set.approver(gate).is_some()),
-        awaits_shares: planner.serving.revision.split.is_some() && planner.sites.iter().any(lags),
-        is_suspended: replica_set.paused || planner.trusted_from().is_some(),
+        awaits_shares: planner.desired.revision.split.is_some() && planner.target_clusters.iter().any(lags),
+        is_suspended: replica_set.paused || planner.quiet_period_end().is_some(),
     };
     planner.failover.plan(&input, planner.now)
 }

@@ -6,28 +6,31 @@ use anyhow::Context;
 use futures::{StreamExt, TryStreamExt, stream};
 use jiff::{SignedDuration, Timestamp};
 use windrose_controller::Key;
-use windrose_render::Facts;
-use windrose_shards::{Order, SetPages};
+use windrose_render::ClusterFacts;
+use windrose_shards::{RolloutShards, WorkAssignment};
 
-use super::by_slot;
-use super::entry_action::Chore;
+use super::by_shard;
+use super::entry_action::EntryAction;
 use crate::reconcile::Reconciler;
 
 /// How many clusters one reconcile reads at once.
-const READS: usize = 8;
+const CONCURRENT_READS: usize = 8;
 /// How long a status shard is kept without its plan shard. A restore from a backup may bring it back first, and keeping
 /// it saves asking every agent to report again.
-const ORPHAN_PATIENCE: SignedDuration = SignedDuration::from_hours(1);
+const ORPHAN_TIMEOUT: SignedDuration = SignedDuration::from_hours(1);
 
 /// A cluster, the generation of its entry, and the action on that entry.
-type Task = (Arc<str>, i64, Chore);
+type PendingEntryAction = (Arc<str>, i64, EntryAction);
 
 impl Reconciler {
     /// Returns the time at which to requeue, if a shard can be deleted later.
-    pub(crate) async fn keep_pages(&self, replica_set: &Key) -> anyhow::Result<Option<Timestamp>> {
-        let shards = self.cache.lock().pages.of(replica_set).filter(|shards| shards.damage().is_none()).cloned();
+    pub(crate) async fn maintain_shards(&self, replica_set: &Key) -> anyhow::Result<Option<Timestamp>> {
+        let shards =
+            self.cache.lock().shards.of(replica_set).filter(|shards| shards.read_error().is_none()).cloned();
         let Some(shards) = shards else { return Ok(None) };
-        for (key, actions) in by_slot(replica_set, self.tasks(replica_set, &shards).await?, |pending| &pending.0) {
+        for (key, actions) in
+            by_shard(replica_set, self.entry_actions(replica_set, &shards).await?, |pending| &pending.0)
+        {
             let edited = self.edit_plan(&key, |editor| {
                 actions
                     .iter()
@@ -35,63 +38,75 @@ impl Reconciler {
             });
             edited.await.context("updating the entries of a plan shard")?;
         }
-        self.keep_revisions(replica_set, &shards).await.context("updating the revision Secrets")?;
-        self.delete_spent(replica_set, &shards).await.context("deleting an unused shard")
+        self.sync_revision_secrets(replica_set, &shards).await.context("updating the revision Secrets")?;
+        self.delete_unused_shards(replica_set, &shards).await.context("deleting an unused shard")
     }
 
     /// An action that depends on a cluster's state is returned only if a live read of the cluster confirms it.
-    async fn tasks(&self, replica_set: &Key, shards: &SetPages) -> anyhow::Result<Vec<Task>> {
-        let cached = self.cache.lock().sets.get(replica_set).cloned();
+    async fn entry_actions(
+        &self,
+        replica_set: &Key,
+        shards: &RolloutShards,
+    ) -> anyhow::Result<Vec<PendingEntryAction>> {
+        let cached = self.cache.lock().replica_sets.get(replica_set).cloned();
         let set_uid = cached.as_ref().map(|replica_set| replica_set.uid.as_str());
         let mut actions = Vec::new();
-        let mut unconfirmed = Vec::<(Arc<str>, Order)>::new();
+        let mut unconfirmed = Vec::<(Arc<str>, WorkAssignment)>::new();
         for (bucket, plan) in &shards.plans {
             let cache = self.cache.lock();
-            let status = shards.reports.get(bucket);
-            for (cluster, assignment) in plan.content.orders() {
-                if status.is_some_and(|status| status.content.confirms_deletion(cluster, assignment.generation)) {
-                    actions.push((cluster.clone(), assignment.generation, Chore::Forget));
-                } else if status.is_some_and(|status| status.content.is_ahead_of(cluster, assignment.generation)) {
-                    actions.push((cluster.clone(), assignment.generation, Chore::Restamp));
-                } else if Chore::of(assignment, cache.cluster(cluster), set_uid).is_some() {
+            let status = shards.statuses.get(bucket);
+            for (cluster, assignment) in plan.content.assignments() {
+                if status
+                    .is_some_and(|status| status.content.confirms_deletion(cluster, assignment.generation))
+                {
+                    actions.push((cluster.clone(), assignment.generation, EntryAction::RemoveTombstone));
+                } else if status
+                    .is_some_and(|status| status.content.is_ahead_of(cluster, assignment.generation))
+                {
+                    actions.push((cluster.clone(), assignment.generation, EntryAction::BumpGeneration));
+                } else if EntryAction::of(assignment, cache.cluster(cluster), set_uid).is_some() {
                     unconfirmed.push((cluster.clone(), assignment.clone()));
                 }
             }
         }
         let checks = stream::iter(unconfirmed).map(|(cluster, assignment)| async move {
-            let live = self.clusters.get::<Facts>(&Key::new("", cluster.clone())).await?;
+            let live = self.clusters.get::<ClusterFacts>(&Key::new("", cluster.clone())).await?;
             anyhow::Ok(
-                Chore::of(&assignment, live.as_ref(), set_uid).map(|action| (cluster, assignment.generation, action)),
+                EntryAction::of(&assignment, live.as_ref(), set_uid)
+                    .map(|action| (cluster, assignment.generation, action)),
             )
         });
         let checked: Vec<_> =
-            checks.buffer_unordered(READS).try_collect().await.context("reading a cluster")?;
+            checks.buffer_unordered(CONCURRENT_READS).try_collect().await.context("reading a cluster")?;
         Ok(actions.into_iter().chain(checked.into_iter().flatten()).collect())
     }
 
     /// Deletes the unused revision Secrets. Another replica may delete one just as this replica plans it, so the
     /// desired and the last good revision are put back if they are missing.
-    async fn keep_revisions(&self, replica_set: &Key, shards: &SetPages) -> kube::Result<()> {
+    async fn sync_revision_secrets(&self, replica_set: &Key, shards: &RolloutShards) -> kube::Result<()> {
         let in_use: Vec<_> = {
             let cache = self.cache.lock();
-            let is_live = cache.sets.get(replica_set).is_some_and(|replica_set| !replica_set.terminating);
-            let state = cache.ledgers.get(replica_set).filter(|_| is_live).into_iter();
-            let in_use = state.flat_map(|state| {
-                state.serving.iter().map(|(rendered, _)| rendered).chain(&state.last_good)
-            });
+            let is_live =
+                cache.replica_sets.get(replica_set).is_some_and(|replica_set| !replica_set.terminating);
+            let state = cache.reconcile_states.get(replica_set).filter(|_| is_live).into_iter();
+            let in_use = state
+                .flat_map(|state| state.desired.iter().map(|(rendered, _)| rendered).chain(&state.last_good));
             in_use.cloned().collect()
         };
         for rendered in &in_use {
-            if !shards.revisions.contains_key(&rendered.id) && shards.uses(&rendered.id) {
+            if !shards.revisions.contains_key(&rendered.id) && shards.uses_revision(&rendered.id) {
                 self.store.add_revision(replica_set, &rendered.id, &rendered.revision).await?;
             }
         }
-        let is_unused = |id: &Arc<str>| in_use.iter().all(|rendered| rendered.id != *id) && !shards.uses(id);
+        let is_unused =
+            |id: &Arc<str>| in_use.iter().all(|rendered| rendered.id != *id) && !shards.uses_revision(id);
         let unused: Vec<_> = shards.revisions.iter().filter(|(id, _)| is_unused(id)).collect();
         if !unused.is_empty() {
             let live = self.store.plans_of(replica_set).await?;
             for (id, shard) in unused {
-                if live.of(replica_set).is_none_or(|live_shards| live_shards.damage().is_none() && !live_shards.uses(id)) {
+                if live.of(replica_set).is_none_or(|live_shards| {
+                    live_shards.read_error().is_none() && !live_shards.uses_revision(id)
+                }) {
                     self.store.delete_revision(shard).await?;
                 }
             }
@@ -99,22 +114,27 @@ impl Reconciler {
         Ok(())
     }
 
-    async fn delete_spent(&self, replica_set: &Key, shards: &SetPages) -> kube::Result<Option<Timestamp>> {
+    async fn delete_unused_shards(
+        &self,
+        replica_set: &Key,
+        shards: &RolloutShards,
+    ) -> kube::Result<Option<Timestamp>> {
         let now = Timestamp::now();
         let mut requeue_times = Vec::new();
-        for shard in shards.plans.values().filter(|plan| plan.content.orders().len() == 0) {
-            match shard.content.is_spent(now) {
+        for shard in shards.plans.values().filter(|plan| plan.content.assignments().len() == 0) {
+            match shard.content.can_be_deleted(now) {
                 true => self.store.delete(shard).await?,
                 false => requeue_times.push(now + SignedDuration::from_secs(1)),
             }
         }
         let mut due = Vec::new();
-        for (bucket, shard) in shards.reports.iter().filter(|(bucket, _)| !shards.plans.contains_key(bucket)) {
+        for (bucket, shard) in shards.statuses.iter().filter(|(bucket, _)| !shards.plans.contains_key(bucket))
+        {
             match shard
                 .created
-                .checked_add(ORPHAN_PATIENCE)
+                .checked_add(ORPHAN_TIMEOUT)
                 .ok()
-                .filter(|&at| at > now && !shard.content.is_spent())
+                .filter(|&at| at > now && !shard.content.can_be_deleted())
             {
                 Some(at) => requeue_times.push(at),
                 None => due.push((*bucket, shard)),
@@ -125,7 +145,9 @@ impl Reconciler {
             // its status shard, so the conditional delete leaves that shard.
             let live = self.store.plans_of(replica_set).await?;
             for (bucket, shard) in due {
-                if live.of(replica_set).is_none_or(|live_shards| live_shards.damage().is_none() && !live_shards.plans.contains_key(&bucket)) {
+                if live.of(replica_set).is_none_or(|live_shards| {
+                    live_shards.read_error().is_none() && !live_shards.plans.contains_key(&bucket)
+                }) {
                     self.store.delete(shard).await?;
                 }
             }

@@ -5,27 +5,27 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use jiff::Timestamp;
-use windrose_controller::{Key, Outcome};
-use windrose_hub_cache::Work;
-use windrose_shards::{Editor, Order, SetPages, Slot};
+use windrose_controller::{Key, WriteOutcome};
+use windrose_hub_cache::CachedWork;
+use windrose_shards::{PlanEditor, RolloutShards, ShardKey, WorkAssignment};
 use windrose_telemetry::TraceParent;
 
-use super::by_slot;
-use crate::decide::{Action, Write};
+use super::by_shard;
+use crate::decide::{WorkAction, WorkChange};
 use crate::reconcile::Reconciler;
 use crate::snapshot::Snapshot;
 use crate::writer::refusal_of;
 
 impl Reconciler {
     /// Stops as soon as the replica set or its selection changes. A refusal is recorded in the expectations.
-    pub(crate) async fn carry_out_in_plan(&self, snapshot: &Snapshot, actions: Vec<Action>) {
+    pub(crate) async fn apply_to_plan_shards(&self, snapshot: &Snapshot, actions: Vec<WorkAction>) {
         let revision = self.store_revisions(snapshot, &actions).await;
-        let shards = by_slot(&snapshot.key, actions, |action| &action.work.namespace);
-        let write = async |(key, actions): (Slot, Vec<Action>)| {
-            let Some(attempts) = self.cache.lock().begin(snapshot, &actions) else { return };
-            let edit = |editor: &mut Editor<'_>| {
+        let shards = by_shard(&snapshot.key, actions, |action| &action.work.namespace);
+        let write = async |(key, actions): (ShardKey, Vec<WorkAction>)| {
+            let Some(attempts) = self.cache.lock().expect_writes(snapshot, &actions) else { return };
+            let edit = |editor: &mut PlanEditor<'_>| {
                 for (action, attempt) in actions.iter().zip(&attempts) {
-                    apply(editor, snapshot, action, attempt.traced.stamp);
+                    apply(editor, snapshot, action, attempt.trace.traceparent);
                 }
             };
             let outcome = match &revision {
@@ -38,10 +38,10 @@ impl Reconciler {
                 let now = Timestamp::now();
                 for (position, (action, attempt)) in actions.iter().zip(attempts).enumerate() {
                     // Only one span for each shard records the failure, or one refusal would produce thousands.
-                    if position == 0 && attempt.earlier == 0 {
-                        attempt.traced.fail(action, &refusal);
+                    if position == 0 && attempt.earlier_attempts == 0 {
+                        attempt.trace.fail(action, &refusal);
                     }
-                    cache.ledger(&snapshot.key).refused(&action.work, refusal.clone(), now);
+                    cache.reconcile_state(&snapshot.key).record_refusal(&action.work, refusal.clone(), now);
                 }
             }
         };
@@ -53,33 +53,33 @@ impl Reconciler {
     pub(crate) async fn delete_planned(
         &self,
         replica_set: &Key,
-        shards: &SetPages,
-        should_delete: impl Fn(&Work) -> bool,
+        shards: &RolloutShards,
+        should_delete: impl Fn(&CachedWork) -> bool,
         trace: Option<TraceParent>,
     ) -> anyhow::Result<bool> {
         let mut is_done = true;
         for (&bucket, shard) in &shards.plans {
             let mut plan = shard.content.clone();
             let mut editor = plan.edit(0, Timestamp::now());
-            let works = shard.content.orders().filter_map(|(cluster, _)| shards.work(cluster));
+            let works = shard.content.assignments().filter_map(|(cluster, _)| shards.work(cluster));
             for work in works.filter(|work| should_delete(&work.to_work())) {
                 editor.delete(&work.key.namespace, trace.map(|trace| trace.to_string()));
             }
             if plan != shard.content {
-                let key = Slot { set: replica_set.clone(), bucket };
+                let key = ShardKey { replica_set: replica_set.clone(), bucket };
                 let outcome = self.store.write(&key, Some(shard), &plan).await;
-                is_done &= outcome.context("deleting the planned works")? != Outcome::Stale;
+                is_done &= outcome.context("deleting the planned works")? != WriteOutcome::Stale;
             }
         }
         Ok(is_done)
     }
 
     /// Stores the revisions that the actions deliver, before any plan shard names them.
-    async fn store_revisions(&self, snapshot: &Snapshot, actions: &[Action]) -> Result<(), String> {
+    async fn store_revisions(&self, snapshot: &Snapshot, actions: &[WorkAction]) -> Result<(), String> {
         let mut revisions = BTreeMap::new();
-        for Action { change, .. } in actions {
-            if matches!(change, Write::Create { .. } | Write::Update { .. }) {
-                let rendered = snapshot.serving_of(change)?;
+        for WorkAction { change, .. } in actions {
+            if matches!(change, WorkChange::Create { .. } | WorkChange::Update { .. }) {
+                let rendered = snapshot.revision_for(change)?;
                 revisions.insert(&rendered.id, &rendered.revision);
             }
         }
@@ -87,7 +87,7 @@ impl Reconciler {
             if !self
                 .cache
                 .lock()
-                .pages
+                .shards
                 .of(&snapshot.key)
                 .is_some_and(|shards| shards.revisions.contains_key(id))
             {
@@ -99,37 +99,44 @@ impl Reconciler {
 }
 
 /// Does nothing where the entry is no longer the one that the action was decided on.
-fn apply(editor: &mut Editor<'_>, snapshot: &Snapshot, action: &Action, trace: Option<TraceParent>) {
+fn apply(editor: &mut PlanEditor<'_>, snapshot: &Snapshot, action: &WorkAction, trace: Option<TraceParent>) {
     let cluster = &action.work.namespace;
     let trace = trace.map(|trace| trace.to_string());
-    let current = editor.get(cluster).map(|entry| entry.order);
+    let current = editor.get(cluster).map(|entry| entry.assignment);
     let is_as_decided = match (action.change.old(), current) {
         (None, None) => true,
-        (Some(old), Some(current)) => (old.generation, &old.revision) == (current.generation, &current.revision),
+        (Some(old), Some(current)) => {
+            (old.generation, &old.revision) == (current.generation, &current.revision)
+        }
         _ => false,
     };
-    match (&action.change, snapshot.serving_of(&action.change)) {
+    match (&action.change, snapshot.revision_for(&action.change)) {
         _ if !is_as_decided => {}
         (
-            Write::Create { placement, started, .. } | Write::Update { placement, started, .. },
+            WorkChange::Create { placement, started, .. } | WorkChange::Update { placement, started, .. },
             Ok(rendered),
         ) => {
-            let (Ok(rendered_work), Ok(grant)) = (rendered.fit(cluster), rendered.grant(cluster)) else { return };
-            let assignment = Order {
+            let (Ok(rendered_work), Ok(grant)) = (rendered.rendered_work(cluster), rendered.grant(cluster))
+            else {
+                return;
+            };
+            let assignment = WorkAssignment {
                 revision: rendered.id.clone(),
                 placement: Arc::clone(placement),
                 started: *started,
-                set_uid: snapshot.set.uid.as_str().into(),
-                set_generation: snapshot.set.generation,
-                labels: snapshot.set.work_labels(),
+                set_uid: snapshot.replica_set.uid.as_str().into(),
+                set_generation: snapshot.replica_set.generation,
+                labels: snapshot.replica_set.work_labels(),
                 grant: grant.cloned(),
                 trace,
-                ..Order::default()
+                ..WorkAssignment::default()
             };
             editor.start(cluster, assignment, rendered_work.cloned());
         }
-        (Write::Create { .. } | Write::Update { .. }, Err(_)) => {}
-        (Write::Relabel { placement, .. }, _) => editor.relabel(cluster, placement, &snapshot.set.uid),
-        (Write::Delete { .. }, _) => editor.delete(cluster, trace),
+        (WorkChange::Create { .. } | WorkChange::Update { .. }, Err(_)) => {}
+        (WorkChange::Relabel { placement, .. }, _) => {
+            editor.relabel(cluster, placement, &snapshot.replica_set.uid)
+        }
+        (WorkChange::Delete { .. }, _) => editor.delete(cluster, trace),
     }
 }

@@ -6,25 +6,27 @@ use kube::api::{DynamicObject, PostParams};
 use serde_json::{Value, json};
 use tonic::{Code, Status};
 use windrose_api::work::{
-    APPROVE_VERB, Approval, ManifestWorkReplicaSet, PLACEMENT_ROLLED_OUT, RevisionRecord, rollout_reason,
+    APPROVE_VERB, Approval, ManifestWorkReplicaSet, PLACEMENT_ROLLED_OUT, RevisionHistoryEntry,
+    rollout_reason,
 };
 use windrose_controller::Key;
-use windrose_deploy::Footprint;
-use windrose_grpc_server::{Access, Caller, convert, errors};
-use windrose_hub_cache::ReplicaSet;
+use windrose_deploy::ClusterImpact;
+use windrose_grpc_server::{Caller, Permission, convert, errors};
+use windrose_hub_cache::CachedReplicaSet;
 use windrose_proto::v1::{self, RevisionState};
 use windrose_render::Revision;
 
-use super::edit::{Editor, UNDO_MANAGER, put, view};
-use super::removal::footprint_now;
+use super::edit::{SpecEditor, UNDO_MANAGER, parse_replica_set, set_field};
+use super::removal::current_impact;
 use crate::reconcile::Reconciler;
 
 pub(super) async fn history(
     caller: &Caller,
     request: v1::ListRolloutRevisionsRequest,
 ) -> Result<v1::ListRolloutRevisionsResponse, Status> {
-    let replica_set = Editor::new(caller, &request.namespace, &request.name, false)?.read().await?;
-    let revisions = replica_set.status.history.iter().map(|record| to_message(&replica_set, record)).collect();
+    let replica_set = SpecEditor::new(caller, &request.namespace, &request.name, false)?.read().await?;
+    let revisions =
+        replica_set.status.history.iter().map(|record| to_message(&replica_set, record)).collect();
     Ok(v1::ListRolloutRevisionsResponse { revisions })
 }
 
@@ -33,38 +35,38 @@ pub(super) async fn undo(
     reconciler: &Reconciler,
     request: v1::UndoRolloutRequest,
 ) -> Result<v1::UndoRolloutResponse, Status> {
-    let mut editor = Editor::new(caller, &request.namespace, &request.name, request.validate_only)?;
+    let mut editor = SpecEditor::new(caller, &request.namespace, &request.name, request.validate_only)?;
     let live = editor.stored().await?;
     windrose_deploy::check_abort(&live)?;
-    let seen = view(&live)?;
+    let seen = parse_replica_set(&live)?;
     let record = undo_target(&seen, request.to_number)?;
     let stored = reconciler
         .archive
         .load((&Key::new(request.namespace.as_str(), request.name.as_str()), &seen.uid), record)
         .await;
-    let stored = stored.map_err(|error| Status::unavailable(format!("cannot read revision {}: {error}", record.number)))?;
+    let stored = stored
+        .map_err(|error| Status::unavailable(format!("cannot read revision {}: {error}", record.number)))?;
     let stored = stored.ok_or_else(|| Status::not_found(format!("revision {} is lost", record.number)))?;
     let stored = serde_json::to_value(stored).map_err(|error| Status::internal(error.to_string()))?;
-    let impact = footprint_now(&reconciler.cache.lock(), &Key::of(&live.metadata));
-    let pruned =
-        windrose_deploy::check_undo(&live, record.number, &stored["manifestWorkTemplate"], &impact)?;
+    let impact = current_impact(&reconciler.cache.lock(), &Key::of(&live.metadata));
+    let pruned = windrose_deploy::check_undo(&live, record.number, &stored["manifestWorkTemplate"], &impact)?;
 
     editor.manager = UNDO_MANAGER;
-    let restore = |replica_set: &ReplicaSet, spec: &mut Value| {
+    let restore = |replica_set: &CachedReplicaSet, spec: &mut Value| {
         if (&replica_set.uid, &replica_set.revision) != (&seen.uid, &seen.revision) {
             return Err(Status::aborted(format!("someone else has changed {} meanwhile", request.name)));
         }
-        Revision::FIELDS.into_iter().for_each(|field| put(spec, field, stored[field].clone()));
+        Revision::FIELDS.into_iter().for_each(|field| set_field(spec, field, stored[field].clone()));
         // `abortRevision` may name the very revision that the undo restores.
-        put(spec, "abortRevision", Value::Null);
+        set_field(spec, "abortRevision", Value::Null);
         if windrose_deploy::app_of(&live).is_some() {
-            put(spec, "rollbackRevision", record.revision.as_str().into());
+            set_field(spec, "rollbackRevision", record.revision.as_str().into());
         }
         Ok(())
     };
     let ((), trace_id) = editor.edit(restore).await?;
     if !request.validate_only
-        && let Err(error) = editor.hand_back().await
+        && let Err(error) = editor.return_field_ownership().await
     {
         tracing::warn!(error = error.message(), "cannot return field ownership after an undo");
     }
@@ -72,14 +74,16 @@ pub(super) async fn undo(
 }
 
 /// By default this skips revisions that never finished: going "back" to an aborted one helps nobody.
-fn undo_target(replica_set: &ReplicaSet, number: i64) -> Result<&RevisionRecord, Status> {
+fn undo_target(replica_set: &CachedReplicaSet, number: i64) -> Result<&RevisionHistoryEntry, Status> {
     let mut history = replica_set.status.history.iter().rev();
     if number != 0 {
         let found = history.find(|record| record.number == number);
         return found.ok_or_else(|| Status::not_found(format!("revision {number} is not in the history")));
     }
     let others = history.filter(|record| record.completed && *record.revision != *replica_set.revision);
-    let is_current = |record: &&RevisionRecord| Some(&record.revision) == replica_set.status.current_revision.as_ref();
+    let is_current = |record: &&RevisionHistoryEntry| {
+        Some(&record.revision) == replica_set.status.current_revision.as_ref()
+    };
     others.clone().find(is_current).or(others.clone().next()).ok_or_else(|| {
         Status::failed_precondition(
             "no other revision has been rolled out to the end; name one by its number",
@@ -91,8 +95,8 @@ pub(super) async fn pause(
     caller: &Caller,
     request: v1::PauseRolloutRequest,
 ) -> Result<v1::PauseRolloutResponse, Status> {
-    let pause = |_: &ReplicaSet, spec: &mut Value| {
-        put(spec, "paused", true.into());
+    let pause = |_: &CachedReplicaSet, spec: &mut Value| {
+        set_field(spec, "paused", true.into());
         Ok(())
     };
     edit_all_parts(caller, &request.namespace, &request.name, request.validate_only, pause).await?;
@@ -103,28 +107,31 @@ pub(super) async fn resume(
     caller: &Caller,
     request: v1::ResumeRolloutRequest,
 ) -> Result<v1::ResumeRolloutResponse, Status> {
-    let resume = |replica_set: &ReplicaSet, spec: &mut Value| {
+    let resume = |replica_set: &CachedReplicaSet, spec: &mut Value| {
         let rolled_out = replica_set.status.conditions.get(PLACEMENT_ROLLED_OUT);
         let has_failed = rolled_out.is_some_and(|condition| condition.reason == rollout_reason::FAILED);
-        let retries = !replica_set.paused && (has_failed || replica_set.intent().is_aborted(&replica_set.status));
-        put(spec, "paused", Value::Null);
+        let retries = !replica_set.paused
+            && (has_failed || replica_set.desired_revision().is_aborted(&replica_set.status));
+        set_field(spec, "paused", Value::Null);
         if retries {
-            let last = replica_set.intent().retry.max(replica_set.status.observed_retry).unwrap_or(0);
-            put(spec, "retry", last.saturating_add(1).into());
-            put(spec, "abortRevision", Value::Null);
+            let last =
+                replica_set.desired_revision().retry.max(replica_set.status.observed_retry).unwrap_or(0);
+            set_field(spec, "retry", last.saturating_add(1).into());
+            set_field(spec, "abortRevision", Value::Null);
         }
         Ok(retries)
     };
-    let edits = edit_all_parts(caller, &request.namespace, &request.name, request.validate_only, resume).await?;
-    let edited = edits.into_iter().max_by_key(|edited| edited.answer).unwrap_or_default();
-    Ok(v1::ResumeRolloutResponse { retried: edited.answer, trace_id: edited.trace_id })
+    let edits =
+        edit_all_parts(caller, &request.namespace, &request.name, request.validate_only, resume).await?;
+    let edited = edits.into_iter().max_by_key(|edited| edited.output).unwrap_or_default();
+    Ok(v1::ResumeRolloutResponse { retried: edited.output, trace_id: edited.trace_id })
 }
 
 /// The result of editing one replica set in [`edit_all_parts`].
 #[derive(Default)]
-pub(super) struct Edited<T> {
+pub(super) struct EditedPart<T> {
     pub name: String,
-    pub answer: T,
+    pub output: T,
     trace_id: String,
 }
 
@@ -135,12 +142,12 @@ pub(super) async fn edit_all_parts<T>(
     namespace: &str,
     name: &str,
     dry_run: bool,
-    change: impl Fn(&ReplicaSet, &mut Value) -> Result<T, Status>,
-) -> Result<Vec<Edited<T>>, Status> {
-    let named = Editor::new(caller, namespace, name, dry_run)?.stored().await?;
+    change: impl Fn(&CachedReplicaSet, &mut Value) -> Result<T, Status>,
+) -> Result<Vec<EditedPart<T>>, Status> {
+    let named = SpecEditor::new(caller, namespace, name, dry_run)?.stored().await?;
     let mut parts = Vec::new();
     if let Some(app) = windrose_deploy::app_of(&named) {
-        match Editor::new(caller, namespace, app, dry_run)?.stored().await {
+        match SpecEditor::new(caller, namespace, app, dry_run)?.stored().await {
             Ok(last) if windrose_deploy::app_of(&last) == Some(app) => {
                 parts.extend(windrose_deploy::earlier_parts(&last).chain([app]).map(String::from));
             }
@@ -153,11 +160,11 @@ pub(super) async fn edit_all_parts<T>(
     }
     let mut edits = Vec::new();
     for part in &parts {
-        match Editor::new(caller, namespace, part, dry_run)?.edit(&change).await {
+        match SpecEditor::new(caller, namespace, part, dry_run)?.edit(&change).await {
             Err(gone) if gone.code() == Code::NotFound && part != name => {}
             outcome => {
                 let (output, trace_id) = outcome?;
-                edits.push(Edited { name: part.clone(), answer: output, trace_id });
+                edits.push(EditedPart { name: part.clone(), output, trace_id });
             }
         }
     }
@@ -169,7 +176,8 @@ pub(super) async fn abort(
     reconciler: &Reconciler,
     request: v1::AbortRolloutRequest,
 ) -> Result<v1::AbortRolloutResponse, Status> {
-    let abort = |replica_set: &ReplicaSet, spec: &mut Value| match &replica_set.status.current_revision {
+    let abort = |replica_set: &CachedReplicaSet, spec: &mut Value| match &replica_set.status.current_revision
+    {
         None => Err(Status::failed_precondition(
             "no revision has been rolled out to the end, so there is none to go back to; pause the rollout",
         )),
@@ -177,11 +185,11 @@ pub(super) async fn abort(
             Err(Status::failed_precondition("the rollout has finished; undo it instead"))
         }
         Some(good) => {
-            put(spec, "abortRevision", json!(replica_set.revision));
+            set_field(spec, "abortRevision", json!(replica_set.revision));
             Ok(good.clone())
         }
     };
-    let editor = Editor::new(caller, &request.namespace, &request.name, request.validate_only)?;
+    let editor = SpecEditor::new(caller, &request.namespace, &request.name, request.validate_only)?;
     let live = editor.stored().await?;
     windrose_deploy::check_abort(&live)?;
     let pruned = pruned_by_abort(reconciler, &live).await;
@@ -191,15 +199,20 @@ pub(super) async fn abort(
 
 /// What an abort would prune. `None` if the last good revision cannot be read, which must not block the abort.
 async fn pruned_by_abort(reconciler: &Reconciler, live: &DynamicObject) -> Option<v1::Removal> {
-    let replica_set = view(live).ok()?;
+    let replica_set = parse_replica_set(live).ok()?;
     let key = Key::of(&live.metadata);
-    let is_good = |record: &&RevisionRecord| Some(&record.revision) == replica_set.status.current_revision.as_ref();
-    let good =
-        reconciler.archive.load((&key, &replica_set.uid), replica_set.status.history.iter().find(is_good)?).await.ok()??;
+    let is_good = |record: &&RevisionHistoryEntry| {
+        Some(&record.revision) == replica_set.status.current_revision.as_ref()
+    };
+    let good = reconciler
+        .archive
+        .load((&key, &replica_set.uid), replica_set.status.history.iter().find(is_good)?)
+        .await
+        .ok()??;
     let cache = reconciler.cache.lock();
-    let given = cache.works.of_set(&key).filter(|(_, work)| work.revision == replica_set.revision);
+    let given = cache.works.of_replica_set(&key).filter(|(_, work)| work.revision == replica_set.revision);
     let staying = given.map(|(work, _)| work.namespace.to_string()).collect();
-    let impact = Footprint { staying, ..footprint_now(&cache, &key) };
+    let impact = ClusterImpact { staying, ..current_impact(&cache, &key) };
     windrose_deploy::pruned_by_abort(live, &good.template.get().parse().ok()?, &impact)
 }
 
@@ -207,14 +220,19 @@ pub(super) async fn approve(
     caller: &Caller,
     request: v1::ApproveRolloutRequest,
 ) -> Result<v1::ApproveRolloutResponse, Status> {
-    let editor = Editor::new(caller, &request.namespace, &request.name, request.validate_only)?;
+    let editor = SpecEditor::new(caller, &request.namespace, &request.name, request.validate_only)?;
     // Admission checks this too, and for kubectl as well.
-    caller.admit(&Access::to::<ManifestWorkReplicaSet>(APPROVE_VERB, &request.namespace).named(&request.name)).await?;
+    caller
+        .require_and_wait_ready(
+            &Permission::to::<ManifestWorkReplicaSet>(APPROVE_VERB, &request.namespace).named(&request.name),
+        )
+        .await?;
     errors::require("revision", &request.revision)?;
     let approved_by = username(caller).await?;
-    let approve = |replica_set: &ReplicaSet, spec: &mut Value| {
+    let approve = |replica_set: &CachedReplicaSet, spec: &mut Value| {
         if *request.revision != *replica_set.revision {
-            let why = format!("the rollout is at revision {}, not {}", replica_set.revision, request.revision);
+            let why =
+                format!("the rollout is at revision {}, not {}", replica_set.revision, request.revision);
             return Err(Status::failed_precondition(why));
         }
         let gate = gate_to_approve(replica_set, &request.gate)?;
@@ -228,7 +246,7 @@ pub(super) async fn approve(
                 approved_by: approver.clone(),
             });
         }
-        put(spec, "approvals", json!(approvals));
+        set_field(spec, "approvals", json!(approvals));
         Ok((gate, approver))
     };
     let ((gate, approved_by), trace_id) = editor.edit(approve).await?;
@@ -236,10 +254,14 @@ pub(super) async fn approve(
 }
 
 /// A rollout gate that the caller names may be approved before the rollout reaches it.
-fn gate_to_approve(replica_set: &ReplicaSet, named: &str) -> Result<String, Status> {
+fn gate_to_approve(replica_set: &CachedReplicaSet, named: &str) -> Result<String, Status> {
     let is_seen = replica_set.status.update_revision.as_deref() == Some(&*replica_set.revision);
     let awaited = if is_seen { super::awaited_approvals(&replica_set.status) } else { Vec::new() };
-    let mut gates = replica_set.placements.iter().flat_map(|placement| &placement.strategy).flat_map(|strategy| &strategy.gates);
+    let mut gates = replica_set
+        .placements
+        .iter()
+        .flat_map(|placement| &placement.strategy)
+        .flat_map(|strategy| &strategy.gates);
     let problem = match (named, &awaited[..]) {
         ("", [only]) => return Ok(only.clone()),
         ("", []) => "no gate awaits approval".to_owned(),
@@ -261,10 +283,10 @@ async fn username(caller: &Caller) -> Result<String, Status> {
     name.ok_or_else(|| Status::internal("the hub's API server does not say who the caller is"))
 }
 
-fn to_message(replica_set: &ReplicaSet, record: &RevisionRecord) -> v1::RolloutRevision {
+fn to_message(replica_set: &CachedReplicaSet, record: &RevisionHistoryEntry) -> v1::RolloutRevision {
     let state = match *record.revision == *replica_set.revision {
         _ if Some(&record.revision) == replica_set.status.current_revision.as_ref() => RevisionState::Current,
-        true if replica_set.intent().is_aborted(&replica_set.status) => RevisionState::Aborted,
+        true if replica_set.desired_revision().is_aborted(&replica_set.status) => RevisionState::Aborted,
         true => RevisionState::RollingOut,
         false if record.completed => RevisionState::Superseded,
         false => RevisionState::Unfinished,

@@ -7,15 +7,15 @@ use serde_json::{Value, json};
 use tonic::Status;
 use windrose_api::work::ManifestWorkReplicaSet;
 use windrose_controller::Key;
-use windrose_deploy::Objects;
-use windrose_grpc_server::{Access, Caller, Resources, convert, errors};
+use windrose_deploy::RemovedObjects;
+use windrose_grpc_server::{Caller, Permission, Resources, convert, errors};
 use windrose_proto::v1::{DeleteRolloutRequest, DeleteRolloutResponse};
 use windrose_shards::OnDelete;
 
-use super::removal::footprint_now;
-use super::{ROLLOUTS, Rollouts};
+use super::removal::current_impact;
+use super::{ROLLOUTS, RolloutApi};
 
-impl Rollouts {
+impl RolloutApi {
     pub(super) async fn delete(
         &self,
         caller: &Caller,
@@ -25,25 +25,27 @@ impl Rollouts {
         // A dry run comes first, so nothing is read or changed for a caller who may not delete the rollout.
         ROLLOUTS.delete(caller, namespace, name, true).await?;
         let key = Key::new(namespace.as_str(), name.as_str());
-        let live = self.reconciler.sets.get::<DynamicObject>(&key).await;
-        let live = live.map_err(|error| Status::unavailable(format!("cannot read the rollout {name}: {error}")))?;
+        let live = self.reconciler.replica_sets.get::<DynamicObject>(&key).await;
+        let live =
+            live.map_err(|error| Status::unavailable(format!("cannot read the rollout {name}: {error}")))?;
         let live = live.ok_or_else(|| Status::not_found(format!("the rollout {name} no longer exists")))?;
 
-        let on_delete = choose(request, &live)?;
+        let on_delete = choose_on_delete(request, &live)?;
         let mut template = live.data["spec"]["manifestWorkTemplate"].clone();
         if let (Some(on_delete), Value::Object(fields)) = (on_delete, &mut template) {
             fields.insert("deleteOption".to_owned(), on_delete.delete_option());
         }
-        let objects = Objects::of_template(&template);
-        let mut impact = footprint_now(&self.reconciler.cache.lock(), &key);
+        let objects = RemovedObjects::of_template(&template);
+        let mut impact = current_impact(&self.reconciler.cache.lock(), &key);
         impact.leaving = std::mem::take(&mut impact.staying);
         if !request.allow_data_loss && live.metadata.deletion_timestamp.is_none() {
             let remedy =
                 "give --keep-workloads or --allow-data-loss (keep_workloads or allow_data_loss in the API)";
             impact.check_agents(&impact.leaving, &objects, remedy)?;
         }
-        let may_get =
-            caller.is_allowed(&Access::to::<ManifestWorkReplicaSet>("get", namespace).named(name)).await?;
+        let may_get = caller
+            .is_allowed(&Permission::to::<ManifestWorkReplicaSet>("get", namespace).named(name))
+            .await?;
 
         let api = Resources::<ManifestWorkReplicaSet, ()>::api(caller, namespace);
         if let Some(patch) = patch(&live, on_delete, request.foreground) {
@@ -55,14 +57,15 @@ impl Rollouts {
             let params = DeleteParams::background().preconditions(same);
             api.delete(name, &params).await.map_err(errors::from_kubernetes)?;
         }
-        Ok(DeleteRolloutResponse {
-            removal: may_get.then(|| impact.removal(convert::name(&key), &objects)),
-        })
+        Ok(DeleteRolloutResponse { removal: may_get.then(|| impact.removal(convert::name(&key), &objects)) })
     }
 }
 
 /// A deletion that is under way goes on as it began, and what the template orphans stays orphaned.
-fn choose(request: &DeleteRolloutRequest, live: &DynamicObject) -> Result<Option<OnDelete>, Status> {
+fn choose_on_delete(
+    request: &DeleteRolloutRequest,
+    live: &DynamicObject,
+) -> Result<Option<OnDelete>, Status> {
     let policy = &live.data["spec"]["manifestWorkTemplate"]["deleteOption"]["propagationPolicy"];
     let asked = match (request.keep_workloads, request.allow_data_loss) {
         (true, true) => return Err(errors::invalid("keep_workloads", "contradicts allow_data_loss")),
@@ -113,7 +116,7 @@ mod tests {
             allow_data_loss: words.contains("lose"),
             ..DeleteRolloutRequest::default()
         };
-        choose(&request, &serde_json::from_value(live).unwrap())
+        choose_on_delete(&request, &serde_json::from_value(live).unwrap())
     }
 
     #[test]

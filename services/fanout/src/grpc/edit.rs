@@ -8,7 +8,7 @@ use tracing::Span;
 use windrose_api::TRACE_ANNOTATION;
 use windrose_api::work::ManifestWorkReplicaSet;
 use windrose_grpc_server::{Caller, errors};
-use windrose_hub_cache::ReplicaSet;
+use windrose_hub_cache::CachedReplicaSet;
 use windrose_telemetry::TraceParent;
 
 /// Each status update causes a conflict, and a busy rollout has a few a second.
@@ -17,14 +17,14 @@ const FIELD_MANAGER: &str = "windrose-rollout";
 pub(super) const UNDO_MANAGER: &str = "windrose-undo";
 
 /// Reads and edits one replica set as the caller, and retries on conflict.
-pub(super) struct Editor<'a> {
+pub(super) struct SpecEditor<'a> {
     api: Api<DynamicObject>,
     name: &'a str,
     dry_run: bool,
     pub manager: &'static str,
 }
 
-impl<'a> Editor<'a> {
+impl<'a> SpecEditor<'a> {
     pub(super) fn new(
         caller: &Caller,
         namespace: &str,
@@ -37,8 +37,8 @@ impl<'a> Editor<'a> {
         Ok(Self { api, name, dry_run, manager: FIELD_MANAGER })
     }
 
-    pub(super) async fn read(&self) -> Result<ReplicaSet, Status> {
-        view(&self.stored().await?)
+    pub(super) async fn read(&self) -> Result<CachedReplicaSet, Status> {
+        parse_replica_set(&self.stored().await?)
     }
 
     pub(super) async fn stored(&self) -> Result<DynamicObject, Status> {
@@ -49,10 +49,10 @@ impl<'a> Editor<'a> {
     /// `change` saw it. Returns the output of `change`, and the id of the replica set's trace from now on.
     pub(super) async fn edit<T>(
         &self,
-        change: impl Fn(&ReplicaSet, &mut Value) -> Result<T, Status>,
+        change: impl Fn(&CachedReplicaSet, &mut Value) -> Result<T, Status>,
     ) -> Result<(T, String), Status> {
         let patch_for = |live: &DynamicObject| {
-            let replica_set = view(live)?;
+            let replica_set = parse_replica_set(live)?;
             let mut spec = live.data["spec"].clone();
             if replica_set.terminating {
                 return Err(Status::failed_precondition(format!("{} is being deleted", self.name)));
@@ -70,13 +70,13 @@ impl<'a> Editor<'a> {
             Ok((fields, output))
         };
         let (written, output) = self.write(patch_for).await?;
-        Ok((output, view(&written)?.trace.trace_id()))
+        Ok((output, parse_replica_set(&written)?.trace.trace_id()))
     }
 
     /// Transfers the fields that an undo has written to the field managers that apply the replica set server-side.
     /// Their next apply would otherwise leave a field that it does not name, such as an override that the undo brought
     /// back.
-    pub(super) async fn hand_back(&self) -> Result<(), Status> {
+    pub(super) async fn return_field_ownership(&self) -> Result<(), Status> {
         let patch_for = |live: &DynamicObject| {
             let all = live.meta().managed_fields.clone().unwrap_or_default();
             let (ours, mut others): (Vec<_>, Vec<_>) =
@@ -124,13 +124,13 @@ impl<'a> Editor<'a> {
     }
 }
 
-pub(super) fn view(object: &DynamicObject) -> Result<ReplicaSet, Status> {
+pub(super) fn parse_replica_set(object: &DynamicObject) -> Result<CachedReplicaSet, Status> {
     let replica_set = serde_json::to_string(object).and_then(|text| serde_json::from_str(&text));
     replica_set.map_err(|error| Status::failed_precondition(format!("the rollout cannot be read: {error}")))
 }
 
 /// Sets a field of the spec, or with null removes it.
-pub(super) fn put(spec: &mut Value, field: &str, value: Value) {
+pub(super) fn set_field(spec: &mut Value, field: &str, value: Value) {
     match spec.as_object_mut() {
         Some(fields) if value.is_null() => _ = fields.remove(field),
         Some(fields) => _ = fields.insert(field.to_owned(), value),

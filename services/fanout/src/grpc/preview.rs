@@ -9,50 +9,51 @@ use serde_json::Value;
 use tonic::Status;
 use windrose_api::work::{ManifestWorkReplicaSet, mask_for_export};
 use windrose_controller::Key;
-use windrose_grpc_server::{Access, Caller, errors};
-use windrose_hub_cache::{ReplicaSet, Selection, Soundness, Targets};
+use windrose_grpc_server::{Caller, Permission, errors};
+use windrose_hub_cache::{CachedReplicaSet, DecisionConsistency, Selection, Targets};
 use windrose_proto::v1::diff_rollout_request::Rollout;
 use windrose_proto::v1::{self};
-use windrose_rollout::Group;
+use windrose_rollout::DecisionGroupId;
 
-use super::edit::Editor;
-use super::{ROLLOUTS, Rollouts};
-use crate::preview::{self, Change, Groups, Outline};
-use crate::rendered::{Clusters, Serving};
+use super::edit::SpecEditor;
+use super::{ROLLOUTS, RolloutApi};
+use crate::preview::{self, ClusterChange, DiffGroups, DiffOutline};
+use crate::rendered::{ClustersWithFacts, RenderedRevision};
 use crate::validate::validate;
 
 /// How many works one RPC reads at once.
-const READS: usize = 8;
+const CONCURRENT_READS: usize = 8;
 
-impl Rollouts {
+impl RolloutApi {
     pub(super) async fn render(
         &self,
         caller: &Caller,
         request: v1::RenderRolloutRequest,
     ) -> Result<v1::RenderRolloutResponse, Status> {
-        let replica_set = Editor::new(caller, &request.namespace, &request.name, false)?.read().await?;
+        let replica_set = SpecEditor::new(caller, &request.namespace, &request.name, false)?.read().await?;
         errors::require("cluster", &request.cluster)?;
         let key = admit(caller, &request.namespace, &request.name).await?;
         let cluster = request.cluster.as_str();
         let (clusters, selected) = {
             let cache = self.reconciler.cache.lock();
-            let facts = cache.facts(&key.namespace, cluster).ok_or_else(|| {
+            let facts = cache.bound_cluster(&key.namespace, cluster).ok_or_else(|| {
                 Status::not_found(format!(
                     "there is no cluster {cluster} in the cluster sets bound to {}",
                     key.namespace
                 ))
             })?;
             let targets = cache.selections.targets(&key.namespace, &replica_set);
-            let mut clusters = cache.facts_of(&key.namespace, &targets);
-            let selected = targets.pacer_of(cluster).is_some();
+            let mut clusters = cache.selected_clusters(&key.namespace, &targets);
+            let selected = targets.placement_of(cluster).is_some();
             // Only a split makes one cluster's work depend on the others.
             clusters.retain(|(name, _)| {
-                **name != *cluster && replica_set.content.as_ref().is_some_and(|revision| revision.split.is_some())
+                **name != *cluster
+                    && replica_set.content.as_ref().is_some_and(|revision| revision.split.is_some())
             });
             clusters.push((cluster.into(), facts.clone()));
             (clusters, selected)
         };
-        let spec = preview::spec_of(&*self.serve(&key, &replica_set, clusters).await?, cluster);
+        let spec = preview::spec_of(&*self.render_revision(&key, &replica_set, clusters).await?, cluster);
         let mut spec =
             spec.map_err(|why| Status::failed_precondition(format!("{cluster} can get no work: {why}")))?;
         mask_for_export(&mut spec);
@@ -72,44 +73,49 @@ impl Rollouts {
             }
             None => return Err(errors::invalid("name", "give the name of a rollout, or a document")),
         };
-        let replica_set = serde_json::from_str::<ReplicaSet>(&rollout.document);
-        let replica_set =
-            replica_set.map_err(|error| Status::failed_precondition(format!("the rollout cannot be read: {error}")))?;
+        let replica_set = serde_json::from_str::<CachedReplicaSet>(&rollout.document);
+        let replica_set = replica_set
+            .map_err(|error| Status::failed_precondition(format!("the rollout cannot be read: {error}")))?;
         let metadata = rollout.metadata.unwrap_or_default();
         let key = admit(caller, &metadata.namespace, &metadata.name).await?;
 
         let mut targets = self.reconciler.cache.lock().selections.targets(&key.namespace, &replica_set);
-        assume(&mut targets, &replica_set, &request.placements);
-        let clusters = self.reconciler.cache.lock().facts_of(&key.namespace, &targets);
-        let rendered = self.serve(&key, &replica_set, clusters).await?;
+        apply_assumed_placements(&mut targets, &replica_set, &request.placements);
+        let clusters = self.reconciler.cache.lock().selected_clusters(&key.namespace, &targets);
+        let rendered = self.render_revision(&key, &replica_set, clusters).await?;
         let snapshot =
             self.reconciler.cache.lock().snapshot(&key, Arc::new(replica_set), targets, Ok(rendered.clone()));
         let outline = preview::outline(&snapshot, Timestamp::now()).map_err(Status::failed_precondition)?;
-        let Outline { changes, answer: response } = outline;
+        let DiffOutline { changes, response } = outline;
 
-        let described = stream::iter(changes).map(|change| self.describe(&rendered, change)).buffered(READS);
-        let groups =
-            described.try_fold(Groups::default(), |groups, diff| std::future::ready(Ok(groups.with(diff))));
+        let described =
+            stream::iter(changes).map(|change| self.describe(&rendered, change)).buffered(CONCURRENT_READS);
+        let groups = described
+            .try_fold(DiffGroups::default(), |groups, diff| std::future::ready(Ok(groups.with(diff))));
         Ok(groups.await?.complete(response))
     }
 
-    pub(super) async fn serve(
+    pub(super) async fn render_revision(
         &self,
         key: &Key,
-        replica_set: &ReplicaSet,
-        clusters: Clusters,
-    ) -> Result<Arc<Serving>, Status> {
+        replica_set: &CachedReplicaSet,
+        clusters: ClustersWithFacts,
+    ) -> Result<Arc<RenderedRevision>, Status> {
         let content = replica_set.content.clone();
         let content =
             content.ok_or_else(|| Status::failed_precondition("manifestWorkTemplate has no manifest"))?;
         let grants = self.reconciler.cache.lock().grants(key, &content, &clusters);
-        Serving::prepare(key, (replica_set.revision.clone(), content), clusters, grants, None)
+        RenderedRevision::render(key, (replica_set.revision.clone(), content), clusters, grants, None)
             .await
             .map_err(Status::failed_precondition)
     }
 
     /// The cache keeps no manifests, so one work stands in for all that have the same content.
-    async fn describe(&self, rendered: &Serving, change: Change) -> Result<v1::ClusterDiff, Status> {
+    async fn describe(
+        &self,
+        rendered: &RenderedRevision,
+        change: ClusterChange,
+    ) -> Result<v1::ClusterDiff, Status> {
         tokio::task::yield_now().await;
         let old = match &change.sample {
             None => Value::Null,
@@ -122,8 +128,13 @@ impl Rollouts {
 
     /// Null for a work that is gone.
     async fn spec_of(&self, work: &Key) -> anyhow::Result<Value> {
-        let planned =
-            self.reconciler.cache.lock().pages.on_cluster(&work.namespace).find(|planned| planned.key == *work);
+        let planned = self
+            .reconciler
+            .cache
+            .lock()
+            .shards
+            .on_cluster(&work.namespace)
+            .find(|planned| planned.key == *work);
         Ok(match planned {
             Some(planned) => serde_json::from_str(planned.spec().map_err(anyhow::Error::msg)?.get())?,
             None => {
@@ -136,20 +147,28 @@ impl Rollouts {
 /// Checks that the caller may get the replica set. A response from the cache needs this, as it bypasses the API
 /// server's RBAC.
 async fn admit(caller: &Caller, namespace: &str, name: &str) -> Result<Key, Status> {
-    caller.admit(&Access::to::<ManifestWorkReplicaSet>("get", namespace).named(name)).await?;
+    caller
+        .require_and_wait_ready(&Permission::to::<ManifestWorkReplicaSet>("get", namespace).named(name))
+        .await?;
     Ok(Key::new(namespace, name))
 }
 
-fn assume(targets: &mut Targets, replica_set: &ReplicaSet, assumed: &[v1::AssumedPlacement]) {
+fn apply_assumed_placements(
+    targets: &mut Targets,
+    replica_set: &CachedReplicaSet,
+    assumed: &[v1::AssumedPlacement],
+) {
     for (placement, selection) in replica_set.placements.iter().zip(&mut targets.0) {
-        let Some(assumed) = assumed.iter().find(|candidate| candidate.name == placement.name) else { continue };
+        let Some(assumed) = assumed.iter().find(|candidate| candidate.name == placement.name) else {
+            continue;
+        };
         let member = |cluster: &v1::AssumedCluster| {
             (
                 Arc::from(cluster.cluster.as_str()),
-                Group { index: cluster.group_index, name: cluster.group_name.as_str().into() },
+                DecisionGroupId { index: cluster.group_index, name: cluster.group_name.as_str().into() },
             )
         };
         let members: BTreeMap<_, _> = assumed.clusters.iter().map(member).collect();
-        *selection = Arc::new(Selection::of(members, Soundness::Plausible, Timestamp::UNIX_EPOCH));
+        *selection = Arc::new(Selection::of(members, DecisionConsistency::Unverified, Timestamp::UNIX_EPOCH));
     }
 }

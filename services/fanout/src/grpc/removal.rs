@@ -10,22 +10,22 @@ use tonic::Status;
 use windrose_api::cluster::Placement;
 use windrose_api::work::ManifestWorkReplicaSet;
 use windrose_controller::Key;
-use windrose_deploy::{ClusterNames, Fleet, Footprint, Objects, Reselection};
-use windrose_grpc_server::{Access, Caller, convert};
-use windrose_hub_cache::{ReplicaSet, Selection, Soundness, Targets};
+use windrose_deploy::{ClusterImpact, ClusterNames, FleetView, RemovedObjects, Reselection};
+use windrose_grpc_server::{Caller, Permission, convert};
+use windrose_hub_cache::{CachedReplicaSet, DecisionConsistency, Selection, Targets};
 use windrose_proto::v1::{self, SelectionChange};
-use windrose_rollout::Group;
+use windrose_rollout::DecisionGroupId;
 
-use super::Rollouts;
-use super::edit::{put, view};
+use super::RolloutApi;
 use super::control::edit_all_parts;
+use super::edit::{parse_replica_set, set_field};
 use crate::cache::Cache;
-use crate::decide::{Pass, removals};
+use crate::decide::{Planner, removals};
 use crate::team::refuse_ungranted;
 
 const MAX_REMOVALS: usize = 100;
 
-impl Fleet for Rollouts {
+impl FleetView for RolloutApi {
     fn check_grant(&self, namespace: &str, spec: &Value) -> Result<(), Status> {
         refuse_ungranted(namespace, spec, &self.reconciler.cache.lock().cluster_sets)
             .map_err(Status::permission_denied)
@@ -35,9 +35,9 @@ impl Fleet for Rollouts {
         &self,
         rollout: &DynamicObject,
         reselection: Option<&Reselection>,
-    ) -> Result<Footprint, Status> {
+    ) -> Result<ClusterImpact, Status> {
         let key = Key::of(&rollout.metadata);
-        let replica_set = Arc::new(view(rollout)?);
+        let replica_set = Arc::new(parse_replica_set(rollout)?);
         let targets = {
             let cache = self.reconciler.cache.lock();
             let mut targets = cache.selections.targets(&key.namespace, &replica_set);
@@ -49,20 +49,26 @@ impl Fleet for Rollouts {
             targets
         };
         let earlier_templates = self.earlier_templates(&key, &replica_set).await?;
-        Ok(Footprint { earlier_templates, ..self.forecast(&key, replica_set, targets).await })
+        Ok(ClusterImpact { earlier_templates, ..self.forecast(&key, replica_set, targets).await })
     }
 }
 
-impl Rollouts {
+impl RolloutApi {
     /// The templates of the last good revision and of later ones, which clusters may run until the spec's revision has
     /// replaced them all.
-    async fn earlier_templates(&self, key: &Key, replica_set: &ReplicaSet) -> Result<Vec<Value>, Status> {
+    async fn earlier_templates(
+        &self,
+        key: &Key,
+        replica_set: &CachedReplicaSet,
+    ) -> Result<Vec<Value>, Status> {
         let history = &replica_set.status.history;
-        let last_good =
-            history.iter().rposition(|record| Some(&record.revision) == replica_set.status.current_revision.as_ref());
+        let last_good = history
+            .iter()
+            .rposition(|record| Some(&record.revision) == replica_set.status.current_revision.as_ref());
         let mut templates = Vec::new();
-        for record in
-            history[last_good.unwrap_or(0)..].iter().filter(|record| *record.revision != *replica_set.revision)
+        for record in history[last_good.unwrap_or(0)..]
+            .iter()
+            .filter(|record| *record.revision != *replica_set.revision)
         {
             let revision = self.reconciler.archive.load((key, &replica_set.uid), record).await;
             let revision = revision.map_err(|error| {
@@ -78,28 +84,35 @@ impl Rollouts {
         caller: &Caller,
         changes: &[SelectionChange],
     ) -> Result<v1::ExplainRemovalsResponse, Status> {
-        caller.admit(&Access::to::<Placement>("list", "")).await?;
+        caller.require_and_wait_ready(&Permission::to::<Placement>("list", "")).await?;
         let mut response = v1::ExplainRemovalsResponse::default();
         for key in self.rollouts_losing_clusters(changes) {
-            let permission = Access::to::<ManifestWorkReplicaSet>("get", &key.namespace);
-            if !caller.is_allowed(&permission).await? && !caller.is_allowed(&permission.named(&key.name)).await? {
+            let permission = Permission::to::<ManifestWorkReplicaSet>("get", &key.namespace);
+            if !caller.is_allowed(&permission).await?
+                && !caller.is_allowed(&permission.named(&key.name)).await?
+            {
                 continue;
             }
             if response.removals.len() == MAX_REMOVALS {
                 response.omitted_count += 1;
                 continue;
             }
-            let Some(replica_set) = self.reconciler.cache.lock().sets.get(&key).cloned() else { continue };
+            let Some(replica_set) = self.reconciler.cache.lock().replica_sets.get(&key).cloned() else {
+                continue;
+            };
             let mut targets = self.reconciler.cache.lock().selections.targets(&key.namespace, &replica_set);
             for (placement, selection) in replica_set.placements.iter().zip(&mut targets.0) {
                 let placement = Key::new(key.namespace.clone(), placement.name.as_str());
                 if let Some(change) = changes.iter().find(|change| placement_of(change) == placement) {
                     let stays = |cluster: &str| !change.removed.iter().any(|removed| removed == cluster);
-                    *selection =
-                        assumed(selection, stays, change.added.iter().map(|added| added.as_str().into()));
+                    *selection = assumed_selection(
+                        selection,
+                        stays,
+                        change.added.iter().map(|added| added.as_str().into()),
+                    );
                 }
             }
-            let objects = Objects::of_template(&template_of(&replica_set));
+            let objects = RemovedObjects::of_template(&template_of(&replica_set));
             let impact = self.forecast(&key, replica_set, targets).await;
             if !impact.leaving.is_empty() {
                 response.removals.push(impact.removal(convert::name(&key), &objects));
@@ -112,7 +125,7 @@ impl Rollouts {
         let cache = self.reconciler.cache.lock();
         let mut rollouts = BTreeSet::new();
         for change in changes.iter().filter(|change| !change.removed.is_empty()) {
-            rollouts.extend(cache.sets.using(&placement_of(change)).cloned());
+            rollouts.extend(cache.replica_sets.using(&placement_of(change)).cloned());
         }
         rollouts
     }
@@ -123,8 +136,9 @@ impl Rollouts {
         request: v1::ConfirmRemovalRequest,
     ) -> Result<v1::ConfirmRemovalResponse, Status> {
         let v1::ConfirmRemovalRequest { namespace, name, validate_only } = &request;
-        let confirm = |replica_set: &ReplicaSet, spec: &mut Value| {
-            let Some(removal) = replica_set.status.removal.as_ref().filter(|removal| !removal.blocked.is_empty())
+        let confirm = |replica_set: &CachedReplicaSet, spec: &mut Value| {
+            let Some(removal) =
+                replica_set.status.removal.as_ref().filter(|removal| !removal.blocked.is_empty())
             else {
                 return Ok(None);
             };
@@ -135,17 +149,17 @@ impl Rollouts {
                 )));
             }
             let confirmation = windrose_deploy::confirmation(removal.blocked.clone(), Timestamp::now());
-            put(spec, "confirmRemoval", json!(confirmation));
+            set_field(spec, "confirmRemoval", json!(confirmation));
             Ok(Some((ClusterNames::from_iter(confirmation.clusters), template_of(replica_set))))
         };
         let mut removals = Vec::new();
         for edited in edit_all_parts(caller, namespace, name, *validate_only, confirm).await? {
-            let Some((confirmed, template)) = edited.answer else { continue };
+            let Some((confirmed, template)) = edited.output else { continue };
             let key = Key::new(namespace.as_str(), edited.name);
-            let mut impact = footprint_now(&self.reconciler.cache.lock(), &key);
+            let mut impact = current_impact(&self.reconciler.cache.lock(), &key);
             impact.staying = &impact.staying - &confirmed;
             impact.leaving = confirmed;
-            removals.push(impact.removal(convert::name(&key), &Objects::of_template(&template)));
+            removals.push(impact.removal(convert::name(&key), &RemovedObjects::of_template(&template)));
         }
         if removals.is_empty() {
             return Err(Status::failed_precondition(format!("no removal of {name} is blocked")));
@@ -154,8 +168,13 @@ impl Rollouts {
     }
 
     /// Runs the controller's own decision on the `targets`. Where that would change no work, nothing leaves.
-    async fn forecast(&self, key: &Key, replica_set: Arc<ReplicaSet>, targets: Targets) -> Footprint {
-        let mut impact = footprint_now(&self.reconciler.cache.lock(), key);
+    async fn forecast(
+        &self,
+        key: &Key,
+        replica_set: Arc<CachedReplicaSet>,
+        targets: Targets,
+    ) -> ClusterImpact {
+        let mut impact = current_impact(&self.reconciler.cache.lock(), key);
         let selected = targets.0.iter().flat_map(|selection| selection.members.keys());
         let selected: ClusterNames = selected.map(ToString::to_string).collect();
         let leaving = &impact.staying - &selected;
@@ -163,67 +182,73 @@ impl Rollouts {
         if leaving.is_empty() {
             return impact;
         }
-        let clusters = self.reconciler.cache.lock().facts_of(&key.namespace, &targets);
-        let desired = self.serve(key, &replica_set, clusters).await.map_err(|refusal| refusal.message().to_owned());
+        let clusters = self.reconciler.cache.lock().selected_clusters(&key.namespace, &targets);
+        let desired = self
+            .render_revision(key, &replica_set, clusters)
+            .await
+            .map_err(|refusal| refusal.message().to_owned());
         let snapshot = self.reconciler.cache.lock().snapshot(key, replica_set, targets, desired);
-        let Ok(planner) = Pass::new(&snapshot, Timestamp::now()) else { return impact };
+        let Ok(planner) = Planner::new(&snapshot, Timestamp::now()) else { return impact };
         if let Some(block) = removals(&planner).block {
             impact.blocked = block.clusters.into_iter().collect();
             impact.needs_approval = block.gate.is_some();
             impact.block_message = block.message;
         }
-        Footprint { staying: &impact.staying - &leaving, leaving, ..impact }
+        ClusterImpact { staying: &impact.staying - &leaving, leaving, ..impact }
     }
 }
 
 /// The impact of changing nothing: every cluster that has a copy stays.
-pub(super) fn footprint_now(cache: &Cache, rollout: &Key) -> Footprint {
-    let copies = cache.works.of_set(rollout).filter(|(_, work)| !work.terminating);
+pub(super) fn current_impact(cache: &Cache, rollout: &Key) -> ClusterImpact {
+    let copies = cache.works.of_replica_set(rollout).filter(|(_, work)| !work.terminating);
     let staying: ClusterNames = copies.map(|(work, _)| work.namespace.to_string()).collect();
     let is_unprotected = |cluster: &&String| cache.cluster(cluster).is_some_and(|facts| !facts.keeps_data);
     let unprotected = staying.iter().filter(is_unprotected).cloned().collect();
-    let with_extra = cache.works.of_set(rollout).filter(|(_, work)| work.flags.has_extra_objects);
+    let with_extra = cache.works.of_replica_set(rollout).filter(|(_, work)| work.flags.has_extra_objects);
     let extra_objects = with_extra
         .filter_map(|(key, work)| Some((key.namespace.to_string(), work.cause.as_ref()?.text().to_owned())));
-    Footprint { staying, unprotected, extra_objects: extra_objects.collect(), ..Footprint::default() }
+    ClusterImpact { staying, unprotected, extra_objects: extra_objects.collect(), ..ClusterImpact::default() }
 }
 
 /// Null for a rollout that has no manifest.
-pub(super) fn template_of(replica_set: &ReplicaSet) -> Value {
+pub(super) fn template_of(replica_set: &CachedReplicaSet) -> Value {
     replica_set.content.as_ref().and_then(|revision| revision.template.get().parse().ok()).unwrap_or_default()
 }
 
 fn reselect(cache: &Cache, rollout: &Key, selection: &Selection, change: &Reselection) -> Arc<Selection> {
     let keeps = |cluster: &str| {
-        cache.facts(&rollout.namespace, cluster).is_some_and(|facts| change.keeps(&|key| facts.label(key)))
+        cache
+            .bound_cluster(&rollout.namespace, cluster)
+            .is_some_and(|facts| change.keeps(&|key| facts.label(key)))
     };
     // PlacementDecisions that are being rewritten may lack a cluster that has a copy.
     let copies =
-        if selection.is_sound() { ClusterNames::new() } else { footprint_now(cache, rollout).staying };
+        if selection.is_consistent() { ClusterNames::new() } else { current_impact(cache, rollout).staying };
     let mut added: Vec<Arc<str>> =
         copies.iter().filter(|cluster| keeps(cluster)).map(|cluster| cluster.as_str().into()).collect();
     let kept = selection.members.keys().filter(|cluster| keeps(cluster)).count();
     let admitted = cache.clusters_bound_to(&rollout.namespace).filter(|(cluster, facts)| {
         !selection.members.contains_key(*cluster)
-            && !facts.is_leaving
+            && !facts.terminating
             && change.admits(&|key| facts.label(key))
     });
     let admitted: BTreeSet<_> = admitted.map(|(cluster, _)| cluster.clone()).collect();
     added.extend(
         admitted.into_iter().take(change.limit.map_or(usize::MAX, |limit| limit.saturating_sub(kept))),
     );
-    assumed(selection, keeps, added)
+    assumed_selection(selection, keeps, added)
 }
 
 /// The selection after a change. Every cluster is put in one decision group, since groups do not affect removals.
-fn assumed(
+fn assumed_selection(
     selection: &Selection,
     stays: impl Fn(&str) -> bool,
     added: impl IntoIterator<Item = Arc<str>>,
 ) -> Arc<Selection> {
     let kept = selection.members.keys().filter(|cluster| stays(cluster)).cloned();
-    let members = kept.chain(added).map(|cluster| (cluster, Group { index: 0, name: "".into() })).collect();
-    Arc::new(Selection::of(members, Soundness::Plausible, Timestamp::UNIX_EPOCH))
+    let members =
+        kept.chain(added).map(|cluster| (cluster, DecisionGroupId { index: 0, name: "".into() })).collect();
+    Arc::new(Selection::of(members, DecisionConsistency::Unverified, Timestamp::UNIX_EPOCH))
 }
 
 fn placement_of(change: &SelectionChange) -> Key {

@@ -32,8 +32,10 @@ pub(super) fn objects(old: &Value, new: &Value) -> Vec<ObjectDiff> {
         let fields = spec.as_object()?.iter().filter(|(name, _)| *name != "workload");
         Some(fields.map(|(name, value)| (name.clone(), value.clone())).collect::<Value>())
     };
-    let settings =
-        settings(old).zip(settings(new)).map(|(old, new)| fields(&old, &new)).filter(|diffs| !diffs.is_empty());
+    let settings = settings(old)
+        .zip(settings(new))
+        .map(|(old, new)| fields(&old, &new))
+        .filter(|diffs| !diffs.is_empty());
     let settings =
         settings.map(|fields| ObjectDiff { object: None, action: DiffAction::Change.into(), fields });
     names.into_iter().filter_map(diff).chain(settings).collect()
@@ -46,7 +48,12 @@ fn manifests(spec: &Value) -> BTreeMap<[&str; 4], &Value> {
         let group = text("/apiVersion").split_once('/').map_or("", |(group, _)| group);
         [text("/kind"), group, text("/metadata/namespace"), text("/metadata/name")]
     }
-    spec["workload"]["manifests"].as_array().into_iter().flatten().map(|manifest| (name_of(manifest), manifest)).collect()
+    spec["workload"]["manifests"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .map(|manifest| (name_of(manifest), manifest))
+        .collect()
 }
 
 /// Compares the real values, so that a changed secret shows as a change, and quotes the masked ones.
@@ -103,7 +110,12 @@ mod tests {
                     field.after.as_deref().unwrap_or("")
                 )
             });
-            format!("{:?} {}{}", diff.action(), diff.object.as_ref().unwrap().name, fields.collect::<String>())
+            format!(
+                "{:?} {}{}",
+                diff.action(),
+                diff.object.as_ref().unwrap().name,
+                fields.collect::<String>()
+            )
         };
         objects(&old, &new).into_iter().map(describe).collect()
     }

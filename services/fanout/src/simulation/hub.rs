@@ -8,16 +8,16 @@ use serde_json::{Value, json};
 use windrose_api::cluster::Connectivity;
 use windrose_api::work::ReplicaSetStatus;
 use windrose_controller::Key;
-use windrose_hub_cache::{ReplicaSet, Selection, Soundness, Targets, Work};
-use windrose_render::Facts;
-use windrose_rollout::Group;
+use windrose_hub_cache::{CachedReplicaSet, CachedWork, DecisionConsistency, Selection, Targets};
+use windrose_render::ClusterFacts;
+use windrose_rollout::DecisionGroupId;
 
-use crate::clusters::ClusterStates;
-use crate::decide::{Action, Decision, Write, decide};
-use crate::state::Ledger;
-use crate::payload::{Delivery, relabel};
-use crate::rendered::Serving;
+use crate::clusters::FleetAvailability;
+use crate::decide::{ReconcileDecision, WorkAction, WorkChange, decide};
+use crate::payload::{DesiredWork, relabel};
+use crate::rendered::RenderedRevision;
 use crate::snapshot::Snapshot;
+use crate::state::ReconcileState;
 
 /// The first cluster is a decision group by itself.
 pub(super) const CLUSTERS: [&str; 7] = ["a", "b", "c", "d", "e", "f", "g"];
@@ -27,18 +27,18 @@ pub(super) fn group_of(cluster: &str) -> i32 {
 }
 
 /// A fake API server that keeps every past version, so that a replica can read a stale one.
-pub(super) struct Hub {
+pub(super) struct FakeHub {
     pub now: Timestamp,
     /// The value of each cluster's label `tier`.
     pub tiers: BTreeMap<&'static str, u32>,
-    clusters: ClusterStates,
+    clusters: FleetAvailability,
     resource_version: u64,
-    set: Value,
+    replica_set: Value,
     works: BTreeMap<Key, Value>,
     /// Clusters that have reported the current template healthy after failing on it.
     recovered: BTreeSet<&'static str>,
-    set_history: Vec<Arc<ReplicaSet>>,
-    work_history: Vec<BTreeMap<Key, Arc<Work>>>,
+    replica_set_history: Vec<Arc<CachedReplicaSet>>,
+    work_history: Vec<BTreeMap<Key, Arc<CachedWork>>>,
     selection_history: Vec<Arc<Selection>>,
 }
 
@@ -46,24 +46,25 @@ fn parse<T: serde::de::DeserializeOwned>(object: &Value) -> Arc<T> {
     Arc::new(serde_json::from_str(&object.to_string()).unwrap())
 }
 
-fn member(cluster: &str) -> (Arc<str>, Group) {
-    (cluster.into(), Group { index: group_of(cluster), name: "".into() })
+fn member(cluster: &str) -> (Arc<str>, DecisionGroupId) {
+    (cluster.into(), DecisionGroupId { index: group_of(cluster), name: "".into() })
 }
 
-impl Hub {
+impl FakeHub {
     pub(super) fn new(strategy: &Value) -> Self {
         let now = Timestamp::UNIX_EPOCH;
-        let selection = Selection::of(CLUSTERS.map(member).into(), Soundness::Verified(String::new()), now);
+        let selection =
+            Selection::of(CLUSTERS.map(member).into(), DecisionConsistency::Verified(String::new()), now);
         let mut hub = Self {
             now,
             tiers: CLUSTERS.map(|cluster| (cluster, 0)).into(),
-            clusters: ClusterStates::default(),
+            clusters: FleetAvailability::default(),
             resource_version: 0,
-            set: json!({"metadata": {"uid": "set", "generation": 0},
+            replica_set: json!({"metadata": {"uid": "set", "generation": 0},
                         "spec": {"placementRefs": [{"name": "all", "rolloutStrategy": strategy}]}}),
             works: BTreeMap::new(),
             recovered: BTreeSet::new(),
-            set_history: Vec::new(),
+            replica_set_history: Vec::new(),
             work_history: vec![BTreeMap::new()],
             selection_history: vec![Arc::new(selection)],
         };
@@ -73,23 +74,27 @@ impl Hub {
     }
 
     pub(super) fn connect(&mut self, cluster: &str, connectivity: Connectivity) {
-        let mut facts = Facts::default();
+        let mut facts = ClusterFacts::default();
         facts.connectivity = connectivity;
         self.clusters.update(&cluster.into(), Some(&facts));
     }
 
     /// The newest position in the histories of the replica set, the works and the selection.
     pub(super) fn latest(&self) -> [usize; 3] {
-        [self.set_history.len() - 1, self.work_history.len() - 1, self.selection_history.len() - 1]
+        [self.replica_set_history.len() - 1, self.work_history.len() - 1, self.selection_history.len() - 1]
     }
 
     pub(super) fn snapshot(&self, [replica_set, works, selection]: [usize; 3]) -> Snapshot {
         let key = Key::new("shop", "web");
-        let replica_set = self.set_history[replica_set].clone();
+        let replica_set = self.replica_set_history[replica_set].clone();
         let members = &self.selection_history[selection].members;
         let render = |revision: &str| {
             // The replica set's past versions stand in for the archive.
-            let source = self.set_history.iter().rfind(|replica_set| *replica_set.revision == *revision).unwrap();
+            let source = self
+                .replica_set_history
+                .iter()
+                .rfind(|replica_set| *replica_set.revision == *revision)
+                .unwrap();
             let source = (source.revision.clone(), source.content.clone().unwrap());
             let facts = |(&name, tier): (&&str, &u32)| {
                 (name.into(), parse(&json!({"metadata": {"labels": {"tier": tier.to_string()}}})))
@@ -97,28 +102,28 @@ impl Hub {
             let needs_facts =
                 |(name, _): &(&&str, &u32)| !source.1.is_uniform() && members.contains_key(**name);
             let clusters = self.tiers.iter().filter(needs_facts).map(facts).collect();
-            Serving::new(&key, source, &clusters, None).map(Arc::new)
+            RenderedRevision::new(&key, source, &clusters, None).map(Arc::new)
         };
         let desired = replica_set.aborted_to().unwrap_or(&replica_set.revision);
         let last_good = replica_set.status.current_revision.as_deref().filter(|good| *good != desired);
         Snapshot {
-            serving: render(desired),
+            desired: render(desired),
             last_good: last_good.and_then(|good| render(good).ok()),
-            clusters: self.clusters.clone(),
-            archived: replica_set.intent().new_record(&replica_set.status, String::new(), self.now),
-            prerequisites: Vec::new(),
+            availability: self.clusters.clone(),
+            archived: replica_set.desired_revision().new_record(&replica_set.status, String::new(), self.now),
+            dependencies: Vec::new(),
             cycle: None,
             delivery: windrose_api::work::DeliveryMode::ManifestWorks,
             key,
-            set: replica_set,
+            replica_set,
             targets: Targets(vec![self.selection_history[selection].clone()]),
             works: self.work_history[works].clone().into_iter().collect(),
         }
     }
 
-    pub(super) fn current_work(&self, cluster: &str) -> Option<&Work> {
+    pub(super) fn current_work(&self, cluster: &str) -> Option<&CachedWork> {
         let (_, work) = self.work_history.last()?.iter().find(|(key, _)| *key.namespace == *cluster)?;
-        (work.revision == self.set_history.last()?.revision).then_some(work)
+        (work.revision == self.replica_set_history.last()?.revision).then_some(work)
     }
 
     pub(super) fn manifest_on(&self, cluster: &str) -> Option<&Value> {
@@ -130,13 +135,15 @@ impl Hub {
         self.manifest_on(cluster)?["version"].as_i64()
     }
 
-    pub(super) fn set(&self) -> Arc<ReplicaSet> {
-        self.set_history.last().unwrap().clone()
+    pub(super) fn replica_set(&self) -> Arc<CachedReplicaSet> {
+        self.replica_set_history.last().unwrap().clone()
     }
 
     /// The version of the spec's template.
     pub(super) fn version(&self) -> i64 {
-        self.set["spec"]["manifestWorkTemplate"]["workload"]["manifests"][0]["version"].as_i64().unwrap()
+        self.replica_set["spec"]["manifestWorkTemplate"]["workload"]["manifests"][0]["version"]
+            .as_i64()
+            .unwrap()
     }
 
     pub(super) fn has_recovered(&self, cluster: &str) -> bool {
@@ -144,7 +151,7 @@ impl Hub {
     }
 
     pub(super) fn change_template(&mut self) {
-        let version = self.set["metadata"]["generation"].as_i64().unwrap() + 1;
+        let version = self.replica_set["metadata"]["generation"].as_i64().unwrap() + 1;
         let manifest = json!({"metadata": {"name": "app"}, "version": version, "tier": "{{values.tier}}"});
         self.edit(&json!({"manifestWorkTemplate": {"workload": {"manifests": [manifest]}}}));
         self.recovered.clear();
@@ -152,10 +159,10 @@ impl Hub {
 
     /// Merges a patch into the spec.
     pub(super) fn edit(&mut self, patch: &Value) {
-        self.set["metadata"]["generation"] =
-            (self.set["metadata"]["generation"].as_i64().unwrap() + 1).into();
-        json_patch::merge(&mut self.set["spec"], patch);
-        self.store_set();
+        self.replica_set["metadata"]["generation"] =
+            (self.replica_set["metadata"]["generation"].as_i64().unwrap() + 1).into();
+        json_patch::merge(&mut self.replica_set["spec"], patch);
+        self.store_replica_set();
     }
 
     pub(super) fn toggle(&mut self, cluster: &str) {
@@ -170,14 +177,15 @@ impl Hub {
         let members = clusters.iter().copied().map(member).collect();
         self.selection_history.push(Arc::new(Selection::of(
             members,
-            Soundness::Verified(String::new()),
+            DecisionConsistency::Verified(String::new()),
             self.now,
         )));
     }
 
     /// Confirms the removal that is blocked, and returns its clusters.
     pub(super) fn confirm_removal(&mut self) -> Vec<String> {
-        let blocked = self.set().status.removal.clone().map(|removal| removal.blocked).unwrap_or_default();
+        let blocked =
+            self.replica_set().status.removal.clone().map(|removal| removal.blocked).unwrap_or_default();
         let expires = self.now + SignedDuration::from_mins(10);
         self.edit(&json!({"confirmRemoval": {"clusters": blocked, "expires": expires}}));
         blocked
@@ -185,42 +193,42 @@ impl Hub {
 
     /// The replica set comes back from a backup, with a new uid and no status.
     pub(super) fn restore(&mut self) {
-        self.set["metadata"]["uid"] = format!("restored-{}", self.resource_version).into();
-        self.set["status"] = json!({});
-        self.store_set();
+        self.replica_set["metadata"]["uid"] = format!("restored-{}", self.resource_version).into();
+        self.replica_set["status"] = json!({});
+        self.store_replica_set();
     }
 
     /// Like the reconciler, this drops a decision about removals whose selection is stale.
-    pub(super) fn decide(&self, snapshot: &Snapshot) -> Option<Decision> {
+    pub(super) fn decide(&self, snapshot: &Snapshot) -> Option<ReconcileDecision> {
         let is_live = self.selection_history.last() == snapshot.targets.0.first();
-        Some(decide(snapshot, &Ledger::default(), |_| true, self.now))
-            .filter(|decision| is_live || !decision.concerns_removals(&snapshot.set.status))
+        Some(decide(snapshot, &ReconcileState::default(), |_| true, self.now))
+            .filter(|decision| is_live || !decision.concerns_removals(&snapshot.replica_set.status))
     }
 
     /// One reconcile with fresh caches. Returns the clusters that are written to.
     pub(super) fn reconcile(&mut self) -> String {
         let snapshot = self.snapshot(self.latest());
         let decision = self.decide(&snapshot).unwrap();
-        assert!(self.record(&snapshot.set, &decision.status));
+        assert!(self.record_status(&snapshot.replica_set, &decision.status));
         decision.actions.iter().for_each(|action| self.write(&snapshot, action));
         decision.actions.iter().map(|action| &*action.work.namespace).collect()
     }
 
     /// Writes the status by compare-and-swap. Returns false on a conflict.
-    pub(super) fn record(&mut self, seen: &ReplicaSet, status: &ReplicaSetStatus) -> bool {
-        let is_latest = self.set["metadata"]["resourceVersion"] == seen.resource_version;
+    pub(super) fn record_status(&mut self, seen: &CachedReplicaSet, status: &ReplicaSetStatus) -> bool {
+        let is_latest = self.replica_set["metadata"]["resourceVersion"] == seen.resource_version;
         if is_latest && *status != seen.status {
-            self.set["status"] = json!(status);
-            self.store_set();
+            self.replica_set["status"] = json!(status);
+            self.store_replica_set();
         }
         is_latest
     }
 
-    pub(super) fn write(&mut self, snapshot: &Snapshot, Action { work: key, change }: &Action) {
+    pub(super) fn write(&mut self, snapshot: &Snapshot, WorkAction { work: key, change }: &WorkAction) {
         let desired = |placement, &started| {
-            Delivery::new(
+            DesiredWork::new(
                 snapshot,
-                snapshot.serving_of(change).unwrap(),
+                snapshot.revision_for(change).unwrap(),
                 &key.namespace,
                 (placement, started),
                 None,
@@ -228,14 +236,14 @@ impl Hub {
             .unwrap()
         };
         let work = match (change, self.works.get(key).cloned()) {
-            (Write::Create { placement, started, .. }, None) => {
+            (WorkChange::Create { placement, started, .. }, None) => {
                 let mut work = json!(desired(placement, started).new_work(&key.name));
                 let added = json!({"uid": self.resource_version.to_string(), "generation": 1,
                                    "creationTimestamp": self.now});
                 json_patch::merge(&mut work["metadata"], &added);
                 Some(work)
             }
-            (Write::Update { placement, started, old }, Some(before)) => {
+            (WorkChange::Update { placement, started, old }, Some(before)) => {
                 let patch: json_patch::Patch =
                     serde_json::from_value(json!(desired(placement, started).update(old))).unwrap();
                 let mut work = before.clone();
@@ -244,13 +252,14 @@ impl Hub {
                     (old.generation + i64::from(work["spec"] != before["spec"])).into();
                 Some(work)
             }
-            (Write::Relabel { placement, old }, Some(mut work)) => {
+            (WorkChange::Relabel { placement, old }, Some(mut work)) => {
                 let patch: json_patch::Patch =
-                    serde_json::from_value(json!(relabel(old, placement, &snapshot.set.uid))).unwrap();
+                    serde_json::from_value(json!(relabel(old, placement, &snapshot.replica_set.uid)))
+                        .unwrap();
                 let Ok(()) = json_patch::patch(&mut work, &patch) else { return };
                 Some(work)
             }
-            (Write::Delete { old }, Some(work)) if work["metadata"]["uid"] == *old.uid => None,
+            (WorkChange::Delete { old }, Some(work)) if work["metadata"]["uid"] == *old.uid => None,
             _ => return,
         };
         self.store_work(key, work);
@@ -285,9 +294,9 @@ impl Hub {
         self.resource_version.to_string().into()
     }
 
-    fn store_set(&mut self) {
-        self.set["metadata"]["resourceVersion"] = self.next_version();
-        self.set_history.push(parse(&self.set));
+    fn store_replica_set(&mut self) {
+        self.replica_set["metadata"]["resourceVersion"] = self.next_version();
+        self.replica_set_history.push(parse(&self.replica_set));
     }
 
     fn store_work(&mut self, key: &Key, work: Option<Value>) {

@@ -4,24 +4,24 @@ use serde_json::{Value, json};
 use windrose_api::cluster::Connectivity;
 use windrose_api::work::PLACEMENT_ROLLED_OUT;
 
-use super::hub::{CLUSTERS, Hub};
+use super::hub::{CLUSTERS, FakeHub};
 
 /// Version 1 is good on every cluster but `g`, which is not selected.
-fn hub() -> Hub {
-    let mut hub = Hub::new(&json!({"type": "All"}));
+fn hub() -> FakeHub {
+    let mut hub = FakeHub::new(&json!({"type": "All"}));
     hub.toggle("g");
     settle(&mut hub, |_| true);
     hub
 }
 
-fn settle(hub: &mut Hub, is_healthy: impl Fn(&str) -> bool) {
+fn settle(hub: &mut FakeHub, is_healthy: impl Fn(&str) -> bool) {
     for _ in 0..=CLUSTERS.len() {
         hub.reconcile();
         CLUSTERS.into_iter().for_each(|cluster| _ = hub.report(cluster, is_healthy(cluster)));
     }
 }
 
-fn use_strategy(hub: &mut Hub, strategy: &Value) {
+fn use_strategy(hub: &mut FakeHub, strategy: &Value) {
     hub.edit(&json!({"placementRefs": [{"name": "all", "rolloutStrategy": strategy}]}));
 }
 
@@ -38,7 +38,7 @@ fn a_cluster_that_joins_a_rollout_that_cannot_go_on_gets_the_last_good_revision(
         hub.edit(&json!({"paused": is_paused}));
         hub.toggle("g");
         settle(&mut hub, |cluster| cluster != "a" || is_canary_healthy);
-        assert_eq!(hub.version_on("g"), Some(1), "{:?}", hub.set().status);
+        assert_eq!(hub.version_on("g"), Some(1), "{:?}", hub.replica_set().status);
 
         use_strategy(&mut hub, &json!({"type": "All"}));
         hub.edit(&json!({"paused": false}));
@@ -54,7 +54,7 @@ fn a_revision_becomes_good_without_an_offline_cluster_which_then_catches_up() {
     hub.connect("b", Connectivity::Offline);
     hub.change_template();
     settle(&mut hub, |_| true);
-    let replica_set = hub.set();
+    let replica_set = hub.replica_set();
     assert_eq!(replica_set.status.current_revision.as_deref(), Some(&*replica_set.revision));
     let condition = replica_set.status.conditions.get(PLACEMENT_ROLLED_OUT).unwrap();
     assert!(condition.is_true() && condition.message.ends_with("; b is offline"), "{condition:?}");
@@ -70,7 +70,7 @@ fn a_revision_does_not_become_good_while_every_cluster_is_offline() {
     hub.change_template();
     hub.reconcile();
     hub.reconcile();
-    let replica_set = hub.set();
+    let replica_set = hub.replica_set();
     assert_ne!(replica_set.status.current_revision.as_deref(), Some(&*replica_set.revision));
     assert!(!replica_set.status.conditions.is_true(PLACEMENT_ROLLED_OUT));
 }

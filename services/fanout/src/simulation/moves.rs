@@ -8,34 +8,34 @@ use jiff::SignedDuration;
 use serde_json::json;
 use windrose_rollout::Progress;
 
-use super::Replica;
-use super::hub::{CLUSTERS, Hub};
-use crate::snapshot::Prerequisite;
+use super::FanoutReplica;
+use super::hub::{CLUSTERS, FakeHub};
+use crate::snapshot::DependencyStatus;
 
 const COPIES: usize = 2;
 const TOTAL: u64 = 11;
 
-struct Run {
+struct MoveSimulation {
     random: Rng,
-    hub: Hub,
-    replicas: [Replica; 2],
+    hub: FakeHub,
+    replicas: [FanoutReplica; 2],
     selected: Vec<&'static str>,
     /// The clusters that have not been selected yet.
     spare: Vec<&'static str>,
     /// The clusters on which the dependency has succeeded.
-    prepared: HashSet<Arc<str>>,
+    dependency_ready: HashSet<Arc<str>>,
     /// The clusters that have reported healthy.
-    proven: BTreeSet<&'static str>,
+    healthy: BTreeSet<&'static str>,
     /// A cache that lacks a work can miss that one cluster replaces another, and then errs towards a block.
     has_stale_works: bool,
     /// The healthy copies that must remain. Only `keepUntilReplaced: true` waits for every selected cluster.
-    least: usize,
+    min_copies: usize,
 }
 
-impl Run {
+impl MoveSimulation {
     fn new(seed: u64, is_split: bool) -> Self {
         let mut random = Rng::with_seed(seed);
-        let mut hub = Hub::new(&json!({"type": "All"}));
+        let mut hub = FakeHub::new(&json!({"type": "All"}));
         let keeps_all = is_split || random.bool();
         let split = is_split.then(|| json!({"total": TOTAL, "target": {"kind": "App", "name": "web"}}));
         let manifest =
@@ -50,17 +50,17 @@ impl Run {
         random.shuffle(&mut spare);
         let selected = spare.split_off(spare.len() - COPIES);
         spare.iter().for_each(|cluster| hub.toggle(cluster));
-        let replicas = [(); 2].map(|()| Replica { seen: hub.latest(), unsent: Vec::new() });
+        let replicas = [(); 2].map(|()| FanoutReplica { seen: hub.latest(), unsent: Vec::new() });
         Self {
-            least: if keeps_all { COPIES } else { 1 },
+            min_copies: if keeps_all { COPIES } else { 1 },
             has_stale_works: random.u8(0..3) > 0,
             random,
             hub,
             replicas,
             selected,
             spare,
-            prepared: HashSet::new(),
-            proven: BTreeSet::new(),
+            dependency_ready: HashSet::new(),
+            healthy: BTreeSet::new(),
         }
     }
 
@@ -69,8 +69,8 @@ impl Run {
         let cluster = self.random.choice(CLUSTERS).unwrap();
         match self.random.u32(0..100) {
             0..2 => self.replace_one(),
-            2 => self.replicas[replica] = Replica { seen: self.hub.latest(), unsent: Vec::new() },
-            3..15 => _ = self.prepared.insert(cluster.into()),
+            2 => self.replicas[replica] = FanoutReplica { seen: self.hub.latest(), unsent: Vec::new() },
+            3..15 => _ = self.dependency_ready.insert(cluster.into()),
             15..30 => self.report(cluster),
             30..60 => {
                 let watch = self.random.usize(0..3);
@@ -89,7 +89,7 @@ impl Run {
     }
 
     fn report(&mut self, cluster: &'static str) {
-        self.proven.extend(self.hub.report(cluster, true).then_some(cluster));
+        self.healthy.extend(self.hub.report(cluster, true).then_some(cluster));
     }
 
     fn reconcile(&mut self, replica: usize) {
@@ -97,10 +97,10 @@ impl Run {
             self.replicas[replica].seen[1] = self.hub.latest()[1];
         }
         let mut snapshot = self.hub.snapshot(self.replicas[replica].seen);
-        snapshot.prerequisites =
-            vec![Prerequisite { name: "base".into(), met_on: Some(self.prepared.clone()) }];
+        snapshot.dependencies =
+            vec![DependencyStatus { name: "base".into(), succeeded_on: Some(self.dependency_ready.clone()) }];
         let Some(decision) = self.hub.decide(&snapshot) else { return };
-        if !self.hub.record(&snapshot.set, &decision.status) {
+        if !self.hub.record_status(&snapshot.replica_set, &decision.status) {
             return;
         }
         self.replicas[replica].unsent =
@@ -111,23 +111,26 @@ impl Run {
         let unsent = &mut self.replicas[replica].unsent;
         self.random.shuffle(unsent);
         let Some((snapshot, action)) = unsent.pop() else { return };
-        let before = self.proven_copies();
+        let before = self.healthy_copies();
         self.hub.write(&snapshot, &action);
-        assert!(self.prepared.contains(&action.work.namespace), "{action:?} is ahead of the dependency");
+        assert!(
+            self.dependency_ready.contains(&action.work.namespace),
+            "{action:?} is ahead of the dependency"
+        );
         let cluster = &action.work.namespace;
         assert!(
-            self.proven_copies() >= before.min(self.least),
+            self.healthy_copies() >= before.min(self.min_copies),
             "{cluster} lost a copy that has no replacement"
         );
     }
 
-    fn proven_copies(&self) -> usize {
-        self.proven.iter().filter(|cluster| self.hub.manifest_on(cluster).is_some()).count()
+    fn healthy_copies(&self) -> usize {
+        self.healthy.iter().filter(|cluster| self.hub.manifest_on(cluster).is_some()).count()
     }
 
     /// Left alone, the selected clusters and no others run the workload.
     fn settle(&mut self) {
-        self.prepared.extend(CLUSTERS.map(Arc::from));
+        self.dependency_ready.extend(CLUSTERS.map(Arc::from));
         (0..CLUSTERS.len() * 2).for_each(|index| self.send(index % 2));
         for round in 0..6 {
             if round == 3 && self.has_stale_works {
@@ -145,7 +148,7 @@ impl Run {
             works.iter().map(|(key, _)| &*key.namespace).collect::<Vec<_>>(),
             self.selected,
             "{:?}",
-            self.hub.set().status.removal
+            self.hub.replica_set().status.removal
         );
         assert!(works.iter().all(|(_, work)| matches!(work.progress, Progress::Succeeded { .. })));
     }
@@ -157,7 +160,7 @@ fn a_move_keeps_the_copies_follows_the_dependency_and_ends_with_the_whole_total(
         // Shown only if the test fails, where the last line names the seed.
         println!("seed {seed}");
         let is_split = seed % 3 == 0;
-        let mut run = Run::new(seed, is_split);
+        let mut run = MoveSimulation::new(seed, is_split);
         (0..500).for_each(|_| run.step());
         run.settle();
         let share =

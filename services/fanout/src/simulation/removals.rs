@@ -9,13 +9,13 @@ use serde_json::json;
 use windrose_api::cluster::Connectivity;
 use windrose_api::work::REMOVAL_BLOCKED;
 
-use super::Replica;
-use super::hub::{CLUSTERS, Hub};
+use super::FanoutReplica;
+use super::hub::{CLUSTERS, FakeHub};
 
-struct Run {
+struct RemovalSimulation {
     random: Rng,
-    hub: Hub,
-    replicas: [Replica; 2],
+    hub: FakeHub,
+    replicas: [FanoutReplica; 2],
     /// The clusters whose removal somebody has confirmed.
     confirmed: BTreeSet<String>,
     /// The clusters that have not been selected since the last restore.
@@ -24,15 +24,15 @@ struct Run {
     removals: usize,
 }
 
-impl Run {
+impl RemovalSimulation {
     fn new(seed: u64) -> Self {
-        let mut hub = Hub::new(&json!({"type": "All"}));
+        let mut hub = FakeHub::new(&json!({"type": "All"}));
         hub.reconcile();
         CLUSTERS.into_iter().for_each(|cluster| _ = hub.report(cluster, true));
         hub.reconcile();
         Self {
             random: Rng::with_seed(seed),
-            replicas: [(); 2].map(|()| Replica { seen: hub.latest(), unsent: Vec::new() }),
+            replicas: [(); 2].map(|()| FanoutReplica { seen: hub.latest(), unsent: Vec::new() }),
             hub,
             confirmed: BTreeSet::new(),
             restored: BTreeSet::new(),
@@ -76,7 +76,7 @@ impl Run {
     }
 
     fn restart(&mut self) {
-        self.replicas = [(); 2].map(|()| Replica { seen: self.hub.latest(), unsent: Vec::new() });
+        self.replicas = [(); 2].map(|()| FanoutReplica { seen: self.hub.latest(), unsent: Vec::new() });
     }
 
     fn flush(&mut self) {
@@ -101,7 +101,7 @@ impl Run {
         self.hub.now += SignedDuration::from_secs(1);
         let snapshot = self.hub.snapshot(self.replicas[replica].seen);
         let Some(decision) = self.hub.decide(&snapshot) else { return };
-        if !self.hub.record(&snapshot.set, &decision.status) {
+        if !self.hub.record_status(&snapshot.replica_set, &decision.status) {
             return;
         }
         self.blocks += usize::from(decision.status.conditions.is_true(REMOVAL_BLOCKED));
@@ -140,7 +140,7 @@ impl Run {
         }
         let snapshot = self.hub.snapshot(self.hub.latest());
         let copies = snapshot.works.iter().map(|(key, _)| &key.namespace);
-        assert!(copies.eq(snapshot.targets.0[0].members.keys()), "{:?}", snapshot.set.status);
+        assert!(copies.eq(snapshot.targets.0[0].members.keys()), "{:?}", snapshot.replica_set.status);
     }
 }
 
@@ -151,7 +151,7 @@ fn no_app_loses_its_last_copy_or_a_restored_one_unasked() {
     for seed in 0..std::env::var("WINDROSE_SEEDS").map_or(24, |count| count.parse().unwrap()) {
         // Shown only if the test fails, where the last line names the seed.
         println!("seed {seed}");
-        let mut run = Run::new(seed);
+        let mut run = RemovalSimulation::new(seed);
         for _ in 0..40 {
             run.interfere(seed % 4 == 0);
             (0..run.random.u32(0..50)).for_each(|_| run.step());

@@ -8,26 +8,26 @@ use serde_json::json;
 use windrose_api::work::{PLACEMENT_ROLLED_OUT, StartedCluster};
 use windrose_rollout::Progress;
 
-use super::Replica;
-use super::hub::{CLUSTERS, Hub};
-use crate::decide::{Write, decide};
-use crate::state::Ledger;
+use super::FanoutReplica;
+use super::hub::{CLUSTERS, FakeHub};
+use crate::decide::{WorkChange, decide};
+use crate::state::ReconcileState;
 
 const CANARY: &str = CLUSTERS[0];
 const SLOTS: usize = 2;
 
-struct Run {
+struct SafeguardSimulation {
     random: Rng,
-    hub: Hub,
-    replicas: [Replica; 2],
+    hub: FakeHub,
+    replicas: [FanoutReplica; 2],
     /// The versions of the template that fail wherever they run.
     broken: BTreeSet<i64>,
     approved: BTreeSet<i64>,
 }
 
-impl Run {
+impl SafeguardSimulation {
     fn new(seed: u64) -> Self {
-        let mut hub = Hub::new(&json!({
+        let mut hub = FakeHub::new(&json!({
             "type": "Progressive",
             "progressive": {"maxConcurrency": SLOTS, "mandatoryDecisionGroups": [{"groupIndex": 0}]},
             "failureStrategy": "AbortAll",
@@ -36,7 +36,7 @@ impl Run {
         let values = json!([{"name": "tier", "from": "Label", "key": "tier"}]);
         hub.edit(&json!({"clusterValues": values, "revisionHistoryLimit": 0}));
         hub.edit(&json!({"failover": {"maxRemovals": "100%", "keepUntilReplaced": false}}));
-        let replicas = [(); 2].map(|()| Replica { seen: hub.latest(), unsent: Vec::new() });
+        let replicas = [(); 2].map(|()| FanoutReplica { seen: hub.latest(), unsent: Vec::new() });
         Self {
             random: Rng::with_seed(seed),
             hub,
@@ -47,7 +47,7 @@ impl Run {
     }
 
     fn interfere(&mut self) {
-        let replica_set = self.hub.set();
+        let replica_set = self.hub.replica_set();
         let cluster = self.random.choice(CLUSTERS).unwrap();
         match self.random.u32(0..12) {
             0..2 => {
@@ -62,13 +62,14 @@ impl Run {
             9 => self.hub.tiers.extend([(cluster, self.random.u32(..))]),
             _ => {
                 self.replicas[self.random.usize(0..2)] =
-                    Replica { seen: self.hub.latest(), unsent: Vec::new() }
+                    FanoutReplica { seen: self.hub.latest(), unsent: Vec::new() }
             }
         }
     }
 
     fn approve(&mut self) {
-        let approval = json!({"revision": self.hub.set().revision, "gate": "go", "approvedBy": "approver"});
+        let approval =
+            json!({"revision": self.hub.replica_set().revision, "gate": "go", "approvedBy": "approver"});
         self.hub.edit(&json!({"approvals": [approval]}));
         self.approved.insert(self.hub.version());
     }
@@ -96,26 +97,32 @@ impl Run {
 
     fn reconcile(&mut self, replica: usize) {
         let snapshot = self.hub.snapshot(self.replicas[replica].seen);
-        let decision = decide(&snapshot, &Ledger::default(), |_| true, self.hub.now);
-        if !self.hub.record(&snapshot.set, &decision.status) {
+        let decision = decide(&snapshot, &ReconcileState::default(), |_| true, self.hub.now);
+        if !self.hub.record_status(&snapshot.replica_set, &decision.status) {
             return;
         }
-        let before = &snapshot.set.status;
+        let before = &snapshot.replica_set.status;
         let after = &decision.status;
         if after.current_revision != before.current_revision {
             assert!(!self.broken.contains(&self.hub.version()), "a broken revision counts as good");
         }
         let is_kept = |good: &String| after.history.iter().any(|record| record.revision == *good);
         assert!(after.current_revision.iter().all(is_kept) && after.history.len() <= 2, "{after:?}");
-        if snapshot.set.paused {
+        if snapshot.replica_set.paused {
             let had_slot = |started: &StartedCluster| {
-                before.rollout.iter().flat_map(|step| &step.in_flight).any(|earlier| earlier.cluster == started.cluster)
+                before
+                    .rollout
+                    .iter()
+                    .flat_map(|step| &step.in_flight)
+                    .any(|earlier| earlier.cluster == started.cluster)
             };
             assert!(
                 after.rollout.iter().flat_map(|step| &step.in_flight).all(had_slot),
                 "a start during a pause"
             );
-            assert!(decision.actions.iter().all(|action| !matches!(action.change, Write::Delete { .. })));
+            assert!(
+                decision.actions.iter().all(|action| !matches!(action.change, WorkChange::Delete { .. }))
+            );
         }
         self.replicas[replica].unsent =
             decision.actions.into_iter().map(|action| (snapshot.clone(), action)).collect();
@@ -130,8 +137,11 @@ impl Run {
         let Some(version) = self.hub.version_on(cluster).filter(|_| cluster != CANARY) else { return };
         assert!(!self.broken.contains(&version), "the broken version {version} has reached {cluster}");
         // A revision is good without approval if the canary was the only cluster.
-        let is_rollback = snapshot.set.aborted_to().is_some()
-            || matches!(action.change, Write::Delete { .. } | Write::Create { is_last_good: true, .. });
+        let is_rollback = snapshot.replica_set.aborted_to().is_some()
+            || matches!(
+                action.change,
+                WorkChange::Delete { .. } | WorkChange::Create { is_last_good: true, .. }
+            );
         assert!(is_rollback || self.approved.contains(&version), "{cluster} has {version} without approval");
     }
 
@@ -146,9 +156,10 @@ impl Run {
             self.hub.now += SignedDuration::from_secs(3);
         }
         let snapshot = self.hub.snapshot(self.hub.latest());
-        let replica_set = &snapshot.set;
-        let reason = &snapshot.set.status.conditions.get(PLACEMENT_ROLLED_OUT).unwrap().reason;
-        let is_aborted = self.broken.contains(&self.hub.version()) || replica_set.intent().is_aborted(&replica_set.status);
+        let replica_set = &snapshot.replica_set;
+        let reason = &snapshot.replica_set.status.conditions.get(PLACEMENT_ROLLED_OUT).unwrap().reason;
+        let is_aborted = self.broken.contains(&self.hub.version())
+            || replica_set.desired_revision().is_aborted(&replica_set.status);
         assert_eq!(reason, if is_aborted { "Aborted" } else { "Complete" }, "{:?}", replica_set.status);
         assert!(
             snapshot.works.iter().map(|(key, _)| &key.namespace).eq(snapshot.targets.0[0].members.keys())
@@ -164,7 +175,7 @@ impl Run {
 
     /// Every cluster's value changes at once, and lagging replicas still keep to the strategy.
     fn change_all_values(&mut self) {
-        self.replicas = [(); 2].map(|()| Replica { seen: self.hub.latest(), unsent: Vec::new() });
+        self.replicas = [(); 2].map(|()| FanoutReplica { seen: self.hub.latest(), unsent: Vec::new() });
         self.hub.tiers.values_mut().for_each(|tier| *tier = tier.wrapping_add(1));
         for _ in 0..200 {
             self.step();
@@ -181,7 +192,7 @@ fn nothing_broken_or_unapproved_passes_the_canary_and_the_fleet_ends_on_a_good_r
     for seed in 0..std::env::var("WINDROSE_SEEDS").map_or(20, |count| count.parse().unwrap()) {
         // Shown only if the test fails, where the last line names the seed.
         println!("seed {seed}");
-        let mut run = Run::new(seed);
+        let mut run = SafeguardSimulation::new(seed);
         run.approve();
         run.settle();
         for _ in 0..40 {
@@ -193,7 +204,7 @@ fn nothing_broken_or_unapproved_passes_the_canary_and_the_fleet_ends_on_a_good_r
         run.settle();
         run.change_all_values();
         run.settle();
-        aborted += usize::from(run.hub.set().status.abort_cause.is_some());
+        aborted += usize::from(run.hub.replica_set().status.abort_cause.is_some());
     }
     assert!(aborted > 0, "no run has ended in an automatic abort");
 }

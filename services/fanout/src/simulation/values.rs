@@ -3,10 +3,10 @@
 use jiff::SignedDuration;
 use serde_json::{Value, json};
 
-use super::hub::{CLUSTERS, Hub};
+use super::hub::{CLUSTERS, FakeHub};
 
-fn hub(strategy: &Value) -> Hub {
-    let mut hub = Hub::new(strategy);
+fn hub(strategy: &Value) -> FakeHub {
+    let mut hub = FakeHub::new(strategy);
     hub.edit(&json!({"clusterValues": [{"name": "tier", "from": "Label", "key": "tier"}]}));
     hub
 }
@@ -27,7 +27,7 @@ fn a_cluster_that_can_get_no_work_keeps_no_revision_from_becoming_good() {
     assert_eq!(hub.reconcile(), "bcdefg");
     CLUSTERS.into_iter().for_each(|cluster| _ = hub.report(cluster, true));
     hub.reconcile();
-    assert_eq!(hub.set().status.current_revision.as_deref(), Some(&*hub.set().revision));
+    assert_eq!(hub.replica_set().status.current_revision.as_deref(), Some(&*hub.replica_set().revision));
 }
 
 #[test]
@@ -39,5 +39,5 @@ fn a_value_that_changes_during_a_soak_gets_a_deadline_of_its_own() {
     hub.now += SignedDuration::from_mins(8);
     hub.tiers.insert("a", 1);
     assert_eq!([hub.reconcile(), hub.reconcile()], ["a", ""]);
-    assert_eq!(hub.set().status.rollout.as_ref().unwrap().failed, []);
+    assert_eq!(hub.replica_set().status.rollout.as_ref().unwrap().failed, []);
 }

@@ -1,15 +1,15 @@
-//! The conditions that an agent's Deployments decide.
+//! The Klusterlet's conditions that follow from the status of its Deployments.
 
 use windrose_api::operator::AVAILABLE;
-use windrose_install::agent::Half;
+use windrose_install::agent::AgentComponent;
 
-use super::Pass;
-use crate::health::{Replicas, Trouble, trouble};
+use super::AgentReconciler;
+use crate::health::{DeploymentProblem, DeploymentReplicas, first_problem};
 
-impl Pass<'_> {
-    pub(super) fn report(&mut self) {
-        let unavailable = self.deployments(|_| true).into_iter().find_map(|name| {
-            match Replicas::on(&self.sites.home, &name) {
+impl AgentReconciler<'_> {
+    pub(super) fn set_deployment_conditions(&mut self) {
+        let unavailable = self.deployment_names(|_| true).into_iter().find_map(|name| {
+            match DeploymentReplicas::find(&self.targets.local, &name) {
                 None => Some(("GetDeploymentFailed", format!("The Deployment {name} does not exist"))),
                 Some(replicas) if replicas.available == 0 => {
                     Some(("NoAvailablePods", format!("The Deployment {name} has no pod available")))
@@ -18,31 +18,40 @@ impl Pass<'_> {
             }
         });
         match unavailable {
-            Some((reason, message)) => self.record.say(AVAILABLE, false, reason, message),
+            Some((reason, message)) => self.installation.set_condition(AVAILABLE, false, reason, message),
             None => {
-                self.record.say(
+                self.installation.set_condition(
                     AVAILABLE,
                     true,
                     "KlusterletAvailable",
-                    "Each half of the agent has a pod up",
+                    "Each Deployment of the agent has a pod available",
                 );
             }
         }
-        self.report_on("RegistrationDesiredDegraded", Half::registers);
-        self.report_on("WorkDesiredDegraded", Half::works);
+        self.set_degraded("RegistrationDesiredDegraded", AgentComponent::runs_registration);
+        self.set_degraded("WorkDesiredDegraded", AgentComponent::runs_work);
     }
 
-    fn report_on(&mut self, r#type: &str, selects: fn(Half) -> bool) {
-        match trouble(&self.sites.home, &self.deployments(selects)) {
-            Some(Trouble::Missing(message)) => self.record.say(r#type, true, "GetDeploymentFailed", message),
-            Some(Trouble::Unavailable(message)) => self.record.say(r#type, true, "UnavailablePods", message),
-            None => self.record.say(r#type, false, "DeploymentsFunctional", "Every pod is available"),
+    fn set_degraded(&mut self, r#type: &str, selects: fn(AgentComponent) -> bool) {
+        match first_problem(&self.targets.local, &self.deployment_names(selects)) {
+            Some(DeploymentProblem::Missing(message)) => {
+                self.installation.set_condition(r#type, true, "GetDeploymentFailed", message)
+            }
+            Some(DeploymentProblem::Unavailable(message)) => {
+                self.installation.set_condition(r#type, true, "UnavailablePods", message)
+            }
+            None => self.installation.set_condition(
+                r#type,
+                false,
+                "DeploymentsFunctional",
+                "Every pod is available",
+            ),
         }
     }
 
-    fn deployments(&self, selects: fn(Half) -> bool) -> Vec<String> {
+    fn deployment_names(&self, selects: fn(AgentComponent) -> bool) -> Vec<String> {
         self.agent
-            .halves()
+            .components()
             .iter()
             .filter(|&&component| selects(component))
             .map(|&component| self.agent.deployment_name(component))

@@ -1,10 +1,10 @@
-//! What the Klusterlets of one cluster have in common: the CRDs, the add-ons' namespace, and the copies of
-//! the operator's supplies that add-ons use. The last Klusterlet to go gives them up.
+//! What the Klusterlets of one cluster share: the CRDs, the add-ons' namespace, and the copies of the pull secret and
+//! the TLS profile that add-ons use. The last Klusterlet to be deleted releases them.
 //!
-//! A Klusterlet counts while its namespace has [`NAMESPACE_LABEL`]. One that comes sets the label and then
-//! writes to what is common. One that goes takes its label off, reads what is common, looks for others,
-//! and deletes only the versions that it read. So of two that go at once, one at least is the last, and
-//! one that comes meanwhile is either seen, or makes the deletion fail, or finds it done.
+//! A Klusterlet counts as a user while its namespace has [`NAMESPACE_LABEL`]. A new one sets the label and then writes
+//! to the shared objects. One that is being deleted removes its label, reads the shared objects, looks for other users,
+//! and deletes only the versions that it read. So if two are deleted at once, at least one finds itself last. And one
+//! that is created meanwhile is either seen, or makes the deletion conflict, or starts after the deletion.
 
 use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Secret};
@@ -12,63 +12,74 @@ use kube::api::ApiResource;
 use kube::{Client, ResourceExt};
 use serde_json::{Value, json};
 use windrose_api::object::namespace;
-use windrose_controller::{Guard, Key, Objects, Outcome, plain};
+use windrose_controller::{Key, Objects, Preconditions, WriteOutcome, simplify_api_error};
 use windrose_install::agent::ADDON_NAMESPACE;
-use windrose_install::operator::Side;
+use windrose_install::operator::InstallKind;
 use windrose_install::{PULL_SECRET, TLS_PROFILE};
 
-use super::{NAMESPACE_LABEL, Pass};
-use crate::crds::Crds;
+use super::{AgentReconciler, NAMESPACE_LABEL};
+use crate::crds::LiveCrds;
+use crate::installation::{StageError, StageResult};
 use crate::namespaces;
-use crate::operator::Supplies;
+use crate::operator::PropagatedConfig;
 use crate::owner::{MANAGED_BY, owner_label};
-use crate::installation::{Halt, Step};
-use crate::target::{Site, is_original};
+use crate::target::{InstallTarget, is_original};
 use crate::untyped::{self, key, kind};
 
 /// A namespace with this label, set to `true`, gets the pull secret and the TLS profile.
 pub(crate) const ADDON_NAMESPACE_LABEL: &str = "addon.open-cluster-management.io/namespace";
-/// On [`ADDON_NAMESPACE`]: the uid of the Klusterlet that came last. Writing it is all that it is for.
-const NEWCOMER_ANNOTATION: &str = "windrose.dev/latest-klusterlet";
-const SUPPLIES: [&str; 2] = [PULL_SECRET, TLS_PROFILE];
+/// On [`ADDON_NAMESPACE`]: the uid of the newest Klusterlet. Nothing reads it. Writing it changes the namespace's
+/// resource version, so that a concurrent deletion fails.
+const LATEST_KLUSTERLET_ANNOTATION: &str = "windrose.dev/latest-klusterlet";
+const PROPAGATED_NAMES: [&str; 2] = [PULL_SECRET, TLS_PROFILE];
 
-impl Pass<'_> {
-    /// `is_new` if this pass has made the Klusterlet's claim.
-    pub(super) async fn supply_addons(&mut self, propagated: &Supplies, is_new: bool) -> Step {
-        let target = self.sites.served();
-        let mut labelled = labelled(&target.client, &format!("{ADDON_NAMESPACE_LABEL}=true")).await?;
+impl AgentReconciler<'_> {
+    /// Copies the pull secret and the TLS profile to the add-ons' namespaces. `is_new` says that this reconcile has
+    /// just claimed the Klusterlet's namespace.
+    pub(super) async fn propagate_to_addon_namespaces(
+        &mut self,
+        propagated: &PropagatedConfig,
+        is_new: bool,
+    ) -> StageResult {
+        let target = self.targets.served();
+        let mut labelled = list_namespaces(&target.client, &format!("{ADDON_NAMESPACE_LABEL}=true")).await?;
         let lacks_default = labelled.iter().all(|namespace| namespace.name_any() != ADDON_NAMESPACE);
         if (lacks_default || is_new) && !self.operator.options.disable_default_addon_namespace {
             namespaces::create(&target.client, ADDON_NAMESPACE).await?;
-            // It carries no label that would have it pruned.
+            // The namespace gets no owner labels, so it is never pruned.
             let mut shared = namespace(ADDON_NAMESPACE, &[(ADDON_NAMESPACE_LABEL, "true")]);
-            shared.body["metadata"]["annotations"] = json!({NEWCOMER_ANNOTATION: self.record.meta.uid});
+            shared.body["metadata"]["annotations"] =
+                json!({LATEST_KLUSTERLET_ANNOTATION: self.installation.meta.uid});
             labelled.retain(|namespace| namespace.name_any() != ADDON_NAMESPACE);
-            labelled.push(serde_json::from_value(untyped::write(&target.client, &shared).await?)?);
+            labelled
+                .push(serde_json::from_value(untyped::server_side_apply(&target.client, &shared).await?)?);
         }
         for name in labelled.iter().filter(|namespace| is_active(namespace)).map(ResourceExt::name_any) {
-            target.apply(propagated.pull_secret_for(&name).into_iter().chain(propagated.tls_profile_for(&name)))
+            target
+                .apply(propagated.pull_secret_for(&name).into_iter().chain(propagated.tls_profile_for(&name)))
                 .await?;
         }
         Ok(())
     }
 
-    /// Copies that stay keep this Klusterlet's labels, until the next pass of another takes them over.
-    pub(super) fn spare_what_is_common(&mut self) {
+    /// The copies that stay keep this Klusterlet's labels, until another Klusterlet's reconcile takes them over.
+    pub(super) fn exclude_shared_from_removal(&mut self) {
         let own = [self.agent.namespace(), self.agent.managed_namespace()];
-        for target in self.sites.remote.iter_mut().chain([&mut self.sites.home]) {
-            target.spare(|id| SUPPLIES.contains(&id.name.as_str()) && !own.contains(&id.namespace.as_str()));
+        for target in self.targets.remote.iter_mut().chain([&mut self.targets.local]) {
+            target.exclude_from_removal(|id| {
+                PROPAGATED_NAMES.contains(&id.name.as_str()) && !own.contains(&id.namespace.as_str())
+            });
         }
     }
 
-    pub(super) async fn leave_what_is_common(&mut self, crds: &Crds) -> Step {
-        self.spare_what_is_common();
-        let target = self.sites.served();
+    pub(super) async fn release_shared(&mut self, crds: &LiveCrds) -> StageResult {
+        self.exclude_shared_from_removal();
+        let target = self.targets.served();
         let client = &target.client;
-        stop_counting(target).await?;
-        let copies = copies(client).await?;
+        remove_klusterlet_label(target).await?;
+        let copies = list_addon_copies(client).await?;
         let default = namespaces::find(client, [ADDON_NAMESPACE]).await?;
-        if labelled(client, NAMESPACE_LABEL).await?.iter().any(is_active) {
+        if list_namespaces(client, NAMESPACE_LABEL).await?.iter().any(is_active) {
             return Ok(());
         }
         crds.disown(&[]).await?;
@@ -82,47 +93,55 @@ impl Pass<'_> {
     }
 }
 
-async fn labelled(client: &Client, selector: &str) -> Result<Vec<Namespace>> {
-    Objects::of::<Namespace>(client).list("", selector).await.map_err(plain).context("listing namespaces")
+async fn list_namespaces(client: &Client, selector: &str) -> Result<Vec<Namespace>> {
+    Objects::of::<Namespace>(client)
+        .list("", selector)
+        .await
+        .map_err(simplify_api_error)
+        .context("listing namespaces")
 }
 
 fn is_active(namespace: &Namespace) -> bool {
     namespace.metadata.deletion_timestamp.is_none()
 }
 
-async fn stop_counting(target: &Site) -> Step {
-    for namespace in target.all::<Namespace>().filter(|namespace| namespace.labels().contains_key(NAMESPACE_LABEL)) {
+async fn remove_klusterlet_label(target: &InstallTarget) -> StageResult {
+    for namespace in
+        target.objects_of::<Namespace>().filter(|namespace| namespace.labels().contains_key(NAMESPACE_LABEL))
+    {
         let key = Key::of(&namespace.metadata);
         let patch = json!({"metadata": {"labels": {NAMESPACE_LABEL: null}}});
-        let outcome =
-            Objects::of::<Namespace>(&target.client).merge(&key, Guard::of(&namespace.metadata), patch).await;
-        if outcome.map_err(plain).with_context(|| format!("unlabelling the namespace {key}"))?
-            == Outcome::Stale
+        let outcome = Objects::of::<Namespace>(&target.client)
+            .merge(&key, Preconditions::of(&namespace.metadata), patch)
+            .await;
+        if outcome.map_err(simplify_api_error).with_context(|| format!("unlabelling the namespace {key}"))?
+            == WriteOutcome::Stale
         {
-            return Err(Halt::Raced);
+            return Err(StageError::Conflict);
         }
     }
     Ok(())
 }
 
-/// Whichever Klusterlet wrote them last.
-async fn copies(client: &Client) -> Result<Vec<(ApiResource, Value)>> {
+/// The copies in the add-ons' namespaces, whichever Klusterlet wrote them last.
+async fn list_addon_copies(client: &Client) -> Result<Vec<(ApiResource, Value)>> {
     let mut copies = Vec::new();
     let (label, value) = MANAGED_BY;
-    let selector = format!("{},{label}={value}", owner_label(Side::Agent));
+    let selector = format!("{},{label}={value}", owner_label(InstallKind::Agent));
     for kind in [kind::<Secret>(), kind::<ConfigMap>()] {
         let all = Objects::of_resource(client, kind.clone()).list::<Value>("", &selector).await;
-        let all = all.map_err(plain).with_context(|| format!("listing {}", kind.plural))?;
+        let all = all.map_err(simplify_api_error).with_context(|| format!("listing {}", kind.plural))?;
         copies.extend(all.into_iter().filter(is_a_copy_for_addons).map(|object| (kind.clone(), object)));
     }
     Ok(copies)
 }
 
-/// An agent that is hosted here for another cluster has its pull secret in a namespace named like itself.
+/// Excludes the pull secret of an agent that is hosted here for another cluster. That one is in the namespace named
+/// after its Klusterlet.
 fn is_a_copy_for_addons(object: &Value) -> bool {
     let Key { namespace, name } = key(object);
-    let holder = &object["metadata"]["labels"][owner_label(Side::Agent)];
-    SUPPLIES.contains(&&*name) && is_original(object) && *holder != *namespace
+    let holder = &object["metadata"]["labels"][owner_label(InstallKind::Agent)];
+    PROPAGATED_NAMES.contains(&&*name) && is_original(object) && *holder != *namespace
 }
 
 #[cfg(test)]
@@ -141,7 +160,7 @@ mod tests {
             let object = json!({"metadata": {
                 "namespace": namespace,
                 "name": name,
-                "labels": {owner_label(Side::Agent): "hosted"},
+                "labels": {owner_label(InstallKind::Agent): "hosted"},
                 "annotations": {"windrose.dev/applied-as": format!("{applied_in}/{name}")},
             }});
             assert_eq!(is_a_copy_for_addons(&object), goes, "{object}");

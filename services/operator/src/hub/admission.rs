@@ -1,4 +1,4 @@
-//! Turns admission on, and makes sure of it by dry runs.
+//! Applies the admission policies and webhooks, and checks with dry runs that they are enforced.
 
 use k8s_openapi::api::admissionregistration::v1::ValidatingWebhookConfiguration;
 use kube::api::{DynamicObject, PostParams};
@@ -7,37 +7,39 @@ use serde_json::{Value, json};
 use windrose_api::cluster::ManagedCluster;
 use windrose_api::operator::APPLIED;
 use windrose_api::work::ManifestWork;
-use windrose_controller::plain;
-use windrose_install::hub::Part;
-use windrose_takeover::INSTALLED;
+use windrose_controller::simplify_api_error;
+use windrose_install::hub::HubComponent;
+use windrose_takeover::INSTALLED_MESSAGE;
 
-use super::Pass;
-use crate::health::Replicas;
-use crate::installation::{Halt, Step};
+use super::HubReconciler;
+use crate::health::DeploymentReplicas;
+use crate::installation::{StageError, StageResult};
 use crate::untyped::kind;
 
 const PROBE: &str = "windrose-admission-probe";
 
-impl Pass<'_> {
-    pub(super) async fn enforce_admission(&mut self, ca: &str) -> Step {
-        let webhook = Part::WEBHOOK.name();
-        let is_up = Replicas::on(&self.sites.home, &webhook).is_some_and(|replicas| replicas.available > 0);
-        let target = self.sites.served();
+impl HubReconciler<'_> {
+    pub(super) async fn enforce_admission(&mut self, ca: &str) -> StageResult {
+        let webhook = HubComponent::WEBHOOK.name();
+        let is_up = DeploymentReplicas::find(&self.targets.local, &webhook)
+            .is_some_and(|replicas| replicas.available > 0);
+        let target = self.targets.served();
         let mut changed = target.apply(self.hub.policies()).await?;
-        // They fail closed, so they come after the webhook. Once there, they must follow the bundle.
-        if !is_up && target.all::<ValidatingWebhookConfiguration>().next().is_none() {
-            return Err(Halt::Waits(format!("a pod of the Deployment {webhook} to be available")));
+        // The webhook configurations fail closed, so they are first applied once a webhook pod is up. After that they
+        // are always applied, to keep their CA bundle current.
+        if !is_up && target.objects_of::<ValidatingWebhookConfiguration>().next().is_none() {
+            return Err(StageError::Waiting(format!("a pod of the Deployment {webhook} to be available")));
         }
         changed |= target.apply(self.hub.webhooks(ca)).await?;
-        let applied = self.record.status.conditions.current(APPLIED, self.record.generation());
-        if changed || applied.is_none_or(|condition| condition.message != INSTALLED) {
-            probe(&target.client, self.hub.namespace).await.map_err(Halt::Waits)?;
+        let applied = self.installation.status.conditions.current(APPLIED, self.installation.generation());
+        if changed || applied.is_none_or(|condition| condition.message != INSTALLED_MESSAGE) {
+            probe(&target.client, self.hub.namespace).await.map_err(StageError::Waiting)?;
         }
         Ok(())
     }
 }
 
-/// The error says what is still lacking.
+/// The error says what to wait for, as in [`StageError::Waiting`].
 async fn probe(hub: &Client, namespace: &str) -> Result<(), String> {
     let tainted = json!({"taints": [{"key": PROBE, "effect": "NoSelect"}]});
     let defaulted = dry_run::<ManagedCluster>(hub, json!({"generateName": PROBE}), tainted).await;
@@ -47,8 +49,8 @@ async fn probe(hub: &Client, namespace: &str) -> Result<(), String> {
     }
     let misnamed = dry_run::<ManagedCluster>(hub, json!({"name": "not.valid"}), json!({})).await;
     expect_refusal(misnamed, "ValidatingAdmissionPolicy", "enforce the admission policies")?;
-    // During a migration Open Cluster Management's webhook is asked too, and the API server reports whichever
-    // refusal comes first. Only ours refuses a hook that lacks its annotation.
+    // During a takeover Open Cluster Management's webhook is called too, and the API server reports whichever rejection
+    // comes first. Only Windrose's rejects a hook that lacks its annotation.
     let manifest = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": PROBE}});
     let spec = json!({"workload": {"manifests": [manifest]}, "lifecycle": {"hooks": [manifest]}});
     let invalid = dry_run::<ManifestWork>(hub, json!({"namespace": namespace, "name": PROBE}), spec).await;
@@ -75,5 +77,7 @@ async fn dry_run<K: Resource<DynamicType = ()>>(
         None => Api::all_with(hub.clone(), &kind::<K>()),
     };
     let created = api.create(&PostParams { dry_run: true, field_manager: None }, &object).await;
-    created.map(|created: DynamicObject| created.data).map_err(|error| format!("{:#}", plain(error)))
+    created
+        .map(|created: DynamicObject| created.data)
+        .map_err(|error| format!("{:#}", simplify_api_error(error)))
 }

@@ -1,18 +1,21 @@
-//! The conditions that a hub's Deployments decide.
+//! The ClusterManager's conditions that follow from the status of its Deployments.
 
-use windrose_api::Service;
+use windrose_api::HubService;
 use windrose_api::operator::PROGRESSING;
-use windrose_install::hub::Part;
+use windrose_install::hub::HubComponent;
 
-use super::Pass;
-use crate::health::{Replicas, Trouble, trouble};
+use super::HubReconciler;
+use crate::health::{DeploymentProblem, DeploymentReplicas, first_problem};
 
-impl Pass<'_> {
-    pub(super) fn report(&mut self) {
-        let mut rolling: Vec<_> = self.hub.parts().into_iter().map(Part::name).collect();
-        rolling.retain(|name| !Replicas::on(&self.sites.home, name).is_some_and(|replicas| replicas.are_settled));
+impl HubReconciler<'_> {
+    pub(super) fn set_deployment_conditions(&mut self) {
+        let mut rolling: Vec<_> = self.hub.components().into_iter().map(HubComponent::name).collect();
+        rolling.retain(|name| {
+            !DeploymentReplicas::find(&self.targets.local, name)
+                .is_some_and(|replicas| replicas.is_rolled_out)
+        });
         match rolling.join(", ").as_str() {
-            "" => self.record.say(
+            "" => self.installation.set_condition(
                 PROGRESSING,
                 false,
                 "ClusterManagerUpToDate",
@@ -20,20 +23,27 @@ impl Pass<'_> {
             ),
             names => {
                 let message = format!("These Deployments are rolling out: {names}");
-                self.record.say(PROGRESSING, true, "ClusterManagerDeploymentRolling", message);
+                self.installation.set_condition(
+                    PROGRESSING,
+                    true,
+                    "ClusterManagerDeploymentRolling",
+                    message,
+                );
             }
         }
-        self.report_on("Registration", &[Service::Registration, Service::Webhook]);
-        self.report_on("Placement", &[Service::Placement]);
+        self.set_degraded("Registration", &[HubService::Registration, HubService::Webhook]);
+        self.set_degraded("Placement", &[HubService::Placement]);
     }
 
-    fn report_on(&mut self, area: &str, services: &[Service]) {
-        let names: Vec<_> = services.iter().map(|&service| Part::Service(service).name()).collect();
-        let (is_degraded, reason, message) = match trouble(&self.sites.home, &names) {
-            Some(Trouble::Missing(message)) => (true, format!("Get{area}DeploymentFailed"), message),
-            Some(Trouble::Unavailable(message)) => (true, format!("Unavailable{area}Pod"), message),
+    fn set_degraded(&mut self, area: &str, services: &[HubService]) {
+        let names: Vec<_> = services.iter().map(|&service| HubComponent::Service(service).name()).collect();
+        let (is_degraded, reason, message) = match first_problem(&self.targets.local, &names) {
+            Some(DeploymentProblem::Missing(message)) => {
+                (true, format!("Get{area}DeploymentFailed"), message)
+            }
+            Some(DeploymentProblem::Unavailable(message)) => (true, format!("Unavailable{area}Pod"), message),
             None => (false, format!("{area}Functional"), "Every pod is available".to_owned()),
         };
-        self.record.say(&format!("Hub{area}Degraded"), is_degraded, &reason, message);
+        self.installation.set_condition(&format!("Hub{area}Degraded"), is_degraded, &reason, message);
     }
 }

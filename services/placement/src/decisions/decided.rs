@@ -2,30 +2,30 @@
 
 use foldhash::HashMap;
 
-use super::{Entry, NAME_INFIX, Pages};
+use super::{DecisionEntry, NAME_INFIX, StoredDecisions};
 use crate::cluster::ClusterName;
 
 /// The clusters in a placement's PlacementDecisions.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Holdings(HashMap<ClusterName, Holding>);
+pub(crate) struct DecidedClusters(HashMap<ClusterName, DecidedCluster>);
 
 /// A cluster's entry in the PlacementDecisions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Holding {
+pub(crate) struct DecidedCluster {
     /// The number of the first PlacementDecision that has the cluster.
-    pub page: usize,
+    pub decision_number: usize,
     pub score: Option<i64>,
 }
 
-impl Holdings {
-    pub(crate) fn new(decisions: &Pages) -> Self {
-        let mut clusters = HashMap::<_, Holding>::default();
-        clusters.reserve(decisions.values().map(|stored| stored.page.entries.len()).sum());
+impl DecidedClusters {
+    pub(crate) fn new(decisions: &StoredDecisions) -> Self {
+        let mut clusters = HashMap::<_, DecidedCluster>::default();
+        clusters.reserve(decisions.values().map(|stored| stored.content.entries.len()).sum());
         for (name, stored) in decisions {
             let decision_number =
                 name.rsplit_once(NAME_INFIX).and_then(|(_, number)| number.parse().ok()).unwrap_or(0);
-            for Entry { cluster_name, score } in &stored.page.entries {
-                let decided = Holding { page: decision_number, score: *score };
+            for DecisionEntry { cluster_name, score } in &stored.content.entries {
+                let decided = DecidedCluster { decision_number, score: *score };
                 let first = clusters.entry(cluster_name.clone()).or_insert(decided);
                 *first = decided.min(*first);
             }
@@ -36,11 +36,11 @@ impl Holdings {
     /// Adds clusters that were selected, and whose PlacementDecision is lost.
     pub(crate) fn assume(&mut self, clusters: &[ClusterName]) {
         for cluster in clusters {
-            self.0.entry(cluster.clone()).or_insert(Holding { page: 0, score: None });
+            self.0.entry(cluster.clone()).or_insert(DecidedCluster { decision_number: 0, score: None });
         }
     }
 
-    pub(crate) fn of(&self, cluster: &ClusterName) -> Option<Holding> {
+    pub(crate) fn of(&self, cluster: &ClusterName) -> Option<DecidedCluster> {
         self.0.get(cluster).copied()
     }
 

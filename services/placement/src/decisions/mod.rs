@@ -11,9 +11,9 @@ use kube::api::ObjectMeta;
 use serde::{Deserialize, Serialize};
 use windrose_api::cluster::{PLACEMENT_LABEL, placement_label_value};
 
-pub(crate) use self::decided::{Holding, Holdings};
-pub(crate) use self::layout::{Group, lay_out};
-pub(crate) use self::transition::{Step, plan};
+pub(crate) use self::decided::{DecidedCluster, DecidedClusters};
+pub(crate) use self::layout::{GroupEntries, lay_out};
+pub(crate) use self::transition::{DecisionWrite, plan};
 use crate::cluster::ClusterName;
 
 const NAME_INFIX: &str = "-decision-";
@@ -22,7 +22,7 @@ const MAX_STEM: usize = 236;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(crate) struct Entry {
+pub(crate) struct DecisionEntry {
     pub cluster_name: ClusterName,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub score: Option<i64>,
@@ -30,42 +30,42 @@ pub(crate) struct Entry {
 
 /// The part of a PlacementDecision that the scheduler writes.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Page {
+pub(crate) struct DecisionContent {
     /// The uid of the placement that controls the PlacementDecision.
     pub owner: String,
     pub labels: BTreeMap<String, String>,
-    pub entries: Vec<Entry>,
+    pub entries: Vec<DecisionEntry>,
 }
 
 /// A PlacementDecision that exists.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(from = "RawPage")]
-pub(crate) struct StoredPage {
+#[serde(from = "RawDecision")]
+pub(crate) struct StoredDecision {
     pub name: Arc<str>,
     pub uid: String,
     pub version: String,
     pub terminating: bool,
     /// The label value of its placement.
     pub placement: Arc<str>,
-    pub page: Page,
+    pub content: DecisionContent,
 }
 
 /// One placement's PlacementDecisions, by name.
-pub(crate) type Pages = BTreeMap<Arc<str>, Arc<StoredPage>>;
+pub(crate) type StoredDecisions = BTreeMap<Arc<str>, Arc<StoredDecision>>;
 
 #[derive(Deserialize)]
-struct RawPage {
+struct RawDecision {
     metadata: ObjectMeta,
     status: Option<RawStatus>,
 }
 
 #[derive(Deserialize)]
 struct RawStatus {
-    decisions: Option<Vec<Entry>>,
+    decisions: Option<Vec<DecisionEntry>>,
 }
 
-impl From<RawPage> for StoredPage {
-    fn from(RawPage { metadata, status }: RawPage) -> Self {
+impl From<RawDecision> for StoredDecision {
+    fn from(RawDecision { metadata, status }: RawDecision) -> Self {
         let name = metadata.name.unwrap_or_default();
         let labels = metadata.labels.unwrap_or_default();
         let mut owners = metadata.owner_references.into_iter().flatten();
@@ -80,7 +80,7 @@ impl From<RawPage> for StoredPage {
             uid: metadata.uid.unwrap_or_default(),
             version: metadata.resource_version.unwrap_or_default(),
             terminating: metadata.deletion_timestamp.is_some(),
-            page: Page {
+            content: DecisionContent {
                 owner: owner.map(|owner| owner.uid).unwrap_or_default(),
                 labels,
                 entries: status.and_then(|status| status.decisions).unwrap_or_default(),
@@ -89,20 +89,20 @@ impl From<RawPage> for StoredPage {
     }
 }
 
-impl StoredPage {
+impl StoredDecision {
     pub(crate) fn clusters(&self) -> impl Iterator<Item = &ClusterName> {
-        self.page.entries.iter().map(|entry| &entry.cluster_name)
+        self.content.entries.iter().map(|entry| &entry.cluster_name)
     }
 }
 
 /// Numbers count from 1.
-pub(crate) fn page_name(placement: &str, number: usize) -> Arc<str> {
+pub(crate) fn decision_name(placement: &str, number: usize) -> Arc<str> {
     let stem =
         if placement.len() <= MAX_STEM { placement.to_owned() } else { placement_label_value(placement) };
     format!("{stem}{NAME_INFIX}{number}").into()
 }
 
 /// In no order. A cluster that is moving between PlacementDecisions comes twice.
-pub(crate) fn clusters_in(decisions: &Pages) -> impl Iterator<Item = &ClusterName> {
+pub(crate) fn clusters_in(decisions: &StoredDecisions) -> impl Iterator<Item = &ClusterName> {
     decisions.values().flat_map(|stored| stored.clusters())
 }

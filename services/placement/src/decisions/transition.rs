@@ -11,30 +11,34 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use super::{Page, Pages, page_name};
+use super::{DecisionContent, StoredDecisions, decision_name};
 use crate::cluster::ClusterName;
 
 /// One write to a PlacementDecision.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Step {
+pub(crate) enum DecisionWrite {
     /// Creates the PlacementDecision, or updates it to this content.
-    Put(Arc<str>, Page),
+    Put(Arc<str>, DecisionContent),
     /// Gives a PlacementDecision that needs no change a new resourceVersion, because another is about to rely on it.
     Confirm(Arc<str>),
     Delete(Arc<str>),
 }
 
 /// The steps in waves. Those of a wave may go in any order, once all earlier waves have succeeded.
-pub(crate) fn plan(placement: &str, stored: &Pages, wanted: &BTreeMap<Arc<str>, Page>) -> Vec<Vec<Step>> {
-    let differs = |name: &Arc<str>| stored.get(name).map(|existing| &existing.page) != wanted.get(name);
+pub(crate) fn plan(
+    placement: &str,
+    stored: &StoredDecisions,
+    wanted: &BTreeMap<Arc<str>, DecisionContent>,
+) -> Vec<Vec<DecisionWrite>> {
+    let differs = |name: &Arc<str>| stored.get(name).map(|existing| &existing.content) != wanted.get(name);
     let changing: BTreeSet<_> = stored.keys().chain(wanted.keys()).filter(|name| differs(name)).collect();
     if changing.is_empty() {
         return Vec::new();
     }
     // Only an existing PlacementDecision hands clusters on, so a first reconcile never builds this map.
-    let destinations = LazyCell::new(|| homes(wanted));
+    let destinations = LazyCell::new(|| decision_by_cluster(wanted));
     let receivers_of = |name: &Arc<str>| -> BTreeSet<&Arc<str>> {
-        let entries = stored.get(name).into_iter().flat_map(|existing| &existing.page.entries);
+        let entries = stored.get(name).into_iter().flat_map(|existing| &existing.content.entries);
         entries
             .filter_map(|entry| destinations.get(&entry.cluster_name).copied())
             .filter(|&destination| destination != name)
@@ -44,7 +48,8 @@ pub(crate) fn plan(placement: &str, stored: &Pages, wanted: &BTreeMap<Arc<str>, 
     let mut pending: BTreeMap<_, _> = changing.iter().map(|&name| (name, receivers_of(name))).collect();
     let unchanged_receivers: BTreeSet<_> =
         pending.values().flatten().filter(|receiver| !changing.contains(*receiver)).collect();
-    let mut waves = vec![unchanged_receivers.into_iter().map(|&name| Step::Confirm(name.clone())).collect()];
+    let mut waves =
+        vec![unchanged_receivers.into_iter().map(|&name| DecisionWrite::Confirm(name.clone())).collect()];
     let mut removals: Vec<_> = stored
         .keys()
         .filter(|name| !wanted.contains_key(*name))
@@ -52,7 +57,7 @@ pub(crate) fn plan(placement: &str, stored: &Pages, wanted: &BTreeMap<Arc<str>, 
         .collect();
     pending.retain(|name, _| wanted.contains_key(*name));
 
-    let spare_names = (wanted.len() + 1..).map(|number| page_name(placement, number));
+    let spare_names = (wanted.len() + 1..).map(|number| decision_name(placement, number));
     let mut spare_names = spare_names.filter(|name| !stored.contains_key(name));
     while let Some(&first) = pending.keys().next() {
         let is_free =
@@ -63,14 +68,16 @@ pub(crate) fn plan(placement: &str, stored: &Pages, wanted: &BTreeMap<Arc<str>, 
             // The PlacementDecisions wait for each other in a cycle. A temporary copy of one lists its clusters
             // meanwhile.
             if let Some((old, spare)) = stored.get(first).zip(spare_names.next()) {
-                let copy = Page { entries: old.page.entries.clone(), ..wanted[first].clone() };
-                waves.push(vec![Step::Put(spare.clone(), copy)]);
-                removals.push(Step::Delete(spare));
+                let copy = DecisionContent { entries: old.content.entries.clone(), ..wanted[first].clone() };
+                waves.push(vec![DecisionWrite::Put(spare.clone(), copy)]);
+                removals.push(DecisionWrite::Delete(spare));
             }
             free.push(first);
         }
         pending.retain(|name, _| !free.contains(name));
-        waves.push(free.into_iter().map(|name| Step::Put(name.clone(), wanted[name].clone())).collect());
+        waves.push(
+            free.into_iter().map(|name| DecisionWrite::Put(name.clone(), wanted[name].clone())).collect(),
+        );
     }
     waves.push(removals);
     waves.retain(|wave: &Vec<_>| !wave.is_empty());
@@ -78,7 +85,7 @@ pub(crate) fn plan(placement: &str, stored: &Pages, wanted: &BTreeMap<Arc<str>, 
 }
 
 /// The PlacementDecision that has each cluster.
-fn homes(decisions: &BTreeMap<Arc<str>, Page>) -> HashMap<&ClusterName, &Arc<str>> {
+fn decision_by_cluster(decisions: &BTreeMap<Arc<str>, DecisionContent>) -> HashMap<&ClusterName, &Arc<str>> {
     let mut by_cluster = HashMap::default();
     by_cluster.reserve(decisions.values().map(|content| content.entries.len()).sum());
     for (name, content) in decisions {
@@ -88,11 +95,14 @@ fn homes(decisions: &BTreeMap<Arc<str>, Page>) -> HashMap<&ClusterName, &Arc<str
 }
 
 /// A PlacementDecision whose deletion a finalizer blocks would go on listing its clusters, so it is emptied.
-fn removal(stored: &Pages, name: &Arc<str>) -> Option<Step> {
+fn removal(stored: &StoredDecisions, name: &Arc<str>) -> Option<DecisionWrite> {
     let old = stored.get(name)?;
-    match (old.terminating, old.page.entries.is_empty()) {
-        (false, _) => Some(Step::Delete(name.clone())),
-        (true, false) => Some(Step::Put(name.clone(), Page { entries: Vec::new(), ..old.page.clone() })),
+    match (old.terminating, old.content.entries.is_empty()) {
+        (false, _) => Some(DecisionWrite::Delete(name.clone())),
+        (true, false) => Some(DecisionWrite::Put(
+            name.clone(),
+            DecisionContent { entries: Vec::new(), ..old.content.clone() },
+        )),
         (true, true) => None,
     }
 }

@@ -9,10 +9,10 @@ use windrose_grpc_server::convert;
 use windrose_proto::v1::SelectionChange;
 
 use crate::cache::Cache;
-use crate::cached_placement::{RawPlacement, Subject, file_key};
+use crate::cached_placement::{CachedPlacement, RawPlacement, cache_key};
 use crate::cluster::Cluster;
-use crate::filter::Snapshot;
-use crate::policy::CelMemo;
+use crate::filter::SchedulingSnapshot;
+use crate::policy::CelCache;
 use crate::rank::Ranking;
 
 /// `None` if the placement's selection stays as it is. With CEL this can take seconds.
@@ -22,14 +22,15 @@ pub(crate) fn selection_change(
     changed: &Cluster,
     now: Timestamp,
 ) -> Option<SelectionChange> {
-    let placement = Arc::new(Subject::new(raw, None));
-    let decisions = cache.lock().pages(&file_key(&placement.key));
+    let placement = Arc::new(CachedPlacement::new(raw, None));
+    let decisions = cache.lock().decisions(&cache_key(&placement.key));
     let mut snapshot = cache.lock().snapshot(placement.clone(), &decisions, now);
     let old = snapshot.clusters.named(&changed.name)?;
     let new = Cluster { scores: old.scores.clone(), ..changed.clone() };
     let [was_candidate, is_candidate] =
-        [old, &new].map(|cluster| snapshot.scope.holds(cluster).then_some(cluster));
-    if placement.exemption.is_some() || !snapshot.policy().ok()?.notices(was_candidate, is_candidate) {
+        [old, &new].map(|cluster| snapshot.scope.contains(cluster).then_some(cluster));
+    if placement.skip_reason.is_some() || !snapshot.policy().ok()?.is_affected_by(was_candidate, is_candidate)
+    {
         return None;
     }
     let before = selection(cache, &snapshot)?;
@@ -43,9 +44,9 @@ pub(crate) fn selection_change(
 }
 
 /// `None` for a misconfigured placement, which keeps its decisions.
-fn selection(cache: &Mutex<Cache>, snapshot: &Snapshot) -> Option<BTreeSet<String>> {
-    let filtered = snapshot.screen(&mut CelMemo::default()).ok()?;
-    let loads = cache.lock().loads().besides(&file_key(&snapshot.subject.key));
+fn selection(cache: &Mutex<Cache>, snapshot: &SchedulingSnapshot) -> Option<BTreeSet<String>> {
+    let filtered = snapshot.filter(&mut CelCache::default()).ok()?;
+    let loads = cache.lock().loads().excluding(&cache_key(&snapshot.placement.key));
     let ranking = Ranking::new(snapshot.policy().ok()?, snapshot, &filtered, &loads);
     Some(ranking.selected().map(|ranked_cluster| ranked_cluster.cluster.name.to_string()).collect())
 }

@@ -1,10 +1,10 @@
 //! Divides a selection into the groups that a rollout takes in turn.
 
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
-use windrose_api::amount::Amount;
+use windrose_api::amount::CountOrPercent;
 use windrose_api::cluster::GroupStrategy;
 
-use super::Invalid;
+use super::Misconfiguration;
 use super::selector::Selector;
 use crate::cluster::Cluster;
 
@@ -15,13 +15,13 @@ const FIELD: &str = "spec.decisionStrategy.groupStrategy";
 #[derive(Debug)]
 pub(crate) struct Grouping {
     named: Vec<(String, Selector)>,
-    size: Amount,
+    size: CountOrPercent,
 }
 
 impl Grouping {
-    pub(super) fn compile(strategy: Option<GroupStrategy>) -> Result<Self, Invalid> {
+    pub(super) fn compile(strategy: Option<GroupStrategy>) -> Result<Self, Misconfiguration> {
         let Some(strategy) = strategy else {
-            return Ok(Self { named: Vec::new(), size: Amount::Percent(100) });
+            return Ok(Self { named: Vec::new(), size: CountOrPercent::Percent(100) });
         };
         let named = strategy.decision_groups.into_iter().enumerate().map(|(index, group)| {
             let field = format!("{FIELD}.decisionGroups[{index}].groupClusterSelector");
@@ -32,13 +32,13 @@ impl Grouping {
             ))
         });
         let size = match strategy.clusters_per_decision_group {
-            IntOrString::Int(..=0) => Some(Amount::Percent(100)),
-            size => Amount::parse(&size)
+            IntOrString::Int(..=0) => Some(CountOrPercent::Percent(100)),
+            size => CountOrPercent::parse(&size)
                 .ok()
-                .filter(|amount| !matches!(amount, Amount::Count(0) | Amount::Percent(0))),
+                .filter(|amount| !matches!(amount, CountOrPercent::Count(0) | CountOrPercent::Percent(0))),
         };
         let no_size = || {
-            Invalid::new(
+            Misconfiguration::new(
                 STAGE,
                 format!("{FIELD}.clustersPerDecisionGroup"),
                 "must be a count or a percentage",
@@ -65,7 +65,7 @@ impl Grouping {
         if selected.is_empty() {
             return vec![("", selected)];
         }
-        let size = self.size.of(selected.len());
+        let size = self.size.resolve(selected.len());
         let mut claimed = vec![Vec::new(); self.named.len() + 1];
         for member in selected {
             claimed[self.position_of(cluster(&member))].push(member);

@@ -16,8 +16,8 @@ use serde_json::Value;
 use windrose_api::cluster::{PlacementSpec, SortBy};
 
 pub(crate) use self::groups::Grouping;
-pub(crate) use self::predicates::{CelMemo, Predicates};
-pub(crate) use self::prioritizer::{Prioritizer, Source};
+pub(crate) use self::predicates::{CelCache, Predicates};
+pub(crate) use self::prioritizer::{Prioritizer, PrioritizerSource};
 pub(crate) use self::spread::Spread;
 pub(crate) use self::toleration::Tolerations;
 use crate::cluster::Cluster;
@@ -33,7 +33,7 @@ const MAX_ITEMS: usize = 1000;
 
 /// A placement's rules for filtering, ranking and grouping clusters.
 #[derive(Debug)]
-pub(crate) struct Policy {
+pub(crate) struct SchedulingPolicy {
     /// `None` takes every cluster that passes.
     pub wanted: Option<usize>,
     pub predicates: Predicates,
@@ -47,28 +47,28 @@ pub(crate) struct Policy {
 
 /// Why a placement cannot be evaluated.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Invalid {
+pub(crate) struct Misconfiguration {
     /// The stage of scheduling that is at fault. It opens the condition's message.
     pub stage: &'static str,
     pub field: String,
     pub problem: String,
 }
 
-impl Invalid {
+impl Misconfiguration {
     pub(crate) fn new(stage: &'static str, field: impl Into<String>, problem: impl Into<String>) -> Self {
         Self { stage, field: field.into(), problem: problem.into() }
     }
 }
 
-impl fmt::Display for Invalid {
+impl fmt::Display for Misconfiguration {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}:{}: {}", self.stage, self.field, self.problem)
     }
 }
 
-impl Policy {
-    pub(crate) fn compile(spec: &Value) -> Result<Self, Invalid> {
-        let invalid = |field, problem: &str| Invalid::new("Placement", field, problem);
+impl SchedulingPolicy {
+    pub(crate) fn compile(spec: &Value) -> Result<Self, Misconfiguration> {
+        let invalid = |field, problem: &str| Misconfiguration::new("Placement", field, problem);
         for field in LISTS {
             let list = field.split('.').skip(1).fold(spec, |part, name| &part[name]);
             if list.as_array().is_some_and(|items| items.len() > MAX_ITEMS) {
@@ -93,14 +93,14 @@ impl Policy {
 
     /// Whether this change to a candidate can alter the decisions. `None` is a cluster that is no
     /// candidate. It runs no CEL, so it is cheap enough to ask of every placement on every change.
-    pub(crate) fn notices(&self, old: Option<&Cluster>, new: Option<&Cluster>) -> bool {
+    pub(crate) fn is_affected_by(&self, old: Option<&Cluster>, new: Option<&Cluster>) -> bool {
         let may_pass = |cluster: &&Cluster| self.predicates.may_pass(cluster);
         match (old.filter(may_pass), new.filter(may_pass)) {
             (Some(old), Some(new)) => {
                 old.taints != new.taints
-                    || self.predicates.notices(old, new)
-                    || self.prioritizers.iter().any(|prioritizer| prioritizer.notices(old, new))
-                    || self.spread.notices(old, new)
+                    || self.predicates.is_affected_by(old, new)
+                    || self.prioritizers.iter().any(|prioritizer| prioritizer.is_affected_by(old, new))
+                    || self.spread.is_affected_by(old, new)
                     || self.grouping.position_of(old) != self.grouping.position_of(new)
             }
             (old, new) => old.or(new).is_some(),

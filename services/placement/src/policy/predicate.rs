@@ -6,7 +6,7 @@ use windrose_api::cluster as api;
 use windrose_expr::Error;
 use windrose_expr::cel::{Budget, Compiler, Input, Program, Variables};
 
-use super::Invalid;
+use super::Misconfiguration;
 use super::selector::Selector;
 use crate::cluster::Cluster;
 
@@ -19,7 +19,7 @@ pub(super) struct Predicate {
 }
 
 /// The first of a predicate's expressions that is not true.
-pub(super) struct Stop {
+pub(super) struct FailedExpression {
     pub(super) index: usize,
     /// `None` if it is false.
     pub(super) error: Option<Error>,
@@ -30,14 +30,18 @@ impl Predicate {
         index: usize,
         predicate: api::Predicate,
         compiler: &mut Compiler,
-    ) -> Result<Self, Invalid> {
+    ) -> Result<Self, Misconfiguration> {
         let field = field_of(index);
         let api::ClusterSelector { label_selector, claim_selector, cel_selector } =
             predicate.required_cluster_selector.unwrap_or_default();
         let sources = cel_selector.unwrap_or_default().cel_expressions;
         let expressions = sources.iter().enumerate().map(|(index, source)| {
             compiler.compile(source).map_err(|error| {
-                Invalid::new(STAGE, format!("{field}.celSelector.celExpressions[{index}]"), error.to_string())
+                Misconfiguration::new(
+                    STAGE,
+                    format!("{field}.celSelector.celExpressions[{index}]"),
+                    error.to_string(),
+                )
             })
         });
         Ok(Self {
@@ -53,7 +57,7 @@ impl Predicate {
         cost: &mut usize,
     ) -> Result<(), String> {
         self.selector.check(cluster).map_err(|mismatch| mismatch.to_string())?;
-        self.evaluate(cluster, input, cost).map_err(|Stop { index, error }| match error {
+        self.evaluate(cluster, input, cost).map_err(|FailedExpression { index, error }| match error {
             None => format!("celExpressions[{index}] is false"),
             Some(error) => format!("celExpressions[{index}]: {error}"),
         })
@@ -65,7 +69,7 @@ impl Predicate {
         cluster: &Cluster,
         input: &OnceCell<Input>,
         cost: &mut usize,
-    ) -> Result<(), Stop> {
+    ) -> Result<(), FailedExpression> {
         if self.expressions.is_empty() {
             return Ok(());
         }
@@ -78,7 +82,7 @@ impl Predicate {
             .eval_bool(&variables, &mut budget)
         {
             Ok(true) => Ok(()),
-            other => Err(Stop { index, error: other.err() }),
+            other => Err(FailedExpression { index, error: other.err() }),
         });
         *cost += Budget::default().remaining() - budget.remaining();
         result

@@ -7,15 +7,15 @@ use windrose_api::cluster as api;
 use windrose_expr::Error;
 use windrose_expr::cel::{Compiler, Dialect, Program};
 
-use super::Invalid;
-use super::predicate::{Predicate, STAGE, Stop, field_of};
+use super::Misconfiguration;
+use super::predicate::{FailedExpression, Predicate, STAGE, field_of};
 use crate::cluster::Cluster;
 
 /// For one placement over the whole fleet. The limit for one cluster alone would let a placement
 /// hold a thread for hours.
 const MAX_FLEET_COST: usize = 100_000_000;
 /// For one cluster. An explanation has a reason for each of up to a thousand clusters.
-const MAX_OBJECTION_BYTES: usize = 1000;
+const MAX_REASON_BYTES: usize = 1000;
 
 /// Alternatives: a cluster passes if any one holds, or if there are none.
 #[derive(Debug)]
@@ -23,31 +23,31 @@ pub(crate) struct Predicates(Vec<Predicate>);
 
 /// The CEL results of a placement's last reconcile, so that the next evaluates only the clusters that changed.
 #[derive(Debug, Default)]
-pub(crate) struct CelMemo {
+pub(crate) struct CelCache {
     /// By the revision of a cluster, which no other cluster has.
-    earlier: HashMap<u64, CelVerdict>,
-    latest: HashMap<u64, CelVerdict>,
+    earlier: HashMap<u64, CelResult>,
+    latest: HashMap<u64, CelResult>,
     /// Of `latest`. Remembered results count, so the outcome does not depend on what is remembered.
     cost: usize,
 }
 
 #[derive(Clone, Copy, Debug)]
-struct CelVerdict {
+struct CelResult {
     passes: bool,
     cost: usize,
 }
 
 /// The results of one expression over all candidate clusters.
 #[derive(Clone, Default)]
-struct Record<'a> {
+struct ExpressionOutcomes<'a> {
     was_true: bool,
     was_false: bool,
     failure: Option<(&'a str, Error)>,
-    fails_a_leaver: bool,
+    fails_on_leaving_cluster: bool,
 }
 
-impl CelMemo {
-    pub(crate) fn begin_pass(&mut self) {
+impl CelCache {
+    pub(crate) fn begin_reconcile(&mut self) {
         std::mem::swap(&mut self.earlier, &mut self.latest);
         self.latest.clear();
         self.cost = 0;
@@ -55,7 +55,7 @@ impl CelMemo {
 }
 
 impl Predicates {
-    pub(super) fn compile(predicates: Vec<api::Predicate>) -> Result<Self, Invalid> {
+    pub(super) fn compile(predicates: Vec<api::Predicate>) -> Result<Self, Misconfiguration> {
         let mut compiler = Compiler::new(Dialect::Cluster);
         let compile = |(index, predicate)| Predicate::compile(index, predicate, &mut compiler);
         let compiled = predicates.into_iter().enumerate().map(compile);
@@ -71,7 +71,11 @@ impl Predicates {
         self.0.is_empty() || self.0.iter().any(|predicate| predicate.selector.check(cluster).is_ok())
     }
 
-    pub(crate) fn passes(&self, cluster: &Cluster, cel_cache: &mut CelMemo) -> Result<bool, Invalid> {
+    pub(crate) fn passes(
+        &self,
+        cluster: &Cluster,
+        cel_cache: &mut CelCache,
+    ) -> Result<bool, Misconfiguration> {
         let may_pass = self.may_pass(cluster);
         if !may_pass || !self.uses_cel() {
             return Ok(may_pass);
@@ -82,7 +86,7 @@ impl Predicates {
             let passes = self.0.iter().any(|predicate| {
                 cost > MAX_FLEET_COST || predicate.check(cluster, &input, &mut cost).is_ok()
             });
-            CelVerdict { passes, cost }
+            CelResult { passes, cost }
         });
         cel_cache.latest.insert(cluster.revision, result);
         cel_cache.cost += result.cost;
@@ -97,9 +101,12 @@ impl Predicates {
     pub(crate) fn check_expressions<'a>(
         &self,
         candidates: impl Iterator<Item = (&'a Cluster, bool)>,
-    ) -> Result<(), Invalid> {
-        let mut outcomes: Vec<_> =
-            self.0.iter().map(|predicate| vec![Record::default(); predicate.expressions.len()]).collect();
+    ) -> Result<(), Misconfiguration> {
+        let mut outcomes: Vec<_> = self
+            .0
+            .iter()
+            .map(|predicate| vec![ExpressionOutcomes::default(); predicate.expressions.len()])
+            .collect();
         let mut cost = 0;
         for (cluster, is_leaving) in candidates {
             let input = OnceCell::new();
@@ -113,12 +120,14 @@ impl Predicates {
                 check_cost(cost)?;
                 let true_count = failed.as_ref().map_or(outcomes.len(), |failed| failed.index);
                 outcomes[..true_count].iter_mut().for_each(|expression| expression.was_true = true);
-                let Some(Stop { index, error }) = failed else { continue };
+                let Some(FailedExpression { index, error }) = failed else { continue };
                 let outcome = &mut outcomes[index];
                 match error {
                     None => outcome.was_false = true,
-                    Some(error) if outcome.failure.is_none() || is_leaving && !outcome.fails_a_leaver => {
-                        (outcome.failure, outcome.fails_a_leaver) =
+                    Some(error)
+                        if outcome.failure.is_none() || is_leaving && !outcome.fails_on_leaving_cluster =>
+                    {
+                        (outcome.failure, outcome.fails_on_leaving_cluster) =
                             (Some((&*cluster.name, error)), is_leaving);
                     }
                     Some(_) => {}
@@ -126,7 +135,7 @@ impl Predicates {
             }
         }
         for (predicate, outcomes) in outcomes.iter().enumerate() {
-            for (index, Record { was_true, was_false, failure, fails_a_leaver: fails_on_leaving_cluster }) in
+            for (index, ExpressionOutcomes { was_true, was_false, failure, fails_on_leaving_cluster }) in
                 outcomes.iter().enumerate()
             {
                 if let Some((cluster, error)) = failure
@@ -135,7 +144,7 @@ impl Predicates {
                 {
                     let field = format!("{}.celSelector.celExpressions[{index}]", field_of(predicate));
                     let problem = format!("is true for no cluster, and on {cluster}: {error}");
-                    return Err(Invalid::new(STAGE, field, problem));
+                    return Err(Misconfiguration::new(STAGE, field, problem));
                 }
             }
         }
@@ -143,22 +152,22 @@ impl Predicates {
     }
 
     /// For a cluster that does not pass, why each predicate rejects it.
-    pub(crate) fn objections(&self, cluster: &Cluster) -> String {
+    pub(crate) fn rejection_reason(&self, cluster: &Cluster) -> String {
         let input = OnceCell::new();
         let mut text = String::new();
         for (index, predicate) in self.0.iter().enumerate() {
             let Err(why) = predicate.check(cluster, &input, &mut 0) else { continue };
             let separator = if text.is_empty() { "" } else { "; " };
             text += &if self.0.len() == 1 { why } else { format!("{separator}predicates[{index}]: {why}") };
-            if text.len() > MAX_OBJECTION_BYTES {
-                return format!("{}...", &text[..text.floor_char_boundary(MAX_OBJECTION_BYTES)]);
+            if text.len() > MAX_REASON_BYTES {
+                return format!("{}...", &text[..text.floor_char_boundary(MAX_REASON_BYTES)]);
             }
         }
         text
     }
 
     /// Whether a CEL expression could give different results for `old` and `new`.
-    pub(super) fn notices(&self, old: &Cluster, new: &Cluster) -> bool {
+    pub(super) fn is_affected_by(&self, old: &Cluster, new: &Cluster) -> bool {
         self.uses_cel()
             && (old.document != new.document
                 || self.expressions().any(Program::uses_scores) && old.scores != new.scores)
@@ -169,10 +178,10 @@ impl Predicates {
     }
 }
 
-fn check_cost(cost: usize) -> Result<(), Invalid> {
+fn check_cost(cost: usize) -> Result<(), Misconfiguration> {
     if cost > MAX_FLEET_COST {
         let problem = format!("the CEL expressions cost more than {MAX_FLEET_COST} over all clusters");
-        return Err(Invalid::new(STAGE, "spec.predicates", problem));
+        return Err(Misconfiguration::new(STAGE, "spec.predicates", problem));
     }
     Ok(())
 }

@@ -4,20 +4,25 @@ use std::fmt;
 
 use windrose_api::cluster::{AddOnScore, PrioritizerPolicy, ScoreCoordinate, ScoreSource};
 
-use super::{Invalid, Spread};
+use super::{Misconfiguration, Spread};
 use crate::cluster::Cluster;
 
 const STAGE: &str = "Prioritizer";
-const BUILT_IN: [Source; 4] = [Source::Balance, Source::Steady, Source::Cpu, Source::Memory];
+const BUILT_IN: [PrioritizerSource; 4] = [
+    PrioritizerSource::Balance,
+    PrioritizerSource::Steady,
+    PrioritizerSource::Cpu,
+    PrioritizerSource::Memory,
+];
 
 #[derive(Debug)]
 pub(crate) struct Prioritizer {
-    pub source: Source,
+    pub source: PrioritizerSource,
     pub weight: i32,
 }
 
 #[derive(Debug, PartialEq)]
-pub(crate) enum Source {
+pub(crate) enum PrioritizerSource {
     Balance,
     Steady,
     Cpu,
@@ -25,7 +30,7 @@ pub(crate) enum Source {
     AddOn(AddOnScore),
 }
 
-impl fmt::Display for Source {
+impl fmt::Display for PrioritizerSource {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Balance => write!(f, "Balance"),
@@ -38,12 +43,12 @@ impl fmt::Display for Source {
 }
 
 impl Prioritizer {
-    pub(super) fn notices(&self, old: &Cluster, new: &Cluster) -> bool {
+    pub(super) fn is_affected_by(&self, old: &Cluster, new: &Cluster) -> bool {
         match &self.source {
-            Source::Balance | Source::Steady => false,
-            Source::Cpu => old.cpu != new.cpu,
-            Source::Memory => old.memory != new.memory,
-            Source::AddOn(score) => {
+            PrioritizerSource::Balance | PrioritizerSource::Steady => false,
+            PrioritizerSource::Cpu => old.cpu != new.cpu,
+            PrioritizerSource::Memory => old.memory != new.memory,
+            PrioritizerSource::AddOn(score) => {
                 old.scores.get(&*score.resource_name) != new.scores.get(&*score.resource_name)
             }
         }
@@ -54,20 +59,26 @@ impl Prioritizer {
 pub(super) fn compile(
     policy: Option<PrioritizerPolicy>,
     spread: &Spread,
-) -> Result<Vec<Prioritizer>, Invalid> {
+) -> Result<Vec<Prioritizer>, Misconfiguration> {
     let (mode, configurations) =
         policy.map(|policy| (policy.mode, policy.configurations)).unwrap_or_default();
     let mut prioritizers = match mode.as_str() {
-        "" | "Additive" => {
-            [Source::Balance, Source::Steady].map(|source| Prioritizer { source, weight: 1 }).into()
-        }
+        "" | "Additive" => [PrioritizerSource::Balance, PrioritizerSource::Steady]
+            .map(|source| Prioritizer { source, weight: 1 })
+            .into(),
         "Exact" => Vec::new(),
-        _ => return Err(Invalid::new(STAGE, "spec.prioritizerPolicy.mode", "must be Additive or Exact")),
+        _ => {
+            return Err(Misconfiguration::new(
+                STAGE,
+                "spec.prioritizerPolicy.mode",
+                "must be Additive or Exact",
+            ));
+        }
     };
     for (index, configuration) in configurations.into_iter().enumerate() {
         let source = source_at(configuration.score_coordinate, spread).map_err(|(field, problem)| {
             let coordinate = format!("spec.prioritizerPolicy.configurations[{index}].scoreCoordinate");
-            Invalid::new(STAGE, format!("{coordinate}.{field}"), problem)
+            Misconfiguration::new(STAGE, format!("{coordinate}.{field}"), problem)
         });
         match source {
             Ok(Some(source)) => {
@@ -83,9 +94,12 @@ pub(super) fn compile(
 }
 
 /// `None` for Spread, which gives no score: the spread policy applies with or without it.
-fn source_at(coordinate: ScoreCoordinate, spread: &Spread) -> Result<Option<Source>, (&'static str, String)> {
+fn source_at(
+    coordinate: ScoreCoordinate,
+    spread: &Spread,
+) -> Result<Option<PrioritizerSource>, (&'static str, String)> {
     match (coordinate.r#type, coordinate.built_in.as_str(), coordinate.add_on) {
-        (ScoreSource::AddOn, _, Some(score)) => Ok(Some(Source::AddOn(score))),
+        (ScoreSource::AddOn, _, Some(score)) => Ok(Some(PrioritizerSource::AddOn(score))),
         (ScoreSource::AddOn, _, None) => Err(("addOn", "is required when the type is AddOn".to_owned())),
         (_, "Spread", _) if spread.is_empty() => Err(("builtIn", "Spread needs a spreadPolicy".to_owned())),
         (_, "Spread", _) => Ok(None),

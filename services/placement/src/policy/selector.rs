@@ -5,7 +5,7 @@ use std::fmt;
 use windrose_api::cluster::ClaimSelector;
 use windrose_api::selector::{LabelSelector, Matcher, Mismatch};
 
-use super::Invalid;
+use super::Misconfiguration;
 use crate::cluster::Cluster;
 
 /// All its tests must hold.
@@ -16,9 +16,9 @@ pub(super) struct Selector {
 }
 
 /// Reads like "label canary is missing".
-pub(super) struct Miss<'a>(&'static str, Mismatch<'a>);
+pub(super) struct SelectorMismatch<'a>(&'static str, Mismatch<'a>);
 
-impl fmt::Display for Miss<'_> {
+impl fmt::Display for SelectorMismatch<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} {}", self.0, self.1)
     }
@@ -30,8 +30,8 @@ impl Selector {
         field: &str,
         labels: Option<LabelSelector>,
         claims: Option<ClaimSelector>,
-    ) -> Result<Self, Invalid> {
-        let invalid = |part, problem| Invalid::new(stage, format!("{field}.{part}"), problem);
+    ) -> Result<Self, Misconfiguration> {
+        let invalid = |part, problem| Misconfiguration::new(stage, format!("{field}.{part}"), problem);
         Ok(Self {
             labels: labels.unwrap_or_default().compile().map_err(|why| invalid("labelSelector", why))?,
             claims: Matcher::new(&claims.unwrap_or_default().match_expressions)
@@ -39,8 +39,8 @@ impl Selector {
         })
     }
 
-    pub(super) fn check<'a>(&'a self, cluster: &'a Cluster) -> Result<(), Miss<'a>> {
-        self.labels.check(|key| cluster.labels.get(key)).map_err(|why| Miss("label", why))?;
-        self.claims.check(|key| cluster.claims.get(key)).map_err(|why| Miss("claim", why))
+    pub(super) fn check<'a>(&'a self, cluster: &'a Cluster) -> Result<(), SelectorMismatch<'a>> {
+        self.labels.check(|key| cluster.labels.get(key)).map_err(|why| SelectorMismatch("label", why))?;
+        self.claims.check(|key| cluster.claims.get(key)).map_err(|why| SelectorMismatch("claim", why))
     }
 }

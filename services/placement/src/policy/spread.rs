@@ -19,7 +19,7 @@ impl Spread {
         self.0.is_empty()
     }
 
-    pub(super) fn notices(&self, old: &Cluster, new: &Cluster) -> bool {
+    pub(super) fn is_affected_by(&self, old: &Cluster, new: &Cluster) -> bool {
         self.0.iter().any(|constraint| domain(constraint, old) != domain(constraint, new))
     }
 
@@ -36,18 +36,18 @@ impl Spread {
         if self.is_empty() || wanted >= ranked.len() && !self.0.iter().any(is_strict) {
             return (0..ranked.len()).map(|rank| rank < wanted).collect();
         }
-        let afresh = Tally::new(self, ranked, []).fill(wanted);
+        let afresh = SpreadSelection::new(self, ranked, []).fill(wanted);
         let is_short = afresh.iter().filter(|&&taken| taken).count() < wanted;
         let kept = (0..ranked.len()).filter(|&rank| decided(rank));
         if is_short && kept.clone().any(|rank| !afresh[rank]) {
-            return Tally::new(self, ranked, kept.take(wanted)).fill(wanted);
+            return SpreadSelection::new(self, ranked, kept.take(wanted)).fill(wanted);
         }
         afresh
     }
 
     /// For each cluster that was not taken, why the constraints reject it, if they do.
-    pub(crate) fn objections(&self, ranked: &[&Cluster], taken: &[bool]) -> Vec<Option<String>> {
-        let selection = Tally::new(self, ranked, (0..ranked.len()).filter(|&rank| taken[rank]));
+    pub(crate) fn rejection_reasons(&self, ranked: &[&Cluster], taken: &[bool]) -> Vec<Option<String>> {
+        let selection = SpreadSelection::new(self, ranked, (0..ranked.len()).filter(|&rank| taken[rank]));
         let last_taken = taken.iter().rposition(|&taken| taken).unwrap_or(0);
         let reason = |rank: usize| {
             let against = selection.topologies.iter().filter(|topology| topology.excess(rank) > 0);
@@ -117,13 +117,13 @@ impl<'a> Topology<'a> {
 }
 
 /// A selection that is being built, with its counts for each spread constraint.
-struct Tally<'a> {
+struct SpreadSelection<'a> {
     topologies: Vec<Topology<'a>>,
     taken: Vec<bool>,
     count: usize,
 }
 
-impl<'a> Tally<'a> {
+impl<'a> SpreadSelection<'a> {
     fn new(spread: &'a Spread, ranked: &[&Cluster], taken: impl IntoIterator<Item = usize>) -> Self {
         let topologies = spread.0.iter().map(|constraint| Topology::new(constraint, ranked)).collect();
         let mut selection = Self { topologies, taken: vec![false; ranked.len()], count: 0 };

@@ -3,13 +3,13 @@
 use jiff::{SignedDuration, Timestamp};
 use windrose_api::cluster::{Taint, TaintEffect, Toleration};
 
-use super::Invalid;
+use super::Misconfiguration;
 
 #[derive(Debug)]
 pub(crate) struct Tolerations(Vec<Toleration>);
 
 impl Tolerations {
-    pub(super) fn compile(tolerations: Vec<Toleration>) -> Result<Self, Invalid> {
+    pub(super) fn compile(tolerations: Vec<Toleration>) -> Result<Self, Misconfiguration> {
         for (index, Toleration { key, operator, value, .. }) in tolerations.iter().enumerate() {
             let (field, problem) = match operator.as_str() {
                 "Exists" if !value.is_empty() => ("value", "must be empty when the operator is Exists"),
@@ -17,7 +17,7 @@ impl Tolerations {
                 "" | "Equal" | "Exists" => continue,
                 _ => ("operator", "must be Equal or Exists"),
             };
-            return Err(Invalid::new(
+            return Err(Misconfiguration::new(
                 "TaintToleration",
                 format!("spec.tolerations[{index}].{field}"),
                 problem,
@@ -42,7 +42,7 @@ impl Tolerations {
     }
 
     /// For a taint that keeps its cluster out, why it does.
-    pub(crate) fn objection(&self, taint: &Taint) -> String {
+    pub(crate) fn rejection_reason(&self, taint: &Taint) -> String {
         let Taint { key, value, effect, time_added } = taint;
         let name =
             if value.is_empty() { format!("{key}:{effect:?}") } else { format!("{key}={value}:{effect:?}") };

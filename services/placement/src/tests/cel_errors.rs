@@ -26,7 +26,7 @@ fn a_misspelt_field_keeps_the_decisions() {
         let mut model = hub(["a env=prod", "b env=prod", "c env=dev"].map(cluster));
         model.place("app", requiring(&labelled("env", "prod")));
         assert_eq!(model.place("app", spec.clone()), "a b", "{spec}");
-        assert_eq!(model.again("app"), "a b", "{spec}");
+        assert_eq!(model.reschedule("app"), "a b", "{spec}");
         let message = model.misconfiguration("app").unwrap();
         assert!(message.contains(field), "{message}");
     }
@@ -35,7 +35,7 @@ fn a_misspelt_field_keeps_the_decisions() {
 #[test]
 fn the_last_cluster_to_lose_a_label_stays_while_the_expression_fails() {
     let guarded = || requiring(&cel("managedCluster.metadata.labels.?tier.orValue('') == 'gold'"));
-    type Edit<'a> = &'a dyn Fn(&mut Model) -> String;
+    type Edit<'a> = &'a dyn Fn(&mut InMemoryScheduler) -> String;
     let endings: [(Edit<'_>, &str); 4] = [
         (&|model| model.put(cluster("a tier=gold")), "a"),
         (&|model| model.put(cluster("b tier=none")), ""),
@@ -46,12 +46,16 @@ fn the_last_cluster_to_lose_a_label_stays_while_the_expression_fails() {
         let mut model = hub(["a tier=gold", "b tier=gold", "c"].map(cluster));
         assert_eq!(model.place("app", requiring(&cel(GOLD))), "a b");
         model.put(cluster("a"));
-        assert_eq!((model.again("app").as_str(), model.misconfiguration("app")), ("b", None));
+        assert_eq!((model.reschedule("app").as_str(), model.misconfiguration("app")), ("b", None));
         model.put(cluster("b"));
-        assert_eq!(model.again("app"), "b");
+        assert_eq!(model.reschedule("app"), "b");
         assert!(model.misconfiguration("app").unwrap().contains("on b: evaluation failed"));
         assert_eq!(end(&mut model), "app", "case {index}");
-        assert_eq!((model.again("app").as_str(), model.misconfiguration("app")), (expected, None), "{index}");
+        assert_eq!(
+            (model.reschedule("app").as_str(), model.misconfiguration("app")),
+            (expected, None),
+            "{index}"
+        );
     }
 }
 
@@ -59,11 +63,11 @@ fn the_last_cluster_to_lose_a_label_stays_while_the_expression_fails() {
 fn an_expression_that_drops_nobody_or_holds_somewhere_is_no_misconfiguration() {
     let mut model = hub(["a env=prod", "b env=prod"].map(cluster));
     model.place("app", either(&labelled("env", "prod"), &cel(GOLD)));
-    assert_eq!((model.again("app").as_str(), model.misconfiguration("app")), ("a b", None));
+    assert_eq!((model.reschedule("app").as_str(), model.misconfiguration("app")), ("a b", None));
     // It counts as true for a, although the first alternative admits a.
     model.put(cluster("a env=prod tier=gold"));
     model.put(cluster("b"));
-    assert_eq!((model.again("app").as_str(), model.misconfiguration("app")), ("a", None));
+    assert_eq!((model.reschedule("app").as_str(), model.misconfiguration("app")), ("a", None));
 }
 
 #[test]

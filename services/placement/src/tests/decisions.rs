@@ -3,7 +3,7 @@
 use windrose_api::cluster::{GROUP_INDEX_LABEL, GROUP_NAME_LABEL, PLACEMENT_LABEL};
 
 use super::*;
-use crate::decisions::{Step, StoredPage};
+use crate::decisions::{DecisionWrite, StoredDecision};
 
 pub(super) fn grouping(names: &[&str], size: &Value) -> Value {
     let group = |name: &&str| json!({"groupName": name, "groupClusterSelector": labelled(name, "yes")});
@@ -12,10 +12,10 @@ pub(super) fn grouping(names: &[&str], size: &Value) -> Value {
 }
 
 /// Like `0:canary=ab 1:=c`.
-fn outline(model: &Model) -> String {
-    let decisions = model.pages("app").into_values().map(|stored| {
-        let labels = &stored.page.labels;
-        let entries = stored.page.entries.iter();
+fn outline(model: &InMemoryScheduler) -> String {
+    let decisions = model.decisions("app").into_values().map(|stored| {
+        let labels = &stored.content.labels;
+        let entries = stored.content.entries.iter();
         let clusters: String = entries.map(|entry| &*entry.cluster_name).collect();
         format!("{}:{}={clusters}", labels[GROUP_INDEX_LABEL], labels[GROUP_NAME_LABEL])
     });
@@ -56,7 +56,7 @@ fn a_group_can_claim_by_claims() {
 fn decisions_hold_100_and_are_numbered_across_groups() {
     let mut model = hub((0..250).map(numbered));
     model.place("app", grouping(&[], &json!(150)));
-    let sizes: Vec<_> = model.pages("app").values().map(|stored| stored.page.entries.len()).collect();
+    let sizes: Vec<_> = model.decisions("app").values().map(|stored| stored.content.entries.len()).collect();
     assert_eq!(sizes, [100, 50, 100]);
     let group = |index, decisions: &[&str], count| json!({"decisionGroupIndex": index, "decisionGroupName": "", "decisions": decisions, "clusterCount": count});
     let expected = [group(0, &["app-decision-1", "app-decision-2"], 150), group(1, &["app-decision-3"], 100)];
@@ -86,9 +86,10 @@ fn a_name_of_any_length_gives_valid_names_and_labels() {
         let mut model = hub([cluster("a")]);
         let name = "n".repeat(length);
         assert_eq!(model.place(&name, json!({})), "a");
-        let (_, stored) = model.pages(&name).pop_first().unwrap();
-        assert!(stored.name.len() <= 253 && stored.page.labels[PLACEMENT_LABEL].len() <= 63);
-        let bare: StoredPage = serde_json::from_value(json!({"metadata": {"name": stored.name}})).unwrap();
+        let (_, stored) = model.decisions(&name).pop_first().unwrap();
+        assert!(stored.name.len() <= 253 && stored.content.labels[PLACEMENT_LABEL].len() <= 63);
+        let bare: StoredDecision =
+            serde_json::from_value(json!({"metadata": {"name": stored.name}})).unwrap();
         assert_eq!(bare.placement, stored.placement, "its name alone leads back to the placement");
     }
 }
@@ -99,9 +100,9 @@ fn a_surplus_decision_with_a_finalizer_is_emptied() {
     model.place("app", json!({}));
     let metadata = json!({"name": "app-decision-2", "namespace": NAMESPACE, "deletionTimestamp": at(1)});
     let decision = json!({"metadata": metadata, "status": {"decisions": [{"clusterName": "gone"}]}});
-    model.cache.get_mut().update_page(seen(decision).unwrap(), model.now);
+    model.cache.get_mut().update_decision(seen(decision).unwrap(), model.now);
     let steps = model.decide("app").unwrap().waves.concat();
     assert!(
-        matches!(&steps[..], [Step::Put(name, decision)] if name.ends_with('2') && decision.entries.is_empty())
+        matches!(&steps[..], [DecisionWrite::Put(name, decision)] if name.ends_with('2') && decision.entries.is_empty())
     );
 }

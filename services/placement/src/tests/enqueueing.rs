@@ -3,7 +3,7 @@
 use super::decisions::grouping;
 use super::spread::{over, spreading};
 use super::*;
-use crate::last_reconcile::{LastPass, Start};
+use crate::last_reconcile::{LastReconcile, ReconcileStart};
 
 #[test]
 fn one_label_change_among_1000_placements_enqueues_those_that_it_affects() {
@@ -32,7 +32,7 @@ fn a_placement_is_enqueued_for_what_it_reads() {
     ];
     let taint = json!([{"key": "down", "effect": "NoSelect"}]);
     let all = "addon cel celscore cpu groups none plain spread";
-    type Edit<'a> = &'a dyn Fn(&mut Model) -> String;
+    type Edit<'a> = &'a dyn Fn(&mut InMemoryScheduler) -> String;
     let cases: [(Edit<'_>, &str); 13] = [
         (&|model| model.put(with(base(), "metadata.resourceVersion", "2".into())), ""),
         (&|model| model.put(with(base(), "status.version.kubernetes", "v1.34".into())), "cel celscore"),
@@ -64,7 +64,7 @@ fn a_reconcile_follows_within_ten_minutes_or_when_a_score_expires() {
         let mut model = hub([cluster("a")]);
         model.score("a", "usage", 1, valid_until);
         model.put_placement("app", by_usage()).unwrap();
-        assert_eq!(model.decide("app").unwrap().next_pass(at(0)), at(expected));
+        assert_eq!(model.decide("app").unwrap().next_reconcile(at(0)), at(expected));
     }
 }
 
@@ -72,29 +72,32 @@ fn a_reconcile_follows_within_ten_minutes_or_when_a_score_expires() {
 fn own_writes_start_no_reconcile_and_a_stale_cache_is_not_trusted() {
     let mut model = hub([cluster("a")]);
     model.place("app", json!({}));
-    let written = model.pages("app");
-    let behind = Pages::new();
-    let last = LastPass {
+    let written = model.decisions("app");
+    let behind = StoredDecisions::new();
+    let last = LastReconcile {
         version_before: "1".to_owned(),
         version_after: "2".to_owned(),
-        pages: Some(
+        decisions: Some(
             written.iter().map(|(name, decision)| (name.clone(), decision.version.clone())).collect(),
         ),
         ended: at(10),
         recheck: at(60),
     };
     for (version, decisions, dirty, now, expected) in [
-        ("2", &written, false, 10, Start::NotBefore(at(60))),
-        ("2", &written, false, 60, Start::FromCache),
-        ("2", &written, true, 10, Start::FromCache),
-        ("3", &written, false, 10, Start::FromCache),
-        ("1", &written, true, 20, Start::NotBefore(at(21))),
-        ("2", &behind, true, 10, Start::NotBefore(at(11))),
-        ("2", &behind, false, 11, Start::FromLivePages),
+        ("2", &written, false, 10, ReconcileStart::NotBefore(at(60))),
+        ("2", &written, false, 60, ReconcileStart::FromCache),
+        ("2", &written, true, 10, ReconcileStart::FromCache),
+        ("3", &written, false, 10, ReconcileStart::FromCache),
+        ("1", &written, true, 20, ReconcileStart::NotBefore(at(21))),
+        ("2", &behind, true, 10, ReconcileStart::NotBefore(at(11))),
+        ("2", &behind, false, 11, ReconcileStart::FromLiveDecisions),
         // The clock was set back.
-        ("2", &behind, false, 0, Start::FromLivePages),
+        ("2", &behind, false, 0, ReconcileStart::FromLiveDecisions),
     ] {
         assert_eq!(last.next(version, decisions, dirty, at(now)), expected, "{version} {dirty} {now}");
     }
-    assert_eq!(LastPass::default().next("2", &written, false, at(10)), Start::FromLivePages);
+    assert_eq!(
+        LastReconcile::default().next("2", &written, false, at(10)),
+        ReconcileStart::FromLiveDecisions
+    );
 }

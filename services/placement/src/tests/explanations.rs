@@ -4,18 +4,18 @@ use windrose_proto::v1::{ClusterOutcome, ConditionStatus, ExplainPlacementRespon
 
 use super::spread::{over, spreading};
 use super::*;
-use crate::explain::{Query, explain};
+use crate::explain::{ExplainQuery, explain};
 
-pub(super) fn everything() -> Query {
-    Query { cluster: String::new(), sees_all: true, page_size: 1000, page_token: String::new() }
+pub(super) fn everything() -> ExplainQuery {
+    ExplainQuery { cluster: String::new(), sees_all: true, page_size: 1000, page_token: String::new() }
 }
 
-pub(super) fn ask(model: &Model, spec: &Value, query: &Query) -> ExplainPlacementResponse {
+pub(super) fn ask(model: &InMemoryScheduler, spec: &Value, query: &ExplainQuery) -> ExplainPlacementResponse {
     let placement = json!({"metadata": {"name": "app", "namespace": NAMESPACE}, "spec": spec});
     explain(&model.cache, serde_json::from_value(placement).unwrap(), query, model.now).unwrap()
 }
 
-fn reasons(model: &Model, spec: &Value) -> Vec<String> {
+fn reasons(model: &InMemoryScheduler, spec: &Value) -> Vec<String> {
     let clusters = ask(model, spec, &everything()).clusters;
     clusters
         .iter()
@@ -27,7 +27,7 @@ fn reasons(model: &Model, spec: &Value) -> Vec<String> {
 
 #[test]
 fn every_cluster_gets_its_reason() {
-    let mut model = Model::default();
+    let mut model = InMemoryScheduler::default();
     model.now = at(100);
     model.bind("fleet", &set_by(&json!({"matchLabels": {"in": "yes"}}))).unwrap();
     let canary = |name| cluster(&format!("{name} in=yes canary=yes"));
@@ -59,7 +59,7 @@ fn every_cluster_gets_its_reason() {
             "h Tainted: taint down:NoSelect has no timeAdded for tolerationSeconds to count from",
         ]
     );
-    let restricted = ask(&model, &spec, &Query { sees_all: false, ..everything() });
+    let restricted = ask(&model, &spec, &ExplainQuery { sees_all: false, ..everything() });
     assert_eq!(
         restricted.clusters.iter().map(|explanation| &*explanation.cluster).collect::<String>(),
         "abcefgh"

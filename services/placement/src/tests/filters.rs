@@ -10,7 +10,7 @@ fn in_set(name: &str, set: &str) -> Value {
 
 #[test]
 fn candidates_are_the_live_members_of_the_bound_sets() {
-    let mut model = Model::default();
+    let mut model = InMemoryScheduler::default();
     let leaving = with(in_set("d", "east"), "metadata.deletionTimestamp", json!(at(1)));
     for cluster in [in_set("a", "east"), in_set("b", "unbound"), cluster("c edge=yes"), leaving] {
         model.put(cluster);
@@ -25,8 +25,8 @@ fn candidates_are_the_live_members_of_the_bound_sets() {
 
 #[test]
 fn the_first_shortfall_is_the_reason() {
-    let mut model = Model::default();
-    let reason = |model: &mut Model, spec| {
+    let mut model = InMemoryScheduler::default();
+    let reason = |model: &mut InMemoryScheduler, spec| {
         model.place("app", spec);
         model.satisfaction("app")
     };
@@ -91,9 +91,9 @@ fn a_remembered_cel_result_gives_way_to_a_new_label_or_score() {
         "managedCluster.metadata.labels.env == 'prod' && size(managedCluster.scores('usage')) == 1";
     assert_eq!(model.place("app", requiring(&cel(expression))), "a");
     model.score("b", "usage", 1, None);
-    assert_eq!(model.again("app"), "a b");
+    assert_eq!(model.reschedule("app"), "a b");
     model.put(cluster("a env=dev"));
-    assert_eq!(model.again("app"), "b");
+    assert_eq!(model.reschedule("app"), "b");
 }
 
 #[test]
@@ -106,7 +106,7 @@ fn cel_that_costs_too_much_over_the_fleet_keeps_the_last_decisions() {
         format!("{twenty}.all(a, {twenty}.all(b, managedCluster.metadata.annotations.text + 'y' != ''))");
     assert_eq!(model.place("app", requiring(&cel(&costly))), "c000");
     assert!(model.misconfiguration("app").unwrap().contains("over all clusters"));
-    assert_eq!(model.again("app"), "c000", "cached results cost as much");
+    assert_eq!(model.reschedule("app"), "c000", "cached results cost as much");
 }
 
 #[test]
@@ -168,7 +168,7 @@ fn the_effect_decides_who_is_kept_out() {
     for (name, effect) in [("a", "NoSelect"), ("b", "NoSelectIfNew"), ("c", "PreferNoSelect")] {
         model.put(tainted(name, effect));
     }
-    assert_eq!(model.again("old"), "b c");
+    assert_eq!(model.reschedule("old"), "b c");
     assert_eq!(model.place("new", json!({})), "c");
 }
 
@@ -179,9 +179,9 @@ fn the_longest_toleration_runs_out_on_time() {
     assert_eq!(model.place("app", json!({"tolerations": tolerations})), "a b");
     assert_eq!(model.decide("app").unwrap().recheck, at(300));
     model.now = at(299);
-    assert_eq!(model.again("app"), "a b");
+    assert_eq!(model.reschedule("app"), "a b");
     model.now = at(300);
-    assert_eq!(model.again("app"), "b");
+    assert_eq!(model.reschedule("app"), "b");
     assert_eq!(model.decide("app").unwrap().recheck, Timestamp::MAX);
 }
 
@@ -237,14 +237,14 @@ fn a_misconfigured_placement_names_the_field_and_keeps_its_decisions() {
 
 #[test]
 fn a_broken_cluster_set_blocks_only_the_placements_that_use_it() {
-    let mut model = Model::default();
+    let mut model = InMemoryScheduler::default();
     model.put(in_set("a", "east"));
     model.put(cluster("b edge=yes"));
     model.bind("east", &json!({})).unwrap();
     model.bind("edge", &set_by(&json!({"matchLabels": {"edge": "yes"}}))).unwrap();
     model.place("both", json!({}));
     model.bind("edge", &set_by(&json!({"matchExpressions": [{"key": "edge", "operator": "Is"}]}))).unwrap();
-    assert_eq!(model.again("both"), "a b");
+    assert_eq!(model.reschedule("both"), "a b");
     assert!(model.misconfiguration("both").unwrap().starts_with("ClusterSet:ManagedClusterSet edge:"));
     assert_eq!(model.place("east", json!({"clusterSets": ["east"]})), "a");
 }
@@ -252,19 +252,19 @@ fn a_broken_cluster_set_blocks_only_the_placements_that_use_it() {
 #[test]
 fn a_cluster_that_cannot_be_read_is_neither_dropped_nor_added() {
     let mut model = hub([cluster("a env=prod")]);
-    let garble = |model: &mut Model| {
-        model.cache.get_mut().update_cluster(Change::Unreadable(Key::new("", "a"), String::new()));
+    let garble = |model: &mut InMemoryScheduler| {
+        model.cache.get_mut().update_cluster(WatchEvent::Unreadable(Key::new("", "a"), String::new()));
     };
     let spec = requiring(&labelled("env", "prod"));
     model.place("old", spec.clone());
     garble(&mut model);
-    assert_eq!(model.again("old"), "a");
+    assert_eq!(model.reschedule("old"), "a");
     // After a restart, nothing is known of it.
     model.remove("a");
     garble(&mut model);
-    assert_eq!((model.again("old"), model.place("new", spec)), ("a".to_owned(), String::new()));
+    assert_eq!((model.reschedule("old"), model.place("new", spec)), ("a".to_owned(), String::new()));
     assert_eq!(model.remove("a"), "new old");
-    assert_eq!(model.again("old"), "");
+    assert_eq!(model.reschedule("old"), "");
 }
 
 #[test]
@@ -277,6 +277,6 @@ fn a_placement_that_is_deleted_or_handed_over_is_left_alone() {
         let mut model = hub([]);
         model.put_placement("app", json!({})).unwrap();
         model.edit_placement("app", |placement| placement["metadata"][field] = value).unwrap();
-        assert_eq!(model.cache.lock().start(&Key::new(NAMESPACE, "app"), at(0)).is_none(), is_left);
+        assert_eq!(model.cache.lock().next_start(&Key::new(NAMESPACE, "app"), at(0)).is_none(), is_left);
     }
 }

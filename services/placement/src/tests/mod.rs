@@ -15,15 +15,15 @@ use std::collections::BTreeSet;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 use windrose_api::cluster::{PLACEMENT_MISCONFIGURED, PLACEMENT_SATISFIED, PlacementStatus};
-use windrose_controller::{Change, Key};
+use windrose_controller::{Key, WatchEvent};
 
-use crate::cached_placement::file_key;
-use crate::decisions::{Pages, clusters_in};
-use crate::model::{Model, NAMESPACE, seen};
+use crate::cached_placement::cache_key;
+use crate::decisions::{StoredDecisions, clusters_in};
+use crate::model::{InMemoryScheduler, NAMESPACE, seen};
 
 /// A hub whose one set holds every cluster.
-fn hub(clusters: impl IntoIterator<Item = Value>) -> Model {
-    let mut model = Model::default();
+fn hub(clusters: impl IntoIterator<Item = Value>) -> InMemoryScheduler {
+    let mut model = InMemoryScheduler::default();
     model.bind("all", &set_by(&json!({}))).unwrap();
     clusters.into_iter().for_each(|cluster| drop(model.put(cluster)));
     model
@@ -85,13 +85,13 @@ fn names(keys: &[Key]) -> String {
     keys.iter().map(|key| &*key.name).collect::<BTreeSet<_>>().into_iter().collect::<Vec<_>>().join(" ")
 }
 
-impl Model {
+impl InMemoryScheduler {
     fn put(&mut self, cluster: Value) -> String {
         names(&self.put_cluster(cluster).unwrap())
     }
 
     fn remove(&mut self, cluster: &str) -> String {
-        names(&self.cache.get_mut().update_cluster(Change::Gone(Key::new("", cluster))))
+        names(&self.cache.get_mut().update_cluster(WatchEvent::Gone(Key::new("", cluster))))
     }
 
     fn score(&mut self, cluster: &str, score: &str, free: i32, valid_until: Option<i64>) -> String {
@@ -103,25 +103,25 @@ impl Model {
     /// Saves and schedules a placement, and returns what it selects.
     fn place(&mut self, name: &str, spec: Value) -> String {
         self.put_placement(name, spec).unwrap();
-        self.again(name)
+        self.reschedule(name)
     }
 
-    fn again(&mut self, name: &str) -> String {
+    fn reschedule(&mut self, name: &str) -> String {
         self.schedule(name).unwrap();
         self.decided(name).into_iter().collect::<Vec<_>>().join(" ")
     }
 
-    fn pages(&self, name: &str) -> Pages {
-        self.cache.lock().pages(&file_key(&Key::new(NAMESPACE, name)))
+    fn decisions(&self, name: &str) -> StoredDecisions {
+        self.cache.lock().decisions(&cache_key(&Key::new(NAMESPACE, name)))
     }
 
     fn decided(&self, name: &str) -> BTreeSet<String> {
-        clusters_in(&self.pages(name)).map(ToString::to_string).collect()
+        clusters_in(&self.decisions(name)).map(ToString::to_string).collect()
     }
 
     /// Like `b:100 a:-100`, in the order of the PlacementDecisions.
     fn recorded(&self, name: &str) -> String {
-        let entries = self.pages(name).into_values().flat_map(|stored| stored.page.entries.clone());
+        let entries = self.decisions(name).into_values().flat_map(|stored| stored.content.entries.clone());
         entries
             .map(|entry| format!("{}:{}", entry.cluster_name, json!(entry.score)))
             .collect::<Vec<_>>()

@@ -4,15 +4,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use fastrand::Rng;
-use windrose_api::cluster::{GROUP_INDEX_LABEL, GROUP_NAME_LABEL, membership_digest};
+use windrose_api::cluster::{GROUP_INDEX_LABEL, GROUP_NAME_LABEL, membership_hash};
 use windrose_proto::v1::ClusterOutcome;
 
 use super::decisions::grouping;
 use super::explanations::{ask, everything};
 use super::spread::{over, spreading};
 use super::*;
-use crate::decide::Decision;
-use crate::decisions::{Entry, Page, Step, StoredPage, page_name, plan};
+use crate::decide::SchedulePlan;
+use crate::decisions::{DecisionContent, DecisionEntry, DecisionWrite, StoredDecision, decision_name, plan};
 
 fn any_cluster(rng: &mut Rng, number: usize) -> Value {
     let mut yes_or_no = |one_in| if rng.usize(..one_in) == 0 { "yes" } else { "no" };
@@ -43,9 +43,9 @@ fn any_spec(rng: &mut Rng, fleet: usize) -> Value {
     spec
 }
 
-fn digest_of(decisions: &Pages) -> String {
-    membership_digest(decisions.values().map(|stored| &stored.page).flat_map(
-        |Page { labels, entries, .. }| {
+fn digest_of(decisions: &StoredDecisions) -> String {
+    membership_hash(decisions.values().map(|stored| &stored.content).flat_map(
+        |DecisionContent { labels, entries, .. }| {
             let index = labels[GROUP_INDEX_LABEL].parse().unwrap();
             let name = labels[GROUP_NAME_LABEL].as_str();
             entries.iter().map(move |entry| (&*entry.cluster_name, index, name))
@@ -54,7 +54,7 @@ fn digest_of(decisions: &Pages) -> String {
 }
 
 /// The steps of each wave in a random order.
-fn shuffled(rng: &mut Rng, mut waves: Vec<Vec<Step>>) -> Vec<Step> {
+fn shuffled(rng: &mut Rng, mut waves: Vec<Vec<DecisionWrite>>) -> Vec<DecisionWrite> {
     waves.iter_mut().for_each(|wave| rng.shuffle(wave));
     waves.concat()
 }
@@ -86,21 +86,21 @@ fn a_cluster_that_stays_selected_is_in_some_decision_at_every_moment() {
             let selected: BTreeSet<_> = selected.map(|explanation| explanation.cluster).collect();
             let staying = &selected & &model.decided("app");
 
-            let Decision { waves, status, .. } = model.decide("app").unwrap();
+            let SchedulePlan { waves, status, .. } = model.decide("app").unwrap();
             let steps = shuffled(rng, waves);
             let crash_after = if rng.bool() { rng.usize(..=steps.len()) } else { steps.len() };
             for step in &steps[..crash_after] {
-                model.take("app", step);
+                model.apply_step("app", step);
                 assert!(staying.is_subset(&model.decided("app")), "seed {seed}");
-                assert!(model.pages("app").values().all(|stored| stored.page.entries.len() <= 100));
-                confirmations += usize::from(matches!(step, Step::Confirm(_)));
+                assert!(model.decisions("app").values().all(|stored| stored.content.entries.len() <= 100));
+                confirmations += usize::from(matches!(step, DecisionWrite::Confirm(_)));
                 copies += usize::from(
-                    matches!(step, Step::Put(name, _) if steps.contains(&Step::Delete(name.clone()))),
+                    matches!(step, DecisionWrite::Put(name, _) if steps.contains(&DecisionWrite::Delete(name.clone()))),
                 );
             }
             if crash_after == steps.len() {
                 assert_eq!(model.decided("app"), selected, "seed {seed}: the explanation holds");
-                assert_eq!(status.decision_digest, Some(digest_of(&model.pages("app"))), "seed {seed}");
+                assert_eq!(status.decision_digest, Some(digest_of(&model.decisions("app"))), "seed {seed}");
                 assert_is_tidy(&model, &status);
                 assert_eq!(model.plan("app").unwrap(), 0, "seed {seed}: it has settled");
             }
@@ -110,15 +110,15 @@ fn a_cluster_that_stays_selected_is_in_some_decision_at_every_moment() {
 }
 
 /// No spare PlacementDecision, no empty one, no cluster twice, and each group in order across its PlacementDecisions.
-fn assert_is_tidy(model: &Model, status: &PlacementStatus) {
-    let decisions = model.pages("app");
+fn assert_is_tidy(model: &InMemoryScheduler, status: &PlacementStatus) {
+    let decisions = model.decisions("app");
     assert_eq!(
         decisions.len(),
         status.decision_groups.iter().map(|group| group.decisions.len()).sum::<usize>()
     );
     let by_score = model.placements["app"]["spec"]["sortBy"] == "Score";
     for group in &status.decision_groups {
-        let entries = group.decisions.iter().flat_map(|name| &decisions[name.as_str()].page.entries);
+        let entries = group.decisions.iter().flat_map(|name| &decisions[name.as_str()].content.entries);
         let order: Vec<_> = entries
             .map(|entry| (entry.score.filter(|_| by_score).map(|score| -score), &entry.cluster_name))
             .collect();
@@ -131,51 +131,54 @@ fn assert_is_tidy(model: &Model, status: &PlacementStatus) {
 /// A scheduler part-way through a plan, and the versions that it believes the PlacementDecisions have.
 #[derive(Default)]
 struct Replica {
-    believed: Pages,
-    steps: Vec<Step>,
+    cached: StoredDecisions,
+    steps: Vec<DecisionWrite>,
 }
 
 impl Replica {
     /// Plans, from a view of any age, to distribute the same six clusters anew.
-    fn new(rng: &mut Rng, view: &Pages) -> Self {
+    fn new(rng: &mut Rng, view: &StoredDecisions) -> Self {
         let mut entry_lists = vec![Vec::new(); rng.usize(1..4)];
         for cluster in ["a", "b", "c", "d", "e", "f"] {
             let hand = rng.usize(..entry_lists.len());
-            entry_lists[hand].push(Entry { cluster_name: cluster.into(), score: None });
+            entry_lists[hand].push(DecisionEntry { cluster_name: cluster.into(), score: None });
         }
-        let content = |entries| Page { owner: String::new(), labels: BTreeMap::new(), entries };
-        let wanted =
-            entry_lists.into_iter().zip(1..).map(|(hand, number)| (page_name("app", number), content(hand)));
+        let content = |entries| DecisionContent { owner: String::new(), labels: BTreeMap::new(), entries };
+        let wanted = entry_lists
+            .into_iter()
+            .zip(1..)
+            .map(|(hand, number)| (decision_name("app", number), content(hand)));
         let mut steps = shuffled(rng, plan("app", view, &wanted.collect()));
         steps.reverse();
-        Self { believed: view.clone(), steps }
+        Self { cached: view.clone(), steps }
     }
 
     /// Takes the next step as the API server would: only if the PlacementDecision is unchanged since it was read.
-    fn step(&mut self, hub: &mut Pages, version: usize) {
+    fn step(&mut self, hub: &mut StoredDecisions, version: usize) {
         let Some(step) = self.steps.pop() else { return };
-        let (Step::Put(name, _) | Step::Confirm(name) | Step::Delete(name)) = &step;
-        if hub.get(name) != self.believed.get(name) {
+        let (DecisionWrite::Put(name, _) | DecisionWrite::Confirm(name) | DecisionWrite::Delete(name)) =
+            &step;
+        if hub.get(name) != self.cached.get(name) {
             return self.steps.clear();
         }
         let content = match &step {
-            Step::Put(_, content) => Some(content.clone()),
-            Step::Confirm(_) => Some(hub[name].page.clone()),
-            Step::Delete(_) => None,
+            DecisionWrite::Put(_, content) => Some(content.clone()),
+            DecisionWrite::Confirm(_) => Some(hub[name].content.clone()),
+            DecisionWrite::Delete(_) => None,
         };
         let stored = content.map(|content| {
             let name = name.clone();
             let version = version.to_string();
-            Arc::new(StoredPage {
+            Arc::new(StoredDecision {
                 name,
                 uid: String::new(),
                 version,
                 terminating: false,
                 placement: "app".into(),
-                page: content,
+                content,
             })
         });
-        for decisions in [hub, &mut self.believed] {
+        for decisions in [hub, &mut self.cached] {
             decisions.remove(name);
             decisions.extend(stored.clone().map(|stored| (name.clone(), stored)));
         }
@@ -186,7 +189,7 @@ impl Replica {
 fn racing_schedulers_with_stale_views_lose_no_cluster() {
     for seed in 0..300 {
         let rng = &mut Rng::with_seed(seed);
-        let mut hub = Pages::new();
+        let mut hub = StoredDecisions::new();
         let mut first = Replica::new(rng, &hub);
         (0..3).for_each(|version| first.step(&mut hub, version));
         let mut history = vec![hub.clone()];

@@ -15,7 +15,7 @@ fn names_break_ties_and_steady_keeps_what_was_chosen() {
     let mut model = hub(["c", "b", "d"].map(cluster));
     assert_eq!(model.place("app", taking(2, json!({}))), "b c");
     model.put(cluster("a"));
-    assert_eq!(model.again("app"), "b c");
+    assert_eq!(model.reschedule("app"), "b c");
     let unsteady =
         json!({"prioritizerPolicy": {"configurations": [built_in("Steady", 0), built_in("Balance", 0)]}});
     assert_eq!(model.place("app", taking(2, unsteady)), "a b");
@@ -41,7 +41,7 @@ fn balance_counts_decisions_that_are_not_written_yet_and_forgets_deleted_ones() 
         model.plan(name).unwrap();
     }
     assert_eq!(model.place("third", taking(1, json!({}))), "c");
-    model.cache.get_mut().update_placement(Change::Gone(Key::new(NAMESPACE, "second")), model.now);
+    model.cache.get_mut().update_placement(WatchEvent::Gone(Key::new(NAMESPACE, "second")), model.now);
     assert_eq!(model.place("fourth", taking(1, json!({}))), "b");
 }
 
@@ -50,7 +50,7 @@ fn balance_counts_the_decisions_of_another_scheduler_in_any_namespace() {
     let mut model = hub(["a", "b"].map(cluster));
     let status = json!({"decisions": [{"clusterName": "a", "reason": ""}]});
     let decision = json!({"metadata": {"name": "x-decision-1", "namespace": "elsewhere"}, "status": status});
-    model.cache.get_mut().update_page(seen(decision).unwrap(), model.now);
+    model.cache.get_mut().update_decision(seen(decision).unwrap(), model.now);
     assert_eq!(model.place("app", taking(1, json!({}))), "b");
 }
 
@@ -112,7 +112,7 @@ fn an_add_on_score_counts_until_it_expires() {
     assert_eq!(model.place("app", taking(1, by_usage())), "c");
     assert_eq!(model.decide("app").unwrap().recheck, at(60));
     model.now = at(60);
-    model.again("app");
+    model.reschedule("app");
     assert_eq!(
         (model.recorded("app").as_str(), model.satisfaction("app").as_str()),
         ("b:0", "AllDecisionsScheduled")
@@ -131,14 +131,14 @@ fn scores_alone_are_rewritten_no_faster_than_the_limit() {
         )
         .unwrap();
     assert_eq!(model.decide("app").unwrap().new_scores.as_deref(), Some("b:10 a:0"));
-    let mut reconcile = |second, change: &dyn Fn(&mut Model) -> String| {
+    let mut reconcile = |second, change: &dyn Fn(&mut InMemoryScheduler) -> String| {
         change(&mut model);
         model.now = at(second);
-        model.again("app");
+        model.reschedule("app");
         let updated = model.status("app").last_score_update_time.unwrap().0.as_second();
         (model.recorded("app"), updated, model.decide("app").unwrap().recheck)
     };
-    let wait = |_: &mut Model| String::new();
+    let wait = |_: &mut InMemoryScheduler| String::new();
     assert_eq!(reconcile(0, &wait), ("b:10 a:0".to_owned(), 0, Timestamp::MAX));
     assert_eq!(
         reconcile(5, &|model| model.score("a", "usage", 20, None)),

@@ -54,7 +54,7 @@ fn a_new_domain_never_shrinks_the_selection() {
     assert_eq!(model.place("app", spreading(None, &[over("zone", 1, STRICT)])), "a b c d");
     model.put(cluster("e zone=2"));
     model.put(cluster("f zone=1"));
-    assert_eq!(model.again("app"), "a b c d e");
+    assert_eq!(model.reschedule("app"), "a b c d e");
 }
 
 #[test]
@@ -62,5 +62,5 @@ fn a_fixed_number_moves_into_a_new_domain() {
     let mut model = hub(["a zone=1", "b zone=1"].map(cluster));
     assert_eq!(model.place("app", spreading(Some(2), &[over("zone", 1, STRICT)])), "a b");
     model.put(cluster("c zone=2"));
-    assert_eq!(model.again("app"), "a c");
+    assert_eq!(model.reschedule("app"), "a c");
 }

@@ -3,7 +3,7 @@
 use windrose_api::cluster::{UNAVAILABLE_TAINT, UNREACHABLE_TAINT};
 
 use super::*;
-use crate::decisions::Step;
+use crate::decisions::DecisionWrite;
 
 fn tainted(name: &str, key: &str) -> Value {
     with(cluster(name), "spec.taints", json!([{"key": key, "effect": "NoSelect", "timeAdded": at(0)}]))
@@ -18,7 +18,7 @@ fn an_offline_cluster_stays_selected_unless_toleration_seconds_say_otherwise_and
         model.put(tainted("a", key));
         model.now = at(60);
         assert_eq!(
-            [model.again("plain"), model.again("timed"), model.place("new", json!({}))],
+            [model.reschedule("plain"), model.reschedule("timed"), model.place("new", json!({}))],
             ["a b", "b", "b"]
         );
     }
@@ -42,9 +42,9 @@ fn an_offline_cluster_is_not_outranked_when_its_score_runs_out() {
     assert_eq!(model.place("app", with(by_usage(), "numberOfClusters", 1.into())), "a");
     model.put(tainted("a", UNREACHABLE_TAINT));
     model.now = at(60);
-    assert_eq!(model.again("app"), "a");
+    assert_eq!(model.reschedule("app"), "a");
     model.put(cluster("a"));
-    assert_eq!(model.again("app"), "b");
+    assert_eq!(model.reschedule("app"), "b");
 }
 
 #[test]
@@ -56,7 +56,7 @@ fn balance_chooses_for_a_new_placement_and_moves_none() {
         assert_eq!(model.place("app", spec.clone()), "b");
         model.place("other", requiring(&labelled("env", "prod")));
         model.put(cluster("a"));
-        assert_eq!([model.again("app"), model.place("new", spec)], ["b", "a"]);
+        assert_eq!([model.reschedule("app"), model.place("new", spec)], ["b", "a"]);
     }
 }
 
@@ -66,8 +66,11 @@ fn deleting_the_decisions_moves_nothing() {
     assert_eq!(model.place("app", json!({"numberOfClusters": 2})), "b c");
     model.put(cluster("a"));
     model.put(tainted("b", UNREACHABLE_TAINT));
-    model.pages("app").into_keys().for_each(|decision| model.take("app", &Step::Delete(decision)));
-    assert_eq!(model.again("app"), "b c");
+    model
+        .decisions("app")
+        .into_keys()
+        .for_each(|decision| model.apply_step("app", &DecisionWrite::Delete(decision)));
+    assert_eq!(model.reschedule("app"), "b c");
 }
 
 #[test]
@@ -83,10 +86,10 @@ fn a_restored_placement_chooses_the_same_cluster_whichever_comes_back_first() {
         };
         model.put_placement("app", json!({"numberOfClusters": 1})).unwrap();
         model.edit_placement("app", restore).unwrap();
-        assert_eq!(model.again("app"), "a");
+        assert_eq!(model.reschedule("app"), "a");
         model.now = at(second);
         model.put(cluster("b"));
-        assert_eq!([model.again("app"), model.again("app")], [expected; 2]);
+        assert_eq!([model.reschedule("app"), model.reschedule("app")], [expected; 2]);
     }
 }
 
@@ -97,13 +100,16 @@ fn a_placement_goes_back_to_its_cluster_when_a_mistake_is_corrected() {
     assert_eq!(model.place("app", one("prod")), "b");
     model.put(cluster("a env=prod"));
     assert_eq!(
-        [model.place("app", one("prdo")), model.again("app"), model.place("app", one("prod"))],
+        [model.place("app", one("prdo")), model.reschedule("app"), model.place("app", one("prod"))],
         ["", "", "b"]
     );
 
     let key = Key::new(NAMESPACE, "app");
-    model.pages("app").into_keys().for_each(|decision| model.take("app", &Step::Delete(decision)));
-    model.cache.get_mut().update_placement(Change::Gone(key), model.now);
+    model
+        .decisions("app")
+        .into_keys()
+        .for_each(|decision| model.apply_step("app", &DecisionWrite::Delete(decision)));
+    model.cache.get_mut().update_placement(WatchEvent::Gone(key), model.now);
     model.placements.clear();
     assert_eq!(model.place("app", one("prod")), "b");
 }
@@ -122,5 +128,5 @@ fn a_cluster_that_was_never_accepted_is_not_selected_whatever_is_tolerated() {
     let mut model = hub([unaccepted("applicant"), with(unaccepted("denied"), "status.conditions", joined)]);
     assert_eq!(model.place("app", json!({"tolerations": [{"operator": "Exists"}]})), "denied");
     assert_eq!(model.put(cluster("applicant")), "app");
-    assert_eq!(model.again("app"), "applicant denied");
+    assert_eq!(model.reschedule("app"), "applicant denied");
 }

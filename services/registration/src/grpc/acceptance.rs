@@ -1,4 +1,4 @@
-//! Accepting and denying a cluster, along with its agent's request.
+//! Accepting and denying a cluster, along with its agent's CSR.
 
 use jiff::Timestamp;
 use k8s_openapi::api::certificates::v1::CertificateSigningRequest;
@@ -6,36 +6,34 @@ use kube::ResourceExt;
 use serde_json::json;
 use tonic::Status;
 use windrose_api::cluster::{CLUSTER_JOINED, CLUSTER_NAME_LABEL, ManagedCluster};
-use windrose_certs::Verdict;
+use windrose_certs::CsrDecision;
 use windrose_controller::Objects;
 use windrose_grpc_server::{Caller, convert, errors};
 use windrose_proto::v1::{AcceptClusterRequest, DenyClusterRequest, JoinRequest};
 
-use super::{Described, read, update};
-use crate::csr::Request;
+use super::{StoredCluster, read, update};
+use crate::csr::AgentCsr;
 use crate::{approval, metadata, status};
 
 pub(super) async fn accept(
     caller: &Caller,
     request: &AcceptClusterRequest,
     namespace: &str,
-) -> Result<(Described, Option<JoinRequest>), Status> {
+) -> Result<(StoredCluster, Option<JoinRequest>), Status> {
     let cluster = read(caller, &request.name).await?.object;
     if cluster.metadata.deletion_timestamp.is_some() {
         return Err(Status::failed_precondition(format!("{} is being removed", request.name)));
     }
-    let open = open_requests(caller, &request.name, namespace).await?;
-    let csr = choose(&cluster, &open, &request.request)?;
+    let open = list_open_csrs(caller, &request.name, namespace).await?;
+    let csr = choose_csr(&cluster, &open, &request.request)?;
     let approve = async |dry_run| match csr {
-        Some(csr) => {
-            csr.decide(caller.client(), Verdict::Approved, "AcceptedWithCluster", dry_run).await
-        }
+        Some(csr) => csr.decide(caller.client(), CsrDecision::Approved, "AcceptedWithCluster", dry_run).await,
         None => Ok(()),
     };
-    // A caller who has one of the two rights changes nothing.
+    // The dry run comes first, so a caller who may accept clusters but not approve CSRs changes nothing.
     approve(true).await.map_err(errors::from_kubernetes)?;
     let accepted = update(caller, &request.name, request.validate_only, |_| {
-        Ok(approval::acceptance(csr, Timestamp::now()))
+        Ok(approval::acceptance_patch(csr, Timestamp::now()))
     })
     .await?;
     if !request.validate_only {
@@ -48,48 +46,48 @@ pub(super) async fn deny(
     caller: &Caller,
     request: &DenyClusterRequest,
     namespace: &str,
-) -> Result<(Described, Vec<JoinRequest>), Status> {
-    let annotations = json!({metadata::DENIED: format!("{:.0}", Timestamp::now())});
+) -> Result<(StoredCluster, Vec<JoinRequest>), Status> {
+    let annotations = json!({metadata::DENIED_ANNOTATION: format!("{:.0}", Timestamp::now())});
     let patch = json!({"metadata": {"annotations": annotations}, "spec": {"hubAcceptsClient": false}});
-    // Cutting the agent off is the urgent part, so it does not wait on the right to deny requests.
+    // Cutting the agent off is urgent, so it does not depend on the permission to deny CSRs.
     let denied = update(caller, &request.name, request.validate_only, |_| Ok(patch.clone())).await?;
-    let open = open_requests(caller, &request.name, namespace).await?;
+    let open = list_open_csrs(caller, &request.name, namespace).await?;
     for csr in &open {
         let decision =
-            csr.decide(caller.client(), Verdict::Denied, "DeniedWithCluster", request.validate_only);
+            csr.decide(caller.client(), CsrDecision::Denied, "DeniedWithCluster", request.validate_only);
         decision.await.map_err(errors::from_kubernetes)?;
     }
     Ok((denied, open.iter().map(to_message).collect()))
 }
 
-/// Renewals are left to the service, which approves them while the cluster is accepted.
-async fn open_requests(caller: &Caller, cluster: &str, namespace: &str) -> Result<Vec<Request>, Status> {
+/// Skips renewals: the service approves those by itself while the cluster is accepted.
+async fn list_open_csrs(caller: &Caller, cluster: &str, namespace: &str) -> Result<Vec<AgentCsr>, Status> {
     let csrs = Objects::of::<CertificateSigningRequest>(caller.client());
     let labels = format!("{CLUSTER_NAME_LABEL}={cluster}");
     let all = csrs.list("", &labels).await.map_err(errors::from_kubernetes)?;
     Ok(all
         .into_iter()
-        .filter_map(|object| Request::open(object, namespace))
+        .filter_map(|object| AgentCsr::open(object, namespace))
         .filter(|csr| !csr.is_renewal())
         .collect())
 }
 
-/// A join token may be for any name, or have leaked, so a request is taken for the cluster's own only
-/// if it has no rival, past or present.
-fn choose<'a>(
+/// Picks the CSR to approve. A join token may be valid for any name, or have leaked, so unless the caller names a CSR,
+/// one is picked only if no other agent asks for this name or has had it.
+fn choose_csr<'a>(
     cluster: &ManagedCluster,
-    open: &'a [Request],
+    open: &'a [AgentCsr],
     named: &str,
-) -> Result<Option<&'a Request>, Status> {
+) -> Result<Option<&'a AgentCsr>, Status> {
     let name = cluster.name_any();
     if !named.is_empty() {
-        let found = open.iter().find(|request| request.object.name_any() == named);
+        let found = open.iter().find(|csr| csr.object.name_any() == named);
         return found
             .map(Some)
             .ok_or_else(|| errors::invalid("request", format!("{name} has no open request {named}")));
     }
-    let approved = cluster.annotations().get(metadata::APPROVED_REQUEST);
-    let is_taken = status::holds(cluster, CLUSTER_JOINED) || approved.is_some();
+    let approved = cluster.annotations().get(metadata::APPROVED_REQUEST_ANNOTATION);
+    let is_taken = status::is_true(cluster, CLUSTER_JOINED) || approved.is_some();
     let problem = match open {
         [] => return Ok(None),
         [only] if !is_taken || approved == only.object.metadata.uid.as_ref() => return Ok(Some(only)),
@@ -97,7 +95,13 @@ fn choose<'a>(
         _ => "several agents ask for this name",
     };
     let lines = open.iter().map(|csr| {
-        format!("{} by {} (agent {}, key {})", csr.object.name_any(), csr.requester(), csr.agent, csr.fingerprint)
+        format!(
+            "{} by {} (agent {}, key {})",
+            csr.object.name_any(),
+            csr.requester(),
+            csr.agent,
+            csr.fingerprint
+        )
     });
     Err(Status::failed_precondition(format!(
         "{problem}; name the request to approve: {}",
@@ -105,7 +109,7 @@ fn choose<'a>(
     )))
 }
 
-fn to_message(csr: &Request) -> JoinRequest {
+fn to_message(csr: &AgentCsr) -> JoinRequest {
     JoinRequest {
         name: csr.object.name_any(),
         requester: csr.requester().to_owned(),

@@ -1,4 +1,4 @@
-//! Where a cluster stands, and which step is missing. No I/O.
+//! A cluster's state, and which step of joining is missing. No I/O.
 
 use jiff::Timestamp;
 use kube::ResourceExt;
@@ -7,31 +7,31 @@ use windrose_api::cluster::{
 };
 use windrose_api::condition::ConditionStatus;
 use windrose_api::work::DELETING;
-use windrose_grpc_server::{Stored, convert};
+use windrose_grpc_server::{StoredResource, convert};
 use windrose_proto::v1::{self, ClusterState};
 
 use crate::cache::Cache;
-use crate::{metadata, lenient, status};
+use crate::{lenient, metadata, status};
 
-/// A cluster as a caller has read it.
-pub(super) struct Described {
+/// A ManagedCluster as it was read with a caller's token, both parsed and as it is stored.
+pub(super) struct StoredCluster {
     pub object: ManagedCluster,
-    stored: Stored,
+    stored: StoredResource,
 }
 
-/// What the service knows beyond the ManagedCluster.
+/// What the cache knows about a cluster's agent, beyond the ManagedCluster.
 #[derive(Clone, Copy, Default)]
-struct Signs {
-    has_request: bool,
+struct AgentActivity {
+    has_open_csr: bool,
     lease_age_seconds: Option<i64>,
 }
 
-impl Described {
-    pub(super) fn new(stored: Stored) -> Self {
+impl StoredCluster {
+    pub(super) fn new(stored: StoredResource) -> Self {
         let object = ManagedCluster {
             metadata: stored.object_meta.clone(),
-            spec: lenient::spec(stored.part("/spec")).unwrap_or_default(),
-            status: lenient::status(stored.part("/status")),
+            spec: lenient::spec(stored.field("/spec")).unwrap_or_default(),
+            status: lenient::status(stored.field("/status")),
         };
         Self { object, stored }
     }
@@ -39,16 +39,16 @@ impl Described {
     pub(super) fn into_message(self, cache: &Cache, now: Timestamp) -> v1::Cluster {
         let Self { object, stored } = &self;
         let name = self.object.name_any();
-        let renewed = cache.heartbeats.get(name.as_str()).and_then(|heartbeat| heartbeat.renewed());
-        let activity = Signs {
-            has_request: cache.requests_of(&name).any(|(_, csr)| {
+        let renewed = cache.heartbeats.get(name.as_str()).and_then(|heartbeat| heartbeat.renew_time());
+        let activity = AgentActivity {
+            has_open_csr: cache.open_csrs_of(&name).any(|(_, csr)| {
                 !csr.is_renewal()
                     && csr.object.metadata.uid.as_ref()
-                        != object.annotations().get(metadata::APPROVED_REQUEST)
+                        != object.annotations().get(metadata::APPROVED_REQUEST_ANNOTATION)
             }),
             lease_age_seconds: renewed.map(|at| now.duration_since(at).as_secs()),
         };
-        let (state, message) = standing(object, activity);
+        let (state, message) = state_and_message(object, activity);
         let reported = object.status.clone().unwrap_or_default();
         let taints = object.spec.taints.iter();
         v1::Cluster {
@@ -71,7 +71,7 @@ impl Described {
     }
 }
 
-fn standing(cluster: &ManagedCluster, activity: Signs) -> (ClusterState, String) {
+fn state_and_message(cluster: &ManagedCluster, activity: AgentActivity) -> (ClusterState, String) {
     use ClusterState::{Available, Denied, Joining, Pending, Removing, Unavailable, Unreachable};
     let condition = |r#type| status::condition(cluster, r#type);
     let accepted = condition(CLUSTER_ACCEPTED);
@@ -82,17 +82,17 @@ fn standing(cluster: &ManagedCluster, activity: Signs) -> (ClusterState, String)
             (Removing, condition(DELETING).map_or("", |deleting| &deleting.message))
         }
         _ if !cluster.spec.hub_accepts_client
-            && (accepted.is_some() || cluster.annotations().contains_key(metadata::DENIED)) =>
+            && (accepted.is_some() || cluster.annotations().contains_key(metadata::DENIED_ANNOTATION)) =>
         {
             (Denied, "")
         }
-        _ if !cluster.spec.hub_accepts_client && activity.has_request => (Pending, "awaiting acceptance"),
+        _ if !cluster.spec.hub_accepts_client && activity.has_open_csr => (Pending, "awaiting acceptance"),
         _ if !cluster.spec.hub_accepts_client => (Pending, "awaiting acceptance; no agent has asked yet"),
-        (Some(ConditionStatus::True), _) if activity.has_request => {
+        (Some(ConditionStatus::True), _) if activity.has_open_csr => {
             (Available, "another agent asks for this name")
         }
-        _ if activity.has_request => (Pending, "accepted, but its agent's request awaits approval"),
-        _ if !status::holds(cluster, CLUSTER_ACCEPTED) => (
+        _ if activity.has_open_csr => (Pending, "accepted, but its agent's request awaits approval"),
+        _ if !status::is_true(cluster, CLUSTER_ACCEPTED) => (
             Joining,
             accepted
                 .filter(|condition| condition.reason == "Error")
@@ -100,7 +100,9 @@ fn standing(cluster: &ManagedCluster, activity: Signs) -> (ClusterState, String)
         ),
         (Some(ConditionStatus::True), Some(clock)) if clock.is_false() => (Available, &*clock.message),
         (Some(ConditionStatus::True), _) => (Available, ""),
-        (Some(ConditionStatus::False), _) => (Unavailable, available.map_or("", |condition| &condition.message)),
+        (Some(ConditionStatus::False), _) => {
+            (Unavailable, available.map_or("", |condition| &condition.message))
+        }
         (_, Some(clock)) if clock.is_false() => (Unreachable, &*clock.message),
         (Some(ConditionStatus::Unknown), _) if has_reported => {
             return (Unreachable, activity.lease_age_seconds.map_or("it has no lease".to_owned(), lease_age));
@@ -142,9 +144,9 @@ mod tests {
             (true, format!("{member}=Unknown"), false, "Unreachable: lease 6 min old"),
             (false, format!("{member}=True"), false, "Denied: "),
         ] {
-            let (state, message) = standing(
+            let (state, message) = state_and_message(
                 &cluster(accepted, &conditions),
-                Signs { has_request: has_open_csr, lease_age_seconds: Some(400) },
+                AgentActivity { has_open_csr, lease_age_seconds: Some(400) },
             );
             assert_eq!(format!("{state:?}: {message}"), expected);
         }

@@ -1,4 +1,4 @@
-//! Applies and deletes the kinds that describe clusters and their sets, with the caller's rights.
+//! Applies and deletes the kinds that describe clusters and cluster sets, with the caller's permissions.
 
 use kube::Resource;
 use kube::api::DeleteParams;
@@ -7,7 +7,7 @@ use tonic::Status;
 use windrose_api::cluster::{
     AddOnPlacementScore, ManagedCluster, ManagedClusterSet, ManagedClusterSetBinding, PlacementDecision,
 };
-use windrose_grpc_server::{Applied, Caller, Resources, Stored, errors, one_document};
+use windrose_grpc_server::{ApplyResult, Caller, Resources, StoredResource, errors, one_document};
 use windrose_proto::v1;
 
 const KINDS: &str = "ManagedClusterSet, ManagedClusterSetBinding, PlacementDecision or AddOnPlacementScore";
@@ -34,10 +34,10 @@ async fn write<K: Resource<DynamicType = ()> + 'static>(
     has_namespace: bool,
 ) -> Result<v1::ApplyClusterResourceResponse, Status> {
     let namespace = if has_namespace { request.namespace.as_str() } else { "" };
-    let mut desired = Resources::<K, Stored>::read_value(value, namespace)?;
+    let mut desired = Resources::<K, StoredResource>::read_value(value, namespace)?;
     desired.metadata.namespace.take_if(|_| !has_namespace);
-    let resources = Resources::<K, Stored>::new(|stored| stored);
-    let Applied { resource: Stored { metadata, document, .. }, action, trace_id } =
+    let resources = Resources::<K, StoredResource>::new(|stored| stored);
+    let ApplyResult { resource: StoredResource { metadata, document, .. }, action, trace_id } =
         resources.apply_object(caller, desired, request.validate_only, |_| Ok(())).await?;
     Ok(v1::ApplyClusterResourceResponse { metadata, document, action: action.into(), trace_id })
 }

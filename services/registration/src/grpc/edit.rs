@@ -17,7 +17,7 @@ pub(super) fn labels(request: &LabelClusterRequest) -> Result<Value, Status> {
     Ok(json!({"metadata": {"labels": labels}}))
 }
 
-/// A taint that does not change keeps its time. Admission gives the others theirs.
+/// An unchanged taint keeps its `timeAdded`. The webhook sets it on the others.
 pub(super) fn taints(request: &TaintClusterRequest, cluster: &ManagedCluster) -> Result<Value, Status> {
     let mut keys = request.remove.iter().chain(request.set.iter().map(|taint| &taint.key));
     if let Some(key) = keys.find(|key| [UNAVAILABLE_TAINT, UNREACHABLE_TAINT].contains(&key.as_str())) {

@@ -1,4 +1,5 @@
-//! Invitations: a short-lived token of the bootstrap account, with the hub's address and authority.
+//! The RPCs for join tokens, which the API calls invitations. A join token is a short-lived token of the bootstrap
+//! account, with the hub's URL and CA.
 
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
@@ -7,32 +8,33 @@ use k8s_openapi::api::core::v1::ServiceAccount;
 use kube::{Client, Config};
 use tonic::Status;
 use windrose_api::cluster::{BOOTSTRAP_ACCOUNT, check_cluster_name};
-use windrose_certs::{Invitation, to_pem};
-use windrose_grpc_server::{Access, Caller, convert, errors};
+use windrose_certs::{JoinToken, to_pem};
+use windrose_grpc_server::{Caller, Permission, convert, errors};
 use windrose_proto::v1::{self, CreateInvitationRequest, CreateInvitationResponse};
 
 use crate::Options;
-use crate::join_tokens::JoinTokens;
+use crate::join_tokens::JoinTokenStore;
 
-const DEFAULT_SECONDS: i64 = 60 * 60;
+const DEFAULT_TTL_SECONDS: i64 = 60 * 60;
 /// Kubernetes issues no token for less than ten minutes.
-const SECONDS: RangeInclusive<i64> = 10 * 60..=7 * 24 * 60 * 60;
+const TTL_SECONDS: RangeInclusive<i64> = 10 * 60..=7 * 24 * 60 * 60;
 
-pub(crate) struct Inviter {
-    /// The hub's own.
+/// Authorizes and serves the RPCs that create, list and revoke join tokens.
+pub(crate) struct JoinTokenHandler {
+    /// The namespace that the hub's services run in.
     pub(super) namespace: String,
-    tokens: JoinTokens,
+    tokens: JoinTokenStore,
     server: String,
-    /// Read for each invitation, as it may have been replaced.
+    /// Read again for each join token, since the CA may have been rotated.
     ca_file: Option<PathBuf>,
     own_ca: String,
 }
 
-impl Inviter {
+impl JoinTokenHandler {
     pub(crate) fn new(client: &Client, own_config: &Config, options: &Options) -> Self {
         Self {
             namespace: own_config.default_namespace.clone(),
-            tokens: JoinTokens::new(client, &own_config.default_namespace),
+            tokens: JoinTokenStore::new(client, &own_config.default_namespace),
             server: options
                 .hub_url
                 .clone()
@@ -42,13 +44,13 @@ impl Inviter {
         }
     }
 
-    pub(super) async fn invite(
+    pub(super) async fn create(
         &self,
         caller: &Caller,
         request: CreateInvitationRequest,
     ) -> Result<CreateInvitationResponse, Status> {
-        let seconds = request.ttl.map_or(DEFAULT_SECONDS, |ttl| ttl.seconds);
-        if !SECONDS.contains(&seconds) {
+        let seconds = request.ttl.map_or(DEFAULT_TTL_SECONDS, |ttl| ttl.seconds);
+        if !TTL_SECONDS.contains(&seconds) {
             return Err(errors::invalid("ttl", "must be from 10 minutes to 7 days"));
         }
         let server = if request.server.is_empty() { self.server.clone() } else { request.server };
@@ -62,7 +64,7 @@ impl Inviter {
         let ca = self.ca().await?;
         let (info, token) = self.tokens.issue(request.cluster, seconds).await.map_err(unavailable)?;
         Ok(CreateInvitationResponse {
-            invitation: Invitation { server, ca, token }.encode(),
+            invitation: JoinToken { server, ca, token }.encode(),
             expire_time: Some(convert::time(info.expires)),
             id: info.id,
         })
@@ -70,7 +72,7 @@ impl Inviter {
 
     pub(super) async fn list(&self, caller: &Caller) -> Result<Vec<v1::Invitation>, Status> {
         self.authorize(caller).await?;
-        let tokens = self.tokens.unexpired().await.map_err(unavailable)?.into_iter();
+        let tokens = self.tokens.prune_and_list().await.map_err(unavailable)?.into_iter();
         let messages = tokens.map(|info| v1::Invitation {
             id: info.id,
             cluster: info.cluster,
@@ -87,9 +89,9 @@ impl Inviter {
         self.tokens.revoke(id).await.map_err(unavailable)
     }
 
-    /// The service keeps the tokens' records with its own permissions, for whoever could ask for a token directly.
+    /// The service stores tokens with its own permissions, so it requires a caller who could request a token directly.
     async fn authorize(&self, caller: &Caller) -> Result<(), Status> {
-        let permission = Access::to::<ServiceAccount>("create", &self.namespace);
+        let permission = Permission::to::<ServiceAccount>("create", &self.namespace);
         caller.require(&permission.subresource("token").named(BOOTSTRAP_ACCOUNT)).await
     }
 
@@ -101,7 +103,7 @@ impl Inviter {
         match ca.contains("BEGIN CERTIFICATE") && !ca.contains("PRIVATE KEY") {
             true => Ok(ca),
             false => Err(Status::failed_precondition(
-                "the registration service has no authority to pin; \
+                "the registration service has no CA to put in a join token; \
                  its --hub-ca-file must hold certificates, and no key",
             )),
         }

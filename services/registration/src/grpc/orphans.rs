@@ -4,20 +4,20 @@ use serde_json::{Value, json};
 use tonic::Status;
 use windrose_api::cluster::{ManagedCluster, OrphanedWork, REMOVE_ORPHANS_ANNOTATION};
 use windrose_api::work::ManifestWork;
-use windrose_grpc_server::{Access, Caller, convert, errors};
+use windrose_grpc_server::{Caller, Permission, convert, errors};
 use windrose_proto::v1::{self, PruneClusterRequest};
 
-use super::describe::Described;
+use super::describe::StoredCluster;
 use super::update;
 
-/// Asks the cluster's agent to remove them.
-pub(super) async fn prune(caller: &Caller, request: &PruneClusterRequest) -> Result<Described, Status> {
+/// Asks the cluster's agent to remove the orphaned works that the request names.
+pub(super) async fn prune(caller: &Caller, request: &PruneClusterRequest) -> Result<StoredCluster, Status> {
     errors::require("name", &request.name)?;
-    caller.admit(&Access::to::<ManifestWork>("delete", &request.name)).await?;
+    caller.require_and_wait_ready(&Permission::to::<ManifestWork>("delete", &request.name)).await?;
     update(caller, &request.name, request.validate_only, |cluster| patch(cluster, &request.ids)).await
 }
 
-/// Keeps the earlier requests that the agent has not carried out yet, and forgets the others.
+/// The annotation keeps the ids from earlier calls that the agent has not removed yet, and drops the rest.
 fn patch(cluster: &ManagedCluster, ids: &[String]) -> Result<Value, Status> {
     errors::require("ids", &ids.concat())?;
     let orphans = reported(cluster);
@@ -26,7 +26,8 @@ fn patch(cluster: &ManagedCluster, ids: &[String]) -> Result<Value, Status> {
             "the cluster reports no orphan with the id {unknown}"
         )));
     }
-    let to_remove = orphans.iter().filter(|orphan| ids.contains(&orphan.id) || orphan.is_to_be_removed(cluster));
+    let to_remove =
+        orphans.iter().filter(|orphan| ids.contains(&orphan.id) || orphan.is_to_be_removed(cluster));
     let to_remove: Vec<_> = to_remove.map(|orphan| orphan.id.as_str()).collect();
     Ok(json!({"metadata": {"annotations": {REMOVE_ORPHANS_ANNOTATION: to_remove.join(",")}}}))
 }

@@ -1,4 +1,4 @@
-//! Begins a cluster's removal, after saying what it takes with it.
+//! Starts a cluster's removal, and lists the workloads that are deleted or kept with it.
 
 use std::time::Duration;
 
@@ -16,18 +16,18 @@ use windrose_controller::Objects;
 use windrose_grpc_server::{Caller, Resources, convert, errors};
 use windrose_hub_cache::ownership;
 use windrose_proto::v1::{ObjectName, RemoveClusterRequest, Workload};
-use windrose_shards::Store;
+use windrose_shards::ShardStore;
 
 use super::{ClusterResources, planned, read, update};
 use crate::{metadata, status};
 
-/// How long the agent gets to let go of the objects that are to be kept.
-pub(super) const RELEASE_PATIENCE: Duration = Duration::from_secs(60);
-pub(super) const RELEASE_RECHECK: Duration = Duration::from_millis(250);
+/// How long the agent gets to orphan the objects that are to be kept.
+pub(super) const RELEASE_TIMEOUT: Duration = Duration::from_secs(60);
+pub(super) const RELEASE_POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 pub(super) async fn remove(
     caller: &Caller,
-    shards: &Store,
+    shards: &ShardStore,
     request: &RemoveClusterRequest,
 ) -> Result<Vec<Workload>, Status> {
     let RemoveClusterRequest { name, keep_workloads, force, validate_only } = request;
@@ -38,7 +38,8 @@ pub(super) async fn remove(
     let planned = planned::workloads(shards, name, *keep_workloads).await?;
     let needs_agent = !planned.is_empty() || works.iter().any(|work| !work.finalizers().is_empty());
     let described = works.iter().map(|work| describe(work, *keep_workloads)).chain(planned);
-    let workloads = described.flat_map(|(workload, spec)| by_fate(workload, &spec, keeps_data)).collect();
+    let workloads =
+        described.flat_map(|(workload, spec)| split_by_retention(workload, &spec, keeps_data)).collect();
     let delete = async |dry_run| {
         let same = Preconditions { uid: cluster.uid(), resource_version: None };
         let params = DeleteParams { dry_run, ..DeleteParams::background().preconditions(same) };
@@ -49,13 +50,13 @@ pub(super) async fn remove(
     if *validate_only {
         return Ok(workloads);
     }
-    check(&cluster, needs_agent, request)?;
+    check_removable(&cluster, needs_agent, request)?;
     if *keep_workloads {
         release(caller, name, *force).await?;
         planned::release(caller, shards, name, *force).await?;
     }
-    // A forced removal leaves what runs there, unless an earlier call has asked otherwise.
-    let annotation = if *force { metadata::FORCE_REMOVAL } else { REMOVE_WORKLOADS_ANNOTATION };
+    // A forced removal leaves the cluster's workloads running, unless an earlier call has asked otherwise.
+    let annotation = if *force { metadata::FORCE_REMOVAL_ANNOTATION } else { REMOVE_WORKLOADS_ANNOTATION };
     update(caller, name, false, |_| Ok(json!({"metadata": {"annotations": {annotation: "true"}}}))).await?;
     match delete(false).await {
         // A removal that was waiting for the agent may have ended as soon as it was forced.
@@ -64,9 +65,13 @@ pub(super) async fn remove(
     }
 }
 
-fn check(cluster: &ManagedCluster, needs_agent: bool, request: &RemoveClusterRequest) -> Result<(), Status> {
+fn check_removable(
+    cluster: &ManagedCluster,
+    needs_agent: bool,
+    request: &RemoveClusterRequest,
+) -> Result<(), Status> {
     let name = &request.name;
-    let has_agent = cluster.spec.hub_accepts_client && status::holds(cluster, CLUSTER_AVAILABLE);
+    let has_agent = cluster.spec.hub_accepts_client && status::is_true(cluster, CLUSTER_AVAILABLE);
     if request.keep_workloads && !request.force && cluster.metadata.deletion_timestamp.is_some() {
         return Err(Status::failed_precondition(format!(
             "{name} is being removed already; it is too late to keep its workloads"
@@ -74,19 +79,19 @@ fn check(cluster: &ManagedCluster, needs_agent: bool, request: &RemoveClusterReq
     }
     if !has_agent && !request.force && needs_agent {
         return Err(Status::failed_precondition(format!(
-            "{name} is not available, so its agent cannot let go of its works; \
+            "{name} is not available, so its agent cannot remove or orphan its works; \
              force the removal, and what runs there will stay"
         )));
     }
     Ok(())
 }
 
-/// Tells the agent to orphan the objects of each work, and waits until it has. A deletion that the
-/// agent sees first could still take them.
+/// Tells the agent to orphan the objects of each work, and waits until it has. An agent that saw the deletion first
+/// could still delete them.
 async fn release(caller: &Caller, cluster: &str, force: bool) -> Result<(), Status> {
     let patch = Patch::Merge(metadata::release_patch());
     let api = Resources::<ManifestWork, ()>::api(caller, cluster);
-    let deadline = Instant::now() + RELEASE_PATIENCE;
+    let deadline = Instant::now() + RELEASE_TIMEOUT;
     loop {
         let mut waiting = works_of(caller, cluster).await?;
         waiting.retain(|work| can_be_kept(work) && !(is_released(work) && has_reported(work)));
@@ -96,10 +101,11 @@ async fn release(caller: &Caller, cluster: &str, force: bool) -> Result<(), Stat
                 .map_err(errors::from_kubernetes)?;
         }
         match waiting.first() {
-            Some(_) if !force && Instant::now() < deadline => sleep(RELEASE_RECHECK).await,
+            Some(_) if !force && Instant::now() < deadline => sleep(RELEASE_POLL_INTERVAL).await,
             Some(work) if !force => {
                 return Err(Status::failed_precondition(format!(
-                    "the agent has not confirmed that it has let go of the work {}; nothing was removed",
+                    "the agent has not confirmed that it has orphaned the objects of the work {}; \
+                     nothing was removed",
                     work.name_any()
                 )));
             }
@@ -117,15 +123,15 @@ fn can_be_kept(work: &ManifestWork) -> bool {
     !work.labels().contains_key(ADDON_NAME_LABEL) && work.metadata.deletion_timestamp.is_none()
 }
 
-pub(super) fn orphans(spec: &Value) -> bool {
+pub(super) fn has_orphan_policy(spec: &Value) -> bool {
     spec["deleteOption"]["propagationPolicy"] == "Orphan"
 }
 
 fn is_released(work: &ManifestWork) -> bool {
-    work.annotations().contains_key(ownership::RELEASED_ANNOTATION) && orphans(&json!(work.spec))
+    work.annotations().contains_key(ownership::RELEASED_ANNOTATION) && has_orphan_policy(&json!(work.spec))
 }
 
-/// A work that could not be applied may not have been let go of either.
+/// Requires `Applied` to be True: if the work could not be applied, its objects may not be orphaned either.
 fn has_reported(work: &ManifestWork) -> bool {
     let generation = work.metadata.generation.unwrap_or_default();
     work.status
@@ -134,8 +140,8 @@ fn has_reported(work: &ManifestWork) -> bool {
         .is_some_and(|applied| applied.is_true())
 }
 
-/// The work with the objects that go, and again with those that stay.
-fn by_fate(workload: Workload, spec: &Value, keeps_data: bool) -> Vec<Workload> {
+/// Up to two entries for the work: one with the objects that are deleted, and one with those that are kept.
+fn split_by_retention(workload: Workload, spec: &Value, keeps_data: bool) -> Vec<Workload> {
     let deletes_data =
         DeleteOption::deserialize(&spec["deleteOption"]).is_ok_and(|option| option.deletes_data());
     let keeps_data = keeps_data && !deletes_data;
@@ -144,7 +150,9 @@ fn by_fate(workload: Workload, spec: &Value, keeps_data: bool) -> Vec<Workload> 
     };
     let (kept_objects, deleted_objects): (Vec<_>, Vec<_>) =
         spec["workload"]["manifests"].as_array().into_iter().flatten().partition(stays);
-    let rows = [(false, deleted_objects), (true, kept_objects)].into_iter().filter(|(_, manifests)| !manifests.is_empty());
+    let rows = [(false, deleted_objects), (true, kept_objects)]
+        .into_iter()
+        .filter(|(_, manifests)| !manifests.is_empty());
     let row = |(kept, manifests): (bool, Vec<&Value>)| Workload {
         kept,
         objects: manifests.into_iter().map(name_of).collect(),
@@ -164,18 +172,18 @@ fn name_of(manifest: &Value) -> ObjectName {
     }
 }
 
-/// With its spec, and as yet without its objects.
+/// The work's entry, with no objects filled in yet, and its spec.
 fn describe(work: &ManifestWork, keep: bool) -> (Workload, Value) {
     let spec = json!(work.spec);
     let owner = work.labels().get(windrose_api::work::REPLICA_SET_LABEL);
     let owner = owner.and_then(|label| {
-        ownership::owner(label, work.annotations().get(ownership::SET_ANNOTATION).map(String::as_str))
+        ownership::owner(label, work.annotations().get(ownership::REPLICA_SET_ANNOTATION).map(String::as_str))
     });
     let workload = Workload {
         work: work.name_any(),
         rollout: owner.as_ref().map(convert::name),
         objects: Vec::new(),
-        kept: orphans(&spec) || (keep && can_be_kept(work)),
+        kept: has_orphan_policy(&spec) || (keep && can_be_kept(work)),
     };
     (workload, spec)
 }

@@ -1,7 +1,7 @@
 //! Decides which agent has a cluster's permissions, and remembers that past the cluster's deletion.
 //!
-//! A cluster that was deleted with `kubectl` may come back from Git or a backup, and its agent then goes on. After a
-//! removal, whoever has the name next must not let the old agent back in.
+//! A cluster that was deleted with `kubectl` may be restored from Git or a backup, and its agent then keeps working.
+//! After `windrose cluster remove`, a new cluster of the same name must not let the old agent back in.
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
@@ -12,32 +12,34 @@ use serde_json::json;
 use windrose_api::cluster::{AGENT_IDENTITY_ANNOTATION, AgentIdentity, ManagedCluster, REGISTRATION_LABEL};
 use windrose_controller::{Key, Objects};
 
-use super::access::Part;
+use super::access::AccessObjectRef;
 use super::{FIELD_MANAGER, Reconciler};
 
 impl Reconciler<'_> {
-    /// The identity to record on the cluster, unless it has the right one.
+    /// The identity to write to the cluster's annotation, or `None` if the annotation is up to date.
     pub(super) async fn new_identity(&self, cluster: &ManagedCluster) -> Result<Option<AgentIdentity>> {
         let name = cluster.name_any();
         let recorded = AgentIdentity::of(&cluster.metadata);
-        let approved = self.cache.lock().last_admitted(&name);
-        let gains_access =
-            cluster.spec.hub_accepts_client && self.held(&Part::registration_binding(&name)).is_none();
+        let approved = self.cache.lock().last_approved_agent(&name);
+        let gains_access = cluster.spec.hub_accepts_client
+            && self.cached(&AccessObjectRef::registration_binding(&name)).is_none();
         let known = match recorded.clone() {
             None if gains_access || approved.is_some() => {
                 let config_maps = Objects::of::<ConfigMap>(self.client);
-                let earlier = config_maps.get::<PartialObjectMeta>(&self.memory_of(&name)).await;
-                earlier.context("reading its earlier agent")?.and_then(|config_map| AgentIdentity::of(&config_map.metadata))
+                let earlier = config_maps.get::<PartialObjectMeta>(&self.identity_config_map(&name)).await;
+                earlier
+                    .context("reading the identity of the cluster's previous agent")?
+                    .and_then(|config_map| AgentIdentity::of(&config_map.metadata))
             }
             recorded => recorded,
         };
         Ok(latest(known, approved).filter(|identity| Some(identity) != recorded.as_ref()))
     }
 
-    pub(super) async fn remember_identity(&self, cluster: &ManagedCluster, is_removed: bool) -> Result<()> {
+    pub(super) async fn store_identity(&self, cluster: &ManagedCluster, is_removed: bool) -> Result<()> {
         let nobody = is_removed.then(|| AgentIdentity { agent: None, since: Timestamp::now() });
         let Some(identity) = nobody.or_else(|| AgentIdentity::of(&cluster.metadata)) else { return Ok(()) };
-        let key = self.memory_of(&cluster.name_any());
+        let key = self.identity_config_map(&cluster.name_any());
         let metadata = json!({
             "name": key.name,
             "labels": {REGISTRATION_LABEL: "agent"},
@@ -47,15 +49,15 @@ impl Reconciler<'_> {
         Objects::of::<ConfigMap>(self.client)
             .apply(&key, FIELD_MANAGER, &config_map)
             .await
-            .context("recording its agent")
+            .context("storing the agent's identity in a ConfigMap")
     }
 
-    fn memory_of(&self, cluster: &str) -> Key {
+    fn identity_config_map(&self, cluster: &str) -> Key {
         Key::new(self.client.default_namespace(), format!("windrose-agent-of-{cluster}"))
     }
 }
 
-/// Kubernetes keeps an approved request for an hour, so that of a replaced agent may still be there.
+/// Kubernetes keeps an approved CSR for an hour, so the CSR of a replaced agent may still exist.
 fn latest(known: Option<AgentIdentity>, approved: Option<AgentIdentity>) -> Option<AgentIdentity> {
     let replaces = |new: &AgentIdentity| {
         known.as_ref().is_none_or(|old| new.agent != old.agent && new.since > old.since)

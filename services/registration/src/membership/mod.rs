@@ -1,9 +1,9 @@
-//! Gives an accepted cluster its namespace and its agent's rights, and takes them away again.
+//! Gives an accepted cluster its namespace and its agent's permissions, and revokes them again.
 
 mod access;
 mod identity;
-mod taints_and_finalizers;
 mod removal;
+mod taints_and_finalizers;
 #[cfg(test)]
 mod tests;
 
@@ -22,17 +22,17 @@ use windrose_api::cluster::{
 };
 use windrose_api::condition::Condition;
 use windrose_api::object::new_namespace;
-use windrose_controller::{Guard, Key, Next, Objects};
+use windrose_controller::{Key, Objects, Preconditions, Requeue};
 use windrose_telemetry::record_failure;
 
-pub(crate) use self::access::{Held, Kind};
-use self::access::{Part, Wanted};
+pub(crate) use self::access::{AccessObjectKind, CachedAccessObject};
+use self::access::{AccessObjectRef, DesiredAccessObject};
 use crate::cache::Cache;
 use crate::options::Settings;
 use crate::{cluster_sets, spans, status};
 
-/// The key of the roles that all clusters share. It is also the value of their cluster label.
-pub(crate) const SHARED: &str = "";
+/// The queue key for the roles that all clusters share. It is also the value of their cluster label.
+pub(crate) const SHARED_ROLES_KEY: &str = "";
 const FIELD_MANAGER: &str = "windrose-registration";
 
 pub(crate) struct Reconciler<'a> {
@@ -47,24 +47,29 @@ impl<'a> Reconciler<'a> {
         Self { client, cache, settings, clusters: Objects::of::<ManagedCluster>(client) }
     }
 
-    pub(crate) async fn reconcile(&self, name: Arc<str>) -> anyhow::Result<Next> {
+    pub(crate) async fn reconcile(&self, name: Arc<str>) -> anyhow::Result<Requeue> {
         let cluster = self.cache.lock().clusters.get(&name).cloned();
-        let span = cluster.as_deref().map_or_else(Span::none, spans::of_pass);
+        let span = cluster.as_deref().map_or_else(Span::none, spans::reconcile_span);
         let reconcile = async {
             match cluster {
-                None if &*name == SHARED => self.keep_shared_roles().await.map(|()| Next::Idle),
-                None => self.sweep(&name).await,
+                None if &*name == SHARED_ROLES_KEY => {
+                    self.sync_shared_roles().await.map(|()| Requeue::OnChange)
+                }
+                None => self.clean_up_missing(&name).await,
                 Some(cluster) if cluster.metadata.deletion_timestamp.is_some() => self.remove(&cluster).await,
-                Some(cluster) => self.keep(&cluster).await.map(|()| Next::Idle),
+                Some(cluster) => self.sync_cluster(&cluster).await.map(|()| Requeue::OnChange),
             }
         };
-        reconcile.instrument(span.clone()).await.inspect_err(|error| record_failure(&span, format!("{error:#}")))
+        reconcile
+            .instrument(span.clone())
+            .await
+            .inspect_err(|error| record_failure(&span, format!("{error:#}")))
     }
 
-    /// A write to the cluster ends the pass, and its event begins the next.
-    async fn keep(&self, cluster: &ManagedCluster) -> anyhow::Result<()> {
+    /// A write to the ManagedCluster ends this reconcile, and its watch event starts the next.
+    async fn sync_cluster(&self, cluster: &ManagedCluster) -> anyhow::Result<()> {
         let key = Key::of(&cluster.metadata);
-        let preconditions = Guard::of(&cluster.metadata);
+        let preconditions = Preconditions::of(&cluster.metadata);
         if let Some(patch) = taints_and_finalizers::patch(cluster, self.settings, Timestamp::now()) {
             return self
                 .clusters
@@ -76,27 +81,37 @@ impl<'a> Reconciler<'a> {
         if let Some(identity) = self.new_identity(cluster).await? {
             let patch =
                 json!({"metadata": {"annotations": {AGENT_IDENTITY_ANNOTATION: identity.annotation()}}});
-            return self.clusters.merge(&key, preconditions, patch).await.map(drop).context("recording its agent");
+            return self
+                .clusters
+                .merge(&key, preconditions, patch)
+                .await
+                .map(drop)
+                .context("writing the agent's identity to the cluster");
         }
         let (accepted, outcome) = self.set_access(cluster).await;
         let old = cluster.status.clone().unwrap_or_default();
         let mut conditions = old.conditions.clone();
         accepted.into_iter().for_each(|condition| conditions.set(condition, Timestamp::now()));
-        let namespaces = cluster_sets::managed_namespaces(&self.cache.lock().sets, cluster);
+        let namespaces = cluster_sets::managed_namespaces(&self.cache.lock().cluster_sets, cluster);
         if conditions != old.conditions || namespaces != old.managed_namespaces {
             let fields = json!({"conditions": conditions, "managedNamespaces": namespaces});
-            let _ = self.clusters.merge_status(&key, preconditions, fields).await.context("writing the status")?;
+            let _ = self
+                .clusters
+                .merge_status(&key, preconditions, fields)
+                .await
+                .context("writing the status")?;
         }
         outcome
     }
 
-    /// Returns the `HubAcceptedManagedCluster` that is true afterwards, if the cluster should have one.
+    /// Grants or revokes the agent's permissions. Also returns the condition `HubAcceptedManagedCluster` to set, if
+    /// any.
     async fn set_access(&self, cluster: &ManagedCluster) -> (Option<Condition>, anyhow::Result<()>) {
         let name = cluster.name_any();
         let condition = |is_true: bool, reason, message: &str| {
             Some(Condition::new(CLUSTER_ACCEPTED, is_true, reason, message))
         };
-        let has_access = || access::revocable(&name).iter().any(|reference| self.held(reference).is_some());
+        let has_access = || access::revocable(&name).iter().any(|reference| self.cached(reference).is_some());
         let (outcome, on_success) = match (cluster.spec.hub_accepts_client, check_cluster_name(&name)) {
             (true, Err(why)) => return (condition(false, "Error", &format!("its name {why}")), Ok(())),
             (true, Ok(())) => {
@@ -109,8 +124,8 @@ impl<'a> Reconciler<'a> {
         };
         match &outcome {
             Ok(()) => (on_success, outcome),
-            // An agent that has its rights would stop its heartbeat over a repair that failed.
-            Err(_) if cluster.spec.hub_accepts_client && status::holds(cluster, CLUSTER_ACCEPTED) => {
+            // Keeps the condition True: an accepted agent would stop its heartbeat just because a repair failed.
+            Err(_) if cluster.spec.hub_accepts_client && status::is_true(cluster, CLUSTER_ACCEPTED) => {
                 (None, outcome)
             }
             Err(error) => (condition(false, "Error", &format!("{error:#}")), outcome),
@@ -119,8 +134,9 @@ impl<'a> Reconciler<'a> {
 
     async fn grant(&self, cluster: &ManagedCluster) -> anyhow::Result<()> {
         let name = cluster.name_any();
-        if self.held(&Part::namespace(&name)).is_some_and(|namespace| namespace.is_terminating()) {
-            self.let_namespace_go(&name).await?;
+        if self.cached(&AccessObjectRef::namespace(&name)).is_some_and(|namespace| namespace.is_terminating())
+        {
+            self.unblock_namespace_deletion(&name).await?;
         }
         for desired in
             access::shared(self.settings).into_iter().chain(access::accepted(cluster, self.settings))
@@ -142,43 +158,49 @@ impl<'a> Reconciler<'a> {
 
     /// Takes effect at once, whether or not the cluster has works.
     async fn deny(&self, name: &str) -> anyhow::Result<()> {
-        self.revoke(&Part::work_binding(name)).await?;
-        self.revoke(&Part::registration_binding(name)).await?;
+        self.revoke(&AccessObjectRef::work_binding(name)).await?;
+        self.revoke(&AccessObjectRef::registration_binding(name)).await?;
         self.ensure(access::denied(name, self.settings)).await
     }
 
-    async fn keep_shared_roles(&self) -> anyhow::Result<()> {
+    async fn sync_shared_roles(&self) -> anyhow::Result<()> {
         let roles = access::shared(self.settings);
         let are_needed = {
             let cache = self.cache.lock();
-            !cache.clusters.is_empty() || cache.held.keys().any(|(kind, _)| *kind == Kind::RoleBinding)
+            !cache.clusters.is_empty()
+                || cache.access_objects.keys().any(|(kind, _)| *kind == AccessObjectKind::RoleBinding)
         };
         for desired in roles {
-            if are_needed { self.ensure(desired).await? } else { self.revoke(&desired.part).await? }
+            if are_needed { self.ensure(desired).await? } else { self.revoke(&desired.reference).await? }
         }
         Ok(())
     }
 
-    fn held(&self, reference: &Part) -> Option<Held> {
-        self.cache.lock().held.get(&(reference.kind, reference.key.clone())).cloned()
+    fn cached(&self, reference: &AccessObjectRef) -> Option<CachedAccessObject> {
+        self.cache.lock().access_objects.get(&(reference.kind, reference.key.clone())).cloned()
     }
 
-    fn objects(&self, reference: &Part) -> Objects {
+    fn objects(&self, reference: &AccessObjectRef) -> Objects {
         Objects::of_resource(self.client, reference.kind.resource())
     }
 
-    async fn ensure(&self, desired: Wanted) -> anyhow::Result<()> {
-        let reference = &desired.part;
-        let cached = self.held(&desired.part);
-        if reference.kind == Kind::Namespace && cached.is_none() {
-            // Only a create can tell that the namespace is ours, and so may go with the hub.
+    async fn ensure(&self, desired: DesiredAccessObject) -> anyhow::Result<()> {
+        let reference = &desired.reference;
+        let cached = self.cached(&desired.reference);
+        if reference.kind == AccessObjectKind::Namespace && cached.is_none() {
+            // Only a create proves that the namespace is Windrose's, and so may be deleted with the hub.
             let marked = new_namespace(&reference.key.name);
-            let _ =
-                self.objects(reference).create("", &marked).await.with_context(|| format!("creating {reference}"))?;
+            let _ = self
+                .objects(reference)
+                .create("", &marked)
+                .await
+                .with_context(|| format!("creating {reference}"))?;
         }
         match cached {
-            // Someone has deleted it. It is made again once it has gone.
-            Some(cached) if cached.is_terminating() && reference.kind == Kind::RoleBinding => self.revoke(reference).await,
+            // Someone has deleted the binding. It is created again once it is gone.
+            Some(cached) if cached.is_terminating() && reference.kind == AccessObjectKind::RoleBinding => {
+                self.revoke(reference).await
+            }
             Some(cached) if cached.is_terminating() => anyhow::bail!("{reference} is being deleted"),
             Some(cached) if cached.satisfies(&desired) => Ok(()),
             _ => self
@@ -189,18 +211,22 @@ impl<'a> Reconciler<'a> {
         }
     }
 
-    /// The finalizer goes first, so a binding that is being deleted always means a removal.
-    async fn revoke(&self, reference: &Part) -> anyhow::Result<()> {
-        let (Some(cached), objects) = (self.held(reference), self.objects(reference)) else { return Ok(()) };
+    /// Deletes an object. The finalizer is removed first, so a terminating binding always means that its cluster is
+    /// being removed.
+    async fn revoke(&self, reference: &AccessObjectRef) -> anyhow::Result<()> {
+        let (Some(cached), objects) = (self.cached(reference), self.objects(reference)) else {
+            return Ok(());
+        };
         let revoke = async {
             if let Some(others) = cached.finalizers_without_ours() {
                 let patch = json!({"metadata": {"finalizers": others}});
-                if objects.merge(&reference.key, cached.guard(), patch).await? == windrose_controller::Outcome::Stale
+                if objects.merge(&reference.key, cached.preconditions(), patch).await?
+                    == windrose_controller::WriteOutcome::Stale
                 {
                     return Ok(());
                 }
             }
-            objects.delete(&reference.key, cached.guard().uid, None).await.map(drop)
+            objects.delete(&reference.key, cached.preconditions().uid, None).await.map(drop)
         };
         let revoked: kube::Result<()> = revoke.await;
         revoked.with_context(|| format!("deleting {reference}"))

@@ -12,10 +12,10 @@ use windrose_api::condition::ConditionStatus;
 use crate::options::Settings;
 use crate::{metadata, status};
 
-/// A merge patch, unless the cluster is as it should be.
+/// The merge patch that sets them, or `None` if the cluster needs no change.
 pub(super) fn patch(cluster: &ManagedCluster, settings: &Settings, now: Timestamp) -> Option<Value> {
     let needed = [
-        (metadata::CONTENT_FINALIZER, !settings.cleaned.is_empty()),
+        (metadata::CONTENT_FINALIZER, !settings.gc_resources.is_empty()),
         (metadata::ACCESS_FINALIZER, cluster.spec.hub_accepts_client),
     ];
     let mut finalizers = cluster.finalizers().to_vec();
@@ -33,8 +33,8 @@ fn taints(cluster: &ManagedCluster, now: Timestamp) -> Vec<Taint> {
     let desired = match status::condition(cluster, CLUSTER_AVAILABLE).map(|condition| condition.status) {
         Some(ConditionStatus::True) => None,
         Some(ConditionStatus::False) => Some(UNAVAILABLE_TAINT),
-        // A new cluster gets its taint with its finalizers. This one has lost its status, as in a restore
-        // from a backup, and a taint would take its workloads. Its heartbeat decides.
+        // A new cluster gets its taint along with its finalizers, so this one has lost its status, as in a restore from
+        // a backup. A taint would evict its workloads, so the heartbeat controller decides.
         None if cluster.spec.hub_accepts_client
             && cluster.finalizers().iter().any(|name| name == metadata::ACCESS_FINALIZER) =>
         {
@@ -44,7 +44,8 @@ fn taints(cluster: &ManagedCluster, now: Timestamp) -> Vec<Taint> {
     };
     let mut taints = cluster.spec.taints.clone();
     taints.retain(|taint| {
-        Some(taint.key.as_str()) == desired || ![UNAVAILABLE_TAINT, UNREACHABLE_TAINT].contains(&taint.key.as_str())
+        Some(taint.key.as_str()) == desired
+            || ![UNAVAILABLE_TAINT, UNREACHABLE_TAINT].contains(&taint.key.as_str())
     });
     if let Some(key) = desired.filter(|key| taints.iter().all(|taint| taint.key != *key)) {
         let key = key.to_owned();

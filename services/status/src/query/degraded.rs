@@ -2,11 +2,11 @@
 
 use jiff::Timestamp;
 use windrose_controller::Key;
-use windrose_hub_cache::{ReplicaSet, Targets, Work};
+use windrose_hub_cache::{CachedReplicaSet, CachedWork, Targets};
 use windrose_proto::v1::WorkState;
 use windrose_rollout::Progress;
 
-use super::row::{Row, is_deletion_stuck};
+use super::row::{StatusRow, is_deletion_stuck};
 use crate::cache::Cache;
 
 /// The reason and the message of the condition `Degraded`.
@@ -20,17 +20,17 @@ pub(crate) struct Degradation {
 pub(crate) fn degradation(
     cache: &Cache,
     key: &Key,
-    replica_set: &ReplicaSet,
+    replica_set: &CachedReplicaSet,
     targets: &Targets,
     now: Timestamp,
 ) -> Option<Degradation> {
-    let works = cache.works.of_set(key).map(|(name, entry)| (name, &entry.report.work));
+    let works = cache.works.of_replica_set(key).map(|(name, entry)| (name, &entry.report.work));
     let mut works = works.filter(|(_, work)| {
         replica_set.terminating || work.terminating || !matches!(work.progress, Progress::Succeeded { .. })
     });
     works.find_map(|(name, work)| {
         let connectivity = cache.connectivity(&name.namespace);
-        let row = Row::of(name, work, Some(replica_set), connectivity, now);
+        let row = StatusRow::of(name, work, Some(replica_set), connectivity, now);
         let (reason, what) = match row.state {
             // A cluster that a failover has left must not keep the rollout degraded until it returns.
             _ if connectivity.is_offline() && !replica_set.terminating => return None,
@@ -39,7 +39,7 @@ pub(crate) fn degradation(
             }
             // The work is not deleted until the cluster's agent has seen the replica set's `on-delete` setting.
             WorkState::Offline => ("DeletionStuck", "cannot delete its copy"),
-            _ if targets.pacer_of(row.cluster).is_none() => return None,
+            _ if targets.placement_of(row.cluster).is_none() => return None,
             WorkState::Degraded => ("Unhealthy", "is not healthy"),
             WorkState::Failed if was_rolled_out(work, replica_set) => ("Unhealthy", "has failed"),
             _ => return None,
@@ -52,7 +52,7 @@ pub(crate) fn degradation(
     })
 }
 
-fn was_rolled_out(work: &Work, replica_set: &ReplicaSet) -> bool {
+fn was_rolled_out(work: &CachedWork, replica_set: &CachedReplicaSet) -> bool {
     if work.revision == replica_set.revision {
         replica_set.completed_time().is_some()
     } else {

@@ -8,6 +8,6 @@ mod row;
 mod tests;
 
 pub(crate) use degraded::degradation;
-pub(crate) use fleet::{Feedback, failure_order, failures, feedback, on_cluster};
+pub(crate) use fleet::{WorkFeedback, failure_order, failures, feedback, on_cluster};
 pub(crate) use rollout::rollout;
-pub(crate) use row::{Row, most_urgent, next_change};
+pub(crate) use row::{StatusRow, most_urgent, next_change};

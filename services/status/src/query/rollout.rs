@@ -6,12 +6,12 @@ use jiff::Timestamp;
 use windrose_api::work::{PLACEMENT_ROLLED_OUT, REMOVAL_BLOCKED, rollout_reason};
 use windrose_controller::Key;
 use windrose_grpc_server::convert;
-use windrose_hub_cache::{ReplicaSet, Targets};
+use windrose_hub_cache::{CachedReplicaSet, Targets};
 use windrose_proto::v1::{BlockedRemoval, GroupProgress, RolloutState, RolloutStatus, WorkState};
-use windrose_rollout::Group;
+use windrose_rollout::DecisionGroupId;
 
 use super::degradation;
-use super::row::Row;
+use super::row::StatusRow;
 use crate::cache::Cache;
 
 const MAX_GROUPS: usize = 1000;
@@ -23,10 +23,10 @@ const MAX_BLOCKED_CLUSTERS: usize = 1000;
 pub(crate) fn rollout<'a>(
     cache: &'a Cache,
     key: &'a Key,
-    replica_set: &'a ReplicaSet,
+    replica_set: &'a CachedReplicaSet,
     targets: &'a Targets,
     now: Timestamp,
-) -> (RolloutStatus, Vec<Row<'a>>) {
+) -> (RolloutStatus, Vec<StatusRow<'a>>) {
     let rows = rows(cache, key, replica_set, targets, now);
     let mut groups = groups(replica_set, targets, &rows);
     let sum = |count: fn(&GroupProgress) -> i32| groups.iter().map(count).sum::<i32>();
@@ -55,8 +55,8 @@ pub(crate) fn rollout<'a>(
     status.groups = groups;
     let is_healthy = status.succeeded_count > 0
         && status.succeeded_count + status.offline_count == status.cluster_count
-        && targets.0.iter().all(|selection| selection.is_sound());
-    let (state, message) = verdict(replica_set, is_healthy);
+        && targets.0.iter().all(|selection| selection.is_consistent());
+    let (state, message) = rollout_state(replica_set, is_healthy);
     // Before it has completed, a revision may be the very fix for what is degraded.
     let degradation =
         replica_set.completed_time().and_then(|_| degradation(cache, key, replica_set, targets, now));
@@ -71,11 +71,11 @@ pub(crate) fn rollout<'a>(
 }
 
 /// A revision that became good earlier may since have failed on clusters that joined.
-fn are_failures_tolerated(replica_set: &ReplicaSet, groups: &[GroupProgress]) -> bool {
+fn are_failures_tolerated(replica_set: &CachedReplicaSet, groups: &[GroupProgress]) -> bool {
     let size = |count: i32| usize::try_from(count).unwrap_or(0);
     let counts = |group: &GroupProgress| {
         (
-            Group { index: group.index, name: group.name.as_str().into() },
+            DecisionGroupId { index: group.index, name: group.name.as_str().into() },
             size(group.cluster_count),
             size(group.failed_count),
         )
@@ -87,7 +87,7 @@ fn are_failures_tolerated(replica_set: &ReplicaSet, groups: &[GroupProgress]) ->
     })
 }
 
-fn blocked_removal(replica_set: &ReplicaSet) -> Option<BlockedRemoval> {
+fn blocked_removal(replica_set: &CachedReplicaSet) -> Option<BlockedRemoval> {
     let condition = replica_set.status.conditions.current(REMOVAL_BLOCKED, replica_set.generation)?;
     let removal = replica_set.status.removal.as_ref()?;
     Some(BlockedRemoval {
@@ -101,14 +101,14 @@ fn blocked_removal(replica_set: &ReplicaSet) -> Option<BlockedRemoval> {
 
 /// The progress of each decision group. `rows` are sorted by cluster name, as each placement's clusters are, so one
 /// walk matches them up.
-fn groups(replica_set: &ReplicaSet, targets: &Targets, rows: &[Row<'_>]) -> Vec<GroupProgress> {
+fn groups(replica_set: &CachedReplicaSet, targets: &Targets, rows: &[StatusRow<'_>]) -> Vec<GroupProgress> {
     let mut groups = BTreeMap::new();
     for (position, (placement, selection)) in replica_set.placements.iter().zip(&targets.0).enumerate() {
         let mut rows = rows.iter();
         let members = selection
             .members
             .iter()
-            .filter(|(name, _)| position == 0 || targets.pacer_of(name) == Some(position));
+            .filter(|(name, _)| position == 0 || targets.placement_of(name) == Some(position));
         for (name, group) in members {
             let progress = groups.entry((position, group)).or_insert_with(|| GroupProgress {
                 placement: placement.name.clone(),
@@ -132,28 +132,28 @@ fn groups(replica_set: &ReplicaSet, targets: &Targets, rows: &[Row<'_>]) -> Vec<
 fn rows<'a>(
     cache: &'a Cache,
     key: &'a Key,
-    replica_set: &'a ReplicaSet,
+    replica_set: &'a CachedReplicaSet,
     targets: &'a Targets,
     now: Timestamp,
-) -> Vec<Row<'a>> {
+) -> Vec<StatusRow<'a>> {
     let served = replica_set.aborted_to().unwrap_or(&replica_set.revision);
-    let is_consistent = targets.0.iter().all(|selection| selection.is_sound());
-    let mut rows = BTreeMap::<&str, Row<'_>>::new();
-    for (name, entry) in cache.works.of_set(key) {
+    let is_consistent = targets.0.iter().all(|selection| selection.is_consistent());
+    let mut rows = BTreeMap::<&str, StatusRow<'_>>::new();
+    for (name, entry) in cache.works.of_replica_set(key) {
         let work = &entry.report.work;
-        let mut row = Row::of(name, work, Some(replica_set), cache.connectivity(&name.namespace), now);
+        let mut row = StatusRow::of(name, work, Some(replica_set), cache.connectivity(&name.namespace), now);
         match row.state {
             // The work belongs to an earlier rollout of the same name. Its cluster catches up like any other offline
             // cluster.
             WorkState::Deleting
                 if cache.connectivity(row.cluster).is_offline()
                     && !replica_set.terminating
-                    && targets.pacer_of(row.cluster).is_some() =>
+                    && targets.placement_of(row.cluster).is_some() =>
             {
                 row.state = WorkState::Offline;
             }
             WorkState::Deleting => {}
-            _ if is_consistent && targets.pacer_of(row.cluster).is_none() => row.state = WorkState::Kept,
+            _ if is_consistent && targets.placement_of(row.cluster).is_none() => row.state = WorkState::Kept,
             WorkState::Offline => {}
             _ if *work.revision != *served => (row.state, row.cause) = (WorkState::Waiting, None),
             _ => {}
@@ -163,7 +163,7 @@ fn rows<'a>(
             rows.insert(row.cluster, row);
         }
     }
-    let waiting = |cluster| Row::without_work(cluster, key, cache.connectivity(cluster));
+    let waiting = |cluster| StatusRow::without_work(cluster, key, cache.connectivity(cluster));
     for cluster in targets.0.iter().flat_map(|selection| selection.members.keys()) {
         rows.entry(cluster).or_insert_with(|| waiting(cluster));
     }
@@ -187,7 +187,7 @@ fn rows<'a>(
 
 /// The state and message from fanout's condition, except that the rollout is complete only if this service also sees
 /// it healthy. The cache of either service may be stale.
-fn verdict(replica_set: &ReplicaSet, is_healthy: bool) -> (RolloutState, &str) {
+fn rollout_state(replica_set: &CachedReplicaSet, is_healthy: bool) -> (RolloutState, &str) {
     if replica_set.terminating {
         return (RolloutState::Deleting, "the rollout is being deleted");
     }

@@ -1,22 +1,22 @@
 use jiff::{SignedDuration, Timestamp};
 use serde_json::json;
 use windrose_api::cluster::Connectivity;
-use windrose_controller::Change;
+use windrose_controller::WatchEvent;
 use windrose_proto::v1::{RolloutState, RolloutStatus, Scope, WorkState};
 
 use super::*;
 use crate::notifier::Topic;
-use crate::testing::{AVAILABLE, DEGRADED, Hub, PROGRESSING, REFUSED, SILENT, START};
+use crate::testing::{AVAILABLE, DEGRADED, PROGRESSING, REFUSED, SILENT, START, TestHub};
 
-fn view(hub: &Hub, now: Timestamp) -> (RolloutStatus, Vec<WorkState>) {
-    let replica_set = hub.cache.sets.get(&hub.key).unwrap();
+fn view(hub: &TestHub, now: Timestamp) -> (RolloutStatus, Vec<WorkState>) {
+    let replica_set = hub.cache.replica_sets.get(&hub.key).unwrap();
     let targets = hub.cache.selections.targets(&hub.key.namespace, replica_set);
     let (status, rows) = rollout(&hub.cache, &hub.key, replica_set, &targets, now);
     (status, rows.iter().map(|row| row.state).collect())
 }
 
-fn say_complete(hub: &mut Hub, generation: i64) {
-    let revision = hub.cache.sets.get(&hub.key).unwrap().revision.clone();
+fn say_complete(hub: &mut TestHub, generation: i64) {
+    let revision = hub.cache.replica_sets.get(&hub.key).unwrap().revision.clone();
     hub.set_status(
         &json!({"updateRevision": revision, "conditions": [{"type": "PlacementRolledOut", "status": "True", "reason": "Complete",
         "message": "", "observedGeneration": generation, "lastTransitionTime": START}]}),
@@ -25,7 +25,7 @@ fn say_complete(hub: &mut Hub, generation: i64) {
 
 #[test]
 fn each_selected_cluster_is_counted_once() {
-    let mut hub = Hub::selecting(&["a", "b", "c", "d", "e"]);
+    let mut hub = TestHub::selecting(&["a", "b", "c", "d", "e"]);
     hub.report("e", AVAILABLE);
     hub.change_template();
     for (cluster, report) in [("a", AVAILABLE), ("b", DEGRADED), ("c", SILENT), ("left", AVAILABLE)] {
@@ -41,8 +41,8 @@ fn each_selected_cluster_is_counted_once() {
 
 #[test]
 fn complete_needs_both_fanout_and_the_reports() {
-    let state = |hub: &Hub| view(hub, START).0.state();
-    let mut hub = Hub::selecting(&["a"]);
+    let state = |hub: &TestHub| view(hub, START).0.state();
+    let mut hub = TestHub::selecting(&["a"]);
     hub.report("a", AVAILABLE);
     assert_eq!(state(&hub), RolloutState::Progressing);
     say_complete(&mut hub, 1);
@@ -55,14 +55,14 @@ fn complete_needs_both_fanout_and_the_reports() {
     say_complete(&mut hub, 1);
     assert_eq!(state(&hub), RolloutState::Progressing);
 
-    let mut empty = Hub::selecting(&[]);
+    let mut empty = TestHub::selecting(&[]);
     say_complete(&mut empty, 1);
     assert_eq!(state(&empty), RolloutState::Progressing);
 }
 
 #[test]
 fn an_offline_cluster_is_shown_as_that_and_keeps_no_rollout_from_being_complete() {
-    let mut hub = Hub::selecting(&["a", "b", "c", "d"]);
+    let mut hub = TestHub::selecting(&["a", "b", "c", "d"]);
     for (cluster, report) in [("a", AVAILABLE), ("b", AVAILABLE), ("c", SILENT)] {
         hub.report(cluster, report);
     }
@@ -80,7 +80,7 @@ fn an_offline_cluster_is_shown_as_that_and_keeps_no_rollout_from_being_complete(
 
 #[test]
 fn an_offline_cluster_holds_up_a_deletion_visibly_and_no_later_rollout() {
-    let mut hub = Hub::selecting(&["a", "b"]);
+    let mut hub = TestHub::selecting(&["a", "b"]);
     hub.report("a", AVAILABLE);
     hub.report("b", "Deleting=True");
     hub.connect("b", Connectivity::Offline);
@@ -88,8 +88,8 @@ fn an_offline_cluster_holds_up_a_deletion_visibly_and_no_later_rollout() {
     assert_eq!(view(&hub, START).0.state(), RolloutState::Complete);
 
     hub.report("b", AVAILABLE);
-    hub.delete_set();
-    let replica_set = hub.cache.sets.get(&hub.key).unwrap();
+    hub.delete_replica_set();
+    let replica_set = hub.cache.replica_sets.get(&hub.key).unwrap();
     let targets = hub.cache.selections.targets(&hub.key.namespace, replica_set);
     let stuck = degradation(&hub.cache, &hub.key, replica_set, &targets, START).unwrap();
     assert_eq!(stuck.message, "b cannot delete its copy: the cluster is unreachable or unavailable");
@@ -113,7 +113,7 @@ fn what_breaks_after_the_rollout_has_completed_is_degraded() {
             Some("a cannot delete its copy: its agent has not confirmed the deletion".to_owned()),
         ),
     ] {
-        let mut hub = Hub::selecting(&["a"]);
+        let mut hub = TestHub::selecting(&["a"]);
         hub.report("a", report);
         if is_complete {
             say_complete(&mut hub, 1);
@@ -132,10 +132,10 @@ fn what_breaks_after_the_rollout_has_completed_is_degraded() {
 #[test]
 fn a_good_revision_is_not_good_while_more_clusters_fail_than_are_tolerated() {
     for (report, is_good) in [(AVAILABLE, true), (REFUSED, false)] {
-        let mut hub = Hub::selecting(&["a", "b"]);
+        let mut hub = TestHub::selecting(&["a", "b"]);
         hub.report("a", AVAILABLE);
         hub.report("b", report);
-        let revision = hub.cache.sets.get(&hub.key).unwrap().revision.clone();
+        let revision = hub.cache.replica_sets.get(&hub.key).unwrap().revision.clone();
         hub.set_status(&json!({"currentRevision": revision}));
         assert_eq!(view(&hub, START).0.revision_is_good, is_good);
     }
@@ -143,7 +143,7 @@ fn a_good_revision_is_not_good_while_more_clusters_fail_than_are_tolerated() {
 
 #[test]
 fn a_contested_work_has_succeeded_and_is_listed_with_the_failures() {
-    let mut hub = Hub::selecting(&["a"]);
+    let mut hub = TestHub::selecting(&["a"]);
     hub.report("a", &format!("{AVAILABLE} Contested=True"));
     assert_eq!(view(&hub, START).1, [WorkState::Succeeded]);
     let found = failures(&hub.cache, &Scope::default(), START);
@@ -152,9 +152,9 @@ fn a_contested_work_has_succeeded_and_is_listed_with_the_failures() {
 
 #[test]
 fn a_recorded_failure_outlasts_silence() {
-    let mut hub = Hub::selecting(&["a"]);
+    let mut hub = TestHub::selecting(&["a"]);
     hub.report("a", SILENT);
-    let revision = hub.cache.sets.get(&hub.key).unwrap().revision.clone();
+    let revision = hub.cache.replica_sets.get(&hub.key).unwrap().revision.clone();
     let failed = json!([{"cluster": "a", "placement": "all", "groupIndex": 0, "cause": "it broke"}]);
     hub.set_status(&json!({"rollout": {"revision": revision, "failed": failed}}));
     assert_eq!(view(&hub, START).1, [WorkState::Failed]);
@@ -162,7 +162,7 @@ fn a_recorded_failure_outlasts_silence() {
 
 #[test]
 fn a_deletion_counts_as_a_failure_once_it_is_stuck() {
-    let mut hub = Hub::selecting(&[]);
+    let mut hub = TestHub::selecting(&[]);
     hub.report("a", "Deleting=True");
     let after = |seconds| failures(&hub.cache, &Scope::default(), START + SignedDuration::from_secs(seconds));
     assert!(after(10).is_empty());
@@ -171,7 +171,7 @@ fn a_deletion_counts_as_a_failure_once_it_is_stuck() {
 
 #[test]
 fn failures_are_grouped_by_cause_with_the_most_widespread_first() {
-    let mut hub = Hub::selecting(&[]);
+    let mut hub = TestHub::selecting(&[]);
     for (cluster, report) in
         [("a", REFUSED), ("b", DEGRADED), ("c", DEGRADED), ("d", AVAILABLE), ("e", SILENT)]
     {
@@ -199,7 +199,7 @@ fn failures_are_grouped_by_cause_with_the_most_widespread_first() {
 
 #[test]
 fn feedback_has_its_sum_and_its_extremes() {
-    let mut hub = Hub::selecting(&[]);
+    let mut hub = TestHub::selecting(&[]);
     for (cluster, replicas) in [("a", Some(3)), ("b", None), ("c", Some(1)), ("d", Some(5))] {
         hub.report_replicas(cluster, AVAILABLE, replicas);
     }
@@ -213,23 +213,23 @@ fn feedback_has_its_sum_and_its_extremes() {
 
 #[test]
 fn a_report_wakes_only_the_streams_that_it_concerns() {
-    let mut hub = Hub::selecting(&["a", "b"]);
+    let mut hub = TestHub::selecting(&["a", "b"]);
     let topics = [
         Topic::Rollout(hub.key.clone()),
         Topic::Cluster("a".into()),
         Topic::Cluster("b".into()),
         Topic::Failures,
     ];
-    let streams = topics.map(|topic| hub.cache.signals.subscribe(topic));
+    let streams = topics.map(|topic| hub.cache.notifier.subscribe(topic));
     hub.report("a", AVAILABLE);
     assert_eq!(streams.map(|stream| stream.has_changed().unwrap()), [true, true, false, false]);
 }
 
 #[test]
 fn a_generation_joins_its_trace_once_and_not_again_after_a_restart() {
-    let mut hub = Hub::selecting(&["a", "b"]);
+    let mut hub = TestHub::selecting(&["a", "b"]);
     hub.report("b", AVAILABLE);
-    hub.cache.update_work(Change::Synced);
+    hub.cache.update_work(WatchEvent::Synced);
     for report in [SILENT, PROGRESSING, AVAILABLE, PROGRESSING, AVAILABLE] {
         hub.report("a", report);
         hub.report("b", report);

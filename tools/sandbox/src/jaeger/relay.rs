@@ -17,13 +17,13 @@ use tonic_prost::ProstCodec;
 
 use super::model::{POST_SPANS, PostSpansRequest};
 use super::translate;
-use crate::background::Background;
+use crate::background::BackgroundTask;
 
 /// Listens on `otlp` from the moment it returns.
-pub(super) fn start(otlp: SocketAddr, collector: SocketAddr) -> Result<Background> {
+pub(super) fn start(otlp: SocketAddr, collector: SocketAddr) -> Result<BackgroundTask> {
     let listener = TcpListener::bind(otlp).with_context(|| format!("cannot listen on {otlp}"))?;
     listener.set_nonblocking(true)?;
-    Background::spawn("otlp-relay".to_owned(), async move {
+    BackgroundTask::spawn("otlp-relay".to_owned(), async move {
         let relay = Relay { jaeger: Channel::from_shared(format!("http://{collector}"))?.connect_lazy() };
         let incoming =
             TcpIncoming::from(tokio::net::TcpListener::from_std(listener)?).with_nodelay(Some(true));

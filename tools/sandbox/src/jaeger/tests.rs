@@ -49,7 +49,7 @@ fn failed_span() -> Span {
 
 #[tokio::test]
 async fn an_otlp_span_reaches_jaeger_whole() {
-    let jaeger = Jaeger::start(&Lab::new().unwrap()).await.unwrap();
+    let jaeger = Jaeger::start(&ProcessGroup::new().unwrap()).await.unwrap();
     let attributes = vec![attribute("service.name", Any::StringValue("windrose-test".into()))];
     let resource_spans = vec![ResourceSpans {
         resource: Some(Resource { attributes, ..Resource::default() }),

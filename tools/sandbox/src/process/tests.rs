@@ -1,6 +1,6 @@
 use super::*;
 
-fn shell(group: &Lab, script: &str) -> Launch {
+fn shell(group: &ProcessGroup, script: &str) -> ProcessSpec {
     group.program("shell", "/bin/sh").flag("-c", script)
 }
 
@@ -15,9 +15,10 @@ async fn printed(process: &Process, text: &str) {
 
 #[tokio::test]
 async fn a_process_that_exits_while_starting_is_reported_with_the_end_of_its_log() {
-    let group = Lab::new().unwrap();
+    let group = ProcessGroup::new().unwrap();
     let spec = shell(&group, "echo first; seq 100; echo no such flag >&2; exit 3");
-    let error = spec.ready_when(Probe::Creates(group.scratch().join("never"))).start().await.err().unwrap();
+    let error =
+        spec.ready_when(Probe::FileExists(group.scratch().join("never"))).start().await.err().unwrap();
     let error = error.to_string();
     assert!(error.starts_with("shell ended (exit status: 3)"), "{error}");
     assert!(error.ends_with("    100\n    no such flag") && !error.contains("first"), "{error}");
@@ -25,7 +26,7 @@ async fn a_process_that_exits_while_starting_is_reported_with_the_end_of_its_log
 
 #[tokio::test]
 async fn a_process_stops_gracefully_and_restarts() {
-    let group = Lab::new().unwrap();
+    let group = ProcessGroup::new().unwrap();
     let process = shell(&group, "trap 'exit 7' TERM; echo up; sleep 600 & wait").start().await.unwrap();
     printed(&process, "up\n").await;
     assert_eq!(process.stop().await.unwrap().code(), Some(7));
@@ -38,7 +39,7 @@ async fn a_process_stops_gracefully_and_restarts() {
 
 #[tokio::test]
 async fn dropping_the_process_group_ends_grandchildren_and_removes_the_scratch_folder() {
-    let group = Lab::new().unwrap();
+    let group = ProcessGroup::new().unwrap();
     let scratch = group.scratch().to_owned();
     let (mut output, held) = std::io::pipe().unwrap();
     let status = group.command("/bin/sh".as_ref()).unwrap().args(["-c", "sleep 600 &"]).stdout(held).status();

@@ -16,40 +16,40 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-use super::{Part, Replica, Sandbox};
+use super::{ReplicaStatus, Sandbox, SandboxComponent};
 use crate::credentials::{random_token, write_private};
-use crate::{Lab, home};
+use crate::{ProcessGroup, home};
 
 const FILE: &str = "control";
 const MAX_REQUEST_BYTES: u64 = 1024;
 /// Requests are served one at a time, so a silent caller must not keep the others waiting.
-const REQUEST_DEADLINE: Duration = Duration::from_secs(5);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The content of the file `control`.
 #[derive(Serialize, Deserialize)]
-struct Access {
+struct ControlEndpoint {
     address: SocketAddr,
     secret: String,
 }
 
 #[derive(Serialize, Deserialize)]
-struct Request {
+struct ScaleRequest {
     secret: String,
     service: String,
     count: usize,
 }
 
-type Answer = Result<Vec<Replica>, String>;
+type ScaleResponse = Result<Vec<ReplicaStatus>, String>;
 
 /// Serves scale requests in the process that owns the sandbox.
-pub(super) struct Control {
+pub(super) struct ControlServer {
     listener: TcpListener,
     secret: String,
 }
 
-impl Control {
-    pub(super) fn open(group: &Lab) -> Result<Self> {
-        let access = Access { address: group.address()?, secret: random_token()? };
+impl ControlServer {
+    pub(super) fn open(group: &ProcessGroup) -> Result<Self> {
+        let access = ControlEndpoint { address: group.reserve_address()?, secret: random_token()? };
         let listener = TcpListener::bind(access.address)?;
         listener.set_nonblocking(true)?;
         write_private(&group.home().file(FILE)?, serde_json::to_vec(&access)?)?;
@@ -61,40 +61,42 @@ impl Control {
         let listener = tokio::net::TcpListener::from_std(self.listener.try_clone()?)?;
         loop {
             let (mut caller, _) = listener.accept().await?;
-            let answer: Answer = self.obey(&mut caller, sandbox).await.map_err(|error| format!("{error:#}"));
+            let answer: ScaleResponse =
+                self.handle_request(&mut caller, sandbox).await.map_err(|error| format!("{error:#}"));
             // A caller that has left needs no answer.
             let _ = caller.write_all(&serde_json::to_vec(&answer)?).await;
         }
     }
 
-    async fn obey(&self, caller: &mut TcpStream, sandbox: &Sandbox) -> Result<Vec<Replica>> {
+    async fn handle_request(&self, caller: &mut TcpStream, sandbox: &Sandbox) -> Result<Vec<ReplicaStatus>> {
         let mut line = String::new();
         let mut reader = BufReader::new(caller.take(MAX_REQUEST_BYTES));
-        timeout(REQUEST_DEADLINE, reader.read_line(&mut line)).await??;
-        let Request { secret, service, count } = serde_json::from_str(&line)?;
+        timeout(REQUEST_TIMEOUT, reader.read_line(&mut line)).await??;
+        let ScaleRequest { secret, service, count } = serde_json::from_str(&line)?;
         // The time that it takes to compare hashes tells nothing about the secret.
         ensure!(Sha256::digest(secret) == Sha256::digest(&self.secret), "that is not this sandbox's secret");
-        let known = Part::all().find(|known| known.name() == service);
+        let known = SandboxComponent::all().find(|known| known.name() == service);
         sandbox.scale(known.with_context(|| format!("there is no service {service}"))?, count).await
     }
 }
 
 /// Has the sandbox in `dir` do [`Sandbox::scale`], whichever process owns it.
-pub async fn scale(dir: &Path, component: Part, count: usize) -> Result<Vec<Replica>> {
+pub async fn scale(dir: &Path, component: SandboxComponent, count: usize) -> Result<Vec<ReplicaStatus>> {
     let shown = dir.display();
     ensure!(home::is_running(dir)?, "no sandbox is running in {shown}; start one with `windrose dev up`");
-    let Access { address, secret } = match fs::read(dir.join(FILE)) {
+    let ControlEndpoint { address, secret } = match fs::read(dir.join(FILE)) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Err(anyhow!("it is still starting")),
         read => Ok(serde_json::from_slice(&read?)?),
     }
     .with_context(|| format!("cannot reach the sandbox in {shown}"))?;
-    let request = serde_json::to_string(&Request { secret, service: component.name().to_owned(), count })?;
+    let request =
+        serde_json::to_string(&ScaleRequest { secret, service: component.name().to_owned(), count })?;
     let exchange = async {
         let mut owner = TcpStream::connect(address).await?;
         let mut answer = Vec::new();
         owner.write_all(format!("{request}\n").as_bytes()).await?;
         owner.read_to_end(&mut answer).await?;
-        anyhow::Ok(serde_json::from_slice::<Answer>(&answer)?)
+        anyhow::Ok(serde_json::from_slice::<ScaleResponse>(&answer)?)
     };
     exchange
         .await

@@ -11,12 +11,12 @@ use windrose_api::cluster::{
     CLUSTER_AVAILABLE, CLUSTER_NAME_LABEL, CLUSTER_SET_LABEL, ManagedCluster, ManagedClusterSpec,
 };
 use windrose_api::crds;
-use windrose_rbac::Identity;
+use windrose_rbac::ServiceIdentity;
 
 use super::{SYSTEM_NAMESPACE, Sandbox, fleet};
-use crate::background::unblock;
+use crate::background::run_blocking;
 use crate::wait::until;
-use crate::{ControlPlane, Launch, Process};
+use crate::{ControlPlane, Process, ProcessSpec};
 
 impl Sandbox {
     /// Returns once the API server enforces both the policies and the webhooks, and CRDs use the conversion webhook.
@@ -29,10 +29,13 @@ impl Sandbox {
             service: None,
         };
         self.hub
-            .install_crds(&crds::converted(&serde_json::from_value(json!(client_config(crds::CONVERSION_PATH)))?))
+            .install_crds(&crds::with_conversion_webhook(&serde_json::from_value(json!(client_config(
+                crds::CONVERSION_PATH
+            )))?))
             .await?;
         let (mutating, mut validating) = windrose_admission::webhooks(SYSTEM_NAMESPACE, client_config);
-        let is_served = |config: &WebhookClientConfig| unserved.iter().all(|path| client_config(path) != *config);
+        let is_served =
+            |config: &WebhookClientConfig| unserved.iter().all(|path| client_config(path) != *config);
         validating.webhooks.get_or_insert_default().retain(|hook| is_served(&hook.client_config));
         let policies = windrose_admission::policies(true)
             .into_iter()
@@ -47,7 +50,10 @@ impl Sandbox {
         };
         until("admission", || async {
             let labels = probe("probe").await?.metadata.labels.unwrap_or_default();
-            ensure!(labels.contains_key(CLUSTER_SET_LABEL), "the API server does not call the mutating webhook");
+            ensure!(
+                labels.contains_key(CLUSTER_SET_LABEL),
+                "the API server does not call the mutating webhook"
+            );
             ensure!(probe("not.valid").await.is_err(), "the policies are not enforced");
             Ok(())
         })
@@ -57,20 +63,34 @@ impl Sandbox {
     /// An agent that will ask to join as `name`, and manage `cluster`. With no `component`, it runs both.
     ///
     /// It keeps its credentials in a namespace of its own, so several agents can share a cluster.
-    pub async fn agent(&self, name: &str, cluster: &ControlPlane, component: Option<&str>) -> Result<Launch> {
+    pub async fn agent(
+        &self,
+        name: &str,
+        cluster: &ControlPlane,
+        component: Option<&str>,
+    ) -> Result<ProcessSpec> {
         let namespace = if name == cluster.name() { SYSTEM_NAMESPACE } else { name };
-        let mut identity = Identity::of_agent_on_cluster(namespace);
+        let mut identity = ServiceIdentity::of_agent_on_cluster(namespace);
         if let Some((_, binding)) = identity.cluster_wide.as_mut().filter(|_| namespace == name) {
             binding.metadata.name = Some(format!("windrose-agent-{name}"));
         }
-        let credentials = cluster.admit(&identity).await?;
-        let spec =
-            self.lab.windrose(&format!("{name}-agent"), &self.binary, ["agent"].into_iter().chain(component))?;
+        let credentials = cluster.install_identity(&identity).await?;
+        let spec = self.group.windrose(
+            &format!("{name}-agent"),
+            &self.binary,
+            ["agent"].into_iter().chain(component),
+        )?;
         let spec = if self.brokers.is_some() {
-            self.through_broker(spec, name).await?
+            self.configure_broker_join(spec, name).await?
         } else {
             let command = self.cli(&["cluster", "token"]).await?;
-            spec.env("WINDROSE_JOIN", command.split_whitespace().last().context("`windrose cluster token` printed no join token")?)
+            spec.env(
+                "WINDROSE_JOIN",
+                command
+                    .split_whitespace()
+                    .last()
+                    .context("`windrose cluster token` printed no join token")?,
+            )
         };
         Ok(self
             .jaeger
@@ -80,7 +100,7 @@ impl Sandbox {
             .flag("--agent-id", name)
             .flag("--namespace", namespace)
             .flag("--spoke-kubeconfig", credentials.kubeconfig())
-            .flag("--hub-kubeconfig-dir", self.lab.scratch().join(format!("{name}-credentials"))))
+            .flag("--hub-kubeconfig-dir", self.group.scratch().join(format!("{name}-credentials"))))
     }
 
     /// Joins a cluster, and returns its agent once placements can select the cluster.
@@ -102,7 +122,10 @@ impl Sandbox {
             until(&format!("{name} to be available"), || async {
                 let ManagedCluster { spec, status, .. } = clusters.get(name).await?;
                 let is_available = status.is_some_and(|status| status.conditions.is_true(CLUSTER_AVAILABLE));
-                ensure!(is_available && spec.taints.is_empty(), "cluster {name} is not available, or still tainted");
+                ensure!(
+                    is_available && spec.taints.is_empty(),
+                    "cluster {name} is not available, or still tainted"
+                );
                 Ok(())
             })
             .await
@@ -113,9 +136,9 @@ impl Sandbox {
 
     /// Runs a client command as the sandbox's user, and returns what it printed.
     async fn cli(&self, args: &[&str]) -> Result<String> {
-        let mut command = self.lab.command(&self.binary)?;
+        let mut command = self.group.command(&self.binary)?;
         command.args(args).envs(self.env());
-        let output = unblock(move || command.output().context("cannot run windrose")).await?;
+        let output = run_blocking(move || command.output().context("cannot run windrose")).await?;
         let stderr = String::from_utf8_lossy(&output.stderr);
         ensure!(output.status.success(), "`windrose {}` failed: {}", args.join(" "), stderr.trim());
         Ok(String::from_utf8_lossy(&output.stdout).into_owned())

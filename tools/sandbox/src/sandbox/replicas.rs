@@ -8,40 +8,45 @@ use anyhow::{Result, ensure};
 use futures::future::{join_all, try_join_all};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use windrose_api::Service;
-use windrose_rbac::Identity;
+use windrose_api::HubService;
+use windrose_rbac::ServiceIdentity;
 
 use super::{SYSTEM_NAMESPACE, Sandbox};
 use crate::wait::until;
-use crate::{ControlPlane, Lab, Link, Process};
+use crate::{ControlPlane, Process, ProcessGroup, TcpProxy};
 
 /// The gateway is told the address of each possible replica when it starts.
 pub const MAX_REPLICAS: usize = 5;
 /// The services behind the gateway. They share their reconciles out among their replicas.
-pub const SCALABLE: [Service; 5] =
-    [Service::Placement, Service::Fanout, Service::Status, Service::Addon, Service::Registration];
+pub const SCALABLE: [HubService; 5] = [
+    HubService::Placement,
+    HubService::Fanout,
+    HubService::Status,
+    HubService::Addon,
+    HubService::Registration,
+];
 
-const STREAMS: &str = "windrose_broker_streams";
+const STREAMS_METRIC: &str = "windrose_broker_streams";
 
 /// A component of the hub that runs as replicas.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Part {
-    Service(Service),
+pub enum SandboxComponent {
+    Service(HubService),
     Broker,
     /// The Klusterlet operator, run on the hub. The ClusterManager operator would take over what the sandbox set up.
     Operator,
     Gateway,
 }
 
-impl From<Service> for Part {
-    fn from(service: Service) -> Self {
+impl From<HubService> for SandboxComponent {
+    fn from(service: HubService) -> Self {
         Self::Service(service)
     }
 }
 
-impl Part {
+impl SandboxComponent {
     pub fn all() -> impl Iterator<Item = Self> {
-        Service::ALL.map(Self::Service).into_iter().chain([Self::Broker, Self::Operator, Self::Gateway])
+        HubService::ALL.map(Self::Service).into_iter().chain([Self::Broker, Self::Operator, Self::Gateway])
     }
 
     /// The word after `windrose serve`.
@@ -56,23 +61,23 @@ impl Part {
 
     /// Whether the component only answers calls, at an address that all its replicas share.
     pub fn is_stateless(self) -> bool {
-        matches!(self, Self::Gateway | Self::Service(Service::Webhook))
+        matches!(self, Self::Gateway | Self::Service(HubService::Webhook))
     }
 
     /// The metric that counts the component's work.
-    fn counter(self) -> &'static str {
+    fn work_metric(self) -> &'static str {
         match self {
             Self::Gateway => "windrose_grpc_calls_total",
-            Self::Service(Service::Webhook) => "windrose_webhook_duration_seconds_count",
+            Self::Service(HubService::Webhook) => "windrose_webhook_duration_seconds_count",
             _ => "windrose_reconciles_total",
         }
     }
 
     /// The gateway needs no identity, and the operator gets its broad permissions only if it is started.
-    fn identity(self) -> Option<Identity> {
+    fn identity(self) -> Option<ServiceIdentity> {
         match self {
-            Self::Service(service) => Some(Identity::of_service(service, SYSTEM_NAMESPACE)),
-            Self::Broker => Some(Identity::of_broker(SYSTEM_NAMESPACE)),
+            Self::Service(service) => Some(ServiceIdentity::of_service(service, SYSTEM_NAMESPACE)),
+            Self::Broker => Some(ServiceIdentity::of_broker(SYSTEM_NAMESPACE)),
             Self::Operator | Self::Gateway => None,
         }
     }
@@ -80,7 +85,7 @@ impl Part {
 
 /// The readiness and the counters of a running replica.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Replica {
+pub struct ReplicaStatus {
     /// `fanout`, `fanout-2` and so on. Its log has this name.
     pub name: String,
     pub pid: u32,
@@ -94,35 +99,35 @@ pub struct Replica {
 }
 
 /// The name, address and credentials reserved for one replica, which may never run.
-pub(super) struct Slot {
+pub(super) struct ReplicaSlot {
     pub(super) process: OnceLock<Process>,
-    pub(super) part: Part,
+    pub(super) component: SandboxComponent,
     pub(super) name: String,
     pub(super) address: SocketAddr,
-    pub(super) link: Option<Link>,
+    pub(super) proxy: Option<TcpProxy>,
     pub(super) kubeconfig: Option<PathBuf>,
     /// The replica's pid and the value of its [`SandboxComponent::work_metric`] when the service was last scaled.
     baseline: Mutex<(u32, u64)>,
 }
 
-impl Slot {
+impl ReplicaSlot {
     /// Reserves [`MAX_REPLICAS`] slots for each component, in order.
     pub(super) async fn all(
-        group: &Lab,
+        group: &ProcessGroup,
         hub: &ControlPlane,
-        components: Vec<Part>,
+        components: Vec<SandboxComponent>,
         with_proxies: bool,
     ) -> Result<Vec<Self>> {
         let mut slots = Vec::new();
         for component in components {
             let credentials = match component.identity() {
-                Some(identity) => Some(hub.admit(&identity).await?),
+                Some(identity) => Some(hub.install_identity(&identity).await?),
                 None => None,
             };
             for number in 1..=MAX_REPLICAS {
                 let (proxy, kubeconfig) = match &credentials {
                     Some(credentials) if with_proxies => {
-                        let proxy = Link::to(group, hub.address())?;
+                        let proxy = TcpProxy::to(group, hub.address())?;
                         let kubeconfig = proxy.kubeconfig(credentials)?;
                         (Some(proxy), Some(kubeconfig))
                     }
@@ -130,9 +135,9 @@ impl Slot {
                 };
                 let suffix = if number == 1 { String::new() } else { format!("-{number}") };
                 let name = format!("{}{suffix}", component.name());
-                let address = group.address()?;
+                let address = group.reserve_address()?;
                 let (process, baseline) = Default::default();
-                slots.push(Self { process, part: component, name, address, link: proxy, kubeconfig, baseline });
+                slots.push(Self { process, component, name, address, proxy, kubeconfig, baseline });
             }
         }
         Ok(slots)
@@ -142,36 +147,40 @@ impl Slot {
         self.process.get().filter(|process| process.exit_status().is_none())
     }
 
-    async fn describe(&self) -> Option<Replica> {
+    async fn describe(&self) -> Option<ReplicaStatus> {
         let process = self.running()?;
         let pid = process.pid();
-        let count = read(process, self.part.counter()).await;
+        let count = read_metric(process, self.component.work_metric()).await;
         let (counted_by, before) = *self.baseline.lock();
         let done = count.saturating_sub(if counted_by == pid { before } else { 0 });
-        let (calls, reconciles) = if self.part.is_stateless() { (done, 0) } else { (0, done) };
-        Some(Replica {
+        let (calls, reconciles) = if self.component.is_stateless() { (done, 0) } else { (0, done) };
+        Some(ReplicaStatus {
             name: self.name.clone(),
             pid,
             ready: process.admin_get("/readyz").await.is_ok(),
             reconciles,
             calls,
-            streams: read(process, STREAMS).await,
+            streams: read_metric(process, STREAMS_METRIC).await,
         })
     }
 }
 
 #[expect(clippy::cast_possible_truncation, reason = "a counter holds a whole number")]
-async fn read(process: &Process, metric: &str) -> u64 {
+async fn read_metric(process: &Process, metric: &str) -> u64 {
     process.metric(metric, &[]).await.unwrap_or_default() as u64
 }
 
 impl Sandbox {
     /// Runs the first `count` replicas of a service, and stops the others with SIGTERM. On return every
     /// gateway knows of each that is ready. Calls for one service must not overlap.
-    pub async fn scale(&self, component: impl Into<Part>, count: usize) -> Result<Vec<Replica>> {
+    pub async fn scale(
+        &self,
+        component: impl Into<SandboxComponent>,
+        count: usize,
+    ) -> Result<Vec<ReplicaStatus>> {
         let component = component.into();
         ensure!(
-            component != Part::Broker || self.brokers.is_some(),
+            component != SandboxComponent::Broker || self.brokers.is_some(),
             "this sandbox runs no broker; start one with `windrose dev up --work-driver broker`"
         );
         ensure!(count <= MAX_REPLICAS, "a service has at most {MAX_REPLICAS} replicas here, not {count}");
@@ -180,12 +189,15 @@ impl Sandbox {
         let changes: Vec<_> = changes.map(|(_, slot)| self.toggle(slot)).collect();
         if !changes.is_empty() {
             try_join_all(changes).await?;
-            for service in SCALABLE.into_iter().filter(|&service| component == service.into() || component == Part::Gateway) {
-                self.gateways_see_all(service).await?;
+            for service in SCALABLE
+                .into_iter()
+                .filter(|&service| component == service.into() || component == SandboxComponent::Gateway)
+            {
+                self.wait_for_gateway_discovery(service).await?;
             }
             for slot in self.slots_of(component) {
                 if let Some(process) = slot.running() {
-                    let baseline = (process.pid(), read(process, component.counter()).await);
+                    let baseline = (process.pid(), read_metric(process, component.work_metric()).await);
                     *slot.baseline.lock() = baseline;
                 }
             }
@@ -194,16 +206,20 @@ impl Sandbox {
     }
 
     /// The replicas of a service that are running.
-    pub async fn replicas(&self, component: impl Into<Part>) -> Vec<Replica> {
-        join_all(self.slots_of(component.into()).map(Slot::describe)).await.into_iter().flatten().collect()
+    pub async fn replicas(&self, component: impl Into<SandboxComponent>) -> Vec<ReplicaStatus> {
+        join_all(self.slots_of(component.into()).map(ReplicaSlot::describe))
+            .await
+            .into_iter()
+            .flatten()
+            .collect()
     }
 
-    pub(super) fn slots_of(&self, component: Part) -> impl Iterator<Item = &Slot> {
-        self.slots.iter().filter(move |slot| slot.part == component)
+    pub(super) fn slots_of(&self, component: SandboxComponent) -> impl Iterator<Item = &ReplicaSlot> {
+        self.slots.iter().filter(move |slot| slot.component == component)
     }
 
     /// Stops a replica that runs, or starts one that does not.
-    async fn toggle(&self, slot: &Slot) -> Result<()> {
+    async fn toggle(&self, slot: &ReplicaSlot) -> Result<()> {
         match slot.process.get() {
             Some(process) if process.exit_status().is_none() => process.stop().await.map(drop),
             Some(process) => process.restart().await,
@@ -214,10 +230,10 @@ impl Sandbox {
         }
     }
 
-    pub(super) async fn gateways_see_all(&self, service: Service) -> Result<()> {
-        let count = self.slots_of(service.into()).filter_map(Slot::running).count();
+    pub(super) async fn wait_for_gateway_discovery(&self, service: HubService) -> Result<()> {
+        let count = self.slots_of(service.into()).filter_map(ReplicaSlot::running).count();
         let labels = [("service", service.name()), ("health", "serving")];
-        for gateway in self.slots_of(Part::Gateway).filter_map(Slot::running) {
+        for gateway in self.slots_of(SandboxComponent::Gateway).filter_map(ReplicaSlot::running) {
             until(&format!("{} to find the replicas of {}", gateway.name(), service.name()), || async {
                 let found = gateway.metric("windrose_gateway_replicas", &labels).await?;
                 ensure!(found == count as f64, "the gateway has found {found} of {count} replicas");

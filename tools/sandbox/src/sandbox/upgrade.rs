@@ -17,7 +17,7 @@ impl Sandbox {
         let replicas = self.slots.iter().filter_map(|slot| slot.process.get());
         try_join_all(replicas.map(|replica| restart_from(binary, replica))).await?;
         self.enforce_admission(&[]).await?;
-        try_join_all(SCALABLE.map(|service| self.gateways_see_all(service))).await.map(drop)
+        try_join_all(SCALABLE.map(|service| self.wait_for_gateway_discovery(service))).await.map(drop)
     }
 
     /// Like [`Self::upgrade_hub`], for each cluster and its agent.

@@ -37,7 +37,7 @@ pub(super) async fn provision(
         && let Some(class) = &spec.storage_class_name
         && spec.volume_name.is_none()
         && claim.metadata.deletion_timestamp.is_none()
-        && names_us(&*claim, REQUEST_ANNOTATION)
+        && names_this_provisioner(&*claim, REQUEST_ANNOTATION)
     {
         let class = Api::<StorageClass>::all(Client::clone(&client)).get(class).await?;
         let name = format!("pvc-{}", claim.uid().unwrap_or_default());
@@ -72,7 +72,9 @@ pub(super) async fn provision(
 pub(super) async fn reclaim(volume: Arc<PersistentVolume>, client: Arc<Client>) -> kube::Result<Action> {
     let phase = volume.status.as_ref().and_then(|status| status.phase.as_deref());
     let policy = volume.spec.as_ref().and_then(|spec| spec.persistent_volume_reclaim_policy.as_deref());
-    if phase == Some("Released") && policy == Some("Delete") && names_us(&*volume, PROVISIONED_BY_ANNOTATION)
+    if phase == Some("Released")
+        && policy == Some("Delete")
+        && names_this_provisioner(&*volume, PROVISIONED_BY_ANNOTATION)
     {
         let volumes = Api::<PersistentVolume>::all(Client::clone(&client));
         volumes.delete(&volume.name_any(), &DeleteParams::default()).await?;
@@ -80,6 +82,6 @@ pub(super) async fn reclaim(volume: Arc<PersistentVolume>, client: Arc<Client>) 
     Ok(Action::await_change())
 }
 
-fn names_us(object: &impl ResourceExt, annotation: &str) -> bool {
+fn names_this_provisioner(object: &impl ResourceExt, annotation: &str) -> bool {
     object.annotations().get(annotation).is_some_and(|name| name == PROVISIONER)
 }

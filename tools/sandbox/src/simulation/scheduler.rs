@@ -16,7 +16,7 @@ use serde_json::json;
 /// On a claim that waits for its first consumer, this lets provisioning begin.
 const SELECTED_NODE_ANNOTATION: &str = "volume.kubernetes.io/selected-node";
 
-enum Outcome {
+enum SchedulingResult {
     Node(String),
     /// Until a provisioner has made a volume for the chosen node.
     Provisioning,
@@ -51,36 +51,43 @@ pub(super) async fn schedule(pod: &Pod, client: &Client) -> kube::Result<()> {
     let nodes = Api::<Node>::all(client.clone()).list(&ListParams::default()).await?.items;
     let outcome = match nodes.iter().find(|node| node_affinity::allows(spec, node)) {
         Some(node) => prepare_claims(pod, spec, node.name_any(), client).await?,
-        None => Outcome::Unschedulable(format!(
+        None => SchedulingResult::Unschedulable(format!(
             "{} node(s) didn't match Pod's node affinity/selector",
             nodes.len()
         )),
     };
     match outcome {
-        Outcome::Node(node) => {
+        SchedulingResult::Node(node) => {
             let metadata = json!({"name": pod.name_any(), "uid": pod.uid()});
             let binding = json!({"metadata": metadata, "target": {"kind": "Node", "name": node}});
             let _: IgnoredAny =
                 pods.create_subresource("binding", &pod.name_any(), &PostParams::default(), &binding).await?;
             Ok(())
         }
-        Outcome::Provisioning => Ok(()),
-        Outcome::Unschedulable(cause) => {
+        SchedulingResult::Provisioning => Ok(()),
+        SchedulingResult::Unschedulable(cause) => {
             report_unschedulable(&pods, pod, format!("0/{} nodes are available: {cause}.", nodes.len())).await
         }
     }
 }
 
-async fn prepare_claims(pod: &Pod, spec: &PodSpec, node: String, client: &Client) -> kube::Result<Outcome> {
+async fn prepare_claims(
+    pod: &Pod,
+    spec: &PodSpec,
+    node: String,
+    client: &Client,
+) -> kube::Result<SchedulingResult> {
     let claims =
         Api::<PersistentVolumeClaim>::namespaced(client.clone(), &pod.namespace().unwrap_or_default());
     let mut is_provisioning = false;
     for name in claim_names(&pod.name_any(), spec) {
         let Some(claim) = claims.get_opt(&name).await? else {
-            return Ok(Outcome::Unschedulable(format!("persistentvolumeclaim {name:?} not found")));
+            return Ok(SchedulingResult::Unschedulable(format!("persistentvolumeclaim {name:?} not found")));
         };
         if claim.metadata.deletion_timestamp.is_some() {
-            return Ok(Outcome::Unschedulable(format!("persistentvolumeclaim {name:?} is being deleted")));
+            return Ok(SchedulingResult::Unschedulable(format!(
+                "persistentvolumeclaim {name:?} is being deleted"
+            )));
         }
         if claim.status.as_ref().and_then(|status| status.phase.as_deref()) == Some("Bound") {
             continue;
@@ -96,11 +103,13 @@ async fn prepare_claims(pod: &Pod, spec: &PodSpec, node: String, client: &Client
                 claims.patch(&name, &PatchParams::default(), &Patch::Merge(patch)).await?;
             }
         } else if !class.as_ref().is_some_and(super::provisioner::serves) {
-            return Ok(Outcome::Unschedulable("pod has unbound immediate PersistentVolumeClaims".to_owned()));
+            return Ok(SchedulingResult::Unschedulable(
+                "pod has unbound immediate PersistentVolumeClaims".to_owned(),
+            ));
         }
         is_provisioning = true;
     }
-    Ok(if is_provisioning { Outcome::Provisioning } else { Outcome::Node(node) })
+    Ok(if is_provisioning { SchedulingResult::Provisioning } else { SchedulingResult::Node(node) })
 }
 
 fn claim_names(pod: &str, spec: &PodSpec) -> Vec<String> {

@@ -12,7 +12,7 @@ use indicatif::ProgressBar;
 use super::package::{Package, Platform};
 use super::release::{self, Hosts};
 use super::{check, run_new_program};
-use crate::guard::Guard;
+use crate::guard::CleanupGuard;
 use crate::process::tail;
 
 /// Installs packages into the cache, from conda-forge, Debian or upstream releases.
@@ -28,7 +28,7 @@ impl Installer {
     /// The cached folder with `package`'s programs, which are installed first if need be.
     ///
     /// An install is built aside, checked, and renamed into place, so the cache never holds half of one.
-    pub(super) fn provide(&self, package: Package) -> Result<PathBuf> {
+    pub(super) fn ensure_installed(&self, package: Package) -> Result<PathBuf> {
         let installed = self.cache.join(package.conda_spec().replace('=', "-"));
         let bin = installed.join(package.folder());
         if check(package, &bin).is_ok() {
@@ -43,7 +43,7 @@ impl Installer {
         let staging = self.cache.join("partial");
         remove_if_present(&staging)?;
         fs::create_dir(&staging)?;
-        let guard = Guard::start(&staging, Some(&lock))?;
+        let guard = CleanupGuard::start(&staging, Some(&lock))?;
         let built = self.build(package, &staging, &guard)?;
         remove_if_present(&installed)?;
         fs::rename(built, &installed).with_context(|| format!("cannot create {}", installed.display()))?;
@@ -58,7 +58,7 @@ impl Installer {
     }
 
     /// Tries each source in turn, and returns a folder under `staging` whose programs passed the check.
-    fn build(&self, package: Package, staging: &Path, guard: &Guard) -> Result<PathBuf> {
+    fn build(&self, package: Package, staging: &Path, guard: &CleanupGuard) -> Result<PathBuf> {
         let checked = |prefix: PathBuf| check(package, &prefix.join(package.folder())).map(|()| prefix);
 
         let (source, packaged) = match package.debian_name() {
@@ -79,7 +79,7 @@ impl Installer {
         })
     }
 
-    fn install_by_conda(&self, package: Package, staging: &Path, guard: &Guard) -> Result<PathBuf> {
+    fn install_by_conda(&self, package: Package, staging: &Path, guard: &CleanupGuard) -> Result<PathBuf> {
         let conda = self.conda.as_ref().context("none of micromamba, mamba and conda is on PATH")?;
         let _progress = progress(format!("Installing {} from conda-forge", package.conda_spec()));
         let mut command = Command::new(conda);
@@ -91,7 +91,7 @@ impl Installer {
 }
 
 /// Installing the package would need root, and would start its server.
-fn unpack_from_debian(name: &str, staging: &Path, guard: &Guard) -> Result<PathBuf> {
+fn unpack_from_debian(name: &str, staging: &Path, guard: &CleanupGuard) -> Result<PathBuf> {
     let _progress = progress(format!("Downloading Debian's {name}"));
     let folder = staging.join("debian");
     fs::create_dir(&folder)?;
@@ -101,7 +101,7 @@ fn unpack_from_debian(name: &str, staging: &Path, guard: &Guard) -> Result<PathB
     Ok(folder.join("usr"))
 }
 
-fn run(command: &mut Command, guard: &Guard) -> Result<()> {
+fn run(command: &mut Command, guard: &CleanupGuard) -> Result<()> {
     let program = command.get_program().to_string_lossy().into_owned();
     guard.adopt(command)?;
     let output = run_new_program(command).with_context(|| format!("cannot run {program}"))?;

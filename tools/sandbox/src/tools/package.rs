@@ -50,7 +50,7 @@ impl Package {
         }
     }
 
-    pub(super) fn suitable(self) -> RangeInclusive<Version> {
+    pub(super) fn supported_versions(self) -> RangeInclusive<Version> {
         match self {
             // The version that the resource types are built for, and one to either side.
             Self::KubernetesServer | Self::Kubectl => Version(1, 33)..=Version(1, 35),
@@ -87,7 +87,7 @@ impl Package {
 /// Says what to install, as in "kubectl 1.33 to 1.35".
 impl fmt::Display for Package {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (oldest, newest) = self.suitable().into_inner();
+        let (oldest, newest) = self.supported_versions().into_inner();
         write!(f, "{} {oldest} to {newest}", self.programs().join(" and "))
     }
 }

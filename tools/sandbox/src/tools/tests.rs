@@ -102,7 +102,7 @@ impl Fixture {
     }
 
     fn failure(&self, package: Package) -> String {
-        let message = self.installer.provide(package).unwrap_err().to_string();
+        let message = self.installer.ensure_installed(package).unwrap_err().to_string();
         assert_eq!(self.cached(), ["lock"]);
         message
     }
@@ -146,7 +146,7 @@ fn concurrent_callers_download_a_release_once() {
     thread::scope(|scope| {
         for _ in 0..4 {
             scope.spawn(|| {
-                let bin = fixture.installer.provide(Package::Etcd).unwrap();
+                let bin = fixture.installer.ensure_installed(Package::Etcd).unwrap();
                 assert_eq!(fs::read_to_string(bin.join("etcd")).unwrap(), program("3.5.21"));
             });
         }
@@ -163,7 +163,7 @@ fn plain_programs_are_checked_against_their_lone_digests() {
         fixture.publish(format!("{path}.sha256"), sha256(program("1.34.3").as_bytes()));
         fixture.publish(path, program("1.34.3"));
     }
-    let bin = fixture.installer.provide(Package::KubernetesServer).unwrap();
+    let bin = fixture.installer.ensure_installed(Package::KubernetesServer).unwrap();
     assert!(bin.join("kube-apiserver").is_file() && bin.join("kube-controller-manager").is_file());
 }
 
@@ -201,7 +201,7 @@ fn a_damaged_cache_and_an_interrupted_install_are_replaced() {
         fs::create_dir_all(&folder).unwrap();
         fs::write(folder.join("etcd"), "half").unwrap();
     }
-    check(Package::Etcd, &fixture.installer.provide(Package::Etcd).unwrap()).unwrap();
+    check(Package::Etcd, &fixture.installer.ensure_installed(Package::Etcd).unwrap()).unwrap();
     assert_eq!(fixture.cached(), ["etcd-3", "lock"]);
 }
 
@@ -210,7 +210,7 @@ fn conda_comes_first_and_is_held_to_one_channel() {
     let script = r#"mkdir -p "$8/bin"; echo "$@" > "$8/args"
 printf '#!/bin/sh\necho 3.4.16' > "$8/bin/etcd"; chmod +x "$8/bin/etcd""#;
     let fixture = Fixture::new().with_conda(script);
-    let bin = fixture.installer.provide(Package::Etcd).unwrap();
+    let bin = fixture.installer.ensure_installed(Package::Etcd).unwrap();
     let args = fs::read_to_string(bin.with_file_name("args")).unwrap();
     assert!(args.contains(" --override-channels -c conda-forge ") && args.ends_with(" etcd=3\n"), "{args}");
     assert!(fixture.served.lock().is_empty());
@@ -220,7 +220,7 @@ printf '#!/bin/sh\necho 3.4.16' > "$8/bin/etcd"; chmod +x "$8/bin/etcd""#;
 fn a_failing_conda_falls_back_to_the_release() {
     let fixture = Fixture::new().with_conda("exit 1");
     fixture.publish_etcd("3.5.21");
-    fixture.installer.provide(Package::Etcd).unwrap();
+    fixture.installer.ensure_installed(Package::Etcd).unwrap();
     assert_eq!(fixture.served.lock().len(), 2);
 }
 

@@ -40,7 +40,7 @@ fn fits(value: &Value, schema: &Value) -> bool {
 
 #[test]
 fn whatever_either_version_admits_comes_back_whole() {
-    for crd in crds::converted(&Default::default()) {
+    for crd in crds::with_conversion_webhook(&Default::default()) {
         let schema = |index: usize| json!(crd.spec.versions[index])["schema"]["openAPIV3Schema"].take();
         let versions = [(ALPHA, schema(0)), (BETA, schema(1))];
         for seed in 0..2000 {
@@ -50,7 +50,7 @@ fn whatever_either_version_admits_comes_back_whole() {
             let (other, other_schema) = &versions[1 - from];
             let mut original = arbitrary(schema, rng);
             (original["apiVersion"], original["kind"]) = (json!(version), json!(crd.spec.names.kind));
-            original["metadata"] = match rng.choice(["", "note", INSTALL_NAMESPACE]).unwrap() {
+            original["metadata"] = match rng.choice(["", "note", INSTALL_NAMESPACE_ANNOTATION]).unwrap() {
                 "" => json!({"name": "a"}),
                 annotation => json!({"name": "a", "annotations": {annotation: "x"}}),
             };
@@ -84,7 +84,7 @@ fn ordinary_objects_read_as_in_open_cluster_management() {
                 "registrations": [
                     {"signerName": CLIENT_SIGNER, "subject": {"user": "u"}},
                     {"signerName": "a.io/b", "subject": {"organizationUnit": ["o"]}}]}}),
-            json!({"kind": "ManagedClusterAddOn", "metadata": {"annotations": {INSTALL_NAMESPACE: "n"}}, "spec": {}, "status": {
+            json!({"kind": "ManagedClusterAddOn", "metadata": {"annotations": {INSTALL_NAMESPACE_ANNOTATION: "n"}}, "spec": {}, "status": {
                 "configReferences": [{"resource": "a", "desiredConfig": {"name": "c"}}],
                 "registrations": [
                     {"type": "kubeClient", "kubeClient": {"driver": "token", "subject": {"user": "u"}}},

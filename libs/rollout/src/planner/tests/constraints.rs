@@ -13,14 +13,14 @@ fn gated(gates: &Value) -> Strategy {
 }
 
 /// The gate `approved` has been approved, and the canary reports 3 errors.
-fn at_gates(gates: &Value, fleet: &str, recorded: &[GateStatus]) -> Outcome {
-    let inputs = Evidence {
+fn at_gates(gates: &Value, fleet: &str, recorded: &[GateStatus]) -> PlanResult {
+    let inputs = GateInputs {
         recorded,
         approver: &|gate| ["approved", "each.0"].contains(&gate).then(|| "approver".to_owned()),
         clusters: &|| json!([{"name": "a", "feedback": {"errors": 3}}]),
     };
-    let constraints = Restraints { evidence: Some(inputs), ..Restraints::NONE };
-    restrained(constraints, &gated(gates), fleet, &RolloutStep::default(), "1")
+    let constraints = Constraints { gate_inputs: Some(inputs), ..Constraints::NONE };
+    constrained(constraints, &gated(gates), fleet, &RolloutStep::default(), "1")
 }
 
 fn reached(seconds: i64) -> [GateStatus; 1] {
@@ -46,10 +46,10 @@ fn a_gate_blocks_what_comes_after_its_group() {
     ] {
         let outcome = at_gates(&gates, fleet, &[]);
         assert!(
-            outcome.brief == brief && outcome.hold.contains(wait_reason),
+            outcome.brief == brief && outcome.wait_reason.contains(wait_reason),
             "{fleet}: {} {}",
             outcome.brief,
-            outcome.hold
+            outcome.wait_reason
         );
     }
     let passed = at_gates(&gate("approved", "canary"), "canary:a+ | b", &[]).gates.remove(0);
@@ -77,8 +77,12 @@ fn a_check_blocks_until_it_is_true_and_fails_at_its_timeout() {
     ] {
         let gates = json!([{"name": "g", "after": {"groupIndex": 0}, "check": check, "timeout": "30s"}]);
         let outcome = at_gates(&gates, "a+ | b", &reached(since));
-        assert!(outcome.brief == brief && outcome.hold.contains(wait_reason), "{check}: {}", outcome.hold);
-        assert_eq!(outcome.breach.is_some(), since < 0);
+        assert!(
+            outcome.brief == brief && outcome.wait_reason.contains(wait_reason),
+            "{check}: {}",
+            outcome.wait_reason
+        );
+        assert_eq!(outcome.excess_failures.is_some(), since < 0);
     }
 }
 
@@ -99,8 +103,8 @@ fn a_gate_that_could_block_nothing_is_refused() {
 fn a_pause_starts_nothing_and_an_unready_cluster_takes_no_slot() {
     let one = progressive(json!({"maxConcurrency": 1}));
     let step = RolloutStep::default();
-    let paused = Restraints { paused: true, ..Restraints::NONE };
-    let a_is_unready = Restraints { is_ready: &|name| name != "a", ..Restraints::NONE };
+    let paused = Constraints { paused: true, ..Constraints::NONE };
+    let a_is_unready = Constraints { is_ready: &|name| name != "a", ..Constraints::NONE };
     for (constraints, strategy, fleet, brief, wait_reason) in [
         (paused, &all(json!({})), "a b", ": Progressing", "Some(Paused)"),
         (paused, &one, "a+ b+", ": Complete", "None"),
@@ -108,8 +112,8 @@ fn a_pause_starts_nothing_and_an_unready_cluster_takes_no_slot() {
         (a_is_unready, &one, "a b+", ": Progressing", r#"Some(Unready("a"))"#),
         (a_is_unready, &per_group(json!({})), "a b+ | c", ": Progressing", r#"Some(Unready("a"))"#),
     ] {
-        let outcome = restrained(constraints, strategy, fleet, &step, "1");
-        assert_eq!((&*outcome.brief, &*outcome.hold), (brief, wait_reason), "{fleet}");
+        let outcome = constrained(constraints, strategy, fleet, &step, "1");
+        assert_eq!((&*outcome.brief, &*outcome.wait_reason), (brief, wait_reason), "{fleet}");
     }
 }
 
@@ -125,14 +129,18 @@ fn a_rollout_finishes_after_its_soak_and_within_its_limits() {
         (all(json!({})), "a~ b!", false, true),
     ] {
         let outcome = resume(&strategy, fleet, &RolloutStep::default(), "1");
-        assert_eq!((outcome.is_settled, outcome.breach.is_some()), (is_finished, exceeds_limit), "{fleet}");
+        assert_eq!(
+            (outcome.is_finished, outcome.excess_failures.is_some()),
+            (is_finished, exceeds_limit),
+            "{fleet}"
+        );
     }
 }
 
 #[test]
 fn the_previewed_waves_are_those_that_the_planner_starts() {
     let names: Vec<_> = ('a'..='l').map(String::from).collect();
-    let groups: Vec<_> = (0..4).map(|index| Group { index, name: "".into() }).collect();
+    let groups: Vec<_> = (0..4).map(|index| DecisionGroupId { index, name: "".into() }).collect();
     for seed in 0..300 {
         let mut random = fastrand::Rng::with_seed(seed);
         let selected: Vec<_> = names.iter().map(|name| (&**name, &groups[random.usize(0..4)])).collect();
@@ -153,15 +161,15 @@ fn the_previewed_waves_are_those_that_the_planner_starts() {
         let step = RolloutStep::default();
         let mut recorded = Vec::new();
         for wave in waves(&strategy, &selected, |name| !done.contains(&name)).unwrap() {
-            let clusters = selected.iter().map(|&(name, group)| Cluster {
+            let clusters = selected.iter().map(|&(name, group)| ClusterState {
                 name,
-                role: Role::Own(group),
+                role: ClusterRolloutRole::Own(group),
                 connectivity: Connectivity::default(),
                 report: report("+", "1").filter(|_| done.contains(&name)),
             });
-            let inputs = Evidence { recorded: &recorded, approver: &|_| None, clusters: &|| json!([]) };
-            let constraints = Restraints { evidence: Some(inputs), ..Restraints::NONE };
-            let plan = plan_within(constraints, "all", &strategy, clusters, &step, NOW);
+            let inputs = GateInputs { recorded: &recorded, approver: &|_| None, clusters: &|| json!([]) };
+            let constraints = Constraints { gate_inputs: Some(inputs), ..Constraints::NONE };
+            let plan = plan_with_constraints(constraints, "all", &strategy, clusters, &step, NOW);
             assert!(plan.deliver.iter().map(|(name, _)| name).eq(&wave.clusters), "seed {seed}");
             assert!(plan.gates.iter().map(|gate| &gate.name).eq(&wave.gates), "seed {seed}");
             recorded.extend(plan.gates);

@@ -2,7 +2,7 @@
 
 use super::*;
 
-fn outcome(strategy: &Strategy, fleet: &str) -> Outcome {
+fn outcome(strategy: &Strategy, fleet: &str) -> PlanResult {
     resume(strategy, fleet, &RolloutStep::default(), "1")
 }
 
@@ -25,7 +25,7 @@ fn outside_the_canary_an_offline_cluster_takes_no_slot_fails_nothing_and_blocks_
         (&canary, "A? | b", ": Failed", false),
     ] {
         let outcome = outcome(strategy, fleet);
-        assert_eq!((&*outcome.brief, outcome.is_settled), (brief, is_finished), "{fleet}");
+        assert_eq!((&*outcome.brief, outcome.is_finished), (brief, is_finished), "{fleet}");
     }
 }
 
@@ -41,10 +41,15 @@ fn a_missed_deadline_is_forgotten_once_the_cluster_turns_out_to_be_offline_but_a
 
 #[test]
 fn the_deadline_of_a_cluster_that_returns_counts_from_then() {
-    let group = Group { index: 0, name: "".into() };
+    let group = DecisionGroupId { index: 0, name: "".into() };
     let connectivity = Connectivity::Online { since: after(-5) };
-    let cluster = Cluster { name: "a", role: Role::Own(&group), connectivity, report: report("?", "1") };
+    let cluster = ClusterState {
+        name: "a",
+        role: ClusterRolloutRole::Own(&group),
+        connectivity,
+        report: report("?", "1"),
+    };
     let step = RolloutStep::default();
     let plan = plan("all", &all(json!({"progressDeadline": "30s"})), [cluster], &step, NOW);
-    assert_eq!((plan.verdict, plan.recheck), (Verdict::Progressing(None), Some(after(25))));
+    assert_eq!((plan.state, plan.recheck), (RolloutState::Progressing(None), Some(after(25))));
 }

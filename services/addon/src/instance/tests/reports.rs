@@ -3,8 +3,8 @@
 use serde_json::{Value, json};
 use windrose_api::addon::{AVAILABLE, MANIFEST_APPLIED, ManagedClusterAddOnStatus, PROGRESSING};
 
-use super::said;
-use crate::instance::observe::{Delivery, Observation};
+use super::status_and_reason;
+use crate::instance::observe::{DeliveryState, WorkObservation};
 use crate::testing::{NOW, conditions, read};
 use crate::view::AddonWork;
 
@@ -39,24 +39,24 @@ fn set_hash(work: &mut Value, hash: &str) {
     work["metadata"]["annotations"] = json!({"open-cluster-management.io/config-spec-hash": hashes});
 }
 
-fn observed(works: &[Value]) -> Observation {
-    Observation {
+fn observed(works: &[Value]) -> WorkObservation {
+    WorkObservation {
         works: works.iter().map(read).collect(),
         is_template: true,
         is_hosted: false,
-        is_cluster_silent: false,
+        is_cluster_unknown: false,
         own_configs: Vec::new(),
-        delivery: if works.is_empty() { Delivery::Unknown } else { Delivery::Current },
+        delivery: if works.is_empty() { DeliveryState::Unknown } else { DeliveryState::Current },
     }
 }
 
 /// The status of an instance that has been given the hash `desired`, and had the conditions `before`.
-fn reported(observation: &Observation, desired: &str, before: &str) -> ManagedClusterAddOnStatus {
+fn reported(observation: &WorkObservation, desired: &str, before: &str) -> ManagedClusterAddOnStatus {
     let config = json!({"namespace": "n", "name": "s", "specHash": desired});
     let reference = json!({"resource": "secrets", "name": "s", "desiredConfig": config});
     let mut status = read(&json!({"configReferences": [reference], "conditions": conditions(before),
         "supportedConfigs": [{"resource": "secrets"}]}));
-    observation.report(&mut status, 1, NOW);
+    observation.update_status(&mut status, 1, NOW);
     status
 }
 
@@ -79,21 +79,23 @@ fn availability_needs_a_pod_of_each_deployment_and_all_of_each_daemon_set() {
         (vec![daemons("DesiredNumberScheduled=2 NumberReady=2")], "True ProbeAvailable"),
     ] {
         let status = reported(&observed(&works), "h", "");
-        assert_eq!(said(&status.state.conditions, AVAILABLE), expected, "{works:?}");
+        assert_eq!(status_and_reason(&status.state.conditions, AVAILABLE), expected, "{works:?}");
     }
 }
 
 #[test]
 fn a_failure_to_apply_says_on_which_side_it_lies() {
     for (agent, delivery, expected) in [
-        ("", Delivery::Current, ["", "False WaitingForManifestApplied"]),
-        (HEALTHY, Delivery::Current, ["True AddonManifestApplied", "False Completed"]),
-        ("Applied=False", Delivery::Current, ["False AddonManifestAppliedFailed", "False Failed"]),
-        (HEALTHY, Delivery::Failed("refused".into()), ["False ManifestWorkApplyFailed", "False Failed"]),
+        ("", DeliveryState::Current, ["", "False WaitingForManifestApplied"]),
+        (HEALTHY, DeliveryState::Current, ["True AddonManifestApplied", "False Completed"]),
+        ("Applied=False", DeliveryState::Current, ["False AddonManifestAppliedFailed", "False Failed"]),
+        (HEALTHY, DeliveryState::Failed("refused".into()), ["False ManifestWorkApplyFailed", "False Failed"]),
     ] {
-        let status = reported(&Observation { delivery, ..observed(&[work("Secret", agent, "")]) }, "h", "");
+        let status =
+            reported(&WorkObservation { delivery, ..observed(&[work("Secret", agent, "")]) }, "h", "");
         assert_eq!(
-            [MANIFEST_APPLIED, PROGRESSING].map(|condition| said(&status.state.conditions, condition)),
+            [MANIFEST_APPLIED, PROGRESSING]
+                .map(|condition| status_and_reason(&status.state.conditions, condition)),
             expected
         );
     }
@@ -108,8 +110,12 @@ fn the_first_obstacle_to_progress_is_named() {
         (vec![], "ManifestApplied=True", "False WaitingForHostingManifestApplied"),
         (vec![], "ManifestApplied=True HostingManifestApplied=True", "True Progressing"),
     ] {
-        let observation = Observation { own_configs, is_template: false, is_hosted: true, ..observed(&[]) };
-        assert_eq!(said(&reported(&observation, "h", before).state.conditions, PROGRESSING), expected);
+        let observation =
+            WorkObservation { own_configs, is_template: false, is_hosted: true, ..observed(&[]) };
+        assert_eq!(
+            status_and_reason(&reported(&observation, "h", before).state.conditions, PROGRESSING),
+            expected
+        );
     }
 }
 
@@ -131,7 +137,7 @@ fn completing_needs_every_work_to_be_current_and_healthy() {
     ] {
         let status = reported(&observed(&works), desired, "ManifestApplied=True");
         let expected = if completes { "False Completed" } else { "True Progressing" };
-        assert_eq!(said(&status.state.conditions, PROGRESSING), expected, "{works:?}");
+        assert_eq!(status_and_reason(&status.state.conditions, PROGRESSING), expected, "{works:?}");
         let config = &status.config_references[0].reference;
         assert_eq!(config.last_applied_config == config.desired_config, completes);
     }

@@ -23,25 +23,29 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::time::timeout;
 use windrose_cloudevents::config::GrpcConfig;
-use windrose_cloudevents::{Action, DataType, Event, EventType, Grpc, Role, object, refusal_in};
+use windrose_cloudevents::{
+    Action, DataType, Event, EventType, GrpcClient, PeerRole, object, to_kube_status,
+};
 
-use self::reflector::{Mirror, View};
+use self::reflector::{Reflector, ReflectorReader};
 
 const TOKEN_DEADLINE: Duration = Duration::from_secs(10);
 
-type Lines = BoxStream<'static, Result<Frame<Bytes>, Infallible>>;
+type JsonLines = BoxStream<'static, Result<Frame<Bytes>, Infallible>>;
 type Result<T, E = Box<Status>> = std::result::Result<T, E>;
 
 /// A client that sees the objects of this one cluster.
 pub(super) fn client(config: Arc<GrpcConfig>, cluster: &str) -> anyhow::Result<Client> {
-    let broker = Link { grpc: Grpc::new(config)?, cluster: cluster.to_owned() };
-    let bridge = Arc::new(Bridge { link: broker, mirrors: Mutex::default() });
+    let broker = BrokerConnection { grpc: GrpcClient::new(config)?, cluster: cluster.to_owned() };
+    let bridge = Arc::new(BrokerBridge { broker, reflectors: Mutex::default() });
     let service = tower::service_fn(move |request| {
         let bridge = bridge.clone();
         async move {
-            let (code, lines) = match bridge.answer(request).await {
+            let (code, lines) = match bridge.handle(request).await {
                 Ok(lines) => (200, lines),
-                Err(status) => (if status.code >= 400 { status.code } else { 500 }, one(json!(status))),
+                Err(status) => {
+                    (if status.code >= 400 { status.code } else { 500 }, single_line(json!(status)))
+                }
             };
             Response::builder().status(code).body(StreamBody::new(lines))
         }
@@ -50,44 +54,45 @@ pub(super) fn client(config: Arc<GrpcConfig>, cluster: &str) -> anyhow::Result<C
 }
 
 /// The HTTP service behind the [`Client`].
-struct Bridge {
-    link: Link,
-    mirrors: Mutex<HashMap<DataType, Mirror>>,
+struct BrokerBridge {
+    broker: BrokerConnection,
+    reflectors: Mutex<HashMap<DataType, Reflector>>,
 }
 
 /// The connection to the broker, for one cluster.
 #[derive(Clone)]
-struct Link {
-    grpc: Grpc,
+struct BrokerConnection {
+    grpc: GrpcClient,
     cluster: String,
 }
 
-impl Bridge {
-    async fn answer(self: Arc<Self>, request: Request<Body>) -> Result<Lines> {
+impl BrokerBridge {
+    async fn handle(self: Arc<Self>, request: Request<Body>) -> Result<JsonLines> {
         let (head, body) = request.into_parts();
         let unsupported =
             || failure(405, "MethodNotAllowed", &format!("the broker does not serve {}", head.uri.path()));
-        let (data, name, subresource) = route(head.uri.path()).ok_or_else(unsupported)?;
+        let (data, name, subresource) = parse_path(head.uri.path()).ok_or_else(unsupported)?;
         let body = body.collect_bytes().await.ok().and_then(|bytes| serde_json::from_slice(&bytes).ok());
-        let parameter =
-            |key: &str| head.uri.query()?.split('&').find_map(|pair| pair.strip_prefix(key)?.strip_prefix('='));
-        let broker = &self.link;
+        let parameter = |key: &str| {
+            head.uri.query()?.split('&').find_map(|pair| pair.strip_prefix(key)?.strip_prefix('='))
+        };
+        let broker = &self.broker;
         let body: Value = body.unwrap_or_default();
-        Ok(one(match (head.method.clone(), name, subresource) {
+        Ok(single_line(match (head.method.clone(), name, subresource) {
             (Method::GET, None, _) if parameter("watch") == Some("true") => {
                 let changes =
-                    self.view(data).await?.changes(parameter("resourceVersion").unwrap_or_default());
+                    self.reader(data).await?.watch_events(parameter("resourceVersion").unwrap_or_default());
                 // The stream holds on to the bridge, which keeps the reflector running.
                 return Ok(lines(changes.inspect(move |_| _ = &self)));
             }
-            (Method::GET, None, _) => self.view(data).await?.list(),
-            (Method::GET, Some(name), None) => self.view(data).await?.get(name)?,
+            (Method::GET, None, _) => self.reader(data).await?.list(),
+            (Method::GET, Some(name), None) => self.reader(data).await?.get(name)?,
             (Method::POST, None, _) => broker.send(data.spec(Action::Create), body).await?,
             (Method::POST, Some(account), Some("token")) => broker.token(account, body).await?,
             (Method::PUT, Some(_), None) => broker.send(data.spec(Action::Update), body).await?,
             (Method::PATCH, Some(name), Some("status")) => {
                 // The patch has the resource version that it was based on, so a lagging reflector causes a conflict.
-                let mut object = self.view(data).await?.get(name)?;
+                let mut object = self.reader(data).await?.get(name)?;
                 json_patch::merge(&mut object, &body);
                 broker.send(data.status(Action::Update), object).await?
             }
@@ -95,25 +100,25 @@ impl Bridge {
         }))
     }
 
-    async fn view(&self, data: DataType) -> Result<View> {
+    async fn reader(&self, data: DataType) -> Result<ReflectorReader> {
         let reader = {
-            let mut reflectors = self.mirrors.lock();
+            let mut reflectors = self.reflectors.lock();
             reflectors.retain(|_, reflector| reflector.is_running());
-            reflectors.entry(data).or_insert_with(|| Mirror::start(self.link.clone(), data)).view()
+            reflectors.entry(data).or_insert_with(|| Reflector::start(self.broker.clone(), data)).reader()
         };
-        reader.listed().await
+        reader.wait_until_listed().await
     }
 }
 
-impl Link {
-    fn role(&self) -> Role {
-        Role::Agent { cluster: self.cluster.clone(), id: self.cluster.clone() }
+impl BrokerConnection {
+    fn role(&self) -> PeerRole {
+        PeerRole::Agent { cluster: self.cluster.clone(), id: self.cluster.clone() }
     }
 
     /// Returns the object as it was sent. The broker does not answer with what it has stored.
     async fn send(&self, kind: EventType, object: Value) -> Result<Value> {
         let event = object::event(kind, &self.cluster, &self.cluster, &object);
-        self.grpc.publish(event).await.map_err(|status| refusal_in(&status))?;
+        self.grpc.publish(event).await.map_err(|status| to_kube_status(&status))?;
         Ok(object)
     }
 
@@ -121,17 +126,20 @@ impl Link {
     async fn token(&self, account: &str, mut request: Value) -> Result<Value> {
         let uid = uuid::Uuid::new_v4().to_string();
         request["metadata"] = json!({"name": account, "namespace": self.cluster, "uid": uid});
-        let answers =
-            self.grpc.subscribe(&self.role(), DataType::Tokens).await.map_err(|status| refusal_in(&status))?;
+        let answers = self
+            .grpc
+            .subscribe(&self.role(), DataType::Tokens)
+            .await
+            .map_err(|status| to_kube_status(&status))?;
         self.send(DataType::Tokens.spec(Action::Create), request).await?;
         let events = stream::unfold(answers, async |mut answers| {
-            Some((answers.next().await.map_err(|status| refusal_in(&status).into()), answers))
+            Some((answers.next().await.map_err(|status| to_kube_status(&status).into()), answers))
         });
-        answer_to(&uid, events.boxed()).await
+        await_token(&uid, events.boxed()).await
     }
 }
 
-async fn answer_to(uid: &str, mut events: BoxStream<'_, Result<Event>>) -> Result<Value> {
+async fn await_token(uid: &str, mut events: BoxStream<'_, Result<Event>>) -> Result<Value> {
     let answer = async {
         while let Some(event) = events.next().await.transpose()? {
             if event.resource_id() == Ok(uid) {
@@ -144,7 +152,7 @@ async fn answer_to(uid: &str, mut events: BoxStream<'_, Result<Event>>) -> Resul
 }
 
 /// The kind, the name and the subresource in the path of a request.
-fn route(path: &str) -> Option<(DataType, Option<&str>, Option<&str>)> {
+fn parse_path(path: &str) -> Option<(DataType, Option<&str>, Option<&str>)> {
     let steps: Vec<_> = path.split('/').skip(if path.starts_with("/apis/") { 4 } else { 3 }).collect();
     let (["namespaces", _, steps @ ..] | steps) = &steps[..];
     let data = match *steps.first()? {
@@ -158,11 +166,11 @@ fn route(path: &str) -> Option<(DataType, Option<&str>, Option<&str>)> {
     Some((data, steps.get(1).copied(), steps.get(2).copied()))
 }
 
-fn one(value: Value) -> Lines {
+fn single_line(value: Value) -> JsonLines {
     lines(stream::iter([value]))
 }
 
-fn lines(values: impl Stream<Item = Value> + Send + 'static) -> Lines {
+fn lines(values: impl Stream<Item = Value> + Send + 'static) -> JsonLines {
     // A watch event's type must come first, and `Value` sorts its keys.
     let line = |value: Value| match &value["object"] {
         Value::Null => format!("{value}\n"),
@@ -190,10 +198,10 @@ mod tests {
             let event = |uid| Ok(object::event(DataType::Tokens.spec(Action::Create), "", "", &token(uid)));
             stream::iter(["a", "b"].map(event)).chain(stream::pending()).boxed()
         };
-        assert_eq!(answer_to("b", events()).await.unwrap(), token("b"));
+        assert_eq!(await_token("b", events()).await.unwrap(), token("b"));
 
         let began = tokio::time::Instant::now();
-        let refusal = answer_to("c", events()).await.unwrap_err();
+        let refusal = await_token("c", events()).await.unwrap_err();
         assert_eq!((&*refusal.message, began.elapsed().as_secs()), ("the broker has sent no token", 10));
     }
 
@@ -211,7 +219,7 @@ mod tests {
             ),
             ("/api/v1/namespaces/a/secrets", None),
         ] {
-            assert_eq!(route(path), expected);
+            assert_eq!(parse_path(path), expected);
         }
     }
 }

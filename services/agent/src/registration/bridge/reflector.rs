@@ -15,9 +15,9 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
 use windrose_cloudevents::resync::SpecResync;
-use windrose_cloudevents::{Action, DataType, Event, object, refusal_in};
+use windrose_cloudevents::{Action, DataType, Event, object, to_kube_status};
 
-use super::{Link, Result, failure, unavailable};
+use super::{BrokerConnection, Result, failure, unavailable};
 
 const LISTING_DEADLINE: Duration = Duration::from_secs(30);
 /// How long to wait for the list from a server that does not mark the end of a resync.
@@ -26,18 +26,18 @@ const UNMARKED_LISTING: Duration = Duration::from_secs(2);
 const IDLE: Duration = Duration::from_secs(30);
 
 /// The task that fills the cache. Dropping this stops it.
-pub(super) struct Mirror {
-    state: watch::Receiver<State>,
+pub(super) struct Reflector {
+    state: watch::Receiver<ReflectorState>,
     was_read: Arc<AtomicBool>,
     _task: AbortOnDropHandle<()>,
 }
 
 /// Reads a reflector's cache, and keeps the reflector from being stopped as idle.
-pub(super) struct View(watch::Receiver<State>);
+pub(super) struct ReflectorReader(watch::Receiver<ReflectorState>);
 
 #[derive(Default)]
-struct State {
-    objects: Objects,
+struct ReflectorState {
+    objects: ObjectsByUid,
     /// The resource version of a list of `objects`. No two reflectors share one.
     version: u64,
     /// `None` until the objects are listed.
@@ -45,11 +45,12 @@ struct State {
 }
 
 /// By uid.
-type Objects = BTreeMap<String, Arc<Value>>;
+type ObjectsByUid = BTreeMap<String, Arc<Value>>;
 
-impl Mirror {
-    pub(super) fn start(broker: Link, data: DataType) -> Self {
-        let (sender, state) = watch::channel(State { version: next_version(), ..State::default() });
+impl Reflector {
+    pub(super) fn start(broker: BrokerConnection, data: DataType) -> Self {
+        let (sender, state) =
+            watch::channel(ReflectorState { version: next_version(), ..ReflectorState::default() });
         let was_read = Arc::<AtomicBool>::default();
         let read = was_read.clone();
         let task = tokio::spawn(async move {
@@ -60,7 +61,7 @@ impl Mirror {
                 }
             };
             tokio::select! {
-                ended = follow(&broker, data, &sender) => sender.send_modify(|state| state.outcome = Some(ended)),
+                ended = reflect(&broker, data, &sender) => sender.send_modify(|state| state.outcome = Some(ended)),
                 () = unwatched => {}
             }
         });
@@ -71,21 +72,22 @@ impl Mirror {
         self.state.has_changed().is_ok()
     }
 
-    pub(super) fn view(&self) -> View {
+    pub(super) fn reader(&self) -> ReflectorReader {
         self.was_read.store(true, Ordering::Relaxed);
-        View(self.state.clone())
+        ReflectorReader(self.state.clone())
     }
 }
 
-impl View {
-    pub(super) async fn listed(mut self) -> Result<Self> {
+impl ReflectorReader {
+    pub(super) async fn wait_until_listed(mut self) -> Result<Self> {
         let waited = timeout(LISTING_DEADLINE, self.0.wait_for(|state| state.outcome.is_some())).await;
         let outcome = waited.ok().and_then(|state| state.ok()?.outcome.clone());
         outcome.unwrap_or_else(|| Err(unavailable("the broker does not answer"))).map(|()| self)
     }
 
     pub(super) fn get(&self, name: &str) -> Result<Value> {
-        let found = self.0.borrow().objects.values().find(|object| object["metadata"]["name"] == name).cloned();
+        let found =
+            self.0.borrow().objects.values().find(|object| object["metadata"]["name"] == name).cloned();
         found.map(Arc::unwrap_or_clone).ok_or_else(|| {
             let mut absent = failure(404, "NotFound", &format!("the hub has no {name}"));
             absent.details = serde_json::from_value::<StatusDetails>(json!({"name": name})).ok();
@@ -94,21 +96,24 @@ impl View {
     }
 
     pub(super) fn list(&self) -> Value {
-        let State { objects, version, .. } = &*self.0.borrow();
+        let ReflectorState { objects, version, .. } = &*self.0.borrow();
         let items: Vec<_> = objects.values().collect();
         json!({"metadata": {"resourceVersion": version.to_string()}, "items": items})
     }
 
     /// The events of a watch that starts at the list with this version. The last one is a 410, which causes a relist.
-    pub(super) fn changes(self, version: &str) -> impl Stream<Item = Value> + Send + use<> {
-        let known =
-            Some(self.0.borrow()).filter(|state| state.version.to_string() == version).map(|state| state.objects.clone());
+    pub(super) fn watch_events(self, version: &str) -> impl Stream<Item = Value> + Send + use<> {
+        let known = Some(self.0.borrow())
+            .filter(|state| state.version.to_string() == version)
+            .map(|state| state.objects.clone());
         let changes = stream::unfold((self.0, known), |(mut state, known)| async {
             let known = known?;
             state.changed().await.ok()?;
             let objects = state.borrow_and_update().objects.clone();
-            let gone =
-                known.iter().filter(|(uid, _)| !objects.contains_key(*uid)).map(|(_, object)| ("DELETED", object));
+            let gone = known
+                .iter()
+                .filter(|(uid, _)| !objects.contains_key(*uid))
+                .map(|(_, object)| ("DELETED", object));
             let changed = objects
                 .iter()
                 .filter(|(uid, object)| known.get(*uid) != Some(object))
@@ -123,21 +128,26 @@ impl View {
 }
 
 /// Returns only with an error.
-async fn follow(broker: &Link, data: DataType, state: &watch::Sender<State>) -> Result<()> {
-    let mut events = broker.grpc.subscribe(&broker.role(), data).await.map_err(|status| refusal_in(&status))?;
+async fn reflect(
+    broker: &BrokerConnection,
+    data: DataType,
+    state: &watch::Sender<ReflectorState>,
+) -> Result<()> {
+    let mut events =
+        broker.grpc.subscribe(&broker.role(), data).await.map_err(|status| to_kube_status(&status))?;
     // Ask for a confirmed list, as a missing object has effects: an add-on's Secret is deleted, a cluster joins again.
     let request = SpecResync::new(Vec::new(), true).event(data, &broker.cluster, &broker.cluster);
-    broker.grpc.publish(request).await.map_err(|status| refusal_in(&status))?;
+    broker.grpc.publish(request).await.map_err(|status| to_kube_status(&status))?;
     let mut unmarked_end = (!events.marks_ends()).then(|| Instant::now() + UNMARKED_LISTING);
     loop {
         let event = match unmarked_end {
             Some(end) => timeout_at(end, events.next()).await.ok(),
             None => Some(events.next().await),
         };
-        match event.transpose().map_err(|status| refusal_in(&status))? {
+        match event.transpose().map_err(|status| to_kube_status(&status))? {
             Some(event) if event.kind.action != Action::ResyncEnd => {
                 if (event.kind.data, event.cluster()) == (data, &broker.cluster) {
-                    state.send_modify(|state| state.take(&event));
+                    state.send_modify(|state| state.apply_event(&event));
                 }
             }
             _ => {
@@ -148,8 +158,8 @@ async fn follow(broker: &Link, data: DataType, state: &watch::Sender<State>) -> 
     }
 }
 
-impl State {
-    fn take(&mut self, event: &Event) {
+impl ReflectorState {
+    fn apply_event(&mut self, event: &Event) {
         self.version = next_version();
         match (event.resource_id(), event.data::<Value>()) {
             (Ok(uid), _) if object::is_removal(event) => drop(self.objects.remove(uid)),

@@ -30,7 +30,7 @@ async fn the_lease_is_renewed_at_the_clusters_interval_while_it_is_accepted() {
     tokio::select! {
         biased;
         () = phases => assert!(hub.calls("POST", "").is_empty(), "the lease is the hub's to create"),
-        () = keep(&member, None) => panic!("it has given up"),
+        () = keep_renewing(&member, None) => panic!("it has given up"),
     }
 }
 
@@ -40,7 +40,7 @@ async fn a_hub_that_takes_no_renewal_is_given_up_only_where_there_is_another() {
     let (member, _seen) = hub.member(cluster(&json!({"hubAcceptsClient": true}), ACCEPTED));
     let began = tokio::time::Instant::now();
     let give_up_after = Duration::from_secs(600);
-    keep(&member, Some(give_up_after)).await;
+    keep_renewing(&member, Some(give_up_after)).await;
     assert_eq!(began.elapsed().as_secs(), 600);
-    assert!(timeout(2 * give_up_after, keep(&member, None)).await.is_err());
+    assert!(timeout(2 * give_up_after, keep_renewing(&member, None)).await.is_err());
 }

@@ -10,9 +10,11 @@ fn the_defaults_are_those_of_open_cluster_management() {
     assert_eq!((own.max_custom_cluster_claims, own.hub_connection_timeout_seconds), (20, 600));
     assert!(own.certificate_seconds().is_none() && !own.uses_broker());
     assert!(addons.contains("driver: Csr") && addons.contains("token_seconds: 31536000"), "{addons}");
-    assert!([Feature::ClusterClaim, Feature::AddonManagement].iter().all(|&feature| all.work.has(feature)));
+    assert!(
+        [Feature::ClusterClaim, Feature::AddonManagement].iter().all(|&feature| all.work.is_enabled(feature))
+    );
     let off = [Feature::ClusterProperty, Feature::MultipleHubs, Feature::V1beta1CSRAPICompatibility];
-    assert!(!off.iter().any(|&feature| all.work.has(feature)));
+    assert!(!off.iter().any(|&feature| all.work.is_enabled(feature)));
 
     let given = options("--client-cert-expiration-seconds=3600 --max-custom-cluster-claims=5").registration;
     assert_eq!((given.certificate_seconds(), given.max_custom_cluster_claims), (Some(3600), 5));

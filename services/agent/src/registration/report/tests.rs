@@ -14,7 +14,9 @@ async fn run_for(seconds: u64, conditions: &str, livez: fn(u64) -> u16) -> Serve
     let (member, _seen) = server.member(cluster(&json!({"hubAcceptsClient": true}), conditions));
     let options = options("");
     let registration = server.registration(&options).unwrap();
-    timeout(Duration::from_secs(seconds), Reporter::new(&registration, &member).run()).await.unwrap_err();
+    timeout(Duration::from_secs(seconds), ClusterReporter::new(&registration, &member).run())
+        .await
+        .unwrap_err();
     server
 }
 
@@ -60,8 +62,12 @@ async fn a_namespace_that_is_refused_says_so_and_holds_up_no_other() {
     let server = Server::new(|path, _| Some(if path.ends_with("/refused") { 403 } else { 200 }));
     let mut wanted = ["refused", "other"]
         .map(|name| serde_json::from_value(json!({"name": name, "clusterSet": "s"})).unwrap());
-    namespaces::keep(&server.client, &label, &BTreeSet::new(), &mut wanted).await.unwrap_err();
-    let said =
-        wanted.map(|namespace| namespace.conditions.get("NamespaceAvailable").map(|condition| (condition.is_true(), condition.reason.clone())));
+    namespaces::reconcile(&server.client, &label, &BTreeSet::new(), &mut wanted).await.unwrap_err();
+    let said = wanted.map(|namespace| {
+        namespace
+            .conditions
+            .get("NamespaceAvailable")
+            .map(|condition| (condition.is_true(), condition.reason.clone()))
+    });
     assert_eq!(said, [Some((false, "NamespaceApplyFailed".into())), Some((true, "NamespaceApplied".into()))]);
 }

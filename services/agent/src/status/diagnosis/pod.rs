@@ -12,14 +12,14 @@ const TOLERATED_RESTARTS: i32 = 5;
 /// The kubelet waits up to 5 minutes between restarts. An older crash is no part of a loop.
 const RECENT: SignedDuration = SignedDuration::from_mins(6);
 
-pub(super) struct Problem {
+pub(super) struct PodProblem {
     pub(super) text: String,
     /// When the workload becomes `Degraded`. `None` for a problem that may well pass, such as a wait for a new node.
     pub(super) fails_at: Option<Timestamp>,
     is_current: bool,
 }
 
-impl Problem {
+impl PodProblem {
     pub(super) fn of_earlier_revision(self) -> Self {
         let text =
             format!("{} (the pod is of an earlier revision; delete it if it is not replaced)", self.text);
@@ -33,7 +33,7 @@ impl Problem {
 }
 
 /// `warning` is the pod's latest Warning event.
-pub(super) fn problem(pod: &PodView, warning: Option<&EventView>, now: Timestamp) -> Option<Problem> {
+pub(super) fn problem(pod: &PodView, warning: Option<&EventView>, now: Timestamp) -> Option<PodProblem> {
     let PodView { metadata, status } = pod;
     let ready = status.condition("Ready");
     if status.phase == "Succeeded" || ready.is_some_and(|ready| ready.status == "True") {
@@ -54,7 +54,7 @@ pub(super) fn problem(pod: &PodView, warning: Option<&EventView>, now: Timestamp
         (None, None, Some(warning)) => (format!("pod {name}: {}: {}", warning.reason, warning.message), None),
         (None, None, None) => return None,
     };
-    Some(Problem { text, fails_at, is_current: true })
+    Some(PodProblem { text, fails_at, is_current: true })
 }
 
 fn container_problem(

@@ -25,13 +25,13 @@ fn warning(uid: &str, second: i64, message: &str) -> EventView {
     serde_json::from_value(event).unwrap()
 }
 
-fn explain(kind: &str, mut object: Value, related: &Related<'_>, second: i64) -> String {
+fn explain(kind: &str, mut object: Value, related: &RelatedObjects<'_>, second: i64) -> String {
     json::set(&mut object, &["metadata", "uid"], "workload".into());
-    let query = Evidence::of(&Kind::named(kind), &object).unwrap();
-    match query.explain(&Health::Progressing("own".to_owned()), related, at(second)).health {
-        Health::Healthy => "healthy".to_owned(),
-        Health::Progressing(cause) => cause,
-        Health::Degraded(cause) => format!("DEGRADED {cause}"),
+    let query = RelatedQuery::of(&Kind::named(kind), &object).unwrap();
+    match query.explain(&ObjectHealth::Progressing("own".to_owned()), related, at(second)).health {
+        ObjectHealth::Healthy => "healthy".to_owned(),
+        ObjectHealth::Progressing(cause) => cause,
+        ObjectHealth::Degraded(cause) => format!("DEGRADED {cause}"),
     }
 }
 
@@ -53,7 +53,7 @@ fn a_fault_is_named_at_once_and_degrades_when_it_lasts() {
         (waiting("ContainerCreating", 0), 5000, "own".to_owned()),
     ] {
         let pod = pod("a", "workload", &status);
-        let related = Related { pods: vec![&pod], ..Related::default() };
+        let related = RelatedObjects { pods: vec![&pod], ..RelatedObjects::default() };
         assert_eq!(explain("apps/v1 ReplicaSet", json!({}), &related, second), expected);
     }
 }
@@ -67,14 +67,17 @@ fn only_pods_of_the_current_revision_degrade_a_workload() {
     };
     let [first, second] = ["1", "2"].map(set);
     let [of_second, of_workload] = ["2", "workload"].map(|owner| pod("a", owner, &crashing));
-    let related =
-        Related { pods: vec![&of_second], replica_sets: vec![&first, &second], ..Related::default() };
+    let related = RelatedObjects {
+        pods: vec![&of_second],
+        replica_sets: vec![&first, &second],
+        ..RelatedObjects::default()
+    };
     let deployment = |revision: &str| json!({"metadata": {"annotations": {DEPLOYMENT_REVISION: revision}}, "status": {"updatedReplicas": 1}});
     assert!(explain("apps/v1 Deployment", deployment("2"), &related, 0).starts_with("DEGRADED"));
     assert_eq!(explain("apps/v1 Deployment", deployment("1"), &related, 0), "own");
     assert_eq!(explain("batch/v1 Job", json!({}), &related, 0), "own", "the pod is another workload's");
 
-    let related = Related { pods: vec![&of_workload], ..Related::default() };
+    let related = RelatedObjects { pods: vec![&of_workload], ..RelatedObjects::default() };
     let stateful = |revision| {
         explain("apps/v1 StatefulSet", json!({"status": {"updateRevision": revision}}), &related, 0)
     };
@@ -87,7 +90,8 @@ fn the_latest_warning_explains_what_pods_do_not() {
     let pod = pod("a", "workload", &waiting("ContainerCreating", 0));
     let events =
         [warning("a", 2, "no secret"), warning("a", 1, "older"), warning("workload", 1, "over quota")];
-    let mut related = Related { pods: vec![&pod], warnings: events.iter().collect(), ..Related::default() };
+    let mut related =
+        RelatedObjects { pods: vec![&pod], warnings: events.iter().collect(), ..RelatedObjects::default() };
     assert_eq!(explain("batch/v1 Job", json!({}), &related, 0), "pod a: Why: no secret");
     related.pods.clear();
     assert_eq!(explain("batch/v1 Job", json!({}), &related, 0), "own: over quota");
@@ -96,11 +100,14 @@ fn the_latest_warning_explains_what_pods_do_not() {
 #[test]
 fn a_claim_is_healthy_only_until_it_has_a_consumer() {
     let class = serde_json::from_value(json!({"volumeBindingMode": "WaitForFirstConsumer"})).unwrap();
-    let related = Related { storage_class: Some(&class), ..Related::default() };
+    let related = RelatedObjects { storage_class: Some(&class), ..RelatedObjects::default() };
     let mut claim = json!({"spec": {"storageClassName": "lazy"}});
     assert_eq!(explain("v1 PersistentVolumeClaim", claim.clone(), &related, 0), "healthy");
     claim["metadata"] = json!({"annotations": {"volume.kubernetes.io/selected-node": "node"}});
-    assert_eq!(Evidence::of(&Kind::named("v1 PersistentVolumeClaim"), &claim).unwrap().storage_class(), None);
+    assert_eq!(
+        RelatedQuery::of(&Kind::named("v1 PersistentVolumeClaim"), &claim).unwrap().storage_class(),
+        None
+    );
 }
 
 #[test]

@@ -4,7 +4,7 @@ use super::*;
 
 /// The values as "name=JSON", and the errors.
 fn read(kind: &str, rules: Value, status: &Value, raw_limit: Option<usize>) -> (Vec<String>, Vec<String>) {
-    let feedback = Feedback::new(serde_json::from_value(rules).unwrap());
+    let feedback = FeedbackRules::new(serde_json::from_value(rules).unwrap());
     let (values, errors) = feedback.read(&Kind::named(kind), &json!({"status": status}), raw_limit);
     let show = |FeedbackValue { name, field_value: value }| match value.r#type {
         FieldValueType::Integer => format!("{name}={}", value.integer.unwrap()),

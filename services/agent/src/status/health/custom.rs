@@ -3,7 +3,10 @@
 use jiff::{SignedDuration, Timestamp};
 use serde_json::Value;
 
-use super::{Assessment, Health, cause, condition, generation, holding, last_write, time, unobserved};
+use super::{
+    HealthAssessment, ObjectHealth, cause, condition, generation, last_write, time, true_condition,
+    unobserved,
+};
 use crate::cluster::Kind;
 use crate::json;
 
@@ -11,7 +14,7 @@ use crate::json;
 const CONTROLLER_TIMEOUT: SignedDuration = SignedDuration::from_secs(10);
 const STANDARD_CONDITIONS: [&str; 3] = ["Ready", "Reconciling", "Stalled"];
 
-pub(super) fn assess(kind: &Kind, object: &Value, now: Timestamp) -> Option<Assessment> {
+pub(super) fn assess(kind: &Kind, object: &Value, now: Timestamp) -> Option<HealthAssessment> {
     let observed = observed_generation(object);
     let has_conditions = STANDARD_CONDITIONS.iter().any(|name| condition(object, name).is_some());
     if !has_conditions && (kind.is_built_in() || (observed.is_none() && !kind.has_status)) {
@@ -27,8 +30,8 @@ pub(super) fn assess(kind: &Kind, object: &Value, now: Timestamp) -> Option<Asse
         && (generation(object) == 1 || last_write(object, "status") > last_write(object, "spec"));
     Some(match awaited {
         Some(deadline) if !has_answered => {
-            let health = Health::Progressing("its controller has not reported on it yet".to_owned());
-            Assessment { health, expires: Some(deadline), evidence: None }
+            let health = ObjectHealth::Progressing("its controller has not reported on it yet".to_owned());
+            HealthAssessment { health, expires: Some(deadline), related_query: None }
         }
         _ => health.into(),
     })
@@ -43,13 +46,13 @@ fn observed_generation(object: &Value) -> Option<i64> {
 }
 
 /// `Ready` False also describes an object on its way up. Only `Stalled` says that waiting will not help.
-fn by_conditions(object: &Value) -> Health {
+fn by_conditions(object: &Value) -> ObjectHealth {
     let unready = condition(object, "Ready").filter(|ready| ready["status"] != "True");
-    match (holding(object, "Stalled"), unready, holding(object, "Reconciling")) {
-        (Some(stalled), ..) => Health::Degraded(format!("it is stalled: {}", cause(stalled))),
-        (None, Some(ready), _) => Health::Progressing(format!("it is not ready: {}", cause(ready))),
-        (None, None, Some(busy)) => Health::Progressing(format!("it is reconciling: {}", cause(busy))),
-        (None, None, None) => Health::Healthy,
+    match (true_condition(object, "Stalled"), unready, true_condition(object, "Reconciling")) {
+        (Some(stalled), ..) => ObjectHealth::Degraded(format!("it is stalled: {}", cause(stalled))),
+        (None, Some(ready), _) => ObjectHealth::Progressing(format!("it is not ready: {}", cause(ready))),
+        (None, None, Some(busy)) => ObjectHealth::Progressing(format!("it is reconciling: {}", cause(busy))),
+        (None, None, None) => ObjectHealth::Healthy,
     }
 }
 

@@ -18,9 +18,9 @@ fn at(second: i64) -> Timestamp {
 fn verdict(kind: &str, object: &Value, second: i64) -> String {
     match assess(&Kind::named(kind), object, false, at(second)).map(|assessment| assessment.health) {
         None => "none".to_owned(),
-        Some(Health::Healthy) => "healthy".to_owned(),
-        Some(Health::Progressing(cause)) => cause,
-        Some(Health::Degraded(cause)) => format!("DEGRADED {cause}"),
+        Some(ObjectHealth::Healthy) => "healthy".to_owned(),
+        Some(ObjectHealth::Progressing(cause)) => cause,
+        Some(ObjectHealth::Degraded(cause)) => format!("DEGRADED {cause}"),
     }
 }
 

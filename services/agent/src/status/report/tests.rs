@@ -3,25 +3,25 @@ use windrose_api::condition::ConditionStatus::{False, True, Unknown};
 
 use super::*;
 use crate::cluster::Kind;
-use crate::status::Rules;
+use crate::status::ConditionRules;
 
-fn finding(name: &str) -> Finding {
-    Finding {
+fn finding(name: &str) -> ManifestResult {
+    ManifestResult {
         meta: ResourceMeta { kind: "Pod".to_owned(), name: name.to_owned(), ..ResourceMeta::default() },
-        applied: Applied::Yes,
-        presence: Presence::Present,
+        applied: ApplyState::Yes,
+        presence: ObjectPresence::Present,
         observation: Observation::default(),
-        completes: false,
-        contest: None,
+        has_completion_rule: false,
+        repeated_drift: None,
     }
 }
 
-fn ruled(name: &str, status: ConditionStatus) -> Finding {
+fn ruled(name: &str, status: ConditionStatus) -> ManifestResult {
     let conditions = vec![Condition::new(name, status, "ConditionRuleEvaluated", "its own words")];
-    Finding { observation: Observation { conditions, ..Observation::default() }, ..finding("ruled") }
+    ManifestResult { observation: Observation { conditions, ..Observation::default() }, ..finding("ruled") }
 }
 
-fn with_health(health: Health, mut finding: Finding) -> Finding {
+fn with_health(health: ObjectHealth, mut finding: ManifestResult) -> ManifestResult {
     finding.observation.assessment = Some(health.into());
     finding
 }
@@ -30,25 +30,35 @@ fn after(
     previous: &ManifestWorkStatus,
     generation: i64,
     second: i64,
-    findings: Vec<Finding>,
+    findings: Vec<ManifestResult>,
 ) -> ManifestWorkStatus {
-    report(&Previous::new(previous), generation, findings, None, Timestamp::from_second(second).unwrap())
+    report(
+        &PreviousStatus::new(previous),
+        generation,
+        findings,
+        None,
+        Timestamp::from_second(second).unwrap(),
+    )
 }
 
-fn first(findings: Vec<Finding>) -> ManifestWorkStatus {
+fn first(findings: Vec<ManifestResult>) -> ManifestWorkStatus {
     after(&ManifestWorkStatus::default(), 1, 1, findings)
 }
 
 fn said(conditions: &Conditions, name: &str) -> String {
-    conditions.get(name).map(|condition| format!("{:?} {}", condition.status, condition.reason)).unwrap_or_default()
+    conditions
+        .get(name)
+        .map(|condition| format!("{:?} {}", condition.status, condition.reason))
+        .unwrap_or_default()
 }
 
 #[test]
 fn one_failure_fails_the_work_and_is_named() {
-    let failed = |applied| Finding { applied, ..finding("b") };
-    let failures = [Applied::Failed("no".to_owned()), Applied::BadIgnoreFields(String::new())];
+    let failed = |applied| ManifestResult { applied, ..finding("b") };
+    let failures = [ApplyState::Failed("no".to_owned()), ApplyState::BadIgnoreFields(String::new())];
     let status = first([finding("a")].into_iter().chain(failures.map(failed)).collect());
-    let manifests = status.resource_status.manifests.iter().map(|manifest| said(&manifest.conditions, APPLIED));
+    let manifests =
+        status.resource_status.manifests.iter().map(|manifest| said(&manifest.conditions, APPLIED));
     assert_eq!(
         manifests.collect::<Vec<_>>(),
         [
@@ -63,19 +73,28 @@ fn one_failure_fails_the_work_and_is_named() {
 
 #[test]
 fn available_is_about_existence() {
-    let unreadable = || Presence::Unreadable(String::new());
+    let unreadable = || ObjectPresence::Unreadable(String::new());
     for (presences, last, work) in [
-        (vec![Presence::Present], "True ResourceAvailable", "True ResourcesAvailable"),
-        (vec![unreadable(), Presence::Absent], "False ResourceNotAvailable", "False ResourcesNotAvailable"),
+        (vec![ObjectPresence::Present], "True ResourceAvailable", "True ResourcesAvailable"),
         (
-            vec![Presence::Present, unreadable()],
+            vec![unreadable(), ObjectPresence::Absent],
+            "False ResourceNotAvailable",
+            "False ResourcesNotAvailable",
+        ),
+        (
+            vec![ObjectPresence::Present, unreadable()],
             "Unknown FetchingResourceFailed",
             "Unknown ResourcesStatusUnknown",
         ),
-        (vec![Presence::Unplaced], "Unknown IncompleteResourceMeta", "Unknown ResourcesStatusUnknown"),
+        (
+            vec![ObjectPresence::Unresolved],
+            "Unknown IncompleteResourceMeta",
+            "Unknown ResourcesStatusUnknown",
+        ),
     ] {
-        let status =
-            first(presences.into_iter().map(|presence| Finding { presence, ..finding("a") }).collect());
+        let status = first(
+            presences.into_iter().map(|presence| ManifestResult { presence, ..finding("a") }).collect(),
+        );
         assert_eq!(said(&status.resource_status.manifests.last().unwrap().conditions, AVAILABLE), last);
         assert_eq!(said(&status.conditions, AVAILABLE), work);
     }
@@ -91,7 +110,8 @@ fn rule_conditions_roll_up_to_the_worst() {
         (PROGRESSING, &[False, Unknown, True], True),
         (PROGRESSING, &[False, Unknown], Unknown),
     ] {
-        let status = first(statuses.iter().map(|status| ruled(name, *status)).chain([finding("plain")]).collect());
+        let status =
+            first(statuses.iter().map(|status| ruled(name, *status)).chain([finding("plain")]).collect());
         assert_eq!(said(&status.conditions, name), format!("{expected:?} ConditionRulesAggregated"));
     }
     assert_eq!(first(vec![ruled("Up", True)]).conditions.get("Up").unwrap().message, "its own words");
@@ -99,22 +119,22 @@ fn rule_conditions_roll_up_to_the_worst() {
 
 #[test]
 fn health_counts_unless_a_rule_replaces_it_and_degraded_is_progressing() {
-    let slow = || Health::Progressing(String::new());
-    let broken = || Health::Degraded(String::new());
+    let slow = || ObjectHealth::Progressing(String::new());
+    let broken = || ObjectHealth::Degraded(String::new());
     let plain = |health| with_health(health, finding("plain"));
     for (case, (findings, expected)) in (1..).zip([
         (vec![finding("a")], [None, None]),
-        (vec![plain(Health::Healthy)], [Some(False), Some(False)]),
-        (vec![plain(Health::Healthy), plain(slow())], [Some(True), Some(False)]),
-        (vec![plain(Health::Healthy), plain(broken())], [Some(True), Some(True)]),
+        (vec![plain(ObjectHealth::Healthy)], [Some(False), Some(False)]),
+        (vec![plain(ObjectHealth::Healthy), plain(slow())], [Some(True), Some(False)]),
+        (vec![plain(ObjectHealth::Healthy), plain(broken())], [Some(True), Some(True)]),
         (vec![with_health(slow(), ruled(PROGRESSING, False))], [Some(False), Some(False)]),
         (vec![ruled(PROGRESSING, False), plain(slow())], [Some(True), Some(False)]),
-        (vec![with_health(Health::Healthy, ruled(DEGRADED, True))], [Some(True), Some(True)]),
+        (vec![with_health(ObjectHealth::Healthy, ruled(DEGRADED, True))], [Some(True), Some(True)]),
         (vec![with_health(broken(), ruled(DEGRADED, False))], [Some(True), Some(False)]),
     ]) {
         let status = first(findings);
-        let found =
-            [PROGRESSING, DEGRADED].map(|name| status.conditions.current(name, 1).map(|condition| condition.status));
+        let found = [PROGRESSING, DEGRADED]
+            .map(|name| status.conditions.current(name, 1).map(|condition| condition.status));
         assert_eq!(found, expected, "case {case}");
         let mut health = [PROGRESSING, DEGRADED].into_iter().filter_map(|name| status.conditions.get(name));
         assert!(health.all(is_from_rule), "case {case}: an agent of Open Cluster Management would leave it");
@@ -128,7 +148,7 @@ fn times_move_only_with_a_generation_or_a_value() {
         let conditions = vec![Condition::new(STATUS_FEEDBACK_SYNCED, true, "StatusFeedbackSynced", "")];
         let observation =
             Observation { values: serde_json::from_value(values).unwrap(), conditions, assessment: None };
-        Finding { observation, ..finding("a") }
+        ManifestResult { observation, ..finding("a") }
     };
     let before = first(vec![finding("b"), counting(1)]);
     assert_eq!(after(&before, 1, 5, vec![finding("b"), counting(1)]), before);
@@ -143,10 +163,10 @@ fn times_move_only_with_a_generation_or_a_value() {
 #[test]
 fn a_condition_goes_with_its_rule() {
     let before = first(vec![ruled("Up", True)]);
-    let mut observation = Observation::recall(before.resource_status.manifests.first());
+    let mut observation = Observation::from_status(before.resource_status.manifests.first());
     assert_eq!(observation.conditions.len(), 1);
     observation.limit_to(None);
-    let status = after(&before, 2, 2, vec![Finding { observation, ..finding("ruled") }]);
+    let status = after(&before, 2, 2, vec![ManifestResult { observation, ..finding("ruled") }]);
     assert_eq!(
         status.conditions.get("Up").or(status.resource_status.manifests[0].conditions.get("Up")),
         None
@@ -155,15 +175,21 @@ fn a_condition_goes_with_its_rule() {
 
 #[test]
 fn a_job_that_could_not_be_created_keeps_the_work_from_completing() {
-    let failed = Finding { applied: Applied::Failed(String::new()), completes: true, ..finding("a") };
+    let failed = ManifestResult {
+        applied: ApplyState::Failed(String::new()),
+        has_completion_rule: true,
+        ..finding("a")
+    };
     assert_eq!(first(vec![ruled(COMPLETE, True), failed]).conditions.get(COMPLETE).unwrap().status, Unknown);
 }
 
 #[test]
 fn a_job_that_removes_itself_keeps_its_ending() {
-    for (health, expected) in [(Health::Healthy, False), (Health::Degraded("failed".to_owned()), True)] {
+    for (health, expected) in
+        [(ObjectHealth::Healthy, False), (ObjectHealth::Degraded("failed".to_owned()), True)]
+    {
         let ended = first(vec![with_health(health, ruled(COMPLETE, True))]);
-        let gone = Finding { presence: Presence::Absent, ..ruled(COMPLETE, True) };
+        let gone = ManifestResult { presence: ObjectPresence::Absent, ..ruled(COMPLETE, True) };
         let conditions = after(&ended, 2, 2, vec![gone]).conditions;
         assert_eq!(
             [PROGRESSING, DEGRADED].map(|name| conditions.current(name, 2).unwrap().status),
@@ -175,14 +201,14 @@ fn a_job_that_removes_itself_keeps_its_ending() {
 #[test]
 fn a_job_that_goes_the_moment_it_ends_is_no_longer_progressing() {
     let rule = json!([{"type": "WellKnownConditions", "condition": "Complete"}]);
-    let rules = Rules::of(rule);
+    let rules = ConditionRules::of(rule);
     let kind = Kind::named("batch/v1 Job");
     let seen = |job, presence| {
         let observation = Observation::new(&kind, &job, (None, None), Some(&rules), Timestamp::UNIX_EPOCH);
-        vec![Finding { observation, presence, ..finding("job") }]
+        vec![ManifestResult { observation, presence, ..finding("job") }]
     };
-    let running = first(seen(json!({}), Presence::Present));
-    for presence in [Presence::Present, Presence::Absent] {
+    let running = first(seen(json!({}), ObjectPresence::Present));
+    for presence in [ObjectPresence::Present, ObjectPresence::Absent] {
         for (ending, expected) in [("Complete", False), ("Failed", True)] {
             let job = json!({"metadata": {"deletionTimestamp": Timestamp::UNIX_EPOCH},
                              "status": {"conditions": [{"type": ending, "status": "True"}]}});
@@ -196,7 +222,9 @@ fn a_job_that_goes_the_moment_it_ends_is_no_longer_progressing() {
 #[test]
 fn a_large_status_keeps_its_failures_and_counts_every_object() {
     let of_number = |number: usize| match number {
-        4_000.. => Finding { applied: Applied::Failed("no".to_owned()), ..finding(&number.to_string()) },
+        4_000.. => {
+            ManifestResult { applied: ApplyState::Failed("no".to_owned()), ..finding(&number.to_string()) }
+        }
         _ => finding(&number.to_string()),
     };
     let findings = || (0..4_010).map(of_number).collect();

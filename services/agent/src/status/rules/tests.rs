@@ -2,8 +2,8 @@ use serde_json::json;
 
 use super::*;
 
-fn rules(rule: Value) -> Rules {
-    Rules::of(Value::Array(vec![rule]))
+fn rules(rule: Value) -> ConditionRules {
+    ConditionRules::of(Value::Array(vec![rule]))
 }
 
 fn evaluate(kind: &str, rule: Value, status: &Value) -> Option<Condition> {
@@ -40,7 +40,7 @@ fn expressions_must_all_hold() {
 #[test]
 fn the_rules_of_a_manifest_share_one_budget() {
     let costly = json!({"type": "CEL", "condition": "Up", "celExpressions": ["object.text + 'y' != ''"]});
-    let rules = Rules::of(json!(vec![costly; 50]));
+    let rules = ConditionRules::of(json!(vec![costly; 50]));
     let found = rules.evaluate(&Kind::named("v1 Pod"), &json!({"text": "x".repeat(4_000_000)}));
     assert_eq!(
         [&found[9].reason, &found[49].reason],
@@ -86,6 +86,10 @@ fn a_type_that_the_hub_would_refuse_is_a_defect() {
     for (name, usable) in
         [("Up", true), ("a.io/Up", true), ("Not Up", false), ("Up-", false), ("Applied", false)]
     {
-        assert_eq!(rules(json!({"type": "CEL", "condition": name})).defect().is_none(), usable, "{name}");
+        assert_eq!(
+            rules(json!({"type": "CEL", "condition": name})).validation_error().is_none(),
+            usable,
+            "{name}"
+        );
     }
 }

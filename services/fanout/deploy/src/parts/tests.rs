@@ -7,7 +7,7 @@ use super::*;
 const LIMIT: usize = 100;
 
 /// Like `d1:40`: a CRD (d), ConfigMap (c) or Deployment (w), and its size.
-fn object(text: &str) -> Object {
+fn object(text: &str) -> AppObject {
     let (name, bytes) = text.split_once(':').unwrap();
     let (api_version, kind) = match &name[..1] {
         "d" => ("apiextensions.k8s.io/v1", "CustomResourceDefinition"),
@@ -15,10 +15,10 @@ fn object(text: &str) -> Object {
         _ => ("apps/v1", "Deployment"),
     };
     let manifest = json!({"apiVersion": api_version, "kind": kind, "metadata": {"name": name}});
-    Object { bytes: bytes.parse().unwrap(), ..Object::new(manifest) }
+    AppObject { bytes: bytes.parse().unwrap(), ..AppObject::new(manifest) }
 }
 
-fn name(object: &Object) -> &str {
+fn name(object: &AppObject) -> &str {
     &object.identity.0[3]
 }
 
@@ -28,7 +28,9 @@ fn after(history: &[(&str, bool)]) -> String {
     for (app, is_complete) in history {
         parts = plan("app", app.split(' ').map(object).collect(), &parts, *is_complete, LIMIT).parts;
     }
-    let spell = |object: &Object| if object.is_leftover { format!("({})", name(object)) } else { name(object).to_owned() };
+    let spell = |object: &AppObject| {
+        if object.is_leftover { format!("({})", name(object)) } else { name(object).to_owned() }
+    };
     let parts = parts.iter().map(|part| part.objects.iter().map(spell).collect::<Vec<_>>().join(" "));
     parts.collect::<Vec<_>>().join(" | ")
 }
@@ -90,15 +92,20 @@ fn in_any_history_objects_only_move_to_the_front_and_every_part_fits() {
     }
 }
 
-fn check(wanted: &[Object], stored: &[Part], is_complete: bool, next: &Plan) {
-    let holds = |part: &Part, object: &Object| part.objects.iter().any(|member| member.identity == object.identity);
-    let home = |object: &Object| next.parts.iter().position(|part| holds(part, object)).unwrap();
+fn check(wanted: &[AppObject], stored: &[Part], is_complete: bool, next: &PartPlan) {
+    let holds = |part: &Part, object: &AppObject| {
+        part.objects.iter().any(|member| member.identity == object.identity)
+    };
+    let home = |object: &AppObject| next.parts.iter().position(|part| holds(part, object)).unwrap();
     assert_eq!(next.parts.last().unwrap().name, "app");
     assert!(next.parts.iter().all(|part| (1..=LIMIT).contains(&part.bytes())), "{next:?}");
     assert!(is_complete || next.obsolete.is_empty());
     for object in wanted {
         assert!(next.parts[home(object)].objects.contains(object));
-        assert!(wanted.iter().all(|other| other.stage() <= object.stage() || home(other) >= home(object)), "{next:?}");
+        assert!(
+            wanted.iter().all(|other| other.stage() <= object.stage() || home(other) >= home(object)),
+            "{next:?}"
+        );
         let Some(old) = stored.iter().find(|part| holds(part, object)) else { continue };
         let still_there = next.parts.iter().position(|part| part.name == old.name);
         assert!(still_there.is_some_and(|old| home(object) <= old), "{} in {next:?}", name(object));

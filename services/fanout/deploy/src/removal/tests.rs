@@ -20,7 +20,7 @@ fn names(text: &str) -> ClusterNames {
 
 #[test]
 fn each_object_has_the_fate_that_its_agent_gives_it() {
-    use Fate::{Annotated, Deleted, DeletedIfEmpty, DeletedWithData, HoldsData, Orphaned, ReadOnly};
+    use RemovalFate::{Annotated, Deleted, DeletedIfEmpty, DeletedWithData, HoldsData, Orphaned, ReadOnly};
     let config = json!({"resource": "configmaps", "name": "a"});
     let selective =
         json!({"propagationPolicy": "SelectivelyOrphan", "selectivelyOrphans": {"orphaningRules": [config]}});
@@ -37,16 +37,19 @@ fn each_object_has_the_fate_that_its_agent_gives_it() {
         (json!({"manifestConfigs": read_only}), false, [ReadOnly, DeletedIfEmpty, HoldsData, Annotated]),
     ] {
         let template = template(settings);
-        let fate = |manifest: &Value| Fate::of(&Object::new(manifest.clone()), &template, allows_data_loss);
+        let fate = |manifest: &Value| {
+            RemovalFate::of(&AppObject::new(manifest.clone()), &template, allows_data_loss)
+        };
         assert_eq!(manifests(&template).iter().map(fate).collect::<Vec<_>>(), expected, "{template}");
     }
 }
 
 #[test]
 fn data_is_not_left_to_an_agent_that_would_delete_it() {
-    let impact = Footprint { unprotected: names("old"), ..Footprint::default() };
-    let check =
-        |clusters, template| impact.check_agents(&names(clusters), &Objects::of_template(&template), "");
+    let impact = ClusterImpact { unprotected: names("old"), ..ClusterImpact::default() };
+    let check = |clusters, template| {
+        impact.check_agents(&names(clusters), &RemovedObjects::of_template(&template), "")
+    };
     let refusal = check("new old", template(json!({}))).unwrap_err();
     assert!(
         refusal.message().contains("PersistentVolumeClaim a, Namespace a, Secret a, with all"),
@@ -61,10 +64,11 @@ fn data_is_not_left_to_an_agent_that_would_delete_it() {
 #[test]
 fn an_answer_about_a_large_fleet_is_bounded() {
     let leaving: ClusterNames = (0..10_000).map(|number| format!("edge-{number:05}")).collect();
-    assert!(named(&leaving).ends_with("edge-00004 and 9995 more"));
+    assert!(abbreviate(&leaving).ends_with("edge-00004 and 9995 more"));
     let objects =
-        Objects::of_template(&json!({"workload": {"manifests": vec![manifest("ConfigMap"); 5000]}}));
-    let removal = Footprint { leaving, ..Footprint::default() }.removal(ResourceName::default(), &objects);
+        RemovedObjects::of_template(&json!({"workload": {"manifests": vec![manifest("ConfigMap"); 5000]}}));
+    let removal =
+        ClusterImpact { leaving, ..ClusterImpact::default() }.removal(ResourceName::default(), &objects);
     let clusters = removal.clusters.unwrap();
     assert_eq!((clusters.count, clusters.names.len()), (10_000, MAX_LISTED));
     assert_eq!((removal.objects[0].count, removal.objects[0].objects.len()), (5000, MAX_LISTED));
@@ -74,8 +78,8 @@ fn an_answer_about_a_large_fleet_is_bounded() {
 fn no_flag_prunes_the_namespace_of_an_object_that_stays() {
     let mut inside = manifest("ConfigMap");
     inside["metadata"]["namespace"] = "a".into();
-    let before = [manifest("Namespace"), manifest("PersistentVolumeClaim"), inside].map(Object::new);
-    let pruned = Objects::pruned(&before, &before[2..], &json!({}), true);
-    assert_eq!(named(pruned.deleted_with_data()), "PersistentVolumeClaim a");
-    assert_eq!(named(pruned.in_use().all()), "Namespace a");
+    let before = [manifest("Namespace"), manifest("PersistentVolumeClaim"), inside].map(AppObject::new);
+    let pruned = RemovedObjects::pruned(&before, &before[2..], &json!({}), true);
+    assert_eq!(abbreviate(pruned.deleted_with_data()), "PersistentVolumeClaim a");
+    assert_eq!(abbreviate(pruned.in_use().all()), "Namespace a");
 }

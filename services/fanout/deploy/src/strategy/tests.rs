@@ -32,24 +32,25 @@ fn request(words: &str) -> DeployRequest {
     request
 }
 
-fn stored(rollout: &Value, groups: &[Value]) -> Stored {
+fn stored(rollout: &Value, groups: &[Value]) -> StoredApp {
     let spec = json!({"decisionStrategy": {"groupStrategy": {"decisionGroups": groups}}});
     let placement = json!({"metadata": {"name": "shop"}, "spec": spec});
     let references = json!([{"name": "other"}, {"name": "shop", "rolloutStrategy": rollout}]);
     let replica_set = json!({"metadata": {"name": "shop"}, "spec": {"placementRefs": references}});
-    let [placement, replica_set] = [placement, replica_set].map(|object| serde_json::from_value(object).unwrap());
-    Stored::new("shop", Some(placement), vec![replica_set])
+    let [placement, replica_set] =
+        [placement, replica_set].map(|object| serde_json::from_value(object).unwrap());
+    StoredApp::new("shop", Some(placement), vec![replica_set])
 }
 
 /// Deploys a new app with each of the requests between commas in turn.
-fn after(requests: &str) -> Result<Strategy, Status> {
+fn after(requests: &str) -> Result<AppStrategy, Status> {
     let mut requests = requests.split(',').map(request);
-    let first = Strategy::merge(&requests.next().unwrap(), &Stored::default())?;
-    requests.try_fold(first, |last, next| Strategy::merge(&next, &stored(&last.rollout, &last.groups)))
+    let first = AppStrategy::merge(&requests.next().unwrap(), &StoredApp::default())?;
+    requests.try_fold(first, |last, next| AppStrategy::merge(&next, &stored(&last.rollout, &last.groups)))
 }
 
-fn summary(Strategy { rollout, groups, .. }: &Strategy) -> String {
-    let settings = rollout[Type::of_stored(rollout).section()].as_object().unwrap();
+fn summary(AppStrategy { rollout, groups, .. }: &AppStrategy) -> String {
+    let settings = rollout[StrategyType::of_stored(rollout).section()].as_object().unwrap();
     let words = settings.values().chain(groups.iter().map(|group| &group["groupName"]));
     let words = words.chain(items(&rollout["gates"]).iter().map(|gate| &gate["wait"]));
     let words: Vec<_> = [&rollout["type"]].into_iter().chain(words).map(Value::to_string).collect();
@@ -112,7 +113,7 @@ fn a_setting_that_would_have_no_effect_is_refused() {
     }
     let mut unselective = request("per-group canary=aa");
     unselective.strategy.as_mut().unwrap().groups[0].selector.clear();
-    assert!(Strategy::merge(&unselective, &Stored::default()).is_err());
+    assert!(AppStrategy::merge(&unselective, &StoredApp::default()).is_err());
 }
 
 #[test]
@@ -121,7 +122,7 @@ fn what_was_added_by_other_means_stays() {
     let settings = json!({MANDATORY: [{"groupName": "aa"}]});
     let rollout = json!({"type": "ProgressivePerGroup", "progressivePerGroup": settings, "gates": [gate]});
     let groups = [json!({"groupName": "aa", "groupClusterSelector": {"claimSelector": {}}})];
-    let merged = Strategy::merge(&request("canary=aa"), &stored(&rollout, &groups)).unwrap();
+    let merged = AppStrategy::merge(&request("canary=aa"), &stored(&rollout, &groups)).unwrap();
     assert_eq!(merged.rollout, rollout);
     assert_eq!(merged.groups[0]["groupClusterSelector"]["claimSelector"], json!({}));
 }

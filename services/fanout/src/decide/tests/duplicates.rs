@@ -45,8 +45,9 @@ fn a_duplicate_is_never_given_a_job_that_may_have_run() {
             "manifestConfigs": [{"conditionRules": [{"type": "WellKnownConditions", "condition": "Complete"}]}],
             "deleteOption": {"propagationPolicy": deletion},
         });
-        let source = (snapshot.set.revision.clone(), parse(&json!({"manifestWorkTemplate": template})));
-        snapshot.serving = Serving::new(&snapshot.key, source, &Vec::new(), None).map(Arc::new);
+        let source =
+            (snapshot.replica_set.revision.clone(), parse(&json!({"manifestWorkTemplate": template})));
+        snapshot.desired = RenderedRevision::new(&snapshot.key, source, &Vec::new(), None).map(Arc::new);
         assert_eq!(writes(&snapshot), expected);
     }
 }
@@ -60,13 +61,17 @@ fn works_on_other_clusters_are_no_duplicates() {
 fn a_cluster_that_has_left_loses_all_its_works_unless_the_rollout_is_paused() {
     let mut snapshot = selecting("east", &["east/a new applied", "west/a new applied", "west/b"]);
     assert_eq!(writes(&snapshot), "delete west/a, delete west/b");
-    Arc::make_mut(&mut snapshot.set).paused = true;
+    Arc::make_mut(&mut snapshot.replica_set).paused = true;
     assert_eq!(writes(&snapshot), "");
 }
 
 #[test]
 fn no_duplicate_goes_while_the_placement_is_in_doubt() {
-    for consistency in [Soundness::Missing, Soundness::Unsettled, Soundness::Misconfigured(String::new())] {
+    for consistency in [
+        DecisionConsistency::Missing,
+        DecisionConsistency::Pending,
+        DecisionConsistency::Misconfigured(String::new()),
+    ] {
         let mut snapshot = selecting("east", &["east/a new applied", "east/b new applied"]);
         snapshot.targets.0[0] = selection("east", consistency);
         assert_eq!(writes(&snapshot), "");

@@ -6,12 +6,12 @@ mod writes;
 
 use serde_json::{Value, json};
 use windrose_api::work::{REPLICA_SET_LABEL, WORK_PLACEMENT_LABEL};
-use windrose_hub_cache::{ReplicaSet, Selection, Targets};
-use windrose_render::Facts;
-use windrose_rollout::Group;
+use windrose_hub_cache::{CachedReplicaSet, Selection, Targets};
+use windrose_render::ClusterFacts;
+use windrose_rollout::DecisionGroupId;
 
 use super::*;
-use crate::clusters::ClusterStates;
+use crate::clusters::FleetAvailability;
 
 const NOW: Timestamp = Timestamp::UNIX_EPOCH;
 
@@ -51,43 +51,46 @@ fn work(text: &str) -> Value {
     })
 }
 
-fn selection(clusters: &str, consistency: Soundness) -> Arc<Selection> {
-    let members = clusters.split_whitespace().map(|cluster| (cluster.into(), Group { index: 0, name: "".into() }));
+fn selection(clusters: &str, consistency: DecisionConsistency) -> Arc<Selection> {
+    let members = clusters
+        .split_whitespace()
+        .map(|cluster| (cluster.into(), DecisionGroupId { index: 0, name: "".into() }));
     Arc::new(Selection::of(members.collect(), consistency, NOW))
 }
 
 /// The replica set has the template `new`, and each placement comes with the clusters that it selects.
 fn snapshot(placements: &[(Value, &str)], works: &[&str]) -> Snapshot {
     let refs: Vec<_> = placements.iter().map(|(reference, _)| reference).collect();
-    let replica_set: Arc<ReplicaSet> = parse(&json!({
+    let replica_set: Arc<CachedReplicaSet> = parse(&json!({
         "metadata": {"uid": "set", "generation": 1, "labels": {"team": "web"}},
         "spec": {"manifestWorkTemplate": template("new"), "placementRefs": refs},
     }));
     let key = Key::new("shop", "web");
     let source = (replica_set.revision.clone(), replica_set.content.clone().unwrap());
     let keyed = |work: Value| (Key::of(&parse(&work["metadata"])), parse(&work));
-    let verified = |(_, clusters): &(Value, &str)| selection(clusters, Soundness::Verified(String::new()));
+    let verified =
+        |(_, clusters): &(Value, &str)| selection(clusters, DecisionConsistency::Verified(String::new()));
     Snapshot {
-        serving: Serving::new(&key, source, &Vec::new(), None).map(Arc::new),
+        desired: RenderedRevision::new(&key, source, &Vec::new(), None).map(Arc::new),
         targets: Targets(placements.iter().map(verified).collect()),
         works: works.iter().copied().map(work).map(keyed).collect(),
-        clusters: clusters(works, placements),
+        availability: clusters(works, placements),
         delivery: DeliveryMode::ManifestWorks,
         last_good: None,
         archived: None,
-        prerequisites: Vec::new(),
+        dependencies: Vec::new(),
         cycle: None,
         key,
-        set: replica_set,
+        replica_set,
     }
 }
 
 /// Every cluster that is selected or has a work exists, and is online.
-fn clusters(works: &[&str], placements: &[(Value, &str)]) -> ClusterStates {
+fn clusters(works: &[&str], placements: &[(Value, &str)]) -> FleetAvailability {
     let with_work = works.iter().filter_map(|work| work.split('/').next());
-    let mut availability = ClusterStates::default();
+    let mut availability = FleetAvailability::default();
     for name in placements.iter().flat_map(|(_, selected)| selected.split_whitespace()).chain(with_work) {
-        availability.update(&name.into(), Some(&Facts::default()));
+        availability.update(&name.into(), Some(&ClusterFacts::default()));
     }
     availability
 }
@@ -97,17 +100,17 @@ fn selecting(clusters: &str, works: &[&str]) -> Snapshot {
     snapshot(&[(json!({"name": "all"}), clusters)], works)
 }
 
-fn decision(snapshot: &Snapshot) -> Decision {
-    decide(snapshot, &Ledger::default(), |_| true, NOW)
+fn decision(snapshot: &Snapshot) -> ReconcileDecision {
+    decide(snapshot, &ReconcileState::default(), |_| true, NOW)
 }
 
 /// Like `create east for all, delete west/web`.
 fn writes(snapshot: &Snapshot) -> String {
-    let describe = |Action { work, change }: &Action| match change {
-        Write::Create { placement, .. } => format!("create {} for {placement}", work.namespace),
-        Write::Update { .. } => format!("update {work}"),
-        Write::Relabel { placement, .. } => format!("relabel {work} for {placement}"),
-        Write::Delete { old } => format!("delete {}", old.uid),
+    let describe = |WorkAction { work, change }: &WorkAction| match change {
+        WorkChange::Create { placement, .. } => format!("create {} for {placement}", work.namespace),
+        WorkChange::Update { .. } => format!("update {work}"),
+        WorkChange::Relabel { placement, .. } => format!("relabel {work} for {placement}"),
+        WorkChange::Delete { old } => format!("delete {}", old.uid),
     };
     decision(snapshot).actions.iter().map(describe).collect::<Vec<_>>().join(", ")
 }

@@ -10,7 +10,7 @@ fn one_by_one(name: &str) -> Value {
 
 fn allow_any_removal(snapshot: &mut Snapshot) {
     let failover = parse(&json!({"maxRemovals": "100%", "keepUntilReplaced": false}));
-    Arc::make_mut(&mut snapshot.set).failover = Failover::parse(&failover);
+    Arc::make_mut(&mut snapshot.replica_set).failover = Failover::parse(&failover);
 }
 
 #[test]
@@ -40,33 +40,38 @@ fn a_work_of_a_placement_that_is_no_longer_listed_stays_only_if_its_cluster_is_s
 #[test]
 fn decisions_with_no_hash_remove_nothing_until_the_quiet_period_ends() {
     let mut snapshot = selecting("", &["a/web new applied"]);
-    snapshot.targets.0[0] = selection("", Soundness::Plausible);
+    snapshot.targets.0[0] = selection("", DecisionConsistency::Unverified);
     allow_any_removal(&mut snapshot);
     let early = decision(&snapshot);
     assert_eq!((early.actions.len(), early.recheck), (0, Some(NOW + QUIET_PERIOD)));
-    assert_eq!(decide(&snapshot, &Ledger::default(), |_| true, NOW + QUIET_PERIOD).actions.len(), 1);
+    assert_eq!(decide(&snapshot, &ReconcileState::default(), |_| true, NOW + QUIET_PERIOD).actions.len(), 1);
 }
 
 #[test]
 fn the_conditions_say_what_is_wrong_with_a_placement() {
-    let verified_decisions = || Soundness::Verified(String::new());
-    let broken = Soundness::Misconfigured(String::new());
+    let verified_decisions = || DecisionConsistency::Verified(String::new());
+    let broken = DecisionConsistency::Misconfigured(String::new());
     for (clusters, consistency, verified, rolled_out) in [
         ("a", verified_decisions(), "True AsExpected", "True Complete"),
         ("a b", verified_decisions(), "True AsExpected", "False Progressing"),
         ("", verified_decisions(), "False PlacementDecisionEmpty", "False Blocked"),
-        ("", Soundness::Missing, "False PlacementDecisionNotFound", "False Blocked"),
+        ("", DecisionConsistency::Missing, "False PlacementDecisionNotFound", "False Blocked"),
         ("", broken, "False PlacementMisconfigured", "False Blocked"),
-        ("", Soundness::Unsettled, "Unknown PlacementDecisionPending", "False Progressing"),
+        ("", DecisionConsistency::Pending, "Unknown PlacementDecisionPending", "False Progressing"),
     ] {
         let mut snapshot = selecting("", &["a/web new applied"]);
         snapshot.targets.0[0] = selection(clusters, consistency);
-        let Decision { status, actions, .. } =
-            decide(&snapshot, &Ledger::default(), |_| true, NOW + QUIET_PERIOD);
-        let describe =
-            |name| status.conditions.get(name).map(|condition| format!("{:?} {}", condition.status, condition.reason)).unwrap();
+        let ReconcileDecision { status, actions, .. } =
+            decide(&snapshot, &ReconcileState::default(), |_| true, NOW + QUIET_PERIOD);
+        let describe = |name| {
+            status
+                .conditions
+                .get(name)
+                .map(|condition| format!("{:?} {}", condition.status, condition.reason))
+                .unwrap()
+        };
         assert_eq!([PLACEMENT_VERIFIED, PLACEMENT_ROLLED_OUT].map(describe), [verified, rolled_out]);
-        assert!(snapshot.targets.0[0].is_sound() || actions.is_empty(), "{actions:?}");
+        assert!(snapshot.targets.0[0].is_consistent() || actions.is_empty(), "{actions:?}");
     }
 }
 
@@ -74,7 +79,7 @@ fn the_conditions_say_what_is_wrong_with_a_placement() {
 fn an_invalid_strategy_blocks_the_rollout_and_says_nothing_against_the_placement() {
     let mut placement = one_by_one("all");
     placement["rolloutStrategy"]["progressive"]["maxConcurrency"] = (-1).into();
-    let Decision { status, actions, .. } = decision(&snapshot(&[(placement, "a")], &["b/web"]));
+    let ReconcileDecision { status, actions, .. } = decision(&snapshot(&[(placement, "a")], &["b/web"]));
     assert_eq!(status.conditions.get(PLACEMENT_ROLLED_OUT).unwrap().reason, "Blocked");
     assert!(status.conditions.get(PLACEMENT_VERIFIED).is_none() && actions.is_empty());
 }
@@ -86,7 +91,7 @@ fn a_deleted_cluster_loses_its_work_only_if_that_was_asked_for_and_then_even_as_
         let mut snapshot = selecting("", &["a/web new applied"]);
         let cluster = annotations
             .map(|all| parse(&json!({"metadata": {"deletionTimestamp": NOW, "annotations": all}})));
-        snapshot.clusters.update(&"a".into(), cluster.as_deref());
+        snapshot.availability.update(&"a".into(), cluster.as_deref());
         assert_eq!(writes(&snapshot), expected);
         assert_eq!(decision(&snapshot).status.removal, None);
     }

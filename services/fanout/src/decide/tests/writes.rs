@@ -3,11 +3,11 @@
 use windrose_api::work::WORK_REVISION_LABEL;
 
 use super::*;
-use crate::payload::Delivery;
+use crate::payload::DesiredWork;
 
 fn labels(snapshot: &Snapshot) -> Value {
     json!({"team": "web", REPLICA_SET_LABEL: "shop.web", WORK_PLACEMENT_LABEL: "all",
-           WORK_REVISION_LABEL: snapshot.set.revision})
+           WORK_REVISION_LABEL: snapshot.replica_set.revision})
 }
 
 #[test]
@@ -16,7 +16,7 @@ fn a_new_work_has_a_derived_name_the_template_the_labels_and_no_owner() {
     let key = decision(&snapshot).actions.remove(0).work;
     assert_eq!(key, Key::new("east", ownership::work_name(&snapshot.key)));
     let mut work = json!(
-        Delivery::new(&snapshot, snapshot.serving.as_ref().unwrap(), "east", ("all", NOW), None)
+        DesiredWork::new(&snapshot, snapshot.desired.as_ref().unwrap(), "east", ("all", NOW), None)
             .unwrap()
             .new_work(&key.name)
     );
@@ -32,7 +32,7 @@ fn an_update_resets_the_labels_and_keeps_the_annotations_and_owners_of_others() 
     let theirs = json!({"labels": {"a": "1"}, "annotations": {"a": "1"}, "ownerReferences": [{"uid": "a"}]});
     json_patch::merge(&mut work["metadata"], &theirs);
     let desired =
-        Delivery::new(&snapshot, snapshot.serving.as_ref().unwrap(), "east", ("all", NOW), None).unwrap();
+        DesiredWork::new(&snapshot, snapshot.desired.as_ref().unwrap(), "east", ("all", NOW), None).unwrap();
     let patch: json_patch::Patch = serde_json::from_value(json!(desired.update(&parse(&work)))).unwrap();
     json_patch::patch(&mut work, &patch).unwrap();
     let metadata = &work["metadata"];

@@ -13,7 +13,7 @@ const CRASH_LOOP_RESTARTS: i32 = 6;
 
 /// What becomes of a container.
 #[derive(Clone, Copy, PartialEq)]
-enum Fate {
+enum ContainerOutcome {
     /// Waits behind an init container that does not succeed.
     Blocked,
     Runs,
@@ -34,30 +34,35 @@ pub(super) fn next(pod: &Pod, now: Timestamp) -> Option<PodStatus> {
     }
 
     let policy = spec.restart_policy.as_deref().unwrap_or("Always");
-    let when_broken = if policy == "Never" { Fate::Fails } else { Fate::CrashLoops };
-    let when_working = if policy == "Always" { Fate::Runs } else { Fate::Completes };
+    let when_broken = if policy == "Never" { ContainerOutcome::Fails } else { ContainerOutcome::CrashLoops };
+    let when_working = if policy == "Always" { ContainerOutcome::Runs } else { ContainerOutcome::Completes };
     let mut initialized = true;
     let mut init = Vec::new();
     for container in spec.init_containers.iter().flatten() {
         let is_sidecar = container.restart_policy.as_deref() == Some("Always");
-        let working = if is_sidecar { when_working } else { Fate::Completes };
-        init.push((container, fate(container, initialized, working, when_broken)));
+        let working = if is_sidecar { when_working } else { ContainerOutcome::Completes };
+        init.push((container, container_outcome(container, initialized, working, when_broken)));
         initialized &= !has_tag(container, "broken") && !has_tag(container, "missing");
     }
-    let main: Vec<_> =
-        spec.containers.iter().map(|container| (container, fate(container, initialized, when_working, when_broken))).collect();
+    let main: Vec<_> = spec
+        .containers
+        .iter()
+        .map(|container| (container, container_outcome(container, initialized, when_working, when_broken)))
+        .collect();
 
     let all = |outcome| main.iter().all(|(_, actual)| *actual == outcome);
     let phase = match () {
-        () if init.iter().chain(&main).any(|(_, outcome)| *outcome == Fate::Fails) => "Failed",
-        () if !initialized || main.iter().any(|(_, outcome)| *outcome == Fate::NeverStarts) => "Pending",
-        () if all(Fate::Completes) => "Succeeded",
+        () if init.iter().chain(&main).any(|(_, outcome)| *outcome == ContainerOutcome::Fails) => "Failed",
+        () if !initialized || main.iter().any(|(_, outcome)| *outcome == ContainerOutcome::NeverStarts) => {
+            "Pending"
+        }
+        () if all(ContainerOutcome::Completes) => "Succeeded",
         () => "Running",
     };
     let unready = match phase {
         "Succeeded" => Some("PodCompleted"),
         "Failed" => Some("PodFailed"),
-        _ => (!all(Fate::Runs)).then_some("ContainersNotReady"),
+        _ => (!all(ContainerOutcome::Runs)).then_some("ContainersNotReady"),
     };
 
     let now = Time(now);
@@ -67,7 +72,7 @@ pub(super) fn next(pod: &Pod, now: Timestamp) -> Option<PodStatus> {
         ("ContainersReady", unready),
         ("Ready", unready),
     ];
-    let statuses = |containers: &[(&Container, Fate)]| {
+    let statuses = |containers: &[(&Container, ContainerOutcome)]| {
         containers
             .iter()
             .map(|(container, outcome)| container_status(container, *outcome, &current, &now))
@@ -84,10 +89,15 @@ pub(super) fn next(pod: &Pod, now: Timestamp) -> Option<PodStatus> {
     (summary(&wanted) != summary(&current)).then_some(wanted)
 }
 
-fn fate(container: &Container, may_start: bool, when_working: Fate, when_broken: Fate) -> Fate {
+fn container_outcome(
+    container: &Container,
+    may_start: bool,
+    when_working: ContainerOutcome,
+    when_broken: ContainerOutcome,
+) -> ContainerOutcome {
     match () {
-        () if !may_start => Fate::Blocked,
-        () if has_tag(container, "missing") => Fate::NeverStarts,
+        () if !may_start => ContainerOutcome::Blocked,
+        () if has_tag(container, "missing") => ContainerOutcome::NeverStarts,
         () if has_tag(container, "broken") => when_broken,
         () => when_working,
     }
@@ -122,7 +132,12 @@ fn condition(kind: &str, false_reason: Option<&str>, now: &Time) -> PodCondition
     }
 }
 
-fn container_status(container: &Container, outcome: Fate, current: &PodStatus, now: &Time) -> ContainerStatus {
+fn container_status(
+    container: &Container,
+    outcome: ContainerOutcome,
+    current: &PodStatus,
+    now: &Time,
+) -> ContainerStatus {
     let image = container.image.clone().unwrap_or_default();
     let waiting = |reason: &str, message| ContainerState {
         waiting: Some(ContainerStateWaiting { reason: Some(reason.to_owned()), message }),
@@ -139,18 +154,18 @@ fn container_status(container: &Container, outcome: Fate, current: &PodStatus, n
         ..ContainerState::default()
     };
     let state = match outcome {
-        Fate::Blocked => waiting("PodInitializing", None),
-        Fate::Runs => ContainerState {
+        ContainerOutcome::Blocked => waiting("PodInitializing", None),
+        ContainerOutcome::Runs => ContainerState {
             running: Some(ContainerStateRunning { started_at: Some(now.clone()) }),
             ..ContainerState::default()
         },
-        Fate::Completes => exited(0, "Completed"),
-        Fate::Fails => exited(1, "Error"),
-        Fate::CrashLoops => {
+        ContainerOutcome::Completes => exited(0, "Completed"),
+        ContainerOutcome::Fails => exited(1, "Error"),
+        ContainerOutcome::CrashLoops => {
             let message = format!("back-off 5m0s restarting failed container={}", container.name);
             waiting("CrashLoopBackOff", Some(message))
         }
-        Fate::NeverStarts => {
+        ContainerOutcome::NeverStarts => {
             let cause = format!("failed to pull and unpack image {image:?}: not found");
             if containers(current).any(|reported| reported.image == image) {
                 let message = format!("Back-off pulling image {image:?}: ErrImagePull: {cause}");
@@ -163,11 +178,11 @@ fn container_status(container: &Container, outcome: Fate, current: &PodStatus, n
     ContainerStatus {
         name: container.name.clone(),
         image,
-        ready: outcome == Fate::Runs,
-        started: Some(outcome == Fate::Runs),
-        restart_count: if outcome == Fate::CrashLoops { CRASH_LOOP_RESTARTS } else { 0 },
+        ready: outcome == ContainerOutcome::Runs,
+        started: Some(outcome == ContainerOutcome::Runs),
+        restart_count: if outcome == ContainerOutcome::CrashLoops { CRASH_LOOP_RESTARTS } else { 0 },
         state: Some(state),
-        last_state: (outcome == Fate::CrashLoops).then(|| exited(1, "Error")),
+        last_state: (outcome == ContainerOutcome::CrashLoops).then(|| exited(1, "Error")),
         ..ContainerStatus::default()
     }
 }
@@ -188,7 +203,11 @@ mod tests {
     }
 
     fn is_ready(status: &PodStatus) -> bool {
-        status.conditions.iter().flatten().any(|condition| condition.type_ == "Ready" && condition.status == "True")
+        status
+            .conditions
+            .iter()
+            .flatten()
+            .any(|condition| condition.type_ == "Ready" && condition.status == "True")
     }
 
     #[test]

@@ -19,11 +19,11 @@ fn required(pod: &PodSpec) -> Option<&NodeSelector> {
 
 /// The only field that a term may name is the node's name. A DaemonSet's pods do.
 fn matches(term: &NodeSelectorTerm, node: &Node) -> bool {
-    term.match_expressions.iter().flatten().all(|label| holds(label, node.labels().get(&label.key)))
-        && term.match_fields.iter().flatten().all(|field| holds(field, node.metadata.name.as_ref()))
+    term.match_expressions.iter().flatten().all(|label| is_satisfied(label, node.labels().get(&label.key)))
+        && term.match_fields.iter().flatten().all(|field| is_satisfied(field, node.metadata.name.as_ref()))
 }
 
-fn holds(requirement: &NodeSelectorRequirement, value: Option<&String>) -> bool {
+fn is_satisfied(requirement: &NodeSelectorRequirement, value: Option<&String>) -> bool {
     let values = requirement.values.as_deref().unwrap_or_default();
     let is_listed = value.is_some_and(|value| values.contains(value));
     let number = |text: Option<&String>| text?.parse::<i64>().ok();

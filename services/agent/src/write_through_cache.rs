@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 /// Objects by name. Watch events for versions that we have since overwritten are ignored, so one write can follow
 /// another without a read or a conflict in between.
-pub(crate) struct Mirror<T>(HashMap<Arc<str>, Entry<T>>);
+pub(crate) struct WriteThroughCache<T>(HashMap<Arc<str>, VersionedEntry<T>>);
 
-struct Entry<T> {
+struct VersionedEntry<T> {
     object: Arc<T>,
     version: String,
     /// The versions that we overwrote. Our writes are conditional, so the watch reports no others before `version`.
@@ -16,13 +16,13 @@ struct Entry<T> {
     watched: bool,
 }
 
-impl<T> Default for Mirror<T> {
+impl<T> Default for WriteThroughCache<T> {
     fn default() -> Self {
         Self(HashMap::new())
     }
 }
 
-impl<T> Mirror<T> {
+impl<T> WriteThroughCache<T> {
     pub(crate) fn get(&self, name: &str) -> Option<&Arc<T>> {
         self.0.get(name).map(|entry| &entry.object)
     }
@@ -32,7 +32,7 @@ impl<T> Mirror<T> {
     }
 
     /// Whether a version that the watch reports is one that we have not had yet.
-    pub(crate) fn is_news(&mut self, name: &str, version: &str) -> bool {
+    pub(crate) fn is_new_version(&mut self, name: &str, version: &str) -> bool {
         let Some(entry) = self.0.get_mut(name) else { return true };
         entry.watched = true;
         if entry.version == version {
@@ -43,19 +43,25 @@ impl<T> Mirror<T> {
     }
 
     pub(crate) fn observe(&mut self, name: Arc<str>, version: String, object: Arc<T>) {
-        self.0.insert(name, Entry { object, version, overwritten: Vec::new(), watched: true });
+        self.0.insert(name, VersionedEntry { object, version, overwritten: Vec::new(), watched: true });
     }
 
     /// Records a write that turned `base` into `version`, or with no base, created the object. If the watch has
     /// reported a later version meanwhile, that version stays.
-    pub(crate) fn wrote(&mut self, name: &Arc<str>, base: Option<&str>, version: String, object: Arc<T>) {
+    pub(crate) fn record_write(
+        &mut self,
+        name: &Arc<str>,
+        base: Option<&str>,
+        version: String,
+        object: Arc<T>,
+    ) {
         match (self.0.get_mut(name), base) {
             (Some(entry), Some(base)) if entry.version == base => {
                 entry.overwritten.push(std::mem::replace(&mut entry.version, version));
                 entry.object = object;
             }
             (None, None) => {
-                let entry = Entry { object, version, overwritten: Vec::new(), watched: false };
+                let entry = VersionedEntry { object, version, overwritten: Vec::new(), watched: false };
                 self.0.insert(name.clone(), entry);
             }
             _ => {}
@@ -79,35 +85,35 @@ mod tests {
 
     #[test]
     fn events_for_our_own_writes_are_not_new_versions() {
-        let mut cache = Mirror::default();
+        let mut cache = WriteThroughCache::default();
         let name = Arc::from("a");
-        cache.wrote(&name, None, "1".into(), Arc::new("created"));
-        cache.wrote(&name, Some("1"), "2".into(), Arc::new("patched"));
-        assert_eq!(["1", "2", "3"].map(|version| cache.is_news("a", version)), [false, false, true]);
+        cache.record_write(&name, None, "1".into(), Arc::new("created"));
+        cache.record_write(&name, Some("1"), "2".into(), Arc::new("patched"));
+        assert_eq!(["1", "2", "3"].map(|version| cache.is_new_version("a", version)), [false, false, true]);
         assert_eq!(**cache.get("a").unwrap(), "patched");
-        assert!(cache.is_news("a", "1"), "a server restored from a backup may go back");
+        assert!(cache.is_new_version("a", "1"), "a server restored from a backup may go back");
     }
 
     #[test]
     fn what_came_and_went_unseen_by_the_watch_does_not_outlive_a_listing() {
-        let mut cache = Mirror::default();
+        let mut cache = WriteThroughCache::default();
         for name in ["listed", "gone"] {
-            cache.wrote(&name.into(), None, "1".into(), Arc::new(name));
+            cache.record_write(&name.into(), None, "1".into(), Arc::new(name));
         }
-        assert!(!cache.is_news("listed", "1"));
+        assert!(!cache.is_new_version("listed", "1"));
         assert_eq!(cache.remove_unwatched().collect::<Vec<_>>(), [Arc::from("gone")]);
         assert!(cache.get("listed").is_some() && cache.get("gone").is_none());
     }
 
     #[test]
     fn a_late_answer_does_not_undo_what_the_watch_has_seen() {
-        let mut cache = Mirror::default();
+        let mut cache = WriteThroughCache::default();
         let name = Arc::<str>::from("a");
         cache.observe(name.clone(), "3".into(), Arc::new("edited"));
-        cache.wrote(&name, Some("1"), "2".into(), Arc::new("patched"));
+        cache.record_write(&name, Some("1"), "2".into(), Arc::new("patched"));
         assert_eq!(**cache.get("a").unwrap(), "edited");
         cache.remove("a");
-        cache.wrote(&name, Some("3"), "4".into(), Arc::new("patched"));
+        cache.record_write(&name, Some("3"), "4".into(), Arc::new("patched"));
         assert!(cache.get("a").is_none());
     }
 }

@@ -8,11 +8,10 @@ use windrose_api::work::ManifestWork;
 
 use crate::rules::{READ, named, rule};
 
-/// Outside the cluster's namespace. RBAC cannot narrow a list by label, so only an agent that cannot
-/// do without it, as Open Cluster Management's cannot, gets to list signing requests.
+/// The agent's rules outside the cluster's namespace. RBAC cannot narrow a list by label, so only an agent that needs
+/// to, as Open Cluster Management's does, may list CertificateSigningRequests.
 pub fn cluster_wide(cluster: &str, lists_csrs: bool) -> Vec<PolicyRule> {
-    let csr_verbs: &[_] =
-        if lists_csrs { &["create", "get", "list", "watch"] } else { &["create", "get"] };
+    let csr_verbs: &[_] = if lists_csrs { &["create", "get", "list", "watch"] } else { &["create", "get"] };
     vec![
         rule(CERTIFICATES, &["certificatesigningrequests"], csr_verbs),
         rule(REGISTER_GROUP, &["managedclusters/clientcertificates"], &["renew"]),
@@ -21,12 +20,12 @@ pub fn cluster_wide(cluster: &str, lists_csrs: bool) -> Vec<PolicyRule> {
     ]
 }
 
-/// All that is left to a cluster that is denied: seeing that it is.
+/// The only rule that a denied cluster keeps: reading its ManagedCluster, to see that it is denied.
 pub fn denied(cluster: &str) -> Vec<PolicyRule> {
     vec![named(cluster, rule(CLUSTER, &["managedclusters"], READ))]
 }
 
-/// In the cluster's namespace, for the registration half of the agent.
+/// The registration agent's rules in the cluster's namespace.
 pub fn registration() -> Vec<PolicyRule> {
     vec![
         named(CLUSTER_LEASE, rule("coordination.k8s.io", &["leases"], &["get", "list", "watch", "update"])),
@@ -36,19 +35,19 @@ pub fn registration() -> Vec<PolicyRule> {
     ]
 }
 
-/// In the cluster's namespace, for the work half.
+/// The work agent's rules in the cluster's namespace.
 pub fn work() -> Vec<PolicyRule> {
     vec![
         rule(WORK, &["manifestworks"], &["get", "list", "watch", "update", "patch"]),
         rule(WORK, &["manifestworks/status"], &["patch", "update"]),
-        // Bound in a namespace, this covers that one alone.
+        // Through a RoleBinding, this covers only the binding's own namespace.
         rule("", &["namespaces"], &["get"]),
         rule("", &["events"], &["create", "patch", "update"]),
         rule("events.k8s.io", &["events"], &["create", "patch", "update"]),
     ]
 }
 
-/// For every agent: seeing that the works' CRD is being deleted, which is no reason to delete a workload.
+/// Lets every agent see that the ManifestWork CRD is being deleted, which is no reason to delete a workload.
 pub fn work_crd() -> Vec<PolicyRule> {
     let crds = rule("apiextensions.k8s.io", &["customresourcedefinitions"], &["get"]);
     vec![named(ManifestWork::crd_name(), crds)]

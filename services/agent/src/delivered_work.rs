@@ -9,11 +9,11 @@ use windrose_api::work::{
 use crate::work::Work;
 
 /// On an AppliedManifestWork: a [`DeliveredWork`], as JSON.
-pub(crate) const MEMO_ANNOTATION: &str = "windrose.dev/delivered-work";
+pub(crate) const DELIVERED_WORK_ANNOTATION: &str = "windrose.dev/delivered-work";
 
 /// What an agent must still know about a work after a restart.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Memo {
+pub(crate) struct DeliveredWork {
     pub uid: String,
     pub source: String,
     /// The status of the completed manifests. It keeps them from running again, and says how they ended.
@@ -21,21 +21,24 @@ pub(crate) struct Memo {
     completed: Option<ManifestWorkStatus>,
 }
 
-impl Memo {
+impl DeliveredWork {
     /// `None` for a ManifestWork that the agent reads itself, which has its own status.
     pub(crate) fn new(work: &Work, status: &ManifestWorkStatus) -> Option<Self> {
         let source = work.source.as_deref()?.to_owned();
         let essential = |conditions: &Conditions| {
             let mut conditions = conditions.clone();
-            conditions.retain(|condition| [APPLIED, COMPLETE, PROGRESSING, DEGRADED].contains(&&*condition.r#type));
+            conditions
+                .retain(|condition| [APPLIED, COMPLETE, PROGRESSING, DEGRADED].contains(&&*condition.r#type));
             conditions
         };
         let mut completed =
             ManifestWorkStatus { conditions: essential(&status.conditions), ..Default::default() };
-        completed.resource_status.manifests.extend(complete(status).map(|manifest| ManifestStatus {
-            resource_meta: manifest.resource_meta.clone(),
-            conditions: essential(&manifest.conditions),
-            status_feedback: StatusFeedback::default(),
+        completed.resource_status.manifests.extend(completed_manifests(status).map(|manifest| {
+            ManifestStatus {
+                resource_meta: manifest.resource_meta.clone(),
+                conditions: essential(&manifest.conditions),
+                status_feedback: StatusFeedback::default(),
+            }
         }));
         let completed = Some(completed).filter(|status| !status.resource_status.is_empty());
         Some(Self { uid: work.uid.clone(), source, completed })
@@ -43,10 +46,12 @@ impl Memo {
 
     /// The saved status, if it has more completed manifests than the status that the source has `stored`.
     pub(crate) fn more_complete_than(&self, stored: &ManifestWorkStatus) -> Option<&ManifestWorkStatus> {
-        self.completed.as_ref().filter(|saved| complete(saved).count() > complete(stored).count())
+        self.completed
+            .as_ref()
+            .filter(|saved| completed_manifests(saved).count() > completed_manifests(stored).count())
     }
 }
 
-fn complete(status: &ManifestWorkStatus) -> impl Iterator<Item = &ManifestStatus> {
+fn completed_manifests(status: &ManifestWorkStatus) -> impl Iterator<Item = &ManifestStatus> {
     status.resource_status.manifests.iter().filter(|manifest| manifest.conditions.is_true(COMPLETE))
 }

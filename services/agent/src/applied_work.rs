@@ -17,17 +17,17 @@ use windrose_api::work::{
     APPLIED_WORK_FINALIZER, AppliedManifestWork, AppliedManifestWorkSpec, AppliedManifestWorkStatus,
     AppliedResource, ManifestWorkStatus, ResourceIdentifier, WorkVersion,
 };
-use windrose_controller::{Change, Queue, Watch};
+use windrose_controller::{Queue, Watch, WatchEvent};
 use windrose_telemetry::Readiness;
 
-use crate::cluster::{Api, Error, Kind, Live, Mode, Result, Target};
+use crate::applied_manifests::{APPLIED_MANIFESTS_ANNOTATION, AppliedManifests};
+use crate::cluster::{ClusterApi, Error, Kind, LiveObject, Result, TargetObject, WriteMode};
 use crate::content::Owner;
-use crate::given::{GIVEN_ANNOTATION, Given};
+use crate::delivered_work::{DELIVERED_WORK_ANNOTATION, DeliveredWork};
 use crate::lifecycle::{FINISHED_RUNS_ANNOTATION, FinishedRuns, OPERATION_ANNOTATION, Operation};
-use crate::memo::{MEMO_ANNOTATION, Memo};
-use crate::mirror::Mirror;
-use crate::reconcile::Subject;
+use crate::reconcile::WorkKey;
 use crate::work::Work;
+use crate::write_through_cache::WriteThroughCache;
 
 /// `appliedResources` as JSON. It counts only until the AppliedManifestWork has a status.
 const PLANNED_ANNOTATION: &str = "windrose.dev/planned-resources";
@@ -42,9 +42,9 @@ pub(crate) const ORPHANED_SINCE_ANNOTATION: &str = "windrose.dev/orphaned-since"
 const MAX_PLANNED: usize = 50;
 
 /// The objects that an AppliedManifestWork lists.
-pub(crate) type Entries = BTreeMap<ResourceIdentifier, AppliedResource>;
+pub(crate) type Inventory = BTreeMap<ResourceIdentifier, AppliedResource>;
 
-pub(crate) fn entries(resources: impl IntoIterator<Item = AppliedResource>) -> Entries {
+pub(crate) fn inventory_of(resources: impl IntoIterator<Item = AppliedResource>) -> Inventory {
     let keyed = |entry: AppliedResource| {
         let AppliedResource { group, resource, namespace, name, .. } = entry.clone();
         (ResourceIdentifier { group, resource, namespace, name }, entry)
@@ -55,20 +55,20 @@ pub(crate) fn entries(resources: impl IntoIterator<Item = AppliedResource>) -> E
 /// A cached AppliedManifestWork, with its annotations parsed.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(from = "View")]
-pub(crate) struct Record {
+pub(crate) struct AppliedWork {
     pub(crate) owner: Owner,
     pub(crate) spec: AppliedManifestWorkSpec,
-    pub(crate) inventory: Entries,
+    pub(crate) inventory: Inventory,
     pub(crate) eviction_start: Option<Timestamp>,
     /// The earliest version of the work that may prune. See [`AppliedWork::is_restored`].
     work_version: Option<WorkVersion>,
     pub(crate) deleting: bool,
     pub(crate) is_orphaned: bool,
-    pub(crate) applied_manifests: Option<Given>,
+    pub(crate) applied_manifests: Option<AppliedManifests>,
     pub(crate) operation: Option<Operation>,
     pub(crate) finished_runs: FinishedRuns,
     pub(crate) applied_part: Option<String>,
-    delivered_work: Option<Arc<Memo>>,
+    delivered_work: Option<Arc<DeliveredWork>>,
     resource_version: String,
     finalizers: Vec<String>,
 }
@@ -100,18 +100,18 @@ impl Metadata {
     }
 }
 
-impl From<View> for Record {
+impl From<View> for AppliedWork {
     fn from(View { metadata, spec, status }: View) -> Self {
         let status = status.unwrap_or_else(|| {
             let applied_resources = metadata.annotation(PLANNED_ANNOTATION).unwrap_or_default();
             AppliedManifestWorkStatus { applied_resources, ..Default::default() }
         });
         Self {
-            applied_manifests: metadata.annotation(GIVEN_ANNOTATION),
+            applied_manifests: metadata.annotation(APPLIED_MANIFESTS_ANNOTATION),
             operation: metadata.annotation(OPERATION_ANNOTATION),
             finished_runs: metadata.annotation(FINISHED_RUNS_ANNOTATION).unwrap_or_default(),
             applied_part: metadata.annotation(APPLIED_PART_ANNOTATION),
-            delivered_work: metadata.annotation(MEMO_ANNOTATION),
+            delivered_work: metadata.annotation(DELIVERED_WORK_ANNOTATION),
             is_orphaned: metadata.annotations.contains_key(ORPHANED_SINCE_ANNOTATION),
             owner: Owner {
                 name: metadata.name.into(),
@@ -119,7 +119,7 @@ impl From<View> for Record {
                 created: metadata.creation_timestamp,
             },
             spec,
-            inventory: entries(status.applied_resources),
+            inventory: inventory_of(status.applied_resources),
             eviction_start: status.eviction_start_time.map(|time| time.0),
             work_version: status.work_version,
             deleting: metadata.deletion_timestamp.is_some(),
@@ -131,76 +131,81 @@ impl From<View> for Record {
 
 /// A watch cache of the cluster's AppliedManifestWorks, and every write to them. Reads see the agent's own writes at
 /// once.
-pub(crate) struct Records {
-    api: Api,
+pub(crate) struct AppliedWorkStore {
+    api: ClusterApi,
     kind: Arc<Kind>,
     hub_hash: String,
     agent_id: String,
-    mirror: Mutex<Mirror<Record>>,
+    cache: Mutex<WriteThroughCache<AppliedWork>>,
 }
 
-impl Records {
-    pub(crate) fn new(api: Api, hub_hash: String, agent_id: Option<&str>) -> Self {
+impl AppliedWorkStore {
+    pub(crate) fn new(api: ClusterApi, hub_hash: String, agent_id: Option<&str>) -> Self {
         let agent_id = agent_id.filter(|id| !id.is_empty()).unwrap_or(&hub_hash).to_owned();
         Self {
             api,
             kind: Kind::of::<AppliedManifestWork>(false),
             hub_hash,
             agent_id,
-            mirror: Mutex::default(),
+            cache: Mutex::default(),
         }
     }
 
     /// Watches the AppliedManifestWorks, and enqueues the work of each that changes. `synced` is not ready from this
     /// call until the first list is complete.
-    pub(crate) fn run(&self, queue: Queue<Subject>, synced: &Readiness) -> impl Future + use<'_> {
-        Watch::of::<AppliedManifestWork>(self.api.client()).feed(synced, move |event: Change<Record>| {
-            let mut cache = self.mirror.lock();
-            match event {
-                Change::Seen(key, applied_work)
-                    if cache.is_news(&key.name, &applied_work.resource_version) =>
-                {
-                    cache.observe(
-                        key.name.clone(),
-                        applied_work.resource_version.clone(),
-                        Arc::new(applied_work),
-                    );
-                    queue.add(self.subject(key.name));
+    pub(crate) fn run(&self, queue: Queue<WorkKey>, synced: &Readiness) -> impl Future + use<'_> {
+        Watch::of::<AppliedManifestWork>(self.api.client()).feed(
+            synced,
+            move |event: WatchEvent<AppliedWork>| {
+                let mut cache = self.cache.lock();
+                match event {
+                    WatchEvent::Seen(key, applied_work)
+                        if cache.is_new_version(&key.name, &applied_work.resource_version) =>
+                    {
+                        cache.observe(
+                            key.name.clone(),
+                            applied_work.resource_version.clone(),
+                            Arc::new(applied_work),
+                        );
+                        queue.add(self.key_of(key.name));
+                    }
+                    WatchEvent::Gone(key) => {
+                        cache.remove(&key.name);
+                        queue.add(self.key_of(key.name));
+                    }
+                    WatchEvent::Synced => {
+                        cache.remove_unwatched().for_each(|name| queue.add(self.key_of(name)))
+                    }
+                    _ => {}
                 }
-                Change::Gone(key) => {
-                    cache.remove(&key.name);
-                    queue.add(self.subject(key.name));
-                }
-                Change::Synced => cache.remove_unwatched().for_each(|name| queue.add(self.subject(name))),
-                _ => {}
-            }
-        })
+            },
+        )
     }
 
-    pub(crate) fn get(&self, key: &Subject) -> Option<Arc<Record>> {
-        self.mirror.lock().get(&self.name(key)).cloned()
+    pub(crate) fn get(&self, key: &WorkKey) -> Option<Arc<AppliedWork>> {
+        self.cache.lock().get(&self.name(key)).cloned()
     }
 
     /// The works of this hub that have an AppliedManifestWork.
-    pub(crate) fn names(&self) -> HashSet<Arc<str>> {
-        self.mirror.lock().values().filter_map(|applied_work| self.work_of(applied_work)).collect()
+    pub(crate) fn work_names(&self) -> HashSet<Arc<str>> {
+        self.cache.lock().values().filter_map(|applied_work| self.work_of(applied_work)).collect()
     }
 
-    pub(crate) fn all(&self) -> Vec<Arc<Record>> {
-        self.mirror.lock().values().cloned().collect()
+    pub(crate) fn all(&self) -> Vec<Arc<AppliedWork>> {
+        self.cache.lock().values().cloned().collect()
     }
 
     /// The AppliedManifestWorks, other than `owner`, that list the object.
-    pub(crate) fn others_listing(&self, owner: &Owner, id: &ResourceIdentifier) -> Vec<Arc<Record>> {
-        let lists_object = |applied_work: &&Arc<Record>| {
+    pub(crate) fn others_listing(&self, owner: &Owner, id: &ResourceIdentifier) -> Vec<Arc<AppliedWork>> {
+        let lists_object = |applied_work: &&Arc<AppliedWork>| {
             applied_work.inventory.contains_key(id) && applied_work.owner.name != owner.name
         };
-        self.mirror.lock().values().filter(lists_object).cloned().collect()
+        self.cache.lock().values().filter(lists_object).cloned().collect()
     }
 
     pub(crate) async fn mark_orphaned(
         &self,
-        applied_work: &Record,
+        applied_work: &AppliedWork,
         cluster: &str,
         since: Timestamp,
     ) -> Result<()> {
@@ -209,21 +214,21 @@ impl Records {
 
     async fn set_orphaned(
         &self,
-        applied_work: &Record,
+        applied_work: &AppliedWork,
         orphaned: Option<(&str, Timestamp)>,
-    ) -> Result<Arc<Record>> {
+    ) -> Result<Arc<AppliedWork>> {
         let labels = json!({ORPHANED_LABEL: orphaned.map(|(cluster, _)| cluster)});
         let annotations = json!({ORPHANED_SINCE_ANNOTATION: orphaned.map(|(_, since)| Time(since))});
         self.merge(applied_work, json!({"metadata": {"labels": labels, "annotations": annotations}})).await
     }
 
-    pub(crate) fn memo(&self, work: &str) -> Option<Arc<Memo>> {
-        self.get(&Subject::Work(work.into()))?.delivered_work.clone()
+    pub(crate) fn delivered_work(&self, work: &str) -> Option<Arc<DeliveredWork>> {
+        self.get(&WorkKey::Work(work.into()))?.delivered_work.clone()
     }
 
     /// Each with the name of its work.
-    pub(crate) fn memos(&self) -> Vec<(Arc<str>, Arc<Memo>)> {
-        self.mirror
+    pub(crate) fn delivered_works(&self) -> Vec<(Arc<str>, Arc<DeliveredWork>)> {
+        self.cache
             .lock()
             .values()
             .filter_map(|applied_work| self.work_of(applied_work).zip(applied_work.delivered_work.clone()))
@@ -231,30 +236,31 @@ impl Records {
     }
 
     /// Updates what the AppliedManifestWork stores about a work that came as a CloudEvent. Other works need nothing.
-    pub(crate) async fn note(&self, work: &Work, status: &ManifestWorkStatus) -> Result<()> {
-        let Some(delivered_work) = Memo::new(work, status) else { return Ok(()) };
-        if let Some(applied_work) = self.get(&Subject::Work(work.name.clone()))
+    pub(crate) async fn save_delivered_work(&self, work: &Work, status: &ManifestWorkStatus) -> Result<()> {
+        let Some(delivered_work) = DeliveredWork::new(work, status) else { return Ok(()) };
+        if let Some(applied_work) = self.get(&WorkKey::Work(work.name.clone()))
             && applied_work.delivered_work.as_deref() != Some(&delivered_work)
         {
-            self.annotate(&applied_work, MEMO_ANNOTATION, Some(&delivered_work)).await?;
+            self.annotate(&applied_work, DELIVERED_WORK_ANNOTATION, Some(&delivered_work)).await?;
         }
         Ok(())
     }
 
-    pub(crate) async fn note_given(
+    pub(crate) async fn save_applied_manifests(
         &self,
-        applied_work: &mut Arc<Record>,
-        applied_manifests: Option<Given>,
+        applied_work: &mut Arc<AppliedWork>,
+        applied_manifests: Option<AppliedManifests>,
     ) -> Result<()> {
         if applied_work.applied_manifests != applied_manifests {
-            *applied_work = self.annotate(applied_work, GIVEN_ANNOTATION, applied_manifests.as_ref()).await?;
+            *applied_work =
+                self.annotate(applied_work, APPLIED_MANIFESTS_ANNOTATION, applied_manifests.as_ref()).await?;
         }
         Ok(())
     }
 
-    pub(crate) async fn note_operation(
+    pub(crate) async fn save_operation(
         &self,
-        applied_work: &mut Arc<Record>,
+        applied_work: &mut Arc<AppliedWork>,
         operation: &Operation,
     ) -> Result<()> {
         if applied_work.operation.as_ref() != Some(operation) {
@@ -263,18 +269,18 @@ impl Records {
         Ok(())
     }
 
-    pub(crate) async fn note_applied_part(
+    pub(crate) async fn save_applied_part(
         &self,
-        applied_work: &mut Arc<Record>,
+        applied_work: &mut Arc<AppliedWork>,
         hash: &String,
     ) -> Result<()> {
         *applied_work = self.annotate(applied_work, APPLIED_PART_ANNOTATION, Some(hash)).await?;
         Ok(())
     }
 
-    pub(crate) async fn note_finished_runs(
+    pub(crate) async fn save_finished_runs(
         &self,
-        applied_work: &mut Arc<Record>,
+        applied_work: &mut Arc<AppliedWork>,
         runs: &FinishedRuns,
     ) -> Result<()> {
         if applied_work.finished_runs != *runs {
@@ -285,18 +291,18 @@ impl Records {
     }
 
     /// Reads from the API server, bypassing the cache.
-    pub(crate) async fn fetch(&self, key: &Subject) -> Result<Option<Arc<Record>>> {
+    pub(crate) async fn fetch(&self, key: &WorkKey) -> Result<Option<Arc<AppliedWork>>> {
         self.api.get(&self.target(&self.name(key))).await?.map(|live| live.view()).transpose()
     }
 
-    pub(crate) fn is_ours(&self, applied_work: &Record) -> bool {
+    pub(crate) fn is_ours(&self, applied_work: &AppliedWork) -> bool {
         applied_work.spec.agent_id == self.agent_id
     }
 
     /// Creates or updates the work's AppliedManifestWork, so that it has our finalizer, is not marked as orphaned, and
     /// lists at least `planned`.
-    pub(crate) async fn open(&self, work: &Work, planned: &[&Target]) -> Result<Arc<Record>> {
-        let key = Subject::Work(work.name.clone());
+    pub(crate) async fn ensure(&self, work: &Work, planned: &[&TargetObject]) -> Result<Arc<AppliedWork>> {
+        let key = WorkKey::Work(work.name.clone());
         let spec = AppliedManifestWorkSpec {
             hub_hash: self.hub_hash.clone(),
             manifest_work_name: work.name.to_string(),
@@ -307,40 +313,40 @@ impl Records {
             None => self.create(&self.name(&key), work, &spec, planned).await?,
         };
         if applied_work.deleting {
-            return Err(Error::Changed);
+            return Err(Error::Conflict);
         }
-        let mut applied_work = self.hold(applied_work, Some(&spec)).await?;
+        let mut applied_work = self.ensure_finalizer(applied_work, Some(&spec)).await?;
         if applied_work.is_orphaned {
             applied_work = self.set_orphaned(&applied_work, None).await?;
         }
-        let mut inventory = entries(planned.iter().map(|target| target.entry("")));
+        let mut inventory = inventory_of(planned.iter().map(|target| target.inventory_entry("")));
         inventory.extend(applied_work.inventory.clone());
-        self.save(applied_work, &inventory, None).await
+        self.save_inventory(applied_work, &inventory, None).await
     }
 
     /// Makes sure that the inventory lists the object that is about to be written. `uid` is empty for a new object.
-    pub(crate) async fn announce(
+    pub(crate) async fn ensure_listed(
         &self,
-        applied_work: &mut Arc<Record>,
-        target: &Target,
+        applied_work: &mut Arc<AppliedWork>,
+        target: &TargetObject,
         uid: &str,
     ) -> Result<()> {
         let id = target.id();
         if !applied_work.inventory.get(&id).is_some_and(|entry| entry.uid.is_empty() || entry.uid == uid) {
             let mut inventory = applied_work.inventory.clone();
-            inventory.insert(id, target.entry(""));
-            *applied_work = self.save(applied_work.clone(), &inventory, None).await?;
+            inventory.insert(id, target.inventory_entry(""));
+            *applied_work = self.save_inventory(applied_work.clone(), &inventory, None).await?;
         }
         Ok(())
     }
 
     /// Writes the status, if it differs.
-    pub(crate) async fn save(
+    pub(crate) async fn save_inventory(
         &self,
-        applied_work: Arc<Record>,
-        inventory: &Entries,
+        applied_work: Arc<AppliedWork>,
+        inventory: &Inventory,
         eviction_start: Option<Timestamp>,
-    ) -> Result<Arc<Record>> {
+    ) -> Result<Arc<AppliedWork>> {
         if (inventory, eviction_start) == (&applied_work.inventory, applied_work.eviction_start) {
             return Ok(applied_work);
         }
@@ -349,12 +355,12 @@ impl Records {
 
     /// Like [`Self::save_inventory`], after applying `work`. The work's version is stored only in a write that adds an
     /// object, since only then could an older version prune something.
-    pub(crate) async fn save_applied(
+    pub(crate) async fn save_inventory_after_apply(
         &self,
-        applied_work: Arc<Record>,
-        inventory: &Entries,
+        applied_work: Arc<AppliedWork>,
+        inventory: &Inventory,
         work: &Work,
-    ) -> Result<Arc<Record>> {
+    ) -> Result<Arc<AppliedWork>> {
         let is_new = |(id, entry): (&ResourceIdentifier, &AppliedResource)| {
             !entry.uid.is_empty() && applied_work.uid_of(id).is_none()
         };
@@ -367,20 +373,22 @@ impl Records {
         } else {
             inventory.iter().any(is_new).then(|| work.version.clone())
         };
-        let Some(earliest) = earliest else { return self.save(applied_work, inventory, None).await };
+        let Some(earliest) = earliest else {
+            return self.save_inventory(applied_work, inventory, None).await;
+        };
         let mut patch = status_patch(inventory, None);
         patch["status"]["workVersion"] = json!(earliest);
         self.merge(&applied_work, patch).await
     }
 
     /// Deletes the AppliedManifestWork. Its finalizer keeps it until [`Self::remove_finalizer`].
-    pub(crate) async fn delete(&self, applied_work: Arc<Record>) -> Result<Arc<Record>> {
+    pub(crate) async fn delete(&self, applied_work: Arc<AppliedWork>) -> Result<Arc<AppliedWork>> {
         if applied_work.deleting {
             return Ok(applied_work);
         }
         // Without the finalizer it would disappear at once, and the garbage collector would delete the objects that are
         // to be orphaned.
-        let applied_work = self.hold(applied_work, None).await?;
+        let applied_work = self.ensure_finalizer(applied_work, None).await?;
         let response = self
             .api
             .delete(
@@ -388,11 +396,11 @@ impl Records {
                 (&applied_work.owner.uid, &applied_work.resource_version),
             )
             .await?;
-        self.wrote(Some(&applied_work.resource_version), &response)
+        self.cache_write(Some(&applied_work.resource_version), &response)
     }
 
     /// Call this once the objects of a deleted AppliedManifestWork are deleted or orphaned.
-    pub(crate) async fn release(&self, applied_work: &Record) -> Result<()> {
+    pub(crate) async fn remove_finalizer(&self, applied_work: &AppliedWork) -> Result<()> {
         let finalizers = applied_work.other_finalizers();
         if finalizers.len() < applied_work.finalizers.len() {
             self.merge(applied_work, json!({"metadata": {"finalizers": finalizers}})).await?;
@@ -401,11 +409,11 @@ impl Records {
     }
 
     /// Makes sure that the AppliedManifestWork has our finalizer and, if one is given, this spec.
-    async fn hold(
+    async fn ensure_finalizer(
         &self,
-        applied_work: Arc<Record>,
+        applied_work: Arc<AppliedWork>,
         spec: Option<&AppliedManifestWorkSpec>,
-    ) -> Result<Arc<Record>> {
+    ) -> Result<Arc<AppliedWork>> {
         let spec = spec.unwrap_or(&applied_work.spec);
         if applied_work.spec == *spec
             && applied_work.finalizers.iter().any(|finalizer| finalizer == APPLIED_WORK_FINALIZER)
@@ -421,12 +429,13 @@ impl Records {
         name: &str,
         work: &Work,
         spec: &AppliedManifestWorkSpec,
-        planned: &[&Target],
-    ) -> Result<Arc<Record>> {
-        let planned: Vec<_> = planned.iter().take(MAX_PLANNED).map(|target| target.entry("")).collect();
+        planned: &[&TargetObject],
+    ) -> Result<Arc<AppliedWork>> {
+        let planned: Vec<_> =
+            planned.iter().take(MAX_PLANNED).map(|target| target.inventory_entry("")).collect();
         let mut annotations = json!({PLANNED_ANNOTATION: json!(planned).to_string()});
-        if let Some(delivered_work) = Memo::new(work, &ManifestWorkStatus::default()) {
-            annotations[MEMO_ANNOTATION] = json!(delivered_work).to_string().into();
+        if let Some(delivered_work) = DeliveredWork::new(work, &ManifestWorkStatus::default()) {
+            annotations[DELIVERED_WORK_ANNOTATION] = json!(delivered_work).to_string().into();
         }
         if let Some(predecessor) = self.predecessor(work) {
             annotations[FINISHED_RUNS_ANNOTATION] = json!(predecessor.finished_runs).to_string().into();
@@ -445,16 +454,16 @@ impl Records {
             },
             "spec": spec,
         });
-        self.wrote(None, &*self.api.create(&self.target(name), &body, Mode::Write).await?)
+        self.cache_write(None, &*self.api.create(&self.target(name), &body, WriteMode::Write).await?)
     }
 
     /// The work's AppliedManifestWork from another hub address or another driver, if it has a history of Jobs or hooks.
     /// A change of address or driver must not run them again.
-    fn predecessor(&self, work: &Work) -> Option<Arc<Record>> {
-        let knows_of_runs = |applied_work: &Record| {
+    fn predecessor(&self, work: &Work) -> Option<Arc<AppliedWork>> {
+        let knows_of_runs = |applied_work: &AppliedWork| {
             applied_work.operation.is_some() || !applied_work.finished_runs.is_empty()
         };
-        let cache = self.mirror.lock();
+        let cache = self.cache.lock();
         let mut candidates =
             cache.values().filter(|applied_work| knows_of_runs(applied_work) && !applied_work.deleting);
         candidates.find(|applied_work| applied_work.spec.manifest_work_name == *work.name).cloned()
@@ -463,26 +472,26 @@ impl Records {
     /// Sets an annotation to a value's JSON, or removes it.
     async fn annotate(
         &self,
-        applied_work: &Record,
+        applied_work: &AppliedWork,
         key: &str,
         value: Option<&impl Serialize>,
-    ) -> Result<Arc<Record>> {
+    ) -> Result<Arc<AppliedWork>> {
         let text = value.and_then(|value| serde_json::to_string(value).ok());
         self.merge(applied_work, json!({"metadata": {"annotations": {key: text}}})).await
     }
 
-    async fn merge(&self, applied_work: &Record, patch: Value) -> Result<Arc<Record>> {
+    async fn merge(&self, applied_work: &AppliedWork, patch: Value) -> Result<Arc<AppliedWork>> {
         let preconditions = (&*applied_work.owner.uid, &*applied_work.resource_version);
-        self.wrote(
+        self.cache_write(
             Some(&applied_work.resource_version),
             &*self.api.merge(&self.target(&applied_work.owner.name), preconditions, patch).await?,
         )
     }
 
     /// Caches the response to a write. `base` is the resource version that was overwritten, or `None` for a create.
-    fn wrote(&self, base: Option<&str>, response: &Live) -> Result<Arc<Record>> {
-        let applied_work: Arc<Record> = response.view()?;
-        self.mirror.lock().wrote(
+    fn cache_write(&self, base: Option<&str>, response: &LiveObject) -> Result<Arc<AppliedWork>> {
+        let applied_work: Arc<AppliedWork> = response.view()?;
+        self.cache.lock().record_write(
             &applied_work.owner.name,
             base,
             applied_work.resource_version.clone(),
@@ -491,39 +500,39 @@ impl Records {
         Ok(applied_work)
     }
 
-    fn name(&self, key: &Subject) -> String {
+    fn name(&self, key: &WorkKey) -> String {
         match key {
-            Subject::Work(work) => format!("{}-{work}", self.hub_hash),
-            Subject::OtherHub(name) => name.to_string(),
+            WorkKey::Work(work) => format!("{}-{work}", self.hub_hash),
+            WorkKey::OtherHub(name) => name.to_string(),
         }
     }
 
-    pub(crate) fn subject(&self, name: Arc<str>) -> Subject {
+    pub(crate) fn key_of(&self, name: Arc<str>) -> WorkKey {
         match name.strip_prefix(&self.hub_hash).and_then(|rest| rest.strip_prefix('-')) {
-            Some(work) => Subject::Work(work.into()),
-            None => Subject::OtherHub(name),
+            Some(work) => WorkKey::Work(work.into()),
+            None => WorkKey::OtherHub(name),
         }
     }
 
-    fn work_of(&self, applied_work: &Record) -> Option<Arc<str>> {
-        match self.subject(applied_work.owner.name.clone()) {
-            Subject::Work(name) => Some(name),
-            Subject::OtherHub(_) => None,
+    fn work_of(&self, applied_work: &AppliedWork) -> Option<Arc<str>> {
+        match self.key_of(applied_work.owner.name.clone()) {
+            WorkKey::Work(name) => Some(name),
+            WorkKey::OtherHub(_) => None,
         }
     }
 
-    fn target(&self, name: &str) -> Target {
-        Target::new(self.kind.clone(), "", name)
+    fn target(&self, name: &str) -> TargetObject {
+        TargetObject::new(self.kind.clone(), "", name)
     }
 }
 
-fn status_patch(inventory: &Entries, eviction_start: Option<Timestamp>) -> Value {
+fn status_patch(inventory: &Inventory, eviction_start: Option<Timestamp>) -> Value {
     let mut listed: Vec<_> = inventory.values().collect();
     listed.sort();
     json!({"status": {"appliedResources": listed, "evictionStartTime": eviction_start.map(Time)}})
 }
 
-impl Record {
+impl AppliedWork {
     /// Whether the work seems to come from a backup, which may lack some of the objects, and has not been
     /// changed since.
     pub(crate) fn is_restored(&self, work: &Work) -> bool {

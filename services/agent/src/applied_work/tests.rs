@@ -11,7 +11,7 @@ fn work() -> Work {
         trace: None,
         deleting: false,
         hub_namespace: None,
-        held: true,
+        has_finalizer: true,
         source: None,
         spec: Err(String::new()),
     }
@@ -20,15 +20,16 @@ fn work() -> Work {
 #[tokio::test]
 async fn the_agent_id_defaults_to_the_hub_hash() {
     for (agent_id, expected) in [(None, "hash"), (Some(""), "hash"), (Some("mine"), "mine")] {
-        let applied_works = Records::new(Api::new(server(echo).0), "hash".to_owned(), agent_id);
-        assert_eq!(applied_works.open(&work(), &[]).await.unwrap().spec.agent_id, expected);
+        let applied_works =
+            AppliedWorkStore::new(ClusterApi::new(server(echo).0), "hash".to_owned(), agent_id);
+        assert_eq!(applied_works.ensure(&work(), &[]).await.unwrap().spec.agent_id, expected);
     }
 }
 
 #[tokio::test]
 async fn objects_are_listed_by_group_version_resource_namespace_and_name() {
     let (client, requests) = server(echo);
-    let applied_works = Records::new(Api::new(client), "hash".to_owned(), None);
+    let applied_works = AppliedWorkStore::new(ClusterApi::new(client), "hash".to_owned(), None);
     let sorted = [
         ("v1 Secret", "z", "z"),
         ("a.io/v1 Zebra", "z", "z"),
@@ -37,8 +38,13 @@ async fn objects_are_listed_by_group_version_resource_namespace_and_name() {
         ("a.io/v2 Bee", "b", "a"),
         ("a.io/v2 Bee", "b", "b"),
     ]
-    .map(|(kind, namespace, name)| Target::new(Kind::named(kind), namespace, name).entry("u"));
-    let applied_work = applied_works.open(&work(), &[]).await.unwrap();
-    applied_works.save(applied_work, &entries(sorted.iter().rev().cloned()), None).await.unwrap();
+    .map(|(kind, namespace, name)| {
+        TargetObject::new(Kind::named(kind), namespace, name).inventory_entry("u")
+    });
+    let applied_work = applied_works.ensure(&work(), &[]).await.unwrap();
+    applied_works
+        .save_inventory(applied_work, &inventory_of(sorted.iter().rev().cloned()), None)
+        .await
+        .unwrap();
     assert_eq!(requests.take()[1].body()["status"]["appliedResources"], json!(sorted));
 }

@@ -6,46 +6,46 @@
 use std::collections::{BTreeMap, HashSet};
 
 use serde::{Deserialize, Serialize};
-use windrose_api::digest;
+use windrose_api::hash;
 
 use crate::work::Manifest;
 
 /// On the AppliedManifestWork of a work that can complete: its [`AppliedManifests`], as JSON.
-pub(crate) const GIVEN_ANNOTATION: &str = "windrose.dev/applied-manifests";
+pub(crate) const APPLIED_MANIFESTS_ANNOTATION: &str = "windrose.dev/applied-manifests";
 
 /// The hash of each applied manifest, by the hash of its object's name. Both are short, so that the largest work fits
 /// in an annotation.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Given(BTreeMap<String, String>);
+pub(crate) struct AppliedManifests(BTreeMap<String, String>);
 
-impl Given {
-    pub(crate) fn has(&self, manifest: &Manifest) -> bool {
-        self.0.get(&name(manifest)) == Some(&content(manifest))
+impl AppliedManifests {
+    pub(crate) fn contains(&self, manifest: &Manifest) -> bool {
+        self.0.get(&name_hash(manifest)) == Some(&content_hash(manifest))
     }
 
     /// Whether an object was applied that is not among `manifests`.
-    pub(crate) fn exceeds(&self, manifests: &[Manifest]) -> bool {
-        let names: HashSet<_> = manifests.iter().map(name).collect();
+    pub(crate) fn has_objects_outside(&self, manifests: &[Manifest]) -> bool {
+        let names: HashSet<_> = manifests.iter().map(name_hash).collect();
         self.0.keys().any(|stored| !names.contains(stored))
     }
 
     pub(crate) fn add(&mut self, manifest: &Manifest) {
-        self.0.insert(name(manifest), content(manifest));
+        self.0.insert(name_hash(manifest), content_hash(manifest));
     }
 
-    pub(crate) fn keep_only(&mut self, manifests: &[Manifest]) {
-        let names: HashSet<_> = manifests.iter().map(name).collect();
+    pub(crate) fn retain(&mut self, manifests: &[Manifest]) {
+        let names: HashSet<_> = manifests.iter().map(name_hash).collect();
         self.0.retain(|stored, _| names.contains(stored));
     }
 }
 
-fn name(Manifest { identity: id, .. }: &Manifest) -> String {
-    let hash = digest::of_bytes(format!("{}/{}/{}/{}", id.group, id.kind, id.namespace, id.name));
+fn name_hash(Manifest { identity: id, .. }: &Manifest) -> String {
+    let hash = hash::of_bytes(format!("{}/{}/{}/{}", id.group, id.kind, id.namespace, id.name));
     hash.chars().take(12).collect()
 }
 
-fn content(manifest: &Manifest) -> String {
-    manifest.digest().chars().take(8).collect()
+fn content_hash(manifest: &Manifest) -> String {
+    manifest.content_hash().chars().take(8).collect()
 }
 
 #[cfg(test)]
@@ -60,11 +60,14 @@ mod tests {
 
     #[test]
     fn the_stored_form_knows_a_manifest_however_it_is_spelt() {
-        let applied: Given = serde_json::from_str(r#"{"62fdf98642be": "9980d9f3"}"#).unwrap();
+        let applied: AppliedManifests = serde_json::from_str(r#"{"62fdf98642be": "9980d9f3"}"#).unwrap();
         let same = manifest(r#"{"metadata": {"name": "a"}, "kind": "Job", "apiVersion": "batch/v1"}"#);
         let changed = manifest(r#"{"apiVersion":"batch/v1","kind":"Job","metadata":{"name":"a"},"spec":{}}"#);
         let other = manifest(r#"{"apiVersion":"batch/v1","kind":"Job","metadata":{"name":"b"}}"#);
-        assert_eq!([&same, &changed, &other].map(|manifest| applied.has(manifest)), [true, false, false]);
-        assert_eq!([changed, other].map(|manifest| applied.exceeds(&[manifest])), [false, true]);
+        assert_eq!(
+            [&same, &changed, &other].map(|manifest| applied.contains(manifest)),
+            [true, false, false]
+        );
+        assert_eq!([changed, other].map(|manifest| applied.has_objects_outside(&[manifest])), [false, true]);
     }
 }
