@@ -63,7 +63,7 @@ async fn the_example_is_enabled_upgraded_halted_and_removed() {
         ensure!(images == ["broken", "1.37", "1.37"], "{images:?}");
         ensure!(
             status.contains("Deployment greeter/greeter")
-                && status.matches("waiting for its turn").count() == 2,
+                && status.matches("waiting for the rollout").count() == 2,
             "{status}"
         );
         Ok(())
