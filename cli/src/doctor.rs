@@ -58,7 +58,7 @@ impl Doctor {
 
         let client = GatewayClient::new(channel, &hub.token().await?)?;
         let FleetOverview { clusters, placements, rollouts, addons, failures } =
-            self.overview.read(&client).await;
+            self.overview.read(&client).await?;
         for status in [clusters.as_ref().err(), rollouts.as_ref().err(), failures.as_ref().err()] {
             if let Some(status) = status.filter(|status| status.code() == Code::Unauthenticated) {
                 return Err(rpc_error(status.clone()));

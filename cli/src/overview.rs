@@ -19,7 +19,7 @@ pub(crate) const MAX_ROWS: usize = 10;
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Overview {
-    /// Only the rollouts in this namespace. Without it: in all
+    /// Only the rollouts in this namespace. Without it: in all, or in the context's if you may not list all
     #[arg(short, long, value_name = "NS")]
     namespace: Option<String>,
     #[command(flatten)]
@@ -38,9 +38,18 @@ pub(crate) struct FleetOverview {
 }
 
 impl Overview {
-    pub(crate) async fn read(&self, client: &GatewayClient) -> FleetOverview {
-        let query =
-            ListQuery { namespace: self.namespace.clone().unwrap_or_default(), ..ListQuery::default() };
+    pub(crate) async fn read(&self, client: &GatewayClient) -> Result<FleetOverview> {
+        let fleet = Self::read_namespace(client, self.namespace.clone().unwrap_or_default()).await;
+        let is_denied = fleet.rollouts.as_ref().is_err_and(|status| status.code() == Code::PermissionDenied);
+        Ok(match self.connection.namespace()? {
+            Some(own) if is_denied && self.namespace.is_none() => Self::read_namespace(client, own).await,
+            _ => fleet,
+        })
+    }
+
+    /// An empty name means all namespaces.
+    async fn read_namespace(client: &GatewayClient, namespace: String) -> FleetOverview {
+        let query = ListQuery { namespace, ..ListQuery::default() };
         let addons = all_pages(async |page_token| {
             let request = v1::ListAddonsRequest { page_token, ..Default::default() };
             let page = client.addons().list_addons(request).await?.into_inner();
@@ -63,7 +72,7 @@ impl Overview {
 
     /// Fails only if a list cannot be read for another reason than the caller's permissions.
     pub(crate) async fn run(self) -> Result<()> {
-        let fleet = self.read(&self.connection.connect().await?).await;
+        let fleet = self.read(&self.connection.connect().await?).await?;
         let lines = [
             (
                 "Clusters:",

@@ -6,8 +6,8 @@ use anyhow::{Context, Result, bail, ensure};
 use kube::api::PartialObjectMeta;
 use kube::{Client, ResourceExt};
 use serde_json::json;
-use windrose_api::cluster::{ManagedClusterSet, ManagedClusterSetBinding};
-use windrose_api::work::{Grant, GroupKind};
+use windrose_api::cluster::{ManagedCluster, ManagedClusterSet, ManagedClusterSetBinding};
+use windrose_api::work::{Grant, GroupKind, is_system_namespace};
 use windrose_controller::{
     Key, Objects, Preconditions, WriteOutcome, connect_with, load_config, simplify_api_error,
 };
@@ -100,6 +100,10 @@ impl Create {
     /// Leaves existing objects as they are, so running the command again only adds.
     async fn run(self) -> Result<()> {
         let Self { name, sets, deployers, approvers, .. } = &self;
+        ensure!(
+            !is_system_namespace(name),
+            "the namespace {name} is the system's; give the team another name"
+        );
         let grant = self.grant.to_grant();
         let objects = Team { name, cluster_sets: sets, grant: &grant, deployers, approvers }.objects();
         if self.dry_run {
@@ -116,6 +120,13 @@ impl Create {
         if let Some(unknown) = sets.iter().find(|set| !known.contains(set)) {
             bail!("there is no cluster set {unknown}; the hub has {}", known.join(", "));
         }
+        let cluster = Objects::of::<ManagedCluster>(&client)
+            .get::<PartialObjectMeta>(&Key::new("", name.as_str()))
+            .await;
+        ensure!(
+            cluster.map_err(simplify_api_error).context("reading the hub's clusters")?.is_none(),
+            "the namespace {name} holds the works of the cluster {name}; give the team another name"
+        );
         for object in &objects {
             let created = Objects::of_resource(&client, object.resource.clone());
             let outcome = created.create(object.namespace(), &object.body).await.map_err(simplify_api_error);

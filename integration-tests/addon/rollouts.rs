@@ -30,7 +30,11 @@ pub(super) async fn a_rollout_keeps_its_pace_through_restarts_and_halts(
         .until_condition("paced-1", "Progressing", "True Progressing: Deployment app: 0 of 1 pods are ready")
         .await;
     addon
-        .until_condition("paced-2", "Configured", "False ConfigurationsNotConfigured: waiting for the rollout")
+        .until_condition(
+            "paced-2",
+            "Configured",
+            "False ConfigurationsNotConfigured: waiting for the rollout",
+        )
         .await;
     addon.hub.ensure_absent(&work(2)).await.unwrap();
     for number in 1..=3 {

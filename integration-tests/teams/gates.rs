@@ -4,6 +4,7 @@ use anyhow::ensure;
 use serde_json::{Value, json};
 
 use super::{Team, assert_refused, cluster};
+use crate::agent::objects::id;
 use crate::support::{Cli, consistently, sandbox};
 
 #[tokio::test]
@@ -53,6 +54,17 @@ async fn only_an_approver_gets_a_version_past_a_gate() {
     team.kubectl("delete placement app", &Value::Null).await.unwrap();
     assert_refused(team.kubectl("create -f -", &placement).await, "needs approve");
     sandbox.hub().apply([placement]).await.unwrap();
+
+    let config = json!({"resourceIdentifier": id(&version("")[0]),
+        "updateStrategy": {"type": "ServerSideApply", "serverSideApply": {"force": true}}});
+    let forcing = json!({"workload": {"manifests": version("2")}, "manifestConfigs": [config]});
+    let everywhere =
+        team.object("cluster.open-cluster-management.io/v1beta1", "Placement", "all", json!({"spec": {}}));
+    for object in [everywhere, team.rollout("forcing", "all", &forcing)] {
+        team.kubectl("create -f -", &object).await.unwrap();
+    }
+    team.until_described("rollout forcing", "the app app").await;
+    team.windrose("delete rollout forcing --wait", &[]).await.unwrap();
 
     let production = cluster(sandbox);
     consistently(async || {

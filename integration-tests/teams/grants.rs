@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use windrose_sandbox::Sandbox;
 
 use super::{Team, administer, assert_refused, cluster};
-use crate::agent::objects::{cluster_scoped, with};
+use crate::agent::objects::{RBAC_API, cluster_scoped, with};
 use crate::support::{BINARY, Cli, Fleet, Rest, config_map, eventually, sandbox};
 
 #[tokio::test]
@@ -26,8 +26,12 @@ pub(crate) async fn a_grant_is_widened_and_withdrawn(sandbox: &Sandbox) {
 
     let abroad = with(&own, json!({"metadata": {"namespace": "granted-jobs"}}));
     let class = cluster_scoped("scheduling.k8s.io/v1", "PriorityClass", "granted", json!({"value": 1}));
-    let wider = [own.clone(), abroad.clone(), class.clone()];
-    let flags = "granted --target-namespace granted-jobs --kind PriorityClass.scheduling.k8s.io";
+    let rules =
+        json!([{"apiGroups": ["scheduling.k8s.io"], "resources": ["priorityclasses"], "verbs": ["list"]}]);
+    let role = cluster_scoped(RBAC_API, "ClusterRole", "granted", json!({"rules": rules}));
+    let wider = [own.clone(), abroad.clone(), class.clone(), role];
+    let flags = "granted --target-namespace granted-jobs --kind ClusterRole.rbac.authorization.k8s.io \
+                 --kind PriorityClass.scheduling.k8s.io";
     assert_refused(team.deploy("app", &wider).await, &format!("`windrose team grant {flags}`"));
     administer(sandbox, &format!("grant {flags}")).await.unwrap();
     eventually(async || team.deploy("app", &wider).await.map_err(anyhow::Error::msg)).await;
@@ -36,7 +40,12 @@ pub(crate) async fn a_grant_is_widened_and_withdrawn(sandbox: &Sandbox) {
     team.windrose("rollout pause app", &[]).await.unwrap();
     administer(sandbox, &format!("revoke {flags}")).await.unwrap();
     team.until_described("app app", "is not granted to the team granted").await;
-    team.windrose("delete app app --wait", &[]).await.unwrap();
+    let delete = format!("delete app app --wait -n granted --token {}", team.account.token());
+    let mut command = tokio::process::Command::new(BINARY);
+    let deleted = command.args(delete.split(' ')).envs(sandbox.env()).output().await.unwrap();
+    let preview = String::from_utf8_lossy(&deleted.stderr);
+    let lists_kept = |line: &str| line.contains("kept (not granted") && line.contains("granted-jobs/own");
+    assert!(deleted.status.success() && preview.lines().any(lists_kept), "{deleted:?}");
     assert_eq!(cluster.get(&own).await, Value::Null);
     for kept in [&namespace, &abroad, &class] {
         let metadata = cluster.get(kept).await["metadata"].take();
@@ -68,6 +77,45 @@ async fn an_administrators_rollout_runs_as_the_team_once_the_team_changes_it() {
             live["data"]["value"] == "1" && live["metadata"]["ownerReferences"][0].is_null()
         })
         .await;
+}
+
+#[tokio::test]
+async fn deleting_a_teams_namespace_leaves_its_workloads_for_the_next_deploy_to_adopt() {
+    let sandbox = sandbox().await;
+    let team = Team::create(sandbox, "pruned").await;
+    let objects = [team.config_map("own", "1")];
+    team.deploy("app", &objects).await.unwrap();
+    let uid = async || cluster(sandbox).get(&objects[0]).await["metadata"]["uid"].take();
+    let before = uid().await;
+    sandbox.hub().kubectl(["delete", "namespace", "pruned", "--timeout=3m"]).await.unwrap();
+
+    let team = Team::create(sandbox, "pruned").await;
+    team.deploy("app", &objects).await.unwrap();
+    assert_eq!(uid().await, before);
+    team.windrose("delete app app --wait", &[]).await.unwrap();
+    assert_eq!(uid().await, Value::Null);
+}
+
+#[tokio::test]
+async fn a_team_takes_no_name_of_a_cluster_or_the_system_and_sees_its_own_status() {
+    let sandbox = sandbox().await;
+    for name in ["cluster1", "windrose-system"] {
+        assert_refused(administer(sandbox, &format!("create {name} --set sandbox")).await, "another name");
+    }
+    let team = Team::create(sandbox, "watchful").await;
+    assert_refused(team.kubectl("get manifestworks", &Value::Null).await, "Forbidden");
+    team.deploy("app", &[team.config_map("own", "1")]).await.unwrap();
+
+    let contexts = sandbox.process_group().scratch().join("watchful.json");
+    let windrose = async |line: &str| {
+        let mut command = tokio::process::Command::new(BINARY);
+        command.args(line.split(' ')).env("WINDROSE_CONFIG", &contexts);
+        command.envs(sandbox.env().into_iter().filter(|_| line.starts_with("login")));
+        String::from_utf8(command.output().await.unwrap().stdout).unwrap()
+    };
+    windrose(&format!("login -n watchful --token {}", team.account.token())).await;
+    let status = windrose("status").await;
+    assert!(status.contains("1 Complete"), "{status}");
 }
 
 #[tokio::test]

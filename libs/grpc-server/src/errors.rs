@@ -72,6 +72,12 @@ fn from_api_status(status: &kube::core::Status) -> Status {
         }
         400 | 410 | 413 | 422 => Code::InvalidArgument,
         500 if status.message.starts_with(SCHEMA_MISMATCH) => Code::InvalidArgument,
+        500 if status.message.contains("failed calling webhook") => {
+            return Status::unavailable(format!(
+                "an admission webhook of the hub is down: {}",
+                status.message
+            ));
+        }
         403 => Code::PermissionDenied,
         404 => Code::NotFound,
         409 => Code::Aborted,

@@ -23,8 +23,12 @@ pub const TEAM_ACCOUNT: &str = "deployer";
 
 pub fn all() -> [Object; 4] {
     let viewer = [ADDON, CLUSTER, WORK].map(|group| rule(group, &["*"], READ)).to_vec();
-    let deploys = [rule(CLUSTER, &["placements"], MANAGE), rule(WORK, &["manifestworkreplicasets"], MANAGE)];
-    let deployer = [&viewer[..], &deploys].concat();
+    // No works and no add-ons: if a cluster had the team's name, those would be every team's.
+    let deployer = vec![
+        rule(CLUSTER, &["*"], READ),
+        rule(CLUSTER, &["placements"], MANAGE),
+        rule(WORK, &["manifestworkreplicasets"], MANAGE),
+    ];
     let approver =
         [deployer.clone(), vec![rule(WORK, &["manifestworkreplicasets"], &[APPROVE_VERB])]].concat();
     [(VIEWER, viewer), (DEPLOYER, deployer), (APPROVER, approver), (ADMINISTRATOR, administrator())].map(

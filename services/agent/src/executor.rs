@@ -13,11 +13,12 @@ use parking_lot::Mutex;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
+use windrose_api::groups::RBAC;
 use windrose_api::work::{Executor, ExecutorServiceAccount, Grant, GroupKind, ResourceIdentifier};
 use windrose_controller::{Watch, WatchEvent};
 
 use self::team::TeamBinding;
-use crate::cluster::{ClusterApi, Error, Kind, Result, TargetObject, WriteMode};
+use crate::cluster::{ClusterApi, Discovery, Error, Kind, Result, TargetObject, WriteMode};
 use crate::json;
 
 /// How long an allowed permission is cached. An authorizer other than RBAC can change with no event to watch.
@@ -50,6 +51,7 @@ struct User {
 /// Authorizes works' executors with SubjectAccessReviews.
 pub(crate) struct ExecutorAuthorizer {
     api: ClusterApi,
+    discovery: Discovery,
     /// When each permission was confirmed, if caching is on. Denials are never cached.
     cache: Option<Mutex<HashMap<PermissionKey, Instant>>>,
     epoch: AtomicU64,
@@ -63,7 +65,12 @@ pub(crate) enum AccessDecision {
 
 impl ExecutorAuthorizer {
     pub(crate) fn new(api: ClusterApi, caching: bool) -> Self {
-        Self { api, cache: caching.then(Mutex::default), epoch: AtomicU64::new(0) }
+        Self {
+            discovery: Discovery::new(api.clone()),
+            api,
+            cache: caching.then(Mutex::default),
+            epoch: AtomicU64::new(0),
+        }
     }
 
     /// Changes whenever earlier decisions may have become wrong.
@@ -105,8 +112,11 @@ impl ExecutorAuthorizer {
         let Some(account) = executor.account() else {
             return Ok(AccessDecision::Denied("the executor names no service account".to_owned()));
         };
-        let bindings =
-            executor.grant.as_ref().map(|grant| TeamBinding::for_target(grant, target)).unwrap_or_default();
+        let body = body.filter(|_| target.kind.group == RBAC);
+        let bindings = match &executor.grant {
+            Some(grant) => self.team_bindings(grant, target, body.is_some()).await?,
+            None => Vec::new(),
+        };
         let user = User::new(account, &bindings);
         for binding in &bindings {
             match self.ensure_binding(&user, binding).await {
@@ -137,10 +147,25 @@ impl ExecutorAuthorizer {
                 )));
             }
         }
-        match body.filter(|_| target.kind.group == "rbac.authorization.k8s.io") {
+        match body {
             Some(body) => self.check_escalation(&user, target, body).await,
             None => Ok(AccessDecision::Allowed),
         }
+    }
+
+    /// A role or a binding may pass on any kind that the team is granted, so writing one takes all of those.
+    async fn team_bindings(
+        &self,
+        grant: &Grant,
+        target: &TargetObject,
+        writes_rbac: bool,
+    ) -> Result<Vec<TeamBinding>> {
+        let mut bindings = TeamBinding::for_target(grant, target);
+        for granted in grant.kinds.iter().filter(|_| writes_rbac) {
+            let kind = self.discovery.kind_in_any_version(granted, BINDING_TIMEOUT).await?;
+            bindings.extend(kind.and_then(|kind| TeamBinding::for_kind(kind, &target.key.namespace)));
+        }
+        Ok(bindings)
     }
 
     /// Checks by an impersonated dry run, as only the API server knows whether a role grants more than its author has.
@@ -157,7 +182,7 @@ impl ExecutorAuthorizer {
         match self.api.try_create_as(name, granted_groups, target, &body).await {
             Ok(_) | Err(Error::AlreadyExists) => Ok(AccessDecision::Allowed),
             Err(error) if error.has_code(403) => Ok(AccessDecision::Denied(format!(
-                "{name} is not allowed to grant what {target} grants: {error}"
+                "{name} is not allowed to grant what {target} grants, so an administrator must deploy it: {error}"
             ))),
             Err(error) => Err(error),
         }

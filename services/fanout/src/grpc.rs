@@ -15,7 +15,7 @@ use windrose_api::work::{
     Executor, ManifestWorkReplicaSet, PlacementRef, ReplicaSetStatus, ReplicaSetSummary,
 };
 use windrose_controller::Key;
-use windrose_deploy::FleetView;
+use windrose_deploy::{FleetView, check_grant};
 use windrose_grpc_server::{
     ApplyResult, Callers, ResourceChange, Resources, ResponseStream, RpcResult, StoredResource, convert,
 };
@@ -47,7 +47,9 @@ impl RolloutService for RolloutApi {
         refuse_cycle(&caller, &Key::of(&replica_set.metadata), &replica_set.data["spec"]).await?;
         let namespace = replica_set.namespace().unwrap_or_default();
         let check = |replica_set: &Value| {
-            validate(replica_set).and_then(|()| self.check_grant(&namespace, &replica_set["spec"]))
+            validate(replica_set)?;
+            let spec = &replica_set["spec"];
+            self.team_grant(&namespace, spec).map_or(Ok(()), |grant| check_grant(&namespace, &grant, [spec]))
         };
         let ApplyResult { resource, action, trace_id } =
             ROLLOUTS.apply_object(&caller, replica_set, request.validate_only, check).await?;

@@ -46,8 +46,8 @@ impl Reconciler {
         if !replica_set.finalizers.iter().any(|finalizer| finalizer == REPLICA_SET_FINALIZER) {
             return Ok(Requeue::OnChange);
         }
-        if self.is_crd_deleted().await? {
-            tracing::warn!(set = %key, "the CRD of replica sets is being deleted; the works and revisions stay");
+        if self.is_deleted_in_bulk(key).await? {
+            tracing::warn!(set = %key, "the replica set's namespace or CRD is being deleted; its works and revisions stay");
             if let Some(checkpoint) = Checkpoint::of(key, &replica_set.uid, &replica_set.status) {
                 self.archive
                     .store_checkpoint((key, &replica_set.uid), &checkpoint)
@@ -116,9 +116,12 @@ impl Reconciler {
         self.remove_finalizer(key, replica_set).await
     }
 
-    /// When the CRD is deleted, Kubernetes deletes every replica set, though nobody has asked to delete any workload.
-    async fn is_crd_deleted(&self) -> anyhow::Result<bool> {
-        self.replica_sets.is_crd_deleted().await.context("reading the CRD of replica sets")
+    /// Kubernetes deletes a replica set with its namespace or its CRD, though nobody has asked to delete a workload.
+    async fn is_deleted_in_bulk(&self, key: &Key) -> anyhow::Result<bool> {
+        self.replica_sets
+            .are_deleted_in_bulk(&key.namespace)
+            .await
+            .context("reading the replica set's namespace and CRD")
     }
 
     fn note_teardown(&self, key: &Key, replica_set: &CachedReplicaSet) {
@@ -151,7 +154,7 @@ impl Reconciler {
             .get(key)
             .map(|state| (state.replica_set_uid().to_owned(), state.lacks_archive));
         if let Some((uid, lacks_archive)) = known
-            && !self.is_crd_deleted().await?
+            && !self.is_deleted_in_bulk(key).await?
             && self.replica_sets.get::<IgnoredAny>(key).await.context("reading the replica set")?.is_none()
         {
             self.delete_revisions((key, &uid), &[], !lacks_archive).await?;

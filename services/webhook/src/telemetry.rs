@@ -6,14 +6,25 @@ use std::time::Instant;
 use http::{Request, Response};
 use tonic::body::Body;
 use tracing::{Instrument, Span, field};
-use windrose_admission::{MUTATE_CLUSTER, VALIDATE_CLUSTER, VALIDATE_REPLICA_SET, VALIDATE_WORK};
+use windrose_admission::{
+    MUTATE_CLUSTER, MUTATE_REPLICA_SET, VALIDATE_CLUSTER, VALIDATE_JOIN, VALIDATE_PLACEMENT,
+    VALIDATE_REPLICA_SET, VALIDATE_WORK,
+};
 use windrose_api::crds::CONVERSION_PATH;
 use windrose_telemetry::metrics::{self, Durations};
 use windrose_telemetry::{TraceParent, record_failure_of_type};
 
 /// Any other path counts as `other`, so a caller cannot make up new series.
-const ROUTES: [&str; 5] =
-    [VALIDATE_WORK, VALIDATE_REPLICA_SET, MUTATE_CLUSTER, VALIDATE_CLUSTER, CONVERSION_PATH];
+const ROUTES: [&str; 8] = [
+    MUTATE_REPLICA_SET,
+    VALIDATE_JOIN,
+    VALIDATE_PLACEMENT,
+    VALIDATE_WORK,
+    VALIDATE_REPLICA_SET,
+    MUTATE_CLUSTER,
+    VALIDATE_CLUSTER,
+    CONVERSION_PATH,
+];
 
 static DURATIONS: LazyLock<Durations<[(&str, String); 2]>> = LazyLock::new(|| {
     metrics::register_durations("webhook_duration_seconds", "How long an admission or a conversion took")

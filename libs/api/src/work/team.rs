@@ -49,7 +49,7 @@ impl Grant {
     /// A team's whole grant on a cluster: the namespace of its own name, and what its cluster set bindings add.
     pub fn of_team<'a>(team: &str, added: impl IntoIterator<Item = &'a Self>) -> Self {
         let mut total = Self::default();
-        if !SYSTEM_PREFIXES.iter().any(|prefix| team.starts_with(prefix)) {
+        if !is_system_namespace(team) {
             total.namespaces.push(team.to_owned());
         }
         added.into_iter().for_each(|grant| total.add(grant));
@@ -96,7 +96,7 @@ impl Grant {
         let namespaces = self.namespaces.iter().map(|name| format!(" --target-namespace {name}"));
         let kinds = self.kinds.iter().map(|kind| format!(" --kind {kind}"));
         let flags: String = namespaces.chain(kinds).collect();
-        format!("ask an administrator to run `windrose team grant {team}{flags}`")
+        format!("an administrator can allow that with `windrose team grant {team}{flags}`")
     }
 }
 
@@ -130,6 +130,11 @@ pub fn is_plain_namespace(manifest: &Value) -> bool {
     manifest["apiVersion"] == "v1"
         && manifest["kind"] == "Namespace"
         && keys("labels").chain(keys("annotations")).all(|key| key == "kubernetes.io/metadata.name")
+}
+
+/// Whether Kubernetes or Windrose keeps this name for itself.
+pub fn is_system_namespace(name: &str) -> bool {
+    SYSTEM_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
 }
 
 impl Executor {

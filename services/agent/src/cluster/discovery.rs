@@ -7,7 +7,7 @@ use std::time::Duration;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{APIGroup, APIResourceList};
 use parking_lot::Mutex;
 use tokio::time::Instant;
-use windrose_api::work::AppliedResource;
+use windrose_api::work::{AppliedResource, GroupKind};
 
 use super::{ClusterApi, Error, Kind, Result};
 
@@ -48,11 +48,30 @@ impl Discovery {
         if found.is_some() || entry.group.is_empty() {
             return Ok(found);
         }
-        let group = self.api.discover::<APIGroup>(&entry.group, "").await?;
-        for served in group.iter().flat_map(|group| &group.versions) {
-            if let Some(kind) =
-                self.find(&entry.group, &served.version, Duration::ZERO, is_entry_kind).await?
-            {
+        self.find_in_any_version(&entry.group, Duration::ZERO, is_entry_kind).await
+    }
+
+    /// Like [`Self::kind`], where the version does not matter.
+    pub(crate) async fn kind_in_any_version(
+        &self,
+        GroupKind { group, kind: name }: &GroupKind,
+        negative_ttl: Duration,
+    ) -> Result<Option<Arc<Kind>>> {
+        match group.as_str() {
+            "" => self.kind((group, "v1", name), negative_ttl).await,
+            _ => self.find_in_any_version(group, negative_ttl, |kind| kind.name == *name).await,
+        }
+    }
+
+    async fn find_in_any_version(
+        &self,
+        group: &str,
+        negative_ttl: Duration,
+        is_wanted: impl Fn(&Kind) -> bool + Copy,
+    ) -> Result<Option<Arc<Kind>>> {
+        let discovered = self.api.discover::<APIGroup>(group, "").await?;
+        for served in discovered.iter().flat_map(|group| &group.versions) {
+            if let Some(kind) = self.find(group, &served.version, negative_ttl, is_wanted).await? {
                 return Ok(Some(kind));
             }
         }

@@ -4,14 +4,15 @@
 //! are the same for every team and give nothing to any account, and a grant that the hub withdraws leaves no permission
 //! behind.
 
+use std::sync::Arc;
+
 use k8s_openapi::api::core::v1::Namespace;
 use k8s_openapi::api::rbac::v1::{ClusterRole, ClusterRoleBinding, RoleBinding};
 use serde_json::{Value, json};
+use windrose_api::groups::RBAC;
 use windrose_api::work::{Grant, ResourceIdentifier, ServerSideApply};
 
 use crate::cluster::{ClusterApi, Error, Kind, Result, TargetObject, WriteMode};
-
-const RBAC: &str = "rbac.authorization.k8s.io";
 
 /// A RoleBinding or ClusterRoleBinding for one role that a team's grant gives.
 pub(super) struct TeamBinding {
@@ -31,6 +32,15 @@ impl TeamBinding {
             .has_kind(&target.kind.group, &target.kind.name)
             .then(|| Self { namespace: id.namespace.clone(), resource: Some(id) });
         admin.into_iter().chain(kind).collect()
+    }
+
+    /// The binding by which a team holds a granted `kind` in `namespace`. `None` if the kind cannot be held there, as a
+    /// namespaced one cannot on the whole cluster.
+    pub(super) fn for_kind(kind: Arc<Kind>, namespace: &str) -> Option<Self> {
+        let is_scoped = kind.namespaced || kind.group_kind() == ("", "Namespace");
+        let id = scoped_id(&TargetObject::new(kind, namespace, namespace));
+        (!is_scoped || !namespace.is_empty())
+            .then(|| Self { namespace: id.namespace.clone(), resource: Some(id) })
     }
 
     /// The group that the role is bound to, which is also the binding's name.
@@ -67,8 +77,10 @@ impl TeamBinding {
             .as_ref()
             .map_or("admin".to_owned(), |id| format!("windrose:team-kind:{}", qualified_resource(id)));
         if let Some(id) = &self.resource {
-            let verbs = ["get", "create", "update", "patch", "delete"];
-            let rules = json!([{"apiGroups": [id.group], "resources": [id.resource], "verbs": verbs}]);
+            let verbs = ["get", "list", "watch", "create", "update", "patch", "delete", "deletecollection"];
+            let resources =
+                ["", "/status", "/finalizers"].map(|subresource| format!("{}{subresource}", id.resource));
+            let rules = json!([{"apiGroups": [id.group], "resources": resources, "verbs": verbs}]);
             apply(
                 api,
                 &TargetObject::new(Kind::of::<ClusterRole>(false), "", &role),

@@ -120,9 +120,9 @@ fn conflicts(task: &ApplyTask<'_>, other: &Work, target: &TargetObject) -> bool 
     let settings = spec.settings(&id);
     let keeps_content =
         |strategy| !matches!(strategy, UpdateStrategyType::ReadOnly | UpdateStrategyType::CreateOnly);
-    // The API server arbitrates between field managers, field by field.
-    let has_own_manager =
-        task.settings.field_manager().is_some_and(|ours| Some(ours) != settings.field_manager());
+    // The API server arbitrates between field managers, field by field. A team could force its way past a gate so.
+    let has_own_manager = task.executor.is_none_or(|executor| executor.grant.is_none())
+        && task.settings.field_manager().is_some_and(|ours| Some(ours) != settings.field_manager());
     let manifest = spec.manifest_of(&id, &target.kind.name);
     !other.deleting
         && !task.work.is_sibling_of(other)

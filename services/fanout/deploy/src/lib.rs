@@ -7,6 +7,7 @@
 
 mod exports;
 mod fields;
+mod grant;
 mod guards;
 mod json;
 mod lifecycle;
@@ -23,6 +24,8 @@ mod stored;
 mod strategy;
 mod writes;
 
+use std::sync::OnceLock;
+
 use jiff::Timestamp;
 use kube::api::ListParams;
 use serde_json::Value;
@@ -35,6 +38,7 @@ use windrose_grpc_server::{Caller, Permission, Resources, Validate, convert, err
 use windrose_proto::v1::{DeployRequest, DeployResponse, ManifestFile, ResourceName};
 
 pub use crate::fields::check_embedded_manifests;
+pub use crate::grant::check_grant;
 pub use crate::guards::{app_of, check_abort, check_undo, earlier_parts, pruned_by_abort};
 use crate::parts::AppObject;
 pub use crate::removal::{ClusterImpact, ClusterNames, RemovedObjects};
@@ -95,7 +99,7 @@ pub async fn deploy(
     let reselection = Reselection::new(app.name, stored.placement_spec(), &placement);
     let impact = removal_checks::forecast(fleet, &stored, reselection.as_ref(), &references).await?;
     let template = &stored.spec_of(app.name)["manifestWorkTemplate"];
-    let removals = DeployRemovals::new(&request, impact, template, &before, &objects);
+    let mut removals = DeployRemovals::new(&request, impact, template, &before, &objects);
     removals.check(&request, reselection.is_some() || placement::drops_any(&stored, &references))?;
     warnings.extend(removals.warnings());
 
@@ -112,12 +116,23 @@ pub async fn deploy(
     let replica_sets = app.replica_sets(&plan.parts, &stored, &changes)?;
     let writes = AppWrites { placement: app.placement(placement), replica_sets, plan: &plan };
     // Admission sets the executor, so the grant can only be checked on the object as the hub would store it.
-    let check = |replica_set: &Value| {
-        validate(replica_set).and_then(|()| fleet.check_grant(app.namespace, &replica_set["spec"]))
+    let team_grant = OnceLock::new();
+    let check = |admitted: &Value| {
+        validate(admitted)?;
+        let Some(grant) = fleet.team_grant(app.namespace, &admitted["spec"]) else { return Ok(()) };
+        let specs = writes.replica_sets.iter().map(|replica_set| &replica_set.data["spec"]);
+        check_grant(app.namespace, team_grant.get_or_init(|| grant), specs)
     };
     let mut written = writes.send(caller, &app, &stored, true, &check).await?;
     if !request.validate_only {
         written = writes.send(caller, &app, &stored, false, &check).await?;
+    }
+    if let Some(grant) = team_grant.into_inner() {
+        if template.is_object() && template["executor"].is_null() {
+            warnings
+                .push(format!("the app ran as administrator, and now runs as the team {}", app.namespace));
+        }
+        removals.confine_to(grant);
     }
     let name = ResourceName { namespace: app.namespace.to_owned(), name: app.name.to_owned() };
     Ok(DeployResponse {

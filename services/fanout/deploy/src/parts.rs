@@ -19,7 +19,7 @@ use std::fmt;
 
 use serde_json::Value;
 use windrose_api::hash;
-use windrose_api::work::Directives;
+use windrose_api::work::{Directives, ObjectReference};
 
 /// The order in which kinds must be applied.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -34,6 +34,13 @@ enum ApplyStage {
 /// An object's group, kind, namespace and name.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct AppObjectId(pub [String; 4]);
+
+impl AppObjectId {
+    pub(crate) fn reference(&self) -> ObjectReference {
+        let [group, kind, namespace, name] = self.0.clone();
+        ObjectReference { group, kind, namespace, name }
+    }
+}
 
 /// One manifest of an app.
 #[derive(Clone, Debug, PartialEq)]

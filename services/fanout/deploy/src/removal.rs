@@ -10,7 +10,7 @@ use kube::api::{ApiResource, GroupVersionKind};
 use serde::Deserialize;
 use serde_json::Value;
 use tonic::Status;
-use windrose_api::work::{DeleteOption, Retention};
+use windrose_api::work::{DeleteOption, Grant, Retention};
 use windrose_grpc_server::convert::count;
 use windrose_proto::v1::{ClusterList, ObjectFate, ObjectGroup, ObjectName, Removal, ResourceName};
 
@@ -45,6 +45,8 @@ pub struct ClusterImpact {
     pub earlier_templates: Vec<Value>,
     /// By cluster, what its agent says of objects that it has and a restored rollout lacks.
     pub extra_objects: BTreeMap<String, String>,
+    /// What the rollout may touch, if it runs as a team. The agent leaves any other object.
+    pub grant: Option<Grant>,
 }
 
 impl ClusterImpact {
@@ -57,6 +59,7 @@ impl ClusterImpact {
         self.unprotected.extend(other.unprotected);
         self.earlier_templates.extend(other.earlier_templates);
         self.extra_objects.extend(other.extra_objects);
+        self.grant = self.grant.take().or(other.grant);
         self.needs_approval |= other.needs_approval;
         if self.block_message.is_empty() {
             self.block_message = other.block_message;
@@ -98,6 +101,7 @@ impl ClusterImpact {
         rollout: ResourceName,
         objects: &RemovedObjects,
     ) -> Removal {
+        let objects = objects.confined_to(self.grant.as_ref());
         Removal {
             rollout: Some(rollout),
             clusters: Some(list(clusters)),
@@ -146,6 +150,7 @@ enum RemovalFate {
     Annotated,
     Orphaned,
     ReadOnly,
+    NotGranted,
 }
 
 impl RemovalFate {
@@ -184,6 +189,7 @@ impl RemovalFate {
             Self::Annotated => (ObjectFate::Kept, "has a keep annotation"),
             Self::Orphaned => (ObjectFate::Kept, "orphaned"),
             Self::ReadOnly => (ObjectFate::Kept, "read-only"),
+            Self::NotGranted => (ObjectFate::Kept, "not granted to the team"),
         };
         let name = |AppObjectId(fields): &AppObjectId| {
             let [group, kind, namespace, name] = fields.clone();
@@ -244,6 +250,20 @@ impl RemovedObjects {
             objects.0.entry(fate).or_default().push(object.identity.clone());
         }
         objects
+    }
+
+    fn confined_to(&self, grant: Option<&Grant>) -> Self {
+        let mut by_fate = BTreeMap::<_, Vec<_>>::new();
+        for (&fate, objects) in &self.0 {
+            for object in objects {
+                let is_granted = grant.is_none_or(|grant| grant.check(&object.reference(), false).is_ok());
+                by_fate
+                    .entry(if is_granted { fate } else { RemovalFate::NotGranted })
+                    .or_default()
+                    .push(object.clone());
+            }
+        }
+        Self(by_fate)
     }
 
     pub(crate) fn is_empty(&self) -> bool {

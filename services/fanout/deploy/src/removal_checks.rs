@@ -5,7 +5,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::api::DynamicObject;
 use serde_json::Value;
 use tonic::Status;
-use windrose_api::work::{ObjectReference, RemovalConfirmation};
+use windrose_api::work::{Grant, ObjectReference, RemovalConfirmation};
 use windrose_proto::v1::{DeployRequest, Removal, ResourceName};
 
 use crate::parts::{AppObject, AppObjectId, Part};
@@ -18,8 +18,8 @@ const CONFIRMATION_LIFETIME: SignedDuration = SignedDuration::from_mins(10);
 
 /// What a deploy needs from the hub's cache: where rollouts run, and what teams are granted.
 pub trait FleetView: Sync {
-    /// Refuses the spec of a team's rollout if it has objects that the team is granted on no cluster.
-    fn check_grant(&self, namespace: &str, spec: &Value) -> Result<(), Status>;
+    /// All that the team `namespace` has on some cluster. `None` unless a rollout with this spec runs as that team.
+    fn team_grant(&self, namespace: &str, spec: &Value) -> Option<Grant>;
 
     /// The clusters that the `rollout` would gain, keep and lose with the given spec, and with its placement changed if
     /// there is a `reselection`.
@@ -117,11 +117,12 @@ impl DeployRemovals {
 
     /// The objects to write into `lifecycle.allowDataLoss`.
     pub(crate) fn allowed_data_loss(&self) -> Vec<ObjectReference> {
-        let reference = |AppObjectId(fields): &AppObjectId| {
-            let [group, kind, namespace, name] = fields.clone();
-            ObjectReference { group, kind, namespace, name }
-        };
-        self.pruned.deleted_with_data().into_iter().map(reference).collect()
+        self.pruned.deleted_with_data().into_iter().map(AppObjectId::reference).collect()
+    }
+
+    /// For an app that runs as a team from this deploy on.
+    pub(crate) fn confine_to(&mut self, grant: Grant) {
+        self.impact.grant = Some(grant);
     }
 
     pub(crate) fn warnings(&self) -> impl Iterator<Item = String> {

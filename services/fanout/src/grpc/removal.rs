@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use kube::api::DynamicObject;
+use serde::Deserialize;
 use serde_json::{Value, json};
 use tonic::Status;
 use windrose_api::cluster::Placement;
-use windrose_api::work::ManifestWorkReplicaSet;
+use windrose_api::work::{Executor, Grant, ManifestWorkReplicaSet};
 use windrose_controller::Key;
 use windrose_deploy::{ClusterImpact, ClusterNames, FleetView, RemovedObjects, Reselection};
 use windrose_grpc_server::{Caller, Permission, convert};
@@ -21,14 +22,14 @@ use super::control::edit_all_parts;
 use super::edit::{parse_replica_set, set_field};
 use crate::cache::Cache;
 use crate::decide::{Planner, removals};
-use crate::team::refuse_ungranted;
 
 const MAX_REMOVALS: usize = 100;
 
 impl FleetView for RolloutApi {
-    fn check_grant(&self, namespace: &str, spec: &Value) -> Result<(), Status> {
-        refuse_ungranted(namespace, spec, &self.reconciler.cache.lock().cluster_sets)
-            .map_err(Status::permission_denied)
+    fn team_grant(&self, namespace: &str, spec: &Value) -> Option<Grant> {
+        let executor = Executor::deserialize(&spec["manifestWorkTemplate"]["executor"]).ok()?;
+        (executor.team() == Some(namespace))
+            .then(|| self.reconciler.cache.lock().grant_resolver(namespace).on_any())
     }
 
     async fn cluster_impact(
@@ -207,7 +208,16 @@ pub(super) fn current_impact(cache: &Cache, rollout: &Key) -> ClusterImpact {
     let with_extra = cache.works.of_replica_set(rollout).filter(|(_, work)| work.flags.has_extra_objects);
     let extra_objects = with_extra
         .filter_map(|(key, work)| Some((key.namespace.to_string(), work.cause.as_ref()?.text().to_owned())));
-    ClusterImpact { staying, unprotected, extra_objects: extra_objects.collect(), ..ClusterImpact::default() }
+    let revision = cache.replica_sets.get(rollout).and_then(|replica_set| replica_set.content.as_ref());
+    let runs_as_team = revision.is_some_and(|revision| revision.runs_as(&rollout.namespace));
+    let grant = runs_as_team.then(|| cache.grant_resolver(&rollout.namespace).on_any());
+    ClusterImpact {
+        staying,
+        unprotected,
+        extra_objects: extra_objects.collect(),
+        grant,
+        ..ClusterImpact::default()
+    }
 }
 
 /// Null for a rollout that has no manifest.

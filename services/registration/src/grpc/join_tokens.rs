@@ -97,7 +97,11 @@ impl JoinTokenHandler {
 
     async fn ca(&self) -> Result<String, Status> {
         let ca = match &self.ca_file {
-            Some(path) => tokio::fs::read_to_string(path).await.unwrap_or_default(),
+            Some(path) => tokio::fs::read_to_string(path).await.map_err(|error| {
+                Status::failed_precondition(format!(
+                    "the registration service cannot read its --hub-ca-file: {error}"
+                ))
+            })?,
             None => self.own_ca.clone(),
         };
         match ca.contains("BEGIN CERTIFICATE") && !ca.contains("PRIVATE KEY") {
