@@ -170,7 +170,8 @@ fn is_unavailable(response: &Response<Incoming>) -> bool {
     code.is_some_and(|code| Code::from_bytes(code.as_bytes()) == Code::Unavailable)
 }
 
-/// There was no connection, or the replica refused the stream unread (RFC 9113, section 8.7).
+/// Whether the replica cannot have seen the call: there was no connection, or it refused the stream unread (RFC 9113,
+/// section 8.7).
 fn was_not_delivered(error: &legacy::Error) -> bool {
     let was_refused = |error: &h2::Error| match error.reason() {
         Some(h2::Reason::REFUSED_STREAM) => error.is_remote(),
@@ -180,7 +181,7 @@ fn was_not_delivered(error: &legacy::Error) -> bool {
     error.is_connect() || root_cause(error).downcast_ref().is_some_and(was_refused)
 }
 
-/// Names the service and the root cause.
+/// An UNAVAILABLE status whose message names the service and the root cause of `error`.
 pub(crate) fn unavailable(name: &str, error: &(dyn Error + 'static)) -> Status {
     Status::unavailable(format!("the {name} service is unavailable: {}", root_cause(error)))
 }

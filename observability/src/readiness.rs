@@ -23,7 +23,7 @@ pub struct ReadinessCheck {
     readiness: Readiness,
 }
 
-/// A request that a cache relist. The cache drops the request when it has done so.
+/// Asks a cache to relist. The cache acknowledges by dropping the request once it has relisted.
 #[derive(Clone, Debug)]
 pub struct RefreshRequest {
     _awaited: watch::Receiver<()>,

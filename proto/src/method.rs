@@ -12,7 +12,7 @@ const READ_ONLY_VERBS: [&str; 6] = ["Get", "List", "Watch", "Diff", "Explain", "
 /// One RPC of the API, as its descriptor defines it.
 #[derive(Debug)]
 pub struct RpcMethod {
-    /// As `windrose.v1.Service/Method`.
+    /// The RPC's full name, such as `windrose.v1.Service/Method`.
     pub name: String,
     pub is_read_only: bool,
     /// The response is a stream of messages.
@@ -20,7 +20,7 @@ pub struct RpcMethod {
 }
 
 impl RpcMethod {
-    /// `None` for a path that this release does not know.
+    /// The RPC that a request's HTTP path names. `None` for a path that this release does not know.
     pub fn from_path(path: &str) -> Option<&'static Self> {
         static METHODS: LazyLock<HashMap<String, RpcMethod>> = LazyLock::new(methods_by_path);
         METHODS.get(path)

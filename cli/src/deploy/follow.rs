@@ -1,4 +1,4 @@
-//! Follows the parts of an app, and shows them as one.
+//! Watches the rollout of each replica set ("part") of an app, and shows them as one rollout.
 
 mod decide;
 
@@ -36,7 +36,7 @@ pub(crate) struct AppWatcher<'a> {
     pub client: &'a GatewayClient,
     pub namespace: &'a str,
     pub name: &'a str,
-    /// Zero waits for ever.
+    /// How long to wait for an outcome. Zero means no limit.
     pub timeout: Duration,
 }
 
@@ -209,7 +209,7 @@ fn status_updates(
     calls.try_flatten().boxed_local()
 }
 
-/// `all` are the groups of every placement.
+/// The progress bar for one decision group. `all` are the groups of every placement.
 fn bar(group: &GroupProgress, all: &[GroupProgress]) -> BarState {
     let siblings = all.iter().filter(|other| other.placement == group.placement).count();
     let name = match group.name.as_str() {

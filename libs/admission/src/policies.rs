@@ -143,7 +143,8 @@ fn joining_clusters() -> PolicyWithBinding {
         ])
 }
 
-/// Labels and taints decide which workloads, and so which secrets, a cluster gets.
+/// An agent may not change its ManagedCluster's labels, taints, finalizers, owners or lease duration, nor others'
+/// annotations. Labels and taints decide which workloads, and so which secrets, a cluster gets.
 fn agents_on_clusters() -> PolicyWithBinding {
     let covers = |a, b| {
         let [a, b] = [a, b].map(|object| format!("{object}.metadata.?annotations.orValue({{}})"));

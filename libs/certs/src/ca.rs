@@ -106,7 +106,7 @@ impl CertificateAuthority {
         self.sign(successor.subject().as_raw(), successor.public_key().raw, validity, extensions)
     }
 
-    /// `name` and `public_key` are DER.
+    /// Signs a certificate, and returns it as PEM. The subject's `name` and `public_key` are DER.
     fn sign(
         &self,
         name: &[u8],

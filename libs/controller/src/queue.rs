@@ -15,7 +15,8 @@ use crate::Backoff;
 use crate::queue_metrics::QueueMetrics;
 
 const RETRY_BACKOFF: Backoff = Backoff { first: Duration::from_millis(50), limit: Duration::from_secs(15) };
-/// Delays come from users' objects, and the timer wheel panics past two years. An early reconcile is harmless.
+/// The longest requeue delay. Delays come from users' objects, and the timer wheel panics past two years. An early
+/// reconcile is harmless.
 const MAX_DELAY: Duration = Duration::from_secs(24 * 60 * 60);
 
 /// When to reconcile a key again after a successful reconcile, like kube's `Action`.
@@ -200,7 +201,7 @@ impl<K: Clone + Eq + Hash> Schedule<K> {
         Some((key, due_since))
     }
 
-    /// `requeue` is `None` after a failure.
+    /// Records that a reconcile of the key has ended, and schedules the next. `requeue` is `None` after a failure.
     fn finish(&mut self, key: K, requeue: Option<Requeue>) {
         self.running.remove(&key);
         if self.due.contains_key(&key) {

@@ -1,4 +1,5 @@
-//! JSON values that remember their lines. An alias shares its anchor's content until the very end.
+//! A parsed document, with the source line of each value. A YAML alias shares its anchor's content, and is expanded
+//! only when the tree is converted to JSON.
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -7,12 +8,14 @@ use serde_json::Value;
 
 use crate::limits::ExpandedSize;
 
+/// One value of a document, and the line that it is on. Clones share the content.
 #[derive(Clone, Debug)]
 pub(crate) struct Node {
     pub line: usize,
     shared: Rc<(Content, ExpandedSize)>,
 }
 
+/// What a [`Node`] holds.
 #[derive(Debug)]
 pub(crate) enum Content {
     Scalar(Value),

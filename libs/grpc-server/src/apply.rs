@@ -133,7 +133,7 @@ pub fn one_document(text: &str) -> Result<Value, Status> {
     Ok(only.value)
 }
 
-/// Metadata is parsed into a typed struct, which would silently drop a misspelt field.
+/// Rejects unknown or malformed metadata fields. Parsing into `ObjectMeta` would silently drop a misspelt one.
 fn check_metadata(metadata: &Value) -> Result<(), Status> {
     for (name, value) in metadata.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null()) {
         let problem = match serde_json::from_value::<ObjectMeta>(serde_json::json!({name: value})) {
@@ -146,8 +146,8 @@ fn check_metadata(metadata: &Value) -> Result<(), Status> {
     Ok(())
 }
 
-/// A dry run comes first. It shows whether the spec changes, and only then does the trace stamp
-/// change, so applying the same document twice writes once.
+/// Applies `desired` after a dry run. The trace annotation changes only if the dry run shows a new spec, so applying
+/// the same document twice writes once.
 async fn write(
     api: &Api<DynamicObject>,
     mut desired: DynamicObject,
@@ -214,7 +214,8 @@ async fn write(
     Ok((send(&desired, false).await?, action))
 }
 
-/// A document that merely shares its name with a part of an app would replace the app's workload or selector.
+/// Refuses a document that merely shares its name with one of an app's resources, since it would replace the app's
+/// workload or selector.
 fn check_same_app(desired: &DynamicObject, live: Option<&DynamicObject>) -> Result<(), Status> {
     match live.and_then(|live| live.labels().get(APP_LABEL)) {
         Some(app) if desired.labels().get(APP_LABEL) != Some(app) => {
@@ -228,7 +229,8 @@ fn check_same_app(desired: &DynamicObject, live: Option<&DynamicObject>) -> Resu
     }
 }
 
-/// To `kubectl apply`, a key with nothing after it is a field left out. Server-side apply refuses it.
+/// Removes null fields, except inside [`VERBATIM_FIELDS`]. `kubectl apply` treats a key with no value as omitted, but
+/// server-side apply refuses it.
 fn drop_nulls(value: &mut Value) {
     match value {
         Value::Array(items) => items.iter_mut().for_each(drop_nulls),

@@ -34,11 +34,11 @@ pub struct CachedReplicaSet {
     pub terminating: bool,
     pub finalizers: Vec<String>,
     labels: BTreeMap<String, String>,
-    /// It has the annotation [`CachedReplicaSet::PART_OF_ANNOTATION`].
+    /// Whether this is a part of a split app other than the last. See [`CachedReplicaSet::PART_OF_ANNOTATION`].
     is_earlier_part: bool,
     /// The trace of this generation.
     pub trace: TraceParent,
-    /// `None` if its template has no manifest.
+    /// The revision that the spec describes. `None` if the template has no manifest.
     pub content: Option<Arc<Revision>>,
     /// The id of `content`.
     pub revision: Arc<str>,
@@ -125,6 +125,7 @@ impl CachedReplicaSet {
     }
 }
 
+/// A ManifestWorkReplicaSet as it is deserialized, before it becomes a [`CachedReplicaSet`].
 #[derive(Deserialize)]
 struct RawReplicaSet {
     metadata: ObjectMeta,
@@ -134,6 +135,7 @@ struct RawReplicaSet {
     status: ReplicaSetStatus,
 }
 
+/// The spec of a [`RawReplicaSet`], with the template left as JSON text.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Spec {

@@ -17,11 +17,11 @@ use windrose_api::addon::{self, ComputeResources, NodePlacement};
 use windrose_api::object::{Object, meta, string_map};
 use windrose_api::operator::{ResourceClass, ResourceRequirement, Tracing};
 
-/// Copied from the operator's namespace to wherever pods run.
+/// The image pull Secret. It is copied from the operator's namespace to wherever pods run.
 pub const PULL_SECRET: &str = "open-cluster-management-image-pull-credentials";
 /// A ConfigMap in the operator's namespace, with the TLS settings of every listener.
 pub const TLS_PROFILE: &str = "ocm-tls-profile";
-/// On each pod. Its value is the name of the Deployment.
+/// The label on each pod whose value is the name of the pod's Deployment.
 pub const NAME_LABEL: &str = "app.kubernetes.io/name";
 pub const PART_OF: (&str, &str) = ("app.kubernetes.io/part-of", "windrose");
 pub(crate) const OTLP_VARIABLE: &str = "OTEL_EXPORTER_OTLP_ENDPOINT";

@@ -10,7 +10,7 @@ use crate::values::{DeclaredValues, ResolvedValues};
 use crate::{ClusterFacts, Revision};
 
 const MANIFESTS: &str = "/workload/manifests";
-/// Overrides apply to hooks too, as if they came after the manifests.
+/// The JSON pointer to a template's hooks. Overrides apply to hooks too, as if they came after the manifests.
 const HOOKS: &str = "/lifecycle/hooks";
 /// Values are not substituted in the executor, because admission has authorized it as it is written.
 const EXECUTOR: &str = "executor";
@@ -42,7 +42,7 @@ impl RenderInputs {
 }
 
 impl Renderer {
-    /// An error's `field` is a path in the replica set's spec.
+    /// Validates and compiles a revision. An error's `field` is a path in the replica set's spec.
     pub fn new(revision: &Revision) -> Result<Self, FieldError> {
         let template: Value = serde_json::from_str(revision.template.get())
             .map_err(|error| fault("manifestWorkTemplate")(error.to_string()))?;
@@ -80,7 +80,8 @@ impl Renderer {
         })
     }
 
-    /// `share` is the cluster's part of the replicas, if the revision splits any.
+    /// Resolves the overrides and values for one cluster. `share` is its part of the replicas, if the revision splits
+    /// any.
     pub fn inputs(&self, cluster: &str, facts: &ClusterFacts, share: u32) -> RenderInputs {
         let rules =
             self.overrides.iter().enumerate().filter(|(_, rule)| rule.clusters.matches(cluster, facts));
@@ -130,7 +131,8 @@ pub(crate) struct SizeBudget {
 
 impl SizeBudget {
     const BYTES: usize = 1 << 20;
-    /// Our own JSON reader stops at 128, and a manifest lies a few levels inside its work.
+    /// The deepest nesting within a manifest. Our own JSON reader stops at 128, and a manifest lies a few levels inside
+    /// its work.
     const DEPTH: usize = 100;
 
     pub(crate) fn spend(&mut self, bytes: usize) -> Result<(), String> {

@@ -14,7 +14,8 @@ use crate::gate::{self, GateEvaluation};
 use crate::strategy::StrategyKind;
 use crate::{ClusterRolloutRole, ClusterState, GateInputs, Strategy, whole_seconds};
 
-/// This keeps the recorded step within etcd's limit when thousands of clusters fail.
+/// How many failed clusters keep their cause in the status. This keeps the replica set within etcd's size limit when
+/// thousands of clusters fail.
 const MAX_CAUSES: usize = 100;
 
 /// What one placement's rollout does next, and the state that it is in.
@@ -22,7 +23,8 @@ const MAX_CAUSES: usize = 100;
 pub struct RolloutPlan<'a> {
     /// The clusters to give the revision to, each with its start time.
     pub deliver: Vec<(&'a str, Timestamp)>,
-    /// `in_flight` and `failed` are this placement's share of the step to record.
+    /// `in_flight` and `failed` are this placement's share of the `RolloutStep` that the caller must record in the
+    /// status.
     pub in_flight: Vec<StartedCluster>,
     pub failed: Vec<FailedCluster>,
     /// The gates that open now, and the one that stays closed. They are recorded with the step.

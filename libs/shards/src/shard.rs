@@ -15,8 +15,9 @@ use windrose_hub_cache::ownership::REPLICA_SET_ANNOTATION;
 
 use crate::{PlanShard, RevisionTemplate, ShardKey, StatusShard, work_name};
 
+/// The label that ties a shard to its replica set. Its value is the name of the replica set's works.
 pub(crate) const WORK_LABEL: &str = "windrose.dev/work";
-/// A bucket's number, or a revision's id.
+/// The label that holds a shard's bucket number, or a revision Secret's revision id.
 pub(crate) const PART_LABEL: &str = "windrose.dev/part";
 /// The format version, which covers the number of buckets. A reader refuses a shard of any other version, and then
 /// changes none of the works in it.

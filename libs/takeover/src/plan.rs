@@ -256,7 +256,8 @@ fn stop_step(
     Some(TakeoverStep { title, actions: ocm_deployments.iter().filter_map(scale).collect(), pending })
 }
 
-/// The operator's pod also proves that the image can be pulled, before anything that serves is stopped.
+/// The step that starts Windrose's operator. Its pod also proves that the image can be pulled, before anything that
+/// serves is stopped.
 fn start_operator(
     install_kind: InstallKind,
     live: Option<&Deployment>,

@@ -103,6 +103,7 @@ impl WorkChange {
     }
 }
 
+/// Decides what one reconcile of a replica set writes.
 /// `is_bound` says whether a cluster is in a cluster set that is bound to the replica set's namespace.
 pub(crate) fn decide(
     snapshot: &Snapshot,

@@ -18,20 +18,22 @@ use crate::filter::{FilterResult, SchedulingSnapshot};
 use crate::policy::{Misconfiguration, SchedulingPolicy};
 use crate::rank::{RankedCluster, Ranking};
 
-/// Of the note of a ScoreUpdate event.
+/// The longest note of a ScoreUpdate Event.
 const MAX_NOTE_BYTES: usize = 1000;
-/// A placement is not enqueued when the decisions of others change, since placements could trigger each other for ever.
-/// Balance catches up with them this often. It takes no request unless something changes.
+/// How often a placement is rescheduled, so that the Balance prioritizer sees other placements' decisions. Changes to
+/// those do not enqueue it, since placements could trigger each other for ever. A resync makes no request unless
+/// something changes.
 const RESYNC: SignedDuration = SignedDuration::from_mins(10);
 
 /// The result of scheduling one placement: the writes to make, and when to reconcile again.
 #[derive(Debug)]
 pub(crate) struct SchedulePlan {
+    /// The writes to the PlacementDecisions, in batches that must be made in order.
     pub waves: Vec<Vec<DecisionWrite>>,
     /// To be written after the PlacementDecisions, since its `decisionDigest` tells readers that they are complete.
     pub status: PlacementStatus,
     pub checkpoint: Option<Checkpoint>,
-    /// The best clusters with their scores, if recorded scores change.
+    /// The note for a ScoreUpdate Event: the best clusters with their scores. `None` unless the recorded scores change.
     pub new_scores: Option<String>,
     /// When time alone calls for another reconcile.
     pub recheck: Timestamp,
@@ -153,7 +155,7 @@ fn status_after(snapshot: &SchedulingSnapshot, outcome: Result<usize, &Misconfig
     status
 }
 
-/// From when new scores may be recorded: at once if the spec or the selection has changed as well.
+/// The earliest time at which new scores may be recorded: at once if the spec or the selection has changed as well.
 fn scores_due(
     policy: &SchedulingPolicy,
     SchedulingSnapshot { placement, .. }: &SchedulingSnapshot,

@@ -71,7 +71,7 @@ impl AgentCsr {
         self.requester() == agent_user(&self.cluster, &self.agent)
     }
 
-    /// The value for [`OWN_AGENT_ANNOTATION`] on the cluster, once this CSR is approved.
+    /// The value for [`WINDROSE_AGENT_ANNOTATION`] on the cluster, once this CSR is approved.
     pub(crate) fn own_agent_annotation(&self) -> Option<&String> {
         self.object.annotations().get(WINDROSE_AGENT_ANNOTATION)
     }

@@ -30,7 +30,7 @@ const MAX_DEBOUNCE: Duration = Duration::from_secs(1);
 pub(crate) struct Cache {
     pub replica_sets: ReplicaSets,
     pub selections: Selections,
-    /// ManifestWorks and planned works alike.
+    /// ManifestWorks, and the planned works that direct delivery stores in shards.
     pub works: WorkIndex<WorkEntry>,
     pub shards: ShardIndex,
     connectivity: HashMap<Arc<str>, Connectivity>,
@@ -39,7 +39,7 @@ pub(crate) struct Cache {
     pub notifier: Notifier,
     /// The replica sets whose status may need a write.
     publish_queue: Queue<Key>,
-    /// `None` if there can be no other replica.
+    /// The other replicas of the status service. `None` if there can be none.
     peers: Option<Peers>,
     /// An outcome in an initial list happened before this process started, so it is not traced.
     synced: InitialSync,
@@ -66,7 +66,7 @@ enum BestOutcome {
     Success,
 }
 
-/// What is accumulated from one replica set's works.
+/// The totals, pending spans and next deadline of one replica set's works.
 #[derive(Default)]
 pub(crate) struct ReplicaSetAggregate {
     pub work_counts: WorkCounts,

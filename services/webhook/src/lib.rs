@@ -46,6 +46,7 @@ pub struct Options {
     gates: FeatureGates,
 }
 
+/// The client and the settings that the handlers of all admission and conversion requests share.
 struct Webhook {
     client: Client,
     manifest_limit: usize,

@@ -17,7 +17,8 @@ use crate::layer::Layer;
 use crate::program::Program;
 pub use crate::reference::Reference;
 
-/// A number, because `runAsNonRoot` cannot judge a name. The Dockerfile has the same one.
+/// The image's user and group. They are numeric, because `runAsNonRoot` cannot verify a name. The Dockerfile has the
+/// same ones.
 const USER: &str = "65532:65532";
 const BIN_DIR: &str = "/usr/local/bin";
 const CA_BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";

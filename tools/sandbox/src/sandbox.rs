@@ -37,14 +37,14 @@ pub const MAX_CLUSTERS: usize = 20;
 /// Where the accounts of Windrose's own components live, on the hub and on each cluster.
 pub const SYSTEM_NAMESPACE: &str = "windrose-system";
 
-/// What to start.
+/// The settings for [`Sandbox::start`].
 #[derive(Clone, Debug)]
 pub struct Options {
     /// The `windrose` binary, as an absolute path.
     pub binary: PathBuf,
     /// How many managed clusters, named from `cluster1` on.
     pub clusters: usize,
-    /// The folder for kubeconfigs, `env` and logs. Without one they go when the sandbox does.
+    /// The folder for kubeconfigs, `env` and logs. With `None`, they are deleted when the sandbox stops.
     pub dir: Option<PathBuf>,
     /// The longest life of a certificate that the hub signs.
     pub certificate_seconds: u32,

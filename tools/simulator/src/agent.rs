@@ -48,8 +48,8 @@ struct SimulatedCluster {
 }
 
 impl Agent {
-    /// Each generation is reported as progressing, and as healthy after a half to the whole of `time_to_healthy`.
-    /// If that is zero, there is only the second report.
+    /// Starts an agent for `cluster`. It reports each generation as progressing, and then as healthy after 50% to 100%
+    /// of `time_to_healthy`. If that is zero, it reports only healthy.
     pub fn start(cluster: &str, driver: Driver, time_to_healthy: Duration, observer: Observer) -> Self {
         let name = cluster.to_owned();
         let client_id = format!("{cluster}-work-agent");

@@ -178,6 +178,7 @@ impl DirectiveAnnotations {
     }
 }
 
+/// When a hook's object is deleted.
 #[derive(PartialEq)]
 enum DeletePolicy {
     BeforeCreation,

@@ -2,8 +2,7 @@
 //!
 //! The parser and the evaluator are ours, because the `cel` crate's cannot be bounded and give wrong answers:
 //! it reads `!!x` as `!x` and parses nested `!!` in exponential time, fails on `a.?b` when `b` is absent,
-//! copies the operand of every selection, and panics on `a{}`. Addresses, versions and named formats
-//! come from `kube-cel`.
+//! copies the operand of every selection, and panics on `a{}`.
 
 mod ast;
 mod check;
@@ -117,7 +116,7 @@ impl Input {
 /// Looks up the `name` and `value` items of one cluster's AddOnPlacementScore, by the name of that object.
 pub type Scores<'a> = dyn Fn(&str) -> Option<Vec<(String, i64)>> + Sync + 'a;
 
-/// The values of a dialect's variables. Making one costs nothing.
+/// The values of a dialect's variables for one evaluation. They are borrowed, so this is cheap to build.
 #[derive(Clone, Copy)]
 pub struct Variables<'a> {
     dialect: Dialect,

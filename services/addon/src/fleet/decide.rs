@@ -42,7 +42,8 @@ pub(super) struct AddonDecision {
     pub recheck: Option<Timestamp>,
 }
 
-/// An error is the time to requeue at, because a placement's PlacementDecisions are being written.
+/// Decides one reconcile of an add-on. While a placement's PlacementDecisions are being written, fails with the time to
+/// requeue at.
 pub(super) fn decide(
     cache: &Cache,
     addon: &Arc<CachedAddon>,
@@ -212,7 +213,7 @@ impl AddonPlanner<'_> {
         }
     }
 
-    /// An error says why no cluster may start.
+    /// The placement's rollout strategy, or why no cluster may start.
     fn strategy(&self, placement: &ResolvedPlacement<'_>) -> Result<Strategy, String> {
         // A placement may leave the template to each cluster's own configs.
         let named =

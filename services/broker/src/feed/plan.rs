@@ -39,7 +39,7 @@ struct LastSent {
 
 /// One event that a feed has yet to send.
 pub(super) enum SendStep {
-    /// `is_new` if the agent cannot have had this version before.
+    /// Sends an object. `is_new` is set if the agent cannot have had this version before.
     Send {
         desired: Arc<SourceObject>,
         action: Action,
@@ -55,6 +55,7 @@ pub(super) enum SendStep {
     RequestStatus {
         uids: Vec<Arc<str>>,
     },
+    /// Marks the end of the response to the resync request whose id is `ticket`.
     End {
         ticket: String,
     },
@@ -77,6 +78,7 @@ pub(super) enum WorkForm {
 pub(super) enum VerifyScope {
     #[default]
     None,
+    /// Only the planned works: those that direct delivery stores in plan shards.
     Planned,
     All,
 }

@@ -55,7 +55,7 @@ pub const MAX_APP_BYTES: usize = windrose_document::MAX_BYTES;
 /// The largest `DeployRequest`: its files, and room for the rest.
 pub const MAX_REQUEST_BYTES: usize = MAX_APP_BYTES + (1 << 20);
 
-/// On a replica set: how many manifests at the end of its list have left the app.
+/// The annotation on a replica set that counts the manifests at the end of its list which have left the app.
 const LEFTOVERS_ANNOTATION: &str = "windrose.dev/leftovers";
 
 /// On a replica set: the namespace that objects without one were given.

@@ -35,6 +35,7 @@ use crate::{cluster_sets, spans, status};
 pub(crate) const SHARED_ROLES_KEY: &str = "";
 const FIELD_MANAGER: &str = "windrose-registration";
 
+/// Reconciles each ManagedCluster's namespace, its agent's permissions, and its removal.
 pub(crate) struct Reconciler<'a> {
     client: &'a Client,
     cache: &'a Mutex<Cache>,
