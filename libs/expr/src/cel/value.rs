@@ -1,13 +1,16 @@
 //! Values at run time. Cloning one never copies its content.
 
 use std::cmp::Ordering;
+use std::net::IpAddr;
 use std::ops::Deref;
 use std::sync::Arc;
 
+use ipnet::IpNet;
 use jiff::{SignedDuration, Timestamp};
+use semver::Version;
 use serde_json::{Number, Value as Json};
 
-use super::library::{Foreign, Quantity};
+use super::library::{NamedFormat, Quantity};
 use crate::limits::text_cost;
 use crate::pattern::Pattern;
 use crate::{Error, Result};
@@ -31,7 +34,10 @@ pub(super) enum Value {
     Quantity(Quantity),
     /// Text that is known to be a URL.
     Url(Arc<str>),
-    Foreign(Arc<Foreign>),
+    Ip(IpAddr),
+    Cidr(IpNet),
+    Version(Arc<Version>),
+    Format(&'static NamedFormat),
     /// A string literal that was compiled ahead, because it is the pattern argument of a function.
     Pattern(Arc<Pattern>),
 }
@@ -131,7 +137,7 @@ impl Value {
             Self::List(list) => list.weight,
             Self::Map(map) => map.weight,
             Self::Optional(Some(inner)) => inner.weight().saturating_add(1),
-            Self::Foreign(foreign) => foreign.weight(),
+            Self::Version(version) => text_cost(version.pre.len()),
             _ => 1,
         }
     }
@@ -162,7 +168,10 @@ impl Value {
             Self::Type(_) => "type",
             Self::Quantity(_) => "kubernetes.Quantity",
             Self::Url(_) => "kubernetes.URL",
-            Self::Foreign(foreign) => foreign.type_name(),
+            Self::Ip(_) => "net.IP",
+            Self::Cidr(_) => "net.CIDR",
+            Self::Version(_) => "kubernetes.Semver",
+            Self::Format(_) => "kubernetes.NamedFormat",
         }
     }
 
@@ -200,7 +209,10 @@ impl Value {
             (Self::Type(a), Self::Type(b)) => a == b,
             (Self::Quantity(a), Self::Quantity(b)) => a == b,
             (Self::Url(a), Self::Url(b)) => a == b,
-            (Self::Foreign(a), Self::Foreign(b)) => a.equals(b),
+            (Self::Ip(a), Self::Ip(b)) => a == b,
+            (Self::Cidr(a), Self::Cidr(b)) => a == b,
+            (Self::Version(a), Self::Version(b)) => a == b,
+            (Self::Format(a), Self::Format(b)) => a.name == b.name,
             _ => self.order(other) == Some(Ordering::Equal),
         }
     }

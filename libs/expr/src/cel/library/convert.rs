@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use super::{ANY, BOOL, Call, DOUBLE, Function, INT, STRING, foreign, format, function};
+use super::{ANY, BOOL, Call, DOUBLE, Function, INT, STRING, format, function};
 use crate::Result;
 use crate::cel::value::Value;
 
@@ -61,7 +61,8 @@ fn to_string(call: &mut Call<'_>) -> Result<Value> {
             str::from_utf8(bytes).map(Value::from).map_err(|_| call.error("the bytes are not UTF-8"))
         }
         Value::Double(number) => Ok(shortest(*number).into()),
-        Value::Foreign(_) => foreign::delegate(call),
+        Value::Ip(address) => Ok(address.to_string().into()),
+        Value::Cidr(network) => Ok(network.to_string().into()),
         Value::Null | Value::Type(_) => Err(call.mismatch()),
         other => format::scalar(other).map(Value::from).ok_or_else(|| call.mismatch()),
     }

@@ -2,18 +2,20 @@
 
 mod collections;
 mod convert;
-mod foreign;
 mod format;
+mod named_formats;
+mod network;
 mod ocm;
 mod quantity;
 mod strings;
 pub(super) mod time;
 mod url;
+mod version;
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-pub(super) use self::foreign::Foreign;
+pub(super) use self::named_formats::NamedFormat;
 pub use self::quantity::Quantity;
 use super::value::Value;
 use super::{Dialect, Variables};
@@ -22,15 +24,17 @@ use crate::limits::Meter;
 use crate::pattern::Pattern;
 use crate::{Error, Result};
 
-const COMMON: [&[Function]; 8] = [
+const COMMON: [&[Function]; 10] = [
     collections::FUNCTIONS,
     convert::FUNCTIONS,
-    foreign::FUNCTIONS,
     format::FUNCTIONS,
+    named_formats::FUNCTIONS,
+    network::FUNCTIONS,
     quantity::FUNCTIONS,
     strings::FUNCTIONS,
     time::FUNCTIONS,
     url::FUNCTIONS,
+    version::FUNCTIONS,
 ];
 
 const ANY: Option<&str> = None;

@@ -1,6 +1,6 @@
-//! Kubernetes' resource quantities. Those of `kube-cel` wrap around when their scales are far apart.
+//! Kubernetes' resource quantities.
 
-use super::{ANY, BOOL, Call, DOUBLE, Function, INT, foreign, function, method};
+use super::{ANY, BOOL, Call, DOUBLE, Function, INT, function, method};
 use crate::Result;
 use crate::cel::value::Value;
 
@@ -101,7 +101,7 @@ fn combine(call: &Call<'_>, operation: fn(i128, i128) -> Option<i128>) -> Result
 fn compare(call: &mut Call<'_>, answer: fn(i64) -> Value) -> Result<Value> {
     match call.arguments {
         [Value::Quantity(a), Value::Quantity(b)] => Ok(answer(a.cmp(b) as i64)),
-        [Value::Foreign(_), Value::Foreign(_)] => foreign::delegate(call),
+        [Value::Version(a), Value::Version(b)] => call.value(0).map(|_| answer(a.cmp(b) as i64)),
         _ => Err(call.mismatch()),
     }
 }

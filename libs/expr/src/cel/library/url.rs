@@ -1,5 +1,4 @@
-//! URLs as Go reads them: split into parts, and never normalised. `kube-cel` follows the browsers' standard,
-//! which drops a default port and resolves `..`.
+//! URLs as Go reads them: split into parts, and never normalised.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -17,7 +16,7 @@ pub(super) const FUNCTIONS: &[Function] = &[
             .ok_or_else(|| call.error("the string is neither an absolute URL nor an absolute path"))?;
         Ok(Value::Url(Arc::from(text)))
     }),
-    function("isURL", 1..=1, BOOL, |call| Ok(Url::parse(call.string(0)?).is_some().into())),
+    function("isURL", 1..=1, BOOL, |call| Ok(is_valid(call.string(0)?).into())),
     method("getScheme", 0..=0, STRING, |call| Ok(receiver(call)?.scheme.to_ascii_lowercase().into())),
     method("getHost", 0..=0, STRING, |call| Ok(receiver(call)?.host.into())),
     method("getHostname", 0..=0, STRING, |call| {
@@ -75,6 +74,10 @@ impl<'a> Url<'a> {
             && is_well_escaped(path);
         valid.then_some(Self { scheme, host, path, query })
     }
+}
+
+pub(super) fn is_valid(text: &str) -> bool {
+    Url::parse(text).is_some()
 }
 
 fn is_scheme(text: &str) -> bool {
