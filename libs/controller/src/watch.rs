@@ -2,9 +2,9 @@
 
 use std::borrow::Cow;
 use std::collections::HashMap;
-use std::fmt::Debug;
 use std::time::Duration;
 
+use futures::future::BoxFuture;
 use futures::stream::{self, BoxStream, Stream, StreamExt};
 use kube::api::{ApiResource, ObjectMeta};
 use kube::core::DynamicResourceScope;
@@ -14,7 +14,7 @@ use serde::de::{DeserializeOwned, Error as _};
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 use tokio::time::Instant;
-use windrose_telemetry::Readiness;
+use windrose_telemetry::{Readiness, ReadinessCheck, RefreshRequests};
 
 use crate::{Backoff, Key};
 
@@ -96,17 +96,8 @@ impl Watch {
 
     /// The events, as a stream that never ends. `T` is any view of the object's JSON; the fields that it leaves out
     /// are never allocated.
-    pub fn into_stream<T>(self) -> impl Stream<Item = WatchEvent<T>> + Send + use<T>
-    where
-        T: DeserializeOwned + Clone + Debug + Send + 'static,
-    {
-        stream::unfold(
-            (self.start_watcher(), WatchState::default(), self),
-            |(mut watcher, mut tracker, watch)| async {
-                Some((stream::iter(watch.next(&mut watcher, &mut tracker).await?), (watcher, tracker, watch)))
-            },
-        )
-        .flatten()
+    pub fn into_stream<T: DeserializeOwned>(self) -> impl Stream<Item = WatchEvent<T>> + Send + use<T> {
+        self.into_raw_stream().map(RawEvent::parse)
     }
 
     /// Passes each event to `index` and logs errors, for as long as the future is polled.
@@ -119,51 +110,70 @@ impl Watch {
         mut index: F,
     ) -> impl Future<Output = ()> + Send + use<T, F>
     where
-        T: DeserializeOwned + Clone + Debug + Send + 'static,
+        T: DeserializeOwned,
         F: FnMut(WatchEvent<T>) + Send,
     {
         let readiness_check = readiness.add_check(&self.resource.plural);
-        let mut refreshes = readiness.subscribe_to_refreshes();
+        let refreshes = readiness.subscribe_to_refreshes();
         async move {
+            let mut handle = |event: RawEvent| {
+                let event = event.parse();
+                event.log(&self.resource.plural);
+                index(event);
+            };
+            self.feed_raw(readiness_check, refreshes, &mut handle).await;
+        }
+    }
+
+    fn into_raw_stream(self) -> BoxStream<'static, RawEvent> {
+        stream::unfold(
+            (self.start_watcher(), WatchState::default(), self),
+            |(mut watcher, mut state, watch)| async {
+                Some((stream::iter(watch.next(&mut watcher, &mut state).await?), (watcher, state, watch)))
+            },
+        )
+        .flatten()
+        .boxed()
+    }
+
+    fn feed_raw<'a>(
+        &'a self,
+        readiness_check: ReadinessCheck,
+        mut refreshes: RefreshRequests,
+        handle: &'a mut (dyn FnMut(RawEvent) + Send),
+    ) -> BoxFuture<'a, ()> {
+        Box::pin(async move {
             let mut watcher = self.start_watcher();
-            let mut tracker = WatchState::default();
+            let mut state = WatchState::default();
             let mut refresh = None;
             loop {
                 let events = tokio::select! {
-                    Some(events) = self.next(&mut watcher, &mut tracker) => events,
+                    Some(events) = self.next(&mut watcher, &mut state) => events,
                     request = refreshes.next() => {
-                        (watcher, refresh, tracker.failures) = (self.start_watcher(), Some(request), 0);
+                        (watcher, refresh, state.failures) = (self.start_watcher(), Some(request), 0);
                         continue;
                     }
                 };
                 for event in events {
                     let synced = matches!(event, WatchEvent::Synced);
-                    event.log(&self.resource.plural);
-                    index(event);
+                    handle(event);
                     if synced {
                         readiness_check.set_ready();
                         drop(refresh.take());
                     }
                 }
             }
-        }
+        })
     }
 
     /// The next batch of events. An outage is followed by a relist, because the API server may come back from an
     /// older snapshot. It would accept a watch from a resource version that it has yet to reach, and stay silent
     /// until then.
-    async fn next<T>(
-        &self,
-        watcher: &mut WatcherStream<T>,
-        tracker: &mut WatchState,
-    ) -> Option<Vec<WatchEvent<T>>>
-    where
-        T: DeserializeOwned + Clone + Debug + Send + 'static,
-    {
-        if let Some(wait) = tracker.wait.take() {
+    async fn next(&self, watcher: &mut WatcherStream, state: &mut WatchState) -> Option<Vec<RawEvent>> {
+        if let Some(wait) = state.wait.take() {
             tokio::time::sleep(wait).await;
         }
-        let events = tracker.process(watcher.next().await?);
+        let events = state.process(watcher.next().await?);
         if matches!(&events[..], [WatchEvent::Interrupted(error)] if is_outage(error)) {
             *watcher = self.start_watcher();
         }
@@ -171,7 +181,7 @@ impl Watch {
     }
 
     /// Starts a kube watcher, which begins with a list.
-    fn start_watcher<T: DeserializeOwned + Clone + Debug + Send + 'static>(&self) -> WatcherStream<T> {
+    fn start_watcher(&self) -> WatcherStream {
         let api = match &self.namespace {
             Some(namespace) => Api::namespaced_with(self.client.clone(), namespace, &self.resource),
             None => Api::all_with(self.client.clone(), &self.resource),
@@ -180,7 +190,27 @@ impl Watch {
     }
 }
 
-type WatcherStream<T> = BoxStream<'static, watcher::Result<Event<WatchedObject<T>>>>;
+type WatcherStream = BoxStream<'static, watcher::Result<Event<WatchedObject>>>;
+
+/// An event whose object is still JSON. Only [`RawEvent::parse`] is generic, so kube's watcher is compiled once, and not
+/// for each view.
+type RawEvent = WatchEvent<Box<RawValue>>;
+
+impl RawEvent {
+    /// A view that does not parse fails this object alone, and not the whole page of the list.
+    fn parse<T: DeserializeOwned>(self) -> WatchEvent<T> {
+        match self {
+            Self::Seen(key, json) => match serde_json::from_str(json.get()) {
+                Ok(view) => WatchEvent::Seen(key, view),
+                Err(error) => WatchEvent::Unreadable(key, error.to_string()),
+            },
+            Self::Unreadable(key, error) => WatchEvent::Unreadable(key, error),
+            Self::Gone(key) => WatchEvent::Gone(key),
+            Self::Synced => WatchEvent::Synced,
+            Self::Interrupted(error) => WatchEvent::Interrupted(error),
+        }
+    }
+}
 
 /// Converts kube's events to [`WatchEvent`]s, finds the objects that vanished between two lists, and tracks the
 /// backoff.
@@ -195,7 +225,7 @@ struct WatchState {
 }
 
 impl WatchState {
-    fn process<T>(&mut self, event: watcher::Result<Event<WatchedObject<T>>>) -> Vec<WatchEvent<T>> {
+    fn process(&mut self, event: watcher::Result<Event<WatchedObject>>) -> Vec<RawEvent> {
         match event {
             Ok(Event::Init) => {
                 self.listing = self.listing.wrapping_add(1);
@@ -204,10 +234,7 @@ impl WatchState {
             Ok(Event::InitApply(item) | Event::Apply(item)) => {
                 // The stored key is handed out again, so that all indexes share its allocation.
                 let entry = self.known.entry(Key::of(&item.meta)).insert_entry(self.listing);
-                vec![match item.view {
-                    Ok(view) => WatchEvent::Seen(entry.key().clone(), view),
-                    Err(error) => WatchEvent::Unreadable(entry.key().clone(), error),
-                }]
+                vec![WatchEvent::Seen(entry.key().clone(), item.json)]
             }
             Ok(Event::Delete(item)) => {
                 let key = Key::of(&item.meta);
@@ -248,15 +275,14 @@ fn is_outage(error: &kube::Error) -> bool {
     !matches!(error, kube::Error::Api(status) if status.code < 500)
 }
 
-/// The metadata that kube's watcher needs, with the caller's view of the object. A view that does not parse fails
-/// this object alone, and not the whole page of the list.
+/// An object's JSON, with the metadata that kube's watcher needs.
 #[derive(Clone, Debug)]
-struct WatchedObject<T> {
+struct WatchedObject {
     meta: ObjectMeta,
-    view: Result<T, String>,
+    json: Box<RawValue>,
 }
 
-impl<'de, T: DeserializeOwned> Deserialize<'de> for WatchedObject<T> {
+impl<'de> Deserialize<'de> for WatchedObject {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         #[derive(Deserialize)]
         struct Named {
@@ -270,17 +296,14 @@ impl<'de, T: DeserializeOwned> Deserialize<'de> for WatchedObject<T> {
             resource_version: Option<String>,
         }
 
-        let json = <&RawValue>::deserialize(deserializer)?.get();
+        let json = Box::<RawValue>::deserialize(deserializer)?;
         let Name { name, namespace, resource_version } =
-            serde_json::from_str::<Named>(json).map_err(D::Error::custom)?.metadata;
-        Ok(Self {
-            meta: ObjectMeta { name, namespace, resource_version, ..ObjectMeta::default() },
-            view: serde_json::from_str(json).map_err(|error| error.to_string()),
-        })
+            serde_json::from_str::<Named>(json.get()).map_err(D::Error::custom)?.metadata;
+        Ok(Self { meta: ObjectMeta { name, namespace, resource_version, ..ObjectMeta::default() }, json })
     }
 }
 
-impl<T> Resource for WatchedObject<T> {
+impl Resource for WatchedObject {
     type DynamicType = ApiResource;
     type Scope = DynamicResourceScope;
 
@@ -318,16 +341,17 @@ mod tests {
         size: u8,
     }
 
-    fn item(name: &str, size: &str) -> WatchedObject<Sized> {
+    fn item(name: &str, size: &str) -> WatchedObject {
         let line = format!(r#"{{"type":"ADDED","object":{{"metadata":{{"name":"{name}"}},"size":{size}}}}}"#);
         let Ok(kube::api::WatchEvent::Added(item)) = serde_json::from_str(&line) else { panic!("{line}") };
         item
     }
 
-    fn replay(events: Vec<Event<WatchedObject<Sized>>>) -> Vec<String> {
-        let mut tracker = WatchState::default();
-        let watch_events = events.into_iter().flat_map(|event| tracker.process(Ok(event)));
+    fn replay(events: Vec<Event<WatchedObject>>) -> Vec<String> {
+        let mut state = WatchState::default();
+        let watch_events = events.into_iter().flat_map(|event| state.process(Ok(event)));
         watch_events
+            .map(RawEvent::parse::<Sized>)
             .map(|event| match event {
                 WatchEvent::Seen(key, view) => format!("{key}={}", view.size),
                 WatchEvent::Unreadable(key, _) => format!("{key}?"),
