@@ -204,7 +204,7 @@ pub(crate) fn rpc_error(status: Status) -> anyhow::Error {
         Code::Unimplemented => Some("the hub may be older than this client; see `windrose version`"),
         _ => None,
     };
-    anyhow!(ErrorWithHint { message: format!("{message} ({:?})", status.code()), hint: hint })
+    anyhow!(ErrorWithHint { message: format!("{message} ({:?})", status.code()), hint })
 }
 
 /// What to do about an error, if its own message does not say.

@@ -113,7 +113,7 @@ impl DoctorReport {
         for (name, health) in services {
             match health {
                 ServiceHealth::Serving(version) if version == version::CLIENT_VERSION => {
-                    serving.push((*name).to_owned())
+                    serving.push((*name).to_owned());
                 }
                 ServiceHealth::Serving(version) => serving.push(format!("{name} (version {version})")),
                 ServiceHealth::Absent => {}

@@ -44,7 +44,7 @@ async fn messages_and_connections_are_held_to_the_file_and_to_tls() {
     let refusal = plain.subscribe(&role, DataType::Works).await.err().unwrap();
     assert_ne!(refusal.code(), Code::Unauthenticated, "the service was reached in plain text");
 
-    let request = SpecResync { ticket: Some(long.clone()), ..SpecResync::default() };
+    let request = SpecResync { request_id: Some(long.clone()), ..SpecResync::default() };
     let refusal = grpc.publish(request.event(DataType::Works, "me", case.name)).await.unwrap_err();
     assert_eq!(refusal.code(), Code::OutOfRange, "{refusal}");
     let mut events = grpc.subscribe(&role, DataType::Works).await.unwrap();

@@ -34,7 +34,7 @@ pub(super) async fn scripted_cases(sandbox: &Sandbox) {
     let events = Arc::<Mutex<Vec<_>>>::default();
     let noted = events.clone();
     let observer: Observer = Arc::new(move |cluster, agent_event| {
-        noted.lock().push((cluster["scene-".len()..].parse().unwrap(), agent_event))
+        noted.lock().push((cluster["scene-".len()..].parse().unwrap(), agent_event));
     });
     let agents = fleet.start_simulated_agents(sandbox, SIZE, Duration::ZERO, &observer).await;
     let rollout = fleet.roll_out("app", json!([{"name": "all"}])).await;

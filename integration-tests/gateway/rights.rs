@@ -182,7 +182,7 @@ async fn leaks(rpc: &Rpc, channel: &Channel, member: &str, administrator: &str) 
     for aim in aims.into_iter().flatten().filter(|&aim| asked.insert(rpc.request(aim))) {
         match ask(member, rpc.request(aim)).await {
             Ok(answer) if contains_text(&answer, THEIRS.namespace) => {
-                faults.push(format!("leaks at {aim:?}"))
+                faults.push(format!("leaks at {aim:?}"));
             }
             _ => {}
         }

@@ -97,7 +97,7 @@ async fn a_replica_that_is_cut_off_stands_down_and_comes_back(
     victims: &[&Process],
 ) {
     let set_links = |traffic| {
-        victims.iter().for_each(|victim| sandbox.proxy(victim.name()).unwrap().set_traffic(traffic))
+        victims.iter().for_each(|victim| sandbox.proxy(victim.name()).unwrap().set_traffic(traffic));
     };
     let counts =
         || try_join_all(victims.iter().map(|victim| victim.metric("windrose_reconciles_total", &[])));

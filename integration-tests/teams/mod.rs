@@ -90,8 +90,8 @@ fn cluster(sandbox: &Sandbox) -> Server {
 
 #[track_caller]
 fn assert_refused(outcome: Result<String, String>, expected: &str) {
-    assert!(
-        outcome.as_ref().is_err_and(|refusal| refusal.contains(expected)),
-        "not {expected:?}: {outcome:?}"
-    );
+    match outcome {
+        Ok(printed) => panic!("it was not refused with {expected:?}: {printed}"),
+        Err(refusal) => assert!(refusal.contains(expected), "not {expected:?}: {refusal}"),
+    }
 }

@@ -84,7 +84,9 @@ impl AppWatcher<'_> {
                 _ = ticks.tick() => {}
             }
             let merged = merge(&parts);
-            bars.show(&merged.groups.iter().map(|group| bar(group, &merged.groups)).collect::<Vec<_>>())?;
+            bars.show(
+                &merged.groups.iter().map(|group| progress_bar(group, &merged.groups)).collect::<Vec<_>>(),
+            )?;
             let end = |outcome, message| Ok(DeployReport { outcome, message, status: Some(merged.clone()) });
             let earlier_failure = failing_since.take();
             match decide(&app, &parts, &merged) {
@@ -210,7 +212,7 @@ fn status_updates(
 }
 
 /// The progress bar for one decision group. `all` are the groups of every placement.
-fn bar(group: &GroupProgress, all: &[GroupProgress]) -> BarState {
+fn progress_bar(group: &GroupProgress, all: &[GroupProgress]) -> BarState {
     let siblings = all.iter().filter(|other| other.placement == group.placement).count();
     let name = match group.name.as_str() {
         "" if siblings == 1 => "clusters",

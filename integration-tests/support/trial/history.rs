@@ -68,7 +68,7 @@ impl History {
     pub(super) fn observer(&self) -> Observer {
         let recorder = self.agent_events.clone();
         Arc::new(move |cluster, deed| {
-            drop(sightings::of_action(cluster, deed).map(|event| recorder.send(event)))
+            drop(sightings::of_action(cluster, deed).map(|event| recorder.send(event)));
         })
     }
 
@@ -101,7 +101,7 @@ async fn follow(
     mut agents: Option<StatusSimulator>,
 ) -> anyhow::Result<Infallible> {
     let mut add = |writes: Vec<EtcdWrite>| {
-        writes.into_iter().for_each(|write| record.lock().add(write, agents.as_mut()))
+        writes.into_iter().for_each(|write| record.lock().add(write, agents.as_mut()));
     };
     loop {
         let mut seen = Vec::new();

@@ -34,9 +34,9 @@ pub fn policies(check_nil_executor: bool) -> Vec<PolicyWithBinding> {
         approvals::edits(),
         approvals::deletions(),
         joining_clusters(),
-        agents_on_clusters(),
-        agents_on_works(),
-        agents_on_csrs(),
+        restrict_agent_cluster_updates(),
+        restrict_agent_work_updates(),
+        restrict_agent_csrs(),
         shards::writes(),
     ]
 }
@@ -145,7 +145,7 @@ fn joining_clusters() -> PolicyWithBinding {
 
 /// An agent may not change its ManagedCluster's labels, taints, finalizers, owners or lease duration, nor others'
 /// annotations. Labels and taints decide which workloads, and so which secrets, a cluster gets.
-fn agents_on_clusters() -> PolicyWithBinding {
+fn restrict_agent_cluster_updates() -> PolicyWithBinding {
     let covers = |a, b| {
         let [a, b] = [a, b].map(|object| format!("{object}.metadata.?annotations.orValue({{}})"));
         format!(
@@ -164,7 +164,7 @@ fn agents_on_clusters() -> PolicyWithBinding {
 }
 
 /// An agent may change only a work's finalizers and its status.
-fn agents_on_works() -> PolicyWithBinding {
+fn restrict_agent_work_updates() -> PolicyWithBinding {
     PolicyBuilder::on("agents-on-works", WORK, "manifestworks", &["UPDATE"])
         .only_if(match_condition("is-its-agent", is_agent_of("request.namespace")))
         .build(["spec", "metadata.labels", "metadata.annotations", "metadata.ownerReferences"].map(unchanged))
@@ -172,7 +172,7 @@ fn agents_on_works() -> PolicyWithBinding {
 
 /// An agent may request certificates for its own cluster only. It is recognized by its cluster's group, since it could
 /// leave the group of all agents out of a renewal.
-fn agents_on_csrs() -> PolicyWithBinding {
+fn restrict_agent_csrs() -> PolicyWithBinding {
     let [system, plain] = agent_groups("");
     let cluster = format!("object.metadata.?labels[?'{CLUSTER_NAME_LABEL}'].orValue('')");
     PolicyBuilder::on("agents-on-requests", CERTIFICATES, "certificatesigningrequests", &["CREATE"])

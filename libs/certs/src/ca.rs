@@ -174,7 +174,7 @@ impl CertificateAuthority {
             yasna::construct_der(|der| der.write_bitvec_bytes(&[0b1010_0000], 3));
         let purposes = yasna::construct_der(|der| {
             der.write_sequence(|all| {
-                CLIENT_AND_SERVER.iter().for_each(|purpose| write_oid(all.next(), purpose))
+                CLIENT_AND_SERVER.iter().for_each(|purpose| write_oid(all.next(), purpose));
             });
         });
         let not_a_ca = yasna::construct_der(|der| der.write_sequence(|_| {}));

@@ -102,7 +102,7 @@ async fn receive(
         match connection.poll().await? {
             v5::Event::Incoming(Packet::Publish(packet)) => match read(packet, is_source) {
                 Ok(event) => {
-                    events.send(Ok(event)).await.ok().context("the receiver of the events is closed")?
+                    events.send(Ok(event)).await.ok().context("the receiver of the events is closed")?;
                 }
                 Err(error) => tracing::warn!(%error, "ignoring an event"),
             },

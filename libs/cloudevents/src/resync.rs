@@ -14,7 +14,7 @@ const CONFIRM: &str = "windroseconfirm";
 pub struct SpecResync {
     pub known: Vec<KnownVersion>,
     /// An id for this request. A Windrose source repeats it in an event that marks the end of the response.
-    pub ticket: Option<String>,
+    pub request_id: Option<String>,
     /// Asks a Windrose source to check with its store first, as the agent may delete objects based on the response.
     pub confirm: bool,
 }
@@ -38,13 +38,14 @@ struct Versions {
 impl SpecResync {
     /// A request with a random ticket.
     pub fn new(known: Vec<KnownVersion>, confirm: bool) -> Self {
-        Self { known, ticket: Some(Uuid::new_v4().to_string()), confirm }
+        Self { known, request_id: Some(Uuid::new_v4().to_string()), confirm }
     }
 
     pub fn event(&self, data: DataType, agent: &str, cluster: &str) -> Event {
         let mut event = Event::new(data.spec(Action::Resync), agent, cluster)
             .with_data(&Versions { resource_versions: Some(self.known.clone()) });
-        for (name, value) in [(TICKET, self.ticket.as_deref()), (CONFIRM, self.confirm.then_some("true"))] {
+        for (name, value) in [(TICKET, self.request_id.as_deref()), (CONFIRM, self.confirm.then_some("true"))]
+        {
             if let Some(value) = value {
                 event = event.with_text(name, value);
             }
@@ -55,7 +56,7 @@ impl SpecResync {
     pub fn of(event: &Event) -> Result<Self, MalformedEvent> {
         Ok(Self {
             known: event.data::<Versions>()?.resource_versions.unwrap_or_default(),
-            ticket: event.text(TICKET).map(str::to_owned),
+            request_id: event.text(TICKET).map(str::to_owned),
             confirm: event.has(CONFIRM),
         })
     }

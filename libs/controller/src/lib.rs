@@ -1,7 +1,7 @@
 //! The building blocks of every Windrose controller.
 //!
 //! A [`Watch`] feeds events into the controller's own index, which keeps only what its decisions need. The index
-//! enqueues keys in a [`Queue`], whose [`Runner`] calls the reconciler. kube's `Controller` is not used because it
+//! enqueues keys in a [`Queue`], whose [`QueueRunner`] calls the reconciler. kube's `Controller` is not used because it
 //! requires a store of whole objects. [`Peers`] says which replica owns which key.
 
 mod backoff;
@@ -31,7 +31,7 @@ pub use key::Key;
 pub use namespace_contents::{is_namespace_default, namespaced_kinds};
 pub use objects::{Objects, Preconditions, WriteOutcome};
 pub use peers::{LeaseOptions, PeerLease, Peers, REPLICA_LABEL};
-pub use queue::{Queue, Requeue, Runner};
+pub use queue::{Queue, QueueRunner, Requeue};
 pub use rate_limit::RateLimit;
 pub use share::SharedRunner;
 pub use watch::{Watch, WatchEvent};

@@ -38,22 +38,22 @@ impl Requeue {
     }
 }
 
-/// Enqueues keys for reconciling. Clones share one [`Runner`].
+/// Enqueues keys for reconciling. Clones share one [`QueueRunner`].
 #[derive(Clone, Debug)]
 pub struct Queue<K>(mpsc::UnboundedSender<(K, Duration)>);
 
 /// The receiving end of a [`Queue`], which calls the reconciler.
 #[derive(Debug)]
-pub struct Runner<K> {
+pub struct QueueRunner<K> {
     name: &'static str,
     added: mpsc::UnboundedReceiver<(K, Duration)>,
 }
 
 impl<K> Queue<K> {
     /// `name` identifies the queue in logs and metrics.
-    pub fn new(name: &'static str) -> (Self, Runner<K>) {
+    pub fn new(name: &'static str) -> (Self, QueueRunner<K>) {
         let (sender, added) = mpsc::unbounded_channel();
-        (Self(sender), Runner { name, added })
+        (Self(sender), QueueRunner { name, added })
     }
 
     /// Enqueues the key: a reconcile of it will begin after this call. Calls that pile up share one reconcile.
@@ -69,7 +69,7 @@ impl<K> Queue<K> {
     }
 }
 
-/// Tells a [`Runner`] which keys this replica owns.
+/// Tells a [`QueueRunner`] which keys this replica owns.
 pub(crate) trait Partition<K> {
     /// `None` if this replica owns the key. Otherwise the key is not reconciled, and is requeued as returned.
     fn skip_if_unowned(&self, key: &K) -> Option<Requeue>;
@@ -90,7 +90,7 @@ impl<K> Partition<K> for AllKeys {
     }
 }
 
-impl<K: Clone + Eq + Hash + Display> Runner<K> {
+impl<K: Clone + Eq + Hash + Display> QueueRunner<K> {
     /// Reconciles up to `workers` keys at once and never one key twice at once, for as long as the
     /// future is polled. A key that fails is tried again with backoff.
     pub async fn run<F>(self, workers: usize, reconcile: impl Fn(K) -> F)
@@ -108,7 +108,7 @@ impl<K: Clone + Eq + Hash + Display> Runner<K> {
     ) where
         F: Future<Output = anyhow::Result<Requeue>>,
     {
-        let mut schedule = Schedule::default();
+        let mut schedule = QueueState::default();
         let metrics = QueueMetrics::new(self.name);
         let mut running = FuturesUnordered::new();
         loop {
@@ -148,7 +148,7 @@ impl<K: Clone + Eq + Hash + Display> Runner<K> {
 }
 
 /// Tracks which keys are due, running or delayed, and their failures.
-struct Schedule<K> {
+struct QueueState<K> {
     /// Keys that need a reconcile which has not begun, and since when.
     due: HashMap<K, Instant>,
     /// The due keys that are not running, oldest first.
@@ -159,7 +159,7 @@ struct Schedule<K> {
     failures: HashMap<K, u32>,
 }
 
-impl<K> Default for Schedule<K> {
+impl<K> Default for QueueState<K> {
     fn default() -> Self {
         Self {
             due: HashMap::new(),
@@ -172,7 +172,7 @@ impl<K> Default for Schedule<K> {
     }
 }
 
-impl<K: Clone + Eq + Hash> Schedule<K> {
+impl<K: Clone + Eq + Hash> QueueState<K> {
     fn add(&mut self, key: K, delay: Duration) {
         if self.due.contains_key(&key) {
             return;

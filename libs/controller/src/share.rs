@@ -4,12 +4,12 @@ use std::fmt::Display;
 use std::hash::Hash;
 
 use crate::queue::Partition;
-use crate::{Peers, Requeue, Runner};
+use crate::{Peers, QueueRunner, Requeue};
 
-/// A [`Runner`] that reconciles only this replica's keys.
+/// A [`QueueRunner`] that reconciles only this replica's keys.
 #[must_use]
 pub struct SharedRunner<'a, K> {
-    runner: Runner<K>,
+    runner: QueueRunner<K>,
     partition: ReplicaPartition<'a, K>,
 }
 
@@ -21,7 +21,7 @@ struct ReplicaPartition<'a, K> {
     on_unowned: Box<dyn Fn(&K) -> Requeue + 'a>,
 }
 
-impl<K: Clone + Eq + Hash + Display> Runner<K> {
+impl<K: Clone + Eq + Hash + Display> QueueRunner<K> {
     /// Restricts the runner to the keys that this replica owns. Whenever replicas come or go, all of `keys` are
     /// enqueued, so it must return every key that a process would reconcile if it had just started.
     pub fn shared<'a>(self, peers: &Peers, keys: impl Fn() -> Vec<K> + 'a) -> SharedRunner<'a, K> {
@@ -50,7 +50,7 @@ impl<'a, K: Clone + Eq + Hash + Display> SharedRunner<'a, K> {
         self
     }
 
-    /// Like [`Runner::run`]. A reconcile that has begun runs to its end, even if its key is reassigned meanwhile.
+    /// Like [`QueueRunner::run`]. A reconcile that has begun runs to its end, even if its key is reassigned meanwhile.
     pub async fn run<F>(self, workers: usize, reconcile: impl Fn(K) -> F)
     where
         F: Future<Output = anyhow::Result<Requeue>>,

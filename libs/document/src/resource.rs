@@ -38,7 +38,7 @@ fn collect_object(
     documents: &mut Vec<(Document, Node)>,
 ) -> Result<()> {
     if !matches!(node.content(), Content::Map(_)) {
-        return Err(Problem::NotAnObject(node.describe()).at(node.line));
+        return Err(Problem::NotAnObject(node.type_name()).at(node.line));
     }
     let own = match implied {
         Some(implied) if node.get("apiVersion").or(node.get("kind")).is_none() => implied,
@@ -107,7 +107,7 @@ fn required<'a>(object: &'a Node, field: &'static str) -> Result<&'a str> {
 }
 
 fn wrong_type(node: &Node, field: &'static str, expected: &'static str) -> crate::Error {
-    Problem::WrongType { field, expected, found: node.describe() }.at(node.line)
+    Problem::WrongType { field, expected, found: node.type_name() }.at(node.line)
 }
 
 fn export(metadata: &Value) -> Option<Export> {

@@ -102,7 +102,7 @@ impl Node {
     }
 
     /// The node's type, for messages.
-    pub(crate) fn describe(&self) -> &'static str {
+    pub(crate) fn type_name(&self) -> &'static str {
         match self.content() {
             Content::Scalar(Value::Null) => "nothing",
             Content::Scalar(Value::Bool(_)) => "a boolean",

@@ -156,7 +156,7 @@ fn merge(value: &Node, entries: &mut BTreeMap<String, Node>, usage: &mut LimitUs
     for source in sources.iter().rev() {
         let Content::Map(merged) = source.content() else {
             let expected = "a map or a list of maps";
-            let found = source.describe();
+            let found = source.type_name();
             return Err(Problem::WrongType { field: "the value of <<", expected, found }.at(source.line));
         };
         let key_bytes = merged.iter().map(|(key, _)| key.len()).sum();

@@ -95,7 +95,7 @@ impl<K: Resource<DynamicType = ()> + 'static, M: Send + 'static> Resources<K, M>
 
     /// The one resource of the kind `K` in `document`, with its namespace filled in.
     pub fn read(document: &str, namespace: &str) -> Result<DynamicObject, Status> {
-        Self::read_value(one_document(document)?, namespace)
+        Self::read_value(parse_single_document(document)?, namespace)
     }
 
     /// Like [`Self::read`], for a document that has been parsed.
@@ -125,7 +125,7 @@ impl<K: Resource<DynamicType = ()> + 'static, M: Send + 'static> Resources<K, M>
 }
 
 /// The one resource in a request's YAML or JSON.
-pub fn one_document(text: &str) -> Result<Value, Status> {
+pub fn parse_single_document(text: &str) -> Result<Value, Status> {
     let invalid = |problem| errors::invalid("document", problem);
     let documents = windrose_document::parse(text).map_err(|error| invalid(error.to_string()))?;
     let [only] = <[_; 1]>::try_from(documents)

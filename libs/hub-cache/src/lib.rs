@@ -22,7 +22,7 @@ pub use cluster_sets::{ClusterSetRule, ClusterSets};
 pub use feedback::{Feedback, ObjectFeedbackValue};
 pub use index::WorkIndex;
 pub use outcome::{Cause, ObjectName, TrueConditions, WorkOutcome, has_health_rule};
-pub use replica_set::{CachedReplicaSet, ParsedPlacementRef, ReplicaSets};
+pub use replica_set::{CachedReplicaSet, ParsedPlacementRef, ReplicaSetCache};
 pub use revision_secrets::RevisionSecrets;
 pub use selection::{CachedDecision, DecisionConsistency, PlacementState, Selection, Selections, Targets};
 pub use work::{CachedWork, WorkReport};

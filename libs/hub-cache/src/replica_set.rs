@@ -41,7 +41,7 @@ pub struct CachedReplicaSet {
     /// The revision that the spec describes. `None` if the template has no manifest.
     pub content: Option<Arc<Revision>>,
     /// The id of `content`.
-    pub revision: Arc<str>,
+    pub revision_id: Arc<str>,
     /// Each placement once, in the order of the spec.
     pub placements: Vec<ParsedPlacementRef>,
     pub cascade: CascadeDeletionPolicy,
@@ -77,12 +77,12 @@ impl CachedReplicaSet {
     }
 
     pub fn desired_revision(&self) -> DesiredRevision<'_> {
-        let aborts = self.abort_revision.as_deref() == Some(&self.revision);
-        DesiredRevision { revision: &self.revision, aborts, retry: self.retry }
+        let aborts = self.abort_revision.as_deref() == Some(&self.revision_id);
+        DesiredRevision { revision: &self.revision_id, aborts, retry: self.retry }
     }
 
     /// The last good revision, if the rollout is aborted and the clusters are kept at that revision.
-    pub fn aborted_to(&self) -> Option<&str> {
+    pub fn abort_target_revision(&self) -> Option<&str> {
         self.status.current_revision.as_deref().filter(|_| self.desired_revision().is_aborted(&self.status))
     }
 
@@ -91,14 +91,14 @@ impl CachedReplicaSet {
         let complete =
             self.status.conditions.get(PLACEMENT_ROLLED_OUT).filter(|condition| condition.is_true());
         let earlier = self.status.completed_time.as_ref().map(|time| time.0);
-        let is_current = self.status.update_revision.as_deref() == Some(&self.revision);
+        let is_current = self.status.update_revision.as_deref() == Some(&self.revision_id);
         complete.map(|condition| condition.last_transition_time).or(earlier).filter(|_| is_current)
     }
 
     /// The labels that the replica set's works inherit, and those that tell agents which of an app's hooks to run.
     pub fn work_labels(&self) -> BTreeMap<String, String> {
-        let is_rollback =
-            self.aborted_to().is_some() || self.rollback_revision.as_deref() == Some(&self.revision);
+        let is_rollback = self.abort_target_revision().is_some()
+            || self.rollback_revision.as_deref() == Some(&self.revision_id);
         let flags = [(work::EARLIER_PART_LABEL, self.is_earlier_part), (work::ROLLBACK_LABEL, is_rollback)];
         let flags =
             flags.into_iter().filter(|(_, is_set)| *is_set && self.labels.contains_key(work::APP_LABEL));
@@ -110,8 +110,8 @@ impl CachedReplicaSet {
     }
 
     /// The clusters whose work cannot be rendered. Empty if the status is about an earlier revision.
-    pub fn unrendered(&self) -> &[work::UnrenderedCluster] {
-        let is_current = self.status.update_revision.as_deref() == Some(&self.revision);
+    pub fn unrendered_clusters(&self) -> &[work::UnrenderedCluster] {
+        let is_current = self.status.update_revision.as_deref() == Some(&self.revision_id);
         if is_current { &self.status.unrendered } else { &[] }
     }
 
@@ -120,7 +120,7 @@ impl CachedReplicaSet {
         let approval = self
             .approvals
             .iter()
-            .find(|approval| approval.gate == gate && *approval.revision == *self.revision);
+            .find(|approval| approval.gate == gate && *approval.revision == *self.revision_id);
         approval.map(|approval| approval.approved_by.as_str())
     }
 }
@@ -187,7 +187,7 @@ impl From<RawReplicaSet> for CachedReplicaSet {
             finalizers: metadata.finalizers.unwrap_or_default(),
             labels: metadata.labels.unwrap_or_default(),
             is_earlier_part,
-            revision: content.as_ref().map(Revision::id).unwrap_or_default().into(),
+            revision_id: content.as_ref().map(Revision::id).unwrap_or_default().into(),
             content: content.map(Arc::new),
             placements: parse_placement_refs(spec.placement_refs),
             cascade: spec.cascade_deletion_policy,
@@ -241,9 +241,9 @@ fn has_manifests(template: &RawValue) -> bool {
 
 /// The cache of all replica sets that can be parsed.
 #[derive(Debug, Default)]
-pub struct ReplicaSets(BTreeMap<Key, Arc<CachedReplicaSet>>);
+pub struct ReplicaSetCache(BTreeMap<Key, Arc<CachedReplicaSet>>);
 
-impl ReplicaSets {
+impl ReplicaSetCache {
     /// Returns the replica set that the event is about. One that is missing from the cache may still exist: only a live
     /// read proves that it is gone.
     pub fn update(&mut self, change: WatchEvent<CachedReplicaSet>) -> Option<Key> {

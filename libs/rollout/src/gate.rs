@@ -6,7 +6,7 @@ use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use serde_json::Value;
 use windrose_api::work::{self, GateStatus};
-use windrose_expr::cel::{Budget, Compiler, Dialect, Input, Program, Variables};
+use windrose_expr::cel::{Compiler, CostBudget, Dialect, InputObject, Program, Variables};
 
 use crate::strategy::{GroupRef, parse_duration};
 use crate::{InvalidStrategy, whole_seconds};
@@ -115,7 +115,7 @@ impl RolloutGate {
 
 fn evaluate_check(source: &str, clusters: &Value) -> windrose_expr::Result<bool> {
     let program = Program::compile(Dialect::Gate, source)?;
-    program.eval_bool(&Variables::gate(&Input::new(clusters)), &mut Budget::default())
+    program.eval_bool(&Variables::gate(&InputObject::new(clusters)), &mut CostBudget::default())
 }
 
 /// Evaluates `gates` in order, up to the first that is closed. Each comes with its name in the status.

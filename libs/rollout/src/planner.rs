@@ -22,7 +22,7 @@ const MAX_CAUSES: usize = 100;
 #[derive(Debug, PartialEq)]
 pub struct RolloutPlan<'a> {
     /// The clusters to give the revision to, each with its start time.
-    pub deliver: Vec<(&'a str, Timestamp)>,
+    pub clusters_to_deliver: Vec<(&'a str, Timestamp)>,
     /// `in_flight` and `failed` are this placement's share of the `RolloutStep` that the caller must record in the
     /// status.
     pub in_flight: Vec<StartedCluster>,
@@ -132,7 +132,7 @@ pub fn plan_with_constraints<'a>(
     let is_finished =
         excess_failures.is_none() && !matches!(state, RolloutState::Blocked(_)) && rollout.has_finished();
     RolloutPlan {
-        deliver,
+        clusters_to_deliver: deliver,
         in_flight,
         failed,
         gates: gates.statuses,

@@ -162,7 +162,7 @@ impl PlanEditor<'_> {
     pub fn set_released(&mut self, cluster: &Arc<str>, released: bool) {
         let generation = self.generation;
         self.update(cluster, |assignment| {
-            (assignment.generation, assignment.released) = (generation, released)
+            (assignment.generation, assignment.released) = (generation, released);
         });
     }
 

@@ -76,13 +76,13 @@ fn perform(snapshot: &mut ClusterSnapshot, action: &TakeoverAction) {
             found.unwrap().spec.as_mut().unwrap().replicas = Some(0);
         }
         TakeoverAction::Delete { uid, .. } => {
-            deployments.retain(|deployment| deployment.uid().as_ref() != Some(uid))
+            deployments.retain(|deployment| deployment.uid().as_ref() != Some(uid));
         }
         TakeoverAction::DeleteMutatingWebhooks(name) | TakeoverAction::DeleteValidatingWebhooks(name) => {
             assert!(snapshot.webhooks.remove(*name));
         }
         TakeoverAction::ApplyOperator(install_kind) => {
-            deployments.push(deployment(&install_kind.operator_name(), &install_kind.operator_name()))
+            deployments.push(deployment(&install_kind.operator_name(), &install_kind.operator_name()));
         }
     }
 }

@@ -84,7 +84,7 @@ impl LintInput {
         let key = |namespace| Key::new(namespace, text("name").unwrap_or_default());
         match resource["kind"].as_str().unwrap_or_default() {
             "AddOnTemplate" => {
-                drop(self.configs.templates.insert(key(""), CachedConfig::deserialize(&resource)?))
+                drop(self.configs.templates.insert(key(""), CachedConfig::deserialize(&resource)?));
             }
             "AddOnDeploymentConfig" => {
                 self.configs.deployment_configs.insert(

@@ -125,8 +125,7 @@ impl Cache {
     /// Assigns the add-on's default configs to the cluster `c`.
     pub(crate) fn assign(&mut self, install: bool, start: StartTime) {
         let addon = self.addons["a"].clone();
-        let action =
-            ConfigAction::Apply { configs: PlacementConfigs::of(self, &addon).defaults, start: start };
+        let action = ConfigAction::Apply { configs: PlacementConfigs::of(self, &addon).defaults, start };
         let by_cluster = [("c".into(), Assignment { install, traced: false, action })].into();
         self.set_assignments(&"a".into(), Some(Assignments { addon, by_cluster }));
     }

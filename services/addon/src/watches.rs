@@ -37,7 +37,7 @@ pub(crate) fn run<'a>(
     let feeder = CacheFeeder { readiness, cache };
     let rbac_objects = |watch: Watch, label, purpose| {
         feeder.objects(watch.labels(label), move |cache, key, object| {
-            set_rbac_object(cache, purpose, key, object)
+            set_rbac_object(cache, purpose, key, object);
         })
     };
     let all = [
@@ -45,10 +45,10 @@ pub(crate) fn run<'a>(
             cache.set_addon(key.name, addon);
         }),
         feeder.objects(Watch::of::<ManagedClusterAddOn>(client), |cache, key, instance| {
-            cache.set_instance(&key, instance)
+            cache.set_instance(&key, instance);
         }),
         feeder.objects(Watch::of::<ManagedCluster>(client), |cache, key, cluster| {
-            cache.set_cluster(&key.name, cluster)
+            cache.set_cluster(&key.name, cluster);
         }),
         feeder.objects(Watch::of::<AddOnTemplate>(client), |cache, key, template| {
             if set_config(&mut cache.configs.templates, &key, template) {

@@ -174,7 +174,7 @@ impl AppliedWorkStore {
                         queue.add(self.key_of(key.name));
                     }
                     WatchEvent::Synced => {
-                        cache.remove_unwatched().for_each(|name| queue.add(self.key_of(name)))
+                        cache.remove_unwatched().for_each(|name| queue.add(self.key_of(name)));
                     }
                     _ => {}
                 }

@@ -202,7 +202,7 @@ impl Broker {
                 let response =
                     json!({"metadata": metadata, "spec": issued["spec"], "status": issued["status"]});
                 subscriptions.iter().for_each(|subscription| {
-                    subscription.respond(object::event(kind, HUB_SOURCE, cluster, &response))
+                    subscription.respond(object::event(kind, HUB_SOURCE, cluster, &response));
                 });
             }
             _ if is_object => drop(self.write(identity, event, object.map_err(invalid)?).await?),

@@ -21,7 +21,7 @@ use windrose_api::work::{ManifestWork, ManifestWorkStatus, WORK_FINALIZER};
 use windrose_cloudevents::DataType;
 use windrose_cloudevents::work::{Delivery, ManifestBundle, StatusReport, WorkPresence, is_agent_condition};
 use windrose_controller::{
-    Key, Objects, Preconditions, Queue, Requeue, Runner, Watch, WatchEvent, WriteOutcome,
+    Key, Objects, Preconditions, Queue, QueueRunner, Requeue, Watch, WatchEvent, WriteOutcome,
 };
 use windrose_telemetry::{Readiness, TraceParent};
 
@@ -59,7 +59,7 @@ struct WorkView {
 
 impl ManifestWorks {
     /// Pass the runner to [`ManifestWorks::run`].
-    pub(crate) fn new(client: &Client, subscriptions: &Arc<Subscriptions>) -> (Arc<Self>, Runner<Key>) {
+    pub(crate) fn new(client: &Client, subscriptions: &Arc<Subscriptions>) -> (Arc<Self>, QueueRunner<Key>) {
         let (finalizer_queue, runner) = Queue::new("claims");
         let objects = Objects::of::<ManifestWork>(client);
         let cache = ObjectCache::default();
@@ -82,7 +82,7 @@ impl ManifestWorks {
     }
 
     /// Runs the watch and the finalizer queue. `synced` is unready from this call until the initial list is cached.
-    pub(crate) fn run(&self, runner: Runner<Key>, synced: &Readiness) -> impl Future + use<'_> {
+    pub(crate) fn run(&self, runner: QueueRunner<Key>, synced: &Readiness) -> impl Future + use<'_> {
         let watching = Watch::of::<ManifestWork>(&self.client).feed(synced, |event| self.index(event));
         futures::future::join(watching, runner.run(FINALIZER_WORKERS, |key| self.reconcile(key)))
     }
@@ -104,7 +104,7 @@ impl ManifestWorks {
                     }
                 }
                 Err(error) => {
-                    tracing::warn!(%key, column = error.column(), "cannot parse the spec of a ManifestWork")
+                    tracing::warn!(%key, column = error.column(), "cannot parse the spec of a ManifestWork");
                 }
             },
             WatchEvent::Gone(key) => {

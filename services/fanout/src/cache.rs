@@ -13,7 +13,8 @@ use windrose_api::cluster::{
 use windrose_api::work::{DeliveryMode, ManifestWork, ManifestWorkReplicaSet, REPLICA_SET_LABEL};
 use windrose_controller::{Key, Queue, Watch, WatchEvent};
 use windrose_hub_cache::{
-    BlockedRemovals, CachedReplicaSet, CachedWork, ClusterSets, ReplicaSets, Selections, Targets, WorkIndex,
+    BlockedRemovals, CachedReplicaSet, CachedWork, ClusterSets, ReplicaSetCache, Selections, Targets,
+    WorkIndex,
 };
 use windrose_render::{ClusterFacts, Revision};
 use windrose_rollout::{CycleSearch, Progress};
@@ -21,7 +22,7 @@ use windrose_shards::{RolloutShards, Shard, ShardIndex, ShardStore};
 use windrose_telemetry::Readiness;
 
 use crate::clusters::FleetAvailability;
-use crate::decide::WorkAction;
+use crate::decide::WorkWrite;
 use crate::dependencies::Dependents;
 use crate::rendered::{ClustersWithFacts, RenderedRevision};
 use crate::snapshot::{DependencyStatus, Snapshot};
@@ -37,7 +38,7 @@ const MAX_DEBOUNCE: Duration = Duration::from_secs(2);
 /// The watched objects, and the in-memory state of each replica set.
 #[derive(Default)]
 pub(crate) struct Cache {
-    pub replica_sets: ReplicaSets,
+    pub replica_sets: ReplicaSetCache,
     pub selections: Selections,
     /// ManifestWorks and planned works alike.
     pub works: WorkIndex<CachedWork>,
@@ -134,11 +135,11 @@ impl Cache {
     pub(crate) fn expect_writes(
         &mut self,
         snapshot: &Snapshot,
-        actions: &[WorkAction],
+        actions: &[WorkWrite],
     ) -> Option<Vec<PendingWrite>> {
         let state = self.is_current(snapshot).then(|| self.reconcile_state(&snapshot.key))?;
         let now = Timestamp::now();
-        let begin = |action: &WorkAction| PendingWrite {
+        let begin = |action: &WorkWrite| PendingWrite {
             trace: state.trace.start_write_span(action),
             earlier_attempts: state.expect_write(&action.work, now),
         };
@@ -150,7 +151,7 @@ impl Cache {
         self.replica_sets.get(key).is_some_and(|replica_set| {
             (&replica_set.uid, replica_set.generation, replica_set.terminating)
                 == (&seen.uid, seen.generation, false)
-                && replica_set.aborted_to() == seen.aborted_to()
+                && replica_set.abort_target_revision() == seen.abort_target_revision()
                 && self.selections.targets(&key.namespace, replica_set).ptr_eq(targets)
         })
     }
@@ -207,7 +208,7 @@ impl Cache {
         let succeeded_on =
             self.replica_sets.get(&key).filter(|replica_set| !replica_set.terminating).map(|replica_set| {
                 let is_latest = |work: &CachedWork| {
-                    work.revision == replica_set.revision && replica_set.aborted_to().is_none()
+                    work.revision == replica_set.revision_id && replica_set.abort_target_revision().is_none()
                 };
                 let succeeded = self.works.of_replica_set(&key).filter(|(_, work)| {
                     matches!(work.progress, Progress::Succeeded { .. })

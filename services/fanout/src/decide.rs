@@ -31,7 +31,7 @@ pub(crate) struct ReconcileDecision {
     /// Must be written by compare-and-swap before any action. That write fails if a later generation has written a
     /// work, so there is no need to trust the generation on a work, which its cluster can edit.
     pub status: ReplicaSetStatus,
-    pub actions: Vec<WorkAction>,
+    pub actions: Vec<WorkWrite>,
     /// The message of a warning Event, which is emitted if the condition has changed.
     pub warning: Option<String>,
     /// A cluster cannot start until one of its cluster sets is bound to the namespace.
@@ -60,7 +60,7 @@ impl ReconcileDecision {
 
 /// A write to one work.
 #[derive(Debug)]
-pub(crate) struct WorkAction {
+pub(crate) struct WorkWrite {
     pub work: Key,
     pub change: WorkChange,
 }
@@ -223,7 +223,7 @@ impl<'a> Planner<'a> {
             self.deliver(&starts, is_bound, &mut findings, decision);
             self.remove_and_relabel(&starts, &mut findings, decision);
         }
-        if let Some(refusal) = decision.actions.iter().find_map(|WorkAction { work, .. }| {
+        if let Some(refusal) = decision.actions.iter().find_map(|WorkWrite { work, .. }| {
             Some(format!("{}: its work cannot be written: {}", work.namespace, state.refusal(work)?))
         }) {
             findings.blocker = Some(refusal);

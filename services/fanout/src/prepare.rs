@@ -87,7 +87,8 @@ impl Reconciler {
         replica_set: &CachedReplicaSet,
     ) -> anyhow::Result<Result<RevisionWithId, String>> {
         if !replica_set.desired_revision().is_aborted(&replica_set.status) {
-            let source = replica_set.content.clone().map(|content| (replica_set.revision.clone(), content));
+            let source =
+                replica_set.content.clone().map(|content| (replica_set.revision_id.clone(), content));
             return Ok(source.ok_or_else(|| "manifestWorkTemplate has no manifest".to_owned()));
         }
         let Some(good) = last_good_record(replica_set) else {

@@ -18,7 +18,7 @@ use windrose_api::work::{PLACEMENT_ROLLED_OUT, RolloutStep};
 use windrose_rollout::Progress;
 
 use self::hub::{CLUSTERS, FakeHub};
-use crate::decide::WorkAction;
+use crate::decide::WorkWrite;
 use crate::snapshot::Snapshot;
 
 const DEADLINE: SignedDuration = SignedDuration::from_secs(40);
@@ -37,7 +37,7 @@ struct SimulationSettings {
 #[derive(Default)]
 struct FanoutReplica {
     seen: [usize; 3],
-    unsent: Vec<(Snapshot, WorkAction)>,
+    unsent: Vec<(Snapshot, WorkWrite)>,
 }
 
 /// One seeded run, which checks the strategy's limits after every step.
@@ -132,7 +132,7 @@ impl RolloutSimulation {
             .status
             .rollout
             .clone()
-            .filter(|step| *step.revision == *snapshot.replica_set.revision);
+            .filter(|step| *step.revision == *snapshot.replica_set.revision_id);
         let step = step.unwrap_or_default();
         self.check_step_is_kept(&snapshot, &step, decision.status.rollout.as_ref().unwrap());
         let had_slot = |cluster: &str| {
@@ -142,14 +142,14 @@ impl RolloutSimulation {
         let mut in_flight = decision.status.rollout.iter().flat_map(|step| &step.in_flight);
         let has_work = |cluster: &str| {
             snapshot.works.iter().any(|(key, work)| {
-                *key.namespace == *cluster && work.revision == snapshot.replica_set.revision
+                *key.namespace == *cluster && work.revision == snapshot.replica_set.revision_id
             })
         };
         if in_flight.any(|started| !had_slot(&started.cluster) && !has_work(&started.cluster))
             && self.settings.max_concurrency.is_some()
         {
             let seen_failing = snapshot.works.iter().filter(|(_, work)| {
-                work.progress == Progress::Failed && work.revision == snapshot.replica_set.revision
+                work.progress == Progress::Failed && work.revision == snapshot.replica_set.revision_id
             });
             let known = seen_failing
                 .map(|(key, _)| &*key.namespace)
@@ -236,7 +236,7 @@ impl RolloutSimulation {
         let Snapshot { replica_set, targets, works, .. } = self.hub.snapshot(self.hub.latest());
         assert!(replica_set.status.conditions.is_true(PLACEMENT_ROLLED_OUT), "{:?}", replica_set.status);
         assert!(works.iter().map(|(key, _)| &key.namespace).eq(targets.0[0].members.keys()));
-        assert!(works.iter().all(|(_, work)| work.revision == replica_set.revision));
+        assert!(works.iter().all(|(_, work)| work.revision == replica_set.revision_id));
     }
 }
 
@@ -244,7 +244,7 @@ fn check_completion(Snapshot { replica_set, targets, works, .. }: &Snapshot) {
     for cluster in targets.0[0].members.keys() {
         let current = works
             .iter()
-            .find(|(key, work)| key.namespace == *cluster && work.revision == replica_set.revision);
+            .find(|(key, work)| key.namespace == *cluster && work.revision == replica_set.revision_id);
         let progress = current.map(|(_, work)| work.progress);
         assert!(matches!(progress, Some(Progress::Succeeded { .. })), "complete with {cluster} {progress:?}");
     }

@@ -14,7 +14,7 @@ use windrose_telemetry::metrics::{self, Durations};
 use windrose_telemetry::{TraceParent, record_failure};
 
 use crate::cache::Cache;
-use crate::decide::{ReconcileDecision, WorkAction, WorkChange};
+use crate::decide::{ReconcileDecision, WorkChange, WorkWrite};
 use crate::snapshot::Snapshot;
 
 /// Clusters whose spans are recorded for one change. Jaeger cannot show many more.
@@ -113,7 +113,7 @@ impl GenerationTrace {
         }
     }
 
-    fn start_reconcile_span(&mut self, snapshot: &Snapshot, actions: &[WorkAction]) -> Span {
+    fn start_reconcile_span(&mut self, snapshot: &Snapshot, actions: &[WorkWrite]) -> Span {
         let segment = &mut self.segment;
         let generation = snapshot.replica_set.trace;
         let cause = segment.rescheduling.unwrap_or(generation);
@@ -129,7 +129,7 @@ impl GenerationTrace {
         span
     }
 
-    pub(crate) fn start_write_span(&mut self, action: &WorkAction) -> WriteSpan {
+    pub(crate) fn start_write_span(&mut self, action: &WorkWrite) -> WriteSpan {
         let TraceSegment { last_reconcile: reconcile, clusters, .. } = &mut self.segment;
         *clusters = clusters.saturating_add(1);
         let (span, stamp) = match reconcile
@@ -155,7 +155,7 @@ pub(crate) struct WriteSpan {
 
 impl WriteSpan {
     /// Records the failure even past [`TRACED_CLUSTERS`], and returns the span that shows it.
-    pub(crate) fn fail(self, action: &WorkAction, refusal: &str) -> Span {
+    pub(crate) fn fail(self, action: &WorkWrite, refusal: &str) -> Span {
         let unrecorded = self.traceparent.filter(|parent| !parent.is_sampled());
         let span =
             unrecorded.map_or(self.span, |reconcile| reconcile.sampled(true).adopt(write_span(action)));
@@ -191,26 +191,26 @@ pub(crate) fn of_teardown(key: &Key, replica_set: &CachedReplicaSet, works: usiz
     ))
 }
 
-fn reconcile_span(Snapshot { key, replica_set, targets, .. }: &Snapshot, actions: &[WorkAction]) -> Span {
+fn reconcile_span(Snapshot { key, replica_set, targets, .. }: &Snapshot, actions: &[WorkWrite]) -> Span {
     let count = |wanted: fn(&WorkChange) -> bool| {
         actions.iter().filter(|action| wanted(&action.change)).count() as i64
     };
     let selected: usize = (0..targets.0.len()).map(|position| targets.count_clusters_of(position)).sum();
-    let verb = if replica_set.aborted_to().is_some() { "roll back" } else { "reconcile" };
+    let verb = if replica_set.abort_target_revision().is_some() { "roll back" } else { "reconcile" };
     tracing::info_span!(
         "reconcile",
         otel.name = format!("{verb} ManifestWorkReplicaSet"),
         k8s.namespace.name = %key.namespace,
         windrose.name = %key.name,
         windrose.generation = replica_set.generation,
-        windrose.abort_cause = replica_set.aborted_to().and(replica_set.status.abort_cause.as_deref()),
+        windrose.abort_cause = replica_set.abort_target_revision().and(replica_set.status.abort_cause.as_deref()),
         windrose.clusters.selected = selected as i64,
         windrose.clusters.started = count(|change| matches!(change, WorkChange::Create { .. } | WorkChange::Update { .. })),
         windrose.clusters.removed = count(|change| matches!(change, WorkChange::Delete { .. })),
     )
 }
 
-fn write_span(WorkAction { work: Key { namespace: cluster, name }, change, .. }: &WorkAction) -> Span {
+fn write_span(WorkWrite { work: Key { namespace: cluster, name }, change, .. }: &WorkWrite) -> Span {
     let verb = match change {
         WorkChange::Create { .. } => "create",
         WorkChange::Update { .. } => "update",

@@ -11,7 +11,7 @@ use windrose_controller::{Objects, WriteOutcome};
 use windrose_telemetry::TraceParent;
 
 use crate::cache::{Cache, PendingWrite};
-use crate::decide::{WorkAction, WorkChange};
+use crate::decide::{WorkChange, WorkWrite};
 use crate::payload::{self, DesiredWork};
 use crate::snapshot::Snapshot;
 
@@ -45,7 +45,7 @@ impl WorkWriter {
 
     /// Stops as soon as the replica set or its selection changes. One refused write blocks no other: it is recorded in
     /// the expectations, and the next decision reports it.
-    pub(crate) async fn apply(&self, cache: &Mutex<Cache>, snapshot: &Snapshot, actions: Vec<WorkAction>) {
+    pub(crate) async fn apply(&self, cache: &Mutex<Cache>, snapshot: &Snapshot, actions: Vec<WorkWrite>) {
         self.for_each(actions, async |action| {
             let begun = cache.lock().expect_writes(snapshot, std::slice::from_ref(&action));
             let Some(PendingWrite { earlier_attempts, trace }) = begun.and_then(|mut all| all.pop()) else {
@@ -81,7 +81,7 @@ impl WorkWriter {
     async fn send(
         &self,
         snapshot: &Snapshot,
-        WorkAction { work: key, change }: &WorkAction,
+        WorkWrite { work: key, change }: &WorkWrite,
         trace: Option<TraceParent>,
     ) -> Result<WriteOutcome, String> {
         let rendered = snapshot.revision_for(change)?;

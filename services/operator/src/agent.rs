@@ -20,7 +20,7 @@ use windrose_takeover::OcmDeployment;
 
 use crate::crds::LiveCrds;
 use crate::hosted_kubeconfig::ensure_kubeconfig_secret;
-use crate::installation::{InstallationState, Stage, StageError, StageResult};
+use crate::installation::{InstallationState, ReconcileStage, StageError, StageResult};
 use crate::kubeconfig::{connect_remote, secret_value};
 use crate::ocm::{check_no_ocm_operator, observe_workloads};
 use crate::operator::{Operator, PropagatedConfig, read};
@@ -34,13 +34,14 @@ const FINALIZER: &str = "operator.open-cluster-management.io/klusterlet-cleanup"
 const HOSTED_FINALIZER: &str = "operator.open-cluster-management.io/klusterlet-hosted-cleanup";
 const DISCONNECTED_REQUEUE: Duration = Duration::from_secs(20);
 
-const PREPARE: Stage = Stage("prepare", "KlusterletApplyFailed");
-const CRDS: Stage = Stage("crds", "CRDApplyFailed");
-const MANAGED_RBAC: Stage = Stage("managed-rights", "ManagedClusterResourceApplyFailed");
-const MANAGEMENT_RBAC: Stage = Stage("management-rights", "ManagementClusterResourceApplyFailed");
-const TOKENS: Stage = Stage("tokens", "KlusterletApplyFailed");
-const RUNTIME: Stage = Stage("runtime", "KlusterletApplyFailed");
-const PRUNE: Stage = Stage("prune", "KlusterletApplyFailed");
+const PREPARE: ReconcileStage = ReconcileStage("prepare", "KlusterletApplyFailed");
+const CRDS: ReconcileStage = ReconcileStage("crds", "CRDApplyFailed");
+const MANAGED_RBAC: ReconcileStage = ReconcileStage("managed-rights", "ManagedClusterResourceApplyFailed");
+const MANAGEMENT_RBAC: ReconcileStage =
+    ReconcileStage("management-rights", "ManagementClusterResourceApplyFailed");
+const TOKENS: ReconcileStage = ReconcileStage("tokens", "KlusterletApplyFailed");
+const RUNTIME: ReconcileStage = ReconcileStage("runtime", "KlusterletApplyFailed");
+const PRUNE: ReconcileStage = ReconcileStage("prune", "KlusterletApplyFailed");
 
 /// The state of one reconcile of a Klusterlet.
 struct AgentReconciler<'a> {

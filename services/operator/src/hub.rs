@@ -21,7 +21,7 @@ use windrose_takeover::OcmDeployment;
 
 use crate::crds::LiveCrds;
 use crate::hosted_kubeconfig::ensure_kubeconfig_secret;
-use crate::installation::{InstallationState, Stage, StageError, StageResult};
+use crate::installation::{InstallationState, ReconcileStage, StageError, StageResult};
 use crate::kubeconfig::{KUBECONFIG, connect_remote};
 use crate::ocm::{check_no_ocm_operator, observe_workloads};
 use crate::operator::{Operator, read};
@@ -34,15 +34,15 @@ pub(crate) const EXTERNAL_SECRET: &str = "external-hub-kubeconfig";
 const FINALIZER: &str = "operator.open-cluster-management.io/cluster-manager-cleanup";
 const MIGRATION_REQUEUE: Duration = Duration::from_secs(5);
 
-const PREPARE: Stage = Stage("prepare", "HubResourceApplyFailed");
-const CERTIFICATES: Stage = Stage("certificates", "HubResourceApplyFailed");
-const CRDS: Stage = Stage("crds", "CRDApplyFailed");
-const SECRETS: Stage = Stage("secrets", "HubResourceApplyFailed");
-const RBAC: Stage = Stage("rights", "HubResourceApplyFailed");
-const TOKENS: Stage = Stage("tokens", "ServiceAccountSyncFailed");
-const RUNTIME: Stage = Stage("runtime", "RuntimeResourceApplyFailed");
-const ADMISSION: Stage = Stage("admission", "WebhookApplyFailed");
-const PRUNE: Stage = Stage("prune", "HubResourceApplyFailed");
+const PREPARE: ReconcileStage = ReconcileStage("prepare", "HubResourceApplyFailed");
+const CERTIFICATES: ReconcileStage = ReconcileStage("certificates", "HubResourceApplyFailed");
+const CRDS: ReconcileStage = ReconcileStage("crds", "CRDApplyFailed");
+const SECRETS: ReconcileStage = ReconcileStage("secrets", "HubResourceApplyFailed");
+const RBAC: ReconcileStage = ReconcileStage("rights", "HubResourceApplyFailed");
+const TOKENS: ReconcileStage = ReconcileStage("tokens", "ServiceAccountSyncFailed");
+const RUNTIME: ReconcileStage = ReconcileStage("runtime", "RuntimeResourceApplyFailed");
+const ADMISSION: ReconcileStage = ReconcileStage("admission", "WebhookApplyFailed");
+const PRUNE: ReconcileStage = ReconcileStage("prune", "HubResourceApplyFailed");
 
 /// The state of one reconcile of a ClusterManager.
 struct HubReconciler<'a> {

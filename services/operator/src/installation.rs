@@ -41,14 +41,14 @@ pub(crate) type StageResult<T = ()> = Result<T, StageError>;
 
 /// A stage of a reconcile: its name, and the reason that the condition `Applied` gets if it fails.
 #[derive(Clone, Copy)]
-pub(crate) struct Stage(pub &'static str, pub &'static str);
+pub(crate) struct ReconcileStage(pub &'static str, pub &'static str);
 
 /// A ClusterManager or a Klusterlet during one reconcile. Metadata is written at once, and the status by
 /// [`Self::finish`].
 pub(crate) struct InstallationState {
     objects: Objects,
     pub meta: ObjectMeta,
-    pub stage: Stage,
+    pub stage: ReconcileStage,
     pub status: InstallationStatus,
     stored_status: InstallationStatus,
 }
@@ -58,7 +58,7 @@ impl InstallationState {
         client: &Client,
         resource: &K,
         status: Option<InstallationStatus>,
-        stage: Stage,
+        stage: ReconcileStage,
     ) -> Self {
         let meta = resource.meta().clone();
         let stored = status.unwrap_or_default();
@@ -168,7 +168,7 @@ impl InstallationState {
     /// Writes the status if it has changed, and returns when to reconcile again. A successful `outcome` may hold a
     /// delay to use in place of the periodic resync.
     pub(crate) async fn finish(mut self, outcome: StageResult<Option<Duration>>) -> anyhow::Result<Requeue> {
-        let Stage(stage, failure) = self.stage;
+        let ReconcileStage(stage, failure) = self.stage;
         let next = match outcome {
             Ok(_) if self.is_deleted() => return Ok(Requeue::OnChange),
             Ok(requeue_after) => Ok(Requeue::After(requeue_after.unwrap_or(RESYNC_INTERVAL))),
@@ -220,7 +220,7 @@ mod tests {
         let client = Client::new(tower::service_fn(refuses), "default");
         let klusterlet: Klusterlet = serde_json::from_value(json!({"metadata": {}, "spec": {}})).unwrap();
         for (requeue_after, seconds) in [(None, 180), (Some(WAITING_REQUEUE), 3)] {
-            let next = InstallationState::new(&client, &klusterlet, None, Stage("", ""))
+            let next = InstallationState::new(&client, &klusterlet, None, ReconcileStage("", ""))
                 .finish(Ok(requeue_after))
                 .await;
             assert_eq!(next.unwrap(), Requeue::After(Duration::from_secs(seconds)));

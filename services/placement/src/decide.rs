@@ -23,18 +23,18 @@ const MAX_NOTE_BYTES: usize = 1000;
 /// How often a placement is rescheduled, so that the Balance prioritizer sees other placements' decisions. Changes to
 /// those do not enqueue it, since placements could trigger each other for ever. A resync makes no request unless
 /// something changes.
-const RESYNC: SignedDuration = SignedDuration::from_mins(10);
+const RESYNC_INTERVAL: SignedDuration = SignedDuration::from_mins(10);
 
 /// The result of scheduling one placement: the writes to make, and when to reconcile again.
 #[derive(Debug)]
 pub(crate) struct SchedulePlan {
     /// The writes to the PlacementDecisions, in batches that must be made in order.
-    pub waves: Vec<Vec<DecisionWrite>>,
+    pub write_batches: Vec<Vec<DecisionWrite>>,
     /// To be written after the PlacementDecisions, since its `decisionDigest` tells readers that they are complete.
     pub status: PlacementStatus,
     pub checkpoint: Option<Checkpoint>,
     /// The note for a ScoreUpdate Event: the best clusters with their scores. `None` unless the recorded scores change.
-    pub new_scores: Option<String>,
+    pub score_update_note: Option<String>,
     /// When time alone calls for another reconcile.
     pub recheck: Timestamp,
 }
@@ -57,7 +57,7 @@ pub(crate) fn decide(
 impl SchedulePlan {
     /// When to reconcile again if nothing that the placement reads changes.
     pub(crate) fn next_reconcile(&self, now: Timestamp) -> Timestamp {
-        self.recheck.min(now.checked_add(RESYNC).unwrap_or(Timestamp::MAX))
+        self.recheck.min(now.checked_add(RESYNC_INTERVAL).unwrap_or(Timestamp::MAX))
     }
 
     /// Leaves the PlacementDecisions, and what the status says of them, as they are.
@@ -65,7 +65,13 @@ impl SchedulePlan {
         let mut status = status_after(snapshot, Err(invalid));
         status.number_of_selected_clusters.get_or_insert(count(snapshot.decided.clusters().len()));
         let checkpoint = snapshot.placement.checkpoint.clone();
-        Self { waves: Vec::new(), status, checkpoint, new_scores: None, recheck: Timestamp::MAX }
+        Self {
+            write_batches: Vec::new(),
+            status,
+            checkpoint,
+            score_update_note: None,
+            recheck: Timestamp::MAX,
+        }
     }
 
     fn new(
@@ -120,10 +126,10 @@ impl SchedulePlan {
             })
             .collect();
         Self {
-            waves: plan(&placement.key.name, stored, &decisions.into_iter().flatten().collect()),
+            write_batches: plan(&placement.key.name, stored, &decisions.into_iter().flatten().collect()),
             status,
             checkpoint: policy.wanted.and_then(|wanted| checkpoint(snapshot, ranking, wanted)),
-            new_scores: rescores.then(|| best_scores(ranking)),
+            score_update_note: rescores.then(|| best_scores(ranking)),
             recheck: if defers_scores { ranking.recheck.min(scores_due) } else { ranking.recheck },
         }
     }

@@ -26,7 +26,7 @@ pub(crate) async fn publish_events(
     let only_in = |left: &StoredDecisions, right: &StoredDecisions| {
         left.keys().filter(|name| !right.contains_key(*name)).cloned().collect()
     };
-    let updated = plan.waves.iter().flatten().filter_map(|step| match step {
+    let updated = plan.write_batches.iter().flatten().filter_map(|step| match step {
         DecisionWrite::Put(name, _) if before.contains_key(name) => Some(name.clone()),
         _ => None,
     });
@@ -40,7 +40,7 @@ pub(crate) async fn publish_events(
         let more = if others.is_empty() { String::new() } else { format!(" and {} more", others.len()) };
         events.normal::<Placement>(key, uid, reason, &format!("{verb} {}{more}", named.join(", "))).await;
     }
-    if let Some(scores) = &plan.new_scores {
+    if let Some(scores) = &plan.score_update_note {
         events.normal::<Placement>(key, uid, "ScoreUpdate", scores).await;
     }
 }

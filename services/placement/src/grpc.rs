@@ -141,7 +141,7 @@ impl PlacementService for PlacementApi {
     ) -> RpcResult<ExplainClusterChangeResponse> {
         let (caller, request) = self.callers.authenticate(request).await?;
         check_size(&request.document)?;
-        let cluster = Cluster::try_from(windrose_grpc_server::one_document(&request.document)?)
+        let cluster = Cluster::try_from(windrose_grpc_server::parse_single_document(&request.document)?)
             .map_err(|error| errors::invalid("document", error.to_string()))?;
         errors::require("metadata.name", &cluster.name)?;
         caller

@@ -53,12 +53,12 @@ impl InMemoryScheduler {
 
     /// Works out one reconcile, and returns how many PlacementDecisions it would write.
     pub fn plan(&self, name: &str) -> Result<usize> {
-        Ok(self.decide(name)?.waves.iter().map(Vec::len).sum())
+        Ok(self.decide(name)?.write_batches.iter().map(Vec::len).sum())
     }
 
     /// Carries out one reconcile, and returns how many PlacementDecisions it wrote.
     pub fn schedule(&mut self, name: &str) -> Result<usize> {
-        let SchedulePlan { waves, status, checkpoint, .. } = self.decide(name)?;
+        let SchedulePlan { write_batches: waves, status, checkpoint, .. } = self.decide(name)?;
         let steps: Vec<_> = waves.into_iter().flatten().collect();
         steps.iter().for_each(|step| self.apply_step(name, step));
         self.edit_placement(name, |placement| {

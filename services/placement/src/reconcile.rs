@@ -67,7 +67,7 @@ impl Reconciler {
         let mut plan = decide(&self.cache, &snapshot, &filtered, &decisions);
 
         let is_recorded = plan.status == placement.status && plan.checkpoint == placement.checkpoint;
-        let (version_after, decisions) = if plan.waves.is_empty() && is_recorded {
+        let (version_after, decisions) = if plan.write_batches.is_empty() && is_recorded {
             (placement.version.clone(), decisions)
         } else {
             let span = spans::of_reconcile(placement, cause, &mut plan);
@@ -98,7 +98,7 @@ impl Reconciler {
         before: StoredDecisions,
     ) -> anyhow::Result<Option<(String, StoredDecisions)>> {
         let placement = &*snapshot.placement;
-        if let Some(filtered) = filtered.filter(|_| !plan.waves.is_empty()) {
+        if let Some(filtered) = filtered.filter(|_| !plan.write_batches.is_empty()) {
             let mut rejected: HashSet<_> = snapshot.decided.clusters().map(|name| &**name).collect();
             for cluster in snapshot.feasible(&filtered) {
                 rejected.remove(&*cluster.name);
@@ -109,7 +109,7 @@ impl Reconciler {
                 return Ok(None);
             }
         }
-        let after = match self.writer.apply(placement, before.clone(), &plan.waves).await {
+        let after = match self.writer.apply(placement, before.clone(), &plan.write_batches).await {
             Ok(Some(after)) => after,
             Ok(None) => return Ok(None),
             Err(error) => {

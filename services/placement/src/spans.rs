@@ -22,7 +22,7 @@ pub(crate) fn of_reconcile(
         windrose.name = %placement.key.name,
         windrose.generation = placement.generation,
         windrose.clusters.selected = plan.status.number_of_selected_clusters,
-        windrose.pages.written = plan.waves.iter().map(Vec::len).sum::<usize>() as i64,
+        windrose.pages.written = plan.write_batches.iter().map(Vec::len).sum::<usize>() as i64,
     );
     let span = match placement.has_unobserved_generation().then_some(placement.trace).or(cause) {
         Some(parent) => parent.adopt(span),

@@ -77,7 +77,7 @@ pub(crate) fn acceptance_patch(csr: Option<&AgentCsr>, now: Timestamp) -> Value 
         annotations[metadata::APPROVED_REQUEST_ANNOTATION] = json!(csr.object.uid());
         let identity = AgentIdentity { agent: Some(csr.agent.clone()), since: now };
         annotations[AGENT_IDENTITY_ANNOTATION] = identity.annotation().into();
-        annotations[WINDROSE_AGENT_ANNOTATION] = json!(csr.own_agent_annotation());
+        annotations[WINDROSE_AGENT_ANNOTATION] = json!(csr.windrose_agent_annotation());
     }
     json!({"metadata": {"annotations": annotations}, "spec": {"hubAcceptsClient": true}})
 }

@@ -72,7 +72,7 @@ impl AgentCsr {
     }
 
     /// The value for [`WINDROSE_AGENT_ANNOTATION`] on the cluster, once this CSR is approved.
-    pub(crate) fn own_agent_annotation(&self) -> Option<&String> {
+    pub(crate) fn windrose_agent_annotation(&self) -> Option<&String> {
         self.object.annotations().get(WINDROSE_AGENT_ANNOTATION)
     }
 

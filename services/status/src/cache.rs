@@ -12,7 +12,7 @@ use tracing::Span;
 use windrose_api::cluster::{Connectivity, ManagedCluster, Placement, PlacementDecision};
 use windrose_api::work::{ManifestWork, ManifestWorkReplicaSet};
 use windrose_controller::{Key, Peers, Queue, Watch, WatchEvent};
-use windrose_hub_cache::{CachedReplicaSet, CachedWork, ReplicaSets, Selections, WorkIndex, WorkReport};
+use windrose_hub_cache::{CachedReplicaSet, CachedWork, ReplicaSetCache, Selections, WorkIndex, WorkReport};
 use windrose_rollout::Progress;
 use windrose_shards::{Shard, ShardIndex, ShardStore};
 use windrose_telemetry::Readiness;
@@ -28,7 +28,7 @@ const MAX_DEBOUNCE: Duration = Duration::from_secs(1);
 
 /// Everything that the summaries and the RPCs are computed from.
 pub(crate) struct Cache {
-    pub replica_sets: ReplicaSets,
+    pub replica_sets: ReplicaSetCache,
     pub selections: Selections,
     /// ManifestWorks, and the planned works that direct delivery stores in shards.
     pub works: WorkIndex<WorkEntry>,
@@ -73,7 +73,7 @@ pub(crate) struct ReplicaSetAggregate {
     /// One for each outcome that the replica set's status does not show yet. They end when that status is written.
     pub spans: Vec<Span>,
     /// When time alone will next change a work's state.
-    pub deadline: Option<Timestamp>,
+    pub recheck: Option<Timestamp>,
 }
 
 impl AsRef<CachedWork> for WorkEntry {
@@ -85,7 +85,7 @@ impl AsRef<CachedWork> for WorkEntry {
 impl Cache {
     pub(crate) fn new(publish_queue: Queue<Key>, peers: Option<Peers>) -> Self {
         Self {
-            replica_sets: ReplicaSets::default(),
+            replica_sets: ReplicaSetCache::default(),
             selections: Selections::default(),
             works: WorkIndex::default(),
             shards: ShardIndex::default(),

@@ -28,7 +28,7 @@ pub(crate) fn summarize<'a>(
     for (position, (placement, selection)) in replica_set.placements.iter().zip(&targets.0).enumerate() {
         let desired_total = targets.count_clusters_of(position).try_into().unwrap_or(i64::MAX);
         let summary =
-            ReplicaSetSummary { desired_total, ..work_counts.of(&replica_set.revision, &placement.label) };
+            ReplicaSetSummary { desired_total, ..work_counts.of(&replica_set.revision_id, &placement.label) };
         let groups = selection.group_count;
         status.placement_summary.push(PlacementSummary {
             name: placement.name.clone(),
@@ -43,7 +43,7 @@ pub(crate) fn summarize<'a>(
     status.summary = Some(overall);
     let covers_selection = || {
         let is_available = |work: &CachedWork| {
-            work.revision == replica_set.revision && work.flags.available && !work.terminating
+            work.revision == replica_set.revision_id && work.flags.available && !work.terminating
         };
         let served: HashSet<_> = works
             .filter(|(_, entry)| is_available(&entry.report.work))
@@ -56,8 +56,8 @@ pub(crate) fn summarize<'a>(
             .all(|cluster| served.contains(cluster))
     };
     let unexpected = |why| Condition::new(MANIFESTWORK_APPLIED, false, "NotAsExpected", why);
-    let condition = match replica_set.unrendered() {
-        _ if replica_set.aborted_to().is_some() => unexpected("the rollout is aborted"),
+    let condition = match replica_set.unrendered_clusters() {
+        _ if replica_set.abort_target_revision().is_some() => unexpected("the rollout is aborted"),
         [_, ..] => unexpected("some clusters can get no work"),
         [] => applied_condition(overall, covers_selection),
     };

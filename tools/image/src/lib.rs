@@ -25,7 +25,7 @@ const CA_BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";
 
 /// What goes into an image.
 #[derive(Clone, Debug)]
-pub struct Image {
+pub struct ImageSpec {
     pub reference: Reference,
     /// A Linux executable: the entry point.
     pub program: PathBuf,
@@ -37,7 +37,7 @@ pub struct Image {
     pub ca_bundle: Option<PathBuf>,
 }
 
-impl Image {
+impl ImageSpec {
     /// Writes the image as a tarball and returns its digest. A failure leaves `output` as it was.
     pub fn write(&self, output: &Path) -> Result<String> {
         // The tarball is renamed into place, which would replace a device or a pipe.

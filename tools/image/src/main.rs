@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use clap::Parser;
-use windrose_image::{Image, Reference};
+use windrose_image::{ImageSpec, Reference};
 
 /// The image that the manifests in `k8s/` ask for.
 const DEFAULT_TAG: &str = concat!("localhost/windrose:", env!("CARGO_PKG_VERSION"));
@@ -31,7 +31,7 @@ struct Options {
 fn main() -> ExitCode {
     let Options { binary, tag, output, ca_bundle } = Options::parse();
     let system = || SYSTEM_BUNDLES.into_iter().map(Path::new).find(|path| path.is_file()).map(Path::to_owned);
-    let image = Image {
+    let image = ImageSpec {
         reference: tag,
         program: binary,
         command: "windrose".to_owned(),

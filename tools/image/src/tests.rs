@@ -8,9 +8,9 @@ use serde_json::Value;
 use super::*;
 use crate::program::parse_ldd;
 
-fn image(program: impl Into<PathBuf>) -> Image {
+fn image(program: impl Into<PathBuf>) -> ImageSpec {
     let reference = "shell:1".parse().unwrap();
-    Image { reference, program: program.into(), command: "sh".into(), args: Vec::new(), ca_bundle: None }
+    ImageSpec { reference, program: program.into(), command: "sh".into(), args: Vec::new(), ca_bundle: None }
 }
 
 fn unpack(tar: &[u8]) -> BTreeMap<String, Vec<u8>> {
@@ -30,7 +30,7 @@ fn an_image_is_whole_repeatable_and_not_root() {
     let dir = tempfile::tempdir().unwrap();
     let [first, second, bundle] = ["first.tar", "second.tar", "bundle"].map(|name| dir.path().join(name));
     fs::write(&bundle, "authorities").unwrap();
-    let image = Image { ca_bundle: Some(bundle), ..image("/bin/sh") };
+    let image = ImageSpec { ca_bundle: Some(bundle), ..image("/bin/sh") };
     let reported = image.write(&first).unwrap();
     image.write(&second).unwrap();
     assert!(fs::read(&first).unwrap() == fs::read(&second).unwrap());

@@ -130,7 +130,7 @@ pub(super) fn merge(parts: &[PartProgress]) -> RolloutStatus {
 mod tests {
     use windrose_proto::v1::{BlockedRemoval, GroupProgress};
 
-    use super::super::bar;
+    use super::super::progress_bar;
     use super::*;
 
     fn part(state: RolloutState, succeeded_count: i32, failed_count: i32) -> PartProgress {
@@ -157,7 +157,7 @@ mod tests {
         let merged =
             merge(&[complete(), part(RolloutState::Waiting, 1, 0), part(RolloutState::Failed, 2, 1)]);
         assert_eq!(merged.state(), RolloutState::Failed);
-        assert_eq!(bar(&merged.groups[0], &merged.groups).text, "1/3 healthy, 1 failed");
+        assert_eq!(progress_bar(&merged.groups[0], &merged.groups).text, "1/3 healthy, 1 failed");
         assert_eq!(merge(&[complete(), complete()]).state(), RolloutState::Complete);
         assert_ne!(
             merge(&[complete(), PartProgress { status: None, ..complete() }]).state(),

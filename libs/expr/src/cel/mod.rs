@@ -75,7 +75,7 @@ impl Program {
     }
 
     /// Evaluates a predicate. What it costs is taken from `budget`, also when it fails.
-    pub fn eval_bool(&self, variables: &Variables<'_>, budget: &mut Budget) -> Result<bool> {
+    pub fn eval_bool(&self, variables: &Variables<'_>, budget: &mut CostBudget) -> Result<bool> {
         match self.eval(variables, budget)? {
             Value::Bool(result) => Ok(result),
             other => Err(Error::WrongType { expected: "bool", found: other.type_name() }),
@@ -83,14 +83,14 @@ impl Program {
     }
 
     /// Evaluates a message. It may be megabytes long: cut it to fit where it goes.
-    pub fn eval_string(&self, variables: &Variables<'_>, budget: &mut Budget) -> Result<String> {
+    pub fn eval_string(&self, variables: &Variables<'_>, budget: &mut CostBudget) -> Result<String> {
         match self.eval(variables, budget)? {
             Value::String(result) => Ok(result.to_string()),
             other => Err(Error::WrongType { expected: "string", found: other.type_name() }),
         }
     }
 
-    fn eval(&self, variables: &Variables<'_>, budget: &mut Budget) -> Result<Value> {
+    fn eval(&self, variables: &Variables<'_>, budget: &mut CostBudget) -> Result<Value> {
         if variables.dialect != self.dialect {
             return Err(Error::runtime("the variables are those of another dialect"));
         }
@@ -104,9 +104,9 @@ impl Program {
 
 /// An object in the form that programs read. Convert it once for any number of them; clones share it.
 #[derive(Clone, Debug)]
-pub struct Input(Value);
+pub struct InputObject(Value);
 
-impl Input {
+impl InputObject {
     /// Whole numbers become `int` and all others `double`, as in Kubernetes.
     pub fn new(object: &serde_json::Value) -> Self {
         Self(Value::from_json(object, |number| number.as_i64()))
@@ -120,24 +120,24 @@ pub type Scores<'a> = dyn Fn(&str) -> Option<Vec<(String, i64)>> + Sync + 'a;
 #[derive(Clone, Copy)]
 pub struct Variables<'a> {
     dialect: Dialect,
-    input: &'a Input,
+    input: &'a InputObject,
     result: Option<bool>,
     scores: Option<&'a Scores<'a>>,
 }
 
 impl<'a> Variables<'a> {
     /// Sets `object`.
-    pub fn manifest(object: &'a Input) -> Self {
+    pub fn manifest(object: &'a InputObject) -> Self {
         Self { dialect: Dialect::Manifest, input: object, result: None, scores: None }
     }
 
     /// Sets `managedCluster`.
-    pub fn cluster(managed_cluster: &'a Input) -> Self {
+    pub fn cluster(managed_cluster: &'a InputObject) -> Self {
         Self { dialect: Dialect::Cluster, input: managed_cluster, result: None, scores: None }
     }
 
     /// Sets `clusters`.
-    pub fn gate(clusters: &'a Input) -> Self {
+    pub fn gate(clusters: &'a InputObject) -> Self {
         Self { dialect: Dialect::Gate, input: clusters, result: None, scores: None }
     }
 
@@ -154,11 +154,11 @@ impl<'a> Variables<'a> {
 
 /// The cost that several evaluations may have together. Each is also limited to 1,000,000 on its own.
 #[derive(Clone, Debug)]
-pub struct Budget {
+pub struct CostBudget {
     left: usize,
 }
 
-impl Budget {
+impl CostBudget {
     /// A budget of `cost` units.
     pub fn new(cost: usize) -> Self {
         Self { left: cost }
@@ -171,7 +171,7 @@ impl Budget {
 }
 
 /// 10,000,000: the budget for one manifest, or for one predicate on one cluster.
-impl Default for Budget {
+impl Default for CostBudget {
     fn default() -> Self {
         Self::new(DEFAULT_BUDGET)
     }

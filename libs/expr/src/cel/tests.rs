@@ -1,6 +1,6 @@
 use serde_json::json;
 
-use super::{Budget, Compiler, Dialect, Input, Program, Variables};
+use super::{Compiler, CostBudget, Dialect, InputObject, Program, Variables};
 use crate::testing::{check_table, mutations, object, on_small_stack};
 use crate::{Error, Limit, Result};
 
@@ -8,7 +8,7 @@ const TABLE: &str = include_str!("../../testdata/cel.txt");
 
 fn holds(source: &str) -> Result<bool> {
     let program = Program::compile(Dialect::Manifest, source)?;
-    program.eval_bool(&Variables::manifest(&Input::new(&object())), &mut Budget::default())
+    program.eval_bool(&Variables::manifest(&InputObject::new(&object())), &mut CostBudget::default())
 }
 
 /// A predicate with `x` bound to `start` after `step` was applied to it `times` times.
@@ -70,9 +70,9 @@ fn errors_do_not_quote_the_objects_values() {
 fn a_message_sees_the_object_and_the_result() {
     let program =
         Program::compile(Dialect::Manifest, "object.kind + (result ? ' is ready' : ' is not')").unwrap();
-    let input = Input::new(&object());
+    let input = InputObject::new(&object());
     let variables = Variables::manifest(&input);
-    let budget = &mut Budget::default();
+    let budget = &mut CostBudget::default();
     assert_eq!(program.eval_string(&variables.with_result(true), budget).unwrap(), "Widget is ready");
     assert_eq!(program.eval_string(&variables.with_result(false), budget).unwrap(), "Widget is not");
     assert!(matches!(program.eval_string(&variables, budget), Err(Error::Runtime(_))));
@@ -109,8 +109,8 @@ fn scores_come_from_the_caller() {
         let source = format!("managedCluster.scores('{name}').exists(s, s.name == 'cpu' && s.value > 50)");
         Program::compile(Dialect::Cluster, &source).unwrap()
     };
-    let input = Input::new(&object());
-    let budget = &mut Budget::default();
+    let input = InputObject::new(&object());
+    let budget = &mut CostBudget::default();
     let scores =
         |name: &str| (name == "usage").then(|| vec![("memory".to_owned(), 1), ("cpu".to_owned(), 80)]);
     let variables = Variables::cluster(&input).with_scores(&scores);
@@ -132,7 +132,10 @@ fn parsed_json_has_only_doubles() {
     let source = "[managedCluster.claim.parseJSON()].all(c, c.gpus[0] == 2 && type(c.gpus[0]) == double)";
     let program = Program::compile(Dialect::Cluster, source).unwrap();
     let eval = |claim: &str| {
-        program.eval_bool(&Variables::cluster(&Input::new(&json!({"claim": claim}))), &mut Budget::default())
+        program.eval_bool(
+            &Variables::cluster(&InputObject::new(&json!({"claim": claim}))),
+            &mut CostBudget::default(),
+        )
     };
     assert_eq!(eval(r#"{"gpus": [2]}"#), Ok(true));
     assert!(matches!(eval("{"), Err(Error::Runtime(_))));
@@ -143,13 +146,13 @@ fn parsed_json_has_only_doubles() {
 #[test]
 fn expressions_share_a_budget_and_pay_the_same_each_time() {
     let program = Program::compile(Dialect::Manifest, "object.spec.ports.all(p, p > 0)").unwrap();
-    let input = Input::new(&object());
+    let input = InputObject::new(&object());
     let variables = Variables::manifest(&input);
-    let mut budget = Budget::new(1000);
+    let mut budget = CostBudget::new(1000);
     program.eval_bool(&variables, &mut budget).unwrap();
     let cost = 1000 - budget.remaining();
 
-    let mut budget = Budget::new(2 * cost + 1);
+    let mut budget = CostBudget::new(2 * cost + 1);
     let outcomes = [(); 3].map(|()| program.eval_bool(&variables, &mut budget));
     assert_eq!(outcomes, [Ok(true), Ok(true), Err(Limit::Budget.into())]);
     assert_eq!(budget.remaining(), 0);
@@ -159,8 +162,8 @@ fn expressions_share_a_budget_and_pay_the_same_each_time() {
 fn reading_a_field_costs_the_same_however_large_the_object() {
     let program =
         Program::compile(Dialect::Manifest, "size(object.items) > 0 && object.items[0] == 0").unwrap();
-    let input = Input::new(&json!({"items": (0..100_000).collect::<Vec<_>>()}));
-    assert_eq!(program.eval_bool(&Variables::manifest(&input), &mut Budget::new(30)), Ok(true));
+    let input = InputObject::new(&json!({"items": (0..100_000).collect::<Vec<_>>()}));
+    assert_eq!(program.eval_bool(&Variables::manifest(&input), &mut CostBudget::new(30)), Ok(true));
 }
 
 #[test]
@@ -262,11 +265,11 @@ fn compiled_forms_can_be_shared_between_threads() {
     let program = Program::compile(Dialect::Manifest, "object.kind.matches('^W')").unwrap();
     let deletion = crate::jq::Deletion::compile(".kind").unwrap();
     let path = crate::jsonpath::Path::compile(".kind").unwrap();
-    let input = Input::new(&object());
+    let input = InputObject::new(&object());
     let variables = Variables::manifest(&input);
     std::thread::scope(|scope| {
         scope.spawn(|| {
-            assert_eq!(program.eval_bool(&variables, &mut Budget::default()), Ok(true));
+            assert_eq!(program.eval_bool(&variables, &mut CostBudget::default()), Ok(true));
             let mut object = object();
             deletion.remove(&mut object).unwrap();
             assert_eq!(path.find(&object), Ok(Vec::new()));

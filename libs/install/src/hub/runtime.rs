@@ -114,7 +114,7 @@ impl HubInstallation<'_> {
         match component {
             HubComponent::Gateway => self.configure_gateway(&mut workload, facts),
             HubComponent::Service(HubService::Registration) => {
-                self.configure_registration(&mut workload, facts)
+                self.configure_registration(&mut workload, facts);
             }
             HubComponent::Service(HubService::Webhook) => self.configure_webhook(&mut workload),
             HubComponent::Service(HubService::Fanout) => self.configure_fanout(&mut workload),

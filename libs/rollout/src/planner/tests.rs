@@ -101,7 +101,7 @@ fn constrained(
         })
     });
     let RolloutPlan {
-        deliver,
+        clusters_to_deliver: deliver,
         in_flight,
         failed,
         state,

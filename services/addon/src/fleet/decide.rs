@@ -164,7 +164,7 @@ impl AddonPlanner<'_> {
         let start = position.and_then(|position| rollouts.get(position)).map_or(StartTime::Now, |rollout| {
             rollout.start_times.get(cluster).map_or(rollout.default_start, |&since| StartTime::At(since))
         });
-        ConfigAction::Apply { configs: self.configs.configs_at(position).clone(), start: start }
+        ConfigAction::Apply { configs: self.configs.configs_at(position).clone(), start }
     }
 
     fn plan_placement(&self, position: usize, placement: &ResolvedPlacement<'_>) -> PlacementPlan {
@@ -193,7 +193,7 @@ impl AddonPlanner<'_> {
         let is_progressive = placement.spec.rollout_strategy.r#type != RolloutType::All;
         let started = plan.in_flight.iter().map(|started| (started.cluster.clone(), started.since.0));
         let start_times = plan
-            .deliver
+            .clusters_to_deliver
             .iter()
             .filter(|_| is_progressive)
             .map(|&(name, since)| (name.to_owned(), since))

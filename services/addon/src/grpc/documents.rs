@@ -10,7 +10,7 @@ use windrose_api::addon::{
     ALPHA, AddOnDeploymentConfig, AddOnTemplate, ClusterManagementAddOn, ManagedClusterAddOn, convert,
 };
 use windrose_grpc_server::{
-    ApplyResult, Caller, Permission, Resources, StoredResource, errors, one_document,
+    ApplyResult, Caller, Permission, Resources, StoredResource, errors, parse_single_document,
 };
 use windrose_proto::v1::{self, AddonResourceKind};
 
@@ -24,7 +24,7 @@ pub(super) async fn apply(
     cache: &Mutex<Cache>,
     request: &v1::ApplyAddonResourceRequest,
 ) -> Result<v1::ApplyAddonResourceResponse, Status> {
-    let object = convert(one_document(&request.document)?, ALPHA)
+    let object = convert(parse_single_document(&request.document)?, ALPHA)
         .map_err(|problem| errors::invalid("document", problem))?;
     let namespace = Some(request.namespace.as_str());
     let dry_run = request.validate_only;

@@ -136,7 +136,7 @@ impl AddonController<'_> {
                 }
                 WatchEvent::Synced => is_synced = true,
                 WatchEvent::Interrupted(error) => {
-                    tracing::debug!(%error, "cannot watch add-ons; trying again")
+                    tracing::debug!(%error, "cannot watch add-ons; trying again");
                 }
             }
             let new = (is_synced && unreadable.is_empty())

@@ -100,7 +100,7 @@ impl<T: DeserializeOwned + Clone + Debug + Send + 'static> InformerCache<T> {
             match change {
                 WatchEvent::Seen(key, object) => drop(self.objects.lock().insert(key, object)),
                 WatchEvent::Gone(key) | WatchEvent::Unreadable(key, _) => {
-                    drop(self.objects.lock().remove(&key))
+                    drop(self.objects.lock().remove(&key));
                 }
                 WatchEvent::Synced => drop(self.is_listed.send_replace(true)),
                 WatchEvent::Interrupted(error) => {

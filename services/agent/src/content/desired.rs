@@ -219,7 +219,7 @@ impl DesiredObject {
         let declared = self.declared_for(live);
         match self.method {
             WriteMethod::Merge => {
-                merge::merge(&mut next, &declared, &FieldSet::default(), ListStrategy::of(&self.kind))
+                merge::merge(&mut next, &declared, &FieldSet::default(), ListStrategy::of(&self.kind));
             }
             _ => compare::overlay(&mut next, &declared),
         }

@@ -399,3 +399,13 @@ fn the_spec_hash_is_of_the_manifest_as_go_prints_it() {
     let hash = ignore::hash(&json!({"b": [1, "x y", null], "a": {"c": true}}));
     assert_eq!(hash, hex::encode(Md5::digest("&{map[a:map[c:true] b:[1 x y <nil>]]}")));
 }
+
+#[test]
+fn a_manifest_has_a_limit_on_its_ignored_paths() {
+    let strip = |count| {
+        let fields = json!([{"condition": "OnSpokePresent", "jsonPaths": vec![".data.a"; count]}]);
+        ignore::strip(&json!({"data": {"a": "1"}}), &serde_json::from_value::<Vec<_>>(fields).unwrap())
+    };
+    assert_eq!(strip(64), Ok(json!({"data": {}})));
+    assert!(strip(65).unwrap_err().contains("more than 64"));
+}

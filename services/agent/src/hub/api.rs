@@ -15,7 +15,7 @@ use serde_json::value::RawValue;
 use windrose_api::TRACE_ANNOTATION;
 use windrose_api::work::{ManifestWork, ManifestWorkStatus, WORK_FINALIZER};
 use windrose_controller::{
-    Key, Objects, Preconditions, Queue, Requeue, Runner, Watch, WatchEvent, WriteOutcome,
+    Key, Objects, Preconditions, Queue, QueueRunner, Requeue, Watch, WatchEvent, WriteOutcome,
 };
 use windrose_telemetry::Readiness;
 
@@ -101,7 +101,7 @@ impl ApiHub {
 
     pub(super) fn run(
         &self,
-        runner: Runner<Arc<str>>,
+        runner: QueueRunner<Arc<str>>,
         workers: usize,
         synced: &Readiness,
     ) -> impl Future<Output = ((), ())> + use<'_> {
@@ -217,7 +217,7 @@ impl ApiHub {
         let Work { has_finalizer, deleting, .. } = *stored.work;
         match report {
             _ if !has_finalizer && !deleting => {
-                self.set_finalizer(&stored, true).await.context("adding the finalizer")?
+                self.set_finalizer(&stored, true).await.context("adding the finalizer")?;
             }
             Some(report) if !stored.has_status(&report.status) => {
                 let written = self.write_status(&stored, report.status).await;

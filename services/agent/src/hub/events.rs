@@ -18,7 +18,7 @@ use windrose_cloudevents::work::{Delivery, WorkPresence, status_hash};
 use windrose_cloudevents::{
     Action, DataType, Driver, Event, HUB_SOURCE, MalformedEvent, PeerRole, Publisher, RECONNECT, Subresource,
 };
-use windrose_controller::{Queue, Requeue, Runner};
+use windrose_controller::{Queue, QueueRunner, Requeue};
 use windrose_telemetry::{Readiness, ReadinessCheck};
 
 use super::work_cache::{ReceivedWorks, SendState, name_of};
@@ -87,7 +87,7 @@ impl EventHub {
 
     pub(super) async fn run(
         &self,
-        runner: Runner<Arc<str>>,
+        runner: QueueRunner<Arc<str>>,
         workers: usize,
         synced: ReadinessCheck,
         applied_works_synced: &Readiness,
@@ -222,7 +222,7 @@ impl EventHub {
             known: known
                 .chain(applied.map(|(_, delivered)| KnownVersion { id: delivered.uid.clone(), version: 0 }))
                 .collect(),
-            ticket: Some(format!("{}{}", self.nonce, state.last_request)),
+            request_id: Some(format!("{}{}", self.nonce, state.last_request)),
             confirm: state.last_answered < state.confirm_from,
         }
     }
@@ -242,11 +242,11 @@ impl EventHub {
                 return Err(MalformedEvent::new("the event is for another cluster"));
             }
             (DataType::Works, Subresource::Spec, Action::ResyncEnd) => {
-                self.on_resync_end(resync::ticket(event)?)
+                self.on_resync_end(resync::ticket(event)?);
             }
             (DataType::Works, Subresource::Spec, _) => match Delivery::of(event)? {
                 Delivery { presence: WorkPresence::Vanished, uid, .. } => {
-                    self.on_vanished(&uid, &event.source)
+                    self.on_vanished(&uid, &event.source);
                 }
                 delivery => {
                     let name = name_of(&delivery);
@@ -335,7 +335,7 @@ impl EventHub {
         match state.works.get_mut(&work) {
             Some(received) if outcome.is_err() => received.send_state = SendState::Unsent,
             Some(received) if received.is_released && report.is_deleted() => {
-                drop(state.works.0.remove(&name))
+                drop(state.works.0.remove(&name));
             }
             _ => {}
         }

@@ -16,7 +16,7 @@ use kube::Client;
 use sha2::{Digest, Sha256};
 use windrose_api::work::ManifestWorkStatus;
 use windrose_cloudevents::Driver;
-use windrose_controller::{Queue, Runner, connect_with, load_config};
+use windrose_controller::{Queue, QueueRunner, connect_with, load_config};
 use windrose_telemetry::Readiness;
 
 use self::api::ApiHub;
@@ -91,7 +91,7 @@ impl HubClient {
         cluster: &str,
         applied_works: &Arc<AppliedWorkStore>,
         work_queue: Queue<WorkKey>,
-    ) -> (Self, Runner<Arc<str>>) {
+    ) -> (Self, QueueRunner<Arc<str>>) {
         let (report_queue, runner) = Queue::new("reports");
         let hub = match connection.transport {
             HubTransport::Api(client) => {
@@ -109,7 +109,7 @@ impl HubClient {
     /// `applied_works_synced` says when the AppliedManifestWorks have been listed.
     pub(crate) fn run<'a>(
         &'a self,
-        runner: Runner<Arc<str>>,
+        runner: QueueRunner<Arc<str>>,
         workers: usize,
         synced: &Readiness,
         applied_works_synced: &'a Readiness,

@@ -77,7 +77,7 @@ impl Reconciler {
                 applied_work = self
                     .applied_works
                     .save_inventory(applied_work.clone(), &applied_work.inventory, None)
-                    .await?
+                    .await?;
             }
             EvictionState::Wait(left) => requeue.within(left),
             EvictionState::Start => {

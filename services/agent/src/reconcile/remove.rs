@@ -246,7 +246,7 @@ impl Reconciler {
         match self.api.find_contained_object(target, object).await {
             Ok(None) => return false,
             Ok(Some(occupant)) => {
-                tracing::info!(object = %target, occupant, "keeping the object, as it is in use")
+                tracing::info!(object = %target, occupant, "keeping the object, as it is in use");
             }
             Err(error) => tracing::warn!(object = %target, %error, "keeping the object, as it may be in use"),
         }

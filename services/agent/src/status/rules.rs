@@ -5,7 +5,7 @@ use std::cell::LazyCell;
 use serde_json::Value;
 use windrose_api::condition::Condition;
 use windrose_api::work::{APPLIED, COMPLETE, ConditionRule, ConditionRuleType, DELETING};
-use windrose_expr::cel::{Budget, Compiler, Input, Program, Variables};
+use windrose_expr::cel::{Compiler, CostBudget, InputObject, Program, Variables};
 
 use super::health;
 use crate::cluster::Kind;
@@ -64,8 +64,8 @@ impl ConditionRules {
     }
 
     pub(super) fn evaluate(&self, kind: &Kind, object: &Value) -> Vec<Condition> {
-        let input = LazyCell::new(|| Input::new(object));
-        let mut budget = Budget::default();
+        let input = LazyCell::new(|| InputObject::new(object));
+        let mut budget = CostBudget::default();
         let evaluate = |rule: &CompiledConditionRule| {
             let name = &rule.condition;
             let (holds, plain) = match &rule.expressions {
@@ -100,7 +100,11 @@ fn program(compiled: &Compiled) -> windrose_expr::Result<&Program> {
     compiled.as_ref().map_err(Clone::clone)
 }
 
-fn all_hold(expressions: &[Compiled], input: &Input, budget: &mut Budget) -> windrose_expr::Result<bool> {
+fn all_hold(
+    expressions: &[Compiled],
+    input: &InputObject,
+    budget: &mut CostBudget,
+) -> windrose_expr::Result<bool> {
     for compiled in expressions {
         if !program(compiled)?.eval_bool(&Variables::manifest(input), budget)? {
             return Ok(false);

@@ -19,7 +19,7 @@ use windrose_cloudevents::resync::{self, StatusResync};
 use windrose_cloudevents::work::{Delivery, WorkPresence};
 use windrose_cloudevents::{Action, DataType, Event, object};
 
-use self::plan::{AgentState, SendPlan, SendStep, VerifyScope, WorkForm};
+use self::plan::{AgentInventory, SendPlan, SendStep, VerifyScope, WorkForm};
 use self::verify::verified_plan;
 use crate::source::{Payload, Source};
 use crate::subscriptions::{Subscription, SubscriptionGuard};
@@ -30,7 +30,7 @@ pub(crate) struct Feed {
     source: Option<Arc<dyn Source>>,
     source_id: Arc<str>,
     guard: SubscriptionGuard,
-    agent: AgentState,
+    agent: AgentInventory,
     steps: std::vec::IntoIter<SendStep>,
     /// The running check of a plan against the API server. It is a task so that it outlasts each heartbeat, and so
     /// that a subscriber that stalls occupies no concurrency slot for live reads.
@@ -46,7 +46,7 @@ impl Feed {
             known.clear();
             guard.subscription.changed.notify_one();
         }
-        let agent = AgentState::assuming(&known);
+        let agent = AgentInventory::assuming(&known);
         let steps = Vec::new().into_iter();
         Self { source, source_id: source_id.into(), guard, agent, steps, verification: None }
     }

@@ -11,7 +11,7 @@ use crate::source::{ObjectVersion, Payload, SourceObject};
 
 /// The objects that the agent is believed to have, by uid.
 #[derive(Clone, Default)]
-pub(super) struct AgentState {
+pub(super) struct AgentInventory {
     entries: HashMap<Arc<str>, KnownObject>,
     /// The version for which each work's status has been requested. Windrose's agent responds with a resync too, so
     /// requesting it twice would loop for ever.
@@ -91,10 +91,10 @@ pub(super) struct SendPlan {
     pub withheld: Vec<Arc<SourceObject>>,
     pub verify: VerifyScope,
     /// What the agent has once the steps are sent.
-    pub agent: AgentState,
+    pub agent: AgentInventory,
 }
 
-impl AgentState {
+impl AgentInventory {
     /// Assumes that the agent has `objects`. For an agent that has sent no resync request, and gets only later
     /// changes.
     pub(super) fn assuming(objects: &[Arc<SourceObject>]) -> Self {
@@ -115,7 +115,7 @@ impl AgentState {
     ) -> SendPlan {
         let mut plan = SendPlan::default();
         let mut before = self.entries.clone();
-        plan.agent.is_windrose = resync.map_or(self.is_windrose, |request| request.ticket.is_some());
+        plan.agent.is_windrose = resync.map_or(self.is_windrose, |request| request.request_id.is_some());
         if let Some(SpecResync { known: agent_objects, confirm, .. }) = resync {
             // The agent's list replaces what is known of the desired objects. The entries that remain were in transit
             // while the agent made its list, and have been removed since.
@@ -160,8 +160,9 @@ impl AgentState {
                 plan.verify = VerifyScope::All;
             }
         }
-        plan.steps
-            .extend(resync.and_then(|request| request.ticket.clone()).map(|ticket| SendStep::End { ticket }));
+        plan.steps.extend(
+            resync.and_then(|request| request.request_id.clone()).map(|ticket| SendStep::End { ticket }),
+        );
         if resync.is_some_and(|request| request.confirm) && !plan.withheld.is_empty() {
             // The agent would act on a list that lacks the withheld objects. Without the end marker, it asks again.
             plan.steps.retain(|step| matches!(step, SendStep::Send { .. } | SendStep::RequestStatus { .. }));

@@ -105,7 +105,7 @@ impl Fixture {
         });
         self.1.subscription().resync(SpecResync {
             known: held.collect(),
-            ticket: is_windrose.then(String::new),
+            request_id: is_windrose.then(String::new),
             confirm: false,
         });
         self.drain().await

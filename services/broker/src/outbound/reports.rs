@@ -7,7 +7,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
 use windrose_cloudevents::work::StatusReport;
-use windrose_controller::{Key, Queue, Requeue, Runner};
+use windrose_controller::{Key, Queue, QueueRunner, Requeue};
 
 use crate::source::WorkSource;
 
@@ -24,12 +24,12 @@ pub(super) struct ReportWriter {
 
 impl ReportWriter {
     /// Pass the runner to [`ReportWriter::run`].
-    pub(super) fn new(works: Arc<dyn WorkSource>) -> (Self, Runner<Key>) {
+    pub(super) fn new(works: Arc<dyn WorkSource>) -> (Self, QueueRunner<Key>) {
         let (queue, runner) = Queue::new("reports");
         (Self { works, waiting: Mutex::default(), queue }, runner)
     }
 
-    pub(super) async fn run(&self, runner: Runner<Key>) {
+    pub(super) async fn run(&self, runner: QueueRunner<Key>) {
         runner.run(WORKERS, |key| self.store(key)).await;
     }
 

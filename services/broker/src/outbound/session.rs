@@ -89,7 +89,7 @@ impl<'a> OutboundSession<'a> {
         match (event.kind.data, event.kind.part, event.kind.action) {
             (DataType::Works, Subresource::Spec, Action::Resync) => {
                 let mut request = SpecResync::of(event)?;
-                if request.ticket.is_none() {
+                if request.request_id.is_none() {
                     // The agent's list includes other sources' works, and an agent that is not Windrose's would
                     // delete any that we report as missing.
                     let ours: HashSet<_> = self

@@ -14,7 +14,7 @@ use parking_lot::RwLock;
 use tonic::Status;
 use windrose_cloudevents::DataType;
 use windrose_cloudevents::work::{StatusReport, is_derived};
-use windrose_controller::{Runner, WatchEvent};
+use windrose_controller::{QueueRunner, WatchEvent};
 use windrose_grpc_server::SharedReads;
 use windrose_shards::{ClusterReport, ReportOrder, Shard, ShardIndex, ShardKey, ShardStore, bucket_of};
 use windrose_telemetry::Readiness;
@@ -41,7 +41,10 @@ pub(crate) struct PlannedWorks {
 
 impl PlannedWorks {
     /// Pass the runner to [`PlannedWorks::run`].
-    pub(crate) fn new(client: &Client, subscriptions: &Arc<Subscriptions>) -> (Arc<Self>, Runner<ShardKey>) {
+    pub(crate) fn new(
+        client: &Client,
+        subscriptions: &Arc<Subscriptions>,
+    ) -> (Arc<Self>, QueueRunner<ShardKey>) {
         let (status_batcher, runner) = StatusBatcher::new();
         let store = ShardStore::new(client, client.default_namespace());
         let (shards, live_reads) = Default::default();
@@ -58,7 +61,7 @@ impl PlannedWorks {
     }
 
     /// Runs the watch and the status writes. `synced` is unready from this call until the initial list is cached.
-    pub(crate) fn run(&self, runner: Runner<ShardKey>, synced: &Readiness) -> impl Future + use<'_> {
+    pub(crate) fn run(&self, runner: QueueRunner<ShardKey>, synced: &Readiness) -> impl Future + use<'_> {
         let watching = self.store.feed(synced, |event| self.index(event));
         let writing = runner
             .run(STATUS_WORKERS, |shard_key| self.status_batcher.write(&self.store, &self.shards, shard_key));

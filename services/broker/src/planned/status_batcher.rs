@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::Context;
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::oneshot;
-use windrose_controller::{Queue, Requeue, Runner};
+use windrose_controller::{Queue, QueueRunner, Requeue};
 use windrose_shards::{ClusterReport, ShardIndex, ShardKey, ShardStore, StatusShard};
 
 /// Writes to a shard pause after each write, and for longer in a larger shard. So a rollout costs about as many
@@ -31,7 +31,7 @@ struct ReportBatch {
 }
 
 impl StatusBatcher {
-    pub(super) fn new() -> (Self, Runner<ShardKey>) {
+    pub(super) fn new() -> (Self, QueueRunner<ShardKey>) {
         let (queue, runner) = Queue::new("status-pages");
         (Self { waiting: Mutex::default(), queue }, runner)
     }

@@ -59,7 +59,7 @@ pub const MAX_REQUEST_BYTES: usize = MAX_APP_BYTES + (1 << 20);
 const LEFTOVERS_ANNOTATION: &str = "windrose.dev/leftovers";
 
 /// On a replica set: the namespace that objects without one were given.
-const TARGET_ANNOTATION: &str = "windrose.dev/target-namespace";
+const TARGET_NAMESPACE_ANNOTATION: &str = "windrose.dev/target-namespace";
 
 /// On the only part of an app that has had several: the number of the first revision that is the whole app.
 const SPLIT_UNTIL_ANNOTATION: &str = "windrose.dev/split-until";

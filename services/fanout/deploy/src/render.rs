@@ -15,7 +15,9 @@ use crate::json::{editable, items, without_nulls};
 use crate::parts::Part;
 use crate::request::check_unset;
 use crate::stored::StoredApp;
-use crate::{APP_LABEL, LEFTOVERS_ANNOTATION, SPLIT_UNTIL_ANNOTATION, TARGET_ANNOTATION, is_part, lifecycle};
+use crate::{
+    APP_LABEL, LEFTOVERS_ANNOTATION, SPLIT_UNTIL_ANNOTATION, TARGET_NAMESPACE_ANNOTATION, is_part, lifecycle,
+};
 
 /// The last part depends on all others, and a replica set may depend on 32.
 const MAX_PARTS: usize = 33;
@@ -116,7 +118,7 @@ impl<'a> App<'a> {
             let mut replica_set = self.resource::<ManifestWorkReplicaSet>(&part.name, spec);
             let leftovers = part.objects.iter().filter(|object| object.is_leftover).count();
             let annotations = [
-                (TARGET_ANNOTATION, Some(target.to_owned())),
+                (TARGET_NAMESPACE_ANNOTATION, Some(target.to_owned())),
                 (LEFTOVERS_ANNOTATION, (leftovers > 0).then(|| leftovers.to_string())),
                 (
                     CachedReplicaSet::PART_OF_ANNOTATION,
@@ -167,7 +169,7 @@ mod tests {
     fn what_a_request_does_not_speak_of_stays() {
         let placement = json!({"metadata": {}, "spec": {"clusterSets": ["eu"]}});
         let replica_set = json!({
-            "metadata": {"name": "shop", "annotations": {TARGET_ANNOTATION: "web"}},
+            "metadata": {"name": "shop", "annotations": {TARGET_NAMESPACE_ANNOTATION: "web"}},
             "spec": {"paused": true},
         });
         let [placement, replica_set] =

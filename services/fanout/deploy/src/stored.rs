@@ -8,7 +8,7 @@ use windrose_api::work::PLACEMENT_ROLLED_OUT;
 
 use crate::json::items;
 use crate::parts::{AppObject, Part};
-use crate::{APP_LABEL, LEFTOVERS_ANNOTATION, SPLIT_UNTIL_ANNOTATION, TARGET_ANNOTATION};
+use crate::{APP_LABEL, LEFTOVERS_ANNOTATION, SPLIT_UNTIL_ANNOTATION, TARGET_NAMESPACE_ANNOTATION};
 
 /// An app's placement and replica sets, as they are on the hub.
 #[derive(Default)]
@@ -104,7 +104,7 @@ impl StoredApp {
     }
 
     pub(crate) fn target_namespace(&self) -> Option<&str> {
-        self.replica_sets.last()?.annotations().get(TARGET_ANNOTATION).map(String::as_str)
+        self.replica_sets.last()?.annotations().get(TARGET_NAMESPACE_ANNOTATION).map(String::as_str)
     }
 
     /// For an app that is one part from now on: the number of its first revision that is the whole app.

@@ -16,7 +16,7 @@ const PLACEMENTS: Resources<Placement, ()> = Resources::new(drop);
 /// Applying a replica set returns its revision.
 const REPLICA_SETS: Resources<ManifestWorkReplicaSet, String> = Resources::new(|stored| {
     serde_json::from_str::<CachedReplicaSet>(&stored.document)
-        .map(|replica_set| replica_set.revision.to_string())
+        .map(|replica_set| replica_set.revision_id.to_string())
         .unwrap_or_default()
 });
 

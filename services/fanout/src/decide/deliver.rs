@@ -15,7 +15,7 @@ use windrose_rollout::{
     plan_with_constraints, whole_seconds,
 };
 
-use super::{Planner, ReconcileDecision, WorkAction, WorkChange};
+use super::{Planner, ReconcileDecision, WorkChange, WorkWrite};
 use crate::conditions::RolloutFindings;
 use crate::snapshot::{DependencyStatus, Snapshot, TargetCluster, position_of};
 
@@ -80,7 +80,7 @@ impl<'a> Planner<'a> {
             let plan =
                 plan_with_constraints(constraints, &placement.name, strategy, clusters, &recorded, self.now);
             for (index, started) in plan
-                .deliver
+                .clusters_to_deliver
                 .iter()
                 .filter_map(|start| Some((position_of(&self.target_clusters, start.0)?, start.1)))
             {
@@ -170,14 +170,14 @@ impl<'a> Planner<'a> {
                 Some((_, old)) if old.is_released => block("is leaving the fleet with its workloads"),
                 Some((key, old)) => {
                     let change = WorkChange::Update { placement, started, old: old.clone() };
-                    decision.actions.push(WorkAction { work: key.clone(), change });
+                    decision.actions.push(WorkWrite { work: key.clone(), change });
                 }
                 None if target.works.iter().any(|(key, _)| key.name == self.work_name) => {
                     block("is still removing its previous work");
                 }
                 None => {
                     let work = Key::new(cluster, self.work_name.clone());
-                    decision.actions.push(WorkAction {
+                    decision.actions.push(WorkWrite {
                         work,
                         change: WorkChange::Create { placement, started, is_last_good },
                     });

@@ -8,7 +8,7 @@ use windrose_hub_cache::{CachedWork, DecisionConsistency};
 use windrose_rollout::{CopyHealth, Progress, RemovalInput, Removals, WorkloadCluster, WorkloadCopy};
 
 use super::deliver::ClusterStarts;
-use super::{Planner, QUIET_PERIOD, ReconcileDecision, WorkAction, WorkChange};
+use super::{Planner, QUIET_PERIOD, ReconcileDecision, WorkChange, WorkWrite};
 use crate::clusters::ClusterPresence;
 use crate::conditions::RolloutFindings;
 use crate::rendered::RenderedRevision;
@@ -62,7 +62,7 @@ impl Planner<'_> {
                         }
                         _ => continue,
                     };
-                decision.actions.push(WorkAction { work: key.clone(), change });
+                decision.actions.push(WorkWrite { work: key.clone(), change });
             }
         }
     }

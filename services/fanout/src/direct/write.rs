@@ -11,17 +11,17 @@ use windrose_shards::{PlanEditor, RolloutShards, ShardKey, WorkAssignment};
 use windrose_telemetry::TraceParent;
 
 use super::by_shard;
-use crate::decide::{WorkAction, WorkChange};
+use crate::decide::{WorkChange, WorkWrite};
 use crate::reconcile::Reconciler;
 use crate::snapshot::Snapshot;
 use crate::writer::refusal_of;
 
 impl Reconciler {
     /// Stops as soon as the replica set or its selection changes. A refusal is recorded in the expectations.
-    pub(crate) async fn apply_to_plan_shards(&self, snapshot: &Snapshot, actions: Vec<WorkAction>) {
+    pub(crate) async fn apply_to_plan_shards(&self, snapshot: &Snapshot, actions: Vec<WorkWrite>) {
         let revision = self.store_revisions(snapshot, &actions).await;
         let shards = by_shard(&snapshot.key, actions, |action| &action.work.namespace);
-        let write = async |(key, actions): (ShardKey, Vec<WorkAction>)| {
+        let write = async |(key, actions): (ShardKey, Vec<WorkWrite>)| {
             let Some(attempts) = self.cache.lock().expect_writes(snapshot, &actions) else { return };
             let edit = |editor: &mut PlanEditor<'_>| {
                 for (action, attempt) in actions.iter().zip(&attempts) {
@@ -75,9 +75,9 @@ impl Reconciler {
     }
 
     /// Stores the revisions that the actions deliver, before any plan shard names them.
-    async fn store_revisions(&self, snapshot: &Snapshot, actions: &[WorkAction]) -> Result<(), String> {
+    async fn store_revisions(&self, snapshot: &Snapshot, actions: &[WorkWrite]) -> Result<(), String> {
         let mut revisions = BTreeMap::new();
-        for WorkAction { change, .. } in actions {
+        for WorkWrite { change, .. } in actions {
             if matches!(change, WorkChange::Create { .. } | WorkChange::Update { .. }) {
                 let rendered = snapshot.revision_for(change)?;
                 revisions.insert(&rendered.id, &rendered.revision);
@@ -99,7 +99,7 @@ impl Reconciler {
 }
 
 /// Does nothing where the entry is no longer the one that the action was decided on.
-fn apply(editor: &mut PlanEditor<'_>, snapshot: &Snapshot, action: &WorkAction, trace: Option<TraceParent>) {
+fn apply(editor: &mut PlanEditor<'_>, snapshot: &Snapshot, action: &WorkWrite, trace: Option<TraceParent>) {
     let cluster = &action.work.namespace;
     let trace = trace.map(|trace| trace.to_string());
     let current = editor.get(cluster).map(|entry| entry.assignment);
@@ -135,7 +135,7 @@ fn apply(editor: &mut PlanEditor<'_>, snapshot: &Snapshot, action: &WorkAction, 
         }
         (WorkChange::Create { .. } | WorkChange::Update { .. }, Err(_)) => {}
         (WorkChange::Relabel { placement, .. }, _) => {
-            editor.relabel(cluster, placement, &snapshot.replica_set.uid)
+            editor.relabel(cluster, placement, &snapshot.replica_set.uid);
         }
         (WorkChange::Delete { .. }, _) => editor.delete(cluster, trace),
     }

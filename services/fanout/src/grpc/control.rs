@@ -53,7 +53,7 @@ pub(super) async fn undo(
 
     editor.manager = UNDO_MANAGER;
     let restore = |replica_set: &CachedReplicaSet, spec: &mut Value| {
-        if (&replica_set.uid, &replica_set.revision) != (&seen.uid, &seen.revision) {
+        if (&replica_set.uid, &replica_set.revision_id) != (&seen.uid, &seen.revision_id) {
             return Err(Status::aborted(format!("someone else has changed {} meanwhile", request.name)));
         }
         Revision::FIELDS.into_iter().for_each(|field| set_field(spec, field, stored[field].clone()));
@@ -80,7 +80,7 @@ fn undo_target(replica_set: &CachedReplicaSet, number: i64) -> Result<&RevisionH
         let found = history.find(|record| record.number == number);
         return found.ok_or_else(|| Status::not_found(format!("revision {number} is not in the history")));
     }
-    let others = history.filter(|record| record.completed && *record.revision != *replica_set.revision);
+    let others = history.filter(|record| record.completed && *record.revision != *replica_set.revision_id);
     let is_current = |record: &&RevisionHistoryEntry| {
         Some(&record.revision) == replica_set.status.current_revision.as_ref()
     };
@@ -181,11 +181,11 @@ pub(super) async fn abort(
         None => Err(Status::failed_precondition(
             "no revision has been rolled out to the end, so there is none to go back to; pause the rollout",
         )),
-        Some(good) if **good == *replica_set.revision => {
+        Some(good) if **good == *replica_set.revision_id => {
             Err(Status::failed_precondition("the rollout has finished; undo it instead"))
         }
         Some(good) => {
-            set_field(spec, "abortRevision", json!(replica_set.revision));
+            set_field(spec, "abortRevision", json!(replica_set.revision_id));
             Ok(good.clone())
         }
     };
@@ -210,7 +210,7 @@ async fn pruned_by_abort(reconciler: &Reconciler, live: &DynamicObject) -> Optio
         .await
         .ok()??;
     let cache = reconciler.cache.lock();
-    let given = cache.works.of_replica_set(&key).filter(|(_, work)| work.revision == replica_set.revision);
+    let given = cache.works.of_replica_set(&key).filter(|(_, work)| work.revision == replica_set.revision_id);
     let staying = given.map(|(work, _)| work.namespace.to_string()).collect();
     let impact = ClusterImpact { staying, ..current_impact(&cache, &key) };
     windrose_deploy::pruned_by_abort(live, &good.template.get().parse().ok()?, &impact)
@@ -230,9 +230,9 @@ pub(super) async fn approve(
     errors::require("revision", &request.revision)?;
     let approved_by = username(caller).await?;
     let approve = |replica_set: &CachedReplicaSet, spec: &mut Value| {
-        if *request.revision != *replica_set.revision {
+        if *request.revision != *replica_set.revision_id {
             let why =
-                format!("the rollout is at revision {}, not {}", replica_set.revision, request.revision);
+                format!("the rollout is at revision {}, not {}", replica_set.revision_id, request.revision);
             return Err(Status::failed_precondition(why));
         }
         let gate = gate_to_approve(replica_set, &request.gate)?;
@@ -255,7 +255,7 @@ pub(super) async fn approve(
 
 /// A rollout gate that the caller names may be approved before the rollout reaches it.
 fn gate_to_approve(replica_set: &CachedReplicaSet, named: &str) -> Result<String, Status> {
-    let is_seen = replica_set.status.update_revision.as_deref() == Some(&*replica_set.revision);
+    let is_seen = replica_set.status.update_revision.as_deref() == Some(&*replica_set.revision_id);
     let awaited = if is_seen { super::awaited_approvals(&replica_set.status) } else { Vec::new() };
     let mut gates = replica_set
         .placements
@@ -284,7 +284,7 @@ async fn username(caller: &Caller) -> Result<String, Status> {
 }
 
 fn to_message(replica_set: &CachedReplicaSet, record: &RevisionHistoryEntry) -> v1::RolloutRevision {
-    let state = match *record.revision == *replica_set.revision {
+    let state = match *record.revision == *replica_set.revision_id {
         _ if Some(&record.revision) == replica_set.status.current_revision.as_ref() => RevisionState::Current,
         true if replica_set.desired_revision().is_aborted(&replica_set.status) => RevisionState::Aborted,
         true => RevisionState::RollingOut,

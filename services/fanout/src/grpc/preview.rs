@@ -58,7 +58,7 @@ impl RolloutApi {
             spec.map_err(|why| Status::failed_precondition(format!("{cluster} can get no work: {why}")))?;
         mask_for_export(&mut spec);
         let work_spec = spec.to_string();
-        Ok(v1::RenderRolloutResponse { work_spec, revision: replica_set.revision.to_string(), selected })
+        Ok(v1::RenderRolloutResponse { work_spec, revision: replica_set.revision_id.to_string(), selected })
     }
 
     pub(super) async fn diff(
@@ -105,7 +105,7 @@ impl RolloutApi {
         let content =
             content.ok_or_else(|| Status::failed_precondition("manifestWorkTemplate has no manifest"))?;
         let grants = self.reconciler.cache.lock().grants(key, &content, &clusters);
-        RenderedRevision::render(key, (replica_set.revision.clone(), content), clusters, grants, None)
+        RenderedRevision::render(key, (replica_set.revision_id.clone(), content), clusters, grants, None)
             .await
             .map_err(Status::failed_precondition)
     }

@@ -69,7 +69,7 @@ impl RolloutApi {
         let mut templates = Vec::new();
         for record in history[last_good.unwrap_or(0)..]
             .iter()
-            .filter(|record| *record.revision != *replica_set.revision)
+            .filter(|record| *record.revision != *replica_set.revision_id)
         {
             let revision = self.reconciler.archive.load((key, &replica_set.uid), record).await;
             let revision = revision.map_err(|error| {

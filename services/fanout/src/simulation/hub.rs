@@ -13,7 +13,7 @@ use windrose_render::ClusterFacts;
 use windrose_rollout::DecisionGroupId;
 
 use crate::clusters::FleetAvailability;
-use crate::decide::{ReconcileDecision, WorkAction, WorkChange, decide};
+use crate::decide::{ReconcileDecision, WorkChange, WorkWrite, decide};
 use crate::payload::{DesiredWork, relabel};
 use crate::rendered::RenderedRevision;
 use crate::snapshot::Snapshot;
@@ -93,9 +93,9 @@ impl FakeHub {
             let source = self
                 .replica_set_history
                 .iter()
-                .rfind(|replica_set| *replica_set.revision == *revision)
+                .rfind(|replica_set| *replica_set.revision_id == *revision)
                 .unwrap();
-            let source = (source.revision.clone(), source.content.clone().unwrap());
+            let source = (source.revision_id.clone(), source.content.clone().unwrap());
             let facts = |(&name, tier): (&&str, &u32)| {
                 (name.into(), parse(&json!({"metadata": {"labels": {"tier": tier.to_string()}}})))
             };
@@ -104,7 +104,7 @@ impl FakeHub {
             let clusters = self.tiers.iter().filter(needs_facts).map(facts).collect();
             RenderedRevision::new(&key, source, &clusters, None).map(Arc::new)
         };
-        let desired = replica_set.aborted_to().unwrap_or(&replica_set.revision);
+        let desired = replica_set.abort_target_revision().unwrap_or(&replica_set.revision_id);
         let last_good = replica_set.status.current_revision.as_deref().filter(|good| *good != desired);
         Snapshot {
             desired: render(desired),
@@ -123,7 +123,7 @@ impl FakeHub {
 
     pub(super) fn current_work(&self, cluster: &str) -> Option<&CachedWork> {
         let (_, work) = self.work_history.last()?.iter().find(|(key, _)| *key.namespace == *cluster)?;
-        (work.revision == self.replica_set_history.last()?.revision).then_some(work)
+        (work.revision == self.replica_set_history.last()?.revision_id).then_some(work)
     }
 
     pub(super) fn manifest_on(&self, cluster: &str) -> Option<&Value> {
@@ -224,7 +224,7 @@ impl FakeHub {
         is_latest
     }
 
-    pub(super) fn write(&mut self, snapshot: &Snapshot, WorkAction { work: key, change }: &WorkAction) {
+    pub(super) fn write(&mut self, snapshot: &Snapshot, WorkWrite { work: key, change }: &WorkWrite) {
         let desired = |placement, &started| {
             DesiredWork::new(
                 snapshot,

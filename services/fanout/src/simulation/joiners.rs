@@ -55,7 +55,7 @@ fn a_revision_becomes_good_without_an_offline_cluster_which_then_catches_up() {
     hub.change_template();
     settle(&mut hub, |_| true);
     let replica_set = hub.replica_set();
-    assert_eq!(replica_set.status.current_revision.as_deref(), Some(&*replica_set.revision));
+    assert_eq!(replica_set.status.current_revision.as_deref(), Some(&*replica_set.revision_id));
     let condition = replica_set.status.conditions.get(PLACEMENT_ROLLED_OUT).unwrap();
     assert!(condition.is_true() && condition.message.ends_with("; b is offline"), "{condition:?}");
 
@@ -71,6 +71,6 @@ fn a_revision_does_not_become_good_while_every_cluster_is_offline() {
     hub.reconcile();
     hub.reconcile();
     let replica_set = hub.replica_set();
-    assert_ne!(replica_set.status.current_revision.as_deref(), Some(&*replica_set.revision));
+    assert_ne!(replica_set.status.current_revision.as_deref(), Some(&*replica_set.revision_id));
     assert!(!replica_set.status.conditions.is_true(PLACEMENT_ROLLED_OUT));
 }

@@ -56,7 +56,7 @@ impl SafeguardSimulation {
             }
             2..5 => self.approve(),
             5 => self.hub.edit(&json!({"paused": !replica_set.paused})),
-            6 => self.hub.edit(&json!({"abortRevision": replica_set.revision})),
+            6 => self.hub.edit(&json!({"abortRevision": replica_set.revision_id})),
             7 => self.hub.edit(&json!({"retry": replica_set.generation, "abortRevision": null})),
             8 if cluster != CANARY => self.hub.toggle(cluster),
             9 => self.hub.tiers.extend([(cluster, self.random.u32(..))]),
@@ -69,7 +69,7 @@ impl SafeguardSimulation {
 
     fn approve(&mut self) {
         let approval =
-            json!({"revision": self.hub.replica_set().revision, "gate": "go", "approvedBy": "approver"});
+            json!({"revision": self.hub.replica_set().revision_id, "gate": "go", "approvedBy": "approver"});
         self.hub.edit(&json!({"approvals": [approval]}));
         self.approved.insert(self.hub.version());
     }
@@ -137,7 +137,7 @@ impl SafeguardSimulation {
         let Some(version) = self.hub.version_on(cluster).filter(|_| cluster != CANARY) else { return };
         assert!(!self.broken.contains(&version), "the broken version {version} has reached {cluster}");
         // A revision is good without approval if the canary was the only cluster.
-        let is_rollback = snapshot.replica_set.aborted_to().is_some()
+        let is_rollback = snapshot.replica_set.abort_target_revision().is_some()
             || matches!(
                 action.change,
                 WorkChange::Delete { .. } | WorkChange::Create { is_last_good: true, .. }

@@ -27,7 +27,7 @@ fn a_cluster_that_can_get_no_work_keeps_no_revision_from_becoming_good() {
     assert_eq!(hub.reconcile(), "bcdefg");
     CLUSTERS.into_iter().for_each(|cluster| _ = hub.report(cluster, true));
     hub.reconcile();
-    assert_eq!(hub.replica_set().status.current_revision.as_deref(), Some(&*hub.replica_set().revision));
+    assert_eq!(hub.replica_set().status.current_revision.as_deref(), Some(&*hub.replica_set().revision_id));
 }
 
 #[test]

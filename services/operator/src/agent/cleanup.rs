@@ -9,12 +9,12 @@ use windrose_controller::{Key, Objects, Preconditions, WriteOutcome};
 
 use super::{AgentReconciler, FINALIZER, HOSTED_FINALIZER};
 use crate::crds::{self, LiveCrds};
-use crate::installation::{Stage, StageError, StageResult};
+use crate::installation::{ReconcileStage, StageError, StageResult};
 use crate::leftovers;
 
-const RUNTIME: Stage = Stage("remove-runtime", "CleanupFailed");
-const MANAGED: Stage = Stage("remove-managed", "CleanupFailed");
-const MANAGEMENT: Stage = Stage("remove-management", "CleanupFailed");
+const RUNTIME: ReconcileStage = ReconcileStage("remove-runtime", "CleanupFailed");
+const MANAGED: ReconcileStage = ReconcileStage("remove-managed", "CleanupFailed");
+const MANAGEMENT: ReconcileStage = ReconcileStage("remove-management", "CleanupFailed");
 
 /// The time since which a hosted agent's managed cluster has been unreachable.
 const EVICTION_ANNOTATION: &str = "operator.open-cluster-management.io/managed-resources-eviction-timestamp";

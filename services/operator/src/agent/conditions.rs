@@ -35,10 +35,10 @@ impl AgentReconciler<'_> {
     fn set_degraded(&mut self, r#type: &str, selects: fn(AgentComponent) -> bool) {
         match first_problem(&self.targets.local, &self.deployment_names(selects)) {
             Some(DeploymentProblem::Missing(message)) => {
-                self.installation.set_condition(r#type, true, "GetDeploymentFailed", message)
+                self.installation.set_condition(r#type, true, "GetDeploymentFailed", message);
             }
             Some(DeploymentProblem::Unavailable(message)) => {
-                self.installation.set_condition(r#type, true, "UnavailablePods", message)
+                self.installation.set_condition(r#type, true, "UnavailablePods", message);
             }
             None => self.installation.set_condition(
                 r#type,

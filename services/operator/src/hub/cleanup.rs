@@ -13,13 +13,13 @@ use windrose_install::operator::InstallKind;
 
 use super::{FINALIZER, HubReconciler};
 use crate::crds::{self, LiveCrds};
-use crate::installation::{Stage, StageError, StageResult};
+use crate::installation::{ReconcileStage, StageError, StageResult};
 use crate::owner::{OPERATOR_CLUSTER_LABEL, owner_label};
 use crate::untyped::{self};
 use crate::{leftovers, namespaces};
 
-const RESOURCES: Stage = Stage("remove-resources", "CleanupFailed");
-const RUNTIME: Stage = Stage("remove-runtime", "CleanupFailed");
+const RESOURCES: ReconcileStage = ReconcileStage("remove-resources", "CleanupFailed");
+const RUNTIME: ReconcileStage = ReconcileStage("remove-runtime", "CleanupFailed");
 
 /// Each kind goes before the kinds that are created from it. Finalizing one kind needs the next, so no CRD is deleted
 /// until all of these are empty.

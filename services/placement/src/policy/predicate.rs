@@ -4,7 +4,7 @@ use std::cell::OnceCell;
 
 use windrose_api::cluster as api;
 use windrose_expr::Error;
-use windrose_expr::cel::{Budget, Compiler, Input, Program, Variables};
+use windrose_expr::cel::{Compiler, CostBudget, InputObject, Program, Variables};
 
 use super::Misconfiguration;
 use super::selector::Selector;
@@ -53,7 +53,7 @@ impl Predicate {
     pub(super) fn check(
         &self,
         cluster: &Cluster,
-        input: &OnceCell<Input>,
+        input: &OnceCell<InputObject>,
         cost: &mut usize,
     ) -> Result<(), String> {
         self.selector.check(cluster).map_err(|mismatch| mismatch.to_string())?;
@@ -67,24 +67,25 @@ impl Predicate {
     pub(super) fn evaluate(
         &self,
         cluster: &Cluster,
-        input: &OnceCell<Input>,
+        input: &OnceCell<InputObject>,
         cost: &mut usize,
     ) -> Result<(), FailedExpression> {
         if self.expressions.is_empty() {
             return Ok(());
         }
         let document = cluster.document.as_deref().unwrap_or_default();
-        let input = input.get_or_init(|| Input::new(&serde_json::from_str(document).unwrap_or_default()));
+        let input =
+            input.get_or_init(|| InputObject::new(&serde_json::from_str(document).unwrap_or_default()));
         let scores = |name: &str| cluster.scores.get(name).map(|add_on| add_on.items.clone());
         let variables = Variables::cluster(input).with_scores(&scores);
-        let mut budget = Budget::default();
+        let mut budget = CostBudget::default();
         let result = self.expressions.iter().enumerate().try_for_each(|(index, expression)| match expression
             .eval_bool(&variables, &mut budget)
         {
             Ok(true) => Ok(()),
             other => Err(FailedExpression { index, error: other.err() }),
         });
-        *cost += Budget::default().remaining() - budget.remaining();
+        *cost += CostBudget::default().remaining() - budget.remaining();
         result
     }
 }

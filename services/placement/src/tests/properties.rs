@@ -86,7 +86,7 @@ fn a_cluster_that_stays_selected_is_in_some_decision_at_every_moment() {
             let selected: BTreeSet<_> = selected.map(|explanation| explanation.cluster).collect();
             let staying = &selected & &model.decided("app");
 
-            let SchedulePlan { waves, status, .. } = model.decide("app").unwrap();
+            let SchedulePlan { write_batches: waves, status, .. } = model.decide("app").unwrap();
             let steps = shuffled(rng, waves);
             let crash_after = if rng.bool() { rng.usize(..=steps.len()) } else { steps.len() };
             for step in &steps[..crash_after] {

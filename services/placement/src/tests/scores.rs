@@ -130,7 +130,7 @@ fn scores_alone_are_rewritten_no_faster_than_the_limit() {
             with(with(by_usage(), "sortBy", "Score".into()), "scoreRateLimit", "30s".into()),
         )
         .unwrap();
-    assert_eq!(model.decide("app").unwrap().new_scores.as_deref(), Some("b:10 a:0"));
+    assert_eq!(model.decide("app").unwrap().score_update_note.as_deref(), Some("b:10 a:0"));
     let mut reconcile = |second, change: &dyn Fn(&mut InMemoryScheduler) -> String| {
         change(&mut model);
         model.now = at(second);
@@ -160,6 +160,6 @@ fn scores_alone_are_rewritten_no_faster_than_the_limit() {
 fn the_note_of_scores_is_cut_between_clusters() {
     let mut model = hub((0..300).map(numbered));
     model.put_placement("app", json!({})).unwrap();
-    let note = model.decide("app").unwrap().new_scores.unwrap();
+    let note = model.decide("app").unwrap().score_update_note.unwrap();
     assert!(note.starts_with("c000:200 c001:200") && note.ends_with("c110:200"), "{note}");
 }

@@ -7,7 +7,7 @@ use tonic::Status;
 use windrose_api::cluster::{
     AddOnPlacementScore, ManagedCluster, ManagedClusterSet, ManagedClusterSetBinding, PlacementDecision,
 };
-use windrose_grpc_server::{ApplyResult, Caller, Resources, StoredResource, errors, one_document};
+use windrose_grpc_server::{ApplyResult, Caller, Resources, StoredResource, errors, parse_single_document};
 use windrose_proto::v1;
 
 const KINDS: &str = "ManagedClusterSet, ManagedClusterSetBinding, PlacementDecision or AddOnPlacementScore";
@@ -16,7 +16,7 @@ pub(super) async fn apply(
     caller: &Caller,
     request: &v1::ApplyClusterResourceRequest,
 ) -> Result<v1::ApplyClusterResourceResponse, Status> {
-    let value = one_document(&request.document)?;
+    let value = parse_single_document(&request.document)?;
     match value["kind"].as_str().unwrap_or_default() {
         "ManagedCluster" => write::<ManagedCluster>(caller, request, value, false).await,
         "ManagedClusterSet" => write::<ManagedClusterSet>(caller, request, value, false).await,

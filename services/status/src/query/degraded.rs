@@ -53,7 +53,7 @@ pub(crate) fn degradation(
 }
 
 fn was_rolled_out(work: &CachedWork, replica_set: &CachedReplicaSet) -> bool {
-    if work.revision == replica_set.revision {
+    if work.revision == replica_set.revision_id {
         replica_set.completed_time().is_some()
     } else {
         replica_set.status.current_revision.as_deref() == Some(&work.revision)

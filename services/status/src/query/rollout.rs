@@ -46,8 +46,8 @@ pub(crate) fn rollout<'a>(
         failed_count: sum(|group| group.failed_count),
         offline_count: sum(|group| group.offline_count),
         blocked_removal: blocked_removal(replica_set),
-        revision: replica_set.revision.to_string(),
-        revision_is_good: replica_set.status.current_revision.as_deref() == Some(&replica_set.revision)
+        revision: replica_set.revision_id.to_string(),
+        revision_is_good: replica_set.status.current_revision.as_deref() == Some(&replica_set.revision_id)
             && are_failures_tolerated(replica_set, &groups),
         ..RolloutStatus::default()
     };
@@ -136,7 +136,7 @@ fn rows<'a>(
     targets: &'a Targets,
     now: Timestamp,
 ) -> Vec<StatusRow<'a>> {
-    let served = replica_set.aborted_to().unwrap_or(&replica_set.revision);
+    let served = replica_set.abort_target_revision().unwrap_or(&replica_set.revision_id);
     let is_consistent = targets.0.iter().all(|selection| selection.is_consistent());
     let mut rows = BTreeMap::<&str, StatusRow<'_>>::new();
     for (name, entry) in cache.works.of_replica_set(key) {
@@ -177,7 +177,7 @@ fn rows<'a>(
             (row.state, row.cause) = (WorkState::Failed, cause);
         }
     }
-    for unrendered in replica_set.unrendered() {
+    for unrendered in replica_set.unrendered_clusters() {
         if let Some(row) = rows.get_mut(unrendered.cluster.as_str()) {
             (row.state, row.cause) = (WorkState::Failed, Some(unrendered.cause.as_str().into()));
         }

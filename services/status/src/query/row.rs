@@ -161,7 +161,7 @@ fn degraded_from(
 ) -> Option<Timestamp> {
     let (Progress::Running { since }, Some(_)) = (work.progress, &work.cause) else { return None };
     let is_good = replica_set.status.current_revision.as_deref() == Some(&work.revision);
-    let healthy_at = if work.revision == replica_set.revision {
+    let healthy_at = if work.revision == replica_set.revision_id {
         replica_set.completed_time()
     } else {
         replica_set.status.history.last().filter(|_| is_good).map(|next_revision| next_revision.time.0)

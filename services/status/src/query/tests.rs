@@ -16,7 +16,7 @@ fn view(hub: &TestHub, now: Timestamp) -> (RolloutStatus, Vec<WorkState>) {
 }
 
 fn say_complete(hub: &mut TestHub, generation: i64) {
-    let revision = hub.cache.replica_sets.get(&hub.key).unwrap().revision.clone();
+    let revision = hub.cache.replica_sets.get(&hub.key).unwrap().revision_id.clone();
     hub.set_status(
         &json!({"updateRevision": revision, "conditions": [{"type": "PlacementRolledOut", "status": "True", "reason": "Complete",
         "message": "", "observedGeneration": generation, "lastTransitionTime": START}]}),
@@ -135,7 +135,7 @@ fn a_good_revision_is_not_good_while_more_clusters_fail_than_are_tolerated() {
         let mut hub = TestHub::selecting(&["a", "b"]);
         hub.report("a", AVAILABLE);
         hub.report("b", report);
-        let revision = hub.cache.replica_sets.get(&hub.key).unwrap().revision.clone();
+        let revision = hub.cache.replica_sets.get(&hub.key).unwrap().revision_id.clone();
         hub.set_status(&json!({"currentRevision": revision}));
         assert_eq!(view(&hub, START).0.revision_is_good, is_good);
     }
@@ -154,7 +154,7 @@ fn a_contested_work_has_succeeded_and_is_listed_with_the_failures() {
 fn a_recorded_failure_outlasts_silence() {
     let mut hub = TestHub::selecting(&["a"]);
     hub.report("a", SILENT);
-    let revision = hub.cache.replica_sets.get(&hub.key).unwrap().revision.clone();
+    let revision = hub.cache.replica_sets.get(&hub.key).unwrap().revision_id.clone();
     let failed = json!([{"cluster": "a", "placement": "all", "groupIndex": 0, "cause": "it broke"}]);
     hub.set_status(&json!({"rollout": {"revision": revision, "failed": failed}}));
     assert_eq!(view(&hub, START).1, [WorkState::Failed]);

@@ -46,7 +46,7 @@ fn a_duplicate_is_never_given_a_job_that_may_have_run() {
             "deleteOption": {"propagationPolicy": deletion},
         });
         let source =
-            (snapshot.replica_set.revision.clone(), parse(&json!({"manifestWorkTemplate": template})));
+            (snapshot.replica_set.revision_id.clone(), parse(&json!({"manifestWorkTemplate": template})));
         snapshot.desired = RenderedRevision::new(&snapshot.key, source, &Vec::new(), None).map(Arc::new);
         assert_eq!(writes(&snapshot), expected);
     }

@@ -66,7 +66,7 @@ fn snapshot(placements: &[(Value, &str)], works: &[&str]) -> Snapshot {
         "spec": {"manifestWorkTemplate": template("new"), "placementRefs": refs},
     }));
     let key = Key::new("shop", "web");
-    let source = (replica_set.revision.clone(), replica_set.content.clone().unwrap());
+    let source = (replica_set.revision_id.clone(), replica_set.content.clone().unwrap());
     let keyed = |work: Value| (Key::of(&parse(&work["metadata"])), parse(&work));
     let verified =
         |(_, clusters): &(Value, &str)| selection(clusters, DecisionConsistency::Verified(String::new()));
@@ -106,7 +106,7 @@ fn decision(snapshot: &Snapshot) -> ReconcileDecision {
 
 /// Like `create east for all, delete west/web`.
 fn writes(snapshot: &Snapshot) -> String {
-    let describe = |WorkAction { work, change }: &WorkAction| match change {
+    let describe = |WorkWrite { work, change }: &WorkWrite| match change {
         WorkChange::Create { placement, .. } => format!("create {} for {placement}", work.namespace),
         WorkChange::Update { .. } => format!("update {work}"),
         WorkChange::Relabel { placement, .. } => format!("relabel {work} for {placement}"),

@@ -7,7 +7,7 @@ use crate::payload::DesiredWork;
 
 fn labels(snapshot: &Snapshot) -> Value {
     json!({"team": "web", REPLICA_SET_LABEL: "shop.web", WORK_PLACEMENT_LABEL: "all",
-           WORK_REVISION_LABEL: snapshot.replica_set.revision})
+           WORK_REVISION_LABEL: snapshot.replica_set.revision_id})
 }
 
 #[test]
