@@ -1,6 +1,7 @@
 //! The client that every service and agent reaches an API server with.
 
 use std::num::NonZeroU32;
+use std::process::Stdio;
 use std::time::Duration;
 
 use futures::StreamExt;
@@ -9,9 +10,11 @@ use k8s_openapi::api::coordination::v1::Lease;
 use kube::Api;
 use kube::api::{ListParams, Patch, PatchParams, WatchEvent, WatchParams};
 use serde_json::json;
+use tokio::io::AsyncReadExt;
+use tokio::net::TcpListener;
 use windrose_controller::{RateLimit, connect_with, load_config};
 
-use crate::support::{WAIT_TIMEOUT, sandbox};
+use crate::support::{BINARY, WAIT_TIMEOUT, sandbox};
 
 #[tokio::test]
 async fn five_hundred_watches_all_get_events_and_delay_no_probe_or_lease() {
@@ -36,4 +39,31 @@ async fn five_hundred_watches_all_get_events_and_delay_no_probe_or_lease() {
         }
     };
     tokio::time::timeout(WAIT_TIMEOUT, check).await.unwrap();
+}
+
+#[tokio::test]
+async fn the_agent_offers_only_what_its_tls_flags_allow() {
+    let folder = tempfile::tempdir().unwrap();
+    let kubeconfig = folder.path().join("kubeconfig");
+    for (version, offers_tls_12) in [("VersionTLS12", true), ("VersionTLS13", false)] {
+        let server = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let cluster = json!({"server": format!("https://{}", server.local_addr().unwrap())});
+        let config = json!({"current-context": "a", "clusters": [{"name": "a", "cluster": cluster}],
+            "contexts": [{"name": "a", "context": {"cluster": "a"}}]});
+        std::fs::write(&kubeconfig, config.to_string()).unwrap();
+        let mut agent = tokio::process::Command::new(BINARY);
+        agent.args(["agent", "work", "--spoke-cluster-name=a", "--admin-listen=127.0.0.1:0"]);
+        agent.arg("--spoke-kubeconfig").arg(&kubeconfig).arg("--workload-source-config").arg(&kubeconfig);
+        let _agent =
+            agent.args(["--tls-min-version", version]).stderr(Stdio::null()).kill_on_drop(true).spawn();
+
+        let (mut client, _) = tokio::time::timeout(WAIT_TIMEOUT, server.accept()).await.unwrap().unwrap();
+        // A ClientHello has 76 bytes, with its session id, before the length of its cipher suites.
+        client.read_exact(&mut [0; 76]).await.unwrap();
+        let mut suites = vec![0; client.read_u16().await.unwrap().into()];
+        client.read_exact(&mut suites).await.unwrap();
+        // The first byte is 0x13 for a suite of TLS 1.3, and from 0xc0 for one of 1.2.
+        assert!(suites.chunks(2).any(|suite| suite[0] == 0x13), "{suites:x?}");
+        assert_eq!(suites.chunks(2).any(|suite| suite[0] >= 0xc0), offers_tls_12, "{suites:x?}");
+    }
 }

@@ -42,7 +42,7 @@ spec:
                 description: Where and in what form the agent runs.
                 properties:
                   mode:
-                    description: Default, Singleton (both halves in one pod), Hosted (for another cluster) or SingletonHosted.
+                    description: Default, Singleton (both components in one pod), Hosted (for another cluster) or SingletonHosted.
                     type: string
                 type: object
               externalServerURLs:
@@ -50,7 +50,7 @@ spec:
                 items:
                   properties:
                     caBundle:
-                      description: "Ignored: the agent reports the authorities that it trusts itself."
+                      description: "Ignored: the agent reports the CAs that it trusts itself."
                       format: byte
                       type: string
                     url:
@@ -124,7 +124,7 @@ spec:
                 description: The priority class of the agent's pods.
                 type: string
               registrationConfiguration:
-                description: Settings of the half that joins the hub.
+                description: Settings of the component that joins the hub.
                 properties:
                   addOnKubeClientRegistrationDriver:
                     description: How add-ons prove who they are.
@@ -145,7 +145,7 @@ spec:
                         type: object
                     type: object
                   bootstrapKubeConfigs:
-                    description: With the gate MultipleHubs, the hubs to choose from.
+                    description: With the feature gate MultipleHubs, the hubs to choose from.
                     properties:
                       localSecretsConfig:
                         description: For the type LocalSecrets.
@@ -214,7 +214,7 @@ spec:
                     items:
                       properties:
                         feature:
-                          description: The gate's name.
+                          description: The feature gate's name.
                           type: string
                         mode:
                           default: Disable
@@ -325,7 +325,7 @@ spec:
                 - endpoint
                 type: object
               workConfiguration:
-                description: Settings of the half that applies works.
+                description: Settings of the component that applies works.
                 properties:
                   appliedManifestWorkEvictionGracePeriod:
                     description: How long objects stay after their work has vanished from the hub, like 60m.
@@ -336,7 +336,7 @@ spec:
                     items:
                       properties:
                         feature:
-                          description: The gate's name.
+                          description: The feature gate's name.
                           type: string
                         mode:
                           default: Disable
@@ -440,7 +440,7 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               generations:
-                description: The generation of each Deployment after the last complete pass.
+                description: The generation of each Deployment after the last complete reconcile.
                 items:
                   properties:
                     group:
@@ -475,7 +475,7 @@ spec:
                 format: int64
                 type: integer
               relatedResources:
-                description: What the last complete pass installed.
+                description: What the last complete reconcile installed.
                 items:
                   properties:
                     group:

@@ -40,7 +40,7 @@ spec:
                     items:
                       properties:
                         feature:
-                          description: The gate's name.
+                          description: The feature gate's name.
                           type: string
                         mode:
                           default: Disable
@@ -312,7 +312,7 @@ spec:
                     items:
                       properties:
                         feature:
-                          description: The gate's name.
+                          description: The feature gate's name.
                           type: string
                         mode:
                           default: Disable
@@ -333,7 +333,7 @@ spec:
                 description: Settings for joining clusters.
                 properties:
                   autoApproveUsers:
-                    description: With the gate ManagedClusterAutoApproval, these users' new clusters are accepted unasked.
+                    description: With the feature gate ManagedClusterAutoApproval, these users' new clusters are accepted automatically.
                     items:
                       type: string
                     type: array
@@ -342,7 +342,7 @@ spec:
                     items:
                       properties:
                         feature:
-                          description: The gate's name.
+                          description: The feature gate's name.
                           type: string
                         mode:
                           default: Disable
@@ -380,7 +380,7 @@ spec:
                           description: For awsirsa.
                           properties:
                             autoApprovedIdentities:
-                              description: Patterns of the ARNs that are accepted unasked.
+                              description: Patterns of the ARNs that are accepted automatically.
                               items:
                                 type: string
                               type: array
@@ -513,7 +513,7 @@ spec:
                               type: object
                             type:
                               default: hostname
-                              description: Which of the three addresses holds.
+                              description: Which of the three addresses is used.
                               enum:
                               - hostname
                               - loadBalancer
@@ -558,7 +558,7 @@ spec:
                               type: object
                             type:
                               default: hostname
-                              description: Which of the three addresses holds.
+                              description: Which of the three addresses is used.
                               enum:
                               - hostname
                               - loadBalancer
@@ -567,7 +567,7 @@ spec:
                           type: object
                         protocol:
                           default: grpc
-                          description: Which of the two endpoints holds.
+                          description: Which of the two endpoints is used.
                           enum:
                           - grpc
                           - https
@@ -582,7 +582,7 @@ spec:
                     items:
                       properties:
                         feature:
-                          description: The gate's name.
+                          description: The feature gate's name.
                           type: string
                         mode:
                           default: Disable
@@ -626,7 +626,7 @@ spec:
                       - maxReplicas
                       type: object
                     replicas:
-                      description: Holds the Deployment at this many replicas. Without it, kubectl scale and autoscalers decide.
+                      description: Keeps the Deployment at this many replicas. Without it, kubectl scale and autoscalers decide.
                       format: int32
                       minimum: 0.0
                       type: integer
@@ -692,7 +692,7 @@ spec:
                     items:
                       properties:
                         feature:
-                          description: The gate's name.
+                          description: The feature gate's name.
                           type: string
                         mode:
                           default: Disable
@@ -709,7 +709,7 @@ spec:
                     default: kube
                     description: |-
                       How replica sets reach the clusters: as ManifestWorks (kube), through the hub's own broker (broker), or
-                      through the one in the Secret work-driver-config (mqtt, grpc, with the gate CloudEventsDrivers).
+                      through the one in the Secret work-driver-config (mqtt, grpc, with the feature gate CloudEventsDrivers).
                     enum:
                     - kube
                     - mqtt
@@ -773,7 +773,7 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               generations:
-                description: The generation of each Deployment after the last complete pass.
+                description: The generation of each Deployment after the last complete reconcile.
                 items:
                   properties:
                     group:
@@ -808,7 +808,7 @@ spec:
                 format: int64
                 type: integer
               relatedResources:
-                description: What the last complete pass installed.
+                description: What the last complete reconcile installed.
                 items:
                   properties:
                     group:
