@@ -130,6 +130,14 @@ pub(super) async fn write_with_retry(hub: &Rest, method: Method, path: &str, bod
         let Some(kube::Error::Api(status)) = error.downcast_ref() else {
             bail!("{method} {path}: {error:#}")
         };
+        // A cluster's namespace may finish terminating during a restore, which then creates it, as Velero does.
+        if let Some(missing) = status.details.as_ref().filter(|details| details.kind == "namespaces")
+            && method == Method::POST
+            && status.is_not_found()
+        {
+            let namespace = json!({"metadata": {"name": missing.name}});
+            hub.send(Method::POST, "/api/v1/namespaces", Some(namespace)).await?;
+        }
         ensure!(done_before.contains(&status.reason.as_str()), "{method} {path}: {}", status.message);
         Ok(())
     })
