@@ -8,7 +8,7 @@ use std::process::Command;
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
-use windrose_image::Image;
+use windrose_image::ImageSpec;
 use windrose_sandbox::Tool;
 
 const WINDROSE: &str = env!("CARGO_BIN_EXE_windrose");
@@ -62,7 +62,7 @@ fn build_images(dir: &Path) -> Result<()> {
         ("pause", "1", Path::new("/bin/sleep"), &["infinity"]),
         ("shell", "1", Path::new("/bin/sh"), &[]),
     ] {
-        let image = Image {
+        let image = ImageSpec {
             reference: format!("localhost/{command}:{tag}").parse().map_err(anyhow::Error::msg)?,
             program: program.to_owned(),
             command: command.to_owned(),

@@ -182,7 +182,7 @@ impl ExecutorAuthorizer {
         match self.api.try_create_as(name, granted_groups, target, &body).await {
             Ok(_) | Err(Error::AlreadyExists) => Ok(AccessDecision::Allowed),
             Err(error) if error.has_code(403) => Ok(AccessDecision::Denied(format!(
-                "{name} is not allowed to grant what {target} grants, so an administrator must deploy it: {error}"
+                "{name} is not allowed to grant what {target} grants; an administrator can grant the kinds, or deploy it: {error}"
             ))),
             Err(error) => Err(error),
         }
