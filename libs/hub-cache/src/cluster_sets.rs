@@ -51,6 +51,7 @@ pub struct ClusterSets {
     bindings: HashMap<Arc<str>, BTreeMap<Arc<str>, Binding>>,
 }
 
+/// A ManagedClusterSetBinding: its cluster set, and what it adds to the team's grant there.
 #[derive(Clone, Debug, PartialEq)]
 struct Binding {
     set: Arc<str>,

@@ -34,6 +34,7 @@ impl Feedback {
         feedback.collect()
     }
 
+    /// Flattens the feedback into single values, each with its object.
     pub fn readings(all: &[Self]) -> Box<[ObjectFeedbackValue]> {
         let values =
             all.iter().flat_map(|feedback| feedback.values.iter().map(|value| (&feedback.object, value)));

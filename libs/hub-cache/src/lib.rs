@@ -2,6 +2,19 @@
 //!
 //! Each view keeps what decisions need and drops the rest while parsing. Because fan-out and status
 //! share them, the two cannot disagree on which cluster is selected or which work has succeeded.
+//!
+//! # Terms
+//!
+//! - **Replica set**, or rollout: a ManifestWorkReplicaSet.
+//! - **Work**: a ManifestWork or, under direct delivery, a **planned** work, which is an entry in a plan shard (a
+//!   ConfigMap that many clusters share). [`CachedWork`] stands for both.
+//! - **Revision**: one version of a replica set's template, with its overrides, values and replica split.
+//!   [`CachedReplicaSet::content`] holds those. Its id is their hash, and a `revision` that is a string is that id.
+//! - **Content hash**: the hash of one work's spec, without its grant. It equals the id of a **uniform** revision,
+//!   which is one that is not rendered for each cluster.
+//! - **Last good** revision: the one that was last rolled out to the end, which is `status.currentRevision`.
+//! - **Grant**: the namespaces and kinds that a team may use on a cluster. A team is a namespace on the hub.
+//! - **Part**: one of the replica sets of an app, which `windrose deploy` splits if it is too large for one work.
 
 mod blocked_removals;
 mod checkpoint;

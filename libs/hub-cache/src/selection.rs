@@ -161,6 +161,7 @@ pub struct Selections {
     placement_of_decision: HashMap<Key, Key>,
 }
 
+/// One Placement and its PlacementDecisions. Either may be seen before the other.
 #[derive(Debug, Default)]
 struct PlacementEntry {
     placement: Option<PlacementState>,

@@ -14,7 +14,8 @@ use windrose_telemetry::TraceParent;
 
 use crate::{Cause, Feedback, ObjectFeedbackValue, TrueConditions, WorkOutcome, has_health_rule, ownership};
 
-/// Fan-out creates a work within moments of starting its cluster.
+/// A work that is created longer than this after its start time is taken to be from a backup. Fan-out creates a work
+/// within moments of starting its cluster.
 const MAX_CREATION_DELAY: SignedDuration = SignedDuration::from_mins(5);
 
 /// What the hub's services keep of a ManifestWork, or of a directly delivered work: no manifests, and only a summary of
@@ -126,6 +127,7 @@ struct RawWork<'a> {
     status: Option<&'a RawValue>,
 }
 
+/// The metadata of a [`RawWork`], borrowed from its JSON.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Metadata<'a> {

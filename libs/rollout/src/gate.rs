@@ -35,6 +35,7 @@ impl Default for GateCompiler {
 /// What decides whether gates open. All of it must be about the revision that is being rolled out.
 #[derive(Clone, Copy)]
 pub struct GateInputs<'a> {
+    /// The gates' statuses as last recorded.
     pub recorded: &'a [GateStatus],
     /// Who has approved the gate with this name.
     pub approver: &'a dyn Fn(&str) -> Option<String>,

@@ -58,6 +58,7 @@ pub enum CopyHealth {
 pub struct RemovalInput<'a, 'i> {
     /// Sorted by name.
     pub clusters: Vec<WorkloadCluster<'a>>,
+    /// What an earlier reconcile has recorded of [`Removals::status`].
     pub recorded: Option<&'i RemovalStatus>,
     /// The replaced clusters as last recorded. Their works may be gone, whatever a cache shows.
     pub replaced: &'i [ReplacedCluster],
@@ -80,7 +81,8 @@ pub struct Removals<'a> {
     /// The clusters that keep their copy until a replacement is healthy and no other removal is blocked.
     pub awaiting: Vec<&'a str>,
     pub block: Option<RemovalBlock>,
-    /// To be recorded by compare-and-swap before any removal, as is `replaced`.
+    /// What the next reconcile must know of these removals. To be recorded by compare-and-swap before any removal, as
+    /// is `replaced`.
     pub status: Option<RemovalStatus>,
     pub replaced: Vec<ReplacedCluster>,
     pub recheck: Option<Timestamp>,

@@ -7,7 +7,8 @@ use sha2::{Digest, Sha256};
 use windrose_controller::Key;
 use windrose_hub_cache::ownership;
 
-/// More buckets would mean more writes for each rollout, and fewer would mean larger shards.
+/// How many buckets a replica set's clusters are hashed into. More buckets would mean more writes for each rollout, and
+/// fewer would mean larger shards.
 const BUCKETS: u8 = 16;
 
 /// Identifies one bucket of one replica set, and so its plan shard and its status shard.
@@ -29,6 +30,7 @@ impl fmt::Display for ShardKey {
     }
 }
 
+/// The bucket whose shards hold the cluster's entries, in every replica set.
 pub fn bucket_of(cluster: &str) -> u8 {
     Sha256::digest(cluster)[0] % BUCKETS
 }

@@ -4,6 +4,18 @@
 //! [`PlanShard`], which says what each cluster should run, and brokers write the [`StatusShard`]. Each revision that a
 //! plan shard names is a [`RevisionTemplate`] in a Secret. [`ShardIndex`] joins the three into works that read like
 //! ManifestWorks, and only [`ShardStore`] does I/O.
+//!
+//! # Terms
+//!
+//! - **Work**: what one replica set runs on one cluster. A **planned** work ([`PlannedWork`]) is an entry in a plan
+//!   shard, and has no object of its own on the hub.
+//! - **Revision**: one version of a replica set's template, with its overrides, values and replica split. In a
+//!   [`WorkAssignment`], `revision` is only its id, which is a hash of those.
+//! - **Content hash**: the hash of one cluster's spec. It equals the revision's id unless the revision is rendered for
+//!   each cluster. A [`StoredShard`]'s `content` is something else: the shard's parsed data.
+//! - **Tombstone**: the entry of a deleted work, which stays until its agent has cleaned up.
+//! - **Part**: the end of a shard's name, which is its bucket or, for a revision Secret, the revision's id.
+//! - **Grant**: the namespaces and kinds that a team may use on a cluster. A team is a namespace on the hub.
 
 mod grouped;
 mod index;

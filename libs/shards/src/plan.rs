@@ -33,10 +33,12 @@ pub struct PlanShard {
 pub struct WorkAssignment {
     /// The work's generation, which [`PlanEditor`] sets.
     pub generation: i64,
+    /// The revision's id.
     pub revision: Arc<str>,
     /// The label of the placement whose strategy applies to the cluster.
     pub placement: Arc<str>,
     pub started: Timestamp,
+    /// The uid of the replica set that wrote or adopted the entry.
     pub set_uid: Box<str>,
     pub set_generation: i64,
     /// The labels of the replica set.

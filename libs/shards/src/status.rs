@@ -13,7 +13,8 @@ use crate::grouped::Grouped;
 use crate::shard::json_size;
 use crate::{PlanShard, Shard, ShardContent, StoredShard};
 
-/// A ConfigMap holds 1 MiB. A request holds 3 MiB, which must cover the JSON with its quotes escaped.
+/// The size past which reports are abridged. A ConfigMap holds 1 MiB. A request holds 3 MiB, which must cover the JSON
+/// with its quotes escaped.
 const MAX_SHARD_BYTES: usize = 1_000_000;
 /// About the size of a summary that has been abridged as far as it goes.
 const MIN_SUMMARY_BYTES: usize = 256;

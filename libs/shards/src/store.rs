@@ -18,7 +18,8 @@ use crate::{
     StoredShard, bucket_of, work_name,
 };
 
-/// Each conflict means that another writer has succeeded, and there are only as many writers as replicas.
+/// How often an edit is tried. Each conflict means that another writer has succeeded, and there are only as many
+/// writers as replicas.
 const ATTEMPTS: usize = 8;
 
 /// The API client for plan shards, status shards and revision Secrets.

@@ -25,7 +25,7 @@ use windrose_hub_cache::{Checkpoint, RevisionSecrets};
 use windrose_render::Revision;
 
 const NUMBER_LABEL: &str = "windrose.dev/revision-number";
-/// A Secret holds less than a replica set does, so the content is compressed.
+/// The key in the Secret's data. A Secret holds less than a replica set does, so the content is compressed.
 const CONTENT_KEY: &str = "content.json.gz";
 
 /// Stores and loads the revisions in replica sets' histories.
@@ -45,7 +45,7 @@ impl RevisionArchive {
         }
     }
 
-    /// Safe to repeat.
+    /// Stores the content of the revision that `record` names. Safe to repeat.
     pub(crate) async fn store(
         &self,
         (replica_set, uid): (&Key, &str),
@@ -176,7 +176,8 @@ fn number_of(revision: &ObjectMeta) -> Option<i64> {
     revision.labels.as_ref()?.get(NUMBER_LABEL)?.parse().ok()
 }
 
-/// A history entry may come from an annotation that the replica set's author wrote, and name another team's revision.
+/// Whether the Secret was stored for this replica set. A history entry may come from an annotation that the replica
+/// set's author wrote, and name another team's revision.
 fn belongs_to(revision: &ObjectMeta, replica_set: &Key) -> bool {
     revision.annotations.as_ref().and_then(|all| all.get(REPLICA_SET_ANNOTATION))
         == Some(&replica_set.to_string())

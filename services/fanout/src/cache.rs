@@ -30,8 +30,8 @@ use crate::spans::{SchedulingTraces, WriteSpan};
 use crate::state::ReconcileState;
 use crate::team::{GrantResolver, Grants};
 
-/// A reconcile looks at every work of its replica set, so reports are debounced for longer in a larger one. That keeps
-/// the share of time spent deciding the same at any size.
+/// How much each work adds to its replica set's debounce. A reconcile looks at every work of its replica set, so
+/// reports are debounced for longer in a larger one. That keeps the share of time spent deciding the same at any size.
 const DEBOUNCE_PER_WORK: Duration = Duration::from_micros(200);
 const MAX_DEBOUNCE: Duration = Duration::from_secs(2);
 

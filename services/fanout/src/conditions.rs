@@ -13,8 +13,10 @@ pub(crate) enum ReconcileOutcome {
     Invalid(String),
     PlacementMissing(String),
     PlacementMisconfigured(String, String),
+    /// The decisions of this placement are not up to date.
     PlacementUnsettled(String),
     NothingSelected(RolloutFindings),
+    /// The planner has run, and some cluster is selected.
     Planned(RolloutFindings),
 }
 

@@ -16,6 +16,7 @@ use crate::snapshot::Snapshot;
 /// For more clusters than this, one list is cheaper than reading each.
 const MAX_SINGLE_READS: usize = 32;
 
+/// Just enough of a ManagedCluster to tell whether it is being deleted.
 #[derive(serde::Deserialize)]
 struct ClusterMetadata {
     metadata: ObjectMeta,
@@ -32,8 +33,8 @@ impl Reconciler {
         Ok(self.is_selection_live(snapshot).await? && self.are_still_present(snapshot, clusters).await?)
     }
 
-    /// The watches of Placements and PlacementDecisions may both lag, and then agree with each other on an outdated
-    /// selection.
+    /// Whether a live read of each placement agrees with its cached selection. The watches of Placements and
+    /// PlacementDecisions may both lag, and then agree with each other on an outdated selection.
     async fn is_selection_live(
         &self,
         Snapshot { key, replica_set, targets, .. }: &Snapshot,
@@ -60,7 +61,8 @@ impl Reconciler {
         Ok(true)
     }
 
-    /// A placement drops a cluster that is being deleted, maybe before this process has seen the deletion.
+    /// Whether a live read finds none of the clusters deleted since the snapshot. A placement drops a cluster that is
+    /// being deleted, maybe before this process has seen the deletion.
     async fn are_still_present(&self, snapshot: &Snapshot, clusters: &[&str]) -> anyhow::Result<bool> {
         let was_present = |name: &&&str| snapshot.availability.of(name).presence == ClusterPresence::Present;
         let keys: Vec<_> = clusters.iter().filter(was_present).map(|&name| Key::new("", name)).collect();

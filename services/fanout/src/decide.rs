@@ -28,8 +28,9 @@ const QUIET_PERIOD: SignedDuration = SignedDuration::from_secs(5);
 /// What one reconcile should write: the replica set's status, and the changes to its works.
 #[derive(Debug)]
 pub(crate) struct ReconcileDecision {
-    /// Must be written by compare-and-swap before any action. That write fails if a later generation has written a
-    /// work, so there is no need to trust the generation on a work, which its cluster can edit.
+    /// The status to record. Must be written by compare-and-swap before any action. That write fails if a later
+    /// generation has written a work, so there is no need to trust the generation on a work, which its cluster can
+    /// edit.
     pub status: ReplicaSetStatus,
     pub actions: Vec<WorkWrite>,
     /// The message of a warning Event, which is emitted if the condition has changed.

@@ -2,8 +2,26 @@
 //!
 //! Watches fill the `cache`, and `prepare` takes one replica set's `snapshot` from it. `decide` turns the snapshot into
 //! a decision, with no I/O, and `reconcile` applies the decision. A replica set that is being deleted goes through
-//! `teardown` instead. `preview` reads the same snapshot to say what a change would do. A work is a ManifestWork or,
-//! under `direct` delivery, an entry in a plan shard.
+//! `teardown` instead. `preview` reads the same snapshot to say what a change would do.
+//!
+//! # Terms
+//!
+//! - **Work**: what one replica set runs on one cluster. It is a ManifestWork or, under `direct` delivery, a
+//!   **planned** work: an entry in a plan shard, which is a ConfigMap that many clusters share. The `Planner` is
+//!   unrelated, and decides for both kinds.
+//! - **Revision**: one version of a replica set's template, with its overrides, values and replica split. A `Revision`,
+//!   such as a replica set's `content`, holds those. A `revision` that is a string is its id, their hash.
+//! - **Content hash**: the hash of one cluster's spec, without its grant. It equals the id of a **uniform** revision,
+//!   which is one that is not rendered for each cluster.
+//! - **Last good** revision: the one that was last rolled out to the end, which is `status.currentRevision`. The
+//!   **desired** revision is the spec's or, after an abort, the last good one.
+//! - **Step**: `status.rollout`, which names the desired revision and, under a progressive strategy, the clusters that
+//!   are in flight and those that have failed.
+//! - **Recorded**: of a step, a rollout gate or a removal, written to the replica set's status. That is done by
+//!   compare-and-swap before the works are written.
+//! - **Facts**: what is cached of a ManagedCluster, such as its labels, its claims and whether it is online.
+//! - **Grant**: the namespaces and kinds that a team may use on a cluster. A team is a namespace on the hub.
+//! - **Part**: one of the replica sets of an app. See [`windrose_deploy`].
 
 mod archive;
 mod cache;

@@ -31,6 +31,7 @@ pub(crate) struct DesiredWork<'a> {
     trace: Option<TraceParent>,
 }
 
+/// The body of the request that creates a ManifestWork.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 struct NewWork<'a> {
@@ -40,6 +41,7 @@ struct NewWork<'a> {
     spec: &'a RawValue,
 }
 
+/// One operation of a JSON patch. `Spec` carries the work's spec as JSON text, so that it need not be parsed.
 #[derive(Serialize)]
 #[serde(untagged)]
 enum JsonPatchOperation<'a> {

@@ -23,6 +23,7 @@ pub(super) struct RemovalState {
     /// The removed clusters that are selected again. A cache may still show their old copy, or its deletion may be in
     /// flight, so they count as having none until they have one from this time or later.
     reselected: BTreeMap<String, Timestamp>,
+    /// The clusters that were selected and had no copy while an old one was yet to go.
     replacements: BTreeSet<String>,
     used_confirmation: Option<RemovalConfirmation>,
 }

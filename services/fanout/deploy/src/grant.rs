@@ -7,7 +7,8 @@ use windrose_api::work::{Grant, ObjectReference, is_plain_namespace};
 
 use crate::json::items;
 
-/// Names one command that grants all that the `specs` of the team's replica sets lack.
+/// Refuses the objects that are outside the team's grant. The error names one command that grants all that the `specs`
+/// of the team's replica sets lack.
 pub fn check_grant<'a>(
     team: &str,
     grant: &Grant,

@@ -4,6 +4,18 @@
 //! earlier call left, and `strategy` and `placement` merge the request into that. `parts` decides which replica set
 //! carries which object, `removal_checks` and `guards` refuse what would do harm, and `render` builds the resources.
 //! Only this file and `writes` do I/O.
+//!
+//! # Terms
+//!
+//! - **Part**: one of an app's replica sets, with the objects that it carries. An app that is too large for one work is
+//!   **split** into several. Each depends on those before it, and the **last** has the app's name.
+//! - **Leftover**: an object that has left the app, but stays in a part other than the last, since the old workloads
+//!   may still use it. A later deploy drops it once every selected cluster runs every part.
+//! - **Stored**: on the hub before this call.
+//! - **Pruned**: said of an object that a change takes out of the works of clusters that stay selected. A
+//!   **deselected** cluster loses the whole app. In both cases some objects may be kept, such as those that hold data.
+//! - **Revision**: one version of a part's template. Its id is a hash, and its number is its place in the history.
+//! - **Grant**: the namespaces and kinds that a team may use on a cluster. A team is a namespace on the hub.
 
 mod exports;
 mod fields;

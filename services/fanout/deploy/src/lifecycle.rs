@@ -65,7 +65,7 @@ fn manifests(parts: &[Part]) -> Vec<Value> {
     by_identity.into_values().map(as_stored).collect()
 }
 
-/// The hub drops what is empty in a manifest's metadata.
+/// The manifest as it reads back from the hub. The hub drops what is empty in a manifest's metadata.
 fn as_stored(object: &AppObject) -> Value {
     let mut manifest = object.manifest.clone();
     if let Some(Value::Object(metadata)) = manifest.get_mut("metadata") {

@@ -225,7 +225,8 @@ fn take_overflow(part: &mut Part, limit: usize) -> Vec<AppObject> {
     part.objects.drain(..count).collect()
 }
 
-/// Derived from the content, so that two calls that race never create different parts under one name.
+/// The name of a new part. It is derived from the part's objects, so that two calls that race never create different
+/// parts under one name.
 fn new_name(app: &str, part: &Part, others: &[Part]) -> String {
     let mut seed: String = part.objects.iter().map(|object| object.identity.0.join("/") + "\n").collect();
     loop {

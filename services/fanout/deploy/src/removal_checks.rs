@@ -13,7 +13,7 @@ use crate::removal::{ClusterImpact, RemovedObjects, abbreviate};
 use crate::reselection::Reselection;
 use crate::stored::StoredApp;
 
-/// Long enough for the services to act, and too short to cover a later mistake.
+/// How long a `confirmRemoval` is valid. Long enough for the services to act, and too short to cover a later mistake.
 const CONFIRMATION_LIFETIME: SignedDuration = SignedDuration::from_mins(10);
 
 /// What a deploy needs from the hub's cache: where rollouts run, and what teams are granted.

@@ -19,7 +19,8 @@ use crate::stored::StoredApp;
 const DEFAULT_PROGRESS_DEADLINE: &str = "600s";
 /// Long enough for a container that crashes on start-up to show it.
 const DEFAULT_SOAK_SECONDS: i64 = 15;
-/// The soak is a rollout gate, since `minSuccessTime` would slow down every later cluster too.
+/// The name of the gate that waits after the canary. The soak is a rollout gate, since `minSuccessTime` would slow down
+/// every later cluster too.
 const SOAK_GATE: &str = "canary-soak";
 const MANDATORY: &str = "mandatoryDecisionGroups";
 
@@ -208,7 +209,8 @@ impl AppStrategy {
 /// `Groups` comes first: once the canary is unset, its groups can no longer be told from the other groups.
 const GROUP_SETTINGS: [DeploySetting; 2] = [DeploySetting::Groups, DeploySetting::Canary];
 
-/// A setting that is accepted and then has no effect would send a change everywhere at once.
+/// Refuses the settings that the strategy's type ignores. A setting that is accepted and then has no effect would send
+/// a change everywhere at once.
 fn refuse_ignored(given: &DeployStrategy, r#type: StrategyType) -> Result<(), Status> {
     for setting in LIMITS.map(|(setting, _)| setting).into_iter().chain(GROUP_SETTINGS) {
         if is_given(given, setting) && !r#type.supports(setting) {

@@ -26,7 +26,8 @@ const MAX_CAUSE_BYTES: usize = 300;
 /// For this long after a replica set was restored, a cluster with no work may still get its own back.
 const RESTORE_WINDOW: SignedDuration = SignedDuration::from_mins(10);
 
-/// One element for each of the planner's target clusters. `None` for a cluster that gets no revision now.
+/// What each cluster may start in this reconcile. One element for each of the planner's target clusters. `None` for a
+/// cluster that gets no revision now.
 pub(super) type ClusterStarts = Vec<Option<ClusterStart>>;
 
 /// The revision that a cluster may start in this reconcile.

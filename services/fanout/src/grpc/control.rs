@@ -73,7 +73,8 @@ pub(super) async fn undo(
     Ok(v1::UndoRolloutResponse { revision: Some(to_message(&seen, record)), trace_id, pruned })
 }
 
-/// By default this skips revisions that never finished: going "back" to an aborted one helps nobody.
+/// The history entry that an undo goes back to, where `number` 0 asks for the default. By default this skips revisions
+/// that never finished: going "back" to an aborted one helps nobody.
 fn undo_target(replica_set: &CachedReplicaSet, number: i64) -> Result<&RevisionHistoryEntry, Status> {
     let mut history = replica_set.status.history.iter().rev();
     if number != 0 {
@@ -253,7 +254,8 @@ pub(super) async fn approve(
     Ok(v1::ApproveRolloutResponse { gate, approved_by, trace_id })
 }
 
-/// A rollout gate that the caller names may be approved before the rollout reaches it.
+/// The `named` gate or, if that is empty, the only one that awaits approval. A rollout gate that the caller names may
+/// be approved before the rollout reaches it.
 fn gate_to_approve(replica_set: &CachedReplicaSet, named: &str) -> Result<String, Status> {
     let is_seen = replica_set.status.update_revision.as_deref() == Some(&*replica_set.revision_id);
     let awaited = if is_seen { super::awaited_approvals(&replica_set.status) } else { Vec::new() };

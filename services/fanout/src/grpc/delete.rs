@@ -61,7 +61,8 @@ impl RolloutApi {
     }
 }
 
-/// A deletion that is under way goes on as it began, and what the template orphans stays orphaned.
+/// The option that the rollout is deleted with, if any. A deletion that is under way goes on as it began, and what the
+/// template orphans stays orphaned.
 fn choose_on_delete(
     request: &DeleteRolloutRequest,
     live: &DynamicObject,

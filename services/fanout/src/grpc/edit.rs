@@ -11,7 +11,7 @@ use windrose_grpc_server::{Caller, errors};
 use windrose_hub_cache::CachedReplicaSet;
 use windrose_telemetry::TraceParent;
 
-/// Each status update causes a conflict, and a busy rollout has a few a second.
+/// How often a write is tried. Each status update causes a conflict, and a busy rollout has a few a second.
 const ATTEMPTS: usize = 20;
 const FIELD_MANAGER: &str = "windrose-rollout";
 pub(super) const UNDO_MANAGER: &str = "windrose-undo";

@@ -110,7 +110,8 @@ impl RolloutApi {
             .map_err(Status::failed_precondition)
     }
 
-    /// The cache keeps no manifests, so one work stands in for all that have the same content.
+    /// The field-by-field diff of one change. The cache keeps no manifests, so one work stands in for all that have the
+    /// same content.
     async fn describe(
         &self,
         rendered: &RenderedRevision,
