@@ -1,10 +1,19 @@
 //! Works and their status as CloudEvents, over gRPC and MQTT, in Open Cluster Management's format.
 //!
-//! A *source* sends specs and an *agent* sends status. An [`Event`] is the envelope, [`work`] and [`object`] define its
-//! content, and [`resync`] is how the two sides catch up after a disconnect. Those modules do no I/O. A [`Driver`],
-//! read from a [`config`] file, carries the events of either [`PeerRole`].
+//! An [`Event`] is the envelope, [`work`] and [`object`] define its content, and [`resync`] is how the two sides catch
+//! up after a disconnect. Those modules do no I/O. A [`Driver`], read from a [`config`] file, carries the events of
+//! either [`PeerRole`].
 //!
 //! What Windrose adds to the protocol is in attributes and fields that other peers ignore.
+//!
+//! # Terms
+//!
+//! - A *source*, such as the hub, sends specs. An *agent* applies them on its cluster, and sends status.
+//! - A *work* is a ManifestWork, whether or not its source stores it as a Kubernetes object. A *delivery* carries one
+//!   version of it to the agent, with its spec as a *bundle*. A *report* carries its status back.
+//! - A *resync* is one side's request for what it has missed: specs for an agent, status for a source.
+//! - A *ticket* is the id of an agent's resync request. A Windrose source repeats it in the event that ends the
+//!   response, so the agent knows that the response is complete.
 
 pub mod config;
 mod driver;

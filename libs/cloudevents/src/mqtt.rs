@@ -23,12 +23,15 @@ const DIAL_TIMEOUT: Duration = Duration::from_secs(60);
 /// How many events may be queued in each direction.
 const BACKLOG: usize = 64;
 
+/// The sending side of an MQTT connection.
 pub(crate) struct Publisher {
     client: AsyncClient,
     config: Arc<MqttConfig>,
     role: PeerRole,
 }
 
+/// The receiving side of an MQTT connection. It owns the task that drives the connection, so dropping it ends sending
+/// too.
 pub(crate) struct Inbox {
     events: mpsc::Receiver<Result<Event>>,
     _connection: AbortOnDropHandle<()>,

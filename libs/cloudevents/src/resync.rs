@@ -13,7 +13,7 @@ const CONFIRM: &str = "windroseconfirm";
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct SpecResync {
     pub known: Vec<KnownVersion>,
-    /// An id for this request. A Windrose source repeats it in an event that marks the end of the response.
+    /// The ticket: an id for this request. A Windrose source repeats it in an event that marks the end of the response.
     pub request_id: Option<String>,
     /// Asks a Windrose source to check with its store first, as the agent may delete objects based on the response.
     pub confirm: bool,
@@ -29,6 +29,7 @@ pub struct KnownVersion {
     pub version: i64,
 }
 
+/// The data of a [`SpecResync`] event, as it is on the wire.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Versions {
@@ -79,6 +80,7 @@ pub struct StatusResync {
     hashes: Option<Vec<KnownStatus>>,
 }
 
+/// The hash of the status that a source already has for one work.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 struct KnownStatus {
     #[serde(rename = "resourceID")]

@@ -27,6 +27,7 @@ const MAX_LABEL_DEBOUNCE: Duration = Duration::from_secs(20);
 /// How long an instance's reconcile waits for the watches to show its own writes.
 const EXPECTATION_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// The name of a cluster-scoped object: an add-on, a cluster or a CertificateSigningRequest.
 pub(crate) type Name = Arc<str>;
 
 /// The work queue of each reconciler.
@@ -41,7 +42,7 @@ pub(crate) struct Queues {
 /// The watched objects, and the in-memory state that the reconcilers share.
 pub(crate) struct Cache {
     pub addons: BTreeMap<Name, Arc<CachedAddon>>,
-    /// By add-on, and then by cluster.
+    /// The ManagedClusterAddOns, by add-on and then by cluster.
     pub instances: BTreeMap<Name, BTreeMap<Name, Arc<AddonInstance>>>,
     pub clusters: HashMap<Name, LabelledCluster>,
     pub configs: ConfigCache,
@@ -54,7 +55,7 @@ pub(crate) struct Cache {
     pub roles: HashSet<Key>,
     /// The CSRs that are still to be approved or signed.
     pub requests: HashMap<Name, Arc<AddonCsr>>,
-    /// By add-on.
+    /// What `fleet` last decided for each cluster, by add-on.
     pub assignments: HashMap<Name, Assignments>,
     /// Why an instance's works could not be written.
     pub work_errors: HashMap<Key, String>,

@@ -1,11 +1,21 @@
 //! Installs, configures, renders and upgrades add-ons.
 //!
-//! An *add-on* is a ClusterManagementAddOn. An *instance* is a ManagedClusterAddOn: one add-on on one cluster.
-//!
 //! The `watches` fill one `cache` for all add-ons. `fleet` reconciles an add-on as a whole: it records the step of each
 //! rollout, and leaves an assignment for each cluster. `instance` carries out that assignment, and makes every write
 //! that concerns only one instance. `signing` approves and signs the add-ons' CertificateSigningRequests, and `labels`
 //! shows the add-ons' health on the ManagedClusters.
+//!
+//! # Terms
+//!
+//! - An *add-on* is a ClusterManagementAddOn. This service renders a *template add-on* from an AddOnTemplate into
+//!   *works* (ManifestWorks). Any other add-on has a manager of its own that writes them.
+//! - An *instance* is a ManagedClusterAddOn: one add-on on one cluster. Its namespace is the cluster, and its name is
+//!   the add-on.
+//! - A *config* is an object that an add-on or an instance refers to for its content or settings, such as an
+//!   AddOnTemplate or an AddOnDeploymentConfig.
+//! - An *assignment* is what `fleet` has decided for one add-on on one cluster: whether to install it, which configs it
+//!   gets, and whether it may start to apply them. Assignments exist only in memory.
+//! - A *hook* is a template's pre-delete Job or Pod, which runs before the add-on is removed from a cluster.
 
 mod cache;
 mod configs;

@@ -6,6 +6,17 @@
 //! are read by the gRPC `service`, which first authorizes the caller through `access`, and by `outbound`, which
 //! publishes to an external server. A replica has no state that its agents could miss, so they may connect to any
 //! other.
+//!
+//! # Terms
+//!
+//! - A *work* is a ManifestWork or a planned work. A *report* is a work's status, as its agent sends it.
+//! - A *planned work* is a work of direct delivery. It is no Kubernetes object: the broker renders it from a
+//!   *revision*, which is one version of a rollout's template, and from the cluster's entry in a plan shard.
+//! - A *shard* is a ConfigMap with entries for many clusters. A *plan shard* says what each should run, and a *status
+//!   shard* stores their reports.
+//! - A *tombstone* is an entry in a plan shard that marks its work as deleted. It stays until the agent reports that it
+//!   has cleaned up.
+//! - A *resync* is how an agent catches up: it lists the versions that it has, and its feed sends what differs.
 
 mod access;
 mod all_works;

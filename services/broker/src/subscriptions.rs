@@ -25,6 +25,7 @@ pub(crate) struct Subscriptions {
     works_listener: OnceLock<WorksListener>,
 }
 
+/// A callback that is given the name of each cluster whose works have changed.
 type WorksListener = Box<dyn Fn(&str) + Send + Sync>;
 
 /// The user and the connection that opened a subscription.

@@ -43,8 +43,8 @@ pub(crate) struct ManifestWorks {
     subscriptions: Arc<Subscriptions>,
     /// The works whose finalizer may have to be added or removed.
     finalizer_queue: Queue<Key>,
-    /// Terminating works. They are withheld until it is known that they are not being deleted with their namespace or
-    /// their CRD.
+    /// Terminating works. Their deletion stays out of `cache` until it is known that they are not being deleted with
+    /// their namespace or their CRD.
     unverified_deletions: Mutex<HashMap<Key, SourceObject>>,
     report_slots: Semaphore,
 }

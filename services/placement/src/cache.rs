@@ -21,6 +21,7 @@ use crate::loads::Loads;
 use crate::policy::SchedulingPolicy;
 use crate::rank::Ranking;
 
+/// The watched objects that scheduling reads, and what it remembers of each placement between reconciles.
 #[derive(Default)]
 pub(crate) struct Cache {
     clusters: Clusters,

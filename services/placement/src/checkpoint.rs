@@ -12,11 +12,12 @@ const RESTORE_TIME: SignedDuration = SignedDuration::from_mins(10);
 /// An object's annotations hold 256 KiB together.
 const MAX_CLUSTERS: usize = 1000;
 
+/// The clusters that a placement has chosen, as its annotation stores them in JSON.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Checkpoint {
     /// The uid of the placement that chose the clusters.
     uid: String,
-    /// By name.
+    /// Sorted by name.
     pub clusters: Vec<ClusterName>,
 }
 

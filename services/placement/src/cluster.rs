@@ -17,8 +17,8 @@ use windrose_telemetry::TraceParent;
 
 use crate::pairs::PackedMap;
 
-/// A reconcile copies, hashes and compares every cluster's name several times, and would otherwise spend most
-/// of its time following pointers to them. Up to 23 bytes are held in place.
+/// A ManagedCluster's name, held in place if it has up to 23 bytes. A reconcile copies, hashes and compares every
+/// cluster's name several times, and would otherwise spend most of its time following pointers to them.
 pub(crate) type ClusterName = SmolStr;
 
 /// The fields of a ManagedCluster that scheduling reads.

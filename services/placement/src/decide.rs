@@ -28,10 +28,11 @@ const RESYNC_INTERVAL: SignedDuration = SignedDuration::from_mins(10);
 /// The result of scheduling one placement: the writes to make, and when to reconcile again.
 #[derive(Debug)]
 pub(crate) struct SchedulePlan {
-    /// The writes to the PlacementDecisions, in batches that must be made in order.
+    /// The writes to the PlacementDecisions, in waves: each batch must succeed before the next starts.
     pub write_batches: Vec<Vec<DecisionWrite>>,
     /// To be written after the PlacementDecisions, since its `decisionDigest` tells readers that they are complete.
     pub status: PlacementStatus,
+    /// What the placement's checkpoint annotation should hold. `None` if it should have none.
     pub checkpoint: Option<Checkpoint>,
     /// The note for a ScoreUpdate Event: the best clusters with their scores. `None` unless the recorded scores change.
     pub score_update_note: Option<String>,
@@ -135,8 +136,8 @@ impl SchedulePlan {
     }
 }
 
-/// A cluster stays in the checkpoint until another takes its place. A restored checkpoint is kept until all its
-/// clusters are selected again.
+/// The checkpoint to store after this ranking. A cluster stays in it until another takes its place. A restored
+/// checkpoint is kept until all its clusters are selected again.
 fn checkpoint(snapshot: &SchedulingSnapshot, ranking: &Ranking<'_>, wanted: usize) -> Option<Checkpoint> {
     let SchedulingSnapshot { placement, decided, now, .. } = snapshot;
     let mut clusters: Vec<_> =

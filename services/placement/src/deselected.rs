@@ -14,8 +14,8 @@ use crate::cluster::ClusterName;
 
 const RETENTION: SignedDuration = SignedDuration::from_hours(24);
 
-/// By [`cache_key`](crate::cached_placement::cache_key). An entry outlasts its placement, and every replica fills its
-/// own from the watch.
+/// The recently deselected clusters of each placement, by [`cache_key`](crate::cached_placement::cache_key). An entry
+/// outlasts its placement, and every replica fills its own from the watch.
 #[derive(Default)]
 pub(crate) struct Deselected(HashMap<Key, DeselectedEntry>);
 

@@ -19,7 +19,7 @@ pub(crate) struct SchedulingSnapshot {
     pub placement: Arc<CachedPlacement>,
     pub scope: ClusterSetScope,
     pub clusters: Clusters,
-    /// The clusters in the placement's decisions.
+    /// The clusters that count as selected already.
     pub decided: DecidedClusters,
     /// The clusters that were removed from the decisions lately.
     pub deselected: Arc<HashSet<ClusterName>>,

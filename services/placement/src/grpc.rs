@@ -35,6 +35,7 @@ const PLACEMENTS: Resources<api::Placement, Placement> = Resources::new(to_messa
 const MAX_EXPLAINING: usize = 2;
 const MAX_DOCUMENT_BYTES: usize = 1 << 20;
 
+/// The handlers of `PlacementService`.
 pub(crate) struct PlacementApi {
     callers: Callers,
     cache: Arc<Mutex<Cache>>,

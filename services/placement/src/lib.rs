@@ -3,6 +3,18 @@
 //! `watches` fill the `cache`, which works out which placements each change concerns. A reconcile of one placement
 //! goes through `filter` (feasible clusters), `rank` (the selected ones) and `decide` (the writes), none
 //! of which does I/O, and `reconcile` carries the result out. `explain` runs the first two for a caller.
+//!
+//! # Terms
+//!
+//! - A *candidate* is a cluster in the placement's cluster sets. It is *feasible* if it passes the filters, and
+//!   *selected* if the ranking then takes it.
+//! - A cluster is *decided* if the placement counts it as selected already: it is in the PlacementDecisions, or is
+//!   remembered from an earlier choice.
+//! - The *checkpoint* is an annotation in which a placement with `numberOfClusters` keeps the clusters that it has
+//!   chosen, so that it chooses them again after a restore from a backup or a mistake that is corrected.
+//! - A *wave* is a batch of writes to a placement's PlacementDecisions that may run concurrently. It starts only once
+//!   all earlier waves have succeeded.
+//! - A cluster's *load* is the number of placements that select it.
 
 mod cache;
 mod cached_placement;

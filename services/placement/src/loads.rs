@@ -5,6 +5,7 @@ use windrose_controller::Key;
 
 use crate::cluster::ClusterName;
 
+/// The number of placements that select each cluster, and the selection that is counted for each placement.
 /// Everything is kept in the order of names, so that a reconcile walks through it once and looks nothing up.
 #[derive(Debug, Default)]
 pub(crate) struct Loads {
@@ -12,7 +13,7 @@ pub(crate) struct Loads {
     selections: HashMap<Key, Vec<ClusterName>>,
 }
 
-/// For each cluster that any placement other than one has, how many do. In the order of names.
+/// The loads without one placement's own selection, in the order of names. A cluster with no other load is left out.
 #[derive(Debug)]
 pub(crate) struct OtherLoads(Vec<(ClusterName, u32)>);
 

@@ -18,7 +18,8 @@ use crate::decisions::{DecisionWrite, StoredDecision};
 
 pub(crate) const NAMESPACE: &str = "default";
 
-/// Methods that change the hub return the placements that the change would enqueue.
+/// A scheduler together with a simulated hub. Methods that change the hub return the placements that the change would
+/// enqueue.
 #[derive(Default)]
 pub struct InMemoryScheduler {
     pub(crate) cache: Mutex<Cache>,

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-/// Keys and values in turn, each after its length. A string apiece would cost a cache miss apiece, for
-/// every cluster in every reconcile.
+/// A read-only map of strings in one allocation: keys and values in turn, each after its length. A string apiece would
+/// cost a cache miss apiece, for every cluster in every reconcile.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct PackedMap(Arc<[u8]>);
 

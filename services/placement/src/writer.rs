@@ -27,7 +27,7 @@ pub(crate) struct DecisionWriter {
     permits: Semaphore,
 }
 
-/// How a step ended, short of an error.
+/// How one [`DecisionWrite`] ended, short of an error.
 enum StepOutcome {
     Stored(Arc<StoredDecision>),
     Deleted(Arc<str>),
@@ -40,7 +40,8 @@ impl DecisionWriter {
         Self { client: client.clone(), decisions, permits: Semaphore::new(MAX_WRITES) }
     }
 
-    /// Returns the PlacementDecisions as they are afterwards, or `None` after a conflict on one of them.
+    /// Makes the writes of each wave concurrently, one wave after another. Returns the PlacementDecisions as they are
+    /// afterwards, or `None` after a conflict on one of them.
     pub(crate) async fn apply(
         &self,
         placement: &CachedPlacement,

@@ -39,6 +39,7 @@ pub struct StatusReport {
     pub status: ManifestWorkStatus,
 }
 
+/// The data of a [`StatusReport`] event, as it is on the wire.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct StatusData {

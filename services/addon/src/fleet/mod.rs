@@ -1,5 +1,7 @@
 //! Reconciles one add-on across all clusters: records the rollout step, gives each cluster its assignment, and then
 //! removes the add-on from deselected clusters.
+//!
+//! An [`Assignment`] is how this reconciler instructs the one for instances (ManagedClusterAddOns).
 
 mod decide;
 mod placements;

@@ -55,6 +55,7 @@ pub(crate) struct InstanceSummary {
     pub available: ConditionStatus,
 }
 
+/// The fields that are parsed from a ManagedClusterAddOn to build an [`AddonInstance`].
 #[derive(Deserialize)]
 struct RawInstance {
     metadata: ObjectMeta,

@@ -31,6 +31,7 @@ pub(super) struct RbacView {
     subjects: Option<Vec<Subject>>,
 }
 
+/// A RoleBinding or a ClusterRoleBinding, as it is indexed.
 #[derive(PartialEq)]
 struct Binding {
     role: Key,

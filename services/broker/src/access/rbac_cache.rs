@@ -30,6 +30,7 @@ struct RbacCacheState {
     watch_failures: Option<(Instant, Instant)>,
 }
 
+/// Stores or removes one role or binding in the index.
 type Setter = fn(&mut RbacIndex, Key, Option<RbacView>) -> bool;
 
 impl RbacCache {

@@ -1,4 +1,13 @@
 //! Decides which events to send to an agent, from the desired objects and what the agent already has. No I/O.
+//!
+//! - An object is *deliverable* once its source allows it to be sent: a ManifestWork when it has its finalizer, a
+//!   planned work when its plan shard and its revision can be read, and any other object always.
+//! - An object is *withheld* while it is neither deliverable nor being deleted. It is not sent, the agent keeps any
+//!   copy that it has, and the feed asks the source to make it deliverable.
+//! - A *ticket* is the id that Windrose's agent gives a resync request. The last event of the response repeats it, so
+//!   the agent knows that the response is complete.
+//!
+//! The [crate's documentation](crate) defines *planned work*, *plan shard*, *tombstone* and *resync*.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -46,6 +55,7 @@ pub(super) enum SendStep {
         form: WorkForm,
         is_new: bool,
     },
+    /// Tells the agent that the source does not have this object, or this version of it.
     Remove {
         uid: Arc<str>,
         name: Option<Arc<str>>,
@@ -149,8 +159,8 @@ impl AgentInventory {
         }
         plan.steps.extend((!unreported.is_empty()).then_some(SendStep::RequestStatus { uids: unreported }));
         for (uid, KnownObject { version, sent }) in before {
-            // A planned work is deleted by a tombstone, so one that merely vanished means a lost plan shard. An agent
-            // that is not Windrose's would delete it at once.
+            // A deleted planned work stays in its plan shard as a tombstone, so one that merely vanished means a lost
+            // shard. An agent that is not Windrose's would delete it at once.
             let is_spared = !plan.agent.is_windrose && is_derived(&uid);
             if !is_spared && !sent.as_ref().is_some_and(|sent| sent.is_work_deletion) {
                 let name = sent.map(|sent| sent.name);

@@ -5,7 +5,8 @@ use foldhash::HashMap;
 use super::{DecisionEntry, NAME_INFIX, StoredDecisions};
 use crate::cluster::ClusterName;
 
-/// The clusters in a placement's PlacementDecisions.
+/// The clusters that a placement counts as selected already: those in its PlacementDecisions, and any that are assumed
+/// from an earlier choice.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct DecidedClusters(HashMap<ClusterName, DecidedCluster>);
 

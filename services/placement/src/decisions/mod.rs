@@ -20,6 +20,7 @@ const NAME_INFIX: &str = "-decision-";
 /// Leaves room within an object's name, of 253 characters, for the infix and a number.
 const MAX_STEM: usize = 236;
 
+/// One item of a PlacementDecision's `status.decisions`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct DecisionEntry {
@@ -53,6 +54,7 @@ pub(crate) struct StoredDecision {
 /// One placement's PlacementDecisions, by name.
 pub(crate) type StoredDecisions = BTreeMap<Arc<str>, Arc<StoredDecision>>;
 
+/// The fields that are parsed from a PlacementDecision to build a [`StoredDecision`].
 #[derive(Deserialize)]
 struct RawDecision {
     metadata: ObjectMeta,

@@ -24,7 +24,8 @@ pub(crate) enum DecisionWrite {
     Delete(Arc<str>),
 }
 
-/// The steps in waves. Those of a wave may go in any order, once all earlier waves have succeeded.
+/// The writes that turn `stored` into `wanted`, in batches called waves. The writes of one wave may go in any order,
+/// once all earlier waves have succeeded.
 pub(crate) fn plan(
     placement: &str,
     stored: &StoredDecisions,

@@ -17,7 +17,7 @@ const MAX_FLEET_COST: usize = 100_000_000;
 /// For one cluster. An explanation has a reason for each of up to a thousand clusters.
 const MAX_REASON_BYTES: usize = 1000;
 
-/// Alternatives: a cluster passes if any one holds, or if there are none.
+/// A placement's compiled `predicates`. They are alternatives: a cluster passes if any one holds, or if there are none.
 #[derive(Debug)]
 pub(crate) struct Predicates(Vec<Predicate>);
 
@@ -31,6 +31,7 @@ pub(crate) struct CelCache {
     cost: usize,
 }
 
+/// Whether one cluster passed the predicates, and what evaluating their expressions cost.
 #[derive(Clone, Copy, Debug)]
 struct CelResult {
     passes: bool,

@@ -15,6 +15,7 @@ const BUILT_IN: [PrioritizerSource; 4] = [
     PrioritizerSource::Memory,
 ];
 
+/// One weighted score. Clusters are ranked by the sum of these.
 #[derive(Debug)]
 pub(crate) struct Prioritizer {
     pub source: PrioritizerSource,

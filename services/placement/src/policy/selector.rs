@@ -8,14 +8,14 @@ use windrose_api::selector::{LabelSelector, Matcher, Mismatch};
 use super::Misconfiguration;
 use crate::cluster::Cluster;
 
-/// All its tests must hold.
+/// A label selector together with a claim selector. A cluster must match both.
 #[derive(Debug)]
 pub(super) struct Selector {
     labels: Matcher,
     claims: Matcher,
 }
 
-/// Reads like "label canary is missing".
+/// Why a cluster does not match a [`Selector`]. It reads like "label canary is missing".
 pub(super) struct SelectorMismatch<'a>(&'static str, Mismatch<'a>);
 
 impl fmt::Display for SelectorMismatch<'_> {

@@ -7,6 +7,7 @@ use windrose_api::cluster::{SpreadConstraint, SpreadPolicy, TopologyKeyType, Whe
 
 use crate::cluster::Cluster;
 
+/// A placement's `spreadConstraints`. Each names a label or a claim, whose values are its *domains*.
 #[derive(Debug)]
 pub(crate) struct Spread(Vec<SpreadConstraint>);
 
