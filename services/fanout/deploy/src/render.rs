@@ -2,11 +2,14 @@
 
 use kube::Resource;
 use kube::api::{ApiResource, DynamicObject};
+use serde::Deserialize;
 use serde_json::{Value, json};
 use tonic::Status;
 use windrose_api::cluster::Placement;
 use windrose_api::selector::is_label_value;
-use windrose_api::work::{Lifecycle, ManifestWorkReplicaSet, ObjectReference, RemovalConfirmation, Workload};
+use windrose_api::work::{
+    DeleteOption, Lifecycle, ManifestWorkReplicaSet, ObjectReference, RemovalConfirmation, Workload,
+};
 use windrose_grpc_server::errors;
 use windrose_hub_cache::CachedReplicaSet;
 use windrose_proto::v1::DeployRequest;
@@ -21,9 +24,10 @@ use crate::{
 
 /// The last part depends on all others, and a replica set may depend on 32.
 const MAX_PARTS: usize = 33;
-/// The fields of the last part's spec that apply to the whole app, beside its strategy and its template's settings.
-const APP_WIDE_FIELDS: [&str; 5] =
-    ["cascadeDeletionPolicy", "clusterValues", "failover", "paused", "revisionHistoryLimit"];
+/// The fields of the last part's spec that apply to the whole app, beside its strategy, its failover and its
+/// template's settings.
+const APP_WIDE_FIELDS: [&str; 4] =
+    ["cascadeDeletionPolicy", "clusterValues", "paused", "revisionHistoryLimit"];
 
 /// What every part gets beside its manifests.
 #[derive(Default)]
@@ -152,6 +156,11 @@ fn with_shared(own: &Value, last: &Value) -> Value {
     for field in APP_WIDE_FIELDS.into_iter().filter(|field| !last[field].is_null()) {
         spec[field] = last[field].clone();
     }
+    // Consent to a loss ends for every part once it is taken off the last one.
+    spec["failover"] = last["failover"].clone();
+    if DeleteOption::deserialize(&template["deleteOption"]).is_ok_and(|option| option.deletes_data()) {
+        template["deleteOption"] = Value::Null;
+    }
     let settings = last["manifestWorkTemplate"].as_object().into_iter().flatten();
     for (field, value) in settings.filter(|(field, _)| *field != "workload") {
         template[field] = value.clone();
@@ -198,5 +207,17 @@ mod tests {
         let mut last = shared.clone();
         (last["approvals"], last["manifestWorkTemplate"]["workload"]) = (json!([1]), json!({}));
         assert_eq!(with_shared(&Value::Null, &last), shared);
+    }
+
+    #[test]
+    fn an_earlier_part_keeps_no_consent_to_a_loss_that_the_last_has_dropped() {
+        for (policy, stays) in [("Foreground", false), ("Orphan", true)] {
+            let template = json!({"deleteOption": {"propagationPolicy": policy}});
+            let own = json!({"failover": {"maxRemovals": "100%"}, "manifestWorkTemplate": template});
+            let spec = with_shared(&own, &json!({"manifestWorkTemplate": {"workload": {}}}));
+            assert_eq!(spec["failover"], Value::Null);
+            assert_eq!(spec["manifestWorkTemplate"] == template, stays, "{policy}");
+            assert_eq!(with_shared(&own, &own), own);
+        }
     }
 }
