@@ -156,7 +156,10 @@ impl Backend {
     /// last resort: it may have just come back, and if not, its error says best what is wrong.
     fn pick(&self, tried: &[Arc<Replica>]) -> Option<Arc<Replica>> {
         let mut replicas = self.lock_replicas();
-        let (index, replica) = (replicas.iter().map(|monitored| &monitored.replica).enumerate())
+        let (index, replica) = replicas
+            .iter()
+            .map(|monitored| &monitored.replica)
+            .enumerate()
             .filter(|(_, replica)| !tried.iter().any(|earlier| Arc::ptr_eq(earlier, replica)))
             .min_by_key(|(_, replica)| replica.rank())?;
         let replica = replica.clone();

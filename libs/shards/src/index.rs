@@ -173,7 +173,8 @@ impl RolloutShards {
 
     fn work_in(&self, bucket: u8, cluster: &str) -> Option<PlannedWork> {
         let plan = self.plans.get(&bucket)?;
-        let (cluster, entry) = (plan.content.works.0.get_key_value(cluster)?.0, plan.content.get(cluster)?);
+        let entry = plan.content.get(cluster)?;
+        let (cluster, _) = plan.content.works.0.get_key_value(cluster)?;
         Some(PlannedWork {
             replica_set: self.replica_set.clone(),
             key: Key::new(cluster.clone(), self.work_name.clone()),

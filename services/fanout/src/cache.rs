@@ -276,7 +276,8 @@ impl Cache {
         else {
             return;
         };
-        let (key, old) = (key.clone(), self.replica_sets.get(key).cloned());
+        let key = key.clone();
+        let old = self.replica_sets.get(&key).cloned();
         self.replica_sets.update(change);
         self.blocked_removals
             .update(&key, self.replica_sets.get(&key).map(|replica_set| &replica_set.status.conditions));
