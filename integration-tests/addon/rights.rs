@@ -2,6 +2,7 @@
 
 use k8s_openapi::ByteString;
 use serde_json::{Value, json};
+use windrose_api::cluster::{AGENT_IDENTITY_ANNOTATION, AgentIdentity};
 use windrose_certs::{PrivateKey, Subject};
 use windrose_sandbox::ControlPlane;
 
@@ -63,8 +64,7 @@ pub(super) async fn rights_are_for_one_cluster_and_go_with_it(hub: &ControlPlane
         addon.until_condition(cluster, "RegistrationApplied", "True SetPermissionApplied").await;
     }
 
-    let comes_to = async |cluster, resource, namespace, expected: bool| {
-        let Subject { user, groups, .. } = subject("rights", cluster);
+    let until_allowed = async |Subject { user, groups, .. }, resource, namespace, expected: bool| {
         let attributes = json!({"verb": "list", "resource": resource, "namespace": namespace});
         let review = json!({"spec": {"user": user, "groups": groups, "resourceAttributes": attributes}});
         eventually(async || {
@@ -74,6 +74,9 @@ pub(super) async fn rights_are_for_one_cluster_and_go_with_it(hub: &ControlPlane
             Ok(())
         })
         .await;
+    };
+    let comes_to = async |cluster, resource, namespace, expected| {
+        until_allowed(subject("rights", cluster), resource, namespace, expected).await;
     };
     for cluster in ["rights-1", "rights-2"] {
         for (resource, namespace) in [("pods", cluster), ("services", cluster), ("pods", "rights")] {
@@ -92,6 +95,21 @@ pub(super) async fn rights_are_for_one_cluster_and_go_with_it(hub: &ControlPlane
     fleet.leave(1).await;
     comes_to("rights-1", "pods", "rights", false).await;
     comes_to("rights-2", "pods", "rights", true).await;
+
+    // Each agent that is approved under the cluster's name ends the certificates that the one before it obtained.
+    let mut earlier = subject("rights", "rights-2");
+    for agent in ["first", "second"] {
+        let identity = AgentIdentity { agent: Some(agent.to_owned()), since: jiff::Timestamp::now() };
+        let patch = json!({"metadata": {"annotations": {AGENT_IDENTITY_ANNOTATION: identity.annotation()}}});
+        addon.hub.merge(&format!("{CLUSTERS}/rights-2"), patch).await;
+        let mut current = subject("rights", "rights-2");
+        current.groups.push(format!("{}:issued-to:{agent}", current.groups[0]));
+        let groups = "/status/registrations/0/subject/groups";
+        addon.until_field(&addon.on("rights-2"), groups, json!(current.groups)).await;
+        until_allowed(earlier, "pods", "rights", false).await;
+        until_allowed(current.clone(), "pods", "rights", true).await;
+        earlier = current;
+    }
 }
 
 pub(super) async fn only_the_clusters_agent_gets_the_add_ons_identity(hub: &ControlPlane) {

@@ -20,6 +20,9 @@ const RBAC: &str = "rbac.authorization.k8s.io";
 pub(crate) const TEMPLATE_LABEL: &str = "open-cluster-management.io/addon-template-name";
 /// Marks the objects that the token driver needs.
 pub(crate) const TOKEN_LABEL: &str = "addon.open-cluster-management.io/token-infrastructure";
+/// On the token driver's ServiceAccount: the agent that it was created for. The next agent gets a new account, which
+/// ends the tokens of this one.
+const AGENT_ANNOTATION: &str = "windrose.dev/issued-to";
 const TOKEN_ADDON_LABEL: &str = "addon.open-cluster-management.io/name";
 
 pub(crate) fn signer_of(registration: &TemplateRegistration) -> Result<&str, String> {
@@ -33,10 +36,18 @@ pub(crate) fn signer_of(registration: &TemplateRegistration) -> Result<&str, Str
     }
 }
 
+/// The group that only the certificates have which the cluster's present agent obtained for the add-on. Kubernetes
+/// cannot revoke a certificate, so the add-on's permissions are bound to this group, and move with the agent's own.
+fn group_under_agent(instance: &Key, identity: &AgentIdentity) -> Option<String> {
+    let agent = identity.agent.as_ref()?;
+    Some(format!("{}:issued-to:{agent}", cluster_group(&instance.namespace, &instance.name)))
+}
+
 /// The credentials that the cluster's agent should obtain.
 pub(crate) fn registrations(
     template: &AddOnTemplateSpec,
     instance: &Key,
+    agent: Option<&AgentIdentity>,
     driver: Option<KubeClientDriver>,
 ) -> Vec<Registration> {
     let Key { namespace: cluster, name: addon } = instance;
@@ -52,8 +63,14 @@ pub(crate) fn registrations(
                 (RegistrationType::KubeClient, _) if driver == Some(KubeClientDriver::Token) => {
                     plain(SubjectIdentity { user: token_user(cluster, addon), groups: Vec::new() })
                 }
-                (RegistrationType::CustomSigner, Some(subject)) => subject.clone(),
-                _ => plain(own.clone()),
+                (RegistrationType::KubeClient, _) => {
+                    let mut identity = own.clone();
+                    identity.groups.extend(agent.and_then(|agent| group_under_agent(instance, agent)));
+                    plain(identity)
+                }
+                (RegistrationType::CustomSigner, subject) => {
+                    subject.cloned().unwrap_or_else(|| plain(own.clone()))
+                }
             };
         Some(Registration { signer_name: signer_of(entry).ok()?.to_owned(), subject: Some(subject) })
     };
@@ -90,8 +107,8 @@ pub(crate) struct CachedRbacObject {
     pub is_exclusive: bool,
     pub uid: Box<str>,
     pub resource_version: Box<str>,
-    /// The hash of `roleRef`, which is immutable.
-    pub role: Box<str>,
+    /// The hash of what changes only by creating the object again: its `roleRef`, or its [`AGENT_ANNOTATION`].
+    pub immutable: Box<str>,
     /// The hash of the other fields that we set.
     pub content: Box<str>,
 }
@@ -114,7 +131,8 @@ impl From<Value> for CachedRbacObject {
             is_exclusive: cluster.is_some() || !owner.is_null() || labels.get(TOKEN_LABEL).is_some(),
             uid: meta["uid"].as_str().unwrap_or_default().into(),
             resource_version: meta["resourceVersion"].as_str().unwrap_or_default().into(),
-            role: hash::of_json(object["roleRef"].clone()).into(),
+            immutable: hash::of_json(json!([object["roleRef"], meta["annotations"][AGENT_ANNOTATION]]))
+                .into(),
             content: hash::of_json(json!([object["subjects"], object["rules"], owner])).into(),
         }
     }
@@ -157,14 +175,19 @@ pub(crate) fn hub_permissions(
 pub(crate) fn bindings(
     permissions: &[(String, RoleRef)],
     instance: &Key,
+    agent: Option<&AgentIdentity>,
     driver: Option<KubeClientDriver>,
     owner: &Value,
 ) -> Vec<RbacObject> {
     let Key { namespace: cluster, name: addon } = instance;
     let group = cluster_group(cluster, addon);
-    let subjects = match driver {
-        Some(KubeClientDriver::Token) => json!([subject("User", &token_user(cluster, addon))]),
-        _ => json!([subject("User", &format!("{group}:agent:{addon}-agent")), subject("Group", &group)]),
+    let subjects = match (driver, agent) {
+        (Some(KubeClientDriver::Token), _) => json!([subject("User", &token_user(cluster, addon))]),
+        // The API server stores an empty list as none.
+        (_, Some(agent)) => json!(group_under_agent(instance, agent).map(|group| [subject("Group", &group)])),
+        (_, None) => {
+            json!([subject("User", &format!("{group}:agent:{addon}-agent")), subject("Group", &group)])
+        }
     };
     let mut objects: Vec<RbacObject> = Vec::new();
     for (namespace, role) in permissions {
@@ -209,8 +232,13 @@ pub(crate) fn token_infrastructure(
     let mut subjects =
         Vec::from_iter(agent_subjects(cluster, agent).iter().map(|(kind, name)| subject(kind, name)));
     subjects.push(subject("User", &format!("system:serviceaccount:{hub_namespace}:{BROKER_ACCOUNT}")));
+    let mut service_account = rbac_object(RbacPurpose::TokenAccount, &account, json!({}));
+    if let Some(AgentIdentity { agent, .. }) = agent {
+        service_account.object["metadata"]["annotations"] =
+            json!({AGENT_ANNOTATION: agent.as_deref().unwrap_or_default()});
+    }
     vec![
-        rbac_object(RbacPurpose::TokenAccount, &account, json!({})),
+        service_account,
         rbac_object(RbacPurpose::TokenRole, &role, json!({"rules": [rule]})),
         rbac_object(
             RbacPurpose::TokenBinding,
@@ -241,7 +269,7 @@ mod tests {
         let permissions =
             [("c", "ClusterRole", "x"), ("c", "Role", "x"), ("c", "Role", "y"), ("n", "Role", "y")]
                 .map(|(namespace, kind, name)| (namespace.to_owned(), role(kind, name)));
-        let objects = bindings(&permissions, &key(), None, &json!("owner"));
+        let objects = bindings(&permissions, &key(), None, None, &json!("owner"));
         let expected = [
             ("c/open-cluster-management:a:clusterrole:agent", json!(["owner"])),
             ("c/open-cluster-management:a:role:agent", json!(["owner"])),
@@ -257,6 +285,17 @@ mod tests {
             assert_eq!(metadata["labels"], labels);
             assert_eq!(subjects(desired), [&*format!("{GROUP}:agent:a-agent"), GROUP]);
         }
+    }
+
+    #[test]
+    fn another_agent_gets_another_service_account() {
+        let [first, second] = ["first", "second"].map(|agent| {
+            let identity =
+                AgentIdentity { agent: Some(agent.to_owned()), since: jiff::Timestamp::UNIX_EPOCH };
+            let account = token_infrastructure(&key(), Some(&identity), &json!("owner"), "hub").remove(0);
+            CachedRbacObject::from(account.object).immutable
+        });
+        assert_ne!(first, second);
     }
 
     #[test]

@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use serde::Deserialize;
 use serde_json::json;
 use windrose_api::addon::{AddOnTemplateSpec, ConfigName, cluster_group, dns_name};
-use windrose_api::cluster::{ADDON_NAME_LABEL, CLIENT_SIGNER, CLUSTER_NAME_LABEL, agent_groups};
+use windrose_api::cluster::{ADDON_NAME_LABEL, CLIENT_SIGNER, CLUSTER_NAME_LABEL, agent_subjects};
 use windrose_certs::{CertificateAuthority, CsrDecision, CsrState, SigningRequest, Subject};
 use windrose_controller::{Events, Key, Objects, Preconditions, Requeue};
 
@@ -139,21 +139,22 @@ fn check(
     cache: &Cache,
     AddonCsr { instance: key, object }: &AddonCsr,
 ) -> Result<Option<ConfigName>, &'static str> {
-    cache
-        .clusters
-        .get(&key.namespace)
-        .filter(|known| known.cluster.accepted)
-        .ok_or("its cluster is not accepted")?;
-    let own_groups = agent_groups(&key.namespace);
+    let cluster = cache.clusters.get(&key.namespace).map(|known| &known.cluster);
+    let agent =
+        cluster.filter(|cluster| cluster.accepted).ok_or("its cluster is not accepted")?.agent.as_ref();
     let requester = windrose_certs::with_true_requester(object.clone(), &cache.namespace).spec;
-    if !requester.groups.iter().flatten().any(|group| own_groups.contains(group)) {
+    let is_requester = |(kind, name): &(&str, String)| match *kind {
+        "User" => requester.username.as_ref() == Some(name),
+        _ => requester.groups.iter().flatten().any(|group| group == name),
+    };
+    if !agent_subjects(&key.namespace, agent).iter().any(is_requester) {
         return Err("the cluster's agent did not make it");
     }
     let asked = SigningRequest::parse(&object.spec.request.0)
         .map_err(|_| "its certificate request cannot be parsed")?
         .subject;
     for template in templates_of(cache, key) {
-        let offered = permissions::registrations(template, key, None).into_iter();
+        let offered = permissions::registrations(template, key, agent, None).into_iter();
         let mut offered = offered.filter(|registration| registration.signer_name == object.spec.signer_name);
         if offered.any(|registration| is_same_subject(&asked, registration.subject.unwrap_or_default(), key))
         {

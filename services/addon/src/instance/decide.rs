@@ -150,14 +150,21 @@ impl InstanceDecision {
     ) {
         let Some(template) = cache.configs.template(configs) else { return };
         let driver = self.status.kube_client_driver;
-        self.status.registrations = permissions::registrations(template, key, driver);
+        let agent = cache.clusters.get(&key.namespace).and_then(|known| known.cluster.agent.as_ref());
+        self.status.registrations = permissions::registrations(template, key, agent, driver);
         self.rbac.push(match permissions::hub_permissions(template, &key.namespace) {
             Err(why) => DesiredRbac::Invalid(why),
             Ok(permissions) => {
                 let missing = permissions.iter().find(|(namespace, role)| !cache.has_role(namespace, role));
                 self.lacks_role = missing.is_some();
                 DesiredRbac::Permissions {
-                    bindings: permissions::bindings(&permissions, key, driver, &instance.as_owner(&key.name)),
+                    bindings: permissions::bindings(
+                        &permissions,
+                        key,
+                        agent,
+                        driver,
+                        &instance.as_owner(&key.name),
+                    ),
                     missing_role: missing
                         .map(|(_, role)| format!("the {} {} does not exist", role.kind, role.name)),
                 }

@@ -168,8 +168,8 @@ impl InstanceReconciler<'_> {
         let objects = self.objects_for(desired.purpose);
         let new = CachedRbacObject::from(desired.object.clone());
         match old {
-            Some(old) if (&old.role, &old.content) == (&new.role, &new.content) => return Ok(()),
-            Some(old) if old.role == new.role => {
+            Some(old) if (&old.immutable, &old.content) == (&new.immutable, &new.content) => return Ok(()),
+            Some(old) if old.immutable == new.immutable => {
                 let guard = Preconditions { uid: &old.uid, resource_version: &old.resource_version };
                 return Ok(self
                     .write(key, objects.merge(&desired.key, guard, desired.object.clone()))
