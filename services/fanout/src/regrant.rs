@@ -49,14 +49,12 @@ impl Reconciler {
         failure.into_inner()
     }
 
-    /// A work on a cluster that is no longer bound to the team keeps its grant, which it needs to remove its objects.
     fn outdated_grants(&self, replica_set: &Key) -> Vec<OutdatedGrant> {
         let cache = self.cache.lock();
         let mut resolver = cache.grant_resolver(&replica_set.namespace);
         let outdated = |(key, work): (&Key, &Arc<CachedWork>)| {
-            let digest = work.grant_hash.as_deref().filter(|_| !work.terminating)?;
-            let grant =
-                resolver.on(cache.cluster(&key.namespace)?).filter(|grant| grant.content_hash() != digest)?;
+            let hash = work.grant_hash.as_deref().filter(|_| !work.terminating)?;
+            let grant = resolver.replacement_for(hash, cache.cluster(&key.namespace)?)?;
             Some(OutdatedGrant { key: key.clone(), work: work.clone(), grant })
         };
         cache.works.of_replica_set(replica_set).filter_map(outdated).collect()

@@ -37,6 +37,18 @@ impl<'a> GrantResolver<'a> {
         Some(self.by_bindings.entry(added).or_insert_with_key(whole).clone())
     }
 
+    /// The grant that a work should get in place of the one with this `hash`, if they differ. A work on a cluster that
+    /// has left the team's cluster sets needs its grant to remove its objects, and keeps it while a binding gives it.
+    pub(crate) fn replacement_for(&mut self, hash: &str, cluster: &ClusterFacts) -> Option<Arc<Grant>> {
+        let grant = self.on(cluster).or_else(|| {
+            let by_binding =
+                self.cluster_sets.grants_to(self.team).map(|(added, _)| Grant::of_team(self.team, [added]));
+            let is_given = by_binding.chain([self.on_any()]).any(|grant| grant.content_hash() == hash);
+            (!is_given).then(|| Arc::new(Grant::of_team(self.team, [])))
+        });
+        grant.filter(|grant| grant.content_hash() != hash)
+    }
+
     /// All that the team has on some cluster.
     pub(crate) fn on_any(&self) -> Grant {
         Grant::of_team(self.team, self.cluster_sets.grants_to(self.team).map(|(grant, _)| grant))
