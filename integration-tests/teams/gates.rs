@@ -2,6 +2,7 @@
 
 use anyhow::ensure;
 use serde_json::{Value, json};
+use windrose_api::work::APP_LABEL;
 
 use super::{Team, assert_refused, cluster};
 use crate::agent::objects::id;
@@ -12,6 +13,7 @@ async fn only_an_approver_gets_a_version_past_a_gate() {
     let sandbox = sandbox().await;
     let team = Team::create(sandbox, "gated").await;
     let version = |value| [team.config_map("settings", value)];
+    team.deploy("older", &version("1")).await.unwrap();
     let first = "deploy app -f - --strategy per-group --canary env=staging --canary-soak 1s --timeout 3m";
     team.windrose(first, &version("1")).await.unwrap();
     let patch = |kind: &str, operation: &str, path: &str, value: Value| {
@@ -23,6 +25,8 @@ async fn only_an_approver_gets_a_version_past_a_gate() {
     let strategy = "/spec/placementRefs/0/rolloutStrategy";
     let gates = json!([{"name": "ok", "after": {"groupName": "canary"}, "approval": true}]);
     team.kubectl(&patch("mwrs", "add", &format!("{strategy}/gates"), gates), &Value::Null).await.unwrap();
+    assert_refused(team.deploy("older", &version("2")).await, "the app app already has this object");
+    team.windrose("delete app older --wait", &[]).await.unwrap();
     team.windrose("deploy app -f - --no-wait", &version("2")).await.unwrap();
     team.until_described("app app", "it needs approval").await;
 
@@ -45,13 +49,14 @@ async fn only_an_approver_gets_a_version_past_a_gate() {
         patch("mwrs", "add", "/spec/placementRefs/0", json!({"name": "other"})),
         patch("mwrs", "add", "/metadata/ownerReferences", owner),
         "delete mwrs app --cascade=orphan".to_owned(),
+        "delete placement app".to_owned(),
     ] {
         assert_refused(team.kubectl(&line, &Value::Null).await, "needs approve");
     }
     let placement = team.kubectl("get placement app -o jsonpath={.spec}", &Value::Null).await.unwrap();
     let spec = json!({"spec": placement.parse::<Value>().unwrap(), "metadata": {"labels": {"windrose.dev/app": "app"}}});
     let placement = team.object("cluster.open-cluster-management.io/v1beta1", "Placement", "app", spec);
-    team.kubectl("delete placement app", &Value::Null).await.unwrap();
+    sandbox.hub().kubectl(["delete", "placement", "app", "-n", "gated"]).await.unwrap();
     assert_refused(team.kubectl("create -f -", &placement).await, "needs approve");
     sandbox.hub().apply([placement]).await.unwrap();
 
@@ -65,6 +70,13 @@ async fn only_an_approver_gets_a_version_past_a_gate() {
     }
     team.until_described("rollout forcing", "the app app").await;
     team.windrose("delete rollout forcing --wait", &[]).await.unwrap();
+
+    let mut part = team.rollout("app.part-1", "all", &json!({"workload": {"manifests": version("2")}}));
+    part["metadata"]["labels"] = json!({APP_LABEL: "app"});
+    part["metadata"]["annotations"] = json!({"windrose.dev/part-of": "app"});
+    team.kubectl("create -f -", &part).await.unwrap();
+    team.until_described("rollout app.part-1", "the app app already has this object").await;
+    team.kubectl("delete mwrs app.part-1", &Value::Null).await.unwrap();
 
     let production = cluster(sandbox);
     consistently(async || {

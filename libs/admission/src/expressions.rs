@@ -42,3 +42,8 @@ pub(super) fn may_approve(name: &str) -> String {
 pub(super) fn uses_join_token() -> String {
     format!("request.userInfo.username.matches('^system:serviceaccount:[^:]+:{BOOTSTRAP_ACCOUNT}$')")
 }
+
+/// True of the operator and of Kubernetes' own controllers, which can delete every rollout anyway.
+pub(super) fn deletes_crds() -> &'static str {
+    "authorizer.group('apiextensions.k8s.io').resource('customresourcedefinitions').check('delete').allowed()"
+}

@@ -1,4 +1,4 @@
-//! A placement decides which clusters come before an approval gate, so only approvers may change it.
+//! A placement decides which clusters come before an approval gate, so only approvers may change or delete it.
 
 use k8s_openapi::api::authentication::v1::UserInfo;
 use k8s_openapi::api::authorization::v1::{ResourceAttributes, SubjectAccessReview, SubjectAccessReviewSpec};
@@ -46,7 +46,7 @@ impl PartialReplicaSet {
 }
 
 pub(crate) async fn check(client: &Client, review: &AdmissionRequest) -> kube::Result<AdmissionResult> {
-    let placement = review.object["metadata"]["name"].as_str().unwrap_or_default();
+    let placement = review.subject()["metadata"]["name"].as_str().unwrap_or_default();
     let rollouts = Objects::of::<ManifestWorkReplicaSet>(client);
     let all =
         rollouts.empty_if_unserved(rollouts.list::<PartialReplicaSet>(&review.namespace, "").await).await?;

@@ -20,6 +20,8 @@ pub(crate) struct AdmissionRequest {
     pub namespace: String,
     #[serde(default)]
     pub user_info: UserInfo,
+    /// Null on deletion.
+    #[serde(default)]
     pub object: Value,
     /// Null on creation.
     #[serde(default)]
@@ -33,6 +35,11 @@ impl AdmissionRequest {
             request: AdmissionRequest,
         }
         serde_json::from_slice(body).map(|envelope: Envelope| envelope.request)
+    }
+
+    /// The object that is written or deleted.
+    pub(crate) fn subject(&self) -> &Value {
+        if self.object.is_null() { &self.old_object } else { &self.object }
     }
 
     /// A rejection has the same form as the API server's own, so clients can tell which field it is about.
@@ -51,7 +58,7 @@ impl AdmissionRequest {
                     "code": 422,
                     "reason": "Invalid",
                     "message": format!("{field}: {problem}"),
-                    "details": {"kind": self.object["kind"], "name": self.object["metadata"]["name"],
+                    "details": {"kind": self.subject()["kind"], "name": self.subject()["metadata"]["name"],
                         "causes": [cause]},
                 });
             }

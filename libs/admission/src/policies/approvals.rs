@@ -4,7 +4,7 @@
 use windrose_api::groups::WORK;
 
 use super::{PolicyBuilder, PolicyWithBinding, WRITES, forbidden_unless, match_condition};
-use crate::expressions::{changes, may_approve};
+use crate::expressions::{changes, deletes_crds, may_approve};
 
 const APPROVAL_GATES: &str =
     "ref.?rolloutStrategy.?gates.orValue([]).filter(gate, gate.?approval.orValue(false))";
@@ -78,9 +78,4 @@ pub(super) fn deletions() -> PolicyWithBinding {
 
 fn was_gated() -> String {
     format!("oldObject.?spec.?placementRefs.orValue([]).exists(ref, {APPROVAL_GATES}.size() > 0)")
-}
-
-/// True of the operator and of Kubernetes' own controllers, which can delete every rollout anyway.
-fn deletes_crds() -> &'static str {
-    "authorizer.group('apiextensions.k8s.io').resource('customresourcedefinitions').check('delete').allowed()"
 }

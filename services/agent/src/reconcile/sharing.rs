@@ -79,11 +79,12 @@ impl Reconciler {
         })
     }
 
-    /// The work that had the object first, if its manifest differs. Of two that have shared the object, the
-    /// older counts as the first.
+    /// The work that has the object with a different manifest, and keeps it. `is_applied` says that the task's
+    /// manifest was applied before, so that a write would only repair the object.
     pub(super) fn conflicting_work(
         &self,
         task: &ApplyTask<'_>,
+        is_applied: bool,
         applied_work: &AppliedWork,
         target: &TargetObject,
         object: Option<&Value>,
@@ -96,13 +97,20 @@ impl Reconciler {
         let age = |applied_work: &AppliedWork| {
             (applied_work.owner.created.clone(), applied_work.owner.name.clone())
         };
+        let keeps_object = |other: &AppliedWork, other_work: &Work| {
+            !has_object(applied_work)
+                || match (task.work.is_of_a_team(), other_work.is_of_a_team()) {
+                    (false, false) => age(other) < age(applied_work),
+                    (false, true) => false,
+                    (true, false) => true,
+                    // Otherwise the older of two rollouts could change an object behind the other's approval gate.
+                    (true, true) => !is_applied,
+                }
+        };
         let others = self.applied_works.others_listing(&applied_work.owner, &id);
-        let earlier = others.iter().filter(|other| {
-            !other.deleting
-                && has_object(other)
-                && (!has_object(applied_work) || age(other) < age(applied_work))
-        });
-        earlier.filter_map(|other| self.live_work(other)).find(|work| conflicts(task, work, target))
+        others.iter().filter(|other| !other.deleting && has_object(other)).find_map(|other| {
+            self.live_work(other).filter(|work| keeps_object(other, work) && conflicts(task, work, target))
+        })
     }
 
     fn live_work(&self, applied_work: &AppliedWork) -> Option<Arc<Work>> {
@@ -118,16 +126,22 @@ fn conflicts(task: &ApplyTask<'_>, other: &Work, target: &TargetObject) -> bool 
     let id = target.id();
     let Ok(spec) = &other.spec else { return false };
     let settings = spec.settings(&id);
-    let keeps_content =
-        |strategy| !matches!(strategy, UpdateStrategyType::ReadOnly | UpdateStrategyType::CreateOnly);
+    let is_team = task.work.is_of_a_team();
+    let overwrites =
+        !matches!(task.settings.strategy(), UpdateStrategyType::ReadOnly | UpdateStrategyType::CreateOnly);
+    let other_keeps_content = match settings.strategy() {
+        UpdateStrategyType::ReadOnly => false,
+        UpdateStrategyType::CreateOnly => is_team,
+        _ => true,
+    };
     // The API server arbitrates between field managers, field by field. A team could force its way past a gate so.
-    let has_own_manager = task.executor.is_none_or(|executor| executor.grant.is_none())
-        && task.settings.field_manager().is_some_and(|ours| Some(ours) != settings.field_manager());
+    let has_own_manager =
+        !is_team && task.settings.field_manager().is_some_and(|ours| Some(ours) != settings.field_manager());
     let manifest = spec.manifest_of(&id, &target.kind.name);
     !other.deleting
-        && !task.work.is_sibling_of(other)
-        && keeps_content(task.settings.strategy())
-        && keeps_content(settings.strategy())
+        && !task.work.may_take_objects_of(other)
+        && overwrites
+        && other_keeps_content
         && !has_own_manager
         && manifest.is_some_and(|manifest| manifest.content_hash() != task.manifest.content_hash())
 }

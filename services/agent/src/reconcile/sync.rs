@@ -122,9 +122,10 @@ impl ObjectState {
         let found = live.map(assess).transpose()?;
         let needs_a_write = found.as_ref().is_none_or(|found| found.action != SyncAction::None);
         let object = found.as_ref().map(|found| &found.object);
+        let is_applied = current_sync.is_some() || (self.last_sync.is_none() && task.is_reported_applied);
         if needs_a_write
             && !assumes_absent
-            && let Some(first) = reconciler.conflicting_work(task, applied_work, &target, object)
+            && let Some(first) = reconciler.conflicting_work(task, is_applied, applied_work, &target, object)
         {
             return Err(ApplyError::Conflict(first.display_name()));
         }

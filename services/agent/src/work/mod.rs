@@ -74,13 +74,28 @@ impl Work {
         self.app().is_some() && self.app() == other.app() && self.hub_namespace == other.hub_namespace
     }
 
-    /// Whether both works come from one app, rollout or add-on. An object may be moving from one to the other.
-    pub(crate) fn is_sibling_of(&self, other: &Self) -> bool {
+    pub(crate) fn is_of_a_team(&self) -> bool {
+        self.spec
+            .as_ref()
+            .is_ok_and(|spec| spec.executor.as_ref().is_some_and(|executor| executor.grant.is_some()))
+    }
+
+    /// Whether an object may move from `other` to this work, because both come from one rollout, add-on or split app.
+    /// A team sets its rollouts' labels freely, so its work is a part of an app only if the app's last part says so.
+    pub(crate) fn may_take_objects_of(&self, other: &Self) -> bool {
         let same =
             |label: &str| self.labels.get(label).is_some_and(|ours| other.labels.get(label) == Some(ours));
+        let is_part_of_other = || match (&self.spec, &other.spec) {
+            _ if !self.is_of_a_team() => true,
+            (Ok(spec), Ok(last)) => {
+                spec.part.as_ref().is_some_and(|part| last.earlier_parts().contains(&part.hash))
+            }
+            _ => false,
+        };
         same(REPLICA_SET_LABEL)
-            || same(ADDON_NAME_LABEL)
-            || (self.is_of_same_app(other) && (self.is_earlier_part() || other.is_earlier_part()))
+            || (same(ADDON_NAME_LABEL) && !self.is_of_a_team())
+            || (self.is_of_same_app(other)
+                && (other.is_earlier_part() || (self.is_earlier_part() && is_part_of_other())))
     }
 
     /// The name by which its author knows the work, such as "the app web".
