@@ -194,6 +194,7 @@ pub(crate) fn rpc_error(status: Status) -> anyhow::Error {
     let message =
         status.source().map_or_else(|| status.message().to_owned(), |source| root_cause(source).to_string());
     let hint = match status.code() {
+        Code::NotFound if message.contains("`windrose ") => None,
         Code::Unauthenticated => Some("run `windrose login`, or set WINDROSE_TOKEN to a new token"),
         Code::PermissionDenied => {
             Some("the hub's RBAC decides, as for kubectl; try another --namespace, or ask for the permission")

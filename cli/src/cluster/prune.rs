@@ -23,7 +23,7 @@ pub(super) struct Prune {
     /// Do not ask. It is needed where there is no terminal
     #[arg(short, long)]
     yes: bool,
-    /// How long to wait until the agent has removed them
+    /// How long to wait until the agent has removed them. 0 waits for ever
     #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = humantime::parse_duration)]
     timeout: Duration,
 }
@@ -63,7 +63,7 @@ impl Prune {
             reported_orphans(client, name).await?.iter().find(|orphan| ids.contains(&orphan.id))
         {
             ensure!(
-                began.elapsed() < self.timeout,
+                self.timeout.is_zero() || began.elapsed() < self.timeout,
                 "the agent of {name} has not removed {} yet; it has been asked to, and goes on",
                 left.work
             );

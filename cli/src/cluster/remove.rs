@@ -26,7 +26,7 @@ pub(super) struct Remove {
     /// Do not ask. It is needed where there is no terminal
     #[arg(short, long)]
     yes: bool,
-    /// How long to wait until the cluster is gone
+    /// How long to wait until the cluster is gone. 0 waits for ever
     #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = humantime::parse_duration)]
     timeout: Duration,
 }
@@ -91,7 +91,7 @@ impl Remove {
                 // The cluster is gone, and a new one has taken its name.
                 return Ok(());
             }
-            if began.elapsed() > self.timeout {
+            if !self.timeout.is_zero() && began.elapsed() > self.timeout {
                 bail!(
                     "{name} is still being removed ({}); if its agent is dead, add --force",
                     cluster.message

@@ -10,7 +10,7 @@ use windrose_api::cluster::{
     ManagedClusterSpec, WINDROSE_AGENT_ANNOTATION, agent_group, agent_user, check_cluster_name,
 };
 use windrose_certs::{Certificate, Subject, to_pem};
-use windrose_controller::{Key, Objects};
+use windrose_controller::{Key, Objects, simplify_api_error};
 
 use super::certificate::{AFTER_DENIAL, CsrParams, CsrRefused, pending_key};
 use super::store::{
@@ -95,8 +95,12 @@ impl Registration<'_> {
             let delay = backoff.after(*count);
             let has_expired =
                 matches!(error.downcast_ref(), Some(kube::Error::Api(status)) if status.code == 401);
-            let advice = if has_expired { "; the join token may have expired" } else { "" };
-            tracing::warn!("cannot join: {error:#}{advice}; trying again in {delay:.0?}");
+            let advice = if has_expired { "; the join token may have expired, or been revoked" } else { "" };
+            // kube's own error only repeats its source, with a dump of the response.
+            let causes =
+                error.chain().filter(|cause| !matches!(cause.downcast_ref(), Some(kube::Error::Api(_))));
+            let causes = causes.map(ToString::to_string).collect::<Vec<_>>().join(": ");
+            tracing::warn!("cannot join: {causes}{advice}; trying again in {delay:.0?}");
             sleep(delay).await;
         }
     }
@@ -207,7 +211,7 @@ impl Registration<'_> {
             .extend(annotations.cloned().chain([(WINDROSE_AGENT_ANNOTATION.into(), "true".into())]));
         match Objects::of::<ManagedCluster>(bootstrap).create("", &cluster).await {
             Err(error) if is_access_denied(&error) => {
-                tracing::warn!(%error, "the ManagedCluster must be created on the hub");
+                tracing::warn!(error = %simplify_api_error(error), "the ManagedCluster must be created on the hub");
             }
             outcome => drop(outcome?),
         }

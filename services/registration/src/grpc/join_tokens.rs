@@ -84,7 +84,9 @@ impl JoinTokenHandler {
     pub(super) async fn revoke(&self, caller: &Caller, id: &str) -> Result<(), Status> {
         errors::require("id", id)?;
         if self.list(caller).await?.iter().all(|token| token.id != id) {
-            return Err(Status::not_found(format!("there is no join token {id}, or it has expired")));
+            return Err(Status::not_found(format!(
+                "there is no join token {id}, or it has expired; `windrose cluster token --list` shows the others"
+            )));
         }
         self.tokens.revoke(id).await.map_err(unavailable)
     }
