@@ -56,7 +56,7 @@ pub(crate) struct EditGrant {
     /// The team
     #[arg(value_parser = parse_namespace)]
     name: String,
-    /// On the clusters of these sets [default: for grant, the team's only one; for revoke, all]
+    /// On the clusters of these sets [default: all of the team's]
     #[arg(long = "set", value_name = "SET", value_delimiter = ',')]
     sets: Vec<String>,
     #[command(flatten)]
@@ -151,13 +151,6 @@ impl Create {
 impl EditGrant {
     async fn grant(self) -> Result<()> {
         let (client, bindings, added) = self.load().await?;
-        let sets: Vec<_> = bindings.iter().map(ResourceExt::name_any).collect();
-        ensure!(
-            sets.len() == 1 || !self.sets.is_empty(),
-            "the team {} has the sets {}; choose among them with --set",
-            self.name,
-            sets.join(", ")
-        );
         for binding in &bindings {
             update_grant(&client, binding, |stored| stored.add(&added)).await?;
         }

@@ -36,6 +36,17 @@ pub(crate) async fn a_grant_is_widened_and_withdrawn(sandbox: &Sandbox) {
     administer(sandbox, &format!("grant {flags}")).await.unwrap();
     eventually(async || team.deploy("app", &wider).await.map_err(anyhow::Error::msg)).await;
 
+    let role = |kind, group: &str, resource: &str| {
+        let rules = json!([{"apiGroups": [group], "resources": [resource], "verbs": ["update"]}]);
+        [team.object(RBAC_API, kind, "controller", json!({"rules": rules}))]
+    };
+    let controller = role("Role", "networking.k8s.io", "ingresses/status");
+    let ingresses = "grant granted --kind Ingress.networking.k8s.io";
+    assert_refused(team.deploy("roles", &controller).await, &format!("`windrose team {ingresses}`"));
+    administer(sandbox, ingresses).await.unwrap();
+    eventually(async || team.deploy("roles", &controller).await.map_err(anyhow::Error::msg)).await;
+    assert_refused(team.deploy("roles", &role("ClusterRole", "", "secrets")).await, "only an administrator");
+
     // A pause does not delay a withdrawal, and what is withdrawn is no longer the team's to delete.
     team.windrose("rollout pause app", &[]).await.unwrap();
     administer(sandbox, &format!("revoke {flags}")).await.unwrap();
@@ -51,6 +62,27 @@ pub(crate) async fn a_grant_is_widened_and_withdrawn(sandbox: &Sandbox) {
         let metadata = cluster.get(kept).await["metadata"].take();
         assert!(metadata["uid"].is_string() && metadata["ownerReferences"][0].is_null(), "{metadata}");
     }
+}
+
+#[tokio::test]
+async fn a_grant_goes_with_its_binding() {
+    let sandbox = sandbox().await;
+    let team = Team::create(sandbox, "unbound").await;
+    let empty = cluster_scoped(
+        "cluster.open-cluster-management.io/v1beta2",
+        "ManagedClusterSet",
+        "unbound",
+        json!({}),
+    );
+    sandbox.hub().apply([empty]).await.unwrap();
+    administer(sandbox, "create unbound --set unbound").await.unwrap();
+    administer(sandbox, "grant unbound --target-namespace unbound-jobs").await.unwrap();
+    let abroad = [with(&team.config_map("own", "1"), json!({"metadata": {"namespace": "unbound-jobs"}}))];
+    eventually(async || team.deploy("app", &abroad).await.map_err(anyhow::Error::msg)).await;
+
+    sandbox.hub().kubectl(["delete", "managedclustersetbindings", "--all", "-n", "unbound"]).await.unwrap();
+    team.until_described("app app", "is not granted to the team unbound").await;
+    assert_eq!(cluster(sandbox).get(&abroad[0]).await["data"]["value"], "1");
 }
 
 #[tokio::test]

@@ -1,5 +1,6 @@
 //! Checks that a work's executor may do what the agent is about to do with its own permissions.
 
+mod escalation;
 mod team;
 
 use std::collections::HashMap;
@@ -18,7 +19,7 @@ use windrose_api::work::{Executor, ExecutorServiceAccount, Grant, GroupKind, Res
 use windrose_controller::{Watch, WatchEvent};
 
 use self::team::TeamBinding;
-use crate::cluster::{ClusterApi, Discovery, Error, Kind, Result, TargetObject, WriteMode};
+use crate::cluster::{ClusterApi, Discovery, Error, Kind, Result, TargetObject, WriteMode, one_line};
 use crate::json;
 
 /// How long an allowed permission is cached. An authorizer other than RBAC can change with no event to watch.
@@ -51,7 +52,6 @@ struct User {
 /// Authorizes works' executors with SubjectAccessReviews.
 pub(crate) struct ExecutorAuthorizer {
     api: ClusterApi,
-    discovery: Discovery,
     /// When each permission was confirmed, if caching is on. Denials are never cached.
     cache: Option<Mutex<HashMap<PermissionKey, Instant>>>,
     epoch: AtomicU64,
@@ -65,12 +65,7 @@ pub(crate) enum AccessDecision {
 
 impl ExecutorAuthorizer {
     pub(crate) fn new(api: ClusterApi, caching: bool) -> Self {
-        Self {
-            discovery: Discovery::new(api.clone()),
-            api,
-            cache: caching.then(Mutex::default),
-            epoch: AtomicU64::new(0),
-        }
+        Self { api, cache: caching.then(Mutex::default), epoch: AtomicU64::new(0) }
     }
 
     /// Changes whenever earlier decisions may have become wrong.
@@ -104,6 +99,7 @@ impl ExecutorAuthorizer {
     /// `body` is what the work writes, if anything. A team's object must be within its grant.
     pub(crate) async fn check(
         &self,
+        discovery: &Discovery,
         executor: &Executor,
         target: &TargetObject,
         access: ObjectAccess,
@@ -114,12 +110,12 @@ impl ExecutorAuthorizer {
         };
         let body = body.filter(|_| target.kind.group == RBAC);
         let bindings = match &executor.grant {
-            Some(grant) => self.team_bindings(grant, target, body.is_some()).await?,
+            Some(grant) => TeamBinding::needed_for(discovery, grant, target, body.is_some()).await?,
             None => Vec::new(),
         };
         let user = User::new(account, &bindings);
         for binding in &bindings {
-            match self.ensure_binding(&user, binding).await {
+            match self.ensure_binding(account, binding).await {
                 Err(error @ Error::Refused { .. }) => {
                     let group = binding.group();
                     return Ok(AccessDecision::Denied(format!(
@@ -147,50 +143,40 @@ impl ExecutorAuthorizer {
                 )));
             }
         }
-        match body {
-            Some(body) => self.check_escalation(&user, target, body).await,
-            None => Ok(AccessDecision::Allowed),
-        }
-    }
-
-    /// A role or a binding may pass on any kind that the team is granted, so writing one takes all of those.
-    async fn team_bindings(
-        &self,
-        grant: &Grant,
-        target: &TargetObject,
-        writes_rbac: bool,
-    ) -> Result<Vec<TeamBinding>> {
-        let mut bindings = TeamBinding::for_target(grant, target);
-        for granted in grant.kinds.iter().filter(|_| writes_rbac) {
-            let kind = self.discovery.kind_in_any_version(granted, BINDING_TIMEOUT).await?;
-            bindings.extend(kind.and_then(|kind| TeamBinding::for_kind(kind, &target.key.namespace)));
-        }
-        Ok(bindings)
+        let Some(body) = body else { return Ok(AccessDecision::Allowed) };
+        let Some(refusal) = self.refused_escalation(&user, target, body).await? else {
+            return Ok(AccessDecision::Allowed);
+        };
+        let advice = match is_team {
+            true => escalation::advice(discovery, &account.name, target, &refusal).await?,
+            false => None,
+        };
+        let advice = advice.unwrap_or_else(|| one_line(&refusal));
+        Ok(AccessDecision::Denied(format!(
+            "{} is not allowed to grant what {target} grants; {advice}",
+            user.name
+        )))
     }
 
     /// Checks by an impersonated dry run, as only the API server knows whether a role grants more than its author has.
-    async fn check_escalation(
+    /// Returns the server's message if it does.
+    async fn refused_escalation(
         &self,
         user: &User,
         target: &TargetObject,
         mut body: Value,
-    ) -> Result<AccessDecision> {
+    ) -> Result<Option<String>> {
         for field in ["uid", "resourceVersion", "labels", "annotations"] {
             json::remove(&mut body, &["metadata", field]);
         }
-        let User { name, granted_groups, .. } = user;
-        match self.api.try_create_as(name, granted_groups, target, &body).await {
-            Ok(_) | Err(Error::AlreadyExists) => Ok(AccessDecision::Allowed),
-            Err(error) if error.has_code(403) => Ok(AccessDecision::Denied(format!(
-                "{name} is not allowed to grant what {target} grants; an administrator can grant the kinds, or deploy it: {error}"
-            ))),
-            Err(error) => Err(error),
-        }
+        self.api.refusal_to_create_as(&user.name, &user.granted_groups, target, &body).await
     }
 
     /// Creates the binding unless it is already effective, and waits until the API server's authorizer sees it.
-    async fn ensure_binding(&self, user: &User, binding: &TeamBinding) -> Result<()> {
-        let is_effective = async || self.is_allowed(user, "patch", &binding.probe(), "").await;
+    async fn ensure_binding(&self, account: &ExecutorServiceAccount, binding: &TeamBinding) -> Result<()> {
+        // In this group alone, since `admin` allows the probe for many kinds, though not their status.
+        let user = User::new(account, std::slice::from_ref(binding));
+        let is_effective = async || self.is_allowed(&user, "patch", &binding.probe(), "").await;
         if !is_effective().await? {
             binding.create(&self.api).await?;
             let deadline = Instant::now() + BINDING_TIMEOUT;

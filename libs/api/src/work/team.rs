@@ -17,8 +17,26 @@ pub const AGENT_EXECUTOR: &str = "system:serviceaccount::klusterlet-work-sa";
 
 /// A team with such a name does not get the cluster namespace of that name by default.
 const SYSTEM_PREFIXES: [&str; 3] = ["kube-", "open-cluster-management", "windrose-"];
-const CORE_KINDS: [&str; 7] =
-    ["Endpoints", "LimitRange", "Namespace", "Node", "PersistentVolume", "PodTemplate", "ResourceQuota"];
+/// Any other kind that is written without a group is a mistake.
+const CORE_KINDS: [&str; 17] = [
+    "Binding",
+    "ComponentStatus",
+    "ConfigMap",
+    "Endpoints",
+    "Event",
+    "LimitRange",
+    "Namespace",
+    "Node",
+    "PersistentVolume",
+    "PersistentVolumeClaim",
+    "Pod",
+    "PodTemplate",
+    "ReplicationController",
+    "ResourceQuota",
+    "Secret",
+    "Service",
+    "ServiceAccount",
+];
 
 /// The namespaces and kinds that a team may use on a cluster.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]

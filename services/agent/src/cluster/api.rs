@@ -56,19 +56,25 @@ impl ClusterApi {
         self.send(request, Some(body), Some(target)).await
     }
 
-    /// A dry run of creating the object while impersonating `user`.
-    pub(crate) async fn try_create_as(
+    /// A dry run of creating the object while impersonating `user`. If that is forbidden, returns the server's whole
+    /// message, since it alone lists the permissions that the user lacks.
+    pub(crate) async fn refusal_to_create_as(
         &self,
         user: &str,
         groups: &[String],
         target: &TargetObject,
         body: &Value,
-    ) -> Result<Arc<LiveObject>> {
+    ) -> Result<Option<String>> {
         let request = write_request(Method::POST, &collection_path(target), JSON, WriteMode::DryRun)
             .header("impersonate-user", user);
         let request =
             groups.iter().fold(request, |request, group| request.header("impersonate-group", group));
-        self.send(request, Some(body), Some(target)).await
+        match self.0.request_text(with_body(request, Some(body))?).await {
+            Ok(_) => Ok(None),
+            Err(kube::Error::Api(status)) if status.is_already_exists() => Ok(None),
+            Err(kube::Error::Api(status)) if status.is_forbidden() => Ok(Some(status.message)),
+            Err(error) => Err(Error::new(error, Some(target))),
+        }
     }
 
     /// The uid and resource version in `body` are the write's preconditions.
@@ -142,15 +148,19 @@ impl ClusterApi {
         body: Option<&Value>,
         target: Option<&TargetObject>,
     ) -> Result<T> {
-        let body = body.map(|body| body.to_string().into_bytes()).unwrap_or_default();
-        let request = request.body(body).map_err(|error| Error::Refused {
-            code: 400,
-            message: format!("cannot form the request: {error}"),
-            immutable: None,
-        })?;
+        let request = with_body(request, body)?;
         let answer = self.0.request_text(request).await.map_err(|error| Error::new(error, target))?;
         serde_json::from_str(&answer).map_err(|error| Error::unreadable(&error))
     }
+}
+
+fn with_body(request: request::Builder, body: Option<&Value>) -> Result<http::Request<Vec<u8>>> {
+    let body = body.map(|body| body.to_string().into_bytes()).unwrap_or_default();
+    request.body(body).map_err(|error| Error::Refused {
+        code: 400,
+        message: format!("cannot form the request: {error}"),
+        immutable: None,
+    })
 }
 
 impl WriteMode {

@@ -57,10 +57,17 @@ impl Discovery {
         GroupKind { group, kind: name }: &GroupKind,
         negative_ttl: Duration,
     ) -> Result<Option<Arc<Kind>>> {
-        match group.as_str() {
-            "" => self.kind((group, "v1", name), negative_ttl).await,
-            _ => self.find_in_any_version(group, negative_ttl, |kind| kind.name == *name).await,
-        }
+        self.find_in_any_version(group, negative_ttl, |kind| kind.name == *name).await
+    }
+
+    /// Like [`Self::kind_in_any_version`], by the resource's plural name.
+    pub(crate) async fn kind_of_resource(
+        &self,
+        group: &str,
+        plural: &str,
+        negative_ttl: Duration,
+    ) -> Result<Option<Arc<Kind>>> {
+        self.find_in_any_version(group, negative_ttl, |kind| kind.plural == plural).await
     }
 
     async fn find_in_any_version(
@@ -69,6 +76,9 @@ impl Discovery {
         negative_ttl: Duration,
         is_wanted: impl Fn(&Kind) -> bool + Copy,
     ) -> Result<Option<Arc<Kind>>> {
+        if group.is_empty() {
+            return self.find(group, "v1", negative_ttl, is_wanted).await;
+        }
         let discovered = self.api.discover::<APIGroup>(group, "").await?;
         for served in discovered.iter().flat_map(|group| &group.versions) {
             if let Some(kind) = self.find(group, &served.version, negative_ttl, is_wanted).await? {

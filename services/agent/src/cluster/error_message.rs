@@ -18,7 +18,7 @@ pub(super) fn describe(status: &Status, is_secret: bool) -> String {
     } else if is_secret {
         without_values(status)
     } else if invalid.is_empty() {
-        status.message.split_whitespace().collect::<Vec<_>>().join(" ")
+        one_line(&status.message)
     } else {
         let named = invalid.iter().take(NAMED_FIELDS);
         let named = named.map(|cause| format!("{}: {}", cause.field, without_dump(&cause.message)));
@@ -26,6 +26,13 @@ pub(super) fn describe(status: &Status, is_secret: bool) -> String {
     };
     message.truncate(message.floor_char_boundary(MAX_MESSAGE_BYTES));
     message
+}
+
+/// A server's message, on one line of limited length.
+pub(crate) fn one_line(message: &str) -> String {
+    let mut line = message.split_whitespace().collect::<Vec<_>>().join(" ");
+    line.truncate(line.floor_char_boundary(MAX_MESSAGE_BYTES));
+    line
 }
 
 /// The first field that validation calls immutable. A denial by an admission policy does not count, so that recreating

@@ -12,7 +12,13 @@ use serde_json::{Value, json};
 use windrose_api::groups::RBAC;
 use windrose_api::work::{Grant, ResourceIdentifier, ServerSideApply};
 
-use crate::cluster::{ClusterApi, Error, Kind, Result, TargetObject, WriteMode};
+use super::BINDING_TIMEOUT;
+use crate::cluster::{ClusterApi, Discovery, Error, Kind, Result, TargetObject, WriteMode};
+
+/// What a granted kind allows: these verbs, on its objects and on these of their subresources.
+pub(super) const GRANTED_VERBS: [&str; 8] =
+    ["get", "list", "watch", "create", "update", "patch", "delete", "deletecollection"];
+pub(super) const GRANTED_SUBRESOURCES: [&str; 3] = ["", "/status", "/finalizers"];
 
 /// A RoleBinding or ClusterRoleBinding for one role that a team's grant gives.
 pub(super) struct TeamBinding {
@@ -23,8 +29,23 @@ pub(super) struct TeamBinding {
 }
 
 impl TeamBinding {
-    /// The bindings that a team needs for `target`, which must be within the grant.
-    pub(super) fn for_target(grant: &Grant, target: &TargetObject) -> Vec<Self> {
+    /// The bindings that a team needs for `target`, which must be within the grant. A role or a binding may pass on any
+    /// kind that the team is granted, so writing one takes all of those.
+    pub(super) async fn needed_for(
+        discovery: &Discovery,
+        grant: &Grant,
+        target: &TargetObject,
+        writes_rbac: bool,
+    ) -> Result<Vec<Self>> {
+        let mut bindings = Self::for_target(grant, target);
+        for granted in grant.kinds.iter().filter(|_| writes_rbac) {
+            let kind = discovery.kind_in_any_version(granted, BINDING_TIMEOUT).await?;
+            bindings.extend(kind.and_then(|kind| Self::for_kind(kind, &target.key.namespace)));
+        }
+        Ok(bindings)
+    }
+
+    fn for_target(grant: &Grant, target: &TargetObject) -> Vec<Self> {
         let id = scoped_id(target);
         let admin =
             (!id.namespace.is_empty()).then(|| Self { namespace: id.namespace.clone(), resource: None });
@@ -77,10 +98,8 @@ impl TeamBinding {
             .as_ref()
             .map_or("admin".to_owned(), |id| format!("windrose:team-kind:{}", qualified_resource(id)));
         if let Some(id) = &self.resource {
-            let verbs = ["get", "list", "watch", "create", "update", "patch", "delete", "deletecollection"];
-            let resources =
-                ["", "/status", "/finalizers"].map(|subresource| format!("{}{subresource}", id.resource));
-            let rules = json!([{"apiGroups": [id.group], "resources": resources, "verbs": verbs}]);
+            let resources = GRANTED_SUBRESOURCES.map(|subresource| format!("{}{subresource}", id.resource));
+            let rules = json!([{"apiGroups": [id.group], "resources": resources, "verbs": GRANTED_VERBS}]);
             apply(
                 api,
                 &TargetObject::new(Kind::of::<ClusterRole>(false), "", &role),

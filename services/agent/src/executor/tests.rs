@@ -23,8 +23,9 @@ async fn check(
     let executor = json!({"subject": {"type": "ServiceAccount", "serviceAccount": account}});
     let executor = serde_json::from_value(executor).unwrap();
     let target = TargetObject::new(Kind::named(kind), "web", "a");
-    let decision = ExecutorAuthorizer::new(ClusterApi::new(client), false)
-        .check(&executor, &target, ObjectAccess { only_reads: false, deletes }, body)
+    let api = ClusterApi::new(client);
+    let decision = ExecutorAuthorizer::new(api.clone(), false)
+        .check(&Discovery::new(api), &executor, &target, ObjectAccess { only_reads: false, deletes }, body)
         .await;
     (decision.unwrap(), requests.take())
 }

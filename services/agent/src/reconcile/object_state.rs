@@ -140,7 +140,11 @@ impl ObjectState {
         }
         self.permission = None;
         let body = task.manifest.parse().ok().filter(|_| !task.is_read_only());
-        match reconciler.authorizer.check(executor, &self.tracked.target, access, body).await? {
+        match reconciler
+            .authorizer
+            .check(&reconciler.discovery, executor, &self.tracked.target, access, body)
+            .await?
+        {
             AccessDecision::Allowed => self.permission = Some((request_hash, Instant::now())),
             AccessDecision::Denied(cause) => return Err(ApplyError::Denied(cause)),
         }

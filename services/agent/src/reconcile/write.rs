@@ -113,7 +113,13 @@ impl ObjectWriter<'_> {
             && let AccessDecision::Denied(cause) = self
                 .reconciler
                 .authorizer
-                .check(executor, target, ObjectAccess { only_reads: false, deletes: true }, None)
+                .check(
+                    &self.reconciler.discovery,
+                    executor,
+                    target,
+                    ObjectAccess { only_reads: false, deletes: true },
+                    None,
+                )
                 .await?
         {
             return Err(ApplyError::Denied(cause));

@@ -1,0 +1,82 @@
+//! Tells a team which grant it lacks for a role or a binding that the API server refuses as an escalation.
+
+use windrose_api::work::{Grant, GroupKind};
+
+use super::BINDING_TIMEOUT;
+use super::team::{GRANTED_SUBRESOURCES, GRANTED_VERBS, TeamBinding};
+use crate::cluster::{Discovery, Result, TargetObject};
+
+/// One verb on one resource, which a role grants and its author does not have.
+#[derive(Debug, PartialEq, Eq)]
+struct MissingPermission<'a> {
+    group: &'a str,
+    /// With its subresource, if any.
+    resource: &'a str,
+    verb: &'a str,
+}
+
+/// The command that grants all that `refusal` lists, or why no grant can. `None` if it lists no permissions.
+pub(super) async fn advice(
+    discovery: &Discovery,
+    team: &str,
+    target: &TargetObject,
+    refusal: &str,
+) -> Result<Option<String>> {
+    let Some(permissions) = missing_permissions(refusal) else { return Ok(None) };
+    let mut missing = Grant::default();
+    for MissingPermission { group, resource, verb } in permissions {
+        let (plural, subresource) = resource.split_at(resource.find('/').unwrap_or(resource.len()));
+        let kind = discovery.kind_of_resource(group, plural, BINDING_TIMEOUT).await?.filter(|kind| {
+            GRANTED_VERBS.contains(&verb)
+                && GRANTED_SUBRESOURCES.contains(&subresource)
+                && TeamBinding::for_kind(kind.clone(), &target.key.namespace).is_some()
+        });
+        let Some(kind) = kind else {
+            let scope = if target.key.namespace.is_empty() { " on the whole cluster" } else { "" };
+            return Ok(Some(format!(
+                "no grant lets a team {verb} {resource}{scope}, so only an administrator can deploy it"
+            )));
+        };
+        let kinds = vec![GroupKind { group: kind.group.clone(), kind: kind.name.clone() }];
+        missing.add(&Grant { kinds, ..Grant::default() });
+    }
+    Ok(Some(missing.command_hint(team)))
+}
+
+/// The API server lists the rules only in its message. `None` if that has none, or one that is not about a resource.
+fn missing_permissions(refusal: &str) -> Option<Vec<MissingPermission<'_>>> {
+    let (_, rules) = refusal.split_once("not currently held:")?;
+    let mut permissions = Vec::new();
+    for rule in rules.split('{').skip(1) {
+        let values = |field: &str| {
+            let (list, _) = rule.split_once(&format!("{field}:["))?.1.split_once(']')?;
+            Some(list.split(' ').map(|quoted| quoted.trim_matches('"')))
+        };
+        for group in values("APIGroups")? {
+            for resource in values("Resources")? {
+                permissions.extend(values("Verbs")?.map(|verb| MissingPermission { group, resource, verb }));
+            }
+        }
+    }
+    (!permissions.is_empty()).then_some(permissions)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_refusal_is_read_as_one_permission_for_each_verb() {
+        let refusal = r#"user "a" (groups=["b"]) is attempting to grant RBAC permissions not currently held:
+{APIGroups:[""], Resources:["nodes"], ResourceNames:["n"], Verbs:["get" "list"]}
+{APIGroups:["x.io"], Resources:["things/status"], Verbs:["update"]}"#;
+        let expected = [("", "nodes", "get"), ("", "nodes", "list"), ("x.io", "things/status", "update")]
+            .map(|(group, resource, verb)| MissingPermission { group, resource, verb });
+        assert_eq!(missing_permissions(refusal).unwrap(), expected);
+        for other in
+            ["exceeded quota", r#"not currently held: {NonResourceURLs:["/metrics"], Verbs:["get"]}"#]
+        {
+            assert_eq!(missing_permissions(other), None);
+        }
+    }
+}
