@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
+use futures::future::BoxFuture;
 use http::header::{HeaderValue, USER_AGENT};
 use http::{Method, Request, Response, Uri};
 use kube::client::Body;
@@ -27,14 +28,16 @@ pub async fn connect(kubeconfig: Option<&Path>) -> anyhow::Result<Client> {
     connect_with(load_config(kubeconfig).await?, None)
 }
 
-pub async fn load_config(kubeconfig: Option<&Path>) -> anyhow::Result<Config> {
-    let Some(path) = kubeconfig else {
-        return Config::infer().await.context("not in a pod, and found no kubeconfig");
-    };
-    let load = async {
-        Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &KubeConfigOptions::default()).await
-    };
-    load.await.with_context(|| format!("reading the kubeconfig {}", path.display()))
+pub fn load_config(kubeconfig: Option<&Path>) -> BoxFuture<'_, anyhow::Result<Config>> {
+    Box::pin(async move {
+        let Some(path) = kubeconfig else {
+            return Config::infer().await.context("not in a pod, and found no kubeconfig");
+        };
+        let load = async {
+            Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &KubeConfigOptions::default()).await
+        };
+        load.await.with_context(|| format!("reading the kubeconfig {}", path.display()))
+    })
 }
 
 /// Builds a client whose requests carry the current trace, are counted in metrics, time out, and back off when the

@@ -1,4 +1,5 @@
 use k8s_openapi::api::events::v1::Event;
+use kube::api::ApiResource;
 use kube::{Client, Resource};
 use serde_json::json;
 
@@ -29,7 +30,7 @@ impl Events {
         reason: &str,
         note: &str,
     ) {
-        self.publish::<K>("Normal", key, uid, reason, note).await;
+        self.publish(ApiResource::erase::<K>(&()), "Normal", key, uid, reason, note).await;
     }
 
     pub async fn warning<K: Resource<DynamicType = ()>>(
@@ -39,15 +40,20 @@ impl Events {
         reason: &str,
         note: &str,
     ) {
-        self.publish::<K>("Warning", key, uid, reason, note).await;
+        self.publish(ApiResource::erase::<K>(&()), "Warning", key, uid, reason, note).await;
     }
 
-    async fn publish<K>(&self, severity: &str, key: &Key, uid: &str, reason: &str, note: &str)
-    where
-        K: Resource<DynamicType = ()>,
-    {
+    async fn publish(
+        &self,
+        resource: ApiResource,
+        severity: &str,
+        key: &Key,
+        uid: &str,
+        reason: &str,
+        note: &str,
+    ) {
         let event = json!({
-            "metadata": {"generateName": format!("{}-", K::kind(&()).to_lowercase())},
+            "metadata": {"generateName": format!("{}-", resource.kind.to_lowercase())},
             "eventTime": format!("{:.6}", jiff::Timestamp::now()),
             "type": severity,
             "reason": reason,
@@ -56,8 +62,8 @@ impl Events {
             "reportingController": self.reporter,
             "reportingInstance": self.reporter,
             "regarding": {
-                "apiVersion": K::api_version(&()),
-                "kind": K::kind(&()),
+                "apiVersion": resource.api_version,
+                "kind": resource.kind,
                 "namespace": key.namespace,
                 "name": key.name,
                 "uid": uid,

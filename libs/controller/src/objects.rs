@@ -1,5 +1,6 @@
 //! Live reads, and writes that are safe to repeat and to race.
 
+use futures::future::BoxFuture;
 use http::Request;
 use http::header::{ACCEPT, HeaderValue};
 use k8s_openapi::api::core::v1::Namespace;
@@ -64,9 +65,9 @@ impl Objects {
     /// Reads the object from the API server, not from a cache. `T` is any view of its JSON.
     pub async fn get<T: DeserializeOwned>(&self, key: &Key) -> Result<Option<T>> {
         let request = self.collection(&key.namespace).get(&key.name, &GetParams::default());
-        match self.client.request(request.map_err(Error::BuildRequest)?).await {
+        match self.send(request.map_err(Error::BuildRequest)?).await {
             Err(Error::Api(status)) if is_absent(&status) => Ok(None),
-            found => found.map(Some),
+            found => parse(&found?).map(Some),
         }
     }
 
@@ -151,7 +152,7 @@ impl Objects {
         loop {
             let mut request = self.collection(namespace).list(&params).map_err(Error::BuildRequest)?;
             request.headers_mut().insert(ACCEPT, accept.clone());
-            let page: ListPage<T> = self.client.request(request).await?;
+            let page: ListPage<T> = parse(&self.send(request).await?)?;
             all.extend(page.items.unwrap_or_default());
             params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
             if params.continue_token.is_none() {
@@ -219,9 +220,9 @@ impl Objects {
             request
         });
         // A patch that does not apply is refused like an invalid object, but with no field named.
-        let does_not_apply = |status: &Status| {
-            status.code == 422 && status.details.as_ref().is_none_or(|d| d.causes.is_empty())
-        };
+        fn does_not_apply(status: &Status) -> bool {
+            status.code == 422 && status.details.as_ref().is_none_or(|details| details.causes.is_empty())
+        }
         self.write(request, |status| is_conflict_or_absent(status) || does_not_apply(status)).await
     }
 
@@ -246,28 +247,19 @@ impl Objects {
         ))
     }
 
+    fn send(&self, request: Request<Vec<u8>>) -> BoxFuture<'_, Result<String>> {
+        Box::pin(self.client.request_text(request))
+    }
+
     async fn write(
         &self,
         request: Result<Request<Vec<u8>>, request::Error>,
-        is_stale: impl Fn(&Status) -> bool,
+        is_stale: fn(&Status) -> bool,
     ) -> Result<WriteOutcome> {
-        #[derive(Deserialize)]
-        struct WriteResponse {
-            #[serde(default)]
-            metadata: WrittenMeta,
-        }
-        #[derive(Default, Deserialize)]
-        #[serde(default, rename_all = "camelCase")]
-        struct WrittenMeta {
-            resource_version: String,
-        }
-
         let mut request = request.map_err(Error::BuildRequest)?;
         request.headers_mut().insert(ACCEPT, METADATA_ONLY);
-        match self.client.request::<WriteResponse>(request).await {
-            Ok(response) => {
-                Ok(WriteOutcome::Written { resource_version: response.metadata.resource_version })
-            }
+        match self.send(request).await {
+            Ok(response) => written(&response),
             Err(Error::Api(status)) if is_stale(&status) => Ok(WriteOutcome::Stale),
             Err(error) => Err(error),
         }
@@ -286,6 +278,26 @@ impl<'a> Preconditions<'a> {
         json_patch::merge(&mut patch, &preconditions);
         Patch::Merge(patch)
     }
+}
+
+fn parse<T: DeserializeOwned>(response: &str) -> Result<T> {
+    serde_json::from_str(response).map_err(Error::SerdeError)
+}
+
+fn written(response: &str) -> Result<WriteOutcome> {
+    #[derive(Deserialize)]
+    struct WriteResponse {
+        #[serde(default)]
+        metadata: WrittenMeta,
+    }
+    #[derive(Default, Deserialize)]
+    #[serde(default, rename_all = "camelCase")]
+    struct WrittenMeta {
+        resource_version: String,
+    }
+
+    let WriteResponse { metadata } = parse(response)?;
+    Ok(WriteOutcome::Written { resource_version: metadata.resource_version })
 }
 
 /// A 404 that names the object. A proxy, or a server that does not serve the kind at the moment,

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use futures::TryFutureExt;
+use futures::future::BoxFuture;
 use http::{HeaderValue, Request, Response};
 use hyper::body::Incoming;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
@@ -15,9 +16,11 @@ use hyper_util::server::conn::auto::Builder;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::task::JoinSet;
+use tokio_util::either::Either;
 use tokio_util::sync::CancellationToken;
 use tonic::body::Body;
 use tonic::service::Routes;
+use tower::util::BoxCloneService;
 use tower::{Service, ServiceExt, service_fn};
 use windrose_telemetry::admin::accept;
 
@@ -45,17 +48,23 @@ const MAX_REFLECTION_BYTES: usize = 4 << 10;
 
 /// A service that handles HTTP requests. Each request has its peer's [`SocketAddr`] as an extension.
 pub trait Handler:
-    Service<Request<Body>, Response = Response<Body>, Error = Infallible, Future: Send> + Clone + Send + 'static
+    Service<Request<Body>, Response = Response<Body>, Error = Infallible, Future: Send + 'static>
+    + Clone
+    + Send
+    + 'static
 {
 }
 
 impl<S> Handler for S where
-    S: Service<Request<Body>, Response = Response<Body>, Error = Infallible, Future: Send>
+    S: Service<Request<Body>, Response = Response<Body>, Error = Infallible, Future: Send + 'static>
         + Clone
         + Send
         + 'static
 {
 }
+
+/// Hides a handler's type, so that the HTTP server is compiled once and not once for each service.
+type BoxHandler = BoxCloneService<Request<Body>, Response<Body>, Infallible>;
 
 /// The flags of a [`Listener`].
 #[derive(Clone, Debug, clap::Args)]
@@ -114,6 +123,22 @@ impl Listener {
         service: S,
         shutdown: &CancellationToken,
     ) -> anyhow::Result<()> {
+        self.serve_boxed(BoxHandler::new(service), shutdown).await
+    }
+
+    fn serve_boxed(
+        self,
+        service: BoxHandler,
+        shutdown: &CancellationToken,
+    ) -> BoxFuture<'_, anyhow::Result<()>> {
+        Box::pin(self.accept_connections(service, shutdown))
+    }
+
+    async fn accept_connections(
+        self,
+        service: BoxHandler,
+        shutdown: &CancellationToken,
+    ) -> anyhow::Result<()> {
         tracing::info!(address = %self.address()?, "serving");
         let mut connections = JoinSet::new();
         while let Some(stream) = shutdown.run_until_cancelled(accept(&self.socket)).await {
@@ -150,27 +175,29 @@ pub fn with_middleware<S: Handler>(service: S) -> impl Handler {
     })
 }
 
-async fn handle_connection<S: Handler>(
+async fn handle_connection(
     stream: TcpStream,
     tls: Option<ServerTls>,
-    service: S,
+    service: BoxHandler,
     shutdown: CancellationToken,
 ) {
     // These fail only for a connection that is already broken.
     let Ok(peer) = stream.set_nodelay(true).and_then(|()| stream.peer_addr()) else { return };
-    let Some(tls) = tls else {
-        return batch_writes(stream, |batched| serve_http_connection(batched, peer, service, shutdown)).await;
+    let stream = match tls {
+        None => Some(Either::Left(stream)),
+        Some(tls) => shutdown.run_until_cancelled(tls.handshake(stream)).await.flatten().map(Either::Right),
     };
-    if let Some(stream) = shutdown.run_until_cancelled(tls.handshake(stream)).await.flatten() {
+    if let Some(stream) = stream {
         batch_writes(stream, |batched| serve_http_connection(batched, peer, service, shutdown)).await;
     }
 }
 
-async fn serve_http_connection<T, S>(stream: T, peer: SocketAddr, service: S, shutdown: CancellationToken)
-where
-    T: AsyncRead + AsyncWrite + Send + Unpin + 'static,
-    S: Handler,
-{
+async fn serve_http_connection(
+    stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    peer: SocketAddr,
+    service: BoxHandler,
+    shutdown: CancellationToken,
+) {
     let mut http = Builder::new(TokioExecutor::new());
     http.http1().timer(TokioTimer::new()).header_read_timeout(HTTP1_IDLE_TIMEOUT);
     http.http2()

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
+use futures::future::BoxFuture;
 use k8s_openapi::api::authorization::v1::{
     ResourceAttributes, SelfSubjectAccessReview, SelfSubjectAccessReviewSpec,
 };
@@ -110,7 +111,16 @@ impl AccessReviews {
                 "a name or a namespace may have at most {MAX_NAME_LENGTH} characters"
             )));
         }
-        let create_review = || async {
+        let create_review = || self.review(caller, permission);
+        self.results.get((caller.token_hash(), permission.clone()), REVIEW_LIFETIME, create_review).await
+    }
+
+    fn review<'a>(
+        &'a self,
+        caller: &'a Caller,
+        permission: &'a Permission,
+    ) -> BoxFuture<'a, Result<bool, Status>> {
+        Box::pin(async {
             let _slot = tokio::time::timeout(SLOT_TIMEOUT, self.slots.acquire()).await.map_err(|_| {
                 Status::unavailable(
                     "too many callers are waiting for the hub's API server to check their token",
@@ -119,7 +129,6 @@ impl AccessReviews {
             let reviews = Api::all(caller.client().clone());
             let review = reviews.create(&PostParams::default(), &permission.review()).await;
             Ok(review.map_err(errors::from_kubernetes)?.status.is_some_and(|status| status.allowed))
-        };
-        self.results.get((caller.token_hash(), permission.clone()), REVIEW_LIFETIME, create_review).await
+        })
     }
 }

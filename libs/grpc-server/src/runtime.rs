@@ -1,20 +1,17 @@
 //! What every hub service starts from.
 
-use std::convert::Infallible;
 use std::path::PathBuf;
 
-use futures::future::{OptionFuture, join3};
-use http::{Request, Response};
+use futures::future::{LocalBoxFuture, OptionFuture, join3};
 use kube::{Client, Config};
 use tokio_util::sync::CancellationToken;
-use tonic::body::Body;
 use tonic::server::NamedService;
+use tonic::service::Routes;
 use tonic_health::ServingStatus;
-use tower::Service;
 use windrose_controller::{LeaseOptions, PeerLease, Peers, RateLimitOptions, connect_with};
 use windrose_telemetry::Readiness;
 
-use crate::{Callers, ListenOptions, Listener, reflection};
+use crate::{Callers, Handler, ListenOptions, Listener, reflection};
 
 /// The flags that every hub service has.
 #[derive(Clone, Debug, clap::Args)]
@@ -84,11 +81,7 @@ impl ServiceRuntime {
     }
 
     /// Serves plain HTTP requests, instead of gRPC, until shutdown.
-    pub async fn serve_http<S>(self, service: S) -> anyhow::Result<()>
-    where
-        S: Service<Request<Body>, Response = Response<Body>, Error = Infallible> + Clone + Send + 'static,
-        S::Future: Send,
-    {
+    pub async fn serve_http(self, service: impl Handler) -> anyhow::Result<()> {
         self.listener.serve(service, &self.shutdown).await
     }
 
@@ -97,13 +90,30 @@ impl ServiceRuntime {
     /// At shutdown the controller is dropped at whichever await it has reached, as if the process had been killed.
     pub async fn run<S>(self, api: S, controller: impl Future<Output = ()>) -> anyhow::Result<()>
     where
-        S: Service<Request<Body>, Response = Response<Body>, Error = Infallible>,
-        S: NamedService + Clone + Send + Sync + 'static,
-        S::Future: Send + 'static,
+        S: Handler + NamedService + Sync,
     {
+        let routes = reflection(&[S::NAME])?.add_service(api);
+        self.run_boxed(S::NAME, routes, Box::pin(controller)).await
+    }
+
+    fn run_boxed<'a>(
+        self,
+        api_name: &'static str,
+        routes: Routes,
+        controller: LocalBoxFuture<'a, ()>,
+    ) -> LocalBoxFuture<'a, anyhow::Result<()>> {
+        Box::pin(self.serve_routes(api_name, routes, controller))
+    }
+
+    async fn serve_routes(
+        self,
+        api_name: &str,
+        routes: Routes,
+        controller: LocalBoxFuture<'_, ()>,
+    ) -> anyhow::Result<()> {
         let (reporter, health) = tonic_health::server::health_reporter();
         let report = async |status| {
-            for name in ["", S::NAME] {
+            for name in ["", api_name] {
                 reporter.set_service_status(name, status).await;
             }
         };
@@ -125,7 +135,7 @@ impl ServiceRuntime {
             OptionFuture::from(peer_lease.map(PeerLease::release)).await;
             anyhow::Ok(())
         };
-        let routes = reflection(&[S::NAME])?.add_service(health).add_service(api).prepare();
+        let routes = routes.add_service(health).prepare();
         tokio::try_join!(control, self.listener.serve(routes, &self.shutdown)).map(|_| ())
     }
 }
