@@ -2,12 +2,14 @@
 //!
 //! A [`Watch`] feeds events into the controller's own index, which keeps only what its decisions need. The index
 //! enqueues keys in a [`Queue`], whose [`QueueRunner`] calls the reconciler. kube's `Controller` is not used because it
-//! requires a store of whole objects. [`Peers`] says which replica owns which key.
+//! requires a store of whole objects. [`Peers`] says which replica owns which key, and [`Expectations`] which writes the
+//! watch has yet to show.
 
 mod backoff;
 mod client;
 mod errors;
 mod events;
+mod expectations;
 mod feature_gates;
 mod flags;
 mod key;
@@ -25,6 +27,7 @@ pub use backoff::Backoff;
 pub use client::{connect, connect_with, load_config};
 pub use errors::{root_cause, simplify_api_error};
 pub use events::Events;
+pub use expectations::Expectations;
 pub use feature_gates::FeatureGates;
 pub use flags::{RateLimitOptions, parse_period, parse_qps};
 pub use key::Key;

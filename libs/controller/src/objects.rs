@@ -78,12 +78,17 @@ impl Objects {
 
     /// Like [`Objects::list`], but metadata only, so no Secret's content leaves the API server.
     pub async fn list_metadata(&self, namespace: &str, labels: &str) -> Result<Vec<ObjectMeta>> {
+        self.list_metadata_as(namespace, labels).await
+    }
+
+    /// Like [`Objects::list_metadata`]. `T` is any view of the metadata's JSON.
+    pub async fn list_metadata_as<T: DeserializeOwned>(&self, namespace: &str, labels: &str) -> Result<Vec<T>> {
         #[derive(Deserialize)]
-        struct MetadataOnly {
-            metadata: ObjectMeta,
+        struct MetadataOnly<T> {
+            metadata: T,
         }
 
-        let all = self.list_pages::<MetadataOnly>(namespace, labels, LISTED_METADATA_ONLY).await?;
+        let all = self.list_pages::<MetadataOnly<T>>(namespace, labels, LISTED_METADATA_ONLY).await?;
         Ok(all.into_iter().map(|object| object.metadata).collect())
     }
 

@@ -36,6 +36,15 @@ impl Requeue {
     pub fn at(time: Timestamp) -> Self {
         Self::After(time.duration_since(Timestamp::now()).try_into().unwrap_or_default())
     }
+
+    /// Whichever of the two comes first.
+    #[must_use]
+    pub fn sooner(self, other: Self) -> Self {
+        match (self, other) {
+            (Self::After(one), Self::After(other)) => Self::After(one.min(other)),
+            (Self::OnChange, requeue) | (requeue, Self::OnChange) => requeue,
+        }
+    }
 }
 
 /// Enqueues keys for reconciling. Clones share one [`QueueRunner`].

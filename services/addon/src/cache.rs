@@ -5,10 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
-use tokio::time::Instant;
 use windrose_api::addon::RoleRef;
 use windrose_api::cluster::placement_label_value;
-use windrose_controller::{Key, Queue};
+use windrose_controller::{Expectations, Key, Queue};
 use windrose_hub_cache::{BlockedRemovals, Selections};
 
 use crate::configs::ConfigCache;
@@ -24,8 +23,6 @@ const MAX_DEBOUNCE: Duration = Duration::from_secs(1);
 /// Add-ons tend to arrive together, and one write then labels the cluster for all of them.
 const LABEL_DEBOUNCE_PER_CLUSTER: Duration = Duration::from_millis(20);
 const MAX_LABEL_DEBOUNCE: Duration = Duration::from_secs(20);
-/// How long an instance's reconcile waits for the watches to show its own writes.
-const EXPECTATION_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The name of a cluster-scoped object: an add-on, a cluster or a CertificateSigningRequest.
 pub(crate) type Name = Arc<str>;
@@ -61,8 +58,8 @@ pub(crate) struct Cache {
     pub work_errors: HashMap<Key, String>,
     /// The instances that wait for a role to appear.
     pub awaiting_roles: HashSet<Key>,
-    /// For each instance: how many of its writes no watch has shown yet, and when the last was sent.
-    expectations: HashMap<Key, (u32, Instant)>,
+    /// By instance: the writes to it, its works and its RBAC objects that no watch has shown yet.
+    pub expectations: Expectations<Key>,
     blocked_removals: BlockedRemovals,
     pub queues: Queues,
     /// The namespace that Windrose runs in, which has the broker's ServiceAccount.
@@ -85,7 +82,7 @@ impl Cache {
             assignments: HashMap::new(),
             work_errors: HashMap::new(),
             awaiting_roles: HashSet::new(),
-            expectations: HashMap::new(),
+            expectations: Expectations::default(),
             blocked_removals: BlockedRemovals::default(),
             queues,
             namespace: namespace.to_owned(),
@@ -109,7 +106,7 @@ impl Cache {
     pub(crate) fn forget_attempts(&mut self, instance: &Key) {
         self.work_errors.remove(instance);
         self.awaiting_roles.remove(instance);
-        self.expectations.remove(instance);
+        self.expectations.forget(instance);
     }
 
     pub(crate) fn instances_of(
@@ -129,28 +126,6 @@ impl Cache {
     pub(crate) fn has_role(&self, namespace: &str, role: &RoleRef) -> bool {
         self.roles
             .contains(&Key::new(if role.kind == "ClusterRole" { "" } else { namespace }, role.name.as_str()))
-    }
-
-    /// Call before a write that a watch will show. Reconciling before it does would repeat the write, which is safe but
-    /// wasteful.
-    pub(crate) fn expect_write(&mut self, instance: &Key) {
-        let pending = self.expectations.get(instance).map_or(0, |(count, _)| *count);
-        self.expectations.insert(instance.clone(), (pending + 1, Instant::now()));
-    }
-
-    pub(crate) fn observe_write(&mut self, instance: &Key) {
-        if let Some((count @ 2.., sent)) = self.expectations.remove(instance) {
-            self.expectations.insert(instance.clone(), (count - 1, sent));
-        }
-    }
-
-    /// How much longer to wait for the instance's own writes, if at all.
-    pub(crate) fn expectations_wait(&mut self, instance: &Key) -> Option<Duration> {
-        let wait = EXPECTATION_TIMEOUT.checked_sub(self.expectations.get(instance)?.1.elapsed());
-        if wait.is_none() {
-            self.expectations.remove(instance);
-        }
-        wait
     }
 
     pub(crate) fn set_addon(&mut self, name: Name, addon: Option<CachedAddon>) {
@@ -180,7 +155,7 @@ impl Cache {
         if all.is_empty() {
             self.instances.remove(&key.name);
         }
-        self.observe_write(key);
+        self.expectations.observe(key);
         self.queues.instances.add(key.clone());
         self.enqueue_addon_debounced(&key.name);
         self.enqueue_requests(|request| request.instance == *key);

@@ -158,7 +158,7 @@ fn set_rbac_object(cache: &mut Cache, purpose: RbacPurpose, key: Key, object: Op
 
 fn enqueue_instances(cache: &mut Cache, instances: Vec<Key>) {
     for instance in instances {
-        cache.observe_write(&instance);
+        cache.expectations.observe(&instance);
         cache.queues.instances.add(instance);
     }
 }

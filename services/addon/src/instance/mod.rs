@@ -21,6 +21,7 @@ use kube::core::PartialObjectMeta;
 use kube::{Api, Client};
 use parking_lot::Mutex;
 use serde_json::{Map, Value, json};
+use tokio::time::Instant;
 use windrose_api::addon::{
     ALPHA, ClusterManagementAddOn, KEEP_WORKS_FINALIZER, ManagedClusterAddOn, ManagedClusterAddOnStatus,
 };
@@ -54,9 +55,10 @@ impl<'a> InstanceReconciler<'a> {
     pub(crate) async fn reconcile(&self, key: Key) -> Result<Requeue> {
         let instance = {
             let mut cache = self.cache.lock();
-            if let Some(wait) = cache.expectations_wait(&key) {
+            if let Some(wait) = cache.expectations.wait(&key, Instant::now()) {
                 return Ok(Requeue::After(wait));
             }
+            cache.expectations.forget(&key);
             cache.awaiting_roles.remove(&key);
             cache.instance(&key).cloned()
         };
@@ -219,10 +221,10 @@ impl<'a> InstanceReconciler<'a> {
         key: &Key,
         request: impl Future<Output = kube::Result<WriteOutcome>>,
     ) -> kube::Result<WriteOutcome> {
-        self.cache.lock().expect_write(key);
+        self.cache.lock().expectations.expect(key, Instant::now());
         let outcome = request.await;
         if !matches!(outcome, Ok(WriteOutcome::Written { .. })) {
-            self.cache.lock().observe_write(key);
+            self.cache.lock().expectations.observe(key);
         }
         outcome
     }
