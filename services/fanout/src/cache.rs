@@ -1,5 +1,9 @@
 //! Fan-out's cache of the hub, and which replica sets to enqueue for each watch event.
 
+pub(crate) mod availability;
+mod dependents;
+pub(crate) mod state;
+
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
@@ -21,13 +25,13 @@ use windrose_rollout::{CycleSearch, Progress};
 use windrose_shards::{RolloutShards, Shard, ShardIndex, ShardStore};
 use windrose_telemetry::Readiness;
 
-use crate::clusters::FleetAvailability;
+use crate::cache::availability::FleetAvailability;
 use crate::decide::WorkWrite;
-use crate::dependencies::Dependents;
+use crate::cache::dependents::Dependents;
 use crate::rendered::{ClustersWithFacts, RenderedRevision};
-use crate::snapshot::{DependencyStatus, Snapshot};
+use crate::decide::snapshot::{DependencyStatus, Snapshot};
 use crate::spans::{SchedulingTraces, WriteSpan};
-use crate::state::ReconcileState;
+use crate::cache::state::ReconcileState;
 use crate::team::{GrantResolver, Grants};
 
 /// How much each work adds to its replica set's debounce. A reconcile looks at every work of its replica set, so

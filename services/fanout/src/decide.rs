@@ -1,7 +1,11 @@
 //! What should be written for one replica set. No I/O.
 
+pub(crate) mod conditions;
 mod deliver;
 mod remove;
+#[cfg(test)]
+mod simulation;
+pub(crate) mod snapshot;
 #[cfg(test)]
 mod tests;
 
@@ -16,10 +20,10 @@ use windrose_hub_cache::{CachedWork, DecisionConsistency, ParsedPlacementRef, ow
 use windrose_rollout::{Failover, Strategy, history};
 
 pub(crate) use self::remove::removals;
-use crate::conditions::{ReconcileOutcome, RolloutFindings};
+use crate::decide::conditions::{ReconcileOutcome, RolloutFindings};
 use crate::rendered::RenderedRevision;
-use crate::snapshot::{Snapshot, TargetCluster};
-use crate::state::ReconcileState;
+use crate::decide::snapshot::{Snapshot, TargetCluster};
+use crate::cache::state::ReconcileState;
 
 /// How long PlacementDecisions must stay unchanged before they are trusted without the placement's hash of them, or
 /// reported for not matching that hash.

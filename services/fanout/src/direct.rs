@@ -13,7 +13,7 @@ use jiff::Timestamp;
 use windrose_controller::Key;
 use windrose_shards::{PlanEditor, PlanShard, ShardKey, bucket_of};
 
-use crate::reconcile::Reconciler;
+use crate::controllers::replica_set::Reconciler;
 
 /// Groups the items by the shard of their cluster, which `cluster` returns.
 pub(crate) fn by_shard<T>(

@@ -2,9 +2,11 @@
 
 mod control;
 mod delete;
+mod diff;
 mod edit;
 mod preview;
 mod removal;
+mod validate;
 
 use std::sync::Arc;
 
@@ -27,8 +29,8 @@ use windrose_proto::v1::{
     RolloutSummary, WatchRolloutsRequest, WatchRolloutsResponse,
 };
 
-use crate::reconcile::Reconciler;
-use crate::validate::{refuse_cycle, validate};
+use crate::controllers::replica_set::Reconciler;
+use crate::grpc::validate::{refuse_cycle, validate};
 
 const ROLLOUTS: Resources<ManifestWorkReplicaSet, Rollout> = Resources::new(to_message);
 

@@ -25,31 +25,16 @@
 
 mod archive;
 mod cache;
-mod clusters;
-mod conditions;
-mod confirm;
+mod controllers;
 mod decide;
-mod dependencies;
 mod direct;
-mod expiry;
 mod grpc;
-mod migration;
 mod on_delete;
 mod options;
 mod payload;
-mod prepare;
-mod preview;
-mod reconcile;
-mod regrant;
 mod rendered;
-#[cfg(test)]
-mod simulation;
-mod snapshot;
 mod spans;
-mod state;
 mod team;
-mod teardown;
-mod validate;
 mod writer;
 
 use std::sync::Arc;
@@ -59,8 +44,9 @@ use windrose_controller::{Queue, Requeue};
 use windrose_grpc_server::ServiceRuntime;
 use windrose_proto::v1::rollout_service_server::RolloutServiceServer;
 
+use crate::controllers::{expiry, migration};
 pub use crate::options::Options;
-use crate::reconcile::Reconciler;
+use crate::controllers::replica_set::Reconciler;
 
 /// Replica sets reconciled at once. Their writes share one limit.
 const WORKERS: usize = 16;

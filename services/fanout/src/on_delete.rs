@@ -12,7 +12,7 @@ use windrose_hub_cache::{CachedReplicaSet, CachedWork, ownership};
 use windrose_shards::OnDelete;
 
 use crate::direct::by_shard;
-use crate::reconcile::Reconciler;
+use crate::controllers::replica_set::Reconciler;
 
 type KeyedWorks = Vec<(Key, Arc<CachedWork>)>;
 

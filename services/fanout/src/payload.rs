@@ -15,7 +15,7 @@ use windrose_hub_cache::{CachedReplicaSet, CachedWork, ownership};
 use windrose_telemetry::TraceParent;
 
 use crate::rendered::RenderedRevision;
-use crate::snapshot::Snapshot;
+use crate::decide::snapshot::Snapshot;
 
 /// The ManifestWork that one cluster should have, from which a create or an update is built.
 pub(crate) struct DesiredWork<'a> {

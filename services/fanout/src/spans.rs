@@ -15,7 +15,7 @@ use windrose_telemetry::{TraceParent, record_failure};
 
 use crate::cache::Cache;
 use crate::decide::{ReconcileDecision, WorkChange, WorkWrite};
-use crate::snapshot::Snapshot;
+use crate::decide::snapshot::Snapshot;
 
 /// Clusters whose spans are recorded for one change. Jaeger cannot show many more.
 const TRACED_CLUSTERS: u32 = 100;

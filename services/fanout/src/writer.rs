@@ -13,7 +13,7 @@ use windrose_telemetry::TraceParent;
 use crate::cache::{Cache, PendingWrite};
 use crate::decide::{WorkChange, WorkWrite};
 use crate::payload::{self, DesiredWork};
-use crate::snapshot::Snapshot;
+use crate::decide::snapshot::Snapshot;
 
 /// Writes in flight for the whole process: enough to keep an API server busy, and few enough to
 /// stay within one priority level's share of it.

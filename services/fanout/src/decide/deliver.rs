@@ -16,8 +16,8 @@ use windrose_rollout::{
 };
 
 use super::{Planner, ReconcileDecision, WorkChange, WorkWrite};
-use crate::conditions::RolloutFindings;
-use crate::snapshot::{DependencyStatus, Snapshot, TargetCluster, position_of};
+use crate::decide::conditions::RolloutFindings;
+use crate::decide::snapshot::{DependencyStatus, Snapshot, TargetCluster, position_of};
 
 /// These two limits bound the size of the status when thousands of clusters lack a value.
 const MAX_UNRENDERED: usize = 100;

@@ -9,10 +9,10 @@ use windrose_rollout::{CopyHealth, Progress, RemovalInput, Removals, WorkloadClu
 
 use super::deliver::ClusterStarts;
 use super::{Planner, QUIET_PERIOD, ReconcileDecision, WorkChange, WorkWrite};
-use crate::clusters::ClusterPresence;
-use crate::conditions::RolloutFindings;
+use crate::cache::availability::ClusterPresence;
+use crate::decide::conditions::RolloutFindings;
 use crate::rendered::RenderedRevision;
-use crate::snapshot::TargetCluster;
+use crate::decide::snapshot::TargetCluster;
 
 impl Planner<'_> {
     /// Adds the deletions to the decision, and corrects the placement labels of the works that stay.

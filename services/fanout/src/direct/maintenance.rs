@@ -11,7 +11,7 @@ use windrose_shards::{RolloutShards, WorkAssignment};
 
 use super::by_shard;
 use super::entry_action::EntryAction;
-use crate::reconcile::Reconciler;
+use crate::controllers::replica_set::Reconciler;
 
 /// How many clusters one reconcile reads at once.
 const CONCURRENT_READS: usize = 8;

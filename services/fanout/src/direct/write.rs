@@ -12,8 +12,8 @@ use windrose_telemetry::TraceParent;
 
 use super::by_shard;
 use crate::decide::{WorkChange, WorkWrite};
-use crate::reconcile::Reconciler;
-use crate::snapshot::Snapshot;
+use crate::controllers::replica_set::Reconciler;
+use crate::decide::snapshot::Snapshot;
 use crate::writer::refusal_of;
 
 impl Reconciler {

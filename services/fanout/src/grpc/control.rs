@@ -18,7 +18,7 @@ use windrose_render::Revision;
 
 use super::edit::{SpecEditor, UNDO_MANAGER, parse_replica_set, set_field};
 use super::removal::current_impact;
-use crate::reconcile::Reconciler;
+use crate::controllers::replica_set::Reconciler;
 
 pub(super) async fn history(
     caller: &Caller,

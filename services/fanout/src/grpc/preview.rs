@@ -17,9 +17,9 @@ use windrose_rollout::DecisionGroupId;
 
 use super::edit::SpecEditor;
 use super::{ROLLOUTS, RolloutApi};
-use crate::preview::{self, ClusterChange, DiffGroups, DiffOutline};
+use crate::grpc::diff::{self, ClusterChange, DiffGroups, DiffOutline};
 use crate::rendered::{ClustersWithFacts, RenderedRevision};
-use crate::validate::validate;
+use crate::grpc::validate::validate;
 
 /// How many works one RPC reads at once.
 const CONCURRENT_READS: usize = 8;
@@ -53,7 +53,7 @@ impl RolloutApi {
             clusters.push((cluster.into(), facts.clone()));
             (clusters, selected)
         };
-        let spec = preview::spec_of(&*self.render_revision(&key, &replica_set, clusters).await?, cluster);
+        let spec = diff::spec_of(&*self.render_revision(&key, &replica_set, clusters).await?, cluster);
         let mut spec =
             spec.map_err(|why| Status::failed_precondition(format!("{cluster} can get no work: {why}")))?;
         mask_for_export(&mut spec);
@@ -85,7 +85,7 @@ impl RolloutApi {
         let rendered = self.render_revision(&key, &replica_set, clusters).await?;
         let snapshot =
             self.reconciler.cache.lock().snapshot(&key, Arc::new(replica_set), targets, Ok(rendered.clone()));
-        let outline = preview::outline(&snapshot, Timestamp::now()).map_err(Status::failed_precondition)?;
+        let outline = diff::outline(&snapshot, Timestamp::now()).map_err(Status::failed_precondition)?;
         let DiffOutline { changes, response } = outline;
 
         let described =

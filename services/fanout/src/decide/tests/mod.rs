@@ -11,7 +11,7 @@ use windrose_render::ClusterFacts;
 use windrose_rollout::DecisionGroupId;
 
 use super::*;
-use crate::clusters::FleetAvailability;
+use crate::cache::availability::FleetAvailability;
 
 const NOW: Timestamp = Timestamp::UNIX_EPOCH;
 

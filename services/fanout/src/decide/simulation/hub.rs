@@ -12,12 +12,12 @@ use windrose_hub_cache::{CachedReplicaSet, CachedWork, DecisionConsistency, Sele
 use windrose_render::ClusterFacts;
 use windrose_rollout::DecisionGroupId;
 
-use crate::clusters::FleetAvailability;
+use crate::cache::availability::FleetAvailability;
 use crate::decide::{ReconcileDecision, WorkChange, WorkWrite, decide};
 use crate::payload::{DesiredWork, relabel};
 use crate::rendered::RenderedRevision;
-use crate::snapshot::Snapshot;
-use crate::state::ReconcileState;
+use crate::decide::snapshot::Snapshot;
+use crate::cache::state::ReconcileState;
 
 /// The first cluster is a decision group by itself.
 pub(super) const CLUSTERS: [&str; 7] = ["a", "b", "c", "d", "e", "f", "g"];

@@ -15,7 +15,7 @@ use windrose_hub_cache::{CachedReplicaSet, CachedWork, Checkpoint, ownership};
 use windrose_shards::{RolloutShards, ShardIndex};
 use windrose_telemetry::TraceParent;
 
-use crate::reconcile::Reconciler;
+use crate::controllers::replica_set::Reconciler;
 use crate::spans;
 
 /// For this long after a teardown, another replica may still create a work that it had decided on.

@@ -9,9 +9,9 @@ use windrose_api::cluster::PLACEMENT_LABEL;
 use windrose_controller::Key;
 use windrose_hub_cache::{CachedDecision, DecisionConsistency, PlacementState, Selection};
 
-use crate::clusters::ClusterPresence;
-use crate::reconcile::Reconciler;
-use crate::snapshot::Snapshot;
+use crate::cache::availability::ClusterPresence;
+use crate::controllers::replica_set::Reconciler;
+use crate::decide::snapshot::Snapshot;
 
 /// For more clusters than this, one list is cheaper than reading each.
 const MAX_SINGLE_READS: usize = 32;

@@ -11,7 +11,7 @@ use windrose_hub_cache::CachedWork;
 
 use crate::direct::by_shard;
 use crate::payload;
-use crate::reconcile::Reconciler;
+use crate::controllers::replica_set::Reconciler;
 
 /// A work whose grant is out of date, with the grant that it should have.
 struct OutdatedGrant {

@@ -19,7 +19,7 @@ use windrose_rollout::Progress;
 
 use self::hub::{CLUSTERS, FakeHub};
 use crate::decide::WorkWrite;
-use crate::snapshot::Snapshot;
+use crate::decide::snapshot::Snapshot;
 
 const DEADLINE: SignedDuration = SignedDuration::from_secs(40);
 

@@ -10,7 +10,7 @@ use windrose_rollout::Progress;
 
 use super::FanoutReplica;
 use super::hub::{CLUSTERS, FakeHub};
-use crate::snapshot::DependencyStatus;
+use crate::decide::snapshot::DependencyStatus;
 
 const COPIES: usize = 2;
 const TOTAL: u64 = 11;

@@ -5,7 +5,7 @@ use serde::de::IgnoredAny;
 use windrose_controller::{Key, Queue, Requeue, Watch, WatchEvent};
 use windrose_telemetry::Readiness;
 
-use crate::reconcile::Reconciler;
+use crate::controllers::replica_set::Reconciler;
 
 const WORKERS: usize = 4;
 

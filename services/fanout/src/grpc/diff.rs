@@ -13,7 +13,7 @@ use windrose_proto::v1::{ClusterDiff, DiffAction, DiffRolloutResponse, Wave};
 
 use crate::decide::{CannotPlan, Planner, removals};
 use crate::rendered::RenderedRevision;
-use crate::snapshot::{Snapshot, TargetCluster, position_of};
+use crate::decide::snapshot::{Snapshot, TargetCluster, position_of};
 
 const MAX_GROUPS: usize = 100;
 const MAX_BYTES: usize = 2_000_000;

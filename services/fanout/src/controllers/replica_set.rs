@@ -1,5 +1,10 @@
 //! Applies the decision for one replica set: verify removals, record the step in the status, then write the works.
 
+mod confirm;
+mod prepare;
+mod regrant;
+mod teardown;
+
 use std::collections::HashSet;
 
 use anyhow::Context;
@@ -21,7 +26,7 @@ use windrose_shards::ShardStore;
 use crate::archive::RevisionArchive;
 use crate::cache::Cache;
 use crate::decide::{ReconcileDecision, decide};
-use crate::snapshot::Snapshot;
+use crate::decide::snapshot::Snapshot;
 use crate::spans;
 use crate::writer::WorkWriter;
 

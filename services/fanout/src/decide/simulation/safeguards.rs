@@ -11,7 +11,7 @@ use windrose_rollout::Progress;
 use super::FanoutReplica;
 use super::hub::{CLUSTERS, FakeHub};
 use crate::decide::{WorkChange, decide};
-use crate::state::ReconcileState;
+use crate::cache::state::ReconcileState;
 
 const CANARY: &str = CLUSTERS[0];
 const SLOTS: usize = 2;

@@ -10,9 +10,9 @@ use windrose_controller::Key;
 use windrose_hub_cache::{CachedReplicaSet, Targets};
 use windrose_render::Revision;
 
-use crate::reconcile::Reconciler;
+use crate::controllers::replica_set::Reconciler;
 use crate::rendered::RenderedRevision;
-use crate::snapshot::Snapshot;
+use crate::decide::snapshot::Snapshot;
 
 type RevisionWithId = (Arc<str>, Arc<Revision>);
 

@@ -8,7 +8,7 @@ use windrose_controller::Key;
 use windrose_hub_cache::{CachedReplicaSet, CachedWork, Targets};
 use windrose_rollout::{DecisionGroupId, Progress};
 
-use crate::clusters::{ClusterAvailability, FleetAvailability};
+use crate::cache::availability::{ClusterAvailability, FleetAvailability};
 use crate::decide::WorkChange;
 use crate::rendered::RenderedRevision;
 

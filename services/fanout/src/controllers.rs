@@ -1,0 +1,5 @@
+//! The service's controllers, each with its own queue.
+
+pub(crate) mod expiry;
+pub(crate) mod migration;
+pub(crate) mod replica_set;
