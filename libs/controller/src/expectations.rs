@@ -18,8 +18,8 @@ const REFUSAL_BACKOFF: Backoff =
 /// # Contract
 ///
 /// - Call [`expect`](Self::expect) before sending a write, since its watch event can arrive before its response.
-/// - A key must [`wait`](Self::wait) until every write to it is observed, or until the last one times out. No lost event
-///   blocks a key for ever.
+/// - A key must [`wait`](Self::wait) until every write to it is observed, or until the last one times out. No lost
+///   event blocks a key for ever.
 /// - Events are not matched to writes, so someone else's change can satisfy an expectation. Expectations only save
 ///   requests: every write must still be safe to repeat, and they may be dropped at any time.
 #[derive(Debug)]

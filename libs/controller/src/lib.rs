@@ -2,8 +2,8 @@
 //!
 //! A [`Watch`] feeds events into the controller's own index, which keeps only what its decisions need. The index
 //! enqueues keys in a [`Queue`], whose [`QueueRunner`] calls the reconciler. kube's `Controller` is not used because it
-//! requires a store of whole objects. [`Peers`] says which replica owns which key, and [`Expectations`] which writes the
-//! watch has yet to show.
+//! requires a store of whole objects. [`Peers`] says which replica owns which key, and [`Expectations`] which writes
+//! the watch has yet to show.
 
 mod backoff;
 mod client;

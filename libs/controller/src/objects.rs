@@ -82,7 +82,11 @@ impl Objects {
     }
 
     /// Like [`Objects::list_metadata`]. `T` is any view of the metadata's JSON.
-    pub async fn list_metadata_as<T: DeserializeOwned>(&self, namespace: &str, labels: &str) -> Result<Vec<T>> {
+    pub async fn list_metadata_as<T: DeserializeOwned>(
+        &self,
+        namespace: &str,
+        labels: &str,
+    ) -> Result<Vec<T>> {
         #[derive(Deserialize)]
         struct MetadataOnly<T> {
             metadata: T,

@@ -6,8 +6,7 @@
 //! # Terms
 //!
 //! - **Replica set**, or rollout: a ManifestWorkReplicaSet.
-//! - **Work**: a ManifestWork or, under direct delivery, a **planned** work, which is an entry in a plan shard (a
-//!   ConfigMap that many clusters share). [`CachedWork`] stands for both.
+//! - **Work**: a ManifestWork, or its equivalent under direct delivery. [`CachedWork`] stands for both.
 //! - **Revision**: one version of a replica set's template, with its overrides, values and replica split.
 //!   [`CachedReplicaSet::content`] holds those. Its id is their hash, and a `revision` that is a string is that id.
 //! - **Content hash**: the hash of one work's spec, without its grant. It equals the id of a **uniform** revision,
@@ -22,6 +21,7 @@ mod cluster_sets;
 mod feedback;
 mod index;
 pub mod merge_patch;
+mod on_delete;
 mod outcome;
 pub mod ownership;
 mod replica_set;
@@ -34,6 +34,7 @@ pub use checkpoint::Checkpoint;
 pub use cluster_sets::{ClusterSetRule, ClusterSets};
 pub use feedback::{Feedback, ObjectFeedbackValue};
 pub use index::WorkIndex;
+pub use on_delete::OnDelete;
 pub use outcome::{Cause, ObjectName, TrueConditions, WorkOutcome, has_health_rule};
 pub use replica_set::{CachedReplicaSet, ParsedPlacementRef, ReplicaSetCache};
 pub use revision_secrets::RevisionSecrets;

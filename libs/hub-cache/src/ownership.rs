@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde_json::value::RawValue;
+use serde_json::{Value, json};
 use windrose_api::cluster::ADDON_NAME_LABEL;
 use windrose_api::hash;
 use windrose_api::selector::is_label_value;
@@ -65,6 +66,14 @@ pub fn owner(label: &str, annotation: Option<&str>) -> Option<Key> {
     let (namespace, name) = label.split_once('.').or_else(|| annotation?.split_once('/'))?;
     Some(Key::new(namespace, name))
         .filter(|replica_set| !namespace.is_empty() && owner_label(replica_set) == label)
+}
+
+/// The merge patch that has a work leave its objects on its cluster, whatever its rollout's template says.
+pub fn release_patch() -> Value {
+    json!({
+        "metadata": {"annotations": {RELEASED_ANNOTATION: "true"}},
+        "spec": {"deleteOption": {"propagationPolicy": "Orphan", "selectivelyOrphans": null}},
+    })
 }
 
 /// The hash of a work's spec, which is also the id of a uniform revision that it was made from.

@@ -7,7 +7,7 @@ use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 use windrose_api::TRACE_ANNOTATION;
-use windrose_api::work::{ManifestWorkStatus, REPLICA_SET_LABEL, WORK_PLACEMENT_LABEL};
+use windrose_api::work::{DeliveryMode, ManifestWorkStatus, REPLICA_SET_LABEL, WORK_PLACEMENT_LABEL};
 use windrose_controller::Key;
 use windrose_rollout::Progress;
 use windrose_telemetry::TraceParent;
@@ -44,8 +44,8 @@ pub struct CachedWork {
     pub is_from_backup: bool,
     /// It has [`ownership::RELEASED_ANNOTATION`], and must not be changed until it is deleted.
     pub is_released: bool,
-    /// It is an entry in a plan shard of direct delivery, and not a ManifestWork.
-    pub is_planned: bool,
+    /// The form in which it is stored.
+    pub delivery: DeliveryMode,
     pub has_annotations: bool,
     pub started: Timestamp,
     pub progress: Progress,
@@ -190,7 +190,7 @@ impl RawWork<'_> {
             owner,
             grant_hash: meta
                 .annotation(ownership::GRANT_ANNOTATION)
-                .filter(|digest| !digest.is_empty())
+                .filter(|hash| !hash.is_empty())
                 .map(Box::from),
             written_by: meta
                 .annotation(ownership::REPLICA_SET_UID_ANNOTATION)
@@ -198,7 +198,7 @@ impl RawWork<'_> {
                 .zip(owner_generation),
             is_from_backup: CachedWork::is_from_backup(meta.creation_timestamp, started),
             is_released: meta.annotations.contains_key(ownership::RELEASED_ANNOTATION),
-            is_planned: false,
+            delivery: DeliveryMode::ManifestWorks,
             has_annotations: !meta.annotations.is_empty(),
             started,
             progress,

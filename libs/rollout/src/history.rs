@@ -114,6 +114,11 @@ impl DesiredRevision<'_> {
     }
 }
 
+/// The history entry of the last good revision.
+pub fn last_good(status: &ReplicaSetStatus) -> Option<&RevisionHistoryEntry> {
+    status.history.iter().find(|record| Some(&record.revision) == status.current_revision.as_ref())
+}
+
 /// Adds `new`, and keeps `limit` revisions beside the latest and the last good one.
 pub fn add_and_prune(status: &mut ReplicaSetStatus, new: Option<&RevisionHistoryEntry>, limit: usize) {
     if let Some(new) = new {

@@ -6,11 +6,12 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use windrose_api::work::Grant;
+use windrose_hub_cache::OnDelete;
 use windrose_render::RenderedWork;
 
 use crate::grouped::Grouped;
 use crate::shard::json_size;
-use crate::{OnDelete, Shard, ShardContent, StoredShard};
+use crate::{Shard, ShardContent, StoredShard};
 
 /// 2025-01-01. A generation on the wire has 31 bits, so seconds from then last until 2093.
 const GENERATION_EPOCH: i64 = 1_735_689_600;

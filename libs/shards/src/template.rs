@@ -6,9 +6,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Value, json};
 use windrose_api::work::FieldError;
+use windrose_hub_cache::OnDelete;
 use windrose_render::{Renderer, Revision, content_hash};
 
-use crate::{OnDelete, PlanEntry, Shard, ShardContent, StoredShard};
+use crate::{PlanEntry, Shard, ShardContent, StoredShard};
 
 /// The content of a revision Secret. Its renderer is compiled on first use.
 #[derive(Debug, Serialize, Deserialize)]

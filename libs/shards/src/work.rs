@@ -6,6 +6,7 @@ use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
 use serde_json::value::RawValue;
 use windrose_api::TRACE_ANNOTATION;
+use windrose_api::work::DeliveryMode;
 use windrose_controller::Key;
 use windrose_hub_cache::{CachedWork, Feedback, TrueConditions, WorkReport, ownership};
 use windrose_rollout::Progress;
@@ -131,7 +132,7 @@ impl PlannedWork {
             written_by: Some((assignment.set_uid.clone(), assignment.set_generation)),
             is_from_backup: CachedWork::is_from_backup(self.plan.created, assignment.started),
             is_released: assignment.released,
-            is_planned: true,
+            delivery: DeliveryMode::Direct,
             has_annotations: false,
             started: assignment.started,
             progress: match report.map(|(summary, _)| summary.state) {

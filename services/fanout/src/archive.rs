@@ -29,6 +29,7 @@ const NUMBER_LABEL: &str = "windrose.dev/revision-number";
 const CONTENT_KEY: &str = "content.json.gz";
 
 /// Stores and loads the revisions in replica sets' histories.
+#[derive(Clone)]
 pub(crate) struct RevisionArchive {
     client: Client,
     namespace: String,

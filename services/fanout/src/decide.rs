@@ -14,16 +14,16 @@ use std::sync::Arc;
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use windrose_api::work::rollout_reason::PROGRESSING;
-use windrose_api::work::{DeliveryMode, PLACEMENT_ROLLED_OUT, ReplicaSetStatus};
-use windrose_controller::Key;
-use windrose_hub_cache::{CachedWork, DecisionConsistency, ParsedPlacementRef, ownership};
+use windrose_api::work::{PLACEMENT_ROLLED_OUT, ReplicaSetStatus};
+use windrose_controller::{Expectations, Key};
+use windrose_hub_cache::{DecisionConsistency, ParsedPlacementRef};
+use windrose_render::RenderedRevision;
 use windrose_rollout::{Failover, Strategy, history};
+use windrose_work_store::{WorkChange, WorkStore, WorkWrite};
 
+use self::conditions::{ReconcileOutcome, RolloutFindings};
 pub(crate) use self::remove::removals;
-use crate::decide::conditions::{ReconcileOutcome, RolloutFindings};
-use crate::rendered::RenderedRevision;
-use crate::decide::snapshot::{Snapshot, TargetCluster};
-use crate::cache::state::ReconcileState;
+use self::snapshot::{Snapshot, TargetCluster};
 
 /// How long PlacementDecisions must stay unchanged before they are trusted without the placement's hash of them, or
 /// reported for not matching that hash.
@@ -63,56 +63,11 @@ impl ReconcileDecision {
     }
 }
 
-/// A write to one work.
-#[derive(Debug)]
-pub(crate) struct WorkWrite {
-    pub work: Key,
-    pub change: WorkChange,
-}
-
-/// How a work changes. `old` is the cached work that the decision is based on.
-#[derive(Debug)]
-pub(crate) enum WorkChange {
-    Create {
-        placement: Arc<str>,
-        started: Timestamp,
-        /// The work gets the last good revision, and not the one that is being rolled out.
-        is_last_good: bool,
-    },
-    Update {
-        placement: Arc<str>,
-        started: Timestamp,
-        old: Arc<CachedWork>,
-    },
-    /// The spec stays, but the cluster now follows another placement's strategy, or the replica set has a new uid.
-    Relabel {
-        placement: Arc<str>,
-        old: Arc<CachedWork>,
-    },
-    Delete {
-        old: Arc<CachedWork>,
-    },
-}
-
-impl WorkChange {
-    pub(crate) fn old(&self) -> Option<&CachedWork> {
-        match self {
-            Self::Create { .. } => None,
-            Self::Update { old, .. } | Self::Relabel { old, .. } | Self::Delete { old } => Some(old),
-        }
-    }
-
-    /// Whether the change goes to a plan shard and not to a ManifestWork. An existing work stays where it is stored.
-    pub(crate) fn is_planned(&self, delivery: DeliveryMode) -> bool {
-        self.old().map_or(delivery == DeliveryMode::Direct, |old| old.is_planned)
-    }
-}
-
 /// Decides what one reconcile of a replica set writes.
 /// `is_bound` says whether a cluster is in a cluster set that is bound to the replica set's namespace.
 pub(crate) fn decide(
     snapshot: &Snapshot,
-    state: &ReconcileState,
+    expectations: &Expectations<Key>,
     is_bound: impl Fn(&str) -> bool,
     now: Timestamp,
 ) -> ReconcileDecision {
@@ -133,7 +88,7 @@ pub(crate) fn decide(
     replica_set.desired_revision().begin(&mut decision.status, now);
     history::add_and_prune(&mut decision.status, snapshot.archived.as_ref(), replica_set.history_limit);
     let outcome =
-        planner.map_or_else(|outcome| outcome, |planner| planner.run(state, &is_bound, &mut decision));
+        planner.map_or_else(|outcome| outcome, |planner| planner.run(expectations, &is_bound, &mut decision));
     // Once more, since the last good revision may have moved on.
     history::add_and_prune(&mut decision.status, None, replica_set.history_limit);
     decision.warning = outcome.set_conditions(&mut decision.status.conditions, replica_set.generation, now);
@@ -201,17 +156,14 @@ impl<'a> Planner<'a> {
             };
             return Err(CannotPlan::Because(outcome));
         }
-        let work_name = match snapshot.delivery {
-            DeliveryMode::ManifestWorks => ownership::work_name(&snapshot.key).into(),
-            DeliveryMode::Direct => windrose_shards::work_name(&snapshot.key).into(),
-        };
+        let work_name = WorkStore::work_name(&snapshot.key, snapshot.delivery).into();
         let target_clusters = snapshot.target_clusters(desired);
         Ok(Self { snapshot, desired, strategies, target_clusters, failover, is_aborted, work_name, now })
     }
 
     fn run(
         &self,
-        state: &ReconcileState,
+        expectations: &Expectations<Key>,
         is_bound: &dyn Fn(&str) -> bool,
         decision: &mut ReconcileDecision,
     ) -> ReconcileOutcome {
@@ -229,7 +181,7 @@ impl<'a> Planner<'a> {
             self.remove_and_relabel(&starts, &mut findings, decision);
         }
         if let Some(refusal) = decision.actions.iter().find_map(|WorkWrite { work, .. }| {
-            Some(format!("{}: its work cannot be written: {}", work.namespace, state.refusal(work)?))
+            Some(format!("{}: its work cannot be written: {}", work.namespace, expectations.refusal(work)?))
         }) {
             findings.blocker = Some(refusal);
         }

@@ -11,12 +11,13 @@ mod validate;
 use std::sync::Arc;
 
 use kube::ResourceExt;
+use parking_lot::Mutex;
 use serde_json::Value;
 use tonic::{Request, Response};
 use windrose_api::work::{
     Executor, ManifestWorkReplicaSet, PlacementRef, ReplicaSetStatus, ReplicaSetSummary,
 };
-use windrose_controller::Key;
+use windrose_controller::{Key, Objects};
 use windrose_deploy::{FleetView, check_grant};
 use windrose_grpc_server::{
     ApplyResult, Callers, ResourceChange, Resources, ResponseStream, RpcResult, StoredResource, convert,
@@ -28,16 +29,22 @@ use windrose_proto::v1::{
     GetRolloutRequest, GetRolloutResponse, ListRolloutsRequest, ListRolloutsResponse, Rollout,
     RolloutSummary, WatchRolloutsRequest, WatchRolloutsResponse,
 };
+use windrose_work_store::WorkStore;
 
-use crate::controllers::replica_set::Reconciler;
-use crate::grpc::validate::{refuse_cycle, validate};
+use self::validate::{refuse_cycle, validate};
+use crate::archive::RevisionArchive;
+use crate::cache::Cache;
 
 const ROLLOUTS: Resources<ManifestWorkReplicaSet, Rollout> = Resources::new(to_message);
 
-/// Implements `RolloutService`. Previews read the reconciler's cache, and writes use the caller's permissions.
+/// Implements `RolloutService`. Previews read the controller's cache, and writes use the caller's permissions.
 pub(crate) struct RolloutApi {
     pub callers: Callers,
-    pub reconciler: Arc<Reconciler>,
+    pub cache: Arc<Mutex<Cache>>,
+    // These three have the service's own permissions, so they are used only for a caller who has been authorized.
+    pub works: WorkStore,
+    pub archive: RevisionArchive,
+    pub replica_sets: Objects,
 }
 
 #[tonic::async_trait]
@@ -106,7 +113,7 @@ impl RolloutService for RolloutApi {
         request: Request<v1::UndoRolloutRequest>,
     ) -> RpcResult<v1::UndoRolloutResponse> {
         let (caller, request) = self.callers.authenticate(request).await?;
-        control::undo(&caller, &self.reconciler, request).await.map(Response::new)
+        control::undo(&caller, self, request).await.map(Response::new)
     }
 
     async fn pause_rollout(
@@ -130,7 +137,7 @@ impl RolloutService for RolloutApi {
         request: Request<v1::AbortRolloutRequest>,
     ) -> RpcResult<v1::AbortRolloutResponse> {
         let (caller, request) = self.callers.authenticate(request).await?;
-        control::abort(&caller, &self.reconciler, request).await.map(Response::new)
+        control::abort(&caller, self, request).await.map(Response::new)
     }
 
     async fn approve_rollout(

@@ -1,14 +1,12 @@
 //! Rolls each ManifestWorkReplicaSet out as one work on each selected cluster.
 //!
-//! Watches fill the `cache`, and `prepare` takes one replica set's `snapshot` from it. `decide` turns the snapshot into
-//! a decision, with no I/O, and `reconcile` applies the decision. A replica set that is being deleted goes through
-//! `teardown` instead. `preview` reads the same snapshot to say what a change would do.
+//! Watches fill the `cache`. `decide` turns one replica set's snapshot of it into a decision, with no I/O, and one of
+//! the `controllers` carries that out. `grpc` takes the same snapshots to say what a change would do. Revisions are
+//! stored in the `archive`, and works in the [`WorkStore`].
 //!
 //! # Terms
 //!
-//! - **Work**: what one replica set runs on one cluster. It is a ManifestWork or, under `direct` delivery, a
-//!   **planned** work: an entry in a plan shard, which is a ConfigMap that many clusters share. The `Planner` is
-//!   unrelated, and decides for both kinds.
+//! - **Work**: what one replica set runs on one cluster: a ManifestWork, or its equivalent under direct delivery.
 //! - **Revision**: one version of a replica set's template, with its overrides, values and replica split. A `Revision`,
 //!   such as a replica set's `content`, holds those. A `revision` that is a string is its id, their hash.
 //! - **Content hash**: the hash of one cluster's spec, without its grant. It equals the id of a **uniform** revision,
@@ -27,58 +25,62 @@ mod archive;
 mod cache;
 mod controllers;
 mod decide;
-mod direct;
 mod grpc;
-mod on_delete;
 mod options;
-mod payload;
-mod rendered;
+mod render;
 mod spans;
 mod team;
-mod writer;
 
 use std::sync::Arc;
 
-use futures::future::LocalBoxFuture;
-use windrose_controller::{Queue, Requeue};
+use futures::future::{LocalBoxFuture, OptionFuture};
+use parking_lot::Mutex;
+use windrose_api::work::ManifestWorkReplicaSet;
+use windrose_controller::{Objects, Queue};
 use windrose_grpc_server::ServiceRuntime;
 use windrose_proto::v1::rollout_service_server::RolloutServiceServer;
+use windrose_work_store::WorkStore;
 
-use crate::controllers::{expiry, migration};
-pub use crate::options::Options;
+use crate::archive::RevisionArchive;
+use crate::cache::Cache;
+use crate::controllers::expiry::ExpiryController;
+use crate::controllers::migration;
 use crate::controllers::replica_set::Reconciler;
-
-/// Replica sets reconciled at once. Their writes share one limit.
-const WORKERS: usize = 16;
+use crate::grpc::RolloutApi;
+pub use crate::options::Options;
 
 pub fn run(runtime: ServiceRuntime, options: Options) -> LocalBoxFuture<'static, anyhow::Result<()>> {
     Box::pin(serve(runtime, options))
 }
 
 async fn serve(mut runtime: ServiceRuntime, options: Options) -> anyhow::Result<()> {
+    let client = runtime.client.clone();
+    let cache = Arc::new(Mutex::new(Cache::new(options.delivery()?)));
+    let works = WorkStore::new(&client, &runtime.config.default_namespace);
+    let archive = RevisionArchive::new(&client, &runtime.config.default_namespace);
+
     let (queue, runner) = Queue::new("replica-sets");
-    let reconciler =
-        Arc::new(Reconciler::new(&runtime.client, &runtime.config.default_namespace, options.delivery()?));
-    let watches =
-        cache::watch(&runtime.client, &runtime.readiness, &reconciler.store, &reconciler.cache, &queue);
+    let watches = cache::watches::run(&client, &runtime.readiness, &works, &cache, &queue);
     let peers = runtime.join_peers("fanout")?;
-    let expiry = options.expires_works()?.then(|| expiry::run(&runtime.client, &peers));
-    let runner = runner.shared(&peers, || reconciler.cache.lock().keys()).on_unowned(|key| {
-        reconciler.cache.lock().reconcile_states.remove(key);
-        Requeue::OnChange
-    });
-    let reconciles = runner.run(WORKERS, |key| reconciler.reconcile(key));
-    let rollouts = grpc::RolloutApi { callers: runtime.callers.clone(), reconciler: reconciler.clone() };
+    let reconciler = Reconciler::new(&client, &cache, &works, &archive);
+    let expiry = options.expires_works()?.then(|| ExpiryController::new(&client).run(&peers));
+    let controllers = async {
+        tokio::join!(
+            watches,
+            reconciler.run(runner, &peers),
+            migration::run(&archive, &works),
+            OptionFuture::from(expiry),
+        );
+    };
+
+    let rollouts = RolloutApi {
+        callers: runtime.callers.clone(),
+        cache: cache.clone(),
+        works: works.clone(),
+        archive: archive.clone(),
+        replica_sets: Objects::of::<ManifestWorkReplicaSet>(&client),
+    };
     let api =
         RolloutServiceServer::new(rollouts).max_decoding_message_size(windrose_deploy::MAX_REQUEST_BYTES);
-    runtime
-        .run(api, async {
-            tokio::join!(
-                watches,
-                reconciles,
-                migration::run(&reconciler),
-                futures::future::OptionFuture::from(expiry)
-            );
-        })
-        .await
+    runtime.run(api, controllers).await
 }

@@ -12,9 +12,10 @@ use windrose_controller::{Key, WatchEvent};
 use windrose_hub_cache::{CachedReplicaSet, PlacementState};
 use windrose_telemetry::metrics::{self, Durations};
 use windrose_telemetry::{TraceParent, record_failure};
+use windrose_work_store::{WorkChange, WorkWrite, WriteAttempt};
 
 use crate::cache::Cache;
-use crate::decide::{ReconcileDecision, WorkChange, WorkWrite};
+use crate::decide::ReconcileDecision;
 use crate::decide::snapshot::Snapshot;
 
 /// Clusters whose spans are recorded for one change. Jaeger cannot show many more.
@@ -129,39 +130,27 @@ impl GenerationTrace {
         span
     }
 
-    pub(crate) fn start_write_span(&mut self, action: &WorkWrite) -> WriteSpan {
+    /// Returns the span, and the trace context to store on the work.
+    pub(crate) fn start_write_span(&mut self, action: &WorkWrite) -> (Span, Option<TraceParent>) {
         let TraceSegment { last_reconcile: reconcile, clusters, .. } = &mut self.segment;
         *clusters = clusters.saturating_add(1);
-        let (span, stamp) = match reconcile
-            .map(|parent| parent.sampled(parent.is_sampled() && *clusters <= TRACED_CLUSTERS))
-        {
+        match reconcile.map(|parent| parent.sampled(parent.is_sampled() && *clusters <= TRACED_CLUSTERS)) {
             None => (Span::none(), None),
             Some(reconcile) if reconcile.is_sampled() => {
                 let span = reconcile.adopt(write_span(action));
                 (span.clone(), TraceParent::of(&span))
             }
             Some(reconcile) => (reconcile.adopt(tracing::info_span!("write")), Some(reconcile)),
-        };
-        WriteSpan { span, traceparent: stamp }
+        }
     }
 }
 
-/// The span of one write to a work.
-pub(crate) struct WriteSpan {
-    pub span: Span,
-    /// The trace context to store on the work, for its agent to continue.
-    pub traceparent: Option<TraceParent>,
-}
-
-impl WriteSpan {
-    /// Records the failure even past [`TRACED_CLUSTERS`], and returns the span that shows it.
-    pub(crate) fn fail(self, action: &WorkWrite, refusal: &str) -> Span {
-        let unrecorded = self.traceparent.filter(|parent| !parent.is_sampled());
-        let span =
-            unrecorded.map_or(self.span, |reconcile| reconcile.sampled(true).adopt(write_span(action)));
-        record_failure(&span, refusal);
-        span
-    }
+/// Records the failure even past [`TRACED_CLUSTERS`], and returns the span that shows it.
+pub(crate) fn of_failed_write(action: &WorkWrite, attempt: WriteAttempt, refusal: &str) -> Span {
+    let unrecorded = attempt.traceparent.filter(|parent| !parent.is_sampled());
+    let span = unrecorded.map_or(attempt.span, |reconcile| reconcile.sampled(true).adopt(write_span(action)));
+    record_failure(&span, refusal);
+    span
 }
 
 /// Must be called with every decision. Only a decision that writes works gets a span.

@@ -5,13 +5,10 @@ use std::sync::Arc;
 
 use windrose_api::work::Grant;
 use windrose_hub_cache::ClusterSets;
-use windrose_render::ClusterFacts;
+use windrose_render::{ClusterFacts, Grants};
 
 /// Why a cluster with another agent gets no work: that agent would report on objects that the executor may not read.
 const UNSUPPORTED: &str = "its agent cannot keep a team within its namespaces; upgrade it to Windrose's";
-
-/// By cluster: a team's grant, or why it can have no work there.
-pub(crate) type Grants = HashMap<Arc<str>, Result<Arc<Grant>, &'static str>>;
 
 /// Works out one team's grant on each cluster. Clusters that are in the same cluster sets share one grant.
 pub(crate) struct GrantResolver<'a> {

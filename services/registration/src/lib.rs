@@ -29,6 +29,7 @@ use parking_lot::Mutex;
 use windrose_controller::{Queue, Requeue};
 use windrose_grpc_server::ServiceRuntime;
 use windrose_proto::v1::cluster_service_server::ClusterServiceServer;
+use windrose_work_store::WorkStore;
 
 use crate::cache::{Cache, Queues};
 pub use crate::options::Options;
@@ -81,9 +82,9 @@ async fn serve(mut host: ServiceRuntime, options: Options) -> anyhow::Result<()>
         );
     };
     let join_tokens = grpc::JoinTokenHandler::new(&client, &host.config, &options);
-    let shards = windrose_shards::ShardStore::new(&client, client.default_namespace());
+    let works = WorkStore::new(&client, client.default_namespace());
     let api =
-        grpc::RegistrationApi { callers: host.callers.clone(), cache: cache.clone(), join_tokens, shards };
+        grpc::RegistrationApi { callers: host.callers.clone(), cache: cache.clone(), join_tokens, works };
     host.run(ClusterServiceServer::new(api), async {
         tokio::join!(watches, OptionFuture::from(profile_watch), controllers);
     })

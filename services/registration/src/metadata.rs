@@ -1,9 +1,7 @@
 //! The annotations and finalizers that this service puts on a ManagedCluster. Their names are a stored format.
 
 use kube::ResourceExt;
-use serde_json::{Value, json};
 use windrose_api::cluster::ManagedCluster;
-use windrose_hub_cache::ownership::RELEASED_ANNOTATION;
 
 /// Stays until the agent's permissions are revoked.
 pub(crate) const ACCESS_FINALIZER: &str = "cluster.open-cluster-management.io/api-resource-cleanup";
@@ -24,12 +22,4 @@ pub(crate) const SKIP_CLOCK_CHECK_ANNOTATION: &str =
 
 pub(crate) fn is_true(cluster: &ManagedCluster, annotation: &str) -> bool {
     cluster.annotations().get(annotation).is_some_and(|value| value.eq_ignore_ascii_case("true"))
-}
-
-/// The merge patch that has a work leave its objects on its cluster, whatever its rollout's template says.
-pub(crate) fn release_patch() -> Value {
-    json!({
-        "metadata": {"annotations": {RELEASED_ANNOTATION: "true"}},
-        "spec": {"deleteOption": {"propagationPolicy": "Orphan", "selectivelyOrphans": null}},
-    })
 }

@@ -10,12 +10,12 @@ use kube::Client;
 use parking_lot::Mutex;
 use tracing::Span;
 use windrose_api::cluster::{Connectivity, ManagedCluster, Placement, PlacementDecision};
-use windrose_api::work::{ManifestWork, ManifestWorkReplicaSet};
+use windrose_api::work::{DeliveryMode, ManifestWorkReplicaSet};
 use windrose_controller::{Key, Peers, Queue, Watch, WatchEvent};
 use windrose_hub_cache::{CachedReplicaSet, CachedWork, ReplicaSetCache, Selections, WorkIndex, WorkReport};
 use windrose_rollout::Progress;
-use windrose_shards::{Shard, ShardIndex, ShardStore};
 use windrose_telemetry::Readiness;
+use windrose_work_store::{WorkEvent, WorkStore};
 
 use crate::counts::WorkCounts;
 use crate::notifier::{Notifier, Topic};
@@ -30,9 +30,7 @@ const MAX_DEBOUNCE: Duration = Duration::from_secs(1);
 pub(crate) struct Cache {
     pub replica_sets: ReplicaSetCache,
     pub selections: Selections,
-    /// ManifestWorks, and the planned works that direct delivery stores in shards.
     pub works: WorkIndex<WorkEntry>,
-    pub shards: ShardIndex,
     connectivity: HashMap<Arc<str>, Connectivity>,
     /// One for each replica set that has works, whether or not the replica set itself is cached.
     pub aggregates: HashMap<Key, ReplicaSetAggregate>,
@@ -41,15 +39,9 @@ pub(crate) struct Cache {
     publish_queue: Queue<Key>,
     /// The other replicas of the status service. `None` if there can be none.
     peers: Option<Peers>,
-    /// An outcome in an initial list happened before this process started, so it is not traced.
-    synced: InitialSync,
-}
-
-/// Which watches have finished their initial list.
-#[derive(Default)]
-struct InitialSync {
-    works: bool,
-    shards: bool,
+    /// The delivery modes whose works have all been listed. An outcome in an initial list happened before this process
+    /// started, so it is not traced.
+    synced: Vec<DeliveryMode>,
 }
 
 /// A cached work, with the best outcome of its generation so far.
@@ -88,13 +80,12 @@ impl Cache {
             replica_sets: ReplicaSetCache::default(),
             selections: Selections::default(),
             works: WorkIndex::default(),
-            shards: ShardIndex::default(),
             connectivity: HashMap::new(),
             aggregates: HashMap::new(),
             notifier: Notifier::default(),
             publish_queue,
             peers,
-            synced: InitialSync::default(),
+            synced: Vec::new(),
         }
     }
 
@@ -136,24 +127,16 @@ impl Cache {
         }
     }
 
-    pub(crate) fn update_work(&mut self, event: WatchEvent<WorkReport>) {
+    pub(crate) fn update_work(&mut self, event: WorkEvent<WorkReport>) {
         match event {
-            WatchEvent::Seen(key, report) => self.put_work(key, Some(report)),
-            WatchEvent::Gone(key) | WatchEvent::Unreadable(key, _) => self.put_work(key, None),
-            WatchEvent::Synced => self.synced.works = true,
-            WatchEvent::Interrupted(_) => {}
+            WorkEvent::Seen(key, report) => self.put_work(key, Some(report)),
+            WorkEvent::Gone(key) | WorkEvent::Unreadable(key) => self.put_work(key, None),
+            WorkEvent::Batch { works, .. } => {
+                works.into_iter().for_each(|(key, report)| self.put_work(key, report))
+            }
+            WorkEvent::Synced(delivery) if !self.synced.contains(&delivery) => self.synced.push(delivery),
+            WorkEvent::Synced(_) => {}
         }
-    }
-
-    fn update_shard(&mut self, event: WatchEvent<Shard>) {
-        self.synced.shards |= matches!(event, WatchEvent::Synced);
-        let Some(change) = self.shards.update(event) else { return };
-        let works: Vec<_> = self
-            .shards
-            .works(&change)
-            .map(|(key, planned)| (key, planned.map(|planned| planned.to_report())))
-            .collect();
-        works.into_iter().for_each(|(key, report)| self.put_work(key, report));
     }
 
     fn put_work(&mut self, key: Key, report: Option<WorkReport>) {
@@ -189,7 +172,7 @@ impl Cache {
             Progress::Succeeded { .. } => BestOutcome::Success,
         };
         if best_outcome > before
-            && if work.is_planned { self.synced.shards } else { self.synced.works }
+            && self.synced.contains(&work.delivery)
             && self.records_outcome_of(key, work)
             && let Some(span) = spans::of_outcome(key, &report)
             && let Some(owner) = &work.owner
@@ -237,13 +220,12 @@ impl Cache {
 pub(crate) fn run_watches<'a>(
     client: &Client,
     readiness: &Readiness,
-    store: &ShardStore,
+    store: &WorkStore,
     cache: &'a Mutex<Cache>,
 ) -> impl Future<Output = ()> + use<'a> {
     let replica_sets = Watch::of::<ManifestWorkReplicaSet>(client)
         .feed(readiness, |event| cache.lock().update_replica_set(event));
-    let works = Watch::of::<ManifestWork>(client).feed(readiness, |event| cache.lock().update_work(event));
-    let shards = store.watch_without_revisions().feed(readiness, |event| cache.lock().update_shard(event));
+    let works = store.watch_reports(readiness, |event| cache.lock().update_work(event));
     let placements = Watch::of::<Placement>(client).feed(readiness, |event| {
         let mut cache = cache.lock();
         let changed = cache.selections.update_placement(event, Timestamp::now());
@@ -257,6 +239,6 @@ pub(crate) fn run_watches<'a>(
     let clusters =
         Watch::of::<ManagedCluster>(client).feed(readiness, |event| cache.lock().update_cluster(event));
     async {
-        tokio::join!(clusters, replica_sets, works, shards, placements, decisions);
+        tokio::join!(clusters, replica_sets, works, placements, decisions);
     }
 }

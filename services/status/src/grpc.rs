@@ -16,11 +16,10 @@ use windrose_grpc_server::{
 use windrose_proto::v1::status_service_server::StatusService;
 use windrose_proto::v1::watch_works_response::Change;
 use windrose_proto::v1::{self, RolloutStatus, Scope};
-use windrose_shards::ShardStore;
+use windrose_work_store::{StoreError, WorkStore};
 
 use crate::cache::Cache;
 use crate::notifier::Topic;
-use crate::planned;
 use crate::query::{self, StatusRow, WorkFeedback};
 use crate::works::{self, WORKS};
 
@@ -33,7 +32,7 @@ pub(crate) struct StatusHandler {
     pub cache: Arc<Mutex<Cache>>,
     /// Has the service's own permissions, so it is used only for a caller who has been authorized.
     pub client: kube::Client,
-    pub store: ShardStore,
+    pub store: WorkStore,
     /// Live reads of the uid and generation of replica sets. Concurrent calls share one read.
     pub live_reads: SharedReads<Key, (Option<String>, Option<i64>)>,
 }
@@ -80,13 +79,15 @@ impl StatusHandler {
         })
     }
 
-    async fn planned_work(&self, cluster: &str, name: &str) -> Result<Option<v1::Work>, Status> {
-        let found = self.cache.lock().shards.on_cluster(cluster).find(|work| *work.key.name == *name);
-        let Some(work) = found else { return Ok(None) };
-        let work =
-            self.store.with_template(work).await.map_err(|error| Status::unavailable(error.to_string()))?;
-        let object = planned::as_manifest_work(&work).map_err(Status::failed_precondition)?;
-        Ok(Some(WORKS.message(object, v1::View::Full)))
+    /// Finds a work that need not be a ManifestWork. The caller must have been authorized to get it.
+    async fn stored_work(&self, key: &Key) -> Result<Option<v1::Work>, Status> {
+        let delivery = self.cache.lock().works.get(key).map(|entry| entry.report.work.delivery);
+        let Some(delivery) = delivery else { return Ok(None) };
+        match self.store.get(key, delivery).await {
+            Ok(found) => Ok(found.map(|work| WORKS.message(work, v1::View::Full))),
+            Err(StoreError::NoSpec(why)) => Err(Status::failed_precondition(why)),
+            Err(error) => Err(Status::unavailable(error.to_string())),
+        }
     }
 
     /// Streams the response that `respond` builds from the cache, and builds it again whenever the topic changes.
@@ -309,7 +310,7 @@ impl StatusService for StatusHandler {
         let work = match WORKS.get(&caller, &request.cluster, &request.name).await {
             // Only a caller who may read the work is told that it is not there.
             Err(absent) if absent.code() == Code::NotFound => {
-                self.planned_work(&request.cluster, &request.name).await?.ok_or(absent)
+                self.stored_work(&Key::new(request.cluster, request.name)).await?.ok_or(absent)
             }
             outcome => outcome,
         };

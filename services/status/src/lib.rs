@@ -7,7 +7,6 @@ mod cache;
 mod counts;
 mod grpc;
 mod notifier;
-mod planned;
 mod publish;
 mod query;
 mod spans;
@@ -23,7 +22,7 @@ use parking_lot::Mutex;
 use windrose_controller::Queue;
 use windrose_grpc_server::{ServiceRuntime, SharedReads};
 use windrose_proto::v1::status_service_server::StatusServiceServer;
-use windrose_shards::ShardStore;
+use windrose_work_store::WorkStore;
 
 use crate::cache::Cache;
 use crate::publish::StatusPublisher;
@@ -39,7 +38,7 @@ async fn serve(mut host: ServiceRuntime) -> anyhow::Result<()> {
     let (queue, runner) = Queue::new("summaries");
     let peers = host.join_peers("status")?;
     let cache = Arc::new(Mutex::new(Cache::new(queue, Some(peers.clone()))));
-    let store = ShardStore::new(&host.client, &host.config.default_namespace);
+    let store = WorkStore::new(&host.client, &host.config.default_namespace);
     let watches = cache::run_watches(&host.client, &host.readiness, &store, &cache);
     let publisher = StatusPublisher::new(&host.client, &cache);
     let runner =

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use windrose_api::cluster::{Connectivity, PLACEMENT_LABEL, SCHEDULING_DISABLED_ANNOTATION};
 use windrose_api::work::{REPLICA_SET_LABEL, ReplicaSetStatus, WORK_PLACEMENT_LABEL};
 use windrose_controller::{Key, Queue, WatchEvent};
+use windrose_work_store::WorkEvent;
 
 use crate::cache::Cache;
 use crate::counts::WorkCounts;
@@ -100,7 +101,8 @@ impl TestHub {
             "spec": self.template(),
             "status": {"conditions": conditions, "resourceStatus": {"manifests": [manifest]}},
         });
-        self.cache.update_work(seen(Key::new(cluster, "web"), &work));
+        let report = serde_json::from_str(&work.to_string()).unwrap();
+        self.cache.update_work(WorkEvent::Seen(Key::new(cluster, "web"), report));
     }
 
     pub(crate) fn connect(&mut self, cluster: &str, connectivity: Connectivity) {
@@ -108,7 +110,7 @@ impl TestHub {
     }
 
     pub(crate) fn remove(&mut self, cluster: &str) {
-        self.cache.update_work(WatchEvent::Gone(Key::new(cluster, "web")));
+        self.cache.update_work(WorkEvent::Gone(Key::new(cluster, "web")));
     }
 
     pub(crate) fn summary(&self) -> ReplicaSetStatus {

@@ -1,104 +1,131 @@
 //! What this process remembers about one replica set between reconciles.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use jiff::Timestamp;
-use windrose_controller::{Backoff, Key};
+use tokio::time::Instant;
+use windrose_controller::{Expectations, Key, Requeue};
 use windrose_hub_cache::{CachedReplicaSet, Targets};
+use windrose_render::RenderedRevision;
 
-use crate::rendered::RenderedRevision;
 use crate::spans::GenerationTrace;
 
-/// How long to wait for the watch to show a write before the write is repeated.
-const EXPECTATION_TIMEOUT: Duration = Duration::from_secs(10);
-const RETRY: Backoff = Backoff { first: Duration::from_millis(200), limit: Duration::from_secs(15) };
+const ARCHIVE_RETRY_INTERVAL: Duration = Duration::from_secs(15);
 
-/// One replica set's expectations, rendered revisions and trace. Losing them only costs a few requests and renders.
+/// The memory of each step of a reconcile. Losing it only costs a few requests and renders.
 #[derive(Debug, Default)]
 pub(crate) struct ReconcileState {
-    /// The uid and generation of the replica set that this state is for, and whether its rollout is aborted.
-    observed: (String, i64, bool),
-    expectations: BTreeMap<Key, Expectation>,
+    subject: Subject,
+    pub archive: ArchiveProgress,
+    pub rendered: RenderCache,
+    /// By work.
+    pub expectations: Expectations<Key>,
     pub trace: GenerationTrace,
     /// A selected cluster is in no cluster set that is bound to the namespace.
     pub awaits_binding: bool,
-    /// The desired revision, with the selections that it was rendered for.
-    pub desired: Option<(Arc<RenderedRevision>, Targets)>,
-    /// The last good revision, for clusters that join during a rollout.
-    pub last_good: Option<Arc<RenderedRevision>>,
-    /// The last good revision is needed, and is not in the archive. A restore may still bring it back.
-    pub lacks_last_good: bool,
-    /// The works depend on the clusters' facts.
-    pub depends_on_facts: bool,
-    /// A selected cluster's facts or the bindings have changed since the last render.
-    pub has_new_facts: bool,
-    /// The number under which the spec's revision has been stored.
-    pub archived: Option<i64>,
-    /// Storing the spec's revision has failed.
-    pub lacks_archive: bool,
 }
 
-/// A write to one work that the watch has not shown yet.
-#[derive(Debug, Default)]
-struct Expectation {
-    attempts: u32,
-    retry_at: Timestamp,
-    refusal: Option<String>,
+/// The version of the replica set that a [`ReconcileState`] is for.
+#[derive(Debug, Default, PartialEq)]
+struct Subject {
+    uid: String,
+    generation: i64,
+    is_aborted: bool,
 }
 
 impl ReconcileState {
     /// Clears the state if the replica set has changed.
     pub(crate) fn reset_if_changed(&mut self, replica_set: &CachedReplicaSet) {
-        let subject = (
-            replica_set.uid.clone(),
-            replica_set.generation,
-            replica_set.desired_revision().is_aborted(&replica_set.status),
-        );
-        if self.observed != subject {
-            *self = Self { observed: subject, ..Self::default() };
+        let subject = Subject {
+            uid: replica_set.uid.clone(),
+            generation: replica_set.generation,
+            is_aborted: replica_set.desired_revision().is_aborted(&replica_set.status),
+        };
+        if self.subject != subject {
+            *self = Self { subject, ..Self::default() };
         }
     }
 
     pub(crate) fn replica_set_uid(&self) -> &str {
-        &self.observed.0
+        &self.subject.uid
     }
 
-    /// Call this before the write, since the watch event can arrive before the response. Returns the number of earlier
-    /// attempts.
-    pub(crate) fn expect_write(&mut self, work: &Key, now: Timestamp) -> u32 {
-        let expectation = self.expectations.entry(work.clone()).or_default();
-        expectation.retry_at = now + EXPECTATION_TIMEOUT;
-        expectation.attempts = expectation.attempts.saturating_add(1);
-        expectation.attempts - 1
+    /// When to repeat a request that has failed, or that the watch has not shown.
+    pub(crate) fn next_retry(&self, now: Instant) -> Requeue {
+        let archive =
+            (self.archive.has_failed || self.archive.lacks_last_good).then_some(ARCHIVE_RETRY_INTERVAL);
+        self.expectations
+            .shortest_wait(now)
+            .into_iter()
+            .chain(archive)
+            .min()
+            .map_or(Requeue::OnChange, Requeue::After)
+    }
+}
+
+/// How the last requests to the revision archive went.
+#[derive(Debug, Default)]
+pub(crate) struct ArchiveProgress {
+    /// The number under which the spec's revision has been stored.
+    pub stored_as: Option<i64>,
+    /// Storing the spec's revision has failed.
+    pub has_failed: bool,
+    /// The last good revision is needed, and is not in the archive. A restore may still bring it back.
+    pub lacks_last_good: bool,
+}
+
+/// The revisions as they were last rendered, and whether the desired one still holds.
+#[derive(Debug, Default)]
+pub(crate) struct RenderCache {
+    /// With the selections that it was rendered for.
+    desired: Option<(Arc<RenderedRevision>, Targets)>,
+    /// For clusters that join during a rollout.
+    pub last_good: Option<Arc<RenderedRevision>>,
+    depends_on_facts: bool,
+    /// A selected cluster's facts or the bindings have changed since the last render began.
+    has_new_facts: bool,
+}
+
+/// What the [`RenderCache`] has for the desired revision.
+pub(crate) enum CachedRender {
+    Current(Arc<RenderedRevision>),
+    /// It must be rendered, which may reuse the works of an earlier render.
+    Outdated {
+        earlier: Option<Arc<RenderedRevision>>,
+    },
+}
+
+impl RenderCache {
+    pub(crate) fn desired(&self) -> Option<&Arc<RenderedRevision>> {
+        self.desired.as_ref().map(|(rendered, _)| rendered)
     }
 
-    pub(crate) fn record_refusal(&mut self, work: &Key, why: String, now: Timestamp) {
-        let expectation = self.expectations.entry(work.clone()).or_default();
-        (expectation.retry_at, expectation.refusal) = (now + RETRY.after(expectation.attempts), Some(why));
+    /// After `Outdated`, the caller renders and calls [`RenderCache::set_desired`]. Facts that change in between
+    /// outdate that render in turn.
+    pub(crate) fn look_up_desired(&mut self, id: &str, targets: &Targets) -> CachedRender {
+        let earlier = self.desired.take().filter(|(rendered, _)| *rendered.id == *id);
+        let has_new_facts = std::mem::take(&mut self.has_new_facts);
+        self.depends_on_facts = earlier.as_ref().is_none_or(|(rendered, _)| rendered.depends_on_facts());
+        match earlier {
+            Some((rendered, rendered_for))
+                if !self.depends_on_facts || (rendered_for.ptr_eq(targets) && !has_new_facts) =>
+            {
+                self.set_desired(rendered.clone(), targets);
+                CachedRender::Current(rendered)
+            }
+            earlier => CachedRender::Outdated { earlier: earlier.map(|(rendered, _)| rendered) },
+        }
     }
 
-    pub(crate) fn observe(&mut self, work: &Key) {
-        self.expectations.remove(work);
+    pub(crate) fn set_desired(&mut self, rendered: Arc<RenderedRevision>, targets: &Targets) {
+        self.depends_on_facts = rendered.depends_on_facts();
+        self.desired = Some((rendered, targets.clone()));
     }
 
-    /// Drops the expectations for writes that are no longer wanted.
-    pub(crate) fn retain(&mut self, wanted: impl Fn(&Key) -> bool) {
-        self.expectations.retain(|work, _| wanted(work));
-    }
-
-    pub(crate) fn is_due(&self, work: &Key, now: Timestamp) -> bool {
-        self.expectations.get(work).is_none_or(|expectation| expectation.retry_at <= now)
-    }
-
-    pub(crate) fn next_retry(&self, now: Timestamp) -> Option<Timestamp> {
-        let archiving = (self.lacks_archive || self.lacks_last_good).then(|| now + RETRY.limit);
-        self.expectations.values().map(|expectation| expectation.retry_at).chain(archiving).min()
-    }
-
-    /// Why the last write to the work was refused.
-    pub(crate) fn refusal(&self, work: &Key) -> Option<&str> {
-        self.expectations.get(work)?.refusal.as_deref()
+    /// Notes a change to some clusters' facts. Returns whether it outdates the desired revision.
+    pub(crate) fn invalidate(&mut self, concerns_selected_cluster: impl FnOnce() -> bool) -> bool {
+        let is_outdated = self.depends_on_facts && concerns_selected_cluster();
+        self.has_new_facts |= is_outdated;
+        is_outdated
     }
 }

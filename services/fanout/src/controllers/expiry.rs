@@ -1,7 +1,7 @@
-//! Deletes a work `ttlSecondsAfterFinished` after it became Complete.
+//! The controller that deletes a ManifestWork `ttlSecondsAfterFinished` after it became Complete. It skips the works of
+//! replica sets, which would only be created, and run, again.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
 use kube::Client;
@@ -9,6 +9,8 @@ use parking_lot::Mutex;
 use windrose_api::work::{COMPLETE, ManifestWork, REPLICA_SET_LABEL};
 use windrose_controller::{Key, Objects, Peers, Queue, Requeue, Watch, WatchEvent};
 use windrose_telemetry::Readiness;
+
+const WORKERS: usize = 4;
 
 /// When a Complete work is to be deleted, with the preconditions of the deletion.
 #[derive(Clone, Debug, PartialEq)]
@@ -36,40 +38,56 @@ impl Expiry {
     }
 }
 
-/// Skips the works of replica sets, which would only be created, and run, again.
-pub(crate) fn run(client: &Client, peers: &Peers) -> impl Future<Output = ()> + use<> {
-    let (queue, runner) = Queue::new("expired-works");
-    let due = Arc::new(Mutex::new(HashMap::<Key, Expiry>::new()));
-    let index = due.clone();
-    let watch = Watch::of::<ManifestWork>(client).labels(&format!("!{REPLICA_SET_LABEL}"));
-    // Each deletion depends on one work alone, so nothing has to wait for the initial list.
-    let watch = watch.feed(&Readiness::default(), move |change| {
-        let (key, expiry) = match change {
+/// Deletes expired works. It has its own watch, cache and queue, and shares nothing with the rollouts.
+pub(crate) struct ExpiryController {
+    client: Client,
+    works: Objects,
+    expiries: Mutex<HashMap<Key, Expiry>>,
+}
+
+impl ExpiryController {
+    pub(crate) fn new(client: &Client) -> Self {
+        Self {
+            client: client.clone(),
+            works: Objects::of::<ManifestWork>(client),
+            expiries: Mutex::default(),
+        }
+    }
+
+    /// Runs for as long as the future is polled.
+    pub(crate) async fn run(self, peers: &Peers) {
+        let (queue, runner) = Queue::new("expired-works");
+        // Each deletion depends on one work alone, so nothing has to wait for the initial list.
+        let watch = Watch::of::<ManifestWork>(&self.client)
+            .labels(&format!("!{REPLICA_SET_LABEL}"))
+            .feed(&Readiness::default(), |event| self.update(event, &queue));
+        let runner = runner.shared(peers, || self.expiries.lock().keys().cloned().collect());
+        tokio::join!(watch, runner.run(WORKERS, |key| self.reconcile(key)));
+    }
+
+    fn update(&self, event: WatchEvent<ManifestWork>, queue: &Queue<Key>) {
+        let (key, expiry) = match event {
             WatchEvent::Seen(key, work) => (key, Expiry::of(work)),
             WatchEvent::Gone(key) | WatchEvent::Unreadable(key, _) => (key, None),
             WatchEvent::Synced | WatchEvent::Interrupted(_) => return,
         };
-        index.lock().remove(&key);
         if let Some(expiry) = expiry {
-            index.lock().insert(key.clone(), expiry);
+            self.expiries.lock().insert(key.clone(), expiry);
             queue.add(key);
+        } else {
+            self.expiries.lock().remove(&key);
         }
-    });
-    let works = Objects::of::<ManifestWork>(client);
-    let peers = peers.clone();
-    async move {
-        let expire = async |key: Key| {
-            let Some(expiry) = due.lock().get(&key).cloned() else { return Ok(Requeue::OnChange) };
-            if let Ok(wait) = expiry.at.duration_since(Timestamp::now()).try_into() {
-                return Ok(Requeue::After(wait));
-            }
-            if works.delete(&key, &expiry.uid, Some(&expiry.resource_version)).await? {
-                tracing::info!(work = %key, "deleted a Complete work whose TTL has expired");
-            }
-            Ok(Requeue::OnChange)
-        };
-        let runner = runner.shared(&peers, || due.lock().keys().cloned().collect());
-        tokio::join!(watch, runner.run(4, &expire));
+    }
+
+    async fn reconcile(&self, key: Key) -> anyhow::Result<Requeue> {
+        let Some(expiry) = self.expiries.lock().get(&key).cloned() else { return Ok(Requeue::OnChange) };
+        if let Ok(wait) = expiry.at.duration_since(Timestamp::now()).try_into() {
+            return Ok(Requeue::After(wait));
+        }
+        if self.works.delete(&key, &expiry.uid, Some(&expiry.resource_version)).await? {
+            tracing::info!(work = %key, "deleted a Complete work whose TTL has expired");
+        }
+        Ok(Requeue::OnChange)
     }
 }
 

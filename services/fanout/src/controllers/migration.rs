@@ -4,17 +4,18 @@
 use serde::de::IgnoredAny;
 use windrose_controller::{Key, Queue, Requeue, Watch, WatchEvent};
 use windrose_telemetry::Readiness;
+use windrose_work_store::WorkStore;
 
-use crate::controllers::replica_set::Reconciler;
+use crate::archive::RevisionArchive;
 
 const WORKERS: usize = 4;
 
-pub(crate) async fn run(Reconciler { archive, store, .. }: &Reconciler) {
+pub(crate) async fn run(archive: &RevisionArchive, works: &WorkStore) {
     tokio::join!(
         migrate_each("unmigrated-history", archive.watch_unmigrated(), async |key| archive
             .migrate(key)
             .await),
-        migrate_each("unmigrated-plans", store.watch_unmigrated(), async |key| store.migrate(key).await),
+        migrate_each("unmigrated-plans", works.watch_unmigrated(), async |key| works.migrate(key).await),
     );
 }
 

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use windrose_api::condition::{Condition, ConditionStatus, Conditions};
 use windrose_api::work::rollout_reason::{ABORTED, BLOCKED, COMPLETE, FAILED, PAUSED, PROGRESSING, WAITING};
 use windrose_api::work::{PLACEMENT_ROLLED_OUT, PLACEMENT_VERIFIED, ReplicaSetStatus};
-use windrose_rollout::RolloutState;
+use windrose_rollout::{RolloutState, history};
 
 /// How far a reconcile got, which decides the conditions `PlacementVerified` and `PlacementRolledOut`.
 #[derive(Debug)]
@@ -125,9 +125,7 @@ impl RolloutFindings {
 
     /// `is_rolling_back` says that the findings so far are about the rollback to the last good revision.
     pub(crate) fn mark_aborted(&mut self, status: &ReplicaSetStatus, is_rolling_back: bool) {
-        let good =
-            status.history.iter().find(|record| Some(&record.revision) == status.current_revision.as_ref());
-        let good = good.map_or(0, |record| record.number);
+        let good = history::last_good(status).map_or(0, |record| record.number);
         let cause = status.abort_cause.as_deref().unwrap_or("spec.abortRevision asks for it");
         let earlier = std::mem::take(self);
         self.offline.clone_from(&earlier.offline);
@@ -142,8 +140,8 @@ impl RolloutFindings {
     /// The reason and the message of the most severe finding.
     fn most_severe(self) -> (&'static str, Option<String>) {
         let severity = |(reason, why): &(&str, Option<String>)| {
-            let order = [ABORTED, FAILED, BLOCKED, PAUSED, WAITING, PROGRESSING, COMPLETE];
-            (order.iter().position(|ranked| ranked == reason), why.is_none())
+            let ranking = [ABORTED, FAILED, BLOCKED, PAUSED, WAITING, PROGRESSING, COMPLETE];
+            (ranking.iter().position(|ranked| ranked == reason), why.is_none())
         };
         let (reason, why) = self.all.into_iter().min_by_key(severity).unwrap_or((PROGRESSING, None));
         let reason = if reason == COMPLETE && self.unrendered.is_some() { FAILED } else { reason };

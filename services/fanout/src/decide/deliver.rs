@@ -14,10 +14,11 @@ use windrose_rollout::{
     ClusterRolloutRole, ClusterState, Constraints, GateInputs, ProgressReport, RolloutState, WaitReason,
     plan_with_constraints, whole_seconds,
 };
+use windrose_work_store::{WorkChange, WorkWrite};
 
-use super::{Planner, ReconcileDecision, WorkChange, WorkWrite};
-use crate::decide::conditions::RolloutFindings;
-use crate::decide::snapshot::{DependencyStatus, Snapshot, TargetCluster, position_of};
+use super::conditions::RolloutFindings;
+use super::snapshot::{DependencyStatus, Snapshot, TargetCluster, position_of};
+use super::{Planner, ReconcileDecision};
 
 /// These two limits bound the size of the status when thousands of clusters lack a value.
 const MAX_UNRENDERED: usize = 100;

@@ -5,14 +5,15 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use windrose_api::work::rollout_reason::{PAUSED, PROGRESSING, WAITING};
 use windrose_hub_cache::{CachedWork, DecisionConsistency};
+use windrose_render::RenderedRevision;
 use windrose_rollout::{CopyHealth, Progress, RemovalInput, Removals, WorkloadCluster, WorkloadCopy};
+use windrose_work_store::{WorkChange, WorkWrite};
 
+use super::conditions::RolloutFindings;
 use super::deliver::ClusterStarts;
-use super::{Planner, QUIET_PERIOD, ReconcileDecision, WorkChange, WorkWrite};
+use super::snapshot::TargetCluster;
+use super::{Planner, QUIET_PERIOD, ReconcileDecision};
 use crate::cache::availability::ClusterPresence;
-use crate::decide::conditions::RolloutFindings;
-use crate::rendered::RenderedRevision;
-use crate::decide::snapshot::TargetCluster;
 
 impl Planner<'_> {
     /// Adds the deletions to the decision, and corrects the placement labels of the works that stay.

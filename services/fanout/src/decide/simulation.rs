@@ -16,9 +16,9 @@ use jiff::{SignedDuration, Timestamp};
 use serde_json::json;
 use windrose_api::work::{PLACEMENT_ROLLED_OUT, RolloutStep};
 use windrose_rollout::Progress;
+use windrose_work_store::WorkWrite;
 
 use self::hub::{CLUSTERS, FakeHub};
-use crate::decide::WorkWrite;
 use crate::decide::snapshot::Snapshot;
 
 const DEADLINE: SignedDuration = SignedDuration::from_secs(40);

@@ -6,11 +6,11 @@ use std::sync::Arc;
 use windrose_api::work::{DeliveryMode, RevisionHistoryEntry};
 use windrose_controller::Key;
 use windrose_hub_cache::{CachedReplicaSet, CachedWork, Targets};
+use windrose_render::RenderedRevision;
 use windrose_rollout::{DecisionGroupId, Progress};
+use windrose_work_store::DesiredState;
 
 use crate::cache::availability::{ClusterAvailability, FleetAvailability};
-use crate::decide::WorkChange;
-use crate::rendered::RenderedRevision;
 
 /// A copy of what the cache holds about one replica set, with its rendered revisions.
 #[derive(Clone, Debug)]
@@ -116,11 +116,14 @@ impl Snapshot {
         target_clusters
     }
 
-    /// The revision that a write delivers.
-    pub(crate) fn revision_for(&self, write: &WorkChange) -> Result<&Arc<RenderedRevision>, String> {
-        match (write, &self.last_good) {
-            (WorkChange::Create { is_last_good: true, .. }, Some(last_good)) => Ok(last_good),
-            _ => self.desired.as_ref().map_err(String::clone),
+    /// What the decision's writes take their content from.
+    pub(crate) fn desired_state(&self) -> DesiredState<'_> {
+        DesiredState {
+            key: &self.key,
+            replica_set: &self.replica_set,
+            delivery: self.delivery,
+            revision: self.desired.as_deref().map_err(String::as_str),
+            last_good: self.last_good.as_deref(),
         }
     }
 

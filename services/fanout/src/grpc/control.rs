@@ -15,10 +15,11 @@ use windrose_grpc_server::{Caller, Permission, convert, errors};
 use windrose_hub_cache::CachedReplicaSet;
 use windrose_proto::v1::{self, RevisionState};
 use windrose_render::Revision;
+use windrose_rollout::history::last_good;
 
+use super::RolloutApi;
 use super::edit::{SpecEditor, UNDO_MANAGER, parse_replica_set, set_field};
 use super::removal::current_impact;
-use crate::controllers::replica_set::Reconciler;
 
 pub(super) async fn history(
     caller: &Caller,
@@ -32,7 +33,7 @@ pub(super) async fn history(
 
 pub(super) async fn undo(
     caller: &Caller,
-    reconciler: &Reconciler,
+    api: &RolloutApi,
     request: v1::UndoRolloutRequest,
 ) -> Result<v1::UndoRolloutResponse, Status> {
     let mut editor = SpecEditor::new(caller, &request.namespace, &request.name, request.validate_only)?;
@@ -40,7 +41,7 @@ pub(super) async fn undo(
     windrose_deploy::check_abort(&live)?;
     let seen = parse_replica_set(&live)?;
     let record = undo_target(&seen, request.to_number)?;
-    let stored = reconciler
+    let stored = api
         .archive
         .load((&Key::new(request.namespace.as_str(), request.name.as_str()), &seen.uid), record)
         .await;
@@ -48,7 +49,7 @@ pub(super) async fn undo(
         .map_err(|error| Status::unavailable(format!("cannot read revision {}: {error}", record.number)))?;
     let stored = stored.ok_or_else(|| Status::not_found(format!("revision {} is lost", record.number)))?;
     let stored = serde_json::to_value(stored).map_err(|error| Status::internal(error.to_string()))?;
-    let impact = current_impact(&reconciler.cache.lock(), &Key::of(&live.metadata));
+    let impact = current_impact(&api.cache.lock(), &Key::of(&live.metadata));
     let pruned = windrose_deploy::check_undo(&live, record.number, &stored["manifestWorkTemplate"], &impact)?;
 
     editor.manager = UNDO_MANAGER;
@@ -81,11 +82,9 @@ fn undo_target(replica_set: &CachedReplicaSet, number: i64) -> Result<&RevisionH
         let found = history.find(|record| record.number == number);
         return found.ok_or_else(|| Status::not_found(format!("revision {number} is not in the history")));
     }
-    let others = history.filter(|record| record.completed && *record.revision != *replica_set.revision_id);
-    let is_current = |record: &&RevisionHistoryEntry| {
-        Some(&record.revision) == replica_set.status.current_revision.as_ref()
-    };
-    others.clone().find(is_current).or(others.clone().next()).ok_or_else(|| {
+    let is_other =
+        |record: &&RevisionHistoryEntry| record.completed && *record.revision != *replica_set.revision_id;
+    last_good(&replica_set.status).filter(is_other).or_else(|| history.find(is_other)).ok_or_else(|| {
         Status::failed_precondition(
             "no other revision has been rolled out to the end; name one by its number",
         )
@@ -174,7 +173,7 @@ pub(super) async fn edit_all_parts<T>(
 
 pub(super) async fn abort(
     caller: &Caller,
-    reconciler: &Reconciler,
+    api: &RolloutApi,
     request: v1::AbortRolloutRequest,
 ) -> Result<v1::AbortRolloutResponse, Status> {
     let abort = |replica_set: &CachedReplicaSet, spec: &mut Value| match &replica_set.status.current_revision
@@ -193,24 +192,17 @@ pub(super) async fn abort(
     let editor = SpecEditor::new(caller, &request.namespace, &request.name, request.validate_only)?;
     let live = editor.stored().await?;
     windrose_deploy::check_abort(&live)?;
-    let pruned = pruned_by_abort(reconciler, &live).await;
+    let pruned = pruned_by_abort(api, &live).await;
     let (current_revision, trace_id) = editor.edit(abort).await?;
     Ok(v1::AbortRolloutResponse { current_revision, trace_id, pruned })
 }
 
 /// What an abort would prune. `None` if the last good revision cannot be read, which must not block the abort.
-async fn pruned_by_abort(reconciler: &Reconciler, live: &DynamicObject) -> Option<v1::Removal> {
+async fn pruned_by_abort(api: &RolloutApi, live: &DynamicObject) -> Option<v1::Removal> {
     let replica_set = parse_replica_set(live).ok()?;
     let key = Key::of(&live.metadata);
-    let is_good = |record: &&RevisionHistoryEntry| {
-        Some(&record.revision) == replica_set.status.current_revision.as_ref()
-    };
-    let good = reconciler
-        .archive
-        .load((&key, &replica_set.uid), replica_set.status.history.iter().find(is_good)?)
-        .await
-        .ok()??;
-    let cache = reconciler.cache.lock();
+    let good = api.archive.load((&key, &replica_set.uid), last_good(&replica_set.status)?).await.ok()??;
+    let cache = api.cache.lock();
     let given = cache.works.of_replica_set(&key).filter(|(_, work)| work.revision == replica_set.revision_id);
     let staying = given.map(|(work, _)| work.namespace.to_string()).collect();
     let impact = ClusterImpact { staying, ..current_impact(&cache, &key) };

@@ -9,8 +9,8 @@ use windrose_api::work::ManifestWorkReplicaSet;
 use windrose_controller::Key;
 use windrose_deploy::RemovedObjects;
 use windrose_grpc_server::{Caller, Permission, Resources, convert, errors};
+use windrose_hub_cache::OnDelete;
 use windrose_proto::v1::{DeleteRolloutRequest, DeleteRolloutResponse};
-use windrose_shards::OnDelete;
 
 use super::removal::current_impact;
 use super::{ROLLOUTS, RolloutApi};
@@ -25,7 +25,7 @@ impl RolloutApi {
         // A dry run comes first, so nothing is read or changed for a caller who may not delete the rollout.
         ROLLOUTS.delete(caller, namespace, name, true).await?;
         let key = Key::new(namespace.as_str(), name.as_str());
-        let live = self.reconciler.replica_sets.get::<DynamicObject>(&key).await;
+        let live = self.replica_sets.get::<DynamicObject>(&key).await;
         let live =
             live.map_err(|error| Status::unavailable(format!("cannot read the rollout {name}: {error}")))?;
         let live = live.ok_or_else(|| Status::not_found(format!("the rollout {name} no longer exists")))?;
@@ -36,7 +36,7 @@ impl RolloutApi {
             fields.insert("deleteOption".to_owned(), on_delete.delete_option());
         }
         let objects = RemovedObjects::of_template(&template);
-        let mut impact = current_impact(&self.reconciler.cache.lock(), &key);
+        let mut impact = current_impact(&self.cache.lock(), &key);
         impact.leaving = std::mem::take(&mut impact.staying);
         if !request.allow_data_loss && live.metadata.deletion_timestamp.is_none() {
             let remedy =

@@ -10,10 +10,10 @@ use serde_json::Value;
 use windrose_controller::Key;
 use windrose_grpc_server::convert::count;
 use windrose_proto::v1::{ClusterDiff, DiffAction, DiffRolloutResponse, Wave};
+use windrose_render::RenderedRevision;
 
-use crate::decide::{CannotPlan, Planner, removals};
-use crate::rendered::RenderedRevision;
 use crate::decide::snapshot::{Snapshot, TargetCluster, position_of};
+use crate::decide::{CannotPlan, Planner, removals};
 
 const MAX_GROUPS: usize = 100;
 const MAX_BYTES: usize = 2_000_000;

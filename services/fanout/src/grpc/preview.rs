@@ -13,13 +13,15 @@ use windrose_grpc_server::{Caller, Permission, errors};
 use windrose_hub_cache::{CachedReplicaSet, DecisionConsistency, Selection, Targets};
 use windrose_proto::v1::diff_rollout_request::Rollout;
 use windrose_proto::v1::{self};
+use windrose_render::{ClustersWithFacts, RenderedRevision};
 use windrose_rollout::DecisionGroupId;
+use windrose_work_store::StoreError;
 
+use super::diff::{self, ClusterChange, DiffGroups, DiffOutline};
 use super::edit::SpecEditor;
+use super::validate::validate;
 use super::{ROLLOUTS, RolloutApi};
-use crate::grpc::diff::{self, ClusterChange, DiffGroups, DiffOutline};
-use crate::rendered::{ClustersWithFacts, RenderedRevision};
-use crate::grpc::validate::validate;
+use crate::render::render;
 
 /// How many works one RPC reads at once.
 const CONCURRENT_READS: usize = 8;
@@ -35,7 +37,7 @@ impl RolloutApi {
         let key = admit(caller, &request.namespace, &request.name).await?;
         let cluster = request.cluster.as_str();
         let (clusters, selected) = {
-            let cache = self.reconciler.cache.lock();
+            let cache = self.cache.lock();
             let facts = cache.bound_cluster(&key.namespace, cluster).ok_or_else(|| {
                 Status::not_found(format!(
                     "there is no cluster {cluster} in the cluster sets bound to {}",
@@ -79,12 +81,11 @@ impl RolloutApi {
         let metadata = rollout.metadata.unwrap_or_default();
         let key = admit(caller, &metadata.namespace, &metadata.name).await?;
 
-        let mut targets = self.reconciler.cache.lock().selections.targets(&key.namespace, &replica_set);
+        let mut targets = self.cache.lock().selections.targets(&key.namespace, &replica_set);
         apply_assumed_placements(&mut targets, &replica_set, &request.placements);
-        let clusters = self.reconciler.cache.lock().selected_clusters(&key.namespace, &targets);
+        let clusters = self.cache.lock().selected_clusters(&key.namespace, &targets);
         let rendered = self.render_revision(&key, &replica_set, clusters).await?;
-        let snapshot =
-            self.reconciler.cache.lock().snapshot(&key, Arc::new(replica_set), targets, Ok(rendered.clone()));
+        let snapshot = self.cache.lock().snapshot(&key, Arc::new(replica_set), targets, Ok(rendered.clone()));
         let outline = diff::outline(&snapshot, Timestamp::now()).map_err(Status::failed_precondition)?;
         let DiffOutline { changes, response } = outline;
 
@@ -104,8 +105,8 @@ impl RolloutApi {
         let content = replica_set.content.clone();
         let content =
             content.ok_or_else(|| Status::failed_precondition("manifestWorkTemplate has no manifest"))?;
-        let grants = self.reconciler.cache.lock().grants(key, &content, &clusters);
-        RenderedRevision::render(key, (replica_set.revision_id.clone(), content), clusters, grants, None)
+        let grants = self.cache.lock().grants(key, &content, &clusters);
+        render(key, (replica_set.revision_id.clone(), content), clusters, grants, None)
             .await
             .map_err(Status::failed_precondition)
     }
@@ -128,20 +129,11 @@ impl RolloutApi {
     }
 
     /// Null for a work that is gone.
-    async fn spec_of(&self, work: &Key) -> anyhow::Result<Value> {
-        let planned = self
-            .reconciler
-            .cache
-            .lock()
-            .shards
-            .on_cluster(&work.namespace)
-            .find(|planned| planned.key == *work);
-        Ok(match planned {
-            Some(planned) => serde_json::from_str(planned.spec().map_err(anyhow::Error::msg)?.get())?,
-            None => {
-                self.reconciler.writer.works.get::<Value>(work).await?.unwrap_or_default()["spec"].clone()
-            }
-        })
+    async fn spec_of(&self, work: &Key) -> Result<Value, StoreError> {
+        let delivery = self.cache.lock().works.get(work).map(|cached| cached.delivery);
+        let Some(delivery) = delivery else { return Ok(Value::Null) };
+        let found = self.works.get(work, delivery).await?;
+        Ok(found.map(|mut work| work.data["spec"].take()).unwrap_or_default())
     }
 }
 

@@ -15,7 +15,7 @@ use windrose_deploy::{ClusterImpact, ClusterNames, FleetView, RemovedObjects, Re
 use windrose_grpc_server::{Caller, Permission, convert};
 use windrose_hub_cache::{CachedReplicaSet, DecisionConsistency, Selection, Targets};
 use windrose_proto::v1::{self, SelectionChange};
-use windrose_rollout::DecisionGroupId;
+use windrose_rollout::{DecisionGroupId, history};
 
 use super::RolloutApi;
 use super::control::edit_all_parts;
@@ -28,8 +28,7 @@ const MAX_REMOVALS: usize = 100;
 impl FleetView for RolloutApi {
     fn team_grant(&self, namespace: &str, spec: &Value) -> Option<Grant> {
         let executor = Executor::deserialize(&spec["manifestWorkTemplate"]["executor"]).ok()?;
-        (executor.team() == Some(namespace))
-            .then(|| self.reconciler.cache.lock().grant_resolver(namespace).on_any())
+        (executor.team() == Some(namespace)).then(|| self.cache.lock().grant_resolver(namespace).on_any())
     }
 
     async fn cluster_impact(
@@ -40,7 +39,7 @@ impl FleetView for RolloutApi {
         let key = Key::of(&rollout.metadata);
         let replica_set = Arc::new(parse_replica_set(rollout)?);
         let targets = {
-            let cache = self.reconciler.cache.lock();
+            let cache = self.cache.lock();
             let mut targets = cache.selections.targets(&key.namespace, &replica_set);
             for (placement, selection) in replica_set.placements.iter().zip(&mut targets.0) {
                 if let Some(change) = reselection.filter(|change| change.placement == placement.name) {
@@ -62,16 +61,15 @@ impl RolloutApi {
         key: &Key,
         replica_set: &CachedReplicaSet,
     ) -> Result<Vec<Value>, Status> {
-        let history = &replica_set.status.history;
-        let last_good = history
+        let first = history::last_good(&replica_set.status).map(|record| record.number);
+        let since_last_good = replica_set
+            .status
+            .history
             .iter()
-            .rposition(|record| Some(&record.revision) == replica_set.status.current_revision.as_ref());
+            .skip_while(|record| first.is_some_and(|first| record.number != first));
         let mut templates = Vec::new();
-        for record in history[last_good.unwrap_or(0)..]
-            .iter()
-            .filter(|record| *record.revision != *replica_set.revision_id)
-        {
-            let revision = self.reconciler.archive.load((key, &replica_set.uid), record).await;
+        for record in since_last_good.filter(|record| *record.revision != *replica_set.revision_id) {
+            let revision = self.archive.load((key, &replica_set.uid), record).await;
             let revision = revision.map_err(|error| {
                 Status::unavailable(format!("cannot read revision {}: {error}", record.number))
             })?;
@@ -98,10 +96,10 @@ impl RolloutApi {
                 response.omitted_count += 1;
                 continue;
             }
-            let Some(replica_set) = self.reconciler.cache.lock().replica_sets.get(&key).cloned() else {
+            let Some(replica_set) = self.cache.lock().replica_sets.get(&key).cloned() else {
                 continue;
             };
-            let mut targets = self.reconciler.cache.lock().selections.targets(&key.namespace, &replica_set);
+            let mut targets = self.cache.lock().selections.targets(&key.namespace, &replica_set);
             for (placement, selection) in replica_set.placements.iter().zip(&mut targets.0) {
                 let placement = Key::new(key.namespace.clone(), placement.name.as_str());
                 if let Some(change) = changes.iter().find(|change| placement_of(change) == placement) {
@@ -123,7 +121,7 @@ impl RolloutApi {
     }
 
     fn rollouts_losing_clusters(&self, changes: &[SelectionChange]) -> BTreeSet<Key> {
-        let cache = self.reconciler.cache.lock();
+        let cache = self.cache.lock();
         let mut rollouts = BTreeSet::new();
         for change in changes.iter().filter(|change| !change.removed.is_empty()) {
             rollouts.extend(cache.replica_sets.using(&placement_of(change)).cloned());
@@ -157,7 +155,7 @@ impl RolloutApi {
         for edited in edit_all_parts(caller, namespace, name, *validate_only, confirm).await? {
             let Some((confirmed, template)) = edited.output else { continue };
             let key = Key::new(namespace.as_str(), edited.name);
-            let mut impact = current_impact(&self.reconciler.cache.lock(), &key);
+            let mut impact = current_impact(&self.cache.lock(), &key);
             impact.staying = &impact.staying - &confirmed;
             impact.leaving = confirmed;
             removals.push(impact.removal(convert::name(&key), &RemovedObjects::of_template(&template)));
@@ -175,7 +173,7 @@ impl RolloutApi {
         replica_set: Arc<CachedReplicaSet>,
         targets: Targets,
     ) -> ClusterImpact {
-        let mut impact = current_impact(&self.reconciler.cache.lock(), key);
+        let mut impact = current_impact(&self.cache.lock(), key);
         let selected = targets.0.iter().flat_map(|selection| selection.members.keys());
         let selected: ClusterNames = selected.map(ToString::to_string).collect();
         let leaving = &impact.staying - &selected;
@@ -183,12 +181,12 @@ impl RolloutApi {
         if leaving.is_empty() {
             return impact;
         }
-        let clusters = self.reconciler.cache.lock().selected_clusters(&key.namespace, &targets);
+        let clusters = self.cache.lock().selected_clusters(&key.namespace, &targets);
         let desired = self
             .render_revision(key, &replica_set, clusters)
             .await
             .map_err(|refusal| refusal.message().to_owned());
-        let snapshot = self.reconciler.cache.lock().snapshot(key, replica_set, targets, desired);
+        let snapshot = self.cache.lock().snapshot(key, replica_set, targets, desired);
         let Ok(planner) = Planner::new(&snapshot, Timestamp::now()) else { return impact };
         if let Some(block) = removals(&planner).block {
             impact.blocked = block.clusters.into_iter().collect();

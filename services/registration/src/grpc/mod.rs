@@ -1,4 +1,5 @@
-//! `ClusterService`. Every request to the API server uses the caller's token, except those for shards and join tokens.
+//! `ClusterService`. Every request to the API server uses the caller's token, except those for join tokens and for
+//! directly delivered works.
 
 mod acceptance;
 mod describe;
@@ -6,7 +7,6 @@ mod documents;
 mod edit;
 mod join_tokens;
 mod orphans;
-mod planned;
 mod remove;
 
 use std::sync::Arc;
@@ -23,8 +23,8 @@ use windrose_grpc_server::{Caller, Callers, ResourceChange, Resources, ResponseS
 use windrose_proto::v1::cluster_service_server::ClusterService;
 use windrose_proto::v1::watch_clusters_response::Change;
 use windrose_proto::v1::{self, View};
-use windrose_shards::ShardStore;
 use windrose_telemetry::TraceParent;
+use windrose_work_store::WorkStore;
 
 use self::describe::StoredCluster;
 pub(crate) use self::join_tokens::JoinTokenHandler;
@@ -41,7 +41,7 @@ pub(crate) struct RegistrationApi {
     pub callers: Callers,
     pub cache: Arc<Mutex<Cache>>,
     pub join_tokens: JoinTokenHandler,
-    pub shards: ShardStore,
+    pub works: WorkStore,
 }
 
 async fn read(caller: &Caller, name: &str) -> Result<StoredCluster, Status> {
@@ -215,7 +215,7 @@ impl ClusterService for RegistrationApi {
         request: Request<v1::RemoveClusterRequest>,
     ) -> RpcResult<v1::RemoveClusterResponse> {
         let (caller, request) = self.callers.authenticate(request).await?;
-        let workloads = remove::remove(&caller, &self.shards, &request).await?;
+        let workloads = remove::remove(&caller, &self.works.for_caller(caller.client()), &request).await?;
         Ok(Response::new(v1::RemoveClusterResponse { workloads }))
     }
 

@@ -3,43 +3,43 @@
 use std::time::Duration;
 
 use kube::ResourceExt;
-use kube::api::{DeleteParams, Patch, PatchParams, Preconditions};
+use kube::api::{DeleteParams, Preconditions};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 use tonic::Status;
 use windrose_api::cluster::{
-    ADDON_NAME_LABEL, CLUSTER_AVAILABLE, KEEPS_DATA_FEATURE, ManagedCluster, REMOVE_WORKLOADS_ANNOTATION,
+    CLUSTER_AVAILABLE, KEEPS_DATA_FEATURE, ManagedCluster, REMOVE_WORKLOADS_ANNOTATION,
 };
-use windrose_api::work::{APPLIED, DeleteOption, ManifestWork, Retention};
-use windrose_controller::Objects;
-use windrose_grpc_server::{Caller, Resources, convert, errors};
-use windrose_hub_cache::ownership;
+use windrose_api::work::{DeleteOption, Retention};
+use windrose_grpc_server::{Caller, convert, errors};
+use windrose_hub_cache::ownership::RELEASED_ANNOTATION;
 use windrose_proto::v1::{ObjectName, RemoveClusterRequest, Workload};
-use windrose_shards::ShardStore;
+use windrose_work_store::{ClusterWork, PendingRelease, ReleaseStage, StoreError, WorkStore};
 
-use super::{ClusterResources, planned, read, update};
+use super::{ClusterResources, read, update};
 use crate::{metadata, status};
 
 /// How long the agent gets to orphan the objects that are to be kept.
-pub(super) const RELEASE_TIMEOUT: Duration = Duration::from_secs(60);
-pub(super) const RELEASE_POLL_INTERVAL: Duration = Duration::from_millis(250);
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(60);
+const RELEASE_POLL_INTERVAL: Duration = Duration::from_millis(250);
 
+/// `store` must be the caller's.
 pub(super) async fn remove(
     caller: &Caller,
-    shards: &ShardStore,
+    store: &WorkStore,
     request: &RemoveClusterRequest,
 ) -> Result<Vec<Workload>, Status> {
     let RemoveClusterRequest { name, keep_workloads, force, validate_only } = request;
     let cluster = read(caller, name).await?.object;
-    let works = works_of(caller, name).await?;
+    let works = store.list_on_cluster(name).await.map_err(to_status)?;
     let mut features = cluster.status.iter().flat_map(|status| &status.agent_features);
     let keeps_data = features.any(|feature| feature == KEEPS_DATA_FEATURE);
-    let planned = planned::workloads(shards, name, *keep_workloads).await?;
-    let needs_agent = !planned.is_empty() || works.iter().any(|work| !work.finalizers().is_empty());
-    let described = works.iter().map(|work| describe(work, *keep_workloads)).chain(planned);
-    let workloads =
-        described.flat_map(|(workload, spec)| split_by_retention(workload, &spec, keeps_data)).collect();
+    let needs_agent = works.iter().any(|work| work.needs_agent);
+    let workloads = works
+        .iter()
+        .flat_map(|work| split_by_retention(describe(work, *keep_workloads), &work.spec, keeps_data))
+        .collect();
     let delete = async |dry_run| {
         let same = Preconditions { uid: cluster.uid(), resource_version: None };
         let params = DeleteParams { dry_run, ..DeleteParams::background().preconditions(same) };
@@ -52,8 +52,7 @@ pub(super) async fn remove(
     }
     check_removable(&cluster, needs_agent, request)?;
     if *keep_workloads {
-        release(caller, name, *force).await?;
-        planned::release(caller, shards, name, *force).await?;
+        release(caller, store, name, *force).await?;
     }
     // A forced removal leaves the cluster's workloads running, unless an earlier call has asked otherwise.
     let annotation = if *force { metadata::FORCE_REMOVAL_ANNOTATION } else { REMOVE_WORKLOADS_ANNOTATION };
@@ -88,56 +87,35 @@ fn check_removable(
 
 /// Tells the agent to orphan the objects of each work, and waits until it has. An agent that saw the deletion first
 /// could still delete them.
-async fn release(caller: &Caller, cluster: &str, force: bool) -> Result<(), Status> {
-    let patch = Patch::Merge(metadata::release_patch());
-    let api = Resources::<ManifestWork, ()>::api(caller, cluster);
-    let deadline = Instant::now() + RELEASE_TIMEOUT;
-    loop {
-        let mut waiting = works_of(caller, cluster).await?;
-        waiting.retain(|work| can_be_kept(work) && !(is_released(work) && has_reported(work)));
-        for work in waiting.iter().filter(|work| !is_released(work)) {
-            api.patch(&work.name_any(), &PatchParams::default(), &patch)
-                .await
-                .map_err(errors::from_kubernetes)?;
+async fn release(caller: &Caller, store: &WorkStore, cluster: &str, force: bool) -> Result<(), Status> {
+    let mut deadline = Instant::now() + RELEASE_TIMEOUT;
+    let mut has_asked_fanout = false;
+    while let Some(PendingRelease { work, stage }) = store.release(cluster, force).await.map_err(to_status)? {
+        if stage == ReleaseStage::AwaitsFanout && !has_asked_fanout {
+            let annotate = json!({"metadata": {"annotations": {RELEASED_ANNOTATION: "true"}}});
+            update(caller, cluster, false, |_| Ok(annotate.clone())).await?;
+            has_asked_fanout = true;
+            deadline = Instant::now() + RELEASE_TIMEOUT;
+        } else if Instant::now() >= deadline {
+            let who = match stage {
+                ReleaseStage::AwaitsFanout => "the fanout service",
+                ReleaseStage::AwaitsAgent => "the agent",
+            };
+            return Err(Status::failed_precondition(format!(
+                "{who} has not confirmed that it has orphaned the objects of the work {work}; nothing was removed"
+            )));
         }
-        match waiting.first() {
-            Some(_) if !force && Instant::now() < deadline => sleep(RELEASE_POLL_INTERVAL).await,
-            Some(work) if !force => {
-                return Err(Status::failed_precondition(format!(
-                    "the agent has not confirmed that it has orphaned the objects of the work {}; \
-                     nothing was removed",
-                    work.name_any()
-                )));
-            }
-            _ => return Ok(()),
-        }
+        sleep(RELEASE_POLL_INTERVAL).await;
     }
+    Ok(())
 }
 
-async fn works_of(caller: &Caller, cluster: &str) -> Result<Vec<ManifestWork>, Status> {
-    Objects::of::<ManifestWork>(caller.client()).list(cluster, "").await.map_err(errors::from_kubernetes)
-}
-
-/// An add-on's agent is of no use without the hub.
-fn can_be_kept(work: &ManifestWork) -> bool {
-    !work.labels().contains_key(ADDON_NAME_LABEL) && work.metadata.deletion_timestamp.is_none()
-}
-
-pub(super) fn has_orphan_policy(spec: &Value) -> bool {
-    spec["deleteOption"]["propagationPolicy"] == "Orphan"
-}
-
-fn is_released(work: &ManifestWork) -> bool {
-    work.annotations().contains_key(ownership::RELEASED_ANNOTATION) && has_orphan_policy(&json!(work.spec))
-}
-
-/// Requires `Applied` to be True: if the work could not be applied, its objects may not be orphaned either.
-fn has_reported(work: &ManifestWork) -> bool {
-    let generation = work.metadata.generation.unwrap_or_default();
-    work.status
-        .as_ref()
-        .and_then(|status| status.conditions.current(APPLIED, generation))
-        .is_some_and(|applied| applied.is_true())
+fn to_status(error: StoreError) -> Status {
+    match error {
+        StoreError::Api(error) => errors::from_kubernetes(error),
+        StoreError::Unavailable(why) => Status::unavailable(why),
+        StoreError::NoSpec(why) => Status::failed_precondition(why),
+    }
 }
 
 /// Up to two entries for the work: one with the objects that are deleted, and one with those that are kept.
@@ -172,18 +150,12 @@ fn name_of(manifest: &Value) -> ObjectName {
     }
 }
 
-/// The work's entry, with no objects filled in yet, and its spec.
-fn describe(work: &ManifestWork, keep: bool) -> (Workload, Value) {
-    let spec = json!(work.spec);
-    let owner = work.labels().get(windrose_api::work::REPLICA_SET_LABEL);
-    let owner = owner.and_then(|label| {
-        ownership::owner(label, work.annotations().get(ownership::REPLICA_SET_ANNOTATION).map(String::as_str))
-    });
-    let workload = Workload {
-        work: work.name_any(),
-        rollout: owner.as_ref().map(convert::name),
+/// The work's entry, with no objects filled in yet.
+fn describe(work: &ClusterWork, keep: bool) -> Workload {
+    Workload {
+        work: work.name.clone(),
+        rollout: work.owner.as_ref().map(convert::name),
         objects: Vec::new(),
-        kept: has_orphan_policy(&spec) || (keep && can_be_kept(work)),
-    };
-    (workload, spec)
+        kept: work.has_orphan_policy() || (keep && work.is_releasable),
+    }
 }

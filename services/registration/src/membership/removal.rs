@@ -14,7 +14,8 @@ use windrose_api::cluster::{ManagedCluster, REMOVE_WORKLOADS_ANNOTATION, RESERVE
 use windrose_api::condition::Condition;
 use windrose_api::work::{DELETING, ManifestWork};
 use windrose_controller::{Key, Objects, Preconditions, Requeue};
-use windrose_shards::ShardStore;
+use windrose_hub_cache::ownership;
+use windrose_work_store::WorkStore;
 
 use super::access::{self, AccessObjectRef};
 use super::{Reconciler, SHARED_ROLES_KEY};
@@ -144,8 +145,8 @@ impl Reconciler<'_> {
         }
         // `fanout` deletes the planned works while the cluster is terminating, and forgets them once it is gone.
         if removes_workloads && !force && self.cache.lock().clusters.contains_key(name) {
-            let store = ShardStore::new(self.client, self.client.default_namespace());
-            let planned = store.works_on(name).await.context("reading the plan shards")?.len();
+            let store = WorkStore::new(self.client, self.client.default_namespace());
+            let planned = store.count_outside_namespace(name).await?;
             if planned > 0 {
                 return Ok(Some(format!("{planned} planned works")));
             }
@@ -172,7 +173,7 @@ impl Reconciler<'_> {
         for work in &unreleased {
             let meta = ObjectMeta::deserialize(&work["metadata"])?;
             let released =
-                works.merge(&Key::of(&meta), Preconditions::of(&meta), metadata::release_patch()).await;
+                works.merge(&Key::of(&meta), Preconditions::of(&meta), ownership::release_patch()).await;
             let _ = released.with_context(|| format!("releasing the work {}", Key::of(&meta)))?;
         }
         Ok(unreleased.len())

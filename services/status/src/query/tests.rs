@@ -1,8 +1,9 @@
 use jiff::{SignedDuration, Timestamp};
 use serde_json::json;
 use windrose_api::cluster::Connectivity;
-use windrose_controller::WatchEvent;
+use windrose_api::work::DeliveryMode;
 use windrose_proto::v1::{RolloutState, RolloutStatus, Scope, WorkState};
+use windrose_work_store::WorkEvent;
 
 use super::*;
 use crate::notifier::Topic;
@@ -229,7 +230,7 @@ fn a_report_wakes_only_the_streams_that_it_concerns() {
 fn a_generation_joins_its_trace_once_and_not_again_after_a_restart() {
     let mut hub = TestHub::selecting(&["a", "b"]);
     hub.report("b", AVAILABLE);
-    hub.cache.update_work(WatchEvent::Synced);
+    hub.cache.update_work(WorkEvent::Synced(DeliveryMode::ManifestWorks));
     for report in [SILENT, PROGRESSING, AVAILABLE, PROGRESSING, AVAILABLE] {
         hub.report("a", report);
         hub.report("b", report);

@@ -4,13 +4,13 @@ use std::collections::HashMap;
 
 use anyhow::Context;
 use futures::future::try_join_all;
+use kube::Client;
 use kube::api::ObjectMeta;
-use windrose_api::cluster::PLACEMENT_LABEL;
-use windrose_controller::Key;
+use windrose_api::cluster::{ManagedCluster, PLACEMENT_LABEL, Placement, PlacementDecision};
+use windrose_controller::{Key, Objects};
 use windrose_hub_cache::{CachedDecision, DecisionConsistency, PlacementState, Selection};
 
 use crate::cache::availability::ClusterPresence;
-use crate::controllers::replica_set::Reconciler;
 use crate::decide::snapshot::Snapshot;
 
 /// For more clusters than this, one list is cheaper than reading each.
@@ -22,10 +22,25 @@ struct ClusterMetadata {
     metadata: ObjectMeta,
 }
 
-impl Reconciler {
+/// Checks a decision that removes works against the API server.
+pub(super) struct RemovalVerifier {
+    clusters: Objects,
+    placements: Objects,
+    decisions: Objects,
+}
+
+impl RemovalVerifier {
+    pub(super) fn new(client: &Client) -> Self {
+        Self {
+            clusters: Objects::of::<ManagedCluster>(client),
+            placements: Objects::of::<Placement>(client),
+            decisions: Objects::of::<PlacementDecision>(client),
+        }
+    }
+
     /// Whether the snapshot's selections still hold, and the `clusters` that are to lose a work have not been deleted
     /// since.
-    pub(crate) async fn verify_removals(
+    pub(super) async fn verify_removals(
         &self,
         snapshot: &Snapshot,
         clusters: &[&str],

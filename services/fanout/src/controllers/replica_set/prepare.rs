@@ -5,27 +5,36 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use jiff::Timestamp;
+use parking_lot::Mutex;
 use windrose_api::work::RevisionHistoryEntry;
 use windrose_controller::Key;
 use windrose_hub_cache::{CachedReplicaSet, Targets};
-use windrose_render::Revision;
+use windrose_render::RenderedRevision;
+use windrose_rollout::history;
 
-use crate::controllers::replica_set::Reconciler;
-use crate::rendered::RenderedRevision;
+use crate::archive::RevisionArchive;
+use crate::cache::Cache;
+use crate::cache::state::CachedRender;
 use crate::decide::snapshot::Snapshot;
+use crate::render::{RevisionWithId, render};
 
-type RevisionWithId = (Arc<str>, Arc<Revision>);
+/// Gathers the input of a replica set's decision.
+pub(super) struct SnapshotBuilder<'a> {
+    pub cache: &'a Mutex<Cache>,
+    pub archive: &'a RevisionArchive,
+}
 
-impl Reconciler {
-    pub(crate) async fn take_snapshot(
+impl SnapshotBuilder<'_> {
+    pub(super) async fn build(
         &self,
         key: &Key,
         replica_set: Arc<CachedReplicaSet>,
     ) -> anyhow::Result<Snapshot> {
         let targets = {
             let mut cache = self.cache.lock();
-            cache.reconcile_state(key).reset_if_changed(&replica_set);
-            cache.reconcile_state(key).lacks_last_good = false;
+            let state = cache.reconcile_state(key);
+            state.reset_if_changed(&replica_set);
+            state.archive.lacks_last_good = false;
             cache.selections.targets(&key.namespace, &replica_set)
         };
         let rendered = match self.desired_revision(key, &replica_set).await? {
@@ -41,8 +50,8 @@ impl Reconciler {
     /// The last good revision, rendered for the selected clusters, if one of them may need it.
     async fn last_good(&self, snapshot: &Snapshot) -> anyhow::Result<Option<Arc<RenderedRevision>>> {
         let Snapshot { key, replica_set, targets, works, .. } = snapshot;
-        let earlier = self.cache.lock().reconcile_state(key).last_good.take();
-        let Some(good) = last_good_record(replica_set)
+        let earlier = self.cache.lock().reconcile_state(key).rendered.last_good.take();
+        let Some(good) = history::last_good(&replica_set.status)
             .filter(|good| snapshot.desired.as_ref().is_ok_and(|desired| *desired.id != *good.revision))
         else {
             return Ok(None);
@@ -56,7 +65,7 @@ impl Reconciler {
             return Ok(None);
         };
         let rendered = self.render(key, source, targets, earlier).await.ok();
-        self.cache.lock().reconcile_state(key).last_good.clone_from(&rendered);
+        self.cache.lock().reconcile_state(key).rendered.last_good.clone_from(&rendered);
         Ok(rendered)
     }
 
@@ -76,7 +85,7 @@ impl Reconciler {
             .load((key, &replica_set.uid), record)
             .await
             .context("reading the last good revision")?;
-        self.cache.lock().reconcile_state(key).lacks_last_good = stored.is_none();
+        self.cache.lock().reconcile_state(key).archive.lacks_last_good = stored.is_none();
         Ok(stored.map(|revision| (record.revision.as_str().into(), Arc::new(revision))))
     }
 
@@ -91,10 +100,10 @@ impl Reconciler {
                 replica_set.content.clone().map(|content| (replica_set.revision_id.clone(), content));
             return Ok(source.ok_or_else(|| "manifestWorkTemplate has no manifest".to_owned()));
         }
-        let Some(good) = last_good_record(replica_set) else {
+        let Some(good) = history::last_good(&replica_set.status) else {
             return Ok(Err("the rollout is aborted, and there is no good revision to go back to".to_owned()));
         };
-        let known = self.cache.lock().reconcile_state(key).desired.clone().map(|(rendered, _)| rendered);
+        let known = self.cache.lock().reconcile_state(key).rendered.desired().cloned();
         let source = self.load_revision(key, replica_set, good, known.as_deref()).await?;
         Ok(source.ok_or_else(|| format!("the rollout is aborted, and revision {} is lost", good.number)))
     }
@@ -106,25 +115,13 @@ impl Reconciler {
         source: RevisionWithId,
         targets: &Targets,
     ) -> Result<Arc<RenderedRevision>, String> {
-        let earlier = {
-            let mut cache = self.cache.lock();
-            let state = cache.reconcile_state(key);
-            let earlier = state.desired.take().filter(|(rendered, _)| rendered.id == source.0);
-            let has_new_facts = std::mem::take(&mut state.has_new_facts);
-            state.depends_on_facts = earlier.as_ref().is_none_or(|(rendered, _)| rendered.depends_on_facts());
-            if let Some((rendered, rendered_for)) = &earlier
-                && (!state.depends_on_facts || (rendered_for.ptr_eq(targets) && !has_new_facts))
-            {
-                state.desired = Some((rendered.clone(), targets.clone()));
-                return Ok(rendered.clone());
-            }
-            earlier.map(|(rendered, _)| rendered)
+        let cached = self.cache.lock().reconcile_state(key).rendered.look_up_desired(&source.0, targets);
+        let earlier = match cached {
+            CachedRender::Current(rendered) => return Ok(rendered),
+            CachedRender::Outdated { earlier } => earlier,
         };
         let rendered = self.render(key, source, targets, earlier).await?;
-        let mut cache = self.cache.lock();
-        let state = cache.reconcile_state(key);
-        state.depends_on_facts = rendered.depends_on_facts();
-        state.desired = Some((rendered.clone(), targets.clone()));
+        self.cache.lock().reconcile_state(key).rendered.set_desired(rendered.clone(), targets);
         Ok(rendered)
     }
 
@@ -142,7 +139,7 @@ impl Reconciler {
             Vec::new()
         };
         let grants = self.cache.lock().grants(key, &source.1, &clusters);
-        RenderedRevision::render(key, source, clusters, grants, earlier).await
+        render(key, source, clusters, grants, earlier).await
     }
 
     /// Stores the spec's revision if the history lacks it. The rollout goes on even if storing fails.
@@ -166,22 +163,14 @@ impl Reconciler {
             stored_under: Some(replica_set.uid.clone()),
             ..new.or(restored.cloned())?
         };
-        if self.cache.lock().reconcile_state(key).archived != Some(record.number) {
+        if self.cache.lock().reconcile_state(key).archive.stored_as != Some(record.number) {
             let stored =
                 self.archive.store((key, &replica_set.uid), &record, replica_set.content.as_deref()?).await;
             let mut cache = self.cache.lock();
-            cache.reconcile_state(key).lacks_archive = stored.is_err();
+            cache.reconcile_state(key).archive.has_failed = stored.is_err();
             stored.inspect_err(|error| tracing::warn!(set = %key, %error, "cannot store a revision")).ok()?;
-            cache.reconcile_state(key).archived = Some(record.number);
+            cache.reconcile_state(key).archive.stored_as = Some(record.number);
         }
         Some(record)
     }
-}
-
-fn last_good_record(replica_set: &CachedReplicaSet) -> Option<&RevisionHistoryEntry> {
-    replica_set
-        .status
-        .history
-        .iter()
-        .find(|record| Some(&record.revision) == replica_set.status.current_revision.as_ref())
 }

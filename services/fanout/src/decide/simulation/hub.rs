@@ -7,17 +7,16 @@ use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 use windrose_api::cluster::Connectivity;
 use windrose_api::work::ReplicaSetStatus;
-use windrose_controller::Key;
+use windrose_controller::{Expectations, Key};
 use windrose_hub_cache::{CachedReplicaSet, CachedWork, DecisionConsistency, Selection, Targets};
-use windrose_render::ClusterFacts;
+use windrose_render::{ClusterFacts, RenderedRevision};
 use windrose_rollout::DecisionGroupId;
+use windrose_work_store::payload::{DesiredWork, relabel};
+use windrose_work_store::{WorkChange, WorkWrite};
 
 use crate::cache::availability::FleetAvailability;
-use crate::decide::{ReconcileDecision, WorkChange, WorkWrite, decide};
-use crate::payload::{DesiredWork, relabel};
-use crate::rendered::RenderedRevision;
 use crate::decide::snapshot::Snapshot;
-use crate::cache::state::ReconcileState;
+use crate::decide::{ReconcileDecision, decide};
 
 /// The first cluster is a decision group by itself.
 pub(super) const CLUSTERS: [&str; 7] = ["a", "b", "c", "d", "e", "f", "g"];
@@ -201,7 +200,7 @@ impl FakeHub {
     /// Like the reconciler, this drops a decision about removals whose selection is stale.
     pub(super) fn decide(&self, snapshot: &Snapshot) -> Option<ReconcileDecision> {
         let is_live = self.selection_history.last() == snapshot.targets.0.first();
-        Some(decide(snapshot, &ReconcileState::default(), |_| true, self.now))
+        Some(decide(snapshot, &Expectations::default(), |_| true, self.now))
             .filter(|decision| is_live || !decision.concerns_removals(&snapshot.replica_set.status))
     }
 
@@ -227,8 +226,8 @@ impl FakeHub {
     pub(super) fn write(&mut self, snapshot: &Snapshot, WorkWrite { work: key, change }: &WorkWrite) {
         let desired = |placement, &started| {
             DesiredWork::new(
-                snapshot,
-                snapshot.revision_for(change).unwrap(),
+                snapshot.desired_state(),
+                snapshot.desired_state().revision_for(change).unwrap(),
                 &key.namespace,
                 (placement, started),
                 None,

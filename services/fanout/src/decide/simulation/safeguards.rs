@@ -6,12 +6,13 @@ use fastrand::Rng;
 use jiff::SignedDuration;
 use serde_json::json;
 use windrose_api::work::{PLACEMENT_ROLLED_OUT, StartedCluster};
+use windrose_controller::Expectations;
 use windrose_rollout::Progress;
+use windrose_work_store::WorkChange;
 
 use super::FanoutReplica;
 use super::hub::{CLUSTERS, FakeHub};
-use crate::decide::{WorkChange, decide};
-use crate::cache::state::ReconcileState;
+use crate::decide::decide;
 
 const CANARY: &str = CLUSTERS[0];
 const SLOTS: usize = 2;
@@ -97,7 +98,7 @@ impl SafeguardSimulation {
 
     fn reconcile(&mut self, replica: usize) {
         let snapshot = self.hub.snapshot(self.replicas[replica].seen);
-        let decision = decide(&snapshot, &ReconcileState::default(), |_| true, self.hub.now);
+        let decision = decide(&snapshot, &Expectations::default(), |_| true, self.hub.now);
         if !self.hub.record_status(&snapshot.replica_set, &decision.status) {
             return;
         }

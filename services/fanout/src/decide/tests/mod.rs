@@ -5,8 +5,8 @@ mod placements;
 mod writes;
 
 use serde_json::{Value, json};
-use windrose_api::work::{REPLICA_SET_LABEL, WORK_PLACEMENT_LABEL};
-use windrose_hub_cache::{CachedReplicaSet, Selection, Targets};
+use windrose_api::work::{DeliveryMode, REPLICA_SET_LABEL, WORK_PLACEMENT_LABEL};
+use windrose_hub_cache::{CachedReplicaSet, Selection, Targets, ownership};
 use windrose_render::ClusterFacts;
 use windrose_rollout::DecisionGroupId;
 
@@ -101,7 +101,7 @@ fn selecting(clusters: &str, works: &[&str]) -> Snapshot {
 }
 
 fn decision(snapshot: &Snapshot) -> ReconcileDecision {
-    decide(snapshot, &ReconcileState::default(), |_| true, NOW)
+    decide(snapshot, &Expectations::default(), |_| true, NOW)
 }
 
 /// Like `create east for all, delete west/web`.

@@ -44,7 +44,7 @@ fn decisions_with_no_hash_remove_nothing_until_the_quiet_period_ends() {
     allow_any_removal(&mut snapshot);
     let early = decision(&snapshot);
     assert_eq!((early.actions.len(), early.recheck), (0, Some(NOW + QUIET_PERIOD)));
-    assert_eq!(decide(&snapshot, &ReconcileState::default(), |_| true, NOW + QUIET_PERIOD).actions.len(), 1);
+    assert_eq!(decide(&snapshot, &Expectations::default(), |_| true, NOW + QUIET_PERIOD).actions.len(), 1);
 }
 
 #[test]
@@ -62,7 +62,7 @@ fn the_conditions_say_what_is_wrong_with_a_placement() {
         let mut snapshot = selecting("", &["a/web new applied"]);
         snapshot.targets.0[0] = selection(clusters, consistency);
         let ReconcileDecision { status, actions, .. } =
-            decide(&snapshot, &ReconcileState::default(), |_| true, NOW + QUIET_PERIOD);
+            decide(&snapshot, &Expectations::default(), |_| true, NOW + QUIET_PERIOD);
         let describe = |name| {
             status
                 .conditions

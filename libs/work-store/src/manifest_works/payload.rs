@@ -1,4 +1,4 @@
-//! The request bodies that create and patch ManifestWorks.
+//! The request bodies that create and patch ManifestWorks. No I/O, so a simulation can send them to a model of the hub.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -12,13 +12,13 @@ use windrose_api::TRACE_ANNOTATION;
 use windrose_api::work::{Grant, ManifestWork, WORK_PLACEMENT_LABEL};
 use windrose_controller::Key;
 use windrose_hub_cache::{CachedReplicaSet, CachedWork, ownership};
+use windrose_render::RenderedRevision;
 use windrose_telemetry::TraceParent;
 
-use crate::rendered::RenderedRevision;
-use crate::decide::snapshot::Snapshot;
+use crate::DesiredState;
 
 /// The ManifestWork that one cluster should have, from which a create or an update is built.
-pub(crate) struct DesiredWork<'a> {
+pub struct DesiredWork<'a> {
     replica_set_key: &'a Key,
     replica_set: &'a CachedReplicaSet,
     revision: &'a str,
@@ -51,8 +51,8 @@ enum JsonPatchOperation<'a> {
 
 impl<'a> DesiredWork<'a> {
     /// Renders the cluster's spec.
-    pub(crate) fn new(
-        Snapshot { key, replica_set, .. }: &'a Snapshot,
+    pub fn new(
+        DesiredState { key, replica_set, .. }: DesiredState<'a>,
         rendered: &'a RenderedRevision,
         cluster: &str,
         (placement, started): (&'a str, Timestamp),
@@ -74,7 +74,7 @@ impl<'a> DesiredWork<'a> {
         })
     }
 
-    pub(crate) fn new_work(&self, name: &str) -> impl Serialize {
+    pub fn new_work(&self, name: &str) -> impl Serialize {
         NewWork {
             api_version: ManifestWork::api_version(&()).into_owned(),
             kind: ManifestWork::kind(&()).into_owned(),
@@ -85,7 +85,7 @@ impl<'a> DesiredWork<'a> {
 
     /// A JSON patch from `old` to this work. It tests the generation and not the resource version, so it conflicts with
     /// a newer template, but not with a report from the agent.
-    pub(crate) fn update(&self, old: &CachedWork) -> impl Serialize {
+    pub fn update(&self, old: &CachedWork) -> impl Serialize {
         let is_changed =
             *old.content_hash != *self.content_hash || old.grant_hash.as_deref() != self.grant.as_deref();
         let mut annotations = self.annotations(old.generation + i64::from(is_changed));
@@ -132,7 +132,7 @@ impl<'a> DesiredWork<'a> {
 }
 
 /// A JSON patch that moves a work to another placement, or claims it for a replica set that has a new uid.
-pub(crate) fn relabel(old: &CachedWork, placement: &str, set_uid: &str) -> impl Serialize {
+pub fn relabel(old: &CachedWork, placement: &str, set_uid: &str) -> impl Serialize {
     let mut operations = preconditions(old);
     operations.push(add(&path("labels", WORK_PLACEMENT_LABEL), &placement));
     if old.is_restored(set_uid) {
@@ -142,7 +142,7 @@ pub(crate) fn relabel(old: &CachedWork, placement: &str, set_uid: &str) -> impl 
 }
 
 /// A JSON patch that gives a team's work another grant, and leaves it at its revision.
-pub(crate) fn regrant(old: &CachedWork, grant: &Grant) -> impl Serialize {
+pub(super) fn regrant(old: &CachedWork, grant: &Grant) -> impl Serialize {
     let stamp = ownership::revision_stamp(&old.revision, &old.content_hash, old.generation + 1);
     let mut operations = preconditions(old);
     operations.push(add("/spec/executor/grant", grant));

@@ -5,13 +5,14 @@ use std::sync::Arc;
 use anyhow::Context;
 use futures::{StreamExt, TryStreamExt, stream};
 use jiff::{SignedDuration, Timestamp};
+use parking_lot::Mutex;
 use windrose_controller::Key;
-use windrose_render::ClusterFacts;
+use windrose_render::{ClusterFacts, RenderedRevision};
 use windrose_shards::{RolloutShards, WorkAssignment};
 
-use super::by_shard;
+use super::ShardedWorks;
 use super::entry_action::EntryAction;
-use crate::controllers::replica_set::Reconciler;
+use crate::RolloutCache;
 
 /// How many clusters one reconcile reads at once.
 const CONCURRENT_READS: usize = 8;
@@ -22,23 +23,29 @@ const ORPHAN_TIMEOUT: SignedDuration = SignedDuration::from_hours(1);
 /// A cluster, the generation of its entry, and the action on that entry.
 type PendingEntryAction = (Arc<str>, i64, EntryAction);
 
-impl Reconciler {
-    /// Returns the time at which to requeue, if a shard can be deleted later.
-    pub(crate) async fn maintain_shards(&self, replica_set: &Key) -> anyhow::Result<Option<Timestamp>> {
+impl ShardedWorks {
+    /// Returns the time at which a shard can be deleted, if that is later.
+    pub(crate) async fn maintain(
+        &self,
+        replica_set: &Key,
+        cache: &Mutex<impl RolloutCache>,
+    ) -> anyhow::Result<Option<Timestamp>> {
         let shards =
-            self.cache.lock().shards.of(replica_set).filter(|shards| shards.read_error().is_none()).cloned();
+            self.index.lock().of(replica_set).filter(|shards| shards.read_error().is_none()).cloned();
         let Some(shards) = shards else { return Ok(None) };
-        for (key, actions) in
-            by_shard(replica_set, self.entry_actions(replica_set, &shards).await?, |pending| &pending.0)
-        {
-            let edited = self.edit_plan(&key, |editor| {
-                actions
-                    .iter()
-                    .for_each(|(cluster, generation, action)| action.apply(editor, cluster, *generation));
-            });
-            edited.await.context("updating the entries of a plan shard")?;
-        }
-        self.sync_revision_secrets(replica_set, &shards).await.context("updating the revision Secrets")?;
+        let actions = self.entry_actions(replica_set, &shards, cache).await?;
+        self.edit_entries(
+            replica_set,
+            actions,
+            |(cluster, ..)| cluster,
+            |editor, (cluster, generation, action)| action.apply(editor, cluster, *generation),
+        )
+        .await
+        .context("updating the entries of a plan shard")?;
+        let deliverable = cache.lock().deliverable_revisions(replica_set);
+        self.sync_revision_secrets(replica_set, &shards, &deliverable)
+            .await
+            .context("updating the revision Secrets")?;
         self.delete_unused_shards(replica_set, &shards).await.context("deleting an unused shard")
     }
 
@@ -47,13 +54,14 @@ impl Reconciler {
         &self,
         replica_set: &Key,
         shards: &RolloutShards,
+        cache: &Mutex<impl RolloutCache>,
     ) -> anyhow::Result<Vec<PendingEntryAction>> {
-        let cached = self.cache.lock().replica_sets.get(replica_set).cloned();
+        let cached = cache.lock().replica_set(replica_set).cloned();
         let set_uid = cached.as_ref().map(|replica_set| replica_set.uid.as_str());
         let mut actions = Vec::new();
         let mut unconfirmed = Vec::<(Arc<str>, WorkAssignment)>::new();
         for (bucket, plan) in &shards.plans {
-            let cache = self.cache.lock();
+            let cache = cache.lock();
             let status = shards.statuses.get(bucket);
             for (cluster, assignment) in plan.content.assignments() {
                 if status
@@ -81,33 +89,30 @@ impl Reconciler {
         Ok(actions.into_iter().chain(checked.into_iter().flatten()).collect())
     }
 
-    /// Deletes the unused revision Secrets. Another replica may delete one just as this replica plans it, so the
-    /// desired and the last good revision are put back if they are missing.
-    async fn sync_revision_secrets(&self, replica_set: &Key, shards: &RolloutShards) -> kube::Result<()> {
-        let in_use: Vec<_> = {
-            let cache = self.cache.lock();
-            let is_live =
-                cache.replica_sets.get(replica_set).is_some_and(|replica_set| !replica_set.terminating);
-            let state = cache.reconcile_states.get(replica_set).filter(|_| is_live).into_iter();
-            let in_use = state
-                .flat_map(|state| state.desired.iter().map(|(rendered, _)| rendered).chain(&state.last_good));
-            in_use.cloned().collect()
-        };
-        for rendered in &in_use {
+    /// Deletes the unused revision Secrets. Another replica may delete one just as this replica plans it, so a
+    /// `deliverable` revision is put back if it is missing.
+    async fn sync_revision_secrets(
+        &self,
+        replica_set: &Key,
+        shards: &RolloutShards,
+        deliverable: &[Arc<RenderedRevision>],
+    ) -> kube::Result<()> {
+        for rendered in deliverable {
             if !shards.revisions.contains_key(&rendered.id) && shards.uses_revision(&rendered.id) {
-                self.store.add_revision(replica_set, &rendered.id, &rendered.revision).await?;
+                self.shards.add_revision(replica_set, &rendered.id, &rendered.revision).await?;
             }
         }
-        let is_unused =
-            |id: &Arc<str>| in_use.iter().all(|rendered| rendered.id != *id) && !shards.uses_revision(id);
+        let is_unused = |id: &Arc<str>| {
+            deliverable.iter().all(|rendered| rendered.id != *id) && !shards.uses_revision(id)
+        };
         let unused: Vec<_> = shards.revisions.iter().filter(|(id, _)| is_unused(id)).collect();
         if !unused.is_empty() {
-            let live = self.store.plans_of(replica_set).await?;
+            let live = self.shards.plans_of(replica_set).await?;
             for (id, shard) in unused {
                 if live.of(replica_set).is_none_or(|live_shards| {
                     live_shards.read_error().is_none() && !live_shards.uses_revision(id)
                 }) {
-                    self.store.delete_revision(shard).await?;
+                    self.shards.delete_revision(shard).await?;
                 }
             }
         }
@@ -123,7 +128,7 @@ impl Reconciler {
         let mut requeue_times = Vec::new();
         for shard in shards.plans.values().filter(|plan| plan.content.assignments().len() == 0) {
             match shard.content.can_be_deleted(now) {
-                true => self.store.delete(shard).await?,
+                true => self.shards.delete(shard).await?,
                 false => requeue_times.push(now + SignedDuration::from_secs(1)),
             }
         }
@@ -143,12 +148,12 @@ impl Reconciler {
         if !due.is_empty() {
             // This read is newer than the cached status shards. A report on a plan shard that is newer still changes
             // its status shard, so the conditional delete leaves that shard.
-            let live = self.store.plans_of(replica_set).await?;
+            let live = self.shards.plans_of(replica_set).await?;
             for (bucket, shard) in due {
                 if live.of(replica_set).is_none_or(|live_shards| {
                     live_shards.read_error().is_none() && !live_shards.plans.contains_key(&bucket)
                 }) {
-                    self.store.delete(shard).await?;
+                    self.shards.delete(shard).await?;
                 }
             }
         }

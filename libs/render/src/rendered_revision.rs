@@ -1,21 +1,24 @@
 //! Renders a revision for the clusters that should run it.
 
+use std::collections::HashMap;
+use std::fmt::Display;
 use std::sync::Arc;
 
 use serde_json::json;
 use serde_json::value::RawValue;
 use windrose_api::work::{FieldError, Grant};
-use windrose_controller::Key;
-use windrose_render::{ClusterFacts, RenderedWork, RenderedWorks, Renderer, Revision, UNBOUND_MESSAGE};
 
-use crate::team::Grants;
+use crate::{ClusterFacts, RenderedWork, RenderedWorks, Renderer, Revision, UNBOUND_MESSAGE};
+
+/// By cluster: a team's grant, or why it can have no work there.
+pub type Grants = HashMap<Arc<str>, Result<Arc<Grant>, &'static str>>;
 
 /// Clusters by name, with their facts.
-pub(crate) type ClustersWithFacts = Vec<(Arc<str>, Arc<ClusterFacts>)>;
+pub type ClustersWithFacts = Vec<(Arc<str>, Arc<ClusterFacts>)>;
 
 /// A revision with what each cluster's work needs: its own inputs and its team's grant.
 #[derive(Debug)]
-pub(crate) struct RenderedRevision {
+pub struct RenderedRevision {
     pub id: Arc<str>,
     pub revision: Arc<Revision>,
     /// `None` for a uniform revision, whose template is copied as text and never parsed.
@@ -26,8 +29,8 @@ pub(crate) struct RenderedRevision {
 
 impl RenderedRevision {
     /// Takes seconds for many clusters that differ. Works that `earlier` has rendered are reused.
-    pub(crate) fn new(
-        replica_set: &Key,
+    pub fn new(
+        replica_set: &impl Display,
         (id, revision): (Arc<str>, Arc<Revision>),
         clusters: &ClustersWithFacts,
         earlier: Option<&Self>,
@@ -55,50 +58,36 @@ impl RenderedRevision {
         Ok(Self { id, revision, per_cluster: Some((renderer, works)), grants: None })
     }
 
-    /// Like [`RenderedRevision::new`], but on a blocking thread, so that it stalls neither the watches nor the Lease.
-    pub(crate) async fn render(
-        replica_set: &Key,
-        source: (Arc<str>, Arc<Revision>),
-        clusters: ClustersWithFacts,
-        grants: Option<Grants>,
-        earlier: Option<Arc<Self>>,
-    ) -> Result<Arc<Self>, String> {
-        let replica_set = replica_set.clone();
-        let is_uniform = source.1.is_uniform();
-        let render = move || {
-            Ok(Arc::new(Self { grants, ..Self::new(&replica_set, source, &clusters, earlier.as_deref())? }))
-        };
-        if is_uniform {
-            render()
-        } else {
-            tokio::task::spawn_blocking(render).await.map_err(|error| error.to_string())?
-        }
+    /// `None` unless the revision runs as a team.
+    #[must_use]
+    pub fn with_grants(self, grants: Option<Grants>) -> Self {
+        Self { grants, ..self }
     }
 
     /// Whether the revision must be rendered again when the clusters' facts or the bindings change.
-    pub(crate) fn depends_on_facts(&self) -> bool {
+    pub fn depends_on_facts(&self) -> bool {
         self.per_cluster.is_some() || self.grants.is_some()
     }
 
     /// The hash of the cluster's spec without its grant, or why no work can be rendered for the cluster.
-    pub(crate) fn content_hash(&self, cluster: &str) -> Result<&str, &str> {
+    pub fn content_hash(&self, cluster: &str) -> Result<&str, &str> {
         self.grant(cluster)?;
         Ok(self.rendered_work(cluster)?.map_or(&self.id, |work| &work.content))
     }
 
     /// `None` for a uniform revision.
-    pub(crate) fn rendered_work(&self, cluster: &str) -> Result<Option<&Arc<RenderedWork>>, &str> {
+    pub fn rendered_work(&self, cluster: &str) -> Result<Option<&Arc<RenderedWork>>, &str> {
         self.per_cluster.as_ref().map(|(_, works)| works.of(cluster)).transpose()
     }
 
     /// `None` unless the revision runs as a team.
-    pub(crate) fn grant(&self, cluster: &str) -> Result<Option<&Arc<Grant>>, &str> {
+    pub fn grant(&self, cluster: &str) -> Result<Option<&Arc<Grant>>, &str> {
         let Some(grants) = &self.grants else { return Ok(None) };
         grants.get(cluster).ok_or(UNBOUND_MESSAGE)?.as_ref().map(Some).map_err(|why| *why)
     }
 
     /// The spec of the cluster's work.
-    pub(crate) fn spec(&self, cluster: &str) -> Result<Arc<RawValue>, String> {
+    pub fn spec(&self, cluster: &str) -> Result<Arc<RawValue>, String> {
         let grant = self.grant(cluster)?;
         let mut spec = match &self.per_cluster {
             Some((renderer, works)) => renderer.render(&works.of(cluster)?.inputs)?,

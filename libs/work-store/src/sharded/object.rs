@@ -9,7 +9,7 @@ use windrose_rollout::Progress;
 use windrose_shards::PlannedWork;
 
 /// The status has only what the status shard stores: the work's conditions, their cause, and the feedback.
-pub(crate) fn as_manifest_work(planned: &PlannedWork) -> Result<DynamicObject, String> {
+pub(super) fn as_manifest_work(planned: &PlannedWork) -> Result<DynamicObject, String> {
     let WorkReport { work, feedback, .. } = planned.to_report();
     let TrueConditions { reported, applied, available, progressing, degraded, .. } = work.flags;
     let since = match work.progress {
