@@ -5,15 +5,16 @@ use std::sync::LazyLock;
 
 use prost::Message;
 use prost_types::FileDescriptorSet;
+use prost_types::method_options::IdempotencyLevel;
 
-/// An RPC whose name begins with one of these words changes nothing.
-const READ_ONLY_VERBS: [&str; 6] = ["Get", "List", "Watch", "Diff", "Explain", "Render"];
+static METHODS: LazyLock<HashMap<String, RpcMethod>> = LazyLock::new(methods_by_path);
 
 /// One RPC of the API, as its descriptor defines it.
 #[derive(Debug)]
 pub struct RpcMethod {
     /// The RPC's full name, such as `windrose.v1.Service/Method`.
     pub name: String,
+    /// Its `idempotency_level` is `NO_SIDE_EFFECTS`, so it is safe to retry.
     pub is_read_only: bool,
     /// The response is a stream of messages.
     pub is_server_streaming: bool,
@@ -22,8 +23,12 @@ pub struct RpcMethod {
 impl RpcMethod {
     /// The RPC that a request's HTTP path names. `None` for a path that this release does not know.
     pub fn from_path(path: &str) -> Option<&'static Self> {
-        static METHODS: LazyLock<HashMap<String, RpcMethod>> = LazyLock::new(methods_by_path);
         METHODS.get(path)
+    }
+
+    /// Every RPC, in no particular order.
+    pub fn all() -> impl Iterator<Item = &'static Self> {
+        METHODS.values()
     }
 }
 
@@ -33,7 +38,10 @@ fn methods_by_path() -> HashMap<String, RpcMethod> {
         for service in &file.service {
             for rpc in &service.method {
                 let name = format!("{}.{}/{}", file.package(), service.name(), rpc.name());
-                let is_read_only = READ_ONLY_VERBS.iter().any(|verb| rpc.name().starts_with(verb));
+                let is_read_only = rpc
+                    .options
+                    .as_ref()
+                    .is_some_and(|options| options.idempotency_level() == IdempotencyLevel::NoSideEffects);
                 methods.insert(
                     format!("/{name}"),
                     RpcMethod { name, is_read_only, is_server_streaming: rpc.server_streaming() },
