@@ -6,9 +6,11 @@ use std::pin::pin;
 
 use anyhow::{Context, Result, bail};
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
+use windrose_api::HubService;
+use windrose_api::work::WorkDriver;
 use windrose_sandbox::{
-    DownOutcome, MAX_CLUSTERS, MAX_REPLICAS, Options, ReplicaStatus, Sandbox, SandboxComponent, WorkDriver,
-    detach, interrupted, shell_word,
+    DownOutcome, MAX_CLUSTERS, MAX_REPLICAS, Options, ReplicaStatus, Sandbox, WORK_DRIVERS, detach,
+    interrupted, shell_word,
 };
 
 use crate::output;
@@ -31,7 +33,7 @@ pub(crate) struct Up {
     clusters: usize,
     /// How works reach the clusters. With broker and mqtt, no agent uses the hub's Kubernetes API
     #[arg(long, value_name = "DRIVER", default_value = "kube")]
-    #[arg(value_parser = one_of(WorkDriver::ALL.to_vec(), WorkDriver::name))]
+    #[arg(value_parser = one_of(WORK_DRIVERS.to_vec(), WorkDriver::name))]
     work_driver: WorkDriver,
     #[command(flatten)]
     folder: SandboxDir,
@@ -46,8 +48,8 @@ pub(crate) struct Up {
 #[derive(Debug, clap::Args)]
 pub(crate) struct Scale {
     /// The service to scale
-    #[arg(value_parser = one_of(SandboxComponent::all().collect(), SandboxComponent::name))]
-    service: SandboxComponent,
+    #[arg(value_parser = one_of(HubService::ALL.to_vec(), HubService::name))]
+    service: HubService,
     /// How many replicas to run. The present number changes nothing, and shows their shares
     #[arg(value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(0..=MAX_REPLICAS as u64))]
     count: usize,
@@ -119,18 +121,18 @@ impl Scale {
             return output::line(format!("No replica of {} is running.", self.service.name()));
         }
         let (column, load, note): (_, fn(&ReplicaStatus) -> u64, _) = match self.service {
-            SandboxComponent::Broker => (
+            HubService::Broker => (
                 "STREAMS",
                 |replica| replica.streams,
                 "An agent stays with its replica until the connection ends.",
             ),
-            part if part.is_stateless() => (
+            service if windrose_sandbox::is_stateless(service) => (
                 "CALLS",
                 |replica| replica.calls,
                 "Calls count from the last change of scale. A caller stays with its replica until the \
                  connection ends.",
             ),
-            SandboxComponent::Operator => (
+            HubService::Operator => (
                 "RECONCILES",
                 |replica| replica.reconciles,
                 "This operator acts on the Klusterlets on the hub. Create some, and repeat the command.",

@@ -4,9 +4,10 @@ pub(crate) mod target;
 
 use anyhow::{Context, Result, ensure};
 use kube::ResourceExt;
+use windrose_api::HubService;
 use windrose_api::object::Object;
 use windrose_api::operator::{ClusterManager, ClusterManagerSpec};
-use windrose_install::hub::{CA_BUNDLE, HubComponent, NAMESPACE};
+use windrose_install::hub::{CA_BUNDLE, NAMESPACE};
 use windrose_install::operator::{InstallKind, cluster_manager};
 
 use self::target::{TargetOptions, flag_or_stored, tracing};
@@ -68,7 +69,7 @@ impl Install {
         output::line(format!(
             "The hub is ready. Its API is the Service {NAMESPACE}/{}, \
              signed by the ConfigMap {CA_BUNDLE} there.",
-            HubComponent::Gateway.name()
+            HubService::Gateway.object_name()
         ))
     }
 }

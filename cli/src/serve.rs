@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use anyhow::{Context, Result};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
+use windrose_api::HubService;
 use windrose_grpc_server::{ServiceOptions, ServiceRuntime, bind};
 use windrose_telemetry::{Readiness, Telemetry, admin};
 
@@ -74,33 +75,43 @@ impl ServeCommand {
         match self {
             Self::Gateway(process) => {
                 process
-                    .run("gateway", async |options, _, stop| windrose_gateway::start(&options, stop)?.await)
+                    .run(HubService::Gateway.name(), async |options, _, stop| {
+                        windrose_gateway::start(&options, stop)?.await
+                    })
                     .await
             }
-            Self::Placement(process) => process.run_service("placement", windrose_placement::run).await,
+            Self::Placement(process) => {
+                process.run_service(HubService::Placement, windrose_placement::run).await
+            }
             Self::Fanout { process, options } => {
                 process
-                    .run_service("fanout", async |runtime| windrose_fanout::run(runtime, options).await)
+                    .run_service(HubService::Fanout, async |runtime| {
+                        windrose_fanout::run(runtime, options).await
+                    })
                     .await
             }
-            Self::Status(process) => process.run_service("status", windrose_status::run).await,
-            Self::Addon(process) => process.run_service("addon", windrose_addon::run).await,
+            Self::Status(process) => process.run_service(HubService::Status, windrose_status::run).await,
+            Self::Addon(process) => process.run_service(HubService::Addon, windrose_addon::run).await,
             Self::Registration { process, options } => {
                 process
-                    .run_service("registration", async |runtime| {
+                    .run_service(HubService::Registration, async |runtime| {
                         windrose_registration::run(runtime, options).await
                     })
                     .await
             }
             Self::Operator { process, options } => {
                 process
-                    .run_service("operator", async |runtime| windrose_operator::run(runtime, options).await)
+                    .run_service(HubService::Operator, async |runtime| {
+                        windrose_operator::run(runtime, options).await
+                    })
                     .await
             }
-            Self::Broker(process) => process.run("broker", windrose_broker::run).await,
+            Self::Broker(process) => process.run(HubService::Broker.name(), windrose_broker::run).await,
             Self::Webhook { process, options } => {
                 process
-                    .run_service("webhook", async |runtime| windrose_webhook::run(runtime, options).await)
+                    .run_service(HubService::Webhook, async |runtime| {
+                        windrose_webhook::run(runtime, options).await
+                    })
                     .await
             }
         }
@@ -114,15 +125,15 @@ pub(crate) async fn agent(agent: AgentCommand) -> Result<()> {
 impl ProcessOptions<ServiceOptions> {
     async fn run_service(
         self,
-        name: &str,
-        service: impl AsyncFnOnce(ServiceRuntime) -> Result<()>,
+        service: HubService,
+        serve: impl AsyncFnOnce(ServiceRuntime) -> Result<()>,
     ) -> Result<()> {
-        self.run(name, async |options, readiness, shutdown| {
+        self.run(service.name(), async |options, readiness, shutdown| {
             let starting = readiness.add_check("connection");
             let runtime = ServiceRuntime::new(options, readiness, shutdown).await?;
             // The service adds its own readiness checks before it first awaits, so no probe sees it ready too early.
             starting.set_ready();
-            service(runtime).await
+            serve(runtime).await
         })
         .await
     }
@@ -164,4 +175,20 @@ async fn cancel_on_signal(shutdown: &CancellationToken) -> Result<()> {
 async fn serve_admin(address: Option<SocketAddr>, readiness: Readiness) -> Result<()> {
     let Some(address) = address else { return Ok(()) };
     match admin::serve(bind(address)?, readiness).await {}
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use clap::{Command, Subcommand};
+
+    use super::*;
+
+    #[test]
+    fn the_subcommands_are_the_services() {
+        let serve = ServeCommand::augment_subcommands(Command::new("serve"));
+        let subcommands: BTreeSet<_> = serve.get_subcommands().map(Command::get_name).collect();
+        assert_eq!(subcommands, HubService::ALL.map(HubService::name).into());
+    }
 }

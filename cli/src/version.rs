@@ -9,6 +9,7 @@ use tonic::transport::Channel;
 use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::health_client::HealthClient;
+use windrose_api::HubService;
 use windrose_grpc_server::VERSION_HEADER;
 
 use crate::client::{ConnectionOptions, dial};
@@ -16,16 +17,6 @@ use crate::output;
 
 pub(crate) const CLIENT_VERSION: &str = env!("CARGO_PKG_VERSION");
 const PROBE_TIMEOUT: Duration = Duration::from_secs(15);
-/// Each process, and the name under which the gateway answers for it.
-const SERVICES: [(&str, &str); 7] = [
-    ("gateway", ""),
-    ("placement", "windrose.v1.PlacementService"),
-    ("fanout", "windrose.v1.RolloutService"),
-    ("status", "windrose.v1.StatusService"),
-    ("addon", "windrose.v1.AddonService"),
-    ("registration", "windrose.v1.ClusterService"),
-    ("operator", "windrose.v1.OperatorService"),
-];
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Version {
@@ -63,9 +54,11 @@ impl Version {
 
 /// Asks the gateway about itself and about each service. This needs no token.
 pub(crate) async fn probe(channel: &Channel) -> Vec<(&'static str, ServiceHealth)> {
-    let checks = SERVICES.map(async |(name, service)| {
+    // In gRPC's health protocol, the empty name stands for the server itself.
+    let services = [(HubService::Gateway, "")].into_iter().chain(HubService::backends());
+    let checks = services.map(async |(service, grpc_service)| {
         let mut client = HealthClient::new(channel.clone());
-        let check = client.check(HealthCheckRequest { service: service.to_owned() });
+        let check = client.check(HealthCheckRequest { service: grpc_service.to_owned() });
         let health = match tokio::time::timeout(PROBE_TIMEOUT, check).await {
             Ok(Ok(response)) if response.get_ref().status() == ServingStatus::Serving => {
                 let version = response.metadata().get(VERSION_HEADER).and_then(|header| header.to_str().ok());
@@ -74,7 +67,7 @@ pub(crate) async fn probe(channel: &Channel) -> Vec<(&'static str, ServiceHealth
             Ok(Err(status)) if status.code() == Code::NotFound => ServiceHealth::Absent,
             _ => ServiceHealth::Down,
         };
-        (name, health)
+        (service.name(), health)
     });
     join_all(checks).await
 }

@@ -12,13 +12,13 @@ use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::{Code, Status};
+use windrose_api::HubService;
 use windrose_controller::root_cause;
 use windrose_telemetry::metrics;
 
 use crate::Options;
 use crate::call::BufferedCall;
 use crate::dial::Dialer;
-use crate::options::SERVICES;
 use crate::replica::{Replica, ReplicaAddress, ReplicaHealth};
 
 /// How many replicas one read may reach. This bounds the load that retries add to an outage.
@@ -53,18 +53,21 @@ impl Backends {
     pub(crate) fn new(options: &Options) -> anyhow::Result<Self> {
         ensure!(!options.backends.is_empty(), "give --backend NAME=URL for at least one service");
         let dialer = Dialer::new(options)?;
-        let backend = |(name, grpc_service)| {
-            let configured =
-                options.backends.iter().filter(|flag| flag.name == name).map(|flag| flag.target.clone());
+        let backend = |(service, grpc_service): (HubService, _)| {
+            let configured = options
+                .backends
+                .iter()
+                .filter(|flag| flag.service == service)
+                .map(|flag| flag.target.clone());
             Backend {
-                name,
+                name: service.name(),
                 configured: configured.collect(),
                 grpc_service,
                 dialer: dialer.clone(),
                 replicas: Mutex::default(),
             }
         };
-        let named = SERVICES.into_iter().map(backend).filter(|backend| !backend.configured.is_empty());
+        let named = HubService::backends().map(backend).filter(|backend| !backend.configured.is_empty());
         let backends = Self(named.map(Arc::new).collect());
         for backend in backends.iter() {
             // So that an alert finds a zero, and not a missing series.

@@ -4,25 +4,12 @@ use std::str::FromStr;
 
 use http::Uri;
 use rustls::pki_types::ServerName;
+use windrose_api::HubService;
 use windrose_grpc_server::ListenOptions;
-use windrose_proto::v1::{
-    addon_service_server, cluster_service_server, operator_service_server, placement_service_server,
-    rollout_service_server, status_service_server,
-};
 
 use crate::limits::Limits;
 use crate::replica::ReplicaAddress;
 use crate::web::Origin;
-
-/// Each process behind the gateway, and the gRPC service that it serves.
-pub(crate) const SERVICES: [(&str, &str); 6] = [
-    ("placement", placement_service_server::SERVICE_NAME),
-    ("fanout", rollout_service_server::SERVICE_NAME),
-    ("status", status_service_server::SERVICE_NAME),
-    ("addon", addon_service_server::SERVICE_NAME),
-    ("registration", cluster_service_server::SERVICE_NAME),
-    ("operator", operator_service_server::SERVICE_NAME),
-];
 
 #[derive(Clone, Debug, clap::Args)]
 #[group(id = "gateway")]
@@ -51,8 +38,7 @@ pub struct Options {
 /// One `--backend NAME=URL` flag: where a service listens.
 #[derive(Clone, Debug)]
 pub(crate) struct BackendFlag {
-    /// The word after `windrose serve`.
-    pub name: &'static str,
+    pub service: HubService,
     pub target: ReplicaAddress,
 }
 
@@ -61,8 +47,10 @@ impl FromStr for BackendFlag {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let (name, url) = text.split_once('=').ok_or("write it as NAME=URL")?;
-        let (name, _) = SERVICES.into_iter().find(|(known, _)| *known == name).ok_or_else(|| {
-            format!("{name} is none of the services {}", SERVICES.map(|(name, _)| name).join(", "))
+        let backends = || HubService::backends().map(|(service, _)| service);
+        let service = backends().find(|service| service.name() == name).ok_or_else(|| {
+            let names: Vec<_> = backends().map(HubService::name).collect();
+            format!("{name} is none of the services {}", names.join(", "))
         })?;
         let origin: Uri = url.parse().map_err(|error| format!("{url} is not a URL: {error}"))?;
         let host = match (origin.scheme_str(), origin.host()) {
@@ -74,7 +62,7 @@ impl FromStr for BackendFlag {
         }?;
         let server_name = ServerName::try_from(host.trim_matches(['[', ']']).to_owned())
             .map_err(|_| format!("{host} is neither a host name nor an address"))?;
-        Ok(Self { name, target: ReplicaAddress { origin, server_name } })
+        Ok(Self { service, target: ReplicaAddress { origin, server_name } })
     }
 }
 
@@ -84,7 +72,18 @@ fn is_loopback(host: &str) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeSet;
+
+    use windrose_proto::RpcMethod;
+
     use super::*;
+
+    #[test]
+    fn each_service_in_the_protos_has_a_backend() {
+        let defined = RpcMethod::all().filter_map(|method| method.name.split('/').next());
+        let routed = HubService::backends().map(|(_, grpc_service)| grpc_service);
+        assert_eq!(defined.collect::<BTreeSet<_>>(), routed.collect());
+    }
 
     #[test]
     fn plain_text_is_for_loopback_only() {

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use serde_json::{Value, json};
 use tokio::sync::OnceCell;
-use windrose_api::crds;
+use windrose_api::{HubService, crds};
 use windrose_rbac::ServiceIdentity;
 use windrose_sandbox::{
     ControlPlane, Controllers, Credentials, Process, ProcessGroup, ProcessSpec, SYSTEM_NAMESPACE, TcpProxy,
@@ -55,7 +55,8 @@ async fn shared_servers() -> &'static SharedServers {
         cluster.apply(cluster_grant("more-kinds", ("agent", "windrose-agent"), &rules)).await?;
         let brokers = Brokers::new(&lab)?;
         let relays = [lab.reserve_address()?, lab.reserve_address()?];
-        let broker = hub.install_identity(&ServiceIdentity::of_broker(SYSTEM_NAMESPACE)).await?;
+        let broker =
+            hub.install_identity(&ServiceIdentity::of_service(HubService::Broker, SYSTEM_NAMESPACE)).await?;
         let replica = (brokers.replica(relays[0], broker.kubeconfig()))
             .args(["--work-driver=mqtt", "--disable-leader-election"])
             .flag("--work-driver-config", brokers.mqtt_config(relays[1], "hub"));

@@ -2,7 +2,7 @@
 
 use anyhow::ensure;
 use serde_json::{Value, json};
-use windrose_api::crds;
+use windrose_api::{HubService, crds};
 use windrose_rbac::{ServiceIdentity, cluster_agent};
 use windrose_sandbox::{ControlPlane, Controllers, ProcessGroup, SYSTEM_NAMESPACE};
 
@@ -20,7 +20,10 @@ async fn an_older_snapshot_or_a_deleted_crd_costs_no_object_and_delivery_goes_on
     let grpc = Case::with_hub(&hub, Driver::Grpc, "snapshot").await;
     let rules = json!(cluster_agent::work_crd());
     hub.apply(cluster_grant("work-crd", (kube.name, "windrose-agent"), &rules)).await.unwrap();
-    let broker_account = hub.install_identity(&ServiceIdentity::of_broker(SYSTEM_NAMESPACE)).await.unwrap();
+    let broker_account = hub
+        .install_identity(&ServiceIdentity::of_service(HubService::Broker, SYSTEM_NAMESPACE))
+        .await
+        .unwrap();
     let address = lab.reserve_address().unwrap();
     let _broker = grpc.world.brokers.replica(address, broker_account.kubeconfig()).start().await.unwrap();
     let _agents = [

@@ -13,7 +13,6 @@ use windrose_api::{HubService, crds};
 use windrose_rbac::ServiceIdentity;
 use windrose_sandbox::{ControlPlane, Controllers, Process, ProcessGroup, SYSTEM_NAMESPACE};
 
-const SERVICES: [&str; 6] = ["placement", "fanout", "status", "addon", "registration", "operator"];
 /// Enough keys that each of two replicas gets some, except in one run of 30,000.
 const KEYS: u32 = 16;
 const POLL: Duration = Duration::from_millis(20);
@@ -25,29 +24,30 @@ const OPERATOR: &str = "windrose-agent-operator";
 #[tokio::main]
 async fn main() -> Result<()> {
     let rounds: u32 = std::env::args().find_map(|word| word.parse().ok()).unwrap_or(5);
-    let named: Vec<_> =
-        SERVICES.into_iter().filter(|service| std::env::args().any(|word| word == *service)).collect();
+    let services = || HubService::backends().map(|(service, _)| service.name());
+    let named: Vec<_> = services().filter(|service| std::env::args().any(|word| word == *service)).collect();
     let lab = ProcessGroup::new()?;
     let hub = ControlPlane::start(&lab, "hub", &crds::hub(), Controllers::None).await?;
-    for service in SERVICES.into_iter().filter(|service| named.is_empty() || named.contains(service)) {
+    for service in services().filter(|service| named.is_empty() || named.contains(service)) {
         measure(&lab, &hub, service, rounds).await?;
     }
     Ok(())
 }
 
 async fn measure(lab: &ProcessGroup, hub: &ControlPlane, service: &str, rounds: u32) -> Result<()> {
-    let (credentials, flags) = match HubService::ALL.into_iter().find(|known| known.name() == service) {
-        Some(hub_service) => (
-            hub.install_identity(&ServiceIdentity::of_service(hub_service, SYSTEM_NAMESPACE)).await?,
-            vec!["--namespace", SYSTEM_NAMESPACE],
-        ),
-        None => {
-            hub.kubectl(["apply", "-k", concat!(env!("CARGO_MANIFEST_DIR"), "/../k8s/agent/operator")])
-                .await?;
-            let flags = vec!["--namespace", OPERATOR, "--installs=agent", "--image=windrose:1"];
-            (hub.service_account(OPERATOR, OPERATOR).await?, flags)
-        }
-    };
+    let (credentials, flags) =
+        match HubService::from_name(service).filter(|known| known.has_hub_permissions()) {
+            Some(hub_service) => (
+                hub.install_identity(&ServiceIdentity::of_service(hub_service, SYSTEM_NAMESPACE)).await?,
+                vec!["--namespace", SYSTEM_NAMESPACE],
+            ),
+            None => {
+                hub.kubectl(["apply", "-k", concat!(env!("CARGO_MANIFEST_DIR"), "/../k8s/agent/operator")])
+                    .await?;
+                let flags = vec!["--namespace", OPERATOR, "--installs=agent", "--image=windrose:1"];
+                (hub.service_account(OPERATOR, OPERATOR).await?, flags)
+            }
+        };
     let start = async |name: &str| {
         (lab.windrose(&format!("{service}-{name}"), env!("CARGO_BIN_EXE_windrose"), ["serve", service])?)
             .args(&flags)

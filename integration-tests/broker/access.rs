@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use tokio::time::timeout;
 use tonic::Code;
 use tonic::transport::{Certificate, ClientTlsConfig, Endpoint};
+use windrose_api::work::WorkDriver;
 use windrose_certs::{CertificateAuthority, PrivateKey, Subject};
 use windrose_cloudevents::resync::{KnownVersion, SpecResync};
 use windrose_cloudevents::work::{Delivery, StatusReport, WorkPresence};
@@ -198,7 +199,7 @@ async fn over_mqtt_the_topic_decides_whose_report_it_is() {
     let other = Case::new(Driver::Mqtt, "other").await;
     let mine = own.work(&[&own.map("a", "1")], json!({})).await;
     let theirs = other.work(&[&other.map("a", "1")], json!({})).await;
-    let driver = cloudevents::Driver::load("mqtt", &own.driver_config()).unwrap();
+    let driver = cloudevents::DriverConfig::load(WorkDriver::Mqtt, &own.driver_config()).unwrap();
     let (publisher, _inbox) = driver.connect(&agent_of(own.name)).await.unwrap();
     let forged = report(&other, &theirs, "Applied").await;
     let honest = report(&own, &mine, "Applied").await;

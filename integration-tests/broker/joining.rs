@@ -49,7 +49,10 @@ async fn a_cluster_joins_and_runs_through_the_broker_alone() {
         .unwrap();
     let brokers = Brokers::new(lab).unwrap();
     let address = lab.reserve_address().unwrap();
-    let account = plane.install_identity(&ServiceIdentity::of_broker(SYSTEM_NAMESPACE)).await.unwrap();
+    let account = plane
+        .install_identity(&ServiceIdentity::of_service(HubService::Broker, SYSTEM_NAMESPACE))
+        .await
+        .unwrap();
     let broker = sandbox.jaeger().collect_from(brokers.replica(address, account.kubeconfig()));
     let broker = broker.start().await.unwrap();
     let registration = plane

@@ -9,7 +9,8 @@ mod store;
 
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
-use windrose_sandbox::{Options, Sandbox, WorkDriver};
+use windrose_api::work::WorkDriver;
+use windrose_sandbox::{Options, Sandbox};
 
 use crate::support::{BINARY, Cli, Rest, condition, config_map, deployment, eventually};
 use crate::teams;

@@ -5,9 +5,8 @@ use std::path::Path;
 
 use anyhow::ensure;
 use serde_json::{Value, json};
-use windrose_install::hub::{
-    CA_BUNDLE, CA_BUNDLE_KEY, HubComponent, HubFacts, HubInstallation, WORK_DRIVER_SECRET,
-};
+use windrose_api::HubService;
+use windrose_install::hub::{CA_BUNDLE, CA_BUNDLE_KEY, HubFacts, HubInstallation, WORK_DRIVER_SECRET};
 use windrose_rbac::ServiceIdentity;
 use windrose_sandbox::{Process, SYSTEM_NAMESPACE, Sandbox};
 
@@ -82,7 +81,7 @@ async fn start(sandbox: &Sandbox, driver: &str, config: &str) -> Process {
     let serving = lab.issue_certificate(&name).unwrap();
     let read = |path: &Path| fs::read_to_string(path).unwrap();
     let stored = json!({
-        HubComponent::Broker.certificate_secret():
+        HubService::Broker.certificate_secret():
             {"tls.crt": read(&serving.cert_file), "tls.key": read(&serving.key_file)},
         CA_BUNDLE: {CA_BUNDLE_KEY: read(&serving.ca_file)},
         WORK_DRIVER_SECRET: {"config.yaml": config},
@@ -101,8 +100,11 @@ async fn start(sandbox: &Sandbox, driver: &str, config: &str) -> Process {
     }
     let args = container["args"].as_array().unwrap().iter().map(moved).filter(|arg| !arg.contains("listen="));
     let args = args.map(|arg| arg.replace("$(POD_NAME)", &name));
-    let account =
-        sandbox.hub().install_identity(&ServiceIdentity::of_broker(SYSTEM_NAMESPACE)).await.unwrap();
+    let account = sandbox
+        .hub()
+        .install_identity(&ServiceIdentity::of_service(HubService::Broker, SYSTEM_NAMESPACE))
+        .await
+        .unwrap();
     let launch = (lab.windrose(&name, BINARY, args).unwrap())
         .flag("--listen", lab.reserve_address().unwrap().to_string())
         .flag("--kubeconfig", account.kubeconfig());
@@ -120,8 +122,8 @@ fn pod(driver: &str) -> Value {
     let spec = json!({"workConfiguration": {"workDriver": driver, "featureGates": gates}});
     let objects = HubInstallation::new("cluster-manager", &serde_json::from_value(spec).unwrap())
         .runtime(&HubFacts::default());
-    let found = objects
-        .iter()
-        .find(|object| object.resource.kind == "Deployment" && object.name() == HubComponent::Broker.name());
+    let found = objects.iter().find(|object| {
+        object.resource.kind == "Deployment" && object.name() == HubService::Broker.object_name()
+    });
     found.unwrap().body["spec"]["template"]["spec"].clone()
 }

@@ -2,7 +2,7 @@
 
 use anyhow::ensure;
 use serde_json::{Value, json};
-use windrose_sandbox::WorkDriver;
+use windrose_api::work::WorkDriver;
 
 use super::{CONFIG_MAPS, DirectFixture, REVISIONS, SETS, WORKS, replica_set};
 use crate::support::{config_map, eventually};

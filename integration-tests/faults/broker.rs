@@ -7,11 +7,12 @@ use std::time::Duration;
 use anyhow::ensure;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
+use windrose_api::HubService;
 use windrose_cloudevents::resync::SpecResync;
 use windrose_cloudevents::work::{Delivery, StatusReport};
 use windrose_cloudevents::{Action, DataType, PeerRole};
 use windrose_proto::v1::{GetRolloutStatusRequest, WorkState};
-use windrose_sandbox::{Process, SYSTEM_NAMESPACE, Sandbox, SandboxComponent, Traffic};
+use windrose_sandbox::{Process, SYSTEM_NAMESPACE, Sandbox, Traffic};
 use windrose_simulator::{Agent, AgentEvent, Observer, credentials};
 
 use crate::support::{Fleet, Grpc, Rest, Rollout, eventually};
@@ -106,7 +107,7 @@ impl BrokerFixture<'_> {
     }
 
     async fn a_stale_or_starting_broker_has_nothing_deleted(&self) {
-        self.sandbox.scale(SandboxComponent::Broker, 2).await.unwrap();
+        self.sandbox.scale(HubService::Broker, 2).await.unwrap();
         let [starting, stale] = self.brokers();
         let link = |broker: &Process| self.sandbox.proxy(broker.name()).unwrap();
         // From here on, one replica knows neither the new version nor the new rollout.

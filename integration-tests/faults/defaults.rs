@@ -12,7 +12,8 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
-use windrose_sandbox::{Options, Sandbox, WorkDriver};
+use windrose_api::work::WorkDriver;
+use windrose_sandbox::{Options, Sandbox};
 
 use super::inject::{self, FaultContext};
 use super::losses::{LossChecker, WORKLOAD};

@@ -23,7 +23,9 @@ use fastrand::Rng;
 use futures::future::{join_all, try_join_all};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
-use windrose_sandbox::{Options, SCALABLE, Sandbox, SandboxComponent, WorkDriver};
+use windrose_api::HubService;
+use windrose_api::work::WorkDriver;
+use windrose_sandbox::{Options, Sandbox, gateway_backends};
 
 use crate::support::trial::{Kind, Trial, TrialOptions};
 use crate::support::{BINARY, eventually};
@@ -66,9 +68,9 @@ async fn rollouts_keep_their_promises(sandbox: &Sandbox, clusters: usize) {
     let longest_delay = Duration::from_millis(500);
     let setting = TrialOptions { clusters, max_concurrency: MAX_CONCURRENCY, longest_delay, seed };
     let trial = Trial::begin(sandbox, setting).await;
-    try_join_all(SCALABLE.map(|service| sandbox.scale(service, 2))).await.unwrap();
+    try_join_all(gateway_backends().map(|service| sandbox.scale(service, 2))).await.unwrap();
     if sandbox.brokers().is_some() {
-        sandbox.scale(SandboxComponent::Broker, 2).await.unwrap();
+        sandbox.scale(HubService::Broker, 2).await.unwrap();
     }
     let installation = operator::Installation::begin(sandbox).await;
     let victims: Vec<_> = sandbox.processes().chain(&installation.replicas).collect();

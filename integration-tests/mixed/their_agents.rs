@@ -1,8 +1,10 @@
 //! Open Cluster Management's agents under Windrose's hub.
 
 use serde_json::{Value, json};
+use windrose_api::HubService;
+use windrose_api::work::WorkDriver;
 use windrose_rbac::ServiceIdentity;
-use windrose_sandbox::{Options, ProcessSpec, SYSTEM_NAMESPACE, Sandbox, WorkDriver};
+use windrose_sandbox::{Options, ProcessSpec, SYSTEM_NAMESPACE, Sandbox};
 
 use super::fleet::{GRPC, KUBE, LogsOnFailure, MQTT, MixedFleet, until_exists};
 use crate::agent::objects::{WORK_API, cluster_scoped};
@@ -51,8 +53,11 @@ async fn they_join_our_hub_and_carry_rollouts_and_an_add_on() {
     fleet.renews_its_lease(GRPC).await;
 
     let (_mosquitto, config) = fleet.mosquitto().await;
-    let account =
-        sandbox.hub().install_identity(&ServiceIdentity::of_broker(SYSTEM_NAMESPACE)).await.unwrap();
+    let account = sandbox
+        .hub()
+        .install_identity(&ServiceIdentity::of_service(HubService::Broker, SYSTEM_NAMESPACE))
+        .await
+        .unwrap();
     let source = (sandbox.process_group().windrose("source", BINARY, ["serve", "broker"]).unwrap())
         .args(["--work-driver=mqtt", "--namespace", SYSTEM_NAMESPACE])
         .flag("--work-driver-config", &config)

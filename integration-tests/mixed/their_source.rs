@@ -2,7 +2,8 @@
 
 use std::io::Write;
 
-use windrose_cloudevents::{Action, DataType, Driver, OUTBOUND_SOURCE, PeerRole};
+use windrose_api::work::WorkDriver;
+use windrose_cloudevents::{Action, DataType, DriverConfig, OUTBOUND_SOURCE, PeerRole};
 
 use super::fleet::{LogsOnFailure, MQTT, MixedFleet};
 use crate::broker::foreign::bare_work;
@@ -25,7 +26,8 @@ pub(super) async fn talks_to_our_agent_over_mqtt(fleet: &MixedFleet) {
     let map = config_map("earlier", "1");
     let cluster = fleet.cluster(MQTT);
     let role = PeerRole::Source { id: OUTBOUND_SOURCE.into(), client_id: "earlier".into() };
-    let (earlier, inbox) = Driver::load("mqtt", &config).unwrap().connect(&role).await.unwrap();
+    let (earlier, inbox) =
+        DriverConfig::load(WorkDriver::Mqtt, &config).unwrap().connect(&role).await.unwrap();
     let work = bare_work("earlier-work", std::slice::from_ref(&map));
     earlier.publish(work.event(Action::Create, OUTBOUND_SOURCE, MQTT)).await.unwrap();
     let before = cluster.until(&map, |live| !live.is_null()).await;

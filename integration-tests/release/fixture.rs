@@ -8,7 +8,8 @@ use base64::prelude::BASE64_STANDARD;
 use jiff::{SignedDuration, Timestamp};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
-use windrose_sandbox::{Sandbox, WorkDriver};
+use windrose_api::work::WorkDriver;
+use windrose_sandbox::Sandbox;
 
 use super::scenario::filler;
 use super::text;

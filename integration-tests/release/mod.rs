@@ -16,7 +16,8 @@ use std::{env, fs, thread};
 use serde::Deserialize;
 use serde_json::Value;
 use tokio::process::Command;
-use windrose_sandbox::{ControlPlane, Options, Sandbox, WorkDriver};
+use windrose_api::work::WorkDriver;
+use windrose_sandbox::{ControlPlane, Options, Sandbox};
 
 const VARIABLE: &str = "WINDROSE_RELEASE_BINARY";
 

@@ -5,7 +5,8 @@ use std::path::Path;
 
 use serde_json::Value;
 use tokio::process::Command;
-use windrose_sandbox::{ControlPlane, Sandbox, WorkDriver};
+use windrose_api::work::WorkDriver;
+use windrose_sandbox::{ControlPlane, Sandbox};
 
 use super::fixture::{self, Placeholders};
 use super::scenario::Scenario;

@@ -9,8 +9,9 @@ use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 use tokio::process::Command;
 use windrose_api::crds;
+use windrose_api::work::WorkDriver;
 use windrose_certs::{Certificate, CertificateAuthority, JoinToken, PrivateKey};
-use windrose_sandbox::{ControlPlane, Controllers, Options, SYSTEM_NAMESPACE, Sandbox, WorkDriver};
+use windrose_sandbox::{ControlPlane, Controllers, Options, SYSTEM_NAMESPACE, Sandbox};
 
 use super::fixture::{self, Placeholders};
 use super::scenario::Scenario;

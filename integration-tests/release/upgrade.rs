@@ -1,8 +1,7 @@
 //! Replaces the release's processes with today's, under running workloads and in the middle of a rollout.
 
 use std::path::Path;
-
-use windrose_sandbox::WorkDriver;
+use windrose_api::work::WorkDriver;
 
 use super::scenario::Scenario;
 use super::{release_binary, start_release};

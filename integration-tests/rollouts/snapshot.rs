@@ -4,8 +4,9 @@ use anyhow::{Context, anyhow, ensure};
 use serde_json::Value;
 use tokio::process::Command;
 use windrose_api::crds;
+use windrose_api::work::WorkDriver;
 use windrose_proto::v1::DeleteRolloutRequest;
-use windrose_sandbox::{ControlPlane, Controllers, Options, ProcessGroup, Sandbox, WorkDriver};
+use windrose_sandbox::{ControlPlane, Controllers, Options, ProcessGroup, Sandbox};
 
 use crate::support::snapshot::Snapshot;
 use crate::support::{BINARY, Cli, Grpc, Rest, config_map, eventually};

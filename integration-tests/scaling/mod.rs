@@ -9,7 +9,8 @@ mod stateless;
 
 use anyhow::{Context, ensure};
 use futures::future::{join_all, try_join_all};
-use windrose_sandbox::{Options, Process, ReplicaStatus, SCALABLE, Sandbox, SandboxComponent, Traffic};
+use windrose_api::HubService;
+use windrose_sandbox::{Options, Process, ReplicaStatus, Sandbox, Traffic, gateway_backends};
 
 use self::load::Load;
 use crate::support::{BINARY, eventually};
@@ -44,7 +45,7 @@ async fn each_service_goes_to_three_replicas_and_back() {
 }
 
 async fn scale_all(sandbox: &Sandbox, count: usize) {
-    let components = SCALABLE.map(SandboxComponent::from).into_iter().chain([SandboxComponent::Broker]);
+    let components = gateway_backends().chain([HubService::Broker]);
     let replicas = try_join_all(components.map(|component| sandbox.scale(component, count))).await.unwrap();
     assert!(replicas.iter().all(|replicas| replicas.len() == count), "{replicas:?}");
     all_see_replica_count(sandbox, count).await;
@@ -73,7 +74,7 @@ async fn every_replica_gets_a_share<'a>(sandbox: &'a Sandbox, load: &mut Load<'_
 /// The broker shares out connections, and not keys. Returns a replica to which an agent has a stream.
 async fn broker_in_use(sandbox: &Sandbox) -> &Process {
     eventually(async || {
-        let brokers = sandbox.replicas(SandboxComponent::Broker).await;
+        let brokers = sandbox.replicas(HubService::Broker).await;
         let used = brokers.iter().find(|broker| broker.streams > 0).context("no agent has a stream")?;
         Ok(sandbox.process(&used.name).unwrap())
     })
@@ -151,7 +152,7 @@ async fn fleet_reads(replica: &Process) -> f64 {
 
 /// The replicas, grouped by service.
 async fn replicas(sandbox: &Sandbox) -> Vec<Vec<ReplicaStatus>> {
-    join_all(SCALABLE.map(|service| sandbox.replicas(service))).await
+    join_all(gateway_backends().map(|service| sandbox.replicas(service))).await
 }
 
 async fn all_see_replica_count(sandbox: &Sandbox, count: usize) {

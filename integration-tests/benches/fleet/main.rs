@@ -15,7 +15,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use tokio::time::sleep;
-use windrose_sandbox::{Options, Sandbox, SandboxComponent, Usage, WorkDriver};
+use windrose_api::HubService;
+use windrose_api::work::WorkDriver;
+use windrose_sandbox::{Options, Sandbox, Usage};
 use windrose_simulator::{Agent, EventCounter, Observer, credentials};
 
 use crate::meter::Meter;
@@ -62,7 +64,7 @@ async fn main() -> Result<()> {
     let clusters = setup::create_clusters(sandbox, size, work_driver, arguments.as_joined).await?;
     // Straight to the one replica, so that no proxy takes processor time.
     let (brokers, address) =
-        sandbox.brokers().zip(sandbox.service_address(SandboxComponent::Broker)).context("no broker")?;
+        sandbox.brokers().zip(sandbox.service_address(HubService::Broker)).context("no broker")?;
     let routes =
         clusters.iter().map(|cluster| credentials(brokers, address, cluster)).collect::<Result<Vec<_>>>()?;
     println!("{size} agents, driver {}: set up in {:.0?}", arguments.driver, began.elapsed());

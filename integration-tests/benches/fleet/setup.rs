@@ -14,8 +14,9 @@ use windrose_api::HubService;
 use windrose_api::cluster::{
     CLUSTER_ACCEPTED, CLUSTER_AVAILABLE, CLUSTER_JOINED, CLUSTER_LEASE, CLUSTER_SET_LABEL, agent_group,
 };
+use windrose_api::work::WorkDriver;
 use windrose_rbac::cluster_agent;
-use windrose_sandbox::{Sandbox, WorkDriver};
+use windrose_sandbox::Sandbox;
 use windrose_simulator::shared_rbac;
 
 use crate::until;

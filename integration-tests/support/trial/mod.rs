@@ -17,7 +17,7 @@ use anyhow::{Result, anyhow, ensure};
 use http::Method;
 use serde_json::{Value, json};
 use tokio::time::sleep;
-use windrose_sandbox::{SCALABLE, SYSTEM_NAMESPACE, Sandbox};
+use windrose_sandbox::{SYSTEM_NAMESPACE, Sandbox, gateway_backends};
 use windrose_simulator::Agent;
 
 use self::agents::StatusSimulator;
@@ -158,7 +158,7 @@ impl<'a> Trial<'a> {
 
     async fn each_replica_has_one_lease(&self) {
         let leases = format!("/apis/coordination.k8s.io/v1/namespaces/{SYSTEM_NAMESPACE}/leases");
-        for service in SCALABLE {
+        for service in gateway_backends() {
             let selected_leases =
                 format!("{leases}?labelSelector=windrose.dev/replica-of={}", service.name());
             eventually(async || {

@@ -25,13 +25,28 @@ pub const VALIDATE_WORK: &str = "/validate-work-open-cluster-management-io-v1-ma
 pub const VALIDATE_REPLICA_SET: &str =
     "/validate-work-open-cluster-management-io-v1alpha1-manifestworkreplicaset";
 
+/// Whether the service's own writes bypass the webhooks.
+fn skips_webhooks(service: HubService) -> bool {
+    match service {
+        HubService::Placement
+        | HubService::Fanout
+        | HubService::Status
+        | HubService::Addon
+        | HubService::Registration
+        | HubService::Webhook => true,
+        // The broker writes what agents send, and the other two write nothing under their own names.
+        HubService::Broker | HubService::Operator | HubService::Gateway => false,
+    }
+}
+
 /// For a hub whose services run in `namespace`. `client_config` says how the API server reaches a path of the webhook.
 pub fn webhooks(
     namespace: &str,
     client_config: impl Fn(&str) -> WebhookClientConfig,
 ) -> (MutatingWebhookConfiguration, ValidatingWebhookConfiguration) {
-    let services =
-        HubService::ALL.map(|service| format!("system:serviceaccount:{namespace}:{}", service.account()));
+    let services: Vec<_> = (HubService::ALL.into_iter().filter(|&service| skips_webhooks(service)))
+        .map(|service| format!("system:serviceaccount:{namespace}:{}", service.object_name()))
+        .collect();
     let webhook = |group: &str, resource: &str, path, condition: &str| ValidatingWebhook {
         name: format!("{resource}.admission.windrose.dev"),
         client_config: client_config(path),

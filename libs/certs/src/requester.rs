@@ -1,7 +1,8 @@
 //! Who made a signing request that came through the broker.
 
 use k8s_openapi::api::certificates::v1::CertificateSigningRequest;
-use windrose_api::cluster::{BROKER_ACCOUNT, REQUESTER_ANNOTATION};
+use windrose_api::HubService;
+use windrose_api::cluster::REQUESTER_ANNOTATION;
 
 /// On a signing request that the broker has created: the groups of the broker's caller, as JSON.
 pub const REQUESTER_GROUPS_ANNOTATION: &str = "windrose.dev/csr-groups";
@@ -14,7 +15,9 @@ pub fn with_true_requester(
     namespace: &str,
 ) -> CertificateSigningRequest {
     let spec = &mut request.spec;
-    if spec.username == Some(format!("system:serviceaccount:{namespace}:{BROKER_ACCOUNT}")) {
+    if spec.username
+        == Some(format!("system:serviceaccount:{namespace}:{}", HubService::Broker.object_name()))
+    {
         let annotation = |key: &str| request.metadata.annotations.as_ref()?.get(key);
         spec.username = annotation(REQUESTER_ANNOTATION).cloned();
         spec.groups =

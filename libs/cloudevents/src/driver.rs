@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
+use windrose_api::work::WorkDriver;
 use windrose_controller::{Backoff, RateLimit};
 
 use crate::config::{GrpcConfig, MqttConfig};
@@ -32,9 +33,9 @@ pub enum PeerRole {
     },
 }
 
-/// A transport with its configuration.
+/// How to reach the CloudEvents server of a [`WorkDriver`].
 #[derive(Clone)]
-pub enum Driver {
+pub enum DriverConfig {
     Grpc(Arc<GrpcConfig>),
     Mqtt(Arc<MqttConfig>),
 }
@@ -58,22 +59,16 @@ enum InboxTransport {
     Mqtt(mqtt::Inbox),
 }
 
-impl Driver {
-    /// Fails unless a driver of this name is supported.
-    pub fn check_name(name: &str) -> Result<()> {
-        match name {
-            "grpc" | "mqtt" => Ok(()),
-            "pubsub" => bail!("the driver pubsub (Google Pub/Sub) is not supported; use kube, grpc or mqtt"),
-            other => bail!("the driver {other} is not supported; use kube, grpc or mqtt"),
+impl DriverConfig {
+    /// Reads the file that describes the `driver`'s server.
+    pub fn load(driver: WorkDriver, path: &Path) -> Result<Self> {
+        match driver {
+            WorkDriver::Grpc => Ok(Self::Grpc(GrpcConfig::load(path)?.into())),
+            WorkDriver::Mqtt => Ok(Self::Mqtt(MqttConfig::load(path)?.into())),
+            WorkDriver::Kube | WorkDriver::Broker => {
+                bail!("the driver {} dials no CloudEvents server", driver.name())
+            }
         }
-    }
-
-    pub fn load(name: &str, config: &Path) -> Result<Self> {
-        Self::check_name(name)?;
-        Ok(match name {
-            "grpc" => Self::Grpc(GrpcConfig::load(config)?.into()),
-            _ => Self::Mqtt(MqttConfig::load(config)?.into()),
-        })
     }
 
     /// The server, exactly as it is written in the configuration.

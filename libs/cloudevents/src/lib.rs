@@ -1,7 +1,7 @@
 //! Works and their status as CloudEvents, over gRPC and MQTT, in Open Cluster Management's format.
 //!
 //! An [`Event`] is the envelope, [`work`] and [`object`] define its content, and [`resync`] is how the two sides catch
-//! up after a disconnect. Those modules do no I/O. A [`Driver`], read from a [`config`] file, carries the events of
+//! up after a disconnect. Those modules do no I/O. A [`DriverConfig`], read from a [`config`] file, carries the events of
 //! either [`PeerRole`].
 //!
 //! What Windrose adds to the protocol is in attributes and fields that other peers ignore.
@@ -27,7 +27,7 @@ pub mod resync;
 mod wire_tests;
 pub mod work;
 
-pub use driver::{Driver, Inbox, PeerRole, Publisher, RECONNECT};
+pub use driver::{DriverConfig, Inbox, PeerRole, Publisher, RECONNECT};
 pub use event::{Event, MalformedEvent};
 pub use grpc::{
     CA_BUNDLE_HEADER, CONNECT_DEADLINE, GrpcClient, MARKS_ENDS_HEADER, SUBSCRIPTION_HEADER, Subscription,

@@ -10,13 +10,14 @@ use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::Instant;
+use windrose_api::work::WorkDriver;
 use windrose_proto::cloudevents::cloud_event_attribute_value::Attr;
 use windrose_proto::cloudevents::{
     CloudEvent, CloudEventAttributeValue, PublishRequest, SubscriptionRequest,
 };
 
 use crate::resync::SpecResync;
-use crate::{DataType, Driver, Event, Inbox, PeerRole, Publisher};
+use crate::{DataType, DriverConfig, Event, Inbox, PeerRole, Publisher};
 
 #[test]
 fn each_protobuf_field_has_its_number() {
@@ -81,12 +82,12 @@ impl Server {
     }
 }
 
-fn driver(server: &TcpListener, settings: &str) -> Driver {
+fn driver(server: &TcpListener, settings: &str) -> DriverConfig {
     let topics = json!({"sourceEvents": "s/hub/c/+/sourceevents", "agentEvents": "s/hub/c/+/agentevents"});
     let address = server.local_addr().unwrap();
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, format!("brokerHost: {address}\ntopics: {topics}\n{settings}")).unwrap();
-    Driver::load("mqtt", file.path()).unwrap()
+    DriverConfig::load(WorkDriver::Mqtt, file.path()).unwrap()
 }
 
 fn agent() -> PeerRole {

@@ -13,8 +13,9 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1 as extens
 use windrose_api::object::{Object, namespace};
 use windrose_api::operator::{
     AuthType, BindConfiguration, ClusterManagerSpec, HostedWebhook, HubMode, Protocol,
-    REGISTRATION_FEATURE_GATES, WORK_FEATURE_GATES, WorkDriver,
+    REGISTRATION_FEATURE_GATES, WORK_FEATURE_GATES,
 };
+use windrose_api::work::WorkDriver;
 use windrose_api::{HubService, crds};
 use windrose_rbac::{ServiceIdentity, roles};
 
@@ -27,55 +28,13 @@ pub const CA_BUNDLE: &str = "ca-bundle-configmap";
 pub const CA_BUNDLE_KEY: &str = "ca-bundle.crt";
 pub const SIGNER_SECRET: &str = "signer-secret";
 pub const WORK_DRIVER_SECRET: &str = "work-driver-config";
-/// Where a hosted service's pod mounts [`HubComponent::kubeconfig_secret`].
+/// Where a hosted service's pod mounts [`HubService::kubeconfig_secret`].
 pub const KUBECONFIG_DIR: &str = "/var/run/secrets/hub";
 /// The port of every Service.
 const SERVICE_PORT: i32 = 443;
 
 const PLACEMENT_GATES: [(&str, bool); 2] = [("SIGPlacementDecision", false), ("PlacementDebugServer", false)];
 const GATES_WITHOUT_EFFECT: [&str; 3] = ["ClusterImporter", "SIGPlacementDecision", "PlacementDebugServer"];
-
-/// One Deployment of a hub.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum HubComponent {
-    Gateway,
-    Service(HubService),
-    /// Serves `OperatorService` with its callers' permissions. It has none of its own, and installs nothing.
-    Operator,
-    /// Delivers works as CloudEvents. Agents dial it directly, not through the gateway.
-    Broker,
-}
-
-impl HubComponent {
-    pub const WEBHOOK: Self = Self::Service(HubService::Webhook);
-
-    fn all() -> impl Iterator<Item = Self> {
-        HubService::ALL.map(Self::Service).into_iter().chain([Self::Broker, Self::Operator, Self::Gateway])
-    }
-
-    /// The subcommand of `windrose serve`, and the key in `spec.services`.
-    fn short_name(self) -> &'static str {
-        match self {
-            Self::Gateway => "gateway",
-            Self::Service(service) => service.name(),
-            Self::Operator => "operator",
-            Self::Broker => "broker",
-        }
-    }
-
-    /// The name of the component's Deployment, Service and ServiceAccount.
-    pub fn name(self) -> String {
-        format!("windrose-{}", self.short_name())
-    }
-
-    pub fn certificate_secret(self) -> String {
-        format!("{}-serving-cert", self.name())
-    }
-
-    pub fn kubeconfig_secret(self) -> String {
-        format!("{}-kubeconfig", self.name())
-    }
-}
 
 /// What the operator has read from the cluster about a hub, beyond the ClusterManager's spec.
 #[derive(Clone, Debug, Default)]
@@ -131,25 +90,27 @@ impl<'a> HubInstallation<'a> {
         )
     }
 
-    pub fn components(&self) -> Vec<HubComponent> {
-        let runs = |component: &HubComponent| match component {
-            HubComponent::Service(HubService::Addon) => self.feature_gates.is_enabled("AddonManagement"),
-            HubComponent::Service(HubService::Fanout) => {
+    pub fn components(&self) -> Vec<HubService> {
+        let runs = |component: &HubService| match component {
+            HubService::Addon => self.feature_gates.is_enabled("AddonManagement"),
+            HubService::Fanout => {
                 self.feature_gates.is_enabled("ManifestWorkReplicaSet")
                     || self.feature_gates.is_enabled("CleanUpCompletedManifestWork")
             }
             // A hosted hub's ClusterManager is on a cluster that cannot authenticate the hub's users.
-            HubComponent::Operator => !self.is_hosted(),
-            HubComponent::Broker => {
-                self.has_driver(AuthType::Grpc) || self.broker_driver() != WorkDriver::Kube
-            }
-            _ => true,
+            HubService::Operator => !self.is_hosted(),
+            HubService::Broker => self.has_driver(AuthType::Grpc) || self.broker_driver() != WorkDriver::Kube,
+            HubService::Placement
+            | HubService::Status
+            | HubService::Registration
+            | HubService::Webhook
+            | HubService::Gateway => true,
         };
-        HubComponent::all().filter(runs).collect()
+        HubService::ALL.into_iter().filter(runs).collect()
     }
 
     pub fn needs_work_driver_secret(&self) -> bool {
-        matches!(self.broker_driver(), WorkDriver::Mqtt | WorkDriver::Grpc)
+        self.broker_driver().uses_external_server()
     }
 
     fn broker_driver(&self) -> WorkDriver {
@@ -198,10 +159,7 @@ impl<'a> HubInstallation<'a> {
         ];
         let fields = fields.into_iter().filter(|(_, is_set)| *is_set).map(|(name, _)| name.to_owned());
         let gates = GATES_WITHOUT_EFFECT.into_iter().filter(|gate| self.feature_gates.is_enabled(gate));
-        let services = spec
-            .services
-            .keys()
-            .filter(|&name| HubComponent::all().all(|component| component.short_name() != name));
+        let services = spec.services.keys().filter(|name| HubService::from_name(name).is_none());
         fields
             .chain(gates.map(|gate| format!("the feature gate {gate}")))
             .chain(services.map(|name| format!("services.{name}")))
@@ -240,17 +198,11 @@ impl<'a> HubInstallation<'a> {
 
     /// Each service's account and permissions, and the roles for users. Applied to the hub.
     pub fn rbac(&self) -> Vec<Object> {
-        let identity = |component| match component {
-            HubComponent::Service(service) => ServiceIdentity::of_service(service, self.namespace).objects(),
-            HubComponent::Broker => ServiceIdentity::of_broker(self.namespace).objects(),
-            HubComponent::Gateway | HubComponent::Operator => Vec::new(),
-        };
+        let services = self.components().into_iter().filter(|service| service.has_hub_permissions());
+        let identities =
+            services.flat_map(|service| ServiceIdentity::of_service(service, self.namespace).objects());
         let revisions = namespace(&windrose_api::revisions_namespace(self.namespace), &[]);
-        [revisions]
-            .into_iter()
-            .chain(self.components().into_iter().flat_map(identity))
-            .chain(roles::all())
-            .collect()
+        [revisions].into_iter().chain(identities).chain(roles::all()).collect()
     }
 
     /// The admission policies, applied to the hub. The policy on clusters comes last, so that once it is enforced, the
@@ -272,26 +224,26 @@ impl<'a> HubInstallation<'a> {
     }
 
     /// The names and addresses in a component's serving certificate.
-    pub fn certificate_hosts(&self, component: HubComponent, facts: &HubFacts) -> Vec<String> {
+    pub fn certificate_hosts(&self, component: HubService, facts: &HubFacts) -> Vec<String> {
         let mut hosts = vec![self.service_host(component)];
-        if component == HubComponent::Gateway {
+        if component == HubService::Gateway {
             hosts.push(format!("{}.cluster.local", self.service_host(component)));
             // Loopback is for `kubectl port-forward`.
             hosts.extend(["localhost", "127.0.0.1", "::1"].map(String::from));
-            hosts.extend(facts.cluster_ips.get(&component.name()).cloned());
+            hosts.extend(facts.cluster_ips.get(&component.object_name()).cloned());
             hosts.extend(self.spec.gateway.iter().flat_map(|gateway| gateway.hosts.clone()));
-        } else if component == HubComponent::WEBHOOK {
+        } else if component == HubService::Webhook {
             hosts.extend(self.hosted_webhook().map(|webhook| webhook.address.clone()));
-        } else if component == HubComponent::Broker {
+        } else if component == HubService::Broker {
             hosts.push(format!("{}.cluster.local", self.service_host(component)));
             hosts.extend(self.broker_hosts());
         }
-        hosts.extend(facts.load_balancers.get(&component.name()).into_iter().flatten().cloned());
+        hosts.extend(facts.load_balancers.get(&component.object_name()).into_iter().flatten().cloned());
         hosts
     }
 
-    fn service_host(&self, component: HubComponent) -> String {
-        format!("{}.{}.svc", component.name(), self.namespace)
+    fn service_host(&self, component: HubService) -> String {
+        format!("{}.{}.svc", component.object_name(), self.namespace)
     }
 
     fn webhook_client_config(&self, path: &str, ca: &str) -> WebhookClientConfig {
@@ -302,7 +254,7 @@ impl<'a> HubInstallation<'a> {
             });
         let service = url.is_none().then(|| ServiceReference {
             namespace: self.namespace.to_owned(),
-            name: HubComponent::WEBHOOK.name(),
+            name: HubService::Webhook.object_name(),
             path: Some(path.to_owned()),
             port: Some(SERVICE_PORT),
         });

@@ -5,7 +5,7 @@ use k8s_openapi::api::rbac::v1::{
     ClusterRole, ClusterRoleBinding, PolicyRule, Role, RoleBinding, RoleRef, Subject,
 };
 use kube::ResourceExt;
-use windrose_api::cluster::{BOOTSTRAP_ACCOUNT, BROKER_ACCOUNT};
+use windrose_api::cluster::BOOTSTRAP_ACCOUNT;
 use windrose_api::groups::RBAC;
 use windrose_api::object::{Object, meta};
 use windrose_api::operator::WorkPermissions;
@@ -26,14 +26,13 @@ pub struct ServiceIdentity {
 impl ServiceIdentity {
     /// For a hub service that runs in `namespace`.
     pub fn of_service(service: HubService, namespace: &str) -> Self {
-        Self::new(&service.account(), namespace, rules::of_service(service), rules::in_own_namespace(service))
-            .with_namespaced_rules(&revisions_namespace(namespace), rules::on_revisions(service))
-    }
-
-    /// For the broker of the hub whose services run in `namespace`.
-    pub fn of_broker(namespace: &str) -> Self {
-        Self::new(BROKER_ACCOUNT, namespace, rules::of_broker(), rules::of_broker_in_own_namespace())
-            .with_namespaced_rules(&revisions_namespace(namespace), rules::of_broker_on_revisions())
+        Self::new(
+            &service.object_name(),
+            namespace,
+            rules::of_service(service),
+            rules::in_own_namespace(service),
+        )
+        .with_namespaced_rules(&revisions_namespace(namespace), rules::on_revisions(service))
     }
 
     /// For the holders of join tokens, on the hub whose services run in `namespace`.

@@ -52,6 +52,8 @@ pub(crate) fn of_service(service: HubService) -> Vec<PolicyRule> {
             rule(WORK, &["manifestworkreplicasets"], &["list"]),
             rule("authorization.k8s.io", &["subjectaccessreviews"], &["create"]),
         ],
+        HubService::Broker => of_broker(),
+        HubService::Operator | HubService::Gateway => Vec::new(),
     }
 }
 
@@ -60,6 +62,11 @@ pub(crate) fn in_own_namespace(service: HubService) -> Vec<PolicyRule> {
     let own = match service {
         // The webhook reads which cluster a join token is for.
         HubService::Webhook => return vec![rule("", &["configmaps"], &["list"])],
+        // The gateway dials each replica of a service directly.
+        HubService::Gateway => {
+            return vec![rule("discovery.k8s.io", &["endpointslices"], &["list", "watch"])];
+        }
+        HubService::Operator => return Vec::new(),
         HubService::Fanout => vec![
             // Version 0.1.0 stored revisions as ControllerRevisions.
             rule("apps", &["controllerrevisions"], &["get", "list", "watch", "delete"]),
@@ -72,6 +79,8 @@ pub(crate) fn in_own_namespace(service: HubService) -> Vec<PolicyRule> {
             named(BOOTSTRAP_ACCOUNT, rule("", &["serviceaccounts/token"], &["create"])),
         ],
         HubService::Status => vec![on_shards(READ)],
+        // The broker builds works from plan shards and revisions, and writes their status to status shards.
+        HubService::Broker => vec![on_shards(&["get", "list", "watch", "create", "patch"])],
         HubService::Placement | HubService::Addon => Vec::new(),
     };
     [on_peer_leases(), own].concat()
@@ -83,17 +92,13 @@ pub(crate) fn on_revisions(service: HubService) -> Vec<PolicyRule> {
         HubService::Fanout => vec![rule("", &["secrets"], &["get", "list", "watch", "create", "delete"])],
         // Under direct delivery, only the revision Secrets say which objects a work has.
         HubService::Registration | HubService::Status => vec![rule("", &["secrets"], &["get"])],
-        HubService::Placement | HubService::Addon | HubService::Webhook => Vec::new(),
+        HubService::Broker => vec![rule("", &["secrets"], &["list", "watch"])],
+        HubService::Placement
+        | HubService::Addon
+        | HubService::Webhook
+        | HubService::Operator
+        | HubService::Gateway => Vec::new(),
     }
-}
-
-pub(crate) fn of_broker_on_revisions() -> Vec<PolicyRule> {
-    vec![rule("", &["secrets"], &["list", "watch"])]
-}
-
-/// The broker builds works from plan shards and revisions, and writes their status to status shards.
-pub(crate) fn of_broker_in_own_namespace() -> Vec<PolicyRule> {
-    [on_peer_leases(), vec![on_shards(&["get", "list", "watch", "create", "patch"])]].concat()
 }
 
 /// The rule for direct delivery's shards, which are read under every work driver. An admission policy limits the writes
@@ -174,7 +179,7 @@ fn of_registration() -> Vec<PolicyRule> {
 }
 
 /// The broker acts for agents that cannot reach the API server, after checking each agent's own permissions.
-pub(crate) fn of_broker() -> Vec<PolicyRule> {
+fn of_broker() -> Vec<PolicyRule> {
     let read_and_patch = &["get", "list", "watch", "patch"];
     let rbac = &["clusterroles", "clusterrolebindings", "roles", "rolebindings"];
     let own = [
@@ -194,11 +199,6 @@ pub(crate) fn of_broker() -> Vec<PolicyRule> {
         rule("events.k8s.io", &["events"], &["create", "patch"]),
     ];
     own.into_iter().chain(cluster_agent::work_crd()).collect()
-}
-
-/// For the cluster that the pods run on. The gateway dials each replica of a service directly.
-pub fn of_gateway() -> Vec<PolicyRule> {
-    vec![rule("discovery.k8s.io", &["endpointslices"], &["list", "watch"])]
 }
 
 /// A join token can only ask to join: it cannot change a cluster, or list anything.

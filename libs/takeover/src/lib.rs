@@ -13,7 +13,7 @@ use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use kube::api::ObjectMeta;
-use windrose_install::hub::HubComponent;
+use windrose_api::HubService;
 use windrose_install::{PART_OF, hub};
 
 pub use self::plan::{ClusterSnapshot, Installations, TakeoverAction, TakeoverStep, plan};
@@ -101,7 +101,7 @@ impl ObservedWorkloads {
     }
 
     fn runs_windrose(&self) -> bool {
-        self.deployment(hub::NAMESPACE, &HubComponent::Gateway.name()).is_some()
+        self.deployment(hub::NAMESPACE, &HubService::Gateway.object_name()).is_some()
     }
 
     /// Skips Windrose's own agent, whose Deployment has the same name as OCM's.

@@ -4,7 +4,7 @@ use kube::ResourceExt;
 use windrose_api::HubService;
 use windrose_api::operator::{AuthType, ClusterManager, FeatureGateMode, Klusterlet};
 use windrose_install::agent::AgentInstallation;
-use windrose_install::hub::{HubComponent, HubInstallation};
+use windrose_install::hub::HubInstallation;
 
 const DELETED: &str = "it is being deleted";
 const HOSTED: &str = "it is hosted, and only what runs on its own cluster can be taken over";
@@ -29,9 +29,7 @@ pub(super) fn hub_refusal(manager: &ClusterManager, has_replica_sets: bool) -> O
             "under its workDriver the works are not on the hub, and so cannot be adopted",
         ),
         (
-            has_replica_sets
-                && !were_on
-                && hub.components().contains(&HubComponent::Service(HubService::Fanout)),
+            has_replica_sets && !were_on && hub.components().contains(&HubService::Fanout),
             "it has ManifestWorkReplicaSets while their feature gate is off, and Windrose would roll them out; \
              delete them, or enable the feature gate ManifestWorkReplicaSet",
         ),

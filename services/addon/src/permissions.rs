@@ -10,9 +10,9 @@ use windrose_api::addon::{
     RoleRef, Subject, SubjectIdentity, TemplateRegistration, cluster_group, token_account, token_user,
 };
 use windrose_api::cluster::{
-    ADDON_NAME_LABEL, AgentIdentity, BROKER_ACCOUNT, CLIENT_SIGNER, CLUSTER_NAME_LABEL, agent_subjects,
+    ADDON_NAME_LABEL, AgentIdentity, CLIENT_SIGNER, CLUSTER_NAME_LABEL, agent_subjects,
 };
-use windrose_api::hash;
+use windrose_api::{HubService, hash};
 use windrose_controller::Key;
 
 const RBAC: &str = "rbac.authorization.k8s.io";
@@ -231,7 +231,10 @@ pub(crate) fn token_infrastructure(
         "verbs": ["create"]});
     let mut subjects =
         Vec::from_iter(agent_subjects(cluster, agent).iter().map(|(kind, name)| subject(kind, name)));
-    subjects.push(subject("User", &format!("system:serviceaccount:{hub_namespace}:{BROKER_ACCOUNT}")));
+    subjects.push(subject(
+        "User",
+        &format!("system:serviceaccount:{hub_namespace}:{}", HubService::Broker.object_name()),
+    ));
     let mut service_account = rbac_object(RbacPurpose::TokenAccount, &account, json!({}));
     if let Some(AgentIdentity { agent, .. }) = agent {
         service_account.object["metadata"]["annotations"] =

@@ -33,6 +33,7 @@ use anyhow::{Context, ensure};
 use futures::future::LocalBoxFuture;
 use kube::Client;
 use tokio_util::sync::CancellationToken;
+use windrose_api::work::WorkDriver;
 use windrose_controller::{Key, connect, connect_with, load_config};
 use windrose_telemetry::{Readiness, ReadinessCheck};
 
@@ -66,17 +67,21 @@ enum Component {
 
 impl Options {
     /// The driver by which works arrive, and the path of its configuration file.
-    fn work_source(&self) -> anyhow::Result<(&str, PathBuf)> {
+    fn work_source(&self) -> anyhow::Result<(WorkDriver, PathBuf)> {
         let by_broker = self.registration.uses_broker();
         let has_both = self.half.is_none();
-        let driver =
-            self.work.workload_source_driver.as_deref().unwrap_or(if by_broker { "grpc" } else { "kube" });
+        let driver = self.work.workload_source_driver.unwrap_or(if by_broker {
+            WorkDriver::Grpc
+        } else {
+            WorkDriver::Kube
+        });
         ensure!(
-            !(has_both && by_broker && driver == "kube"),
+            !(has_both && by_broker && driver == WorkDriver::Kube),
             "--registration-auth=grpc gives no access to the hub's API; use --workload-source-driver=grpc"
         );
-        let stored = if driver == "kube" { store::KUBECONFIG } else { store::BROKER_CONFIG };
-        let given = self.work.workload_source_config.clone().filter(|_| !(has_both && driver == "kube"));
+        let stored = if driver == WorkDriver::Kube { store::KUBECONFIG } else { store::BROKER_CONFIG };
+        let given =
+            self.work.workload_source_config.clone().filter(|_| !(has_both && driver == WorkDriver::Kube));
         Ok((driver, given.unwrap_or_else(|| self.registration.hub_kubeconfig_dir.join(stored))))
     }
 }
@@ -180,11 +185,11 @@ enum RunMode<'a> {
 async fn run_work_agent(
     options: &WorkOptions,
     name: &str,
-    (driver, config): &(&str, PathBuf),
+    (driver, config): &(WorkDriver, PathBuf),
     cluster: &Client,
     synced: &ReadinessCheck,
 ) -> anyhow::Result<()> {
-    let connection = HubConnection::new(options, name, driver, config).await?;
+    let connection = HubConnection::new(options, name, *driver, config).await?;
     reconcile::run(options, name, connection, cluster.clone(), || synced.set_ready()).await;
     Ok(())
 }

@@ -4,9 +4,9 @@ use std::num::{NonZeroU32, NonZeroUsize};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{anyhow, ensure};
+use anyhow::ensure;
 use clap::{ArgAction, Args};
-use windrose_cloudevents::Driver;
+use windrose_api::work::WorkDriver;
 use windrose_controller::{FeatureGates, RateLimit, RateLimitOptions, parse_period, parse_qps};
 
 /// A grace period this long means never.
@@ -27,8 +27,8 @@ pub(crate) struct WorkOptions {
     #[arg(long, value_name = "FILE")]
     pub(crate) kubeconfig: Option<PathBuf>,
     /// How works arrive: kube, grpc or mqtt [default: grpc with --registration-auth=grpc, or else kube]
-    #[arg(long, value_name = "DRIVER")]
-    pub(crate) workload_source_driver: Option<String>,
+    #[arg(long, value_name = "DRIVER", value_parser = source_driver)]
+    pub(crate) workload_source_driver: Option<WorkDriver>,
     /// The hub's kubeconfig, or the driver's file [default: kubeconfig or config.yaml in --hub-kubeconfig-dir]
     #[arg(long, value_name = "FILE")]
     pub(crate) workload_source_config: Option<PathBuf>,
@@ -130,12 +130,14 @@ const FEATURES: [(Feature, bool); 7] = [
     (Feature::V1beta1CSRAPICompatibility, false),
 ];
 
+/// An agent reaches the hub's own broker by `grpc`.
+fn source_driver(name: &str) -> Result<WorkDriver, String> {
+    WorkDriver::parse_among(name, &[WorkDriver::Kube, WorkDriver::Grpc, WorkDriver::Mqtt])
+}
+
 impl WorkOptions {
     /// Checks what no single flag's parser can.
     pub(crate) fn validate(&self) -> anyhow::Result<()> {
-        if let Some(driver) = self.workload_source_driver.as_deref().filter(|driver| *driver != "kube") {
-            Driver::check_name(driver).map_err(|why| anyhow!("--workload-source-driver: {why}"))?;
-        }
         let ElectionOptions { lease_duration, renew_deadline, retry_period, .. } = self.election;
         ensure!(
             retry_period < renew_deadline && renew_deadline < lease_duration,

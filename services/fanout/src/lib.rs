@@ -55,7 +55,7 @@ pub fn run(runtime: ServiceRuntime, options: Options) -> LocalBoxFuture<'static,
 
 async fn serve(mut runtime: ServiceRuntime, options: Options) -> anyhow::Result<()> {
     let client = runtime.client.clone();
-    let cache = Arc::new(Mutex::new(Cache::new(options.delivery()?)));
+    let cache = Arc::new(Mutex::new(Cache::new(options.delivery())));
     let works = WorkStore::new(&client, &runtime.config.default_namespace);
     let archive = RevisionArchive::new(&client, &runtime.config.default_namespace);
 

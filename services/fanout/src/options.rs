@@ -1,42 +1,22 @@
-use anyhow::{bail, ensure};
-use clap::ValueEnum;
+use anyhow::ensure;
 use windrose_api::operator::WORK_FEATURE_GATES;
-use windrose_api::work::DeliveryMode;
+use windrose_api::work::{DeliveryMode, WorkDriver};
 use windrose_controller::FeatureGates;
 
 #[derive(Clone, Debug, clap::Args)]
 #[group(id = "fanout")]
 pub struct Options {
-    /// How the works of new replica sets reach the clusters
-    #[arg(long, value_enum, default_value = "kube")]
-    work_driver: Driver,
+    /// How the works of new replica sets reach the clusters: as ManifestWorks (kube), from the broker that the agents
+    /// connect to (broker), or through a server that the broker dials (mqtt, grpc)
+    #[arg(long, value_name = "DRIVER", default_value = "kube")]
+    work_driver: WorkDriver,
     #[command(flatten)]
     feature_gates: FeatureGates,
 }
 
-#[derive(Clone, Copy, Debug, ValueEnum)]
-enum Driver {
-    /// As ManifestWorks on the hub
-    Kube,
-    /// Directly, to the agents that connect to the broker
-    Broker,
-    /// Directly, through an MQTT broker that the broker dials
-    Mqtt,
-    /// Directly, through a CloudEvents server that the broker dials
-    Grpc,
-    #[value(hide = true)]
-    Pubsub,
-}
-
 impl Options {
-    pub(crate) fn delivery(&self) -> anyhow::Result<DeliveryMode> {
-        match self.work_driver {
-            Driver::Kube => Ok(DeliveryMode::ManifestWorks),
-            Driver::Broker | Driver::Mqtt | Driver::Grpc => Ok(DeliveryMode::Direct),
-            Driver::Pubsub => {
-                bail!("Google Pub/Sub is not supported; use --work-driver broker, mqtt or grpc")
-            }
-        }
+    pub(crate) fn delivery(&self) -> DeliveryMode {
+        self.work_driver.delivery()
     }
 
     /// Whether a Complete work is deleted after its `ttlSecondsAfterFinished`.
@@ -76,12 +56,11 @@ mod tests {
     #[test]
     fn the_driver_alone_decides_the_delivery() {
         for (flags, expected) in [
-            ("", Some(DeliveryMode::ManifestWorks)),
-            ("--work-driver mqtt", Some(DeliveryMode::Direct)),
-            ("--work-driver grpc", Some(DeliveryMode::Direct)),
-            ("--work-driver pubsub", None),
+            ("", DeliveryMode::ManifestWorks),
+            ("--work-driver mqtt", DeliveryMode::Direct),
+            ("--work-driver grpc", DeliveryMode::Direct),
         ] {
-            assert_eq!(parse(flags).delivery().ok(), expected, "{flags}");
+            assert_eq!(parse(flags).delivery(), expected, "{flags}");
         }
     }
 }

@@ -12,10 +12,11 @@ use anyhow::anyhow;
 use k8s_openapi::api::core::v1::{ConfigMap, Service};
 use kube::config::Kubeconfig;
 use kube::{Client, Config, ResourceExt};
+use windrose_api::HubService;
 use windrose_api::object::namespace;
 use windrose_api::operator::ClusterManager;
 use windrose_controller::{Key, Requeue};
-use windrose_install::hub::{HubComponent, HubFacts, HubInstallation, KUBECONFIG_DIR};
+use windrose_install::hub::{HubFacts, HubInstallation, KUBECONFIG_DIR};
 use windrose_install::operator::InstallKind;
 use windrose_takeover::OcmDeployment;
 
@@ -122,7 +123,7 @@ impl HubReconciler<'_> {
         let running = observe_workloads(&self.operator.client, [hub_namespace]).await?;
         let blocker = running.first_blocker(&OcmDeployment::hub_controllers(&name, hub_namespace));
         let mut runtime = self.hub.runtime(&facts);
-        runtime.retain(|object| blocker.is_none() || object.name() == HubComponent::WEBHOOK.name());
+        runtime.retain(|object| blocker.is_none() || object.name() == HubService::Webhook.object_name());
         self.targets.local.apply(runtime).await?;
 
         self.installation.stage = ADMISSION;
@@ -191,9 +192,9 @@ impl HubReconciler<'_> {
     async fn ensure_kubeconfigs(&mut self) -> StageResult {
         let Some(config) = &self.remote_config else { return Ok(()) };
         for component in
-            self.hub.components().into_iter().filter(|&component| component != HubComponent::Gateway)
+            self.hub.components().into_iter().filter(|&component| component != HubService::Gateway)
         {
-            let [account, secret] = [component.name(), component.kubeconfig_secret()]
+            let [account, secret] = [component.object_name(), component.kubeconfig_secret()]
                 .map(|name| Key::new(self.hub.namespace, name));
             ensure_kubeconfig_secret(&mut self.targets, config, &account, &secret, KUBECONFIG_DIR).await?;
         }

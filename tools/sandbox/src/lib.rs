@@ -35,8 +35,8 @@ pub use process::{Process, ProcessSpec};
 pub use process_group::ProcessGroup;
 pub use proxy::{TcpProxy, Traffic};
 pub use sandbox::{
-    Brokers, MAX_CLUSTERS, MAX_REPLICAS, Options, ReplicaStatus, SCALABLE, SYSTEM_NAMESPACE, Sandbox,
-    SandboxComponent, StartupStep, WorkDriver, scale, shell_word,
+    Brokers, MAX_CLUSTERS, MAX_REPLICAS, Options, ReplicaStatus, SYSTEM_NAMESPACE, Sandbox, StartupStep,
+    WORK_DRIVERS, gateway_backends, is_stateless, scale, shell_word,
 };
 pub use signal::interrupted;
 pub use store::{EtcdClient, EtcdWatch, EtcdWrite, ObjectSizes};

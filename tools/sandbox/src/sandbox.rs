@@ -7,6 +7,7 @@ use std::{fmt, fs};
 use anyhow::{Result, bail, ensure};
 use futures::future::try_join_all;
 use parking_lot::Mutex;
+use windrose_api::work::WorkDriver;
 use windrose_api::{HubService, crds};
 use windrose_rbac::ServiceIdentity;
 
@@ -25,16 +26,16 @@ mod process_specs;
 mod replicas;
 mod upgrade;
 
-pub use brokers::{Brokers, WorkDriver};
+pub use brokers::{Brokers, WORK_DRIVERS};
 use control::ControlServer;
 pub use control::scale;
 pub use env_file::shell_word;
 use replicas::ReplicaSlot;
-pub use replicas::{MAX_REPLICAS, ReplicaStatus, SCALABLE, SandboxComponent};
+pub use replicas::{MAX_REPLICAS, ReplicaStatus, gateway_backends, is_stateless};
 
 /// Each cluster costs about 400 MiB and several seconds of processor time to start.
 pub const MAX_CLUSTERS: usize = 20;
-/// Where the accounts of Windrose's own components live, on the hub and on each cluster.
+/// Where the accounts of Windrose's own services live, on the hub and on each cluster.
 pub const SYSTEM_NAMESPACE: &str = "windrose-system";
 
 /// The settings for [`Sandbox::start`].
@@ -123,6 +124,8 @@ impl Sandbox {
     pub async fn start(options: &Options, report: impl Fn(StartupStep<'_>) + Sync) -> Result<Self> {
         let clusters = options.clusters;
         ensure!(clusters <= MAX_CLUSTERS, "a sandbox has at most {MAX_CLUSTERS} clusters, not {clusters}");
+        let driver = options.work_driver;
+        ensure!(WORK_DRIVERS.contains(&driver), "a sandbox cannot run the work driver {}", driver.name());
         let group = ProcessGroup::with_home(options.dir.as_deref())?;
         let start = async {
             Self::find_tools().await?;
@@ -174,21 +177,21 @@ impl Sandbox {
         let (hub, clusters, jaeger) = tokio::try_join!(hub, clusters, jaeger)?;
 
         let has_broker = options.broker || options.work_driver != WorkDriver::Kube;
-        let components =
-            SandboxComponent::all().filter(|&component| has_broker || component != SandboxComponent::Broker);
-        let slots = ReplicaSlot::all(group, &hub, components.collect(), options.proxies).await?;
-        let addresses = |component: SandboxComponent| {
-            slots.iter().filter(|slot| slot.component == component).map(|slot| slot.address).collect()
+        let services =
+            HubService::ALL.into_iter().filter(|&service| has_broker || service != HubService::Broker);
+        let slots = ReplicaSlot::all(group, &hub, services.collect(), options.proxies).await?;
+        let addresses = |service: HubService| {
+            slots.iter().filter(|slot| slot.service == service).map(|slot| slot.address).collect()
         };
         let brokers = if has_broker {
-            Some(Brokers::start(group, addresses(SandboxComponent::Broker), options.work_driver).await?)
+            Some(Brokers::start(group, addresses(HubService::Broker), options.work_driver).await?)
         } else {
             None
         };
         Ok(Self {
             agents: Vec::new(),
-            gateway: TcpProxy::across(group, addresses(SandboxComponent::Gateway))?,
-            webhook: TcpProxy::across(group, addresses(HubService::Webhook.into()))?,
+            gateway: TcpProxy::across(group, addresses(HubService::Gateway))?,
+            webhook: TcpProxy::across(group, addresses(HubService::Webhook))?,
             slots,
             brokers,
             work_driver: Mutex::new(options.work_driver),
@@ -212,8 +215,8 @@ impl Sandbox {
     ) -> Result<()> {
         let announce = |process: &Process| report(StartupStep::Process(process.name()));
         write_private(&self.ca_file, fs::read(&self.tls.ca_file)?)?;
-        let components = SandboxComponent::all().filter(|&component| component != SandboxComponent::Operator);
-        try_join_all(components.filter_map(|component| self.slots_of(component).next()).map(async |slot| {
+        let services = HubService::ALL.into_iter().filter(|&service| service != HubService::Operator);
+        try_join_all(services.filter_map(|service| self.slots_of(service).next()).map(async |slot| {
             let process = self.prepare_replica(slot).await?.start().await?;
             announce(slot.process.get_or_init(|| process));
             anyhow::Ok(())
@@ -258,9 +261,9 @@ impl Sandbox {
         self.user.token()
     }
 
-    /// Where the first replica of a component listens. A service has the certificate of [`Self::ca_file`] there.
-    pub fn service_address(&self, component: impl Into<SandboxComponent>) -> Option<SocketAddr> {
-        self.slots_of(component.into()).next().map(|slot| slot.address)
+    /// Where the first replica of a service listens. A service has the certificate of [`Self::ca_file`] there.
+    pub fn service_address(&self, service: HubService) -> Option<SocketAddr> {
+        self.slots_of(service).next().map(|slot| slot.address)
     }
 
     /// A replica such as `gateway` or `fanout-2`, or an agent such as `cluster1-agent`.

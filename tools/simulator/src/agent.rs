@@ -14,7 +14,7 @@ use tokio_util::task::AbortOnDropHandle;
 use windrose_cloudevents::resync::{SpecResync, StatusResync};
 use windrose_cloudevents::work::{Delivery, status_hash};
 use windrose_cloudevents::{
-    Action, DataType, Driver, Event, Inbox, PeerRole, Publisher, RECONNECT, Subresource,
+    Action, DataType, DriverConfig, Event, Inbox, PeerRole, Publisher, RECONNECT, Subresource,
 };
 
 use crate::AgentEvent;
@@ -36,7 +36,7 @@ pub struct Agent {
 struct SimulatedCluster {
     name: String,
     client_id: String,
-    driver: Driver,
+    driver: DriverConfig,
     time_to_healthy: Duration,
     observer: Observer,
     inventory: Mutex<WorkInventory>,
@@ -50,7 +50,7 @@ struct SimulatedCluster {
 impl Agent {
     /// Starts an agent for `cluster`. It reports each generation as progressing, and then as healthy after 50% to 100%
     /// of `time_to_healthy`. If that is zero, it reports only healthy.
-    pub fn start(cluster: &str, driver: Driver, time_to_healthy: Duration, observer: Observer) -> Self {
+    pub fn start(cluster: &str, driver: DriverConfig, time_to_healthy: Duration, observer: Observer) -> Self {
         let name = cluster.to_owned();
         let client_id = format!("{cluster}-work-agent");
         let (inventory, is_stalled, is_synced, is_health_blocked, status_changed, resync_is_due) =

@@ -8,13 +8,13 @@ use base64::prelude::BASE64_STANDARD;
 use serde_json::{Value, json};
 use windrose_api::cluster::{ALL_AGENTS_GROUP, agent_group, agent_user};
 use windrose_certs::Subject;
-use windrose_cloudevents::Driver;
+use windrose_cloudevents::DriverConfig;
 use windrose_cloudevents::config::{ClientTls, GrpcConfig};
 use windrose_rbac::cluster_agent;
 use windrose_sandbox::Brokers;
 
 /// A driver that connects to the broker at `address`, with a new key and a certificate for the agent of `cluster`.
-pub fn credentials(brokers: &Brokers, address: SocketAddr, cluster: &str) -> Result<Driver> {
+pub fn credentials(brokers: &Brokers, address: SocketAddr, cluster: &str) -> Result<DriverConfig> {
     let (certificate, key) = brokers.issue_client_certificate(&Subject {
         user: agent_user(cluster, "simulated"),
         groups: vec![agent_group(cluster), ALL_AGENTS_GROUP.to_owned()],
@@ -26,7 +26,9 @@ pub fn credentials(brokers: &Brokers, address: SocketAddr, cluster: &str) -> Res
         client_key_data: Some(BASE64_STANDARD.encode(key)),
         ..ClientTls::default()
     };
-    Ok(Driver::Grpc(GrpcConfig { url: address.to_string(), certificates, ..GrpcConfig::default() }.into()))
+    Ok(DriverConfig::Grpc(
+        GrpcConfig { url: address.to_string(), certificates, ..GrpcConfig::default() }.into(),
+    ))
 }
 
 /// A role and one binding that let every agent handle works, in place of a binding for each cluster. The

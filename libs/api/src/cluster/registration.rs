@@ -35,8 +35,6 @@ pub const CLIENT_SIGNER: &str = "kubernetes.io/kube-apiserver-client";
 pub const GRPC_SIGNER: &str = "open-cluster-management.io/grpc";
 /// On a signing request that the broker has made: the user who asked it to.
 pub const REQUESTER_ANNOTATION: &str = "open-cluster-management.io/csr-user";
-/// The broker's service account, in the hub's namespace.
-pub const BROKER_ACCOUNT: &str = "windrose-broker";
 /// The group that every agent is in.
 pub const ALL_AGENTS_GROUP: &str = "system:open-cluster-management:managed-clusters";
 /// A cluster of one of these names would share its group, or its role, with every other.

@@ -10,6 +10,7 @@ use super::{
     Tracing,
 };
 use crate::addon::{ComputeResources, NodePlacement};
+use crate::work::WorkDriver;
 
 /// The mode decides which cluster is the hub, and where its signer is kept.
 const KEEPS_MODE: &str = "self.deployOption.mode == oldSelf.deployOption.mode";
@@ -238,28 +239,6 @@ pub struct HubWorkConfiguration {
     /// through the one in the Secret work-driver-config (mqtt, grpc, with the feature gate CloudEventsDrivers).
     #[serde(default)]
     pub work_driver: WorkDriver,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum WorkDriver {
-    #[default]
-    Kube,
-    Mqtt,
-    Grpc,
-    Broker,
-}
-
-impl WorkDriver {
-    /// The driver's name in the spec and in `--work-driver`.
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Kube => "kube",
-            Self::Mqtt => "mqtt",
-            Self::Grpc => "grpc",
-            Self::Broker => "broker",
-        }
-    }
 }
 
 #[skip_serializing_none]

@@ -1,6 +1,6 @@
 use super::*;
 use crate::resync::{SpecResync, StatusResync};
-use crate::{Action, DataType, Driver, Event, PeerRole};
+use crate::{Action, DataType, DriverConfig, Event, PeerRole};
 
 const TOPICS: &str = "
 topics:
@@ -45,10 +45,9 @@ fn a_mistake_is_named_and_no_secret_is_repeated() {
         ("mqtt", "brokerHost: h".into(), "topics.sourceEvents must be like"),
         ("mqtt", mqtt("  agentBroadcast: clusters/#/agentbroadcast"), "topics.agentBroadcast"),
         ("mqtt", mqtt("pubQoS: 3"), "0, 1 or 2"),
-        ("pubsub", String::new(), "Google Pub/Sub"),
-        ("kafka", String::new(), "kafka is not supported"),
+        ("kube", String::new(), "dials no CloudEvents server"),
     ] {
-        let error = read(text, |path| Driver::load(driver, path)).err().unwrap();
+        let error = read(text, |path| DriverConfig::load(driver.parse().unwrap(), path)).err().unwrap();
         assert!(error.contains(complaint) && !error.contains("hunter2"), "{error}");
     }
     assert_eq!(read(mqtt("password: 1234"), MqttConfig::load).unwrap().password.unwrap(), "1234");

@@ -2,8 +2,9 @@
 //! certificates.
 
 use windrose_api::operator::{
-    AuthType, Endpoint, EndpointExposure, EndpointType, HubDriver, Protocol, ServiceType, WorkDriver,
+    AuthType, Endpoint, EndpointExposure, EndpointType, HubDriver, Protocol, ServiceType,
 };
+use windrose_api::work::WorkDriver;
 
 use super::runtime::CA_DIR;
 use super::{CA_BUNDLE, CA_BUNDLE_KEY, HubInstallation, SIGNER_SECRET, WORK_DRIVER_SECRET};
@@ -76,7 +77,7 @@ impl HubInstallation<'_> {
         ]);
         if self.needs_work_driver_secret() {
             workload.args.extend([
-                format!("--work-driver={}", self.broker_driver().as_str()),
+                format!("--work-driver={}", self.broker_driver().name()),
                 format!("--work-driver-config={WORK_DRIVER_DIR}/config.yaml"),
                 // This is Open Cluster Management's prefix, which the external broker's access rules may name.
                 "--cloudevents-client-id=work-controller-$(POD_NAME)".to_owned(),

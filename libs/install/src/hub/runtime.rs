@@ -3,12 +3,11 @@
 use k8s_openapi::api::core::v1::{HostAlias, ServiceAccount};
 use windrose_api::HubService;
 use windrose_api::object::{Object, meta};
-use windrose_api::operator::{ServiceType, WorkDriver};
-use windrose_rbac::{ServiceIdentity, rules};
+use windrose_api::operator::ServiceType;
+use windrose_api::work::WorkDriver;
+use windrose_rbac::ServiceIdentity;
 
-use super::{
-    CA_BUNDLE, CA_BUNDLE_KEY, HubComponent, HubFacts, HubInstallation, KUBECONFIG_DIR, SERVICE_PORT,
-};
+use super::{CA_BUNDLE, CA_BUNDLE_KEY, HubFacts, HubInstallation, KUBECONFIG_DIR, SERVICE_PORT};
 use crate::feature_gates::NETWORK_POLICIES;
 use crate::supporting::{self, AllowedIngress};
 use crate::workload::{MountSource, WorkloadParams, given_resources, list_flag, resources};
@@ -21,13 +20,13 @@ const POD_CA_FILE: &str = "/var/run/secrets/kubernetes.io/serviceaccount/ca.crt"
 
 impl HubInstallation<'_> {
     pub fn services(&self) -> Vec<Object> {
-        let service = |component: HubComponent| {
+        let service = |component: HubService| {
             let r#type = match (component, &self.spec.gateway) {
-                (HubComponent::Gateway, Some(gateway)) => gateway.service_type,
-                (HubComponent::Broker, _) => self.broker_service_type(),
+                (HubService::Gateway, Some(gateway)) => gateway.service_type,
+                (HubService::Broker, _) => self.broker_service_type(),
                 _ => ServiceType::ClusterIP,
             };
-            supporting::service(self.namespace, &component.name(), r#type, &[("https", SERVICE_PORT)])
+            supporting::service(self.namespace, &component.object_name(), r#type, &[("https", SERVICE_PORT)])
         };
         self.components().into_iter().map(service).collect()
     }
@@ -35,22 +34,21 @@ impl HubInstallation<'_> {
     /// Each component's Deployment and supporting objects, except its Service.
     pub fn runtime(&self, facts: &HubFacts) -> Vec<Object> {
         let mut objects = Vec::new();
-        let gateway = HubComponent::Gateway.name();
+        let gateway = HubService::Gateway.object_name();
         for component in self.components() {
             let namespace = self.namespace;
-            let name = component.name();
-            if component == HubComponent::Gateway {
-                objects.extend(
-                    ServiceIdentity::new(&name, namespace, Vec::new(), rules::of_gateway()).objects(),
-                );
-            } else if self.is_hosted() || component == HubComponent::Operator {
+            let name = component.object_name();
+            // These accounts are on the pods' cluster. Those with permissions on the hub come with its RBAC.
+            if !component.has_hub_permissions() {
+                objects.extend(ServiceIdentity::of_service(component, namespace).objects());
+            } else if self.is_hosted() {
                 objects.push(Object::of(&ServiceAccount {
                     metadata: meta(namespace, &name),
                     ..Default::default()
                 }));
             }
             if self.feature_gates.is_enabled(NETWORK_POLICIES) {
-                let allowed = if is_backend(component) {
+                let allowed = if component.grpc_service().is_some() {
                     AllowedIngress::PodsOf(&gateway)
                 } else {
                     AllowedIngress::Anyone
@@ -59,25 +57,22 @@ impl HubInstallation<'_> {
             }
             objects.push(self.workload(component, facts).deployment());
             objects.push(supporting::disruption_budget(namespace, &name));
-            let autoscaling = self
-                .spec
-                .services
-                .get(component.short_name())
-                .and_then(|service| service.autoscaling.as_ref());
+            let autoscaling =
+                self.spec.services.get(component.name()).and_then(|service| service.autoscaling.as_ref());
             objects.extend(autoscaling.map(|settings| supporting::autoscaler(namespace, &name, settings)));
         }
         objects
     }
 
-    fn workload(&self, component: HubComponent, facts: &HubFacts) -> WorkloadParams {
+    fn workload(&self, component: HubService, facts: &HubFacts) -> WorkloadParams {
         let spec = self.spec;
         let environment = &facts.environment;
-        let overrides = spec.services.get(component.short_name()).cloned().unwrap_or_default();
+        let overrides = spec.services.get(component.name()).cloned().unwrap_or_default();
         let mut workload = WorkloadParams {
             namespace: self.namespace.to_owned(),
-            name: component.name(),
-            service_account: component.name(),
-            tokenless: self.is_hosted() && component != HubComponent::Gateway,
+            name: component.object_name(),
+            service_account: component.object_name(),
+            tokenless: self.is_hosted() && component != HubService::Gateway,
             image: spec
                 .image
                 .clone()
@@ -86,7 +81,7 @@ impl HubInstallation<'_> {
             has_pull_secret: environment.has_pull_secret,
             args: vec![
                 "serve".to_owned(),
-                component.short_name().to_owned(),
+                component.name().to_owned(),
                 format!("--tls-cert-file={TLS_DIR}/tls.crt"),
                 format!("--tls-private-key-file={TLS_DIR}/tls.key"),
             ],
@@ -105,21 +100,21 @@ impl HubInstallation<'_> {
             ..WorkloadParams::default()
         };
         workload.args.extend(environment.tls_flags.iter().cloned());
-        if self.is_hosted() && component != HubComponent::Gateway {
+        if self.is_hosted() && component != HubService::Gateway {
             workload.args.push(format!("--kubeconfig={KUBECONFIG_DIR}/kubeconfig"));
             workload
                 .mounts
                 .push((KUBECONFIG_DIR.to_owned(), MountSource::Secret(component.kubeconfig_secret())));
         }
         match component {
-            HubComponent::Gateway => self.configure_gateway(&mut workload, facts),
-            HubComponent::Service(HubService::Registration) => {
+            HubService::Gateway => self.configure_gateway(&mut workload, facts),
+            HubService::Registration => {
                 self.configure_registration(&mut workload, facts);
             }
-            HubComponent::Service(HubService::Webhook) => self.configure_webhook(&mut workload),
-            HubComponent::Service(HubService::Fanout) => self.configure_fanout(&mut workload),
-            HubComponent::Broker => self.configure_broker(&mut workload),
-            HubComponent::Service(_) | HubComponent::Operator => {}
+            HubService::Webhook => self.configure_webhook(&mut workload),
+            HubService::Fanout => self.configure_fanout(&mut workload),
+            HubService::Broker => self.configure_broker(&mut workload),
+            HubService::Placement | HubService::Status | HubService::Addon | HubService::Operator => {}
         }
         workload
     }
@@ -129,17 +124,18 @@ impl HubInstallation<'_> {
         workload.args.push("--discover-replicas".to_owned());
         workload.args.push(format!("--backend-ca-file={CA_DIR}/{CA_BUNDLE_KEY}"));
         workload.mounts.push((CA_DIR.to_owned(), MountSource::ConfigMap(CA_BUNDLE.to_owned())));
-        for component in self.components().into_iter().filter(|&component| is_backend(component)) {
+        for component in self.components().into_iter().filter(|component| component.grpc_service().is_some())
+        {
             workload.args.push(format!(
                 "--backend={}=https://{}",
-                component.short_name(),
+                component.name(),
                 self.service_host(component)
             ));
             let alias = |ip: &String| HostAlias {
                 ip: ip.clone(),
                 hostnames: Some(vec![self.service_host(component)]),
             };
-            workload.host_aliases.extend(facts.cluster_ips.get(&component.name()).map(alias));
+            workload.host_aliases.extend(facts.cluster_ips.get(&component.object_name()).map(alias));
         }
     }
 
@@ -169,11 +165,7 @@ impl HubInstallation<'_> {
     fn configure_fanout(&self, workload: &mut WorkloadParams) {
         workload.args.extend(self.feature_gates.flag(&["CleanUpCompletedManifestWork"]));
         if self.work_driver() != WorkDriver::Kube {
-            workload.args.push(format!("--work-driver={}", self.work_driver().as_str()));
+            workload.args.push(format!("--work-driver={}", self.work_driver().name()));
         }
     }
-}
-
-fn is_backend(component: HubComponent) -> bool {
-    ![HubComponent::Gateway, HubComponent::WEBHOOK, HubComponent::Broker].contains(&component)
 }

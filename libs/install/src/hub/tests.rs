@@ -207,7 +207,7 @@ fn conversion_goes_through_the_service_wherever_the_webhook_listens() {
         json!({"namespace": NAMESPACE, "name": "windrose-webhook", "path": "/convert", "port": 443});
     assert_eq!(reached, vec![json!({"caBundle": "Y2E=", "service": service}); 2]);
     assert_eq!(
-        hub.certificate_hosts(HubComponent::WEBHOOK, &HubFacts::default()),
+        hub.certificate_hosts(HubService::Webhook, &HubFacts::default()),
         ["windrose-webhook.open-cluster-management-hub.svc"]
     );
 }

@@ -16,7 +16,8 @@ use windrose_api::work::ManifestWorkStatus;
 use windrose_cloudevents::resync::{self, KnownVersion, SpecResync, StatusResync};
 use windrose_cloudevents::work::{Delivery, WorkPresence, status_hash};
 use windrose_cloudevents::{
-    Action, DataType, Driver, Event, HUB_SOURCE, MalformedEvent, PeerRole, Publisher, RECONNECT, Subresource,
+    Action, DataType, DriverConfig, Event, HUB_SOURCE, MalformedEvent, PeerRole, Publisher, RECONNECT,
+    Subresource,
 };
 use windrose_controller::{Queue, QueueRunner, Requeue};
 use windrose_telemetry::{Readiness, ReadinessCheck};
@@ -32,7 +33,7 @@ const BACKOFF_RESET_AFTER: Duration = Duration::from_secs(5);
 
 /// The hub client of the `grpc` and `mqtt` drivers.
 pub(crate) struct EventHub {
-    driver: Driver,
+    driver: DriverConfig,
     cluster: String,
     client_id: String,
     /// The prefix of our resync tickets. Another agent of the cluster may receive the same responses.
@@ -62,7 +63,7 @@ struct EventHubState {
 
 impl EventHub {
     pub(super) fn new(
-        driver: Driver,
+        driver: DriverConfig,
         (cluster, client_id): (&str, String),
         applied_works: Arc<AppliedWorkStore>,
         report_queue: Queue<Arc<str>>,

@@ -14,8 +14,8 @@ use std::time::Duration;
 use futures::future::Either;
 use kube::Client;
 use sha2::{Digest, Sha256};
-use windrose_api::work::ManifestWorkStatus;
-use windrose_cloudevents::Driver;
+use windrose_api::work::{ManifestWorkStatus, WorkDriver};
+use windrose_cloudevents::DriverConfig;
 use windrose_controller::{Queue, QueueRunner, connect_with, load_config};
 use windrose_telemetry::Readiness;
 
@@ -38,21 +38,21 @@ pub(crate) struct HubConnection {
 
 enum HubTransport {
     Api(Client),
-    Events { driver: Driver, client_id: String },
+    Events { driver: DriverConfig, client_id: String },
 }
 
 impl HubConnection {
     pub(crate) async fn new(
         options: &WorkOptions,
         cluster: &str,
-        driver: &str,
+        driver: WorkDriver,
         config: &Path,
     ) -> anyhow::Result<Self> {
-        let (address, transport) = if driver == "kube" {
+        let (address, transport) = if driver == WorkDriver::Kube {
             let client = connect_with(load_config(Some(config)).await?, options.hub_rate_limit())?;
             (api::server(config)?, HubTransport::Api(client))
         } else {
-            let driver = Driver::load(driver, config)?;
+            let driver = DriverConfig::load(driver, config)?;
             let client_id = options.cloudevents_client_id.clone().unwrap_or(format!("{cluster}-work-agent"));
             (driver.address().to_owned(), HubTransport::Events { driver, client_id })
         };

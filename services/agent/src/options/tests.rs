@@ -34,7 +34,7 @@ fn works_come_from_the_mounted_kubeconfig_by_default() {
     let matches =
         crate::Options::augment_args(clap::Command::new("agent")).get_matches_from(["agent", "work"]);
     let options = crate::Options::from_arg_matches(&matches).unwrap();
-    assert_eq!(options.work_source().unwrap(), ("kube", "/spoke/hub-kubeconfig/kubeconfig".into()));
+    assert_eq!(options.work_source().unwrap(), (WorkDriver::Kube, "/spoke/hub-kubeconfig/kubeconfig".into()));
 }
 
 #[test]

@@ -14,7 +14,8 @@ use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
-use windrose_cloudevents::{Driver, OUTBOUND_SOURCE, PeerRole, RECONNECT};
+use windrose_api::work::WorkDriver;
+use windrose_cloudevents::{DriverConfig, OUTBOUND_SOURCE, PeerRole, RECONNECT};
 use windrose_controller::Peers;
 
 use self::reports::ReportWriter;
@@ -26,7 +27,7 @@ use crate::subscriptions::Subscriptions;
 pub(crate) struct OutboundOptions {
     /// With mqtt or grpc, also publish works to that server. With kube or broker, dial nothing
     #[arg(long, value_name = "DRIVER", default_value = "kube")]
-    work_driver: String,
+    work_driver: WorkDriver,
     /// The file that describes that server
     #[arg(long, value_name = "FILE")]
     work_driver_config: Option<PathBuf>,
@@ -37,7 +38,7 @@ pub(crate) struct OutboundOptions {
 
 /// The hub as a CloudEvents source that dials out. It keeps one session with the external server open.
 pub(crate) struct OutboundSource {
-    driver: Driver,
+    driver: DriverConfig,
     role: PeerRole,
     peers: Peers,
     subscriptions: Arc<Subscriptions>,
@@ -56,16 +57,15 @@ struct KnownClusters {
 
 impl OutboundOptions {
     /// `None` if nothing is to be dialled.
-    pub(crate) fn driver(&self) -> Result<Option<Driver>> {
-        let name = self.work_driver.as_str();
-        if ["kube", "broker"].contains(&name) {
+    pub(crate) fn driver(&self) -> Result<Option<DriverConfig>> {
+        if !self.work_driver.uses_external_server() {
             return Ok(None);
         }
-        Driver::check_name(name).context("--work-driver")?;
+        let name = self.work_driver.name();
         let path = self.work_driver_config.as_deref();
         let path = path.with_context(|| format!("--work-driver {name} needs --work-driver-config"))?;
-        let driver = Driver::load(name, path)?;
-        if let Driver::Mqtt(config) = &driver {
+        let driver = DriverConfig::load(self.work_driver, path)?;
+        if let DriverConfig::Mqtt(config) = &driver {
             ensure!(
                 config.topics.source() == Some(OUTBOUND_SOURCE),
                 "{}: the second level of topics.agentEvents must be the hub's source id, {OUTBOUND_SOURCE}",
@@ -80,7 +80,7 @@ impl OutboundSource {
     /// Call this before any source runs, or changes to works are missed.
     pub(crate) fn new(
         options: &OutboundOptions,
-        driver: Driver,
+        driver: DriverConfig,
         peers: Peers,
         subscriptions: &Arc<Subscriptions>,
     ) -> Self {

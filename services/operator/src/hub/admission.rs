@@ -4,11 +4,11 @@ use k8s_openapi::api::admissionregistration::v1::ValidatingWebhookConfiguration;
 use kube::api::{DynamicObject, PostParams};
 use kube::{Api, Client, Resource};
 use serde_json::{Value, json};
+use windrose_api::HubService;
 use windrose_api::cluster::ManagedCluster;
 use windrose_api::operator::APPLIED;
 use windrose_api::work::ManifestWork;
 use windrose_controller::simplify_api_error;
-use windrose_install::hub::HubComponent;
 use windrose_takeover::INSTALLED_MESSAGE;
 
 use super::HubReconciler;
@@ -20,7 +20,7 @@ const PROBE: &str = "windrose-admission-probe";
 
 impl HubReconciler<'_> {
     pub(super) async fn enforce_admission(&mut self, ca: &str) -> StageResult {
-        let webhook = HubComponent::WEBHOOK.name();
+        let webhook = HubService::Webhook.object_name();
         let is_up = DeploymentReplicas::find(&self.targets.local, &webhook)
             .is_some_and(|replicas| replicas.available > 0);
         let target = self.targets.served();

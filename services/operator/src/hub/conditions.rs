@@ -2,14 +2,13 @@
 
 use windrose_api::HubService;
 use windrose_api::operator::PROGRESSING;
-use windrose_install::hub::HubComponent;
 
 use super::HubReconciler;
 use crate::health::{DeploymentProblem, DeploymentReplicas, first_problem};
 
 impl HubReconciler<'_> {
     pub(super) fn set_deployment_conditions(&mut self) {
-        let mut rolling: Vec<_> = self.hub.components().into_iter().map(HubComponent::name).collect();
+        let mut rolling: Vec<_> = self.hub.components().into_iter().map(HubService::object_name).collect();
         rolling.retain(|name| {
             !DeploymentReplicas::find(&self.targets.local, name)
                 .is_some_and(|replicas| replicas.is_rolled_out)
@@ -36,7 +35,7 @@ impl HubReconciler<'_> {
     }
 
     fn set_degraded(&mut self, area: &str, services: &[HubService]) {
-        let names: Vec<_> = services.iter().map(|&service| HubComponent::Service(service).name()).collect();
+        let names: Vec<_> = services.iter().map(|service| service.object_name()).collect();
         let (is_degraded, reason, message) = match first_problem(&self.targets.local, &names) {
             Some(DeploymentProblem::Missing(message)) => {
                 (true, format!("Get{area}DeploymentFailed"), message)

@@ -6,7 +6,7 @@ use kube::ResourceExt;
 use kube::api::PartialObjectMeta;
 use serde_json::json;
 use windrose_api::SHARD_LABEL;
-use windrose_api::operator::WorkDriver;
+use windrose_api::work::WorkDriver;
 use windrose_controller::{Objects, simplify_api_error};
 
 use super::HubReconciler;
@@ -22,9 +22,9 @@ impl HubReconciler<'_> {
         let last = self.installation.annotation(DRIVER_ANNOTATION).map(str::to_owned);
         let driver = self.hub.work_driver();
         if driver != WorkDriver::Kube {
-            if last.as_deref() != Some(driver.as_str()) {
+            if last.as_deref() != Some(driver.name()) {
                 self.installation
-                    .patch_metadata(json!({"annotations": {DRIVER_ANNOTATION: driver.as_str()}}))
+                    .patch_metadata(json!({"annotations": {DRIVER_ANNOTATION: driver.name()}}))
                     .await?;
             }
         } else if let Some(last) = last {

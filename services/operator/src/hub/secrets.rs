@@ -5,10 +5,9 @@ use jiff::Timestamp;
 use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use serde_json::json;
+use windrose_api::HubService;
 use windrose_api::object::{Object, meta};
-use windrose_install::hub::{
-    CA_BUNDLE, CA_BUNDLE_KEY, HubComponent, HubFacts, SIGNER_SECRET, WORK_DRIVER_SECRET,
-};
+use windrose_install::hub::{CA_BUNDLE, CA_BUNDLE_KEY, HubFacts, SIGNER_SECRET, WORK_DRIVER_SECRET};
 
 use super::HubReconciler;
 use crate::certificates::{self, CertAndKey};
@@ -50,7 +49,7 @@ impl HubReconciler<'_> {
                 .as_ref()
                 .and_then(cert_and_key_in);
             let mut pair = certificates::ensure_serving_cert(stored.clone(), &hosts, &signer, &bundle, now)?;
-            if component == HubComponent::Gateway && stored.as_ref() != Some(&pair) {
+            if component == HubService::Gateway && stored.as_ref() != Some(&pair) {
                 pair.certificate.extend(&chain);
             }
             objects.push(tls_secret(namespace, &name, pair));

@@ -9,6 +9,7 @@ use jiff::{SignedDuration, Timestamp};
 use serde_json::json;
 use windrose_api::HubService;
 use windrose_api::cluster::BOOTSTRAP_ACCOUNT;
+use windrose_api::work::WorkDriver;
 use windrose_certs::{CertificateAuthority, PrivateKey, Subject};
 
 use super::{SYSTEM_NAMESPACE, Sandbox, with_tls};
@@ -23,29 +24,8 @@ pattern read sources/mwrsctrl/sourcebroadcast
 pattern write sources/mwrsctrl/clusters/%u/agentevents
 pattern write clusters/%u/agentbroadcast";
 
-/// How `fanout` hands works to clusters.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum WorkDriver {
-    /// As ManifestWorks.
-    Kube,
-    /// Directly, to agents that connect to the broker.
-    Broker,
-    /// Directly, through Mosquitto.
-    Mqtt,
-}
-
-impl WorkDriver {
-    pub const ALL: [Self; 3] = [Self::Kube, Self::Broker, Self::Mqtt];
-
-    /// The value of `--work-driver`.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Kube => "kube",
-            Self::Broker => "broker",
-            Self::Mqtt => "mqtt",
-        }
-    }
-}
+/// The work drivers that a sandbox can run. It has no external gRPC server.
+pub const WORK_DRIVERS: [WorkDriver; 3] = [WorkDriver::Kube, WorkDriver::Broker, WorkDriver::Mqtt];
 
 /// The broker's replicas as agents find them: one address, and the certificates on both sides.
 pub struct Brokers {
@@ -177,7 +157,7 @@ impl Sandbox {
             bail!("this sandbox's agents would get no works under the driver {}", driver.name());
         }
         *self.work_driver.lock() = driver;
-        for slot in self.slots_of(HubService::Fanout.into()) {
+        for slot in self.slots_of(HubService::Fanout) {
             let Some(process) = slot.process.get() else { continue };
             process.set_flag("--work-driver", driver.name());
             if process.exit_status().is_none() {

@@ -8,6 +8,7 @@ use std::net::{SocketAddr, TcpListener};
 use std::path::Path;
 use std::time::Duration;
 use std::{fs, io};
+use windrose_api::HubService;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::{Deserialize, Serialize};
@@ -16,7 +17,7 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-use super::{ReplicaStatus, Sandbox, SandboxComponent};
+use super::{ReplicaStatus, Sandbox};
 use crate::credentials::{random_token, write_private};
 use crate::{ProcessGroup, home};
 
@@ -75,13 +76,13 @@ impl ControlServer {
         let ScaleRequest { secret, service, count } = serde_json::from_str(&line)?;
         // The time that it takes to compare hashes tells nothing about the secret.
         ensure!(Sha256::digest(secret) == Sha256::digest(&self.secret), "that is not this sandbox's secret");
-        let known = SandboxComponent::all().find(|known| known.name() == service);
+        let known = HubService::from_name(&service);
         sandbox.scale(known.with_context(|| format!("there is no service {service}"))?, count).await
     }
 }
 
 /// Has the sandbox in `dir` do [`Sandbox::scale`], whichever process owns it.
-pub async fn scale(dir: &Path, component: SandboxComponent, count: usize) -> Result<Vec<ReplicaStatus>> {
+pub async fn scale(dir: &Path, service: HubService, count: usize) -> Result<Vec<ReplicaStatus>> {
     let shown = dir.display();
     ensure!(home::is_running(dir)?, "no sandbox is running in {shown}; start one with `windrose dev up`");
     let ControlEndpoint { address, secret } = match fs::read(dir.join(FILE)) {
@@ -89,8 +90,7 @@ pub async fn scale(dir: &Path, component: SandboxComponent, count: usize) -> Res
         read => Ok(serde_json::from_slice(&read?)?),
     }
     .with_context(|| format!("cannot reach the sandbox in {shown}"))?;
-    let request =
-        serde_json::to_string(&ScaleRequest { secret, service: component.name().to_owned(), count })?;
+    let request = serde_json::to_string(&ScaleRequest { secret, service: service.name().to_owned(), count })?;
     let exchange = async {
         let mut owner = TcpStream::connect(address).await?;
         let mut answer = Vec::new();

@@ -1,42 +1,38 @@
-//! The command line of each component of the hub.
+//! The command line of each service of the hub.
 
 use anyhow::Result;
 use windrose_api::HubService;
 use windrose_install::operator::{IMAGE, InstallKind};
 
-use super::{ReplicaSlot, SCALABLE, SYSTEM_NAMESPACE, Sandbox, SandboxComponent, with_tls};
+use super::{ReplicaSlot, SYSTEM_NAMESPACE, Sandbox, gateway_backends, with_tls};
 use crate::ProcessSpec;
 
 impl Sandbox {
     pub(super) async fn prepare_replica(&self, slot: &ReplicaSlot) -> Result<ProcessSpec> {
-        let mut spec = (self.group.windrose(&slot.name, &self.binary, ["serve", slot.component.name()])?)
+        let mut spec = (self.group.windrose(&slot.name, &self.binary, ["serve", slot.service.name()])?)
             .flag("--listen", slot.address.to_string());
         if let Some(kubeconfig) = &slot.kubeconfig {
             spec = spec.flag("--kubeconfig", kubeconfig).flag("--namespace", SYSTEM_NAMESPACE);
         }
-        let spec = if slot.component == SandboxComponent::Broker { spec } else { with_tls(spec, &self.tls) };
-        let spec = match (slot.component, &self.brokers, &self.agents_proxy) {
-            (SandboxComponent::Gateway, ..) => self.configure_gateway(spec),
-            (SandboxComponent::Operator, ..) => self.configure_operator(spec).await?,
-            (SandboxComponent::Broker, Some(brokers), _) => brokers.configure_broker(spec, &slot.name)?,
-            (SandboxComponent::Service(HubService::Registration), Some(brokers), _) => {
-                brokers.configure_signer(spec)
-            }
-            (SandboxComponent::Service(HubService::Registration), None, Some(proxy)) => {
+        let spec = if slot.service == HubService::Broker { spec } else { with_tls(spec, &self.tls) };
+        let spec = match (slot.service, &self.brokers, &self.agents_proxy) {
+            (HubService::Gateway, ..) => self.configure_gateway(spec),
+            (HubService::Operator, ..) => self.configure_operator(spec).await?,
+            (HubService::Broker, Some(brokers), _) => brokers.configure_broker(spec, &slot.name)?,
+            (HubService::Registration, Some(brokers), _) => brokers.configure_signer(spec),
+            (HubService::Registration, None, Some(proxy)) => {
                 spec.flag("--hub-url", format!("https://{}", proxy.address()))
             }
-            (SandboxComponent::Service(HubService::Fanout), ..) => {
-                spec.flag("--work-driver", self.work_driver.lock().name())
-            }
+            (HubService::Fanout, ..) => spec.flag("--work-driver", self.work_driver.lock().name()),
             _ => spec,
         };
         Ok(self.jaeger.collect_from(spec))
     }
 
     fn configure_gateway(&self, spec: ProcessSpec) -> ProcessSpec {
-        let backends = SCALABLE.into_iter().flat_map(|service| self.slots_of(service.into()));
+        let backends = gateway_backends().flat_map(|service| self.slots_of(service));
         backends.fold(spec.flag("--backend-ca-file", &self.tls.ca_file), |spec, slot| {
-            spec.flag("--backend", format!("{}=https://{}", slot.component.name(), slot.address))
+            spec.flag("--backend", format!("{}=https://{}", slot.service.name(), slot.address))
         })
     }
 

@@ -17,69 +17,29 @@ use crate::{ControlPlane, Process, ProcessGroup, TcpProxy};
 
 /// The gateway is told the address of each possible replica when it starts.
 pub const MAX_REPLICAS: usize = 5;
-/// The services behind the gateway. They share their reconciles out among their replicas.
-pub const SCALABLE: [HubService; 5] = [
-    HubService::Placement,
-    HubService::Fanout,
-    HubService::Status,
-    HubService::Addon,
-    HubService::Registration,
-];
 
+const RECONCILES_METRIC: &str = "windrose_reconciles_total";
 const STREAMS_METRIC: &str = "windrose_broker_streams";
 
-/// A component of the hub that runs as replicas.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum SandboxComponent {
-    Service(HubService),
-    Broker,
-    /// The Klusterlet operator, run on the hub. The ClusterManager operator would take over what the sandbox set up.
-    Operator,
-    Gateway,
+/// The services behind the sandbox's gateway. They share their reconciles out among their replicas.
+///
+/// The operator is not one of them. It runs only once it is scaled up, and as the Klusterlet operator, since the
+/// ClusterManager operator would take over what the sandbox has set up.
+pub fn gateway_backends() -> impl Iterator<Item = HubService> {
+    HubService::backends().map(|(service, _)| service).filter(|&service| service != HubService::Operator)
 }
 
-impl From<HubService> for SandboxComponent {
-    fn from(service: HubService) -> Self {
-        Self::Service(service)
-    }
+/// Whether the service only answers calls, at an address that all its replicas share.
+pub fn is_stateless(service: HubService) -> bool {
+    work_metric(service) != RECONCILES_METRIC
 }
 
-impl SandboxComponent {
-    pub fn all() -> impl Iterator<Item = Self> {
-        HubService::ALL.map(Self::Service).into_iter().chain([Self::Broker, Self::Operator, Self::Gateway])
-    }
-
-    /// The word after `windrose serve`.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Service(service) => service.name(),
-            Self::Broker => "broker",
-            Self::Operator => "operator",
-            Self::Gateway => "gateway",
-        }
-    }
-
-    /// Whether the component only answers calls, at an address that all its replicas share.
-    pub fn is_stateless(self) -> bool {
-        matches!(self, Self::Gateway | Self::Service(HubService::Webhook))
-    }
-
-    /// The metric that counts the component's work.
-    fn work_metric(self) -> &'static str {
-        match self {
-            Self::Gateway => "windrose_grpc_calls_total",
-            Self::Service(HubService::Webhook) => "windrose_webhook_duration_seconds_count",
-            _ => "windrose_reconciles_total",
-        }
-    }
-
-    /// The gateway needs no identity, and the operator gets its broad permissions only if it is started.
-    fn identity(self) -> Option<ServiceIdentity> {
-        match self {
-            Self::Service(service) => Some(ServiceIdentity::of_service(service, SYSTEM_NAMESPACE)),
-            Self::Broker => Some(ServiceIdentity::of_broker(SYSTEM_NAMESPACE)),
-            Self::Operator | Self::Gateway => None,
-        }
+/// The metric that counts the service's work.
+fn work_metric(service: HubService) -> &'static str {
+    match service {
+        HubService::Gateway => "windrose_grpc_calls_total",
+        HubService::Webhook => "windrose_webhook_duration_seconds_count",
+        _ => RECONCILES_METRIC,
     }
 }
 
@@ -101,28 +61,29 @@ pub struct ReplicaStatus {
 /// The name, address and credentials reserved for one replica, which may never run.
 pub(super) struct ReplicaSlot {
     pub(super) process: OnceLock<Process>,
-    pub(super) component: SandboxComponent,
+    pub(super) service: HubService,
     pub(super) name: String,
     pub(super) address: SocketAddr,
     pub(super) proxy: Option<TcpProxy>,
     pub(super) kubeconfig: Option<PathBuf>,
-    /// The replica's pid and the value of its [`SandboxComponent::work_metric`] when the service was last scaled.
+    /// The replica's pid and the value of its [`work_metric`] when the service was last scaled.
     baseline: Mutex<(u32, u64)>,
 }
 
 impl ReplicaSlot {
-    /// Reserves [`MAX_REPLICAS`] slots for each component, in order.
+    /// Reserves [`MAX_REPLICAS`] slots for each service, in order.
     pub(super) async fn all(
         group: &ProcessGroup,
         hub: &ControlPlane,
-        components: Vec<SandboxComponent>,
+        services: Vec<HubService>,
         with_proxies: bool,
     ) -> Result<Vec<Self>> {
         let mut slots = Vec::new();
-        for component in components {
-            let credentials = match component.identity() {
-                Some(identity) => Some(hub.install_identity(&identity).await?),
-                None => None,
+        for service in services {
+            let identity = ServiceIdentity::of_service(service, SYSTEM_NAMESPACE);
+            let credentials = match service.has_hub_permissions() {
+                true => Some(hub.install_identity(&identity).await?),
+                false => None,
             };
             for number in 1..=MAX_REPLICAS {
                 let (proxy, kubeconfig) = match &credentials {
@@ -134,10 +95,10 @@ impl ReplicaSlot {
                     _ => (None, credentials.as_ref().map(|credentials| credentials.kubeconfig().to_owned())),
                 };
                 let suffix = if number == 1 { String::new() } else { format!("-{number}") };
-                let name = format!("{}{suffix}", component.name());
+                let name = format!("{}{suffix}", service.name());
                 let address = group.reserve_address()?;
                 let (process, baseline) = Default::default();
-                slots.push(Self { process, component, name, address, proxy, kubeconfig, baseline });
+                slots.push(Self { process, service, name, address, proxy, kubeconfig, baseline });
             }
         }
         Ok(slots)
@@ -150,10 +111,10 @@ impl ReplicaSlot {
     async fn describe(&self) -> Option<ReplicaStatus> {
         let process = self.running()?;
         let pid = process.pid();
-        let count = read_metric(process, self.component.work_metric()).await;
+        let count = read_metric(process, work_metric(self.service)).await;
         let (counted_by, before) = *self.baseline.lock();
         let done = count.saturating_sub(if counted_by == pid { before } else { 0 });
-        let (calls, reconciles) = if self.component.is_stateless() { (done, 0) } else { (0, done) };
+        let (calls, reconciles) = if is_stateless(self.service) { (done, 0) } else { (0, done) };
         Some(ReplicaStatus {
             name: self.name.clone(),
             pid,
@@ -173,49 +134,39 @@ async fn read_metric(process: &Process, metric: &str) -> u64 {
 impl Sandbox {
     /// Runs the first `count` replicas of a service, and stops the others with SIGTERM. On return every
     /// gateway knows of each that is ready. Calls for one service must not overlap.
-    pub async fn scale(
-        &self,
-        component: impl Into<SandboxComponent>,
-        count: usize,
-    ) -> Result<Vec<ReplicaStatus>> {
-        let component = component.into();
+    pub async fn scale(&self, service: HubService, count: usize) -> Result<Vec<ReplicaStatus>> {
         ensure!(
-            component != SandboxComponent::Broker || self.brokers.is_some(),
+            service != HubService::Broker || self.brokers.is_some(),
             "this sandbox runs no broker; start one with `windrose dev up --work-driver broker`"
         );
         ensure!(count <= MAX_REPLICAS, "a service has at most {MAX_REPLICAS} replicas here, not {count}");
         let changes =
-            self.slots_of(component).enumerate().filter(|(n, slot)| slot.running().is_some() != (*n < count));
+            self.slots_of(service).enumerate().filter(|(n, slot)| slot.running().is_some() != (*n < count));
         let changes: Vec<_> = changes.map(|(_, slot)| self.toggle(slot)).collect();
         if !changes.is_empty() {
             try_join_all(changes).await?;
-            for service in SCALABLE
-                .into_iter()
-                .filter(|&service| component == service.into() || component == SandboxComponent::Gateway)
-            {
-                self.wait_for_gateway_discovery(service).await?;
+            for backend in gateway_backends() {
+                if service == backend || service == HubService::Gateway {
+                    self.wait_for_gateway_discovery(backend).await?;
+                }
             }
-            for slot in self.slots_of(component) {
+            for slot in self.slots_of(service) {
                 if let Some(process) = slot.running() {
-                    let baseline = (process.pid(), read_metric(process, component.work_metric()).await);
+                    let baseline = (process.pid(), read_metric(process, work_metric(service)).await);
                     *slot.baseline.lock() = baseline;
                 }
             }
         }
-        Ok(self.replicas(component).await)
+        Ok(self.replicas(service).await)
     }
 
     /// The replicas of a service that are running.
-    pub async fn replicas(&self, component: impl Into<SandboxComponent>) -> Vec<ReplicaStatus> {
-        join_all(self.slots_of(component.into()).map(ReplicaSlot::describe))
-            .await
-            .into_iter()
-            .flatten()
-            .collect()
+    pub async fn replicas(&self, service: HubService) -> Vec<ReplicaStatus> {
+        join_all(self.slots_of(service).map(ReplicaSlot::describe)).await.into_iter().flatten().collect()
     }
 
-    pub(super) fn slots_of(&self, component: SandboxComponent) -> impl Iterator<Item = &ReplicaSlot> {
-        self.slots.iter().filter(move |slot| slot.component == component)
+    pub(super) fn slots_of(&self, service: HubService) -> impl Iterator<Item = &ReplicaSlot> {
+        self.slots.iter().filter(move |slot| slot.service == service)
     }
 
     /// Stops a replica that runs, or starts one that does not.
@@ -231,9 +182,9 @@ impl Sandbox {
     }
 
     pub(super) async fn wait_for_gateway_discovery(&self, service: HubService) -> Result<()> {
-        let count = self.slots_of(service.into()).filter_map(ReplicaSlot::running).count();
+        let count = self.slots_of(service).filter_map(ReplicaSlot::running).count();
         let labels = [("service", service.name()), ("health", "serving")];
-        for gateway in self.slots_of(SandboxComponent::Gateway).filter_map(ReplicaSlot::running) {
+        for gateway in self.slots_of(HubService::Gateway).filter_map(ReplicaSlot::running) {
             until(&format!("{} to find the replicas of {}", gateway.name(), service.name()), || async {
                 let found = gateway.metric("windrose_gateway_replicas", &labels).await?;
                 ensure!(found == count as f64, "the gateway has found {found} of {count} replicas");

@@ -6,7 +6,7 @@ use anyhow::Result;
 use futures::future::try_join_all;
 use windrose_api::crds;
 
-use super::{SCALABLE, Sandbox};
+use super::{Sandbox, gateway_backends};
 use crate::Process;
 
 impl Sandbox {
@@ -17,7 +17,9 @@ impl Sandbox {
         let replicas = self.slots.iter().filter_map(|slot| slot.process.get());
         try_join_all(replicas.map(|replica| restart_from(binary, replica))).await?;
         self.enforce_admission(&[]).await?;
-        try_join_all(SCALABLE.map(|service| self.wait_for_gateway_discovery(service))).await.map(drop)
+        try_join_all(gateway_backends().map(|service| self.wait_for_gateway_discovery(service)))
+            .await
+            .map(drop)
     }
 
     /// Like [`Self::upgrade_hub`], for each cluster and its agent.
