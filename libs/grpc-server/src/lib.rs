@@ -23,7 +23,7 @@ pub mod tls;
 mod trace;
 mod write_batching;
 
-pub use apply::{ApplyResult, Validate, parse_single_document};
+pub use apply::{ApplyResult, PendingApply, Validate, parse_single_document};
 pub use body::intercept;
 pub use caller::{Caller, Callers, bearer_token};
 pub use deadline::Deadline;

@@ -47,7 +47,7 @@ use windrose_api::cluster::Placement;
 pub use windrose_api::work::APP_LABEL;
 use windrose_api::work::{MAX_MANIFEST_BYTES, ManifestWorkReplicaSet};
 use windrose_grpc_server::{Caller, Permission, Resources, Validate, convert, errors};
-use windrose_proto::v1::{DeployRequest, DeployResponse, ManifestFile, ResourceName};
+use windrose_proto::v1::{ApplyAction, DeployRequest, DeployResponse, ManifestFile, ResourceName};
 
 pub use crate::fields::check_embedded_manifests;
 pub use crate::grant::check_grant;
@@ -135,10 +135,13 @@ pub async fn deploy(
         let specs = writes.replica_sets.iter().map(|replica_set| &replica_set.data["spec"]);
         check_grant(app.namespace, team_grant.get_or_init(|| grant), specs)
     };
-    let mut written = writes.send(caller, &app, &stored, true, &check).await?;
-    if !request.validate_only {
-        written = writes.send(caller, &app, &stored, false, &check).await?;
-    }
+    let (preview, pending) = writes.dry_run(caller, &app, &stored, &check).await?;
+    let written = if request.validate_only { preview } else { pending.commit(caller, &app).await? };
+    let action = match (stored.generation_of(app.name), written.is_changed) {
+        (0, _) => ApplyAction::Created,
+        (_, true) => ApplyAction::Updated,
+        (_, false) => ApplyAction::Unchanged,
+    };
     if let Some(grant) = team_grant.into_inner() {
         if template.is_object() && template["executor"].is_null() {
             warnings
@@ -148,7 +151,7 @@ pub async fn deploy(
     }
     let name = ResourceName { namespace: app.namespace.to_owned(), name: app.name.to_owned() };
     Ok(DeployResponse {
-        action: written.action.into(),
+        action: action.into(),
         rollouts: plan.parts.iter().map(|part| part.name.clone()).collect(),
         revisions: written.revisions,
         object_count,
