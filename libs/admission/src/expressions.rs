@@ -2,11 +2,18 @@
 
 use windrose_api::cluster::BOOTSTRAP_ACCOUNT;
 use windrose_api::groups::WORK;
-use windrose_api::work::{AGENT_EXECUTOR, APPROVE_VERB};
+use windrose_api::work::{AGENT_EXECUTOR, APPROVE_VERB, ManifestWorkReplicaSetSpec};
 
-/// The fields of a replica set that decide what its clusters run.
-pub(super) const REVISION_FIELDS: [&str; 4] =
-    ["spec.?manifestWorkTemplate", "spec.?overrides", "spec.?clusterValues", "spec.?replicaSplit"];
+/// True if a replica set is new, or changes what its clusters run.
+pub(super) fn changes_revision() -> String {
+    changes_spec(&ManifestWorkReplicaSetSpec::REVISION_FIELDS)
+}
+
+/// Like [`changes`], for fields of the spec.
+pub(super) fn changes_spec(fields: &[&str]) -> String {
+    let paths: Vec<_> = fields.iter().map(|field| format!("spec.?{field}")).collect();
+    changes(&paths.iter().map(String::as_str).collect::<Vec<_>>())
+}
 
 /// True if the object is new, or differs from the old one in one of `fields`.
 pub(super) fn changes(fields: &[&str]) -> String {

@@ -10,7 +10,7 @@ use windrose_api::cluster::CLUSTER_SET_LABEL;
 use windrose_api::groups::{CERTIFICATES, CLUSTER, WORK};
 
 use super::expressions::{
-    REVISION_FIELDS, changes, deletes_crds, may_approve, may_execute_as_agent, template_account,
+    changes, changes_revision, deletes_crds, may_approve, may_execute_as_agent, template_account,
     uses_join_token,
 };
 use super::{match_condition, strings};
@@ -96,7 +96,7 @@ pub fn webhooks(
     let by_a_team = format!(
         "!{}.hasValue() && ({}) && !{}",
         template_account(),
-        changes(&REVISION_FIELDS),
+        changes_revision(),
         may_execute_as_agent("''")
     );
     let mutating = [

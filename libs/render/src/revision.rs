@@ -10,8 +10,8 @@ use serde_json::value::RawValue;
 use windrose_api::hash;
 use windrose_api::work::{ClusterValue, Executor, Override, ReplicaSplit};
 
-/// A version of a replica set's template, with all that is needed to render it. It serializes to the same fields as in
-/// the replica set's spec.
+/// A version of a replica set's template, with all that is needed to render it. It serializes to the spec's
+/// `REVISION_FIELDS`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Revision {
     /// Kept as JSON text, so that fields we do not know reach the works.
@@ -26,9 +26,6 @@ pub struct Revision {
 }
 
 impl Revision {
-    /// The names of its fields in a replica set's spec.
-    pub const FIELDS: [&str; 4] = ["manifestWorkTemplate", "overrides", "clusterValues", "replicaSplit"];
-
     /// Whether every cluster gets the template as it is.
     pub fn is_uniform(&self) -> bool {
         self.overrides.is_empty() && self.values.is_empty() && self.split.is_none()

@@ -1,21 +1,17 @@
 //! Whoever decides what a work does must be allowed to act as the identity that it runs as.
 
 use windrose_api::groups::WORK;
-use windrose_api::work::{AGENT_EXECUTOR, TEAMS_NAMESPACE};
+use windrose_api::work::{AGENT_EXECUTOR, ManifestWorkSpec, TEAMS_NAMESPACE};
 
 use super::{PolicyBuilder, PolicyWithBinding, WRITES, forbidden_unless, match_condition};
-use crate::expressions::{REVISION_FIELDS, changes, may_execute_as, template_account};
-
-/// All of a work's spec but its `deleteOption`, which is set by whoever may delete the work.
-const WORK_FIELDS: [&str; 4] =
-    ["spec.?workload", "spec.?manifestConfigs", "spec.?lifecycle", "spec.?executor"];
+use crate::expressions::{changes_revision, changes_spec, may_execute_as, template_account};
 
 pub(super) fn works(check_nil_executor: bool) -> PolicyWithBinding {
     let has_executor =
         "object.?spec.?executor.hasValue() || oldObject != null && oldObject.?spec.?executor.hasValue()";
     PolicyBuilder::on("manifestworks-executor", WORK, "manifestworks", WRITES)
         .only_if(match_condition("is-checked", format!("{check_nil_executor} || {has_executor}")))
-        .only_if(match_condition("changes-what-runs", changes(&WORK_FIELDS)))
+        .only_if(match_condition("changes-what-runs", changes_spec(&ManifestWorkSpec::CONTENT_FIELDS)))
         .variable("user", user("object.?spec"))
         .build([forbidden_unless(
             may_execute_as("request.namespace", "variables.user"),
@@ -28,7 +24,7 @@ pub(super) fn works(check_nil_executor: bool) -> PolicyWithBinding {
 pub(super) fn replica_sets() -> PolicyWithBinding {
     let team = format!("'system:serviceaccount:{TEAMS_NAMESPACE}:' + request.namespace");
     PolicyBuilder::on("manifestworkreplicasets-executor", WORK, "manifestworkreplicasets", WRITES)
-        .only_if(match_condition("changes-what-runs", changes(&REVISION_FIELDS)))
+        .only_if(match_condition("changes-what-runs", changes_revision()))
         .variable("user", user("object.?spec.?manifestWorkTemplate"))
         .build([forbidden_unless(
             format!(

@@ -49,6 +49,12 @@ pub struct ManifestWorkSpec {
     pub lifecycle: Option<Lifecycle>,
 }
 
+impl ManifestWorkSpec {
+    /// The fields that decide what the cluster runs. Admission checks the permissions of whoever changes them. The only
+    /// other field, `deleteOption`, is set by whoever may delete the work.
+    pub const CONTENT_FIELDS: [&str; 4] = ["workload", "manifestConfigs", "lifecycle", "executor"];
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Workload {
     /// Complete Kubernetes objects, as kubectl would take them.

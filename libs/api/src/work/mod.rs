@@ -33,3 +33,44 @@ pub use safeguards::*;
 pub use status::*;
 pub use strategy::*;
 pub use team::*;
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use schemars::{JsonSchema, schema_for};
+
+    use super::*;
+
+    #[track_caller]
+    fn assert_has_fields<Spec: JsonSchema>(guarded: &[&str], others: &[&str]) {
+        let schema = schema_for!(Spec).to_value();
+        let fields = schema["properties"].as_object().unwrap().keys().map(String::as_str);
+        assert_eq!(
+            fields.collect::<BTreeSet<_>>(),
+            [guarded, others].concat().into_iter().collect(),
+            "if a new field changes what clusters run, add it to the spec's constant; if not, to this test"
+        );
+    }
+
+    #[test]
+    fn each_field_is_known_to_change_what_clusters_run_or_not() {
+        assert_has_fields::<ManifestWorkSpec>(&ManifestWorkSpec::CONTENT_FIELDS, &["deleteOption"]);
+        assert_has_fields::<ManifestWorkReplicaSetSpec>(
+            &ManifestWorkReplicaSetSpec::REVISION_FIELDS,
+            &[
+                "abortRevision",
+                "approvals",
+                "cascadeDeletionPolicy",
+                "confirmRemoval",
+                "dependsOn",
+                "failover",
+                "paused",
+                "placementRefs",
+                "retry",
+                "revisionHistoryLimit",
+                "rollbackRevision",
+            ],
+        );
+    }
+}

@@ -143,6 +143,13 @@ pub struct ManifestWorkReplicaSetSpec {
     pub approvals: Vec<Approval>,
 }
 
+impl ManifestWorkReplicaSetSpec {
+    /// The fields that decide what the clusters run. A revision holds them, an undo restores them, and admission
+    /// checks the permissions of whoever changes them.
+    pub const REVISION_FIELDS: [&str; 4] =
+        ["manifestWorkTemplate", "overrides", "clusterValues", "replicaSplit"];
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct PlacementRef {

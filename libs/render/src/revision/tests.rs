@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 use windrose_api::crds;
+use windrose_api::work::ManifestWorkReplicaSetSpec;
 
 use super::Revision;
 
@@ -57,12 +58,27 @@ fn released_ids_stay() {
     );
 }
 
+#[test]
+fn a_revision_holds_the_revision_fields_of_a_spec() {
+    let spec = json!({
+        "manifestWorkTemplate": {}, "overrides": [{}], "clusterValues": [{"name": "cluster", "from": "Claim"}],
+        "replicaSplit": {"total": 1, "target": {}},
+    });
+    let stored = json!(serde_json::from_str::<Revision>(&spec.to_string()).unwrap());
+    let mut expected = ManifestWorkReplicaSetSpec::REVISION_FIELDS;
+    expected.sort_unstable();
+    assert_eq!(stored.as_object().unwrap().keys().collect::<Vec<_>>(), expected);
+}
+
 /// The API server adds a schema's defaults to every stored template that it serves, which changes its hash.
 #[test]
 fn no_field_of_a_revision_gains_a_default_in_the_crd() {
     let crd = crds::hub().into_iter().find(|crd| crd.spec.names.kind == "ManifestWorkReplicaSet").unwrap();
     let spec = &json!(crd.spec.versions[0].schema)["openAPIV3Schema"]["properties"]["spec"]["properties"];
-    let mut found: Vec<_> = Revision::FIELDS.iter().flat_map(|field| defaults(&spec[field], field)).collect();
+    let mut found: Vec<_> = ManifestWorkReplicaSetSpec::REVISION_FIELDS
+        .iter()
+        .flat_map(|field| defaults(&spec[field], field))
+        .collect();
     found.sort();
     assert_eq!(
         found,

@@ -6,15 +6,14 @@ use kube::api::{DynamicObject, PostParams};
 use serde_json::{Value, json};
 use tonic::{Code, Status};
 use windrose_api::work::{
-    APPROVE_VERB, Approval, ManifestWorkReplicaSet, PLACEMENT_ROLLED_OUT, RevisionHistoryEntry,
-    rollout_reason,
+    APPROVE_VERB, Approval, ManifestWorkReplicaSet, ManifestWorkReplicaSetSpec, PLACEMENT_ROLLED_OUT,
+    RevisionHistoryEntry, rollout_reason,
 };
 use windrose_controller::Key;
 use windrose_deploy::ClusterImpact;
 use windrose_grpc_server::{Caller, Permission, convert, errors};
 use windrose_hub_cache::CachedReplicaSet;
 use windrose_proto::v1::{self, RevisionState};
-use windrose_render::Revision;
 use windrose_rollout::history::last_good;
 
 use super::RolloutApi;
@@ -57,7 +56,9 @@ pub(super) async fn undo(
         if (&replica_set.uid, &replica_set.revision_id) != (&seen.uid, &seen.revision_id) {
             return Err(Status::aborted(format!("someone else has changed {} meanwhile", request.name)));
         }
-        Revision::FIELDS.into_iter().for_each(|field| set_field(spec, field, stored[field].clone()));
+        ManifestWorkReplicaSetSpec::REVISION_FIELDS
+            .into_iter()
+            .for_each(|field| set_field(spec, field, stored[field].clone()));
         // `abortRevision` may name the very revision that the undo restores.
         set_field(spec, "abortRevision", Value::Null);
         if windrose_deploy::app_of(&live).is_some() {
