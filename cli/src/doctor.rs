@@ -3,6 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use tonic::{Code, Status};
 use windrose_api::cluster::PLACEMENT_MISCONFIGURED;
+use windrose_api::message::truncated_list;
 use windrose_api::work::rollout_reason::{ABORTED, BLOCKED, FAILED};
 use windrose_api::work::{APP_LABEL, DEGRADED, REMOVAL_BLOCKED};
 use windrose_proto::v1::{self, ClusterState, ConditionStatus, Metadata};
@@ -11,7 +12,6 @@ use crate::client::{self, GatewayClient, NO_HUB, dial, rpc_error};
 use crate::get::{DELETION_STUCK, Listed, rollout_state};
 use crate::output::{self, counted};
 use crate::overview::{FleetOverview, MAX_ROWS, Overview, blocked_removal, clusters_of, owners_of};
-use crate::removal::truncated_list;
 use crate::version::{self, ServiceHealth};
 
 /// The most rollouts that are named for running as administrator.
@@ -79,8 +79,7 @@ impl Doctor {
             .collect();
         report.check_each("rollout", rollouts, check_rollout)?;
         if !as_admin.is_empty() {
-            let names =
-                truncated_list(as_admin.iter().cloned(), MAX_ADMIN_ROLLOUTS, as_admin.len().try_into()?);
+            let names = truncated_list(&as_admin, MAX_ADMIN_ROLLOUTS, as_admin.len());
             output::line(format!(
                 "note  running as administrator on the clusters, and not as a team: {names}"
             ))?;

@@ -1,6 +1,7 @@
 //! Prints what a change takes off which clusters, and what stays.
 
 use serde_json::{Value, json};
+use windrose_api::message::truncated_list;
 use windrose_proto::v1::{ClusterList, ObjectFate, ObjectGroup, Removal};
 
 use crate::output::{self, counted};
@@ -63,7 +64,11 @@ fn format_group(group: &ObjectGroup) -> String {
         ObjectFate::Kept => "kept",
     };
     let reason = if group.reason.is_empty() { String::new() } else { format!(" ({})", group.reason) };
-    let objects = truncated_list(group.objects.iter().map(output::object), NAMED_OBJECTS, group.count);
+    let objects = truncated_list(
+        group.objects.iter().map(output::object),
+        NAMED_OBJECTS,
+        usize::try_from(group.count).unwrap_or(0),
+    );
     format!("  {fate}{reason}: {objects}")
 }
 
@@ -73,17 +78,8 @@ fn format_clusters(clusters: Option<&ClusterList>) -> Option<String> {
     Some(format!(
         "{}: {}",
         counted(count, "cluster"),
-        truncated_list(names.iter().cloned(), NAMED_CLUSTERS, *count)
+        truncated_list(names, NAMED_CLUSTERS, usize::try_from(*count).unwrap_or(0))
     ))
-}
-
-/// Like `a, b and 7 more`.
-pub(crate) fn truncated_list(names: impl Iterator<Item = String>, limit: usize, total: i32) -> String {
-    let names: Vec<_> = names.take(limit).collect();
-    match usize::try_from(total).unwrap_or(0).saturating_sub(names.len()) {
-        0 => names.join(", "),
-        more => format!("{} and {more} more", names.join(", ")),
-    }
 }
 
 /// Merges the removals of an app's parts, which all run on the same clusters.

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use tonic::Status;
+use windrose_api::message::truncated_list;
 use windrose_proto::v1::{self, ResourceName};
 
 use crate::client::{GatewayClient, rpc_error};
@@ -30,8 +31,8 @@ async fn try_print(client: &GatewayClient, document: String) -> Result<(), Statu
         output::note("no placement loses a cluster");
         return Ok(());
     }
-    let total = windrose_grpc_server::convert::count(narrowed.len());
-    let names = removal::truncated_list(narrowed.into_iter(), NAMED_PLACEMENTS, total);
+    let total = narrowed.len();
+    let names = truncated_list(narrowed, NAMED_PLACEMENTS, total);
     output::note(format!("deselected by {}: {names}", counted(total, "placement")));
 
     let request = v1::ExplainRemovalsRequest { changes };

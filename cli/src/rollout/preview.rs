@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail};
 use serde_json::Value;
 use windrose_api::cluster::PLACEMENT_MISCONFIGURED;
+use windrose_api::message::truncated_list;
 use windrose_proto::v1::diff_rollout_request::Rollout;
 use windrose_proto::v1::explain_placement_request::Placement;
 use windrose_proto::v1::{
@@ -158,10 +159,7 @@ async fn users_of(client: &GatewayClient, placement: &FileResource) -> Result<Ve
 
 fn lines(title: &str, response: &DiffRolloutResponse, shows_all: bool) -> Vec<String> {
     let [most_clusters, most_waves] = if shows_all { [usize::MAX; 2] } else { [NAMED_CLUSTERS, SHOWN_WAVES] };
-    let named = |clusters: &[String]| match clusters.split_at_checked(most_clusters) {
-        Some((first, rest @ [_, ..])) => format!("{} and {} more", first.join(", "), rest.len()),
-        _ => clusters.join(", "),
-    };
+    let named = |clusters: &[String]| truncated_list(clusters, most_clusters, clusters.len());
     let unchanged = output::counted(response.unchanged_cluster_count, "cluster");
     let mut lines = vec![format!("{title}, revision {}: {unchanged} unchanged", response.revision)];
     for diff in &response.diffs {

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
+use windrose_api::message::truncated_list;
 use windrose_operator::inventory::{ClusterInventory, Inventory};
 
 use crate::output;
@@ -42,9 +43,5 @@ fn print_objects(
 }
 
 fn format_names(names: &BTreeSet<String>) -> String {
-    let first = names.iter().take(MAX_NAMES).cloned().collect::<Vec<_>>().join(", ");
-    match names.len().saturating_sub(MAX_NAMES) {
-        0 => first,
-        more => format!("{first}, and {more} more"),
-    }
+    truncated_list(names, MAX_NAMES, names.len())
 }

@@ -12,6 +12,7 @@ pub mod condition;
 pub mod crds;
 pub mod groups;
 pub mod hash;
+pub mod message;
 pub mod object;
 pub mod operator;
 pub mod selector;

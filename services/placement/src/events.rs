@@ -1,6 +1,7 @@
 //! The Events of one reconcile: at most one of each reason, however many PlacementDecisions it wrote.
 
 use windrose_api::cluster::{PLACEMENT_MISCONFIGURED, Placement};
+use windrose_api::message::truncated_list;
 use windrose_controller::Events;
 
 use crate::cached_placement::CachedPlacement;
@@ -36,9 +37,8 @@ pub(crate) async fn publish_events(
         ("DecisionDelete", "Deleted", only_in(before, after)),
     ];
     for (reason, verb, names) in changes.into_iter().filter(|(.., names)| !names.is_empty()) {
-        let (named, others) = names.split_at(names.len().min(MAX_NAMED));
-        let more = if others.is_empty() { String::new() } else { format!(" and {} more", others.len()) };
-        events.normal::<Placement>(key, uid, reason, &format!("{verb} {}{more}", named.join(", "))).await;
+        let named = truncated_list(&names, MAX_NAMED, names.len());
+        events.normal::<Placement>(key, uid, reason, &format!("{verb} {named}")).await;
     }
     if let Some(scores) = &plan.score_update_note {
         events.normal::<Placement>(key, uid, "ScoreUpdate", scores).await;

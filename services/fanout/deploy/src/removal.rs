@@ -10,6 +10,7 @@ use kube::api::{ApiResource, GroupVersionKind};
 use serde::Deserialize;
 use serde_json::Value;
 use tonic::Status;
+use windrose_api::message::truncated_list;
 use windrose_api::work::{DeleteOption, Grant, Retention};
 use windrose_grpc_server::convert::count;
 use windrose_proto::v1::{ClusterList, ObjectFate, ObjectGroup, ObjectName, Removal, ResourceName};
@@ -354,10 +355,7 @@ fn list(clusters: &ClusterNames) -> ClusterList {
 pub(crate) fn abbreviate(
     all: impl IntoIterator<Item = impl ToString, IntoIter: ExactSizeIterator>,
 ) -> String {
-    let mut all = all.into_iter();
-    let names: Vec<_> = all.by_ref().take(MAX_NAMED).map(|one| one.to_string()).collect();
-    match all.len() {
-        0 => names.join(", "),
-        more => format!("{} and {more} more", names.join(", ")),
-    }
+    let all = all.into_iter();
+    let total = all.len();
+    truncated_list(all, MAX_NAMED, total)
 }
