@@ -12,6 +12,7 @@ use crate::json::items;
 use crate::parts::{AppObject, Part};
 use crate::removal::{ClusterImpact, RemovedObjects};
 use crate::removal_checks::check_pruning;
+use crate::specs::PlacementRef;
 use crate::stored::{StoredApp, manifests, split_until};
 use crate::{APP_LABEL, is_part};
 
@@ -96,7 +97,9 @@ fn pruning(replica_set: &DynamicObject, pruned: &RemovedObjects, impact: &Cluste
 
 /// Refuses a split that would quietly drop a setting of the app.
 pub(crate) fn check_split(parts: &[Part], before: &[Part], stored: &StoredApp) -> Result<(), Status> {
-    let aborts = |reference: &Value| !reference["rolloutStrategy"]["failureStrategy"].is_null();
+    let aborts = |reference: &PlacementRef| {
+        reference.rollout_strategy.as_ref().is_some_and(|strategy| strategy.failure_strategy.is_some())
+    };
     if parts.len() > 1 && stored.placement_references().iter().any(aborts) {
         return Err(Status::failed_precondition(
             "the app needs several parts, and they cannot be rolled back together; remove its \
@@ -116,8 +119,8 @@ pub(crate) fn check_split(parts: &[Part], before: &[Part], stored: &StoredApp) -
         for AppObject { identity, manifest, .. } in &part.objects {
             let is_later = |old_part: &&&str| parts[index + 1..].iter().any(|later| later.name == **old_part);
             let Some(old_part) = part_of.get(identity).filter(is_later) else { continue };
-            let spec = stored.spec_of(old_part);
-            let mut customizations = items(&spec["overrides"]).iter().chain(spec.get("replicaSplit"));
+            let Some(spec) = stored.spec_of(old_part) else { continue };
+            let mut customizations = spec.overrides.iter().flatten().chain(&spec.replica_split);
             if customizations.any(|customization| is_target(&customization["target"], manifest)) {
                 return Err(Status::failed_precondition(format!(
                     "{identity} would move out of the rollout {old_part} to make room, and lose its override or \
@@ -205,9 +208,12 @@ mod tests {
             (json!({"overrides": [{"target": {"kind": "Secret", "name": "a"}}]}), "allowed"),
             (json!({"overrides": [{"mergePatch": {}}]}), "Namespace a would move out of the rollout shop"),
             (json!({"replicaSplit": {"target": {"kind": "Namespace"}}}), "would move"),
-            (json!({"placementRefs": [{"rolloutStrategy": {"failureStrategy": "AbortAll"}}]}), "together"),
+            (
+                json!({"placementRefs": [{"name": "shop", "rolloutStrategy": {"failureStrategy": "AbortAll"}}]}),
+                "together",
+            ),
         ] {
-            let stored = StoredApp::new("shop", None, vec![replica_set("shop", spec)]);
+            let stored = StoredApp::new("shop", None, vec![replica_set("shop", spec)]).unwrap();
             assert_says(check_split(&parts, &stored.parts(), &stored), expected);
         }
     }

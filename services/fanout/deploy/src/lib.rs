@@ -1,9 +1,9 @@
 //! Wraps ordinary manifests in a placement and replica sets, with the caller's own permissions.
 //!
 //! An app is nothing but those resources, tied together by a label. `manifests` reads the files, `stored` reads what an
-//! earlier call left, and `strategy` and `placement` merge the request into that. `parts` decides which replica set
-//! carries which object, `removal_checks` and `guards` refuse what would do harm, and `render` builds the resources.
-//! Only this file and `writes` do I/O.
+//! earlier call left into the types of `specs`, and `strategy` and `placement` merge the request into that. `parts`
+//! decides which replica set carries which object, `removal_checks` and `guards` refuse what would do harm, and `render`
+//! builds the resources. Only this file and `writes` do I/O.
 //!
 //! # Terms
 //!
@@ -32,6 +32,7 @@ mod render;
 mod request;
 mod reselection;
 mod selector;
+mod specs;
 mod stored;
 mod strategy;
 mod writes;
@@ -102,7 +103,7 @@ pub async fn deploy(
     let stored = read_stored(caller, &app).await?;
     let strategy = AppStrategy::merge(&request, &stored)?;
     let placement = placement::spec(&request, &stored, &strategy.groups)?;
-    let references = placement::references(&request, &stored, &strategy.rollout);
+    let references = placement::references(&request, &stored, strategy.rollout);
     let (objects, mut warnings) =
         read_files(files, app.target_namespace(&stored).to_owned(), !request.allow_unknown_fields).await?;
     let object_count = convert::count(objects.len());
@@ -110,7 +111,7 @@ pub async fn deploy(
     let before = stored.parts();
     let reselection = Reselection::new(app.name, stored.placement_spec(), &placement);
     let impact = removal_checks::forecast(fleet, &stored, reselection.as_ref(), &references).await?;
-    let template = &stored.spec_of(app.name)["manifestWorkTemplate"];
+    let template = stored.template();
     let mut removals = DeployRemovals::new(&request, impact, template, &before, &objects);
     removals.check(&request, reselection.is_some() || placement::drops_any(&stored, &references))?;
     warnings.extend(removals.warnings());
@@ -126,7 +127,7 @@ pub async fn deploy(
         allowed_data_loss: removals.allowed_data_loss(),
     };
     let replica_sets = app.replica_sets(&plan.parts, &stored, &changes)?;
-    let writes = AppWrites { placement: app.placement(placement), replica_sets, plan: &plan };
+    let writes = AppWrites { placement: app.placement(&placement), replica_sets, plan: &plan };
     // Admission sets the executor, so the grant can only be checked on the object as the hub would store it.
     let team_grant = OnceLock::new();
     let check = |admitted: &Value| {
@@ -192,5 +193,5 @@ async fn read_stored(caller: &Caller, app: &App<'_>) -> Result<StoredApp, Status
     replica_sets
         .items
         .retain(|replica_set| is_part(app.name, replica_set.metadata.name.as_deref().unwrap_or_default()));
-    Ok(StoredApp::new(app.name, placement, replica_sets.items))
+    StoredApp::new(app.name, placement, replica_sets.items)
 }

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use serde::Deserialize;
 use serde_json::Value;
 use windrose_api::hash;
 use windrose_api::work::{AppPart, Lifecycle, ObjectReference};
@@ -11,37 +10,33 @@ use windrose_proto::v1::{DeployRequest, DeploySetting};
 use crate::parts::{AppObject, Part};
 use crate::request::is_unset;
 
-/// All of `lifecycle` but the hooks and the part. `stored` is the spec of the app's last part.
+/// All of `lifecycle` but the hooks and the part. `stored` is that of the app's last part.
 pub(crate) fn settings(
     request: &DeployRequest,
     target: &str,
-    stored: &Value,
+    stored: Option<&Lifecycle>,
     is_same_version: bool,
-    mut allow_data_loss: Vec<ObjectReference>,
+    allow_data_loss: Vec<ObjectReference>,
 ) -> Lifecycle {
-    let stored = &stored["manifestWorkTemplate"]["lifecycle"];
+    let stored = stored.cloned().unwrap_or_default();
     let creates_namespace = request.create_namespace
-        || (stored["createNamespace"].is_string() && !is_unset(request, DeploySetting::CreateNamespace));
-    let retry = stored["retry"].as_i64();
-    if is_same_version {
-        allow_data_loss = Vec::deserialize(&stored["allowDataLoss"]).unwrap_or_default();
-    }
+        || (stored.create_namespace.is_some() && !is_unset(request, DeploySetting::CreateNamespace));
     Lifecycle {
         hooks: Vec::new(),
         create_namespace: creates_namespace.then(|| target.to_owned()),
-        force_prune: request.force_prune || (is_same_version && stored["forcePrune"] == true),
-        retry: if request.retry { Some(retry.unwrap_or(0).saturating_add(1)) } else { retry },
-        take_ownership: request.take_ownership || (is_same_version && stored["takeOwnership"] == true),
-        allow_data_loss,
+        force_prune: request.force_prune || (is_same_version && stored.force_prune),
+        retry: if request.retry { Some(stored.retry.unwrap_or(0).saturating_add(1)) } else { stored.retry },
+        take_ownership: request.take_ownership || (is_same_version && stored.take_ownership),
+        allow_data_loss: if is_same_version { stored.allow_data_loss } else { allow_data_loss },
         part: None,
     }
 }
 
 /// The `lifecycle.part` of each part, or an empty list if no part has one. A stored version neither gains nor loses
 /// these hashes, since that would run its hooks again.
-pub(crate) fn part_hashes(parts: &[Part], stored: &Value, is_same_version: bool) -> Vec<AppPart> {
+pub(crate) fn part_hashes(parts: &[Part], stored: Option<&Lifecycle>, is_same_version: bool) -> Vec<AppPart> {
     let hash = |parts: &[Part]| hash::of_bytes(Value::from(manifests(parts)).to_string())[..16].to_owned();
-    let stored = AppPart::deserialize(&stored["manifestWorkTemplate"]["lifecycle"]["part"]).ok();
+    let stored = stored.and_then(|lifecycle| lifecycle.part.clone());
     match parts {
         [_] => Vec::from_iter(stored.filter(|_| is_same_version)),
         [earlier @ .., _] if stored.is_some() || !is_same_version => {
@@ -88,9 +83,9 @@ mod tests {
                     json!({"kind": "ConfigMap", "metadata": {"name": name}, "data": {"value": value}});
                 Part { name: name.to_owned(), objects: vec![AppObject::new(manifest)] }
             });
-            assert_eq!(part_hashes(&parts[..1], &Value::Null, false), []);
-            assert_eq!(part_hashes(&parts, &Value::Null, true), []);
-            let [first, last] = part_hashes(&parts, &Value::Null, false).try_into().unwrap();
+            assert_eq!(part_hashes(&parts[..1], None, false), []);
+            assert_eq!(part_hashes(&parts, None, true), []);
+            let [first, last] = part_hashes(&parts, None, false).try_into().unwrap();
             assert_eq!(last.earlier, [first.hash.as_str()]);
             [first.hash, last.hash]
         };
@@ -105,7 +100,7 @@ mod tests {
             "createNamespace": "shop", "retry": 2,
             "forcePrune": true, "takeOwnership": true, "allowDataLoss": [{"kind": "Namespace", "name": "a"}],
         });
-        let stored = json!({"manifestWorkTemplate": {"lifecycle": lifecycle}});
+        let stored = serde_json::from_value(lifecycle.clone()).unwrap();
         let retrying = DeployRequest { retry: true, ..DeployRequest::default() };
         let unset = vec![DeploySetting::CreateNamespace.into()];
         for (request, is_same_version, expected) in [
@@ -113,9 +108,12 @@ mod tests {
             (retrying, false, json!({"createNamespace": "shop", "retry": 3})),
             (DeployRequest { unset, ..DeployRequest::default() }, false, json!({"retry": 2})),
         ] {
-            assert_eq!(json!(settings(&request, "shop", &stored, is_same_version, Vec::new())), expected);
+            assert_eq!(
+                json!(settings(&request, "shop", Some(&stored), is_same_version, Vec::new())),
+                expected
+            );
         }
-        let new = settings(&DeployRequest::default(), "shop", &Value::Null, false, Vec::new());
+        let new = settings(&DeployRequest::default(), "shop", None, false, Vec::new());
         assert_eq!(new, Lifecycle::default());
     }
 }

@@ -3,7 +3,7 @@
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::api::DynamicObject;
-use serde_json::Value;
+use serde_json::{Value, json};
 use tonic::Status;
 use windrose_api::work::{Grant, ObjectReference, RemovalConfirmation};
 use windrose_proto::v1::{DeployRequest, Removal, ResourceName};
@@ -11,6 +11,7 @@ use windrose_proto::v1::{DeployRequest, Removal, ResourceName};
 use crate::parts::{AppObject, AppObjectId, Part};
 use crate::removal::{ClusterImpact, RemovedObjects, abbreviate};
 use crate::reselection::Reselection;
+use crate::specs::PlacementRef;
 use crate::stored::StoredApp;
 
 /// How long a `confirmRemoval` is valid. Long enough for the services to act, and too short to cover a later mistake.
@@ -41,12 +42,12 @@ pub(crate) async fn forecast(
     fleet: &impl FleetView,
     stored: &StoredApp,
     reselection: Option<&Reselection>,
-    references: &[Value],
+    references: &[PlacementRef],
 ) -> Result<ClusterImpact, Status> {
     let mut whole = ClusterImpact::default();
     for replica_set in stored.replica_sets() {
         let mut replica_set = replica_set.clone();
-        replica_set.data["spec"]["placementRefs"] = references.into();
+        replica_set.data["spec"]["placementRefs"] = json!(references);
         whole.extend(fleet.cluster_impact(&replica_set, reselection).await?);
     }
     Ok(whole)

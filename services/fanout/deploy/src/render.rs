@@ -2,7 +2,7 @@
 
 use kube::Resource;
 use kube::api::{ApiResource, DynamicObject};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tonic::Status;
 use windrose_api::cluster::Placement;
@@ -14,9 +14,9 @@ use windrose_grpc_server::errors;
 use windrose_hub_cache::CachedReplicaSet;
 use windrose_proto::v1::DeployRequest;
 
-use crate::json::{editable, items, without_nulls};
 use crate::parts::Part;
 use crate::request::check_unset;
+use crate::specs::{Dependency, PlacementRef, PlacementSpec, ReplicaSetSpec, WorkTemplate};
 use crate::stored::StoredApp;
 use crate::{
     APP_LABEL, LEFTOVERS_ANNOTATION, SPLIT_UNTIL_ANNOTATION, TARGET_NAMESPACE_ANNOTATION, is_part, lifecycle,
@@ -24,16 +24,12 @@ use crate::{
 
 /// The last part depends on all others, and a replica set may depend on 32.
 const MAX_PARTS: usize = 33;
-/// The fields of the last part's spec that apply to the whole app, beside its strategy, its failover and its
-/// template's settings.
-const APP_WIDE_FIELDS: [&str; 4] =
-    ["cascadeDeletionPolicy", "clusterValues", "paused", "revisionHistoryLimit"];
 
 /// What every part gets beside its manifests.
 #[derive(Default)]
 pub(crate) struct PartSettings {
     /// The `placementRefs`.
-    pub placements: Vec<Value>,
+    pub placements: Vec<PlacementRef>,
     pub confirmation: Option<RemovalConfirmation>,
     pub allowed_data_loss: Vec<ObjectReference>,
 }
@@ -68,7 +64,7 @@ impl<'a> App<'a> {
         given.or(stored.target_namespace()).unwrap_or(self.namespace)
     }
 
-    pub(crate) fn placement(&self, spec: Value) -> DynamicObject {
+    pub(crate) fn placement(&self, spec: &PlacementSpec) -> DynamicObject {
         self.resource::<Placement>(self.name, spec)
     }
 
@@ -87,39 +83,40 @@ impl<'a> App<'a> {
         let settings = lifecycle::settings(
             self.request,
             target,
-            stored.spec_of(self.name),
+            stored.lifecycle(),
             is_same_version,
             changes.allowed_data_loss.clone(),
         );
-        let hashes = lifecycle::part_hashes(parts, stored.spec_of(self.name), is_same_version);
+        let hashes = lifecycle::part_hashes(parts, stored.lifecycle(), is_same_version);
+        let absent = ReplicaSetSpec::default();
+        let last = stored.spec_of(self.name).unwrap_or(&absent);
         let replica_set = |(index, part): (usize, &Part)| {
-            let mut spec = with_shared(stored.spec_of(&part.name), stored.spec_of(self.name));
+            let own = stored.spec_of(&part.name).cloned().unwrap_or_default();
+            let mut spec = with_shared(own, last);
             // Depend on every earlier part: the previous one may be unchanged, and would then not make this one wait.
-            let earlier = parts[..index].iter().map(|part| json!({"name": part.name}));
-            let is_foreign =
-                |dependency: &&Value| !is_part(self.name, dependency["name"].as_str().unwrap_or_default());
-            let dependencies: Vec<_> =
-                earlier.chain(items(&spec["dependsOn"]).iter().filter(is_foreign).cloned()).collect();
-            spec["dependsOn"] = if dependencies.is_empty() { Value::Null } else { dependencies.into() };
-            spec["placementRefs"] = json!(changes.placements);
+            let earlier = parts[..index]
+                .iter()
+                .map(|part| Dependency { name: part.name.clone(), ..Dependency::default() });
+            let foreign =
+                spec.depends_on.into_iter().filter(|dependency| !is_part(self.name, &dependency.name));
+            spec.depends_on = earlier.chain(foreign).collect();
+            spec.placement_refs.clone_from(&changes.placements);
             if let Some(confirmation) = &changes.confirmation {
-                spec["confirmRemoval"] = json!(confirmation);
+                spec.confirm_removal = Some(json!(confirmation));
             }
             let (hooks, manifests): (Vec<_>, Vec<_>) =
                 part.objects.iter().partition(|object| object.is_deferred_hook());
             let [hooks, manifests] = [hooks, manifests]
                 .map(|objects| objects.into_iter().map(|object| object.manifest.clone()).collect());
-            let template = &mut spec["manifestWorkTemplate"];
-            template["workload"] = json!(Workload { manifests });
             let lifecycle = Lifecycle { hooks, part: hashes.get(index).cloned(), ..settings.clone() };
-            template["lifecycle"] =
-                if lifecycle == Lifecycle::default() { Value::Null } else { json!(lifecycle) };
-            *template = without_nulls(template.take());
+            let template = spec.manifest_work_template.get_or_insert_default();
+            template.workload = Some(Workload { manifests });
+            template.lifecycle = (lifecycle != Lifecycle::default()).then_some(lifecycle);
             if !is_same_version {
-                spec["rollbackRevision"] = Value::Null;
+                spec.rollback_revision = None;
             }
 
-            let mut replica_set = self.resource::<ManifestWorkReplicaSet>(&part.name, spec);
+            let mut replica_set = self.resource::<ManifestWorkReplicaSet>(&part.name, &spec);
             let leftovers = part.objects.iter().filter(|object| object.is_leftover).count();
             let annotations = [
                 (TARGET_NAMESPACE_ANNOTATION, Some(target.to_owned())),
@@ -141,38 +138,64 @@ impl<'a> App<'a> {
         Ok(parts.iter().enumerate().map(replica_set).collect())
     }
 
-    fn resource<K: Resource<DynamicType = ()>>(&self, name: &str, spec: Value) -> DynamicObject {
+    fn resource<K: Resource<DynamicType = ()>>(&self, name: &str, spec: &impl Serialize) -> DynamicObject {
         let mut object = DynamicObject::new(name, &ApiResource::erase::<K>(&())).within(self.namespace);
         object.metadata.labels = Some([(APP_LABEL.to_owned(), self.name.to_owned())].into());
-        object.data(json!({"spec": without_nulls(spec)}))
+        object.data(json!({"spec": spec}))
     }
 }
 
 /// A part's stored spec, overridden by the `last` part's app-wide settings. Otherwise a Namespace in an earlier part
 /// would be removed while the workloads in it are paused, blocked or orphaned.
-fn with_shared(own: &Value, last: &Value) -> Value {
-    let mut spec = editable(own);
-    let mut template = editable(&own["manifestWorkTemplate"]);
-    for field in APP_WIDE_FIELDS.into_iter().filter(|field| !last[field].is_null()) {
-        spec[field] = last[field].clone();
+fn with_shared(own: ReplicaSetSpec, last: &ReplicaSetSpec) -> ReplicaSetSpec {
+    let template = own.manifest_work_template.unwrap_or_default();
+    ReplicaSetSpec {
+        // The whole app's.
+        manifest_work_template: Some(with_shared_template(template, last.manifest_work_template.as_ref())),
+        cascade_deletion_policy: last.cascade_deletion_policy.clone().or(own.cascade_deletion_policy),
+        cluster_values: last.cluster_values.clone().or(own.cluster_values),
+        paused: last.paused.or(own.paused),
+        revision_history_limit: last.revision_history_limit.or(own.revision_history_limit),
+        // Consent to a loss ends for every part once it is taken off the last one.
+        failover: last.failover.clone(),
+        // Each part's own.
+        placement_refs: own.placement_refs,
+        overrides: own.overrides,
+        replica_split: own.replica_split,
+        depends_on: own.depends_on,
+        confirm_removal: own.confirm_removal,
+        abort_revision: own.abort_revision,
+        rollback_revision: own.rollback_revision,
+        retry: own.retry,
+        approvals: own.approvals,
+        other: own.other,
     }
-    // Consent to a loss ends for every part once it is taken off the last one.
-    spec["failover"] = last["failover"].clone();
-    if DeleteOption::deserialize(&template["deleteOption"]).is_ok_and(|option| option.deletes_data()) {
-        template["deleteOption"] = Value::Null;
+}
+
+/// All of a template is app-wide, but its objects and their `lifecycle`.
+fn with_shared_template(mut own: WorkTemplate, last: Option<&WorkTemplate>) -> WorkTemplate {
+    let deletes_data =
+        |option: &Value| DeleteOption::deserialize(option).is_ok_and(|option| option.deletes_data());
+    // Like `failover`, this consent to a loss holds only while the last part has it.
+    own.delete_option = own.delete_option.filter(|option| !deletes_data(option));
+    if let Some(last) = last {
+        own.delete_option = last.delete_option.clone().or(own.delete_option);
+        own.other.extend(last.other.clone());
     }
-    let settings = last["manifestWorkTemplate"].as_object().into_iter().flatten();
-    for (field, value) in settings.filter(|(field, _)| *field != "workload") {
-        template[field] = value.clone();
-    }
-    spec["manifestWorkTemplate"] = template;
-    spec
+    own
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::placement;
+
+    fn merged(own: &Value, last: &Value) -> Value {
+        let [own, last] = [own, last].map(|spec| ReplicaSetSpec::deserialize(spec).unwrap());
+        let mut spec = json!(with_shared(own, &last));
+        spec.as_object_mut().unwrap().remove("placementRefs");
+        spec
+    }
 
     #[test]
     fn what_a_request_does_not_speak_of_stays() {
@@ -183,12 +206,12 @@ mod tests {
         });
         let [placement, replica_set] =
             [placement, replica_set].map(|object| serde_json::from_value::<DynamicObject>(object).unwrap());
-        let stored = StoredApp::new("shop", Some(placement), vec![replica_set]);
+        let stored = StoredApp::new("shop", Some(placement), vec![replica_set]).unwrap();
         let request = DeployRequest { name: "shop".into(), ..DeployRequest::default() };
         let app = App::new(&request).unwrap();
 
         assert_eq!(app.target_namespace(&stored), "web");
-        assert_eq!(placement::spec(&request, &stored, &[]).unwrap()["clusterSets"], json!(["eu"]));
+        assert_eq!(placement::spec(&request, &stored, &[]).unwrap().other["clusterSets"], json!(["eu"]));
         assert_eq!(
             app.replica_sets(&stored.parts(), &stored, &PartSettings::default()).unwrap()[0].data["spec"]["paused"],
             true
@@ -206,7 +229,7 @@ mod tests {
             json!({"paused": true, "failover": {"maxRemovals": 1}, "manifestWorkTemplate": template});
         let mut last = shared.clone();
         (last["approvals"], last["manifestWorkTemplate"]["workload"]) = (json!([1]), json!({}));
-        assert_eq!(with_shared(&Value::Null, &last), shared);
+        assert_eq!(merged(&json!({}), &last), shared);
     }
 
     #[test]
@@ -214,10 +237,10 @@ mod tests {
         for (policy, stays) in [("Foreground", false), ("Orphan", true)] {
             let template = json!({"deleteOption": {"propagationPolicy": policy}});
             let own = json!({"failover": {"maxRemovals": "100%"}, "manifestWorkTemplate": template});
-            let spec = with_shared(&own, &json!({"manifestWorkTemplate": {"workload": {}}}));
+            let spec = merged(&own, &json!({"manifestWorkTemplate": {"workload": {}}}));
             assert_eq!(spec["failover"], Value::Null);
             assert_eq!(spec["manifestWorkTemplate"] == template, stays, "{policy}");
-            assert_eq!(with_shared(&own, &own), own);
+            assert_eq!(merged(&own, &own), own);
         }
     }
 }

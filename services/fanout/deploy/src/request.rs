@@ -6,6 +6,7 @@ use tonic::Status;
 use windrose_grpc_server::errors;
 use windrose_proto::v1::{DeployRequest, DeploySetting};
 
+use crate::strategy::StrategySetting;
 use crate::{selector, strategy};
 
 pub(crate) fn is_unset(request: &DeployRequest, setting: DeploySetting) -> bool {
@@ -20,7 +21,9 @@ pub(crate) fn check_unset(request: &DeployRequest) -> Result<(), Status> {
             DeploySetting::Unspecified => return Err(errors::invalid("unset", "names an unknown setting")),
             DeploySetting::FailoverAfter => request.failover_after.is_some(),
             DeploySetting::CreateNamespace => request.create_namespace,
-            _ => request.strategy.as_ref().is_some_and(|given| strategy::is_given(given, setting)),
+            _ => StrategySetting::of(setting)
+                .zip(request.strategy.as_ref())
+                .is_some_and(|(setting, given)| setting.is_given(given)),
         };
         if is_given {
             return Err(errors::invalid(

@@ -1,10 +1,9 @@
 //! Which clusters an app's placement selects once its predicates have changed. No I/O.
 
 use serde::Deserialize;
-use serde_json::Value;
 use windrose_api::selector::{LabelSelector, Matcher};
 
-use crate::json::items;
+use crate::specs::{PlacementSpec, Predicate};
 
 /// A change to the predicates of an app's placement, and a forecast of what it then selects.
 ///
@@ -24,12 +23,13 @@ pub struct Reselection {
 struct PredicateSelectors(Vec<Matcher>);
 
 impl PredicateSelectors {
-    fn of(spec: &Value) -> Self {
-        let matcher = |predicate: &Value| {
-            let selector = LabelSelector::deserialize(&predicate["requiredClusterSelector"]["labelSelector"]);
+    fn of(predicates: &[Predicate]) -> Self {
+        let matcher = |predicate: &Predicate| {
+            let selector =
+                predicate.label_selector().and_then(|selector| LabelSelector::deserialize(selector).ok());
             selector.unwrap_or_default().compile().unwrap_or_default()
         };
-        Self(items(&spec["predicates"]).iter().map(matcher).collect())
+        Self(predicates.iter().map(matcher).collect())
     }
 
     fn matches<'a>(&'a self, label: &impl Fn(&str) -> Option<&'a str>) -> bool {
@@ -39,12 +39,12 @@ impl PredicateSelectors {
 
 impl Reselection {
     /// From the placement's old and new specs. `None` if their predicates are the same.
-    pub(crate) fn new(placement: &str, old: &Value, new: &Value) -> Option<Self> {
-        (old.is_null() || old["predicates"] != new["predicates"]).then(|| Self {
+    pub(crate) fn new(placement: &str, old: Option<&PlacementSpec>, new: &PlacementSpec) -> Option<Self> {
+        old.is_none_or(|old| old.predicates != new.predicates).then(|| Self {
             placement: placement.to_owned(),
-            old: PredicateSelectors::of(old),
-            new: PredicateSelectors::of(new),
-            limit: new["numberOfClusters"].as_u64().and_then(|limit| limit.try_into().ok()),
+            old: PredicateSelectors::of(old.map(PlacementSpec::predicates).unwrap_or_default()),
+            new: PredicateSelectors::of(new.predicates()),
+            limit: new.number_of_clusters.and_then(|limit| limit.try_into().ok()),
         })
     }
 
@@ -67,9 +67,10 @@ mod tests {
     use super::*;
     use crate::selector;
 
-    fn spec(selectors: &[&str], limit: Option<usize>) -> Value {
+    fn spec(selectors: &[&str], limit: Option<usize>) -> PlacementSpec {
         let predicate = |text: &&str| json!({"requiredClusterSelector": {"labelSelector": selector::parse(text).unwrap()}});
-        json!({"predicates": selectors.iter().map(predicate).collect::<Vec<_>>(), "numberOfClusters": limit})
+        let predicates: Vec<_> = selectors.iter().map(predicate).collect();
+        serde_json::from_value(json!({"predicates": predicates, "numberOfClusters": limit})).unwrap()
     }
 
     #[test]
@@ -81,10 +82,10 @@ mod tests {
             (&[], &["env=prod"], None, (true, false)),
             (&[], &["env=prod"], Some(1), (true, true)),
         ] {
-            let change = Reselection::new("shop", &spec(old, limit), &spec(new, limit)).unwrap();
+            let change = Reselection::new("shop", Some(&spec(old, limit)), &spec(new, limit)).unwrap();
             let label = |key: &str| (key == "env").then_some("prod");
             assert_eq!((change.keeps(&label), change.admits(&label)), expected, "{old:?} to {new:?}");
         }
-        assert!(Reselection::new("shop", &spec(&["a"], None), &spec(&["a"], None)).is_none());
+        assert!(Reselection::new("shop", Some(&spec(&["a"], None)), &spec(&["a"], None)).is_none());
     }
 }

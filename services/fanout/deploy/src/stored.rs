@@ -2,21 +2,41 @@
 
 use kube::ResourceExt;
 use kube::api::{DynamicObject, ObjectMeta};
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tonic::Status;
-use windrose_api::work::PLACEMENT_ROLLED_OUT;
+use windrose_api::work::{Lifecycle, PLACEMENT_ROLLED_OUT};
 
 use crate::json::items;
 use crate::parts::{AppObject, Part};
+use crate::specs::{DecisionGroup, PlacementRef, PlacementSpec, ReplicaSetSpec, RolloutStrategy};
 use crate::{APP_LABEL, LEFTOVERS_ANNOTATION, SPLIT_UNTIL_ANNOTATION, TARGET_NAMESPACE_ANNOTATION};
 
 /// An app's placement and replica sets, as they are on the hub.
 #[derive(Default)]
 pub(crate) struct StoredApp {
     app: String,
-    placement: Option<DynamicObject>,
+    placement: Option<Stored<PlacementSpec>>,
     /// Sorted so that each replica set comes after its dependencies.
-    replica_sets: Vec<DynamicObject>,
+    replica_sets: Vec<Stored<ReplicaSetSpec>>,
+}
+
+/// A resource as it was read, and its parsed spec.
+struct Stored<Spec> {
+    object: DynamicObject,
+    spec: Spec,
+}
+
+impl<Spec: DeserializeOwned> Stored<Spec> {
+    fn parse(kind: &str, object: DynamicObject) -> Result<Self, Status> {
+        let spec = Spec::deserialize(&object.data["spec"]).map_err(|error| {
+            Status::failed_precondition(format!(
+                "cannot read the spec of the {kind} {}: {error}",
+                object.name_any()
+            ))
+        })?;
+        Ok(Self { object, spec })
+    }
 }
 
 /// Refuses to take over a resource that only has the app's name.
@@ -32,18 +52,27 @@ pub(crate) fn require_ours(app: &str, kind: &str, metadata: Option<&ObjectMeta>)
 }
 
 impl StoredApp {
-    pub(crate) fn new(app: &str, placement: Option<DynamicObject>, mut unsorted: Vec<DynamicObject>) -> Self {
-        unsorted.retain(|replica_set| replica_set.metadata.deletion_timestamp.is_none());
-        unsorted.sort_by_key(|replica_set| replica_set.name_any() == app);
+    pub(crate) fn new(
+        app: &str,
+        placement: Option<DynamicObject>,
+        replica_sets: Vec<DynamicObject>,
+    ) -> Result<Self, Status> {
+        let placement = placement.map(|placement| Stored::parse("placement", placement)).transpose()?;
+        let live =
+            replica_sets.into_iter().filter(|replica_set| replica_set.metadata.deletion_timestamp.is_none());
+        let mut unsorted =
+            live.map(|replica_set| Stored::parse("rollout", replica_set)).collect::<Result<Vec<_>, _>>()?;
+        unsorted.sort_by_key(|replica_set| replica_set.object.name_any() == app);
         let mut replica_sets = Vec::new();
         while !unsorted.is_empty() {
-            let is_free =
-                |replica_set: &DynamicObject| !unsorted.iter().any(|other| depends_on(replica_set, other));
+            let is_free = |replica_set: &Stored<ReplicaSetSpec>| {
+                !unsorted.iter().any(|other| depends_on(&replica_set.spec, &other.object))
+            };
             // Only an edit by hand makes a cycle.
             let next = unsorted.iter().position(is_free).unwrap_or(0);
             replica_sets.push(unsorted.remove(next));
         }
-        Self { app: app.to_owned(), placement, replica_sets }
+        Ok(Self { app: app.to_owned(), placement, replica_sets })
     }
 
     /// False for a new app.
@@ -51,8 +80,8 @@ impl StoredApp {
         !self.replica_sets.is_empty()
     }
 
-    pub(crate) fn replica_sets(&self) -> &[DynamicObject] {
-        &self.replica_sets
+    pub(crate) fn replica_sets(&self) -> impl Iterator<Item = &DynamicObject> {
+        self.replica_sets.iter().map(|replica_set| &replica_set.object)
     }
 
     pub(crate) fn parts(&self) -> Vec<Part> {
@@ -71,12 +100,12 @@ impl StoredApp {
                 .map(AppObject::new);
             Part { name: replica_set.name_any(), objects: objects.chain(hooks).collect() }
         };
-        self.replica_sets.iter().map(part).collect()
+        self.replica_sets().map(part).collect()
     }
 
     /// Whether every selected cluster runs every part as it is stored.
     pub(crate) fn is_complete(&self) -> bool {
-        self.replica_sets.iter().all(|replica_set| {
+        self.replica_sets().all(|replica_set| {
             items(&replica_set.data["status"]["conditions"]).iter().any(|condition| {
                 condition["type"] == PLACEMENT_ROLLED_OUT
                     && condition["status"] == "True"
@@ -87,59 +116,69 @@ impl StoredApp {
 
     /// 0 for a replica set that does not exist.
     pub(crate) fn generation_of(&self, name: &str) -> i64 {
-        self.replica_set(name).and_then(|replica_set| replica_set.metadata.generation).unwrap_or(0)
+        self.replica_set(name).and_then(|replica_set| replica_set.object.metadata.generation).unwrap_or(0)
     }
 
-    /// Null for a replica set that does not exist.
-    pub(crate) fn spec_of(&self, name: &str) -> &Value {
-        self.replica_set(name).map_or(&Value::Null, |replica_set| &replica_set.data["spec"])
+    pub(crate) fn spec_of(&self, name: &str) -> Option<&ReplicaSetSpec> {
+        self.replica_set(name).map(|replica_set| &replica_set.spec)
+    }
+
+    /// The template of the part that has the app's name, as JSON. Null for a new app.
+    pub(crate) fn template(&self) -> &Value {
+        self.replica_set(&self.app)
+            .map_or(&Value::Null, |last| &last.object.data["spec"]["manifestWorkTemplate"])
+    }
+
+    /// The `lifecycle` of the part that has the app's name.
+    pub(crate) fn lifecycle(&self) -> Option<&Lifecycle> {
+        self.spec_of(&self.app)?.manifest_work_template.as_ref()?.lifecycle.as_ref()
     }
 
     pub(crate) fn placement_generation(&self) -> i64 {
-        self.placement.as_ref().and_then(|placement| placement.metadata.generation).unwrap_or(0)
+        self.placement.as_ref().and_then(|placement| placement.object.metadata.generation).unwrap_or(0)
     }
 
-    pub(crate) fn placement_spec(&self) -> &Value {
-        self.placement.as_ref().map_or(&Value::Null, |placement| &placement.data["spec"])
+    pub(crate) fn placement_spec(&self) -> Option<&PlacementSpec> {
+        self.placement.as_ref().map(|placement| &placement.spec)
     }
 
     pub(crate) fn target_namespace(&self) -> Option<&str> {
-        self.replica_sets.last()?.annotations().get(TARGET_NAMESPACE_ANNOTATION).map(String::as_str)
+        self.replica_sets.last()?.object.annotations().get(TARGET_NAMESPACE_ANNOTATION).map(String::as_str)
     }
 
     /// For an app that is one part from now on: the number of its first revision that is the whole app.
     pub(crate) fn split_until(&self) -> Option<i64> {
         match &self.replica_sets[..] {
             [] => None,
-            [only] => split_until(only),
-            [.., last] => items(&last.data["status"]["history"]).last()?["number"].as_i64(),
+            [only] => split_until(&only.object),
+            [.., last] => items(&last.object.data["status"]["history"]).last()?["number"].as_i64(),
         }
     }
 
-    fn replica_set(&self, name: &str) -> Option<&DynamicObject> {
-        self.replica_sets.iter().find(|replica_set| replica_set.name_any() == name)
+    fn replica_set(&self, name: &str) -> Option<&Stored<ReplicaSetSpec>> {
+        self.replica_sets.iter().find(|replica_set| replica_set.object.name_any() == name)
     }
 
     /// The `placementRefs` of the last part, which apply to the whole app.
-    pub(crate) fn placement_references(&self) -> &[Value] {
-        self.replica_sets.last().map_or(&[], |replica_set| items(&replica_set.data["spec"]["placementRefs"]))
+    pub(crate) fn placement_references(&self) -> &[PlacementRef] {
+        self.replica_sets.last().map_or(&[], |replica_set| &replica_set.spec.placement_refs)
     }
 
-    /// The rollout strategy of the app's own placement, or null.
-    pub(crate) fn strategy(&self) -> Value {
-        let own = self.placement_references().iter().find(|reference| reference["name"] == *self.app);
-        own.map_or(Value::Null, |reference| reference["rolloutStrategy"].clone())
+    /// The rollout strategy of the app's own placement.
+    pub(crate) fn strategy(&self) -> Option<&RolloutStrategy> {
+        let own = self.placement_references().iter().find(|reference| reference.name == self.app);
+        own?.rollout_strategy.as_ref()
     }
 
-    pub(crate) fn decision_groups(&self) -> &[Value] {
-        items(&self.placement_spec()["decisionStrategy"]["groupStrategy"]["decisionGroups"])
+    pub(crate) fn decision_groups(&self) -> &[DecisionGroup] {
+        let strategy =
+            self.placement_spec().and_then(|spec| spec.decision_strategy.as_ref()?.group_strategy.as_ref());
+        strategy.and_then(|strategy| strategy.decision_groups.as_deref()).unwrap_or_default()
     }
 }
 
-fn depends_on(replica_set: &DynamicObject, other: &DynamicObject) -> bool {
-    items(&replica_set.data["spec"]["dependsOn"])
-        .iter()
-        .any(|dependency| dependency["name"] == other.name_any())
+fn depends_on(spec: &ReplicaSetSpec, other: &DynamicObject) -> bool {
+    spec.depends_on.iter().any(|dependency| dependency.name == other.name_any())
 }
 
 pub(crate) fn split_until(replica_set: &DynamicObject) -> Option<i64> {
@@ -169,7 +208,8 @@ mod tests {
             let needs: Vec<_> = needs.iter().map(|dependency| json!({"name": dependency})).collect();
             json!({"metadata": {"name": name}, "spec": {"dependsOn": needs}})
         });
-        let stored = StoredApp::new("app", None, serde_json::from_value(json!(replica_sets)).unwrap());
+        let stored =
+            StoredApp::new("app", None, serde_json::from_value(json!(replica_sets)).unwrap()).unwrap();
         let names: Vec<_> = stored.parts().into_iter().map(|part| part.name).collect();
         assert_eq!(names, ["x", "y", "a", "b", "app"]);
     }

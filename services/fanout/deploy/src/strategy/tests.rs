@@ -1,3 +1,6 @@
+use serde::Serialize;
+use serde_json::Value;
+
 use super::*;
 
 fn group(name: &str, mandatory: bool) -> DeployGroup {
@@ -32,14 +35,14 @@ fn request(words: &str) -> DeployRequest {
     request
 }
 
-fn stored(rollout: &Value, groups: &[Value]) -> StoredApp {
+fn stored(rollout: &impl Serialize, groups: &[impl Serialize]) -> StoredApp {
     let spec = json!({"decisionStrategy": {"groupStrategy": {"decisionGroups": groups}}});
     let placement = json!({"metadata": {"name": "shop"}, "spec": spec});
     let references = json!([{"name": "other"}, {"name": "shop", "rolloutStrategy": rollout}]);
     let replica_set = json!({"metadata": {"name": "shop"}, "spec": {"placementRefs": references}});
     let [placement, replica_set] =
         [placement, replica_set].map(|object| serde_json::from_value(object).unwrap());
-    StoredApp::new("shop", Some(placement), vec![replica_set])
+    StoredApp::new("shop", Some(placement), vec![replica_set]).unwrap()
 }
 
 /// Deploys a new app with each of the requests between commas in turn.
@@ -50,10 +53,14 @@ fn after(requests: &str) -> Result<AppStrategy, Status> {
 }
 
 fn summary(AppStrategy { rollout, groups, .. }: &AppStrategy) -> String {
-    let settings = rollout[StrategyType::of_stored(rollout).section()].as_object().unwrap();
-    let words = settings.values().chain(groups.iter().map(|group| &group["groupName"]));
-    let words = words.chain(items(&rollout["gates"]).iter().map(|gate| &gate["wait"]));
-    let words: Vec<_> = [&rollout["type"]].into_iter().chain(words).map(Value::to_string).collect();
+    let mut rollout = rollout.clone().unwrap();
+    let r#type = rollout.rollout_type();
+    let settings = json!(rollout.section(r#type));
+    let settings = settings.as_object().unwrap();
+    let words = settings.values().cloned().chain(groups.iter().map(|group| json!(group.group_name)));
+    let words = words.chain(rollout.gates.iter().flatten().map(|gate| json!(gate.wait)));
+    let words: Vec<_> =
+        [json!(r#type)].iter().chain(&words.collect::<Vec<_>>()).map(Value::to_string).collect();
     let mut words: Vec<_> =
         words.iter().map(|word| word.replace('"', "").replace("groupName:", "")).collect();
     words[1..=settings.len()].sort();
@@ -119,10 +126,10 @@ fn a_setting_that_would_have_no_effect_is_refused() {
 #[test]
 fn what_was_added_by_other_means_stays() {
     let gate = json!({"name": "sign-off", "approval": true});
-    let settings = json!({MANDATORY: [{"groupName": "aa"}]});
+    let settings = json!({"mandatoryDecisionGroups": [{"groupName": "aa"}]});
     let rollout = json!({"type": "ProgressivePerGroup", "progressivePerGroup": settings, "gates": [gate]});
     let groups = [json!({"groupName": "aa", "groupClusterSelector": {"claimSelector": {}}})];
     let merged = AppStrategy::merge(&request("canary=aa"), &stored(&rollout, &groups)).unwrap();
-    assert_eq!(merged.rollout, rollout);
-    assert_eq!(merged.groups[0]["groupClusterSelector"]["claimSelector"], json!({}));
+    assert_eq!(json!(merged.rollout), rollout);
+    assert_eq!(json!(merged.groups[0])["groupClusterSelector"]["claimSelector"], json!({}));
 }
