@@ -2,7 +2,7 @@
 
 use anyhow::ensure;
 use serde_json::{Value, json};
-use windrose_sandbox::{ProcessGroup, Sandbox};
+use windrose_sandbox::{Options, ProcessGroup, Sandbox};
 
 use crate::support::{BINARY, Cli, Rest, config_map, deployment, eventually, sandbox};
 
@@ -154,6 +154,43 @@ async fn a_plain_work_is_applied_read_and_deleted() {
     assert!(cli.run("apply -f -", &exported).await.unwrap().contains("unchanged"));
     cli.ok("delete work settings -n cluster3").await;
     eventually(async || cluster.ensure_absent(path).await).await;
+}
+
+/// How many applies of replica sets the hub has accepted: dry runs, and writes.
+async fn applies(sandbox: &Sandbox) -> [usize; 2] {
+    let metrics = sandbox.hub().kubectl(["get", "--raw", "/metrics"]).await.unwrap();
+    ["All", ""].map(|dry_run| {
+        let labels = [
+            "apiserver_request_total{code=\"20",
+            r#"resource="manifestworkreplicasets""#,
+            r#"subresource="""#,
+            r#"verb="APPLY""#,
+            &format!("dry_run=\"{dry_run}\""),
+        ];
+        let series = metrics.lines().filter(|line| labels.iter().all(|label| line.contains(label)));
+        series.map(|line| line.rsplit(' ').next().unwrap().parse::<usize>().unwrap()).sum()
+    })
+}
+
+#[tokio::test]
+async fn a_deploy_sends_its_manifests_once_as_a_dry_run_and_once_to_be_stored() {
+    // Other tests' requests would be counted on a shared hub.
+    let sandbox = &Sandbox::start(&Options { clusters: 0, ..Options::new(BINARY) }, |_| {}).await.unwrap();
+    // As in many charts. The API server drops it.
+    let mut sparse = config_map("counted", "3");
+    sparse["metadata"]["annotations"] = Value::Null;
+    for (flags, manifest, says, total) in [
+        ("--dry-run", config_map("counted", "1"), "created", [1, 0]),
+        ("--no-wait", config_map("counted", "1"), "created", [2, 1]),
+        ("--no-wait", config_map("counted", "2"), "updated", [3, 2]),
+        ("--no-wait", config_map("counted", "2"), "unchanged", [4, 3]),
+        ("--no-wait", sparse, "updated", [5, 4]),
+    ] {
+        let said =
+            Cli(sandbox).run(&format!("deploy counted -f - {flags}"), &manifest.to_string()).await.unwrap();
+        assert!(said.contains(says), "{said}");
+        assert_eq!(applies(sandbox).await, total, "{said}");
+    }
 }
 
 #[tokio::test]
