@@ -19,8 +19,9 @@ fn work_agent(fleet: &MixedFleet, cluster: &str, driver: &str, config: &std::pat
 }
 
 #[tokio::test]
+#[ignore = "needs OCM's programs, in WINDROSE_OCM_BINARIES"]
 async fn they_join_our_hub_and_carry_rollouts_and_an_add_on() {
-    let Some(binaries) = upstream::binaries() else { return };
+    let binaries = upstream::binaries();
     let options = Options { clusters: 0, broker: true, ..Options::new(BINARY) };
     let fleet = &MixedFleet::new(Sandbox::start(&options, |_| {}).await.unwrap(), binaries).await;
     let sandbox = &fleet.sandbox;

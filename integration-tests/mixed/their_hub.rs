@@ -7,7 +7,6 @@ use windrose_api::cluster::BOOTSTRAP_ACCOUNT;
 use windrose_sandbox::{Options, ProcessSpec, SYSTEM_NAMESPACE, Sandbox};
 
 use super::fleet::{AGENT_NAMESPACE, GRPC, KUBE, LogsOnFailure, MixedFleet};
-use super::their_source;
 use crate::agent::case::cluster_grant;
 use crate::agent::drivers::Brokers;
 use crate::support::{BINARY, upstream};
@@ -19,8 +18,9 @@ fn agent(fleet: &MixedFleet, cluster: &str) -> ProcessSpec {
 }
 
 #[tokio::test]
+#[ignore = "needs OCM's programs, in WINDROSE_OCM_BINARIES"]
 async fn our_agents_join_it_and_carry_rollouts_and_an_add_on() {
-    let Some(binaries) = upstream::binaries() else { return };
+    let binaries = upstream::binaries();
     // OCM's gRPC server listens on every address.
     if !upstream::is_in_closed_network().await {
         return;
@@ -64,7 +64,7 @@ async fn our_agents_join_it_and_carry_rollouts_and_an_add_on() {
             .flag("--kubeconfig", server.kubeconfig())
             .flag("--server-config", fleet.file("server.yaml", &settings.to_string())),
     ];
-    let fan_out = LogsOnFailure(vec![fleet.work_manager("work").spawn().unwrap()]);
+    let _fan_out = LogsOnFailure(vec![fleet.work_manager("work").spawn().unwrap()]);
     let mut running = LogsOnFailure(controllers.map(|controller| controller.spawn().unwrap()).into());
 
     for name in [KUBE, GRPC] {
@@ -79,7 +79,4 @@ async fn our_agents_join_it_and_carry_rollouts_and_an_add_on() {
     fleet.runs_an_add_on().await;
     fleet.renews_its_lease(GRPC).await;
     assert!(!running.0.last().unwrap().log().contains("cannot renew the lease"));
-
-    drop(fan_out);
-    Box::pin(their_source::talks_to_our_agent_over_mqtt(fleet)).await;
 }

@@ -9,9 +9,8 @@ mod snapshot;
 mod stored;
 mod upgrade;
 
-use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::{env, fs, thread};
+use std::{env, fs};
 
 use serde::Deserialize;
 use serde_json::Value;
@@ -21,15 +20,10 @@ use windrose_sandbox::{ControlPlane, Options, Sandbox};
 
 const VARIABLE: &str = "WINDROSE_RELEASE_BINARY";
 
-/// The release's binary. Without one, this prints that the calling test is skipped.
-fn release_binary() -> Option<PathBuf> {
-    let Some(binary) = env::var_os(VARIABLE) else {
-        // Past the harness, which shows nothing of a test that passes.
-        let test = thread::current().name().unwrap_or("a test").to_owned();
-        writeln!(std::io::stderr(), "{test} is skipped: {VARIABLE} names no binary of the release").unwrap();
-        return None;
-    };
-    Some(fs::canonicalize(binary).unwrap_or_else(|error| panic!("{VARIABLE}: {error}")))
+/// The release's binary. A test that needs it is `#[ignore]`d, and fails if it is run without.
+fn release_binary() -> PathBuf {
+    let binary = env::var_os(VARIABLE).unwrap_or_else(|| panic!("set {VARIABLE} to a binary of the release"));
+    fs::canonicalize(binary).unwrap_or_else(|error| panic!("{VARIABLE}: {error}"))
 }
 
 /// A hub and two clusters that run the release, with its CRDs.

@@ -27,7 +27,9 @@ const ON_CLUSTERS: [&str; 3] = [
 #[tokio::test]
 #[ignore = "it overwrites the fixtures"]
 async fn record() {
-    let Some(release) = release_binary() else { return };
+    // A run of all ignored tests must leave the fixtures alone.
+    assert!(std::env::var_os("WINDROSE_WRITE_FIXTURES").is_some(), "set WINDROSE_WRITE_FIXTURES to record");
+    let release = release_binary();
     tokio::join!(record_under(&release, WorkDriver::Kube), record_under(&release, WorkDriver::Broker));
 }
 

@@ -14,27 +14,31 @@ enum UpgradeTarget {
 }
 
 #[tokio::test]
+#[ignore = "needs the release's binary, in WINDROSE_RELEASE_BINARY"]
 async fn the_hub_goes_first_under_the_driver_kube() {
     upgrade(WorkDriver::Kube, [UpgradeTarget::Hub, UpgradeTarget::Agents]).await;
 }
 
 #[tokio::test]
+#[ignore = "needs the release's binary, in WINDROSE_RELEASE_BINARY"]
 async fn the_agents_go_first_under_the_driver_kube() {
     upgrade(WorkDriver::Kube, [UpgradeTarget::Agents, UpgradeTarget::Hub]).await;
 }
 
 #[tokio::test]
+#[ignore = "needs the release's binary, in WINDROSE_RELEASE_BINARY"]
 async fn the_hub_goes_first_under_the_driver_broker() {
     upgrade(WorkDriver::Broker, [UpgradeTarget::Hub, UpgradeTarget::Agents]).await;
 }
 
 #[tokio::test]
+#[ignore = "needs the release's binary, in WINDROSE_RELEASE_BINARY"]
 async fn the_agents_go_first_under_the_driver_broker() {
     upgrade(WorkDriver::Broker, [UpgradeTarget::Agents, UpgradeTarget::Hub]).await;
 }
 
 async fn upgrade(driver: WorkDriver, [first, second]: [UpgradeTarget; 2]) {
-    let Some(release) = release_binary() else { return };
+    let release = release_binary();
     let sandbox = start_release(&release, driver).await;
     let scenario = Scenario { sandbox: &sandbox, clusters: sandbox.clusters() };
     scenario.roll_out_with(&release).await;

@@ -1,6 +1,5 @@
 //! Open Cluster Management's own programs, for the tests that run beside them.
 
-use std::io::Write;
 use std::path::PathBuf;
 use std::process::Stdio;
 use std::{env, fs, thread};
@@ -14,16 +13,11 @@ const OUTSIDE: &str = "WINDROSE_TEST_OUTER_NETWORK";
 /// A Service's address is on loopback, so a pod's process can listen on it.
 const SET_UP: &str = r#"PATH=$PATH:/usr/sbin:/sbin; ip link set lo up && exec "$@""#;
 
-/// The folder of OCM's programs. If none is set, prints that the calling test is skipped.
-pub(crate) fn binaries() -> Option<PathBuf> {
-    let Some(folder) = env::var_os(VARIABLE) else {
-        // Bypasses the test harness, which hides the output of a test that passes.
-        let test = thread::current().name().unwrap_or("a test").to_owned();
-        writeln!(std::io::stderr(), "{test} is skipped: {VARIABLE} names no folder of OCM's programs")
-            .unwrap();
-        return None;
-    };
-    Some(fs::canonicalize(folder).unwrap_or_else(|error| panic!("{VARIABLE}: {error}")))
+/// The folder of OCM's programs. A test that needs it is `#[ignore]`d, and fails if it is run without.
+pub(crate) fn binaries() -> PathBuf {
+    let folder =
+        env::var_os(VARIABLE).unwrap_or_else(|| panic!("set {VARIABLE} to a folder of OCM's programs"));
+    fs::canonicalize(folder).unwrap_or_else(|error| panic!("{VARIABLE}: {error}"))
 }
 
 /// Returns true inside an isolated network namespace. Outside, runs the calling test again in one, and returns false
@@ -40,7 +34,9 @@ pub(crate) async fn is_in_closed_network() -> bool {
     }
     let mut command = Command::new("unshare");
     command.args(["--net", "--map-root-user", "sh", "-c", SET_UP, "sh"]).arg(env::current_exe().unwrap());
-    command.args(["--exact", thread::current().name().unwrap(), "--nocapture"]).env(OUTSIDE, network);
+    command
+        .args(["--exact", thread::current().name().unwrap(), "--include-ignored", "--nocapture"])
+        .env(OUTSIDE, network);
     let child = command.stdout(Stdio::piped()).kill_on_drop(true).spawn().expect("the test needs unshare");
     let output = child.wait_with_output().await.unwrap();
     let printed = String::from_utf8_lossy(&output.stdout);

@@ -30,8 +30,9 @@ const APPLIED_WORKS: &str = "/apis/work.open-cluster-management.io/v1/appliedman
 const ADDONS: &str = "/apis/addon.open-cluster-management.io/v1beta1/managedclusteraddons";
 
 #[tokio::test]
+#[ignore = "needs OCM's programs, in WINDROSE_OCM_BINARIES"]
 async fn a_fleet_is_taken_over_mid_rollout_and_given_back() {
-    let Some(ocm) = upstream::binaries() else { return };
+    let ocm = upstream::binaries();
     if !upstream::is_in_closed_network().await {
         return;
     }

@@ -21,8 +21,9 @@ const KEYWORDS: [&str; 5] = [
 ];
 
 #[tokio::test]
+#[ignore = "needs OCM's programs, in WINDROSE_OCM_BINARIES"]
 async fn our_crds_keep_all_that_theirs_do() {
-    let Some(ocm) = upstream::binaries() else { return };
+    let ocm = upstream::binaries();
     if !upstream::is_in_closed_network().await {
         return;
     }
