@@ -1,8 +1,8 @@
 //! Works and their status as CloudEvents, over gRPC and MQTT, in Open Cluster Management's format.
 //!
 //! An [`Event`] is the envelope, [`work`] and [`object`] define its content, and [`resync`] is how the two sides catch
-//! up after a disconnect. Those modules do no I/O. A [`DriverConfig`], read from a [`config`] file, carries the events of
-//! either [`PeerRole`].
+//! up after a disconnect. Those modules do no I/O. A [`DriverConfig`], read from a [`config`] file, carries the
+//! events of either [`PeerRole`].
 //!
 //! What Windrose adds to the protocol is in attributes and fields that other peers ignore.
 //!

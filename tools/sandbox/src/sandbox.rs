@@ -35,7 +35,7 @@ pub use replicas::{MAX_REPLICAS, ReplicaStatus, gateway_backends, is_stateless};
 
 /// Each cluster costs about 400 MiB and several seconds of processor time to start.
 pub const MAX_CLUSTERS: usize = 20;
-/// Where the accounts of Windrose's own services live, on the hub and on each cluster.
+/// Where the accounts of Windrose's own components live, on the hub and on each cluster.
 pub const SYSTEM_NAMESPACE: &str = "windrose-system";
 
 /// The settings for [`Sandbox::start`].
@@ -261,7 +261,7 @@ impl Sandbox {
         self.user.token()
     }
 
-    /// Where the first replica of a service listens. A service has the certificate of [`Self::ca_file`] there.
+    /// Where the first replica of a service listens. All but the broker have the certificate of [`Self::ca_file`] there.
     pub fn service_address(&self, service: HubService) -> Option<SocketAddr> {
         self.slots_of(service).next().map(|slot| slot.address)
     }

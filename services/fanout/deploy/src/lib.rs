@@ -2,8 +2,8 @@
 //!
 //! An app is nothing but those resources, tied together by a label. `manifests` reads the files, `stored` reads what an
 //! earlier call left into the types of `specs`, and `strategy` and `placement` merge the request into that. `parts`
-//! decides which replica set carries which object, `removal_checks` and `guards` refuse what would do harm, and `render`
-//! builds the resources. Only this file and `writes` do I/O.
+//! decides which replica set carries which object, `removal_checks` and `guards` refuse what would do harm, and
+//! `render` builds the resources. Only this file and `writes` do I/O.
 //!
 //! # Terms
 //!

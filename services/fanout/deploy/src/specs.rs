@@ -1,9 +1,9 @@
 //! The specs of an app's placement and replica sets, in the form in which a deploy edits them.
 //!
-//! The types of `windrose_api` fill in defaults, and drop empty values and unknown fields. Writing one back would change
-//! what someone has set by other means, or what a later version has stored. So, as in client-go's apply configurations,
-//! these leave absent what is absent. They also keep each field that they do not name in `other`, and hold as a
-//! [`Value`] what a deploy only copies.
+//! The types of `windrose_api` fill in defaults, and drop empty values and unknown fields. Writing one back would
+//! change what someone has set by other means, or what a later version has stored. So, like client-go's apply
+//! configurations, these leave absent what is absent. They also keep each field that they do not name in `other`, and
+//! hold as a [`Value`] what a deploy only copies.
 
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use serde::{Deserialize, Serialize};

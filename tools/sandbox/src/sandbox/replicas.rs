@@ -18,7 +18,6 @@ use crate::{ControlPlane, Process, ProcessGroup, TcpProxy};
 /// The gateway is told the address of each possible replica when it starts.
 pub const MAX_REPLICAS: usize = 5;
 
-const RECONCILES_METRIC: &str = "windrose_reconciles_total";
 const STREAMS_METRIC: &str = "windrose_broker_streams";
 
 /// The services behind the sandbox's gateway. They share their reconciles out among their replicas.
@@ -31,7 +30,7 @@ pub fn gateway_backends() -> impl Iterator<Item = HubService> {
 
 /// Whether the service only answers calls, at an address that all its replicas share.
 pub fn is_stateless(service: HubService) -> bool {
-    work_metric(service) != RECONCILES_METRIC
+    matches!(service, HubService::Gateway | HubService::Webhook)
 }
 
 /// The metric that counts the service's work.
@@ -39,7 +38,7 @@ fn work_metric(service: HubService) -> &'static str {
     match service {
         HubService::Gateway => "windrose_grpc_calls_total",
         HubService::Webhook => "windrose_webhook_duration_seconds_count",
-        _ => RECONCILES_METRIC,
+        _ => "windrose_reconciles_total",
     }
 }
 
