@@ -6,7 +6,7 @@ mod topics;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::de::{DeserializeOwned, Error as _};
 use serde::{Deserialize, Deserializer};
 use serde_json::{Value, json};
@@ -148,6 +148,11 @@ fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     })?;
     drop_unset(&mut value);
     ensure!(value.is_null() || value.is_object(), "the file must be a mapping of settings");
+    for (key, _) in value.as_object().into_iter().flatten() {
+        if let Some(known) = ClientTls::misspelt_key(key) {
+            bail!("there is no setting {key}; write {known}");
+        }
+    }
     Ok(serde_json::from_value(if value.is_null() { json!({}) } else { value })?)
 }
 

@@ -145,3 +145,18 @@ fn data_wins_over_a_file() {
         (Some(Duration::from_secs(3)), true, false)
     );
 }
+
+#[test]
+fn a_misspelt_tls_setting_is_refused() {
+    for key in ["cafile", "ca_file", "CA-File"] {
+        let error = read(format!("url: localhost:1\n{key}: ca.pem\n"), GrpcConfig::load).err().unwrap();
+        assert!(error.ends_with(&format!("there is no setting {key}; write caFile")), "{error}");
+    }
+}
+
+#[test]
+fn tls_uses_the_provider_of_the_process_which_its_flags_restrict() {
+    let config = ClientTls::default().client_config("hub").unwrap().unwrap();
+    let installed = rustls::crypto::CryptoProvider::get_default().unwrap();
+    assert!(std::sync::Arc::ptr_eq(config.crypto_provider(), installed));
+}

@@ -29,6 +29,13 @@ pub struct ClientTls {
 }
 
 impl ClientTls {
+    /// The setting that `key` would be but for its case and separators. Ignoring such a key could turn TLS off.
+    pub(super) fn misspelt_key(key: &str) -> Option<&'static str> {
+        let keys = ["caFile", "caData", "clientCertFile", "clientCertData", "clientKeyFile", "clientKeyData"];
+        keys.into_iter()
+            .find(|known| *known != key && known.eq_ignore_ascii_case(&key.replace(['-', '_'], "")))
+    }
+
     fn has_ca(&self) -> bool {
         self.ca_file.is_some() || self.ca_data.is_some()
     }
@@ -76,11 +83,8 @@ impl ClientTls {
         let fetched = self.fetched_ca_file.iter().flat_map(CertificateDer::pem_file_iter).flatten();
         roots.add_parsable_certificates(fetched.flatten());
         ensure!(!roots.is_empty(), "there is no CA to trust; give caFile or caData");
-        #[allow(deprecated, reason = "ring is the one provider that this workspace builds")]
-        let provider = rustls::crypto::ring::default_provider();
-        let builder = ClientConfig::builder_with_provider(provider.into())
-            .with_safe_default_protocol_versions()?
-            .with_root_certificates(roots);
+        // The process's own provider has only the cipher suites that its TLS flags allow.
+        let builder = ClientConfig::builder().with_root_certificates(roots);
         let certificate = read(self.client_cert_data.as_deref(), self.client_cert_file.as_ref());
         let key = read(self.client_key_data.as_deref(), self.client_key_file.as_ref());
         let pair = certificate.context("the client certificate")?.zip(key.context("the client key")?);
