@@ -124,3 +124,18 @@ async fn a_join_token_works_for_its_own_name_until_it_is_revoked() {
         assert!(refusal.contains("you may not create serviceaccounts/token"), "{refusal}");
     }
 }
+
+#[tokio::test]
+async fn an_agents_features_go_when_another_kind_of_agent_reports() {
+    let member = Member { sandbox: sandbox().await, name: "swapped" };
+    let agent = member.join(member.launch().await).await;
+    member.wait_for_cluster(|cluster| cluster["status"]["agentFeatures"].is_array()).await;
+    drop(agent);
+    let available = json!({"type": "ManagedClusterConditionAvailable", "status": "True", "reason": "Other",
+        "message": "from another agent", "lastTransitionTime": jiff::Timestamp::now()});
+    member
+        .hub()
+        .merge(&format!("{CLUSTERS}/swapped/status"), json!({"status": {"conditions": [available]}}))
+        .await;
+    member.wait_for_cluster(|cluster| cluster["status"]["agentFeatures"].is_null()).await;
+}

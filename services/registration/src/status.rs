@@ -4,7 +4,7 @@ use anyhow::Context;
 use jiff::Timestamp;
 use kube::{Client, Resource};
 use serde_json::json;
-use windrose_api::cluster::ManagedCluster;
+use windrose_api::cluster::{AVAILABLE_MESSAGE, CLUSTER_AVAILABLE, ManagedCluster};
 use windrose_api::condition::{Condition, Conditions};
 use windrose_controller::{Key, Objects, Preconditions};
 
@@ -14,6 +14,13 @@ pub(crate) fn condition<'a>(cluster: &'a ManagedCluster, r#type: &str) -> Option
 
 pub(crate) fn is_true(cluster: &ManagedCluster, r#type: &str) -> bool {
     condition(cluster, r#type).is_some_and(Condition::is_true)
+}
+
+/// Whether `status.agentFeatures` was left by an agent that one without these features has since replaced.
+pub(crate) fn has_features_of_an_earlier_agent(cluster: &ManagedCluster) -> bool {
+    cluster.status.as_ref().is_some_and(|status| !status.agent_features.is_empty())
+        && condition(cluster, CLUSTER_AVAILABLE)
+            .is_some_and(|available| available.is_true() && available.message != AVAILABLE_MESSAGE)
 }
 
 pub(crate) async fn set_on_cluster(

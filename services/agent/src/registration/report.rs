@@ -17,8 +17,8 @@ use serde_json::{Value, json};
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout};
 use windrose_api::cluster::{
-    CLOCK_SYNCED, CLUSTER_AVAILABLE, CLUSTER_JOINED, ClusterClaim, ClusterProperty, KEEPS_DATA_FEATURE,
-    ManagedCluster, ManagedClusterStatus, TEAMS_FEATURE,
+    AVAILABLE_MESSAGE, CLOCK_SYNCED, CLUSTER_AVAILABLE, CLUSTER_JOINED, ClusterClaim, ClusterProperty,
+    KEEPS_DATA_FEATURE, ManagedCluster, ManagedClusterStatus, TEAMS_FEATURE,
 };
 use windrose_api::condition::{Condition, Conditions};
 use windrose_api::work::AppliedManifestWork;
@@ -139,7 +139,7 @@ impl<'a> ClusterReporter<'a> {
                         CLUSTER_AVAILABLE,
                         true,
                         "ManagedClusterAvailable",
-                        "the API server is alive",
+                        AVAILABLE_MESSAGE,
                     ));
                 }
                 Err(error)

@@ -15,7 +15,7 @@ use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use kube::{Client, ResourceExt};
 use parking_lot::Mutex;
-use serde_json::json;
+use serde_json::{Value, json};
 use tracing::{Instrument, Span};
 use windrose_api::cluster::{
     AGENT_IDENTITY_ANNOTATION, CLUSTER_ACCEPTED, CLUSTER_LEASE, ManagedCluster, check_cluster_name,
@@ -94,8 +94,12 @@ impl<'a> Reconciler<'a> {
         let mut conditions = old.conditions.clone();
         accepted.into_iter().for_each(|condition| conditions.set(condition, Timestamp::now()));
         let namespaces = cluster_sets::managed_namespaces(&self.cache.lock().cluster_sets, cluster);
-        if conditions != old.conditions || namespaces != old.managed_namespaces {
-            let fields = json!({"conditions": conditions, "managedNamespaces": namespaces});
+        let has_stale_features = status::has_features_of_an_earlier_agent(cluster);
+        if conditions != old.conditions || namespaces != old.managed_namespaces || has_stale_features {
+            let mut fields = json!({"conditions": conditions, "managedNamespaces": namespaces});
+            if has_stale_features {
+                fields["agentFeatures"] = Value::Null;
+            }
             let _ = self
                 .clusters
                 .merge_status(&key, preconditions, fields)
