@@ -97,6 +97,9 @@ async fn workloads_that_are_kept_outlive_their_rollouts_works() {
     let template = json!({"workload": {"manifests": [config_map("kept-by-set", "2")]}});
     fleet.hub.merge(&rollout.path, json!({"spec": {"manifestWorkTemplate": template}})).await;
     Cli(member.sandbox).ok("rollout status app -n keeping --timeout 3m").await;
+    let mut failing = work("failing", "kept-failing");
+    failing["spec"]["workload"]["manifests"][0]["metadata"]["namespace"] = "missing".into();
+    member.hub().create(&member.works(), failing).await;
 
     let printed = member.command("remove --yes --keep-workloads").await.unwrap();
     assert!(printed.contains("keeping/app   stays"), "{printed}");

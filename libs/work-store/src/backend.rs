@@ -8,7 +8,8 @@ use windrose_hub_cache::OnDelete;
 use windrose_telemetry::TraceParent;
 
 use crate::{
-    ClusterWork, DesiredState, GrantUpdate, KeyedWorks, PendingRelease, StoreError, WorkWrite, WriteObserver,
+    ClusterWork, DesiredState, GrantUpdate, KeyedWorks, PendingRelease, ReleaseConfirmation, StoreError,
+    WorkWrite, WriteObserver,
 };
 
 /// One form in which works are stored. A backend is given only the works that it stores, and each method has the
@@ -46,7 +47,11 @@ pub(crate) trait Backend {
         has_successor: impl Fn() -> bool,
     ) -> Result<bool>;
 
-    async fn release(&self, cluster: &str, force: bool) -> Result<Option<PendingRelease>, StoreError>;
+    async fn release(
+        &self,
+        cluster: &str,
+        confirmation: ReleaseConfirmation,
+    ) -> Result<Option<PendingRelease>, StoreError>;
 }
 
 /// The works that one backend has for one replica set.

@@ -16,7 +16,7 @@ mod store;
 mod write;
 
 pub use manifest_works::payload;
-pub use read::{ClusterWork, PendingRelease, ReleaseStage, StoreError, WorkEvent};
+pub use read::{ClusterWork, PendingRelease, ReleaseConfirmation, ReleaseStage, StoreError, WorkEvent};
 pub use store::{WorkList, WorkStore};
 pub use write::{
     DesiredState, GrantUpdate, KeyedWorks, RolloutCache, WorkChange, WorkWrite, WriteAttempt, WriteObserver,

@@ -20,8 +20,8 @@ use crate::backend::{Backend, Listing, refusal_of};
 use crate::limit::WriteLimit;
 use crate::read::has_orphan_policy;
 use crate::{
-    ClusterWork, DesiredState, GrantUpdate, KeyedWorks, PendingRelease, ReleaseStage, StoreError, WorkChange,
-    WorkEvent, WorkWrite, WriteAttempt, WriteObserver,
+    ClusterWork, DesiredState, GrantUpdate, KeyedWorks, PendingRelease, ReleaseConfirmation, ReleaseStage,
+    StoreError, WorkChange, WorkEvent, WorkWrite, WriteAttempt, WriteObserver,
 };
 
 /// Reads and writes ManifestWorks, with one request for each.
@@ -219,9 +219,15 @@ impl Backend for ManifestWorks {
         self.limit.try_each(works, delete).await.map(|()| true)
     }
 
-    async fn release(&self, cluster: &str, force: bool) -> Result<Option<PendingRelease>, StoreError> {
+    async fn release(
+        &self,
+        cluster: &str,
+        confirmation: ReleaseConfirmation,
+    ) -> Result<Option<PendingRelease>, StoreError> {
         let mut pending: Vec<ManifestWork> = self.works.list(cluster, "").await?;
-        pending.retain(|work| is_releasable(work) && !(is_released(work) && is_applied(work)));
+        pending.retain(|work| {
+            is_releasable(work) && !(is_released(work) && confirmation.is_met_by(applied(work)))
+        });
         let api = Api::<DynamicObject>::namespaced_with(
             self.client.clone(),
             cluster,
@@ -231,7 +237,7 @@ impl Backend for ManifestWorks {
         for work in pending.iter().filter(|work| !is_released(work)) {
             api.patch(&work.name_any(), &PatchParams::default(), &patch).await?;
         }
-        let awaited = pending.first().filter(|_| !force);
+        let awaited = pending.first().filter(|_| confirmation != ReleaseConfirmation::None);
         Ok(awaited.map(|work| PendingRelease { work: work.name_any(), stage: ReleaseStage::AwaitsAgent }))
     }
 }
@@ -245,11 +251,11 @@ fn is_released(work: &ManifestWork) -> bool {
     work.annotations().contains_key(ownership::RELEASED_ANNOTATION) && has_orphan_policy(&json!(work.spec))
 }
 
-/// If the work could not be applied, its objects may not be orphaned either.
-fn is_applied(work: &ManifestWork) -> bool {
+/// Whether the work's present generation is applied, if the agent has said.
+fn applied(work: &ManifestWork) -> Option<bool> {
     let generation = work.metadata.generation.unwrap_or_default();
     work.status
         .as_ref()
         .and_then(|status| status.conditions.current(APPLIED, generation))
-        .is_some_and(|applied| applied.is_true())
+        .map(|applied| applied.is_true())
 }

@@ -56,6 +56,27 @@ pub struct PendingRelease {
     pub stage: ReleaseStage,
 }
 
+/// What the agent must report of a work that says to orphan its objects, before the work may be deleted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ReleaseConfirmation {
+    None,
+    /// Any result for that version, from an agent that reads the delete option again when it removes the work.
+    Observed,
+    /// That it is applied, from an agent that takes its owner references off only as it applies each manifest.
+    Applied,
+}
+
+impl ReleaseConfirmation {
+    /// `applied` is the agent's result for the work's present version, if it has reported one.
+    pub(crate) fn is_met_by(self, applied: Option<bool>) -> bool {
+        match self {
+            Self::None => true,
+            Self::Observed => applied.is_some(),
+            Self::Applied => applied == Some(true),
+        }
+    }
+}
+
 /// Who has to act next for a work to be released. The earlier stage is the lesser.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum ReleaseStage {

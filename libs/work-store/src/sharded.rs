@@ -31,8 +31,8 @@ use windrose_telemetry::{Readiness, TraceParent};
 use crate::backend::{Backend, Listing, refusal_of};
 use crate::limit::WriteLimit;
 use crate::{
-    ClusterWork, DesiredState, GrantUpdate, KeyedWorks, PendingRelease, ReleaseStage, StoreError, WorkChange,
-    WorkEvent, WorkWrite, WriteObserver,
+    ClusterWork, DesiredState, GrantUpdate, KeyedWorks, PendingRelease, ReleaseConfirmation, ReleaseStage,
+    StoreError, WorkChange, WorkEvent, WorkWrite, WriteObserver,
 };
 
 /// Reads and writes planned works, with one request for each shard.
@@ -262,12 +262,17 @@ impl Backend for ShardedWorks {
     }
 
     /// Only reads, since fan-out is the one writer of plan shards.
-    async fn release(&self, cluster: &str, force: bool) -> Result<Option<PendingRelease>, StoreError> {
+    async fn release(
+        &self,
+        cluster: &str,
+        confirmation: ReleaseConfirmation,
+    ) -> Result<Option<PendingRelease>, StoreError> {
         let pending = |work: &PlannedWork| {
+            let flags = work.to_work().flags;
             let stage = match &*work.entry.assignment {
                 assignment if assignment.deleted.is_some() => return None,
                 assignment if !assignment.released => ReleaseStage::AwaitsFanout,
-                _ if force || work.to_work().flags.applied => return None,
+                _ if confirmation.is_met_by(flags.reported.then_some(flags.applied)) => return None,
                 _ => ReleaseStage::AwaitsAgent,
             };
             Some(PendingRelease { work: work.key.name.to_string(), stage })

@@ -15,8 +15,8 @@ use crate::limit::WriteLimit;
 use crate::manifest_works::ManifestWorks;
 use crate::sharded::ShardedWorks;
 use crate::{
-    ClusterWork, DesiredState, GrantUpdate, KeyedWorks, PendingRelease, RolloutCache, StoreError, WorkEvent,
-    WorkWrite, WriteObserver,
+    ClusterWork, DesiredState, GrantUpdate, KeyedWorks, PendingRelease, ReleaseConfirmation, RolloutCache,
+    StoreError, WorkEvent, WorkWrite, WriteObserver,
 };
 
 /// All of a hub's works. Every write is conditional, so it is safe to repeat and to race.
@@ -195,10 +195,13 @@ impl WorkStore {
     }
 
     /// Takes the next step towards having the cluster's works orphan their objects. Call it until it returns `None`.
-    /// With `force`, no agent is waited for.
-    pub async fn release(&self, cluster: &str, force: bool) -> Result<Option<PendingRelease>, StoreError> {
-        match self.manifest_works.release(cluster, force).await? {
-            None => self.sharded.release(cluster, force).await,
+    pub async fn release(
+        &self,
+        cluster: &str,
+        confirmation: ReleaseConfirmation,
+    ) -> Result<Option<PendingRelease>, StoreError> {
+        match self.manifest_works.release(cluster, confirmation).await? {
+            None => self.sharded.release(cluster, confirmation).await,
             pending => Ok(pending),
         }
     }

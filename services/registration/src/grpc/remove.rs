@@ -15,7 +15,9 @@ use windrose_api::work::{DeleteOption, Retention};
 use windrose_grpc_server::{Caller, convert, errors};
 use windrose_hub_cache::ownership::RELEASED_ANNOTATION;
 use windrose_proto::v1::{ObjectName, RemoveClusterRequest, Workload};
-use windrose_work_store::{ClusterWork, PendingRelease, ReleaseStage, StoreError, WorkStore};
+use windrose_work_store::{
+    ClusterWork, PendingRelease, ReleaseConfirmation, ReleaseStage, StoreError, WorkStore,
+};
 
 use super::{ClusterResources, read, update};
 use crate::{metadata, status};
@@ -52,7 +54,12 @@ pub(super) async fn remove(
     }
     check_removable(&cluster, needs_agent, request)?;
     if *keep_workloads {
-        release(caller, store, name, *force).await?;
+        let confirmation = match (force, keeps_data) {
+            (true, _) => ReleaseConfirmation::None,
+            (false, true) => ReleaseConfirmation::Observed,
+            (false, false) => ReleaseConfirmation::Applied,
+        };
+        release(caller, store, name, confirmation).await?;
     }
     // A forced removal leaves the cluster's workloads running, unless an earlier call has asked otherwise.
     let annotation = if *force { metadata::FORCE_REMOVAL_ANNOTATION } else { REMOVE_WORKLOADS_ANNOTATION };
@@ -87,10 +94,17 @@ fn check_removable(
 
 /// Tells the agent to orphan the objects of each work, and waits until it has. An agent that saw the deletion first
 /// could still delete them.
-async fn release(caller: &Caller, store: &WorkStore, cluster: &str, force: bool) -> Result<(), Status> {
+async fn release(
+    caller: &Caller,
+    store: &WorkStore,
+    cluster: &str,
+    confirmation: ReleaseConfirmation,
+) -> Result<(), Status> {
     let mut deadline = Instant::now() + RELEASE_TIMEOUT;
     let mut has_asked_fanout = false;
-    while let Some(PendingRelease { work, stage }) = store.release(cluster, force).await.map_err(to_status)? {
+    while let Some(PendingRelease { work, stage }) =
+        store.release(cluster, confirmation).await.map_err(to_status)?
+    {
         if stage == ReleaseStage::AwaitsFanout && !has_asked_fanout {
             let annotate = json!({"metadata": {"annotations": {RELEASED_ANNOTATION: "true"}}});
             update(caller, cluster, false, |_| Ok(annotate.clone())).await?;
@@ -102,7 +116,8 @@ async fn release(caller: &Caller, store: &WorkStore, cluster: &str, force: bool)
                 ReleaseStage::AwaitsAgent => "the agent",
             };
             return Err(Status::failed_precondition(format!(
-                "{who} has not confirmed that it has orphaned the objects of the work {work}; nothing was removed"
+                "{who} has not confirmed that it has orphaned the objects of the work {work}; nothing was removed, \
+                 and the cluster gets no new versions: remove it again, or force the removal"
             )));
         }
         sleep(RELEASE_POLL_INTERVAL).await;
