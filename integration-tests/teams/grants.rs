@@ -45,7 +45,10 @@ pub(crate) async fn a_grant_is_widened_and_withdrawn(sandbox: &Sandbox) {
     assert_refused(team.deploy("roles", &controller).await, &format!("`windrose team {ingresses}`"));
     administer(sandbox, ingresses).await.unwrap();
     eventually(async || team.deploy("roles", &controller).await.map_err(anyhow::Error::msg)).await;
-    assert_refused(team.deploy("roles", &role("ClusterRole", "", "secrets")).await, "only an administrator");
+    assert_refused(
+        team.deploy("roles", &role("ClusterRole", "apps", "deployments")).await,
+        "only an administrator",
+    );
 
     // A pause does not delay a withdrawal, and what is withdrawn is no longer the team's to delete.
     team.windrose("rollout pause app", &[]).await.unwrap();

@@ -32,7 +32,7 @@ pub(super) fn strip(manifest: &Value, ignored: &[IgnoreFields]) -> Result<Value,
         }
         for text in &fields.jq_path_expressions {
             let removed = jq::Deletion::compile(text).and_then(|deletion| deletion.remove(&mut stripped));
-            removed.map_err(|error| format!("jq expression {text:?}: {error}"))?;
+            removed.map_err(|error| format!("{error}, in the jq expression {text:?}"))?;
         }
     }
     Ok(stripped)

@@ -26,7 +26,13 @@ pub(super) async fn advice(
     let mut missing = Grant::default();
     for MissingPermission { group, resource, verb } in permissions {
         let (plural, subresource) = resource.split_at(resource.find('/').unwrap_or(resource.len()));
-        let kind = discovery.kind_of_resource(group, plural, BINDING_TIMEOUT).await?.filter(|kind| {
+        let kind = discovery.kind_of_resource(group, plural, BINDING_TIMEOUT).await?;
+        if kind.is_none() && ![group, plural].contains(&"*") {
+            return Ok(Some(format!(
+                "the cluster does not serve {plural}.{group}, so no team can have it yet"
+            )));
+        }
+        let kind = kind.filter(|kind| {
             GRANTED_VERBS.contains(&verb)
                 && GRANTED_SUBRESOURCES.contains(&subresource)
                 && TeamBinding::for_kind(kind.clone(), &target.key.namespace).is_some()

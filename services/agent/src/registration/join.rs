@@ -10,7 +10,7 @@ use windrose_api::cluster::{
     ManagedClusterSpec, WINDROSE_AGENT_ANNOTATION, agent_group, agent_user, check_cluster_name,
 };
 use windrose_certs::{Certificate, Subject, to_pem};
-use windrose_controller::{Key, Objects, simplify_api_error};
+use windrose_controller::{Key, Objects};
 
 use super::certificate::{AFTER_DENIAL, CsrParams, CsrRefused, pending_key};
 use super::store::{
@@ -210,8 +210,8 @@ impl Registration<'_> {
             .annotations_mut()
             .extend(annotations.cloned().chain([(WINDROSE_AGENT_ANNOTATION.into(), "true".into())]));
         match Objects::of::<ManagedCluster>(bootstrap).create("", &cluster).await {
-            Err(error) if is_access_denied(&error) => {
-                tracing::warn!(error = %simplify_api_error(error), "the ManagedCluster must be created on the hub");
+            Err(kube::Error::Api(status)) if status.is_forbidden() => {
+                tracing::warn!(error = status.message, "the ManagedCluster must be created on the hub");
             }
             outcome => drop(outcome?),
         }

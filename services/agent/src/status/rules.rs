@@ -105,8 +105,9 @@ fn all_hold(
     input: &InputObject,
     budget: &mut CostBudget,
 ) -> windrose_expr::Result<bool> {
-    for compiled in expressions {
-        if !program(compiled)?.eval_bool(&Variables::manifest(input), budget)? {
+    // An expression that cannot be compiled is reported even if an earlier one is false.
+    for program in expressions.iter().map(program).collect::<Result<Vec<_>, _>>()? {
+        if !program.eval_bool(&Variables::manifest(input), budget)? {
             return Ok(false);
         }
     }

@@ -3,9 +3,13 @@
 
 use serde_json::Value;
 use tonic::Status;
+use windrose_api::groups::RBAC;
 use windrose_api::work::{Grant, ObjectReference, is_plain_namespace};
 
 use crate::json::items;
+
+/// The core group's resources that can be granted on the whole cluster.
+const GRANTABLE_CORE_RESOURCES: [&str; 3] = ["componentstatuses", "nodes", "persistentvolumes"];
 
 /// Refuses the objects that are outside the team's grant. The error names one command that grants all that the `specs`
 /// of the team's replica sets lack.
@@ -19,9 +23,14 @@ pub fn check_grant<'a>(
         .into_iter()
         .filter(|spec| spec["overrides"].is_null())
         .map(|spec| &spec["manifestWorkTemplate"]);
-    let mut refusals = templates
+    let manifests: Vec<_> = templates
         .flat_map(|template| [&template["workload"]["manifests"], &template["lifecycle"]["hooks"]])
         .flat_map(items)
+        .collect();
+    // This comes first, so that nobody grants a team the rest of a chart that it can never deploy.
+    manifests.iter().try_for_each(|manifest| check_cluster_role(manifest))?;
+    let mut refusals = manifests
+        .into_iter()
         .map(|manifest| (ObjectReference::of(manifest), is_plain_namespace(manifest)))
         .filter(|(object, _)| !object.name.contains("{{"))
         .filter_map(|(object, only_reads)| grant.check(&object, only_reads).err());
@@ -34,11 +43,41 @@ pub fn check_grant<'a>(
     Err(Status::failed_precondition(first.describe(team, others)))
 }
 
+/// A team has namespaced kinds only in its own namespaces, so it cannot pass them on for the whole cluster.
+fn check_cluster_role(manifest: &Value) -> Result<(), Status> {
+    let ObjectReference { group, kind, name, .. } = ObjectReference::of(manifest);
+    let rules = items(&manifest["rules"]).iter().filter(|_| group == RBAC && kind == "ClusterRole");
+    let core_rules =
+        rules.filter(|rule| items(&rule["apiGroups"]).iter().any(|group| group == "" || group == "*"));
+    let mut resources = core_rules.flat_map(|rule| items(&rule["resources"])).filter_map(Value::as_str);
+    match resources.find(|resource| !GRANTABLE_CORE_RESOURCES.iter().any(|known| resource.starts_with(known)))
+    {
+        Some(resource) if !resource.contains("{{") => Err(Status::failed_precondition(format!(
+            "ClusterRole {name} is for {resource} in every namespace, which no grant gives a team; make it a Role, or \
+             have an administrator deploy it"
+        ))),
+        _ => Ok(()),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn a_cluster_role_that_no_grant_allows_is_refused_before_any_grant_is_advised() {
+        for (resource, advice) in
+            [("secrets", "have an administrator deploy it"), ("nodes/status", "team grant")]
+        {
+            let role = json!({"apiVersion": format!("{RBAC}/v1"), "kind": "ClusterRole", "metadata": {"name": "a"},
+                "rules": [{"apiGroups": [""], "resources": [resource], "verbs": ["list"]}]});
+            let spec = json!({"manifestWorkTemplate": {"workload": {"manifests": [role]}}});
+            let refusal = check_grant("shop", &Grant::of_team("shop", []), [&spec]).unwrap_err();
+            assert!(refusal.message().contains(advice), "{refusal}");
+        }
+    }
 
     #[test]
     fn one_command_grants_all_that_any_part_lacks() {
