@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use windrose_certs::{Certificate, CertificateAuthority, PrivateKey};
 use windrose_sandbox::ControlPlane;
 
-use super::rights::{REQUESTS, current_cluster_permission, role};
+use super::permissions::{REQUESTS, current_cluster_permission, role};
 use super::{Addon, CLUSTERS, GROUP, new_condition};
 use crate::support::{Cli, Rest, config_map, consistently, eventually, sandbox};
 

@@ -3,8 +3,8 @@
 mod credentials;
 mod example;
 mod installs;
+mod permissions;
 mod removals;
-mod rights;
 mod rollouts;
 
 use anyhow::{Result, ensure};
@@ -36,11 +36,11 @@ async fn the_hub_manages_add_ons() {
         Box::pin(rollouts::another_managers_add_on_is_rolled_out_and_not_rendered(&hub)),
         Box::pin(rollouts::a_hook_runs_even_when_its_template_is_gone(&hub)),
         Box::pin(removals::a_typo_removes_nothing_until_it_is_confirmed(&hub)),
-        Box::pin(rights::rights_are_for_one_cluster_and_go_with_it(&hub)),
-        Box::pin(rights::only_the_clusters_agent_gets_the_add_ons_identity(&hub)),
-        Box::pin(rights::an_add_on_has_one_open_request_to_a_signer(&hub)),
+        Box::pin(permissions::permissions_are_for_one_cluster_and_go_with_it(&hub)),
+        Box::pin(permissions::only_the_clusters_agent_gets_the_add_ons_identity(&hub)),
+        Box::pin(permissions::an_add_on_has_one_open_request_to_a_signer(&hub)),
     );
-    rollouts::a_rollout_keeps_its_pace_through_restarts_and_halts(&hub, &service).await;
+    rollouts::a_rollout_keeps_its_strategy_through_restarts_and_halts(&hub, &service).await;
     eventually(async || {
         let now = open_watches(&hub).await;
         ensure!(now == watches, "{now} watches for a dozen add-ons, and {watches} for none");

@@ -13,7 +13,7 @@ fn one_at_a_time(namespace: &str) -> Value {
     by_placements(&[json!({"namespace": namespace, "name": "all", "rolloutStrategy": strategy})])
 }
 
-pub(super) async fn a_rollout_keeps_its_pace_through_restarts_and_halts(
+pub(super) async fn a_rollout_keeps_its_strategy_through_restarts_and_halts(
     hub: &ControlPlane,
     service: &Process,
 ) {

@@ -1,5 +1,7 @@
 //! The service's cache of the hub, and what to enqueue when an object changes.
 
+mod instance_index;
+
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,10 +12,10 @@ use windrose_api::cluster::placement_label_value;
 use windrose_controller::{Expectations, Key, Queue};
 use windrose_hub_cache::{BlockedRemovals, Selections};
 
+use self::instance_index::InstanceIndex;
 use crate::configs::ConfigCache;
-use crate::fleet::Assignments;
-use crate::owned::InstanceIndex;
 use crate::permissions::{CachedRbacObject, RbacPurpose};
+use crate::rollout::Assignments;
 use crate::signing::AddonCsr;
 use crate::view::{AddonInstance, AddonWork, CachedAddon, LabelledCluster};
 
@@ -52,7 +54,7 @@ pub(crate) struct Cache {
     pub roles: HashSet<Key>,
     /// The CSRs that are still to be approved or signed.
     pub requests: HashMap<Name, Arc<AddonCsr>>,
-    /// What `fleet` last decided for each cluster, by add-on.
+    /// What `rollout` last decided for each cluster, by add-on.
     pub assignments: HashMap<Name, Assignments>,
     /// Why an instance's works could not be written.
     pub work_errors: HashMap<Key, String>,

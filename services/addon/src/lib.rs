@@ -1,8 +1,8 @@
 //! Installs, configures, renders and upgrades add-ons.
 //!
-//! The `watches` fill one `cache` for all add-ons. `fleet` reconciles an add-on as a whole: it records the step of each
+//! The `watches` fill one `cache` for all add-ons. `rollout` reconciles an add-on as a whole: it records the step of each
 //! rollout, and leaves an assignment for each cluster. `instance` carries out that assignment, and makes every write
-//! that concerns only one instance. `signing` approves and signs the add-ons' CertificateSigningRequests, and `labels`
+//! that concerns only one instance. `signing` approves and signs the add-ons' CertificateSigningRequests, and `health_labels`
 //! shows the add-ons' health on the ManagedClusters.
 //!
 //! # Terms
@@ -13,20 +13,19 @@
 //!   the add-on.
 //! - A *config* is an object that an add-on or an instance refers to for its content or settings, such as an
 //!   AddOnTemplate or an AddOnDeploymentConfig.
-//! - An *assignment* is what `fleet` has decided for one add-on on one cluster: whether to install it, which configs it
+//! - An *assignment* is what `rollout` has decided for one add-on on one cluster: whether to install it, which configs it
 //!   gets, and whether it may start to apply them. Assignments exist only in memory.
 //! - A *hook* is a template's pre-delete Job or Pod, which runs before the add-on is removed from a cluster.
 
 mod cache;
 mod configs;
-mod fleet;
 mod grpc;
+mod health_labels;
 mod instance;
-mod labels;
 mod lint;
-mod owned;
 mod permissions;
 mod render;
+mod rollout;
 mod signing;
 #[cfg(test)]
 mod testing;
@@ -84,16 +83,16 @@ async fn serve(mut runtime: ServiceRuntime) -> anyhow::Result<()> {
     };
 
     let watches = watches::run(&client, &runtime.readiness, &cache);
-    let fleet = fleet::AddonReconciler::new(&client, &cache);
+    let rollout = rollout::AddonReconciler::new(&client, &cache);
     let instance = instance::InstanceReconciler::new(&client, &cache);
     let reconciles = async {
         tokio::join!(
             biased;
             clear_assignments,
-            addon_runner.run(OTHER_WORKERS, |addon| fleet.reconcile(addon)),
+            addon_runner.run(OTHER_WORKERS, |addon| rollout.reconcile(addon)),
             instance_runner.run(INSTANCE_WORKERS, |key| instance.reconcile(key)),
             request_runner.run(OTHER_WORKERS, |request| signing::reconcile(&client, &cache, request)),
-            cluster_runner.run(OTHER_WORKERS, |cluster| labels::reconcile(&client, &cache, cluster)),
+            cluster_runner.run(OTHER_WORKERS, |cluster| health_labels::reconcile(&client, &cache, cluster)),
         );
     };
     let api = grpc::AddonApi { callers: runtime.callers.clone(), cache: cache.clone() };

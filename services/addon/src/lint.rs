@@ -9,9 +9,9 @@ use windrose_controller::Key;
 use windrose_rollout::Strategy;
 
 use crate::configs::{CachedConfig, ConfigCache, PinnedConfig};
-use crate::fleet::dependency_cycle;
 use crate::permissions;
 use crate::render::{RenderTarget, render};
+use crate::rollout::dependency_cycle;
 use crate::view::CachedAddon;
 
 /// A mistake in one of the linted resources.

@@ -22,8 +22,8 @@ use windrose_certs::{CertificateAuthority, CsrDecision, CsrState, SigningRequest
 use windrose_controller::{Events, Key, Objects, Preconditions, Requeue};
 
 use crate::cache::{Cache, Name};
-use crate::fleet::ConfigAction;
 use crate::instance::assignment_for;
+use crate::rollout::ConfigAction;
 use crate::{configs, permissions};
 
 const CERTIFICATE_LIFETIME: SignedDuration = SignedDuration::from_hours(24);
@@ -222,7 +222,7 @@ mod tests {
     use windrose_certs::PrivateKey;
 
     use super::*;
-    use crate::fleet::StartTime;
+    use crate::rollout::StartTime;
     use crate::testing::{key, read, with_defaults};
 
     const CUSTOM: &str = "example.com/custom";

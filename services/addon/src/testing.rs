@@ -14,7 +14,7 @@ use windrose_api::addon::GROUP;
 use windrose_controller::{Key, Queue};
 
 use crate::cache::{Cache, Queues};
-use crate::fleet::{Assignment, Assignments, ConfigAction, PlacementConfigs, StartTime};
+use crate::rollout::{Assignment, Assignments, ConfigAction, PlacementConfigs, StartTime};
 
 pub(crate) const NOW: Timestamp = Timestamp::constant(1000, 0);
 

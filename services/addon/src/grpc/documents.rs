@@ -15,8 +15,8 @@ use windrose_grpc_server::{
 use windrose_proto::v1::{self, AddonResourceKind};
 
 use crate::cache::Cache;
-use crate::fleet::dependency_cycle;
 use crate::lint;
+use crate::rollout::dependency_cycle;
 
 /// Both API versions are written as `v1alpha1`, which is served with or without the conversion webhook.
 pub(super) async fn apply(

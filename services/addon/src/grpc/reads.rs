@@ -16,9 +16,9 @@ use windrose_rollout::Progress;
 
 use crate::cache::{Cache, Name};
 use crate::configs::{self, PinnedConfig};
-use crate::fleet::PlacementConfigs;
 use crate::instance::live_works;
 use crate::render::{RenderTarget, RenderedAddon, hook_work};
+use crate::rollout::PlacementConfigs;
 use crate::view::{AddonInstance, CachedAddon};
 
 pub(super) fn list(cache: &Cache, request: &v1::ListAddonsRequest) -> Result<v1::ListAddonsResponse, Status> {

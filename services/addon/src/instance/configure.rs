@@ -10,7 +10,7 @@ use windrose_controller::Key;
 
 use crate::cache::Cache;
 use crate::configs::{self, PinnedConfig};
-use crate::fleet::{ConfigAction, StartTime};
+use crate::rollout::{ConfigAction, StartTime};
 use crate::view::{AddonInstance, CachedAddon};
 
 const NOT_CONFIGURED: &str = "ConfigurationsNotConfigured";

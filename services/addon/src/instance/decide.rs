@@ -16,9 +16,9 @@ use super::observe::{DeliveryState, WorkObservation};
 use super::rbac::DesiredRbac;
 use crate::cache::Cache;
 use crate::configs::{self, PinnedConfig};
-use crate::fleet::Assignment;
 use crate::permissions;
 use crate::render::{PRE_DELETE, RenderTarget, RenderedAddon, deploy_work_index, render};
+use crate::rollout::Assignment;
 use crate::view::{AddonInstance, AddonWork, CachedAddon};
 
 /// What one reconcile of an instance should write.

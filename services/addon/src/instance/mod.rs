@@ -1,5 +1,5 @@
 //! Reconciles an instance, which is one add-on on one cluster: its ManagedClusterAddOn, its RBAC objects and its works.
-//! Its [`Assignment`](crate::fleet::Assignment) says whether to install it, with which configs, and when.
+//! Its [`Assignment`](crate::rollout::Assignment) says whether to install it, with which configs, and when.
 //!
 //! A reconcile writes the metadata if that is wrong, and otherwise the RBAC objects, the status and the works, in that
 //! order. The status write carries the resource version, so a stale reconcile stops before the works.

@@ -5,9 +5,9 @@ use windrose_api::condition::Conditions;
 
 use super::rbac::DesiredRbac;
 use super::*;
-use crate::fleet::StartTime;
 use crate::permissions::{self, RbacPurpose};
 use crate::render::PRE_DELETE;
+use crate::rollout::StartTime;
 use crate::testing::{NOW, conditions, hub_that_answers, hub_that_records, key, read, with_defaults};
 
 const NOTE: &str = "addon.open-cluster-management.io/note";

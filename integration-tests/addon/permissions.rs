@@ -31,7 +31,7 @@ fn subject(addon: &str, cluster: &str) -> Subject {
     }
 }
 
-pub(super) async fn rights_are_for_one_cluster_and_go_with_it(hub: &ControlPlane) {
+pub(super) async fn permissions_are_for_one_cluster_and_go_with_it(hub: &ControlPlane) {
     let fleet = Fleet::new(hub, "rights", 2).await;
     let addon = Addon::new(hub, "rights");
     let shared = json!({"type": "SingleNamespace", "singleNamespace": {"namespace": "rights",
