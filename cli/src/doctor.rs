@@ -4,12 +4,11 @@ use anyhow::{Context, Result, ensure};
 use tonic::{Code, Status};
 use windrose_api::cluster::PLACEMENT_MISCONFIGURED;
 use windrose_api::message::truncated_list;
-use windrose_api::work::rollout_reason::{ABORTED, BLOCKED, FAILED};
-use windrose_api::work::{APP_LABEL, DEGRADED, REMOVAL_BLOCKED};
+use windrose_api::work::{APP_LABEL, RolloutPhase};
 use windrose_proto::v1::{self, ClusterState, ConditionStatus, Metadata};
 
 use crate::client::{self, GatewayClient, NO_HUB, dial, rpc_error};
-use crate::get::{DELETION_STUCK, Listed, rollout_state};
+use crate::get::{Listed, ListedState};
 use crate::output::{self, counted};
 use crate::overview::{FleetOverview, MAX_ROWS, Overview, blocked_removal, clusters_of, owners_of};
 use crate::version::{self, ServiceHealth};
@@ -207,12 +206,13 @@ fn check_placement(placement: &v1::Placement) -> Option<FailedCheck> {
 fn check_rollout(rollout: &v1::Rollout) -> Option<FailedCheck> {
     let Metadata { namespace, name, labels, .. } = rollout.metadata();
     let kind = if labels.get(APP_LABEL) == Some(&name) { "app" } else { "rollout" };
-    let state = rollout_state(rollout);
+    let state = ListedState::of(rollout);
     let describe = format!("see `windrose describe {kind} {name} -n {namespace}`");
-    let (message, hint) = match state.as_str() {
-        BLOCKED | FAILED | ABORTED | DEGRADED => (format!("is {state}"), describe),
-        DELETION_STUCK => ("cannot be deleted".to_owned(), describe),
-        REMOVAL_BLOCKED => (
+    let (message, hint) = match state {
+        ListedState::Phase(RolloutPhase::Blocked | RolloutPhase::Failed | RolloutPhase::Aborted)
+        | ListedState::Degraded => (format!("is {state}"), describe),
+        ListedState::DeletionStuck => ("cannot be deleted".to_owned(), describe),
+        ListedState::RemovalBlocked => (
             "has a removal blocked".to_owned(),
             format!(
                 "select those clusters again, or see `windrose rollout confirm {name} -n {namespace} --dry-run`"
@@ -230,8 +230,9 @@ fn check_addon(addon: &v1::Addon) -> Option<FailedCheck> {
             hint: "select those clusters again, or set its spec.installStrategy.confirmRemoval".to_owned(),
         });
     }
-    let mut conditions = addon.placements.iter().flat_map(|placement| &placement.conditions);
-    if let Some(blocked) = conditions.find(|condition| condition.reason == BLOCKED) {
+    let placed = addon.placements.iter().flat_map(|placement| &placement.conditions);
+    let mut conditions = addon.conditions.iter().chain(placed);
+    if let Some(blocked) = conditions.find(|condition| condition.reason == RolloutPhase::Blocked.reason()) {
         return Some(FailedCheck {
             message: format!("add-on {} is blocked: {}", addon.name, blocked.message),
             hint: format!("see `windrose addon status {}`", addon.name),
@@ -263,9 +264,9 @@ mod tests {
 
     #[test]
     fn an_add_on_whose_placement_is_blocked_is_a_problem() {
-        for (reason, is_problem) in [(BLOCKED, true), ("Completed", false)] {
+        for (reason, is_problem) in [("Blocked", true), ("Completed", false)] {
             let conditions = vec![v1::Condition { reason: reason.to_owned(), ..Default::default() }];
-            let placements = vec![v1::AddonPlacement { placement: None, conditions }];
+            let placements = vec![v1::AddonPlacement { conditions, ..Default::default() }];
             assert_eq!(check_addon(&v1::Addon { placements, ..Default::default() }).is_some(), is_problem);
         }
     }

@@ -2,6 +2,7 @@
 
 mod apps;
 mod listed;
+mod rollout_state;
 mod watch;
 
 use anyhow::{Result, bail, ensure};
@@ -10,7 +11,8 @@ use windrose_api::work::mask_for_export;
 use windrose_proto::v1::{self, View};
 
 pub(crate) use self::apps::ListedApp;
-pub(crate) use self::listed::{DELETION_STUCK, ListQuery, Listed, age, labels, rollout_state};
+pub(crate) use self::listed::{ListQuery, Listed, age, labels};
+pub(crate) use self::rollout_state::ListedState;
 use crate::client::rpc_error;
 use crate::kind::{Kind, ResourceArgs};
 use crate::output::{self, Columns};

@@ -4,14 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use tonic::{Code, Status};
-use windrose_api::work::REMOVAL_BLOCKED;
-use windrose_api::work::rollout_reason::{COMPLETE, PROGRESSING};
+use windrose_api::work::{REMOVAL_BLOCKED, RolloutPhase};
 use windrose_proto::v1::{self, ClusterState};
 
 use crate::client::{ConnectionOptions, GatewayClient, all_pages, rpc_error};
 use crate::cluster::{ORPHAN_COLUMNS, orphan_row};
 use crate::describe::print_section;
-use crate::get::{ListQuery, Listed, rollout_state};
+use crate::get::{ListQuery, Listed, ListedState};
 use crate::output::{self, Columns};
 
 /// The most rows of one kind. `windrose get` lists the rest.
@@ -81,7 +80,12 @@ impl Overview {
                     .as_ref()
                     .map(|all| count_by_state(all.iter().map(|cluster| format!("{:?}", cluster.state())))),
             ),
-            ("Rollouts:", fleet.rollouts.as_ref().map(|all| count_by_state(all.iter().map(rollout_state)))),
+            (
+                "Rollouts:",
+                fleet.rollouts.as_ref().map(|all| {
+                    count_by_state(all.iter().map(|rollout| ListedState::of(rollout).to_string()))
+                }),
+            ),
             ("Add-ons:", fleet.addons.as_ref().map(|all| count_by_state(all.iter().map(addon_state)))),
             ("Failures:", fleet.failures.as_ref().map(|response| response.total_size.to_string())),
         ];
@@ -102,14 +106,19 @@ impl Overview {
             cluster.orphans.iter().map(|orphan| [vec![cluster.metadata().name], orphan_row(orphan)].concat())
         });
         print_section("Orphans", &[&["CLUSTER"], ORPHAN_COLUMNS].concat(), orphans.take(MAX_ROWS))?;
-        let mut rollouts: Vec<_> =
-            fleet.rollouts.iter().flatten().filter(|rollout| rollout_state(rollout) != COMPLETE).collect();
-        rollouts.sort_by_key(|rollout| rollout_state(rollout) == PROGRESSING);
+        let is_in = |rollout: &v1::Rollout, phase| ListedState::of(rollout) == ListedState::Phase(phase);
+        let mut rollouts: Vec<_> = fleet
+            .rollouts
+            .iter()
+            .flatten()
+            .filter(|rollout| !is_in(rollout, RolloutPhase::Complete))
+            .collect();
+        rollouts.sort_by_key(|rollout| is_in(rollout, RolloutPhase::Progressing));
         let rows = (rollouts.iter()).map(|rollout| {
             vec![
                 rollout.metadata().namespace,
                 rollout.metadata().name,
-                rollout_state(rollout),
+                ListedState::of(rollout).to_string(),
                 rollout.detail(),
             ]
         });

@@ -2,6 +2,7 @@
 
 mod codec;
 mod method;
+mod rollout_status;
 
 pub use method::RpcMethod;
 

@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 
 use futures::{StreamExt, TryStreamExt, future};
 use tonic::Status;
-use windrose_api::work::rollout_reason::{COMPLETE, FAILED, WAITING};
-use windrose_api::work::{DEGRADED, REMOVAL_BLOCKED};
+use windrose_api::work::RolloutPhase;
 use windrose_deploy::{APP_LABEL, is_part};
 use windrose_proto::v1::{Metadata, ResourceName, Rollout, RolloutSummary, View};
 
-use super::listed::{DELETION_STUCK, ListQuery, Listed, ResourceChange, ResourceChanges, rollout_state};
+use super::ListedState;
+use super::listed::{ListQuery, Listed, ResourceChange, ResourceChanges};
 use crate::app;
 use crate::client::GatewayClient;
 
@@ -23,10 +23,13 @@ pub(crate) struct ListedApp {
 impl ListedApp {
     /// The part whose state most needs attention.
     fn most_urgent(&self) -> Option<&Rollout> {
-        self.parts.iter().min_by_key(|part| match rollout_state(part).as_str() {
-            FAILED | DEGRADED | DELETION_STUCK | REMOVAL_BLOCKED => 0,
-            WAITING => 2,
-            COMPLETE => 3,
+        self.parts.iter().min_by_key(|part| match ListedState::of(part) {
+            ListedState::Phase(RolloutPhase::Failed)
+            | ListedState::Degraded
+            | ListedState::DeletionStuck
+            | ListedState::RemovalBlocked => 0,
+            ListedState::Phase(RolloutPhase::Waiting) => 2,
+            ListedState::Phase(RolloutPhase::Complete) => 3,
             _ => 1,
         })
     }
@@ -80,7 +83,7 @@ impl Listed for ListedApp {
             ),
             most(|summary| summary.progressing).to_string(),
             most(|summary| summary.degraded).to_string(),
-            self.most_urgent().map(rollout_state).unwrap_or_default(),
+            self.most_urgent().map(|part| ListedState::of(part).to_string()).unwrap_or_default(),
         ]
     }
 

@@ -4,17 +4,14 @@ use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt, future};
 use tonic::{Response, Status, Streaming};
 use windrose_api::cluster::{CLUSTER_SET_LABEL, PLACEMENT_MISCONFIGURED, PLACEMENT_SATISFIED};
-use windrose_api::work::{
-    APPLIED, AVAILABLE, DEGRADED, DELETING, PLACEMENT_ROLLED_OUT, PROGRESSING, PRUNE_PENDING, REMOVAL_BLOCKED,
-};
+use windrose_api::work::{APPLIED, AVAILABLE, DEGRADED, DELETING, PROGRESSING, PRUNE_PENDING};
 use windrose_proto::v1::{self, Condition, ConditionStatus, Metadata, ResourceName};
 
+use super::ListedState;
 use crate::client::{GatewayClient, all_pages};
 use crate::output::counted;
 
 const PAGE_SIZE: i32 = 250;
-/// The state of a rollout whose deletion does not finish.
-pub(crate) const DELETION_STUCK: &str = "DeletionStuck";
 const CONTESTED: &str = "Contested";
 
 /// Which resources to list or watch.
@@ -160,15 +157,11 @@ impl Listed for v1::Rollout {
         let available = format!("{}/{}", counts.available, counts.desired_total);
         let progressing = counts.progressing.to_string();
         let degraded = counts.degraded.to_string();
-        vec![self.placements.join(","), available, progressing, degraded, rollout_state(self)]
+        vec![self.placements.join(","), available, progressing, degraded, ListedState::of(self).to_string()]
     }
 
     fn detail(&self) -> String {
-        message(problem_condition(self).or(current_condition(
-            &self.metadata(),
-            &self.conditions,
-            PLACEMENT_ROLLED_OUT,
-        )))
+        message(ListedState::with_condition(self).1)
     }
 }
 
@@ -220,27 +213,6 @@ fn changes<A: 'static, T: Send + 'static>(
     responses.into_inner().try_filter_map(move |response| future::ready(Ok(read(response)))).boxed()
 }
 
-/// Like `Complete`.
-pub(crate) fn rollout_state(rollout: &v1::Rollout) -> String {
-    let metadata = rollout.metadata();
-    match (metadata.delete_time, problem_condition(rollout)) {
-        (Some(_), Some(condition)) if condition.r#type == DEGRADED => DELETION_STUCK.to_owned(),
-        (Some(_), _) => DELETING.to_owned(),
-        (None, Some(condition)) => condition.r#type.clone(),
-        (None, None) => reason(current_condition(&metadata, &rollout.conditions, PLACEMENT_ROLLED_OUT)),
-    }
-}
-
-/// The true condition, if any, that matters more than `PlacementRolledOut`.
-fn problem_condition(rollout: &v1::Rollout) -> Option<&Condition> {
-    let metadata = rollout.metadata();
-    let when_true = |r#type| {
-        current_condition(&metadata, &rollout.conditions, r#type)
-            .filter(|found| found.status() == ConditionStatus::True)
-    };
-    when_true(DEGRADED).or(when_true(REMOVAL_BLOCKED))
-}
-
 fn scheduling_condition(placement: &v1::Placement) -> Option<&Condition> {
     let current = |r#type| current_condition(&placement.metadata(), &placement.conditions, r#type);
     let misconfigured =
@@ -249,7 +221,7 @@ fn scheduling_condition(placement: &v1::Placement) -> Option<&Condition> {
 }
 
 /// Finds a condition, unless it is about an earlier generation.
-fn current_condition<'a>(
+pub(super) fn current_condition<'a>(
     metadata: &Metadata,
     conditions: &'a [Condition],
     r#type: &str,

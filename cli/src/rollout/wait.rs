@@ -84,13 +84,14 @@ async fn watch(
         if let Err(error) = progress.update(response).iter().try_for_each(output::line) {
             return Ok(Err(error));
         }
-        let is_settled = progress.status.progressing_count + progress.status.waiting_count == 0;
         fail_at = match progress.status.state() {
             RolloutState::Complete => return Ok(Ok(())),
             RolloutState::Deleting => return Ok(Err(anyhow!("is being deleted"))),
             RolloutState::Failed | RolloutState::Degraded => fail_at.or(Some(Instant::now() + FAILURE_GRACE)),
             // An aborted rollout is followed until its clusters have rolled back.
-            RolloutState::Aborted if is_settled => fail_at.or(Some(Instant::now() + FAILURE_GRACE)),
+            RolloutState::Aborted if progress.status.is_settled() => {
+                fail_at.or(Some(Instant::now() + FAILURE_GRACE))
+            }
             _ => None,
         };
     }

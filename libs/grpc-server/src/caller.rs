@@ -6,14 +6,17 @@ use std::time::Duration;
 use anyhow::ensure;
 use http::header::AUTHORIZATION;
 use http::{HeaderMap, HeaderValue, Request};
+use k8s_openapi::api::authentication::v1::SelfSubjectReview;
+use kube::api::PostParams;
 use kube::client::Body;
-use kube::{Client, Config};
+use kube::{Api, Client, Config};
 use sha2::{Digest, Sha256};
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
 use tower::{BoxError, ServiceBuilder};
 use windrose_telemetry::{Readiness, TraceParent};
 
+use crate::errors;
 use crate::permission::{AccessReviews, Permission};
 
 /// How long the API server may take to begin its response to one request made for a caller.
@@ -121,6 +124,15 @@ impl Caller {
     /// A client whose requests are authorized, admitted and audited as the caller's own.
     pub fn client(&self) -> &Client {
         self.client.get_or_init(|| with_token(self.context.anonymous.clone(), self.token.clone()))
+    }
+
+    /// The caller's name, as admission and the audit log see it.
+    pub async fn username(&self) -> Result<String, Status> {
+        let reviews = Api::<SelfSubjectReview>::all(self.client().clone());
+        let review = reviews.create(&PostParams::default(), &SelfSubjectReview::default()).await;
+        let name =
+            review.map_err(errors::from_kubernetes)?.status.and_then(|status| status.user_info?.username);
+        name.ok_or_else(|| Status::internal("the hub's API server does not say who the caller is"))
     }
 
     /// Whether the caller has the permission, by a review that is at most a few seconds old.

@@ -1,6 +1,6 @@
 //! A ManifestWorkReplicaSet with its template left as text.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use jiff::Timestamp;
@@ -117,11 +117,7 @@ impl CachedReplicaSet {
 
     /// Who has approved the rollout gate for the spec's revision.
     pub fn approver(&self, gate: &str) -> Option<&str> {
-        let approval = self
-            .approvals
-            .iter()
-            .find(|approval| approval.gate == gate && *approval.revision == *self.revision_id);
-        approval.map(|approval| approval.approved_by.as_str())
+        Approval::approver(&self.approvals, &self.revision_id, gate)
     }
 }
 
@@ -208,19 +204,12 @@ impl From<RawReplicaSet> for CachedReplicaSet {
 
 fn parse_placement_refs(references: Vec<PlacementRef>) -> Vec<ParsedPlacementRef> {
     let mut placements = Vec::<ParsedPlacementRef>::new();
-    let mut gates = HashSet::new();
     let mut compiler = GateCompiler::default();
     for PlacementRef { name, rollout_strategy } in references {
         if placements.iter().any(|earlier| earlier.name == name) {
             continue;
         }
-        let strategy = match rollout_strategy.gates.iter().position(|gate| !gates.insert(gate.name.clone())) {
-            None => Strategy::of_replica_set(&rollout_strategy, &mut compiler),
-            Some(index) => Err(InvalidStrategy {
-                field: format!("gates[{index}].name"),
-                problem: "another gate of the replica set has this name".to_owned(),
-            }),
-        };
+        let strategy = Strategy::of_replica_set(&rollout_strategy, &mut compiler);
         placements.push(ParsedPlacementRef { label: placement_label_value(&name).into(), name, strategy });
     }
     placements

@@ -256,8 +256,8 @@ impl PlacementEntry {
     }
 }
 
-/// The target clusters of one replica set: a selection for each of its placements, in order. A cluster follows the
-/// rollout strategy of the first placement that selects it.
+/// The target clusters of a replica set or an add-on: a selection for each of its placements, in order. In a replica
+/// set, a cluster follows the rollout strategy of the first placement that selects it.
 #[derive(Clone, Debug)]
 pub struct Targets(pub Vec<Arc<Selection>>);
 
@@ -266,6 +266,10 @@ impl Targets {
     pub fn ptr_eq(&self, other: &Self) -> bool {
         self.0.len() == other.0.len()
             && self.0.iter().zip(&other.0).all(|(own, theirs)| Arc::ptr_eq(own, theirs))
+    }
+
+    pub fn is_consistent(&self) -> bool {
+        self.0.iter().all(|selection| selection.is_consistent())
     }
 
     /// How many clusters follow the placement at `position`. For the first placement this takes constant time.

@@ -1,6 +1,6 @@
 //! Rollout gates: what must be true before a rollout goes from one stage to the next.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
@@ -9,7 +9,7 @@ use windrose_api::work::{self, GateStatus};
 use windrose_expr::cel::{Compiler, CostBudget, Dialect, InputObject, Program, Variables};
 
 use crate::strategy::{GroupRef, parse_duration};
-use crate::{InvalidStrategy, whole_seconds};
+use crate::{InvalidStrategy, Strategy, whole_seconds};
 
 /// A validated entry of `rolloutStrategy.gates`.
 #[derive(Clone, Debug, PartialEq)]
@@ -23,12 +23,15 @@ pub struct RolloutGate {
     timeout: Option<SignedDuration>,
 }
 
-/// Compiles the CEL checks of all the gates of one rollout, under one shared limit.
-pub struct GateCompiler(Compiler);
+/// Validates all the gates of one replica set or add-on. Their names must differ, and their checks share one limit.
+pub struct GateCompiler {
+    checks: Compiler,
+    names: HashSet<String>,
+}
 
 impl Default for GateCompiler {
     fn default() -> Self {
-        Self(Compiler::new(Dialect::Gate))
+        Self { checks: Compiler::new(Dialect::Gate), names: HashSet::new() }
     }
 }
 
@@ -63,14 +66,17 @@ impl RolloutGate {
     pub(crate) fn parse(
         index: usize,
         spec: &work::RolloutGateSpec,
-        GateCompiler(compiler): &mut GateCompiler,
+        compiler: &mut GateCompiler,
     ) -> Result<Self, InvalidStrategy> {
         let at = |field| move |problem| InvalidStrategy { field: format!("gates[{index}]{field}"), problem };
+        if !compiler.names.insert(spec.name.clone()) {
+            return Err(at(".name")("another gate has this name".to_owned()));
+        }
         if spec.wait.is_none() && spec.check.is_none() && !spec.approval {
             return Err(at("")("needs a wait, a check or approval".to_owned()));
         }
         if let Some(source) = &spec.check {
-            compiler.compile(source).map_err(|error| at(".check")(error.to_string()))?;
+            compiler.checks.compile(source).map_err(|error| at(".check")(error.to_string()))?;
         }
         Ok(Self {
             name: spec.name.clone(),
@@ -83,7 +89,7 @@ impl RolloutGate {
     }
 
     /// Whether a status or an approval with this name is about this gate.
-    pub fn is_named(&self, name: &str) -> bool {
+    fn is_named(&self, name: &str) -> bool {
         match (&self.after, name.split_once('.')) {
             (Some(_), _) => name == self.name,
             (None, parts) => {
@@ -111,6 +117,27 @@ impl RolloutGate {
         let message =
             format!("gate {name} {}: {reason}", if has_timed_out { "has timed out" } else { "is shut" });
         Some(ClosedGate { message, has_timed_out, recheck: deadline.filter(|_| !has_timed_out) })
+    }
+}
+
+/// The gate that a request to approve means: the `named` one or, if that is empty, the only one that is `awaited`. A
+/// gate that is named may be approved before the rollout reaches it.
+pub fn gate_to_approve<'a>(
+    named: &str,
+    awaited: &[String],
+    strategies: impl IntoIterator<Item = &'a Strategy>,
+) -> Result<String, String> {
+    let mut gates = strategies.into_iter().flat_map(|strategy| &strategy.gates);
+    match (named, awaited) {
+        ("", [only]) => Ok(only.clone()),
+        ("", []) => Err("no gate awaits approval".to_owned()),
+        ("", _) => Err(format!("several gates await approval; name one of {}", awaited.join(", "))),
+        _ if awaited.iter().any(|gate| gate == named)
+            || gates.any(|gate| gate.needs_approval && gate.is_named(named)) =>
+        {
+            Ok(named.to_owned())
+        }
+        _ => Err(format!("the rollout has no gate {named} that needs approval")),
     }
 }
 

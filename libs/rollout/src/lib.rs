@@ -3,12 +3,12 @@
 //! [`plan`] is a pure function of the strategy, what each cluster reports, the time, and the step that was last
 //! recorded in the status. The caller must record the plan's step by compare-and-swap before it delivers anything. That
 //! is what keeps the limits when reports are stale, when a controller restarts, and when two controllers run at once.
-//! Rollout gates, [`history`] and [`Failover`] work the same way.
+//! Rollout gates, [`history`] and [`Failover`] work the same way. Controllers plan through `windrose_rollout_driver`.
 //!
 //! # Terms
 //!
-//! - **Revision**: one version of a replica set's template, with its overrides, values and replica split. This crate
-//!   sees only its id, which is a hash of those.
+//! - **Revision**: one version of a replica set's template, with its overrides, values and replica split. For an add-on
+//!   it is the configs of one placement. This crate sees only its id, which is a hash of those.
 //! - **Last good** revision: the one that was last rolled out to the end, within the limits on failures. It is
 //!   `status.currentRevision`, and an abort returns to it.
 //! - **Step**: a `RolloutStep`, kept in `status.rollout`. It names the revision and, under a progressive strategy, the
@@ -31,9 +31,9 @@ mod strategy;
 
 pub use cluster::{ClusterRolloutRole, ClusterState, DecisionGroupId, Progress, ProgressReport};
 pub use cycle::CycleSearch;
-pub use gate::{GateCompiler, GateInputs, RolloutGate};
+pub use gate::{GateCompiler, GateInputs, RolloutGate, gate_to_approve};
 use jiff::Timestamp;
-pub use planner::{Constraints, RolloutPlan, RolloutState, WaitReason, plan, plan_with_constraints};
+pub use planner::{Constraints, RolloutPlan, RolloutState, WaitReason, plan};
 pub use removal::{
     CopyHealth, Failover, RemovalBlock, RemovalInput, RemovalSize, Removals, WorkloadCluster, WorkloadCopy,
     default_block_reason,

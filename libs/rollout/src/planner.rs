@@ -6,7 +6,7 @@ mod tests;
 
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use windrose_api::work::{FailedCluster, GateStatus, RolloutStep, StartedCluster};
+use windrose_api::work::{FailedCluster, GateStatus, RolloutPhase, RolloutStep, StartedCluster};
 
 use self::placement::PlacementRollout;
 use crate::cluster::ClusterPhase;
@@ -50,6 +50,18 @@ pub enum RolloutState {
     Failed(String),
 }
 
+impl RolloutState {
+    /// The phase that this state puts the rollout in, with its explanation if it needs one.
+    pub fn into_phase(self) -> (RolloutPhase, Option<String>) {
+        match self {
+            Self::Complete => (RolloutPhase::Complete, None),
+            Self::Progressing(why) => (RolloutPhase::Progressing, why),
+            Self::Blocked(why) => (RolloutPhase::Blocked, Some(why)),
+            Self::Failed(why) => (RolloutPhase::Failed, Some(why)),
+        }
+    }
+}
+
 /// Why a healthy rollout starts no further cluster.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum WaitReason<'a> {
@@ -69,24 +81,14 @@ pub struct Constraints<'a> {
     pub gate_inputs: Option<GateInputs<'a>>,
 }
 
+#[cfg(test)]
 impl Constraints<'_> {
-    pub const NONE: Self = Self { paused: false, is_ready: &|_| true, gate_inputs: None };
+    const NONE: Self = Self { paused: false, is_ready: &|_| true, gate_inputs: None };
 }
 
 /// Plans the next step for `clusters`, which must include those that have left with a failure
 /// recorded in `step` or with a report. `step` must be of the revision being rolled out.
 pub fn plan<'a>(
-    placement: &str,
-    strategy: &Strategy,
-    clusters: impl IntoIterator<Item = ClusterState<'a>>,
-    step: &'a RolloutStep,
-    now: Timestamp,
-) -> RolloutPlan<'a> {
-    plan_with_constraints(Constraints::NONE, placement, strategy, clusters, step, now)
-}
-
-/// As [`plan`], with [`Constraints`].
-pub fn plan_with_constraints<'a>(
     constraints: Constraints<'_>,
     placement: &str,
     strategy: &Strategy,

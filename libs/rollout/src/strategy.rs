@@ -4,7 +4,7 @@ use std::fmt;
 
 use jiff::{SignedDuration, Timestamp};
 use windrose_api::amount::CountOrPercent;
-use windrose_api::work::{MandatoryGroup, ReplicaSetStrategy, RolloutStrategy, RolloutType};
+use windrose_api::work::{MandatoryGroup, ReplicaSetStrategy, RolloutGateSpec, RolloutStrategy, RolloutType};
 
 use crate::{DecisionGroupId, GateCompiler, RolloutGate};
 
@@ -91,19 +91,22 @@ impl Strategy {
         spec: &ReplicaSetStrategy,
         compiler: &mut GateCompiler,
     ) -> Result<Self, InvalidStrategy> {
-        let strategy = Self::parse(&spec.base)?;
-        if !spec.gates.is_empty() && strategy.kind != StrategyKind::PerGroup && strategy.mandatory.is_empty()
-        {
+        let strategy = Self::parse(&spec.base)?.with_gates(&spec.gates, compiler)?;
+        Ok(Self { aborts_on_failure: spec.failure_strategy.is_some(), ..strategy })
+    }
+
+    /// Adds rollout gates, unless the strategy has no stages to put them between.
+    pub fn with_gates(
+        self,
+        gates: &[RolloutGateSpec],
+        compiler: &mut GateCompiler,
+    ) -> Result<Self, InvalidStrategy> {
+        if !gates.is_empty() && self.kind != StrategyKind::PerGroup && self.mandatory.is_empty() {
             let problem = "need the type ProgressivePerGroup, or Progressive with mandatoryDecisionGroups";
             return Err(InvalidStrategy { field: "gates".to_owned(), problem: problem.to_owned() });
         }
-        let gates =
-            spec.gates.iter().enumerate().map(|(index, gate)| RolloutGate::parse(index, gate, compiler));
-        Ok(Self {
-            gates: gates.collect::<Result<_, _>>()?,
-            aborts_on_failure: spec.failure_strategy.is_some(),
-            ..strategy
-        })
+        let gates = gates.iter().enumerate().map(|(index, gate)| RolloutGate::parse(index, gate, compiler));
+        Ok(Self { gates: gates.collect::<Result<_, _>>()?, ..self })
     }
 
     /// Whether later clusters wait for this group as a whole.

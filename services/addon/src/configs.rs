@@ -86,6 +86,11 @@ pub(crate) fn hashes(configs: &[PinnedConfig]) -> StringMap {
     configs.iter().map(entry).collect()
 }
 
+/// What [`AddonWork::hashes`](crate::view::AddonWork::hashes) is for a work that was rendered from these configs.
+pub(crate) fn hash_of_hashes(configs: &[PinnedConfig]) -> String {
+    hash::of_json(json!(hashes(configs)))
+}
+
 /// The current version of an AddOnTemplate or an AddOnDeploymentConfig.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(try_from = "Box<RawValue>", bound = "S: DeserializeOwned")]

@@ -39,7 +39,7 @@ pub(crate) async fn reconcile(
 }
 
 fn features(cache: &Cache, cluster: &str) -> StringMap {
-    let labels = cache.instances_on(cluster).filter(|(addon, _)| addon.len() <= MAX_NAME_BYTES).map(
+    let labels = cache.instances.on_cluster(cluster).filter(|(addon, _)| addon.len() <= MAX_NAME_BYTES).map(
         |(addon, instance)| {
             let health = match instance.summary.available {
                 ConditionStatus::True => "available",

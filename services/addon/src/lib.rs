@@ -1,9 +1,9 @@
 //! Installs, configures, renders and upgrades add-ons.
 //!
-//! The `watches` fill one `cache` for all add-ons. `rollout` reconciles an add-on as a whole: it records the step of each
-//! rollout, and leaves an assignment for each cluster. `instance` carries out that assignment, and makes every write
-//! that concerns only one instance. `signing` approves and signs the add-ons' CertificateSigningRequests, and `health_labels`
-//! shows the add-ons' health on the ManagedClusters.
+//! The `watches` fill one `cache` for all add-ons, and feed the `queues` of four reconcilers. `rollout` reconciles an
+//! add-on as a whole: it records the step of each placement's rollout, and leaves an assignment for each cluster.
+//! `instance` carries out that assignment, and makes every write that concerns only one instance. `signing` approves
+//! and signs the add-ons' CertificateSigningRequests, and `health_labels` shows their health on the ManagedClusters.
 //!
 //! # Terms
 //!
@@ -13,8 +13,8 @@
 //!   the add-on.
 //! - A *config* is an object that an add-on or an instance refers to for its content or settings, such as an
 //!   AddOnTemplate or an AddOnDeploymentConfig.
-//! - An *assignment* is what `rollout` has decided for one add-on on one cluster: whether to install it, which configs it
-//!   gets, and whether it may start to apply them. Assignments exist only in memory.
+//! - An *assignment* is what `rollout` has decided for one add-on on one cluster: whether to install it, which configs
+//!   it gets, and whether it may start to apply them. Assignments exist only in memory.
 //! - A *hook* is a template's pre-delete Job or Pod, which runs before the add-on is removed from a cluster.
 
 mod cache;
@@ -24,6 +24,7 @@ mod health_labels;
 mod instance;
 mod lint;
 mod permissions;
+mod queues;
 mod render;
 mod rollout;
 mod signing;
@@ -40,8 +41,9 @@ use windrose_controller::{Queue, Requeue};
 use windrose_grpc_server::ServiceRuntime;
 use windrose_proto::v1::addon_service_server::AddonServiceServer;
 
-use crate::cache::{Cache, Queues};
+use crate::cache::Cache;
 pub use crate::lint::{LintFinding, lint};
+use crate::queues::Queues;
 
 /// Each worker writes one object at a time, so this is also the number of writes in flight.
 const INSTANCE_WORKERS: usize = 32;
@@ -57,7 +59,7 @@ async fn serve(mut runtime: ServiceRuntime) -> anyhow::Result<()> {
     let (requests, request_runner) = Queue::new("addon-signing-requests");
     let (clusters, cluster_runner) = Queue::new("addon-labels");
     let queues = Queues { addons, instances, requests, clusters };
-    let cache = Arc::new(Mutex::new(Cache::new(queues, runtime.client.default_namespace())));
+    let cache = Arc::new(Mutex::new(Cache::new(runtime.client.default_namespace())));
     let client = runtime.client.clone();
     let peers = runtime.join_peers("addon")?;
 
@@ -65,7 +67,7 @@ async fn serve(mut runtime: ServiceRuntime) -> anyhow::Result<()> {
     let addon_runner = addon_runner.shared(&peers, || cache.lock().addons.keys().cloned().collect());
     let instance_runner = instance_runner.shared(&peers, || cache.lock().known_instances());
     let instance_runner = instance_runner.grouped_by(|key| key.name.to_string()).on_unowned(|key| {
-        cache.lock().forget_attempts(key);
+        cache.lock().attempts.forget(key);
         Requeue::OnChange
     });
     let request_runner = request_runner.shared(&peers, || cache.lock().requests.keys().cloned().collect());
@@ -82,8 +84,8 @@ async fn serve(mut runtime: ServiceRuntime) -> anyhow::Result<()> {
         }
     };
 
-    let watches = watches::run(&client, &runtime.readiness, &cache);
-    let rollout = rollout::AddonReconciler::new(&client, &cache);
+    let watches = watches::run(&client, &runtime.readiness, &cache, &queues);
+    let rollout = rollout::AddonReconciler::new(&client, &cache, &queues);
     let instance = instance::InstanceReconciler::new(&client, &cache);
     let reconciles = async {
         tokio::join!(

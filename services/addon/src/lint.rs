@@ -3,15 +3,15 @@
 use serde::Deserialize;
 use serde_json::Value;
 use windrose_api::addon::{
-    ALPHA, AddOnTemplateSpec, ClusterManagementAddOn, GROUP, ManagedClusterAddOn, convert,
+    ALPHA, AddOnRolloutStrategy, AddOnTemplateSpec, ClusterManagementAddOn, GROUP, ManagedClusterAddOn,
+    convert,
 };
 use windrose_controller::Key;
-use windrose_rollout::Strategy;
 
 use crate::configs::{CachedConfig, ConfigCache, PinnedConfig};
 use crate::permissions;
 use crate::render::{RenderTarget, render};
-use crate::rollout::dependency_cycle;
+use crate::rollout::{dependency_cycle, parse_strategies};
 use crate::view::CachedAddon;
 
 /// A mistake in one of the linted resources.
@@ -48,15 +48,21 @@ pub fn lint(resources: &[Value]) -> Vec<LintFinding> {
 pub(crate) fn check(resource: &Value) -> Result<(), String> {
     let spec = &resource["spec"];
     if let Some(placements) = spec["installStrategy"]["placements"].as_array() {
-        for (index, strategy) in placements
-            .iter()
-            .map(|placement| &placement["rolloutStrategy"])
-            .enumerate()
-            .filter(|(_, strategy)| !strategy.is_null())
+        let field = |index| format!("spec.installStrategy.placements[{index}].rolloutStrategy");
+        for (index, strategy) in placements.iter().map(|placement| &placement["rolloutStrategy"]).enumerate()
         {
-            let field = format!("spec.installStrategy.placements[{index}].rolloutStrategy");
-            let strategy = Deserialize::deserialize(strategy).map_err(|error| format!("{field}: {error}"))?;
-            Strategy::parse(&strategy).map_err(|invalid| format!("{field}.{invalid}"))?;
+            if strategy.get("failureStrategy").is_some() {
+                return Err(format!(
+                    "{}.failureStrategy: an add-on has no revision to go back to",
+                    field(index)
+                ));
+            }
+            Option::<AddOnRolloutStrategy>::deserialize(strategy)
+                .map_err(|error| format!("{}: {error}", field(index)))?;
+        }
+        let addon = CachedAddon::deserialize(resource).map_err(|error| error.to_string())?;
+        for (index, strategy) in parse_strategies(&addon, |_| None).into_iter().enumerate() {
+            strategy.map_err(|invalid| format!("{}.{invalid}", field(index)))?;
         }
     }
     if spec.get("agentSpec").is_some() {
@@ -104,6 +110,10 @@ impl LintInput {
             found.map_or(&[][..], |(_, other)| &other.spec.install.depends_on)
         };
         let mut problems = Vec::from_iter(dependency_cycle(&addon.name, dependencies));
+        if !addon.is_managed && (addon.is_paused() || addon.gates().next().is_some()) {
+            problems
+                .push("an add-on that is left to its own manager cannot be paused or have gates".to_owned());
+        }
         if addon.is_template() {
             for (whose, configs) in self.combinations(addon) {
                 let target = RenderTarget { addon: &addon.name, cluster: "cluster", registries: None };

@@ -21,9 +21,7 @@ use windrose_api::cluster::{ADDON_NAME_LABEL, CLIENT_SIGNER, CLUSTER_NAME_LABEL,
 use windrose_certs::{CertificateAuthority, CsrDecision, CsrState, SigningRequest, Subject};
 use windrose_controller::{Events, Key, Objects, Preconditions, Requeue};
 
-use crate::cache::{Cache, Name};
-use crate::instance::assignment_for;
-use crate::rollout::ConfigAction;
+use crate::cache::{Cache, ConfigAction, Name};
 use crate::{configs, permissions};
 
 const CERTIFICATE_LIFETIME: SignedDuration = SignedDuration::from_hours(24);
@@ -170,8 +168,8 @@ fn check(
 /// The template that the cluster should run, and the one that it runs: certificates must be renewed
 /// while a rollout is halted too.
 fn templates_of<'a>(cache: &'a Cache, key: &Key) -> Vec<&'a AddOnTemplateSpec> {
-    let Some(instance) = cache.instance(key) else { return Vec::new() };
-    let desired = assignment_for(cache, key).and_then(|(addon, assignment)| match &assignment.action {
+    let Some(instance) = cache.instances.get(key) else { return Vec::new() };
+    let desired = cache.assignment_for(key).and_then(|(addon, assignment)| match &assignment.action {
         ConfigAction::Apply { configs, .. } if addon.is_template() => {
             cache.configs.template(&cache.configs.overlay(addon, configs, &instance.configs, &[]))
         }
@@ -222,7 +220,7 @@ mod tests {
     use windrose_certs::PrivateKey;
 
     use super::*;
-    use crate::rollout::StartTime;
+    use crate::cache::StartTime;
     use crate::testing::{key, read, with_defaults};
 
     const CUSTOM: &str = "example.com/custom";
@@ -255,7 +253,7 @@ mod tests {
         for (asker, user) in [("c1", "u"), ("c", "admin")] {
             assert!(check(&cache, &request("addon-c-a-1", asker, user)).is_err(), "{asker} {user}");
         }
-        cache.set_instance(&key(), None);
+        cache.instances.set(&key(), None);
         assert!(check(&cache, &right).is_err());
         let mut cache = installed();
         cache.clusters.clear();

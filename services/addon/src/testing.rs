@@ -13,8 +13,9 @@ use serde_json::{Value, json};
 use windrose_api::addon::GROUP;
 use windrose_controller::{Key, Queue};
 
-use crate::cache::{Cache, Queues};
-use crate::rollout::{Assignment, Assignments, ConfigAction, PlacementConfigs, StartTime};
+use crate::cache::{Assignment, Assignments, Cache, ConfigAction, StartTime};
+use crate::queues::Queues;
+use crate::rollout::PlacementConfigs;
 
 pub(crate) const NOW: Timestamp = Timestamp::constant(1000, 0);
 
@@ -79,11 +80,16 @@ pub(crate) fn settings(name: &str) -> Value {
     json!({"group": GROUP, "resource": "addondeploymentconfigs", "namespace": "n", "name": name})
 }
 
+/// Queues that nobody runs.
+pub(crate) fn queues() -> Queues {
+    let [addons, requests, clusters] = [(); 3].map(|()| Queue::new("").0);
+    Queues { addons, instances: Queue::new("").0, requests, clusters }
+}
+
 impl Cache {
     /// A cache with the accepted cluster `c`.
     pub(crate) fn for_tests() -> Self {
-        let [addons, requests, clusters] = [(); 3].map(|()| Queue::new("").0);
-        let mut cache = Self::new(Queues { addons, instances: Queue::new("").0, requests, clusters }, "hub");
+        let mut cache = Self::new("hub");
         cache.put_cluster(&json!({}), "");
         cache
     }
@@ -91,7 +97,7 @@ impl Cache {
     pub(crate) fn put_cluster(&mut self, metadata: &Value, condition_text: &str) {
         let status = json!({"conditions": conditions(condition_text)});
         let cluster = json!({"metadata": metadata, "spec": {"hubAcceptsClient": true}, "status": status});
-        self.set_cluster(&"c".into(), Some(read(&cluster)));
+        self.clusters.insert("c".into(), read(&cluster));
     }
 
     /// Returns a config reference to the template.
@@ -112,14 +118,14 @@ impl Cache {
 
     pub(crate) fn put_addon(&mut self, spec: &Value) {
         let metadata = json!({"name": "a", "uid": "addon", "generation": 1, "resourceVersion": "1"});
-        self.set_addon("a".into(), Some(read(&json!({"metadata": metadata, "spec": spec}))));
+        self.addons.insert("a".into(), Arc::new(read(&json!({"metadata": metadata, "spec": spec}))));
     }
 
     /// `object` needs only the parts that matter.
     pub(crate) fn put_instance(&mut self, cluster: &str, mut object: Value) {
         object["metadata"]["uid"] = "instance".into();
         object.as_object_mut().unwrap().entry("spec").or_insert(json!({}));
-        self.set_instance(&Key::new(cluster, "a"), Some(read(&object)));
+        self.instances.set(&Key::new(cluster, "a"), Some(read(&object)));
     }
 
     /// Assigns the add-on's default configs to the cluster `c`.
@@ -127,6 +133,6 @@ impl Cache {
         let addon = self.addons["a"].clone();
         let action = ConfigAction::Apply { configs: PlacementConfigs::of(self, &addon).defaults, start };
         let by_cluster = [("c".into(), Assignment { install, traced: false, action })].into();
-        self.set_assignments(&"a".into(), Some(Assignments { addon, by_cluster }));
+        self.assignments.set(&"a".into(), Some(Assignments { addon, by_cluster }));
     }
 }

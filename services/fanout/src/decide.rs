@@ -8,26 +8,23 @@ mod simulation;
 pub(crate) mod snapshot;
 #[cfg(test)]
 mod tests;
+mod workload;
 
 use std::sync::Arc;
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use windrose_api::work::rollout_reason::PROGRESSING;
-use windrose_api::work::{PLACEMENT_ROLLED_OUT, ReplicaSetStatus};
+use windrose_api::work::{PLACEMENT_ROLLED_OUT, ReplicaSetStatus, RolloutPhase};
 use windrose_controller::{Expectations, Key};
 use windrose_hub_cache::{DecisionConsistency, ParsedPlacementRef};
 use windrose_render::RenderedRevision;
 use windrose_rollout::{Failover, Strategy, history};
+use windrose_rollout_driver::{RolloutDriver, rewrite_deadline};
 use windrose_work_store::{WorkChange, WorkStore, WorkWrite};
 
 use self::conditions::{ReconcileOutcome, RolloutFindings};
 pub(crate) use self::remove::removals;
 use self::snapshot::{Snapshot, TargetCluster};
-
-/// How long PlacementDecisions must stay unchanged before they are trusted without the placement's hash of them, or
-/// reported for not matching that hash.
-const QUIET_PERIOD: SignedDuration = SignedDuration::from_secs(5);
 
 /// What one reconcile should write: the replica set's status, and the changes to its works.
 #[derive(Debug)]
@@ -111,6 +108,7 @@ pub(crate) struct Planner<'a> {
     pub desired: &'a RenderedRevision,
     pub strategies: Vec<&'a Strategy>,
     pub target_clusters: Vec<TargetCluster<'a>>,
+    driver: RolloutDriver<'a>,
     failover: Failover,
     is_aborted: bool,
     work_name: Arc<str>,
@@ -136,7 +134,6 @@ impl<'a> Planner<'a> {
         for (ParsedPlacementRef { name, strategy, .. }, selection) in
             replica_set.placements.iter().zip(&snapshot.targets.0)
         {
-            let quiet_from = selection.changed + QUIET_PERIOD;
             let outcome = match (strategy, &selection.consistency) {
                 (Err(why), _) => {
                     ReconcileOutcome::Invalid(format!("the rolloutStrategy for placement {name}: {why}"))
@@ -145,10 +142,10 @@ impl<'a> Planner<'a> {
                     strategies.push(strategy);
                     continue;
                 }
-                (_, DecisionConsistency::Pending) if now < quiet_from => {
-                    return Err(CannotPlan::Until(quiet_from));
-                }
-                (_, DecisionConsistency::Pending) => ReconcileOutcome::PlacementUnsettled(name.clone()),
+                (_, DecisionConsistency::Pending) => match rewrite_deadline(selection, now) {
+                    Some(deadline) => return Err(CannotPlan::Until(deadline)),
+                    None => ReconcileOutcome::PlacementUnsettled(name.clone()),
+                },
                 (_, DecisionConsistency::Missing) => ReconcileOutcome::PlacementMissing(name.clone()),
                 (_, DecisionConsistency::Misconfigured(why)) => {
                     ReconcileOutcome::PlacementMisconfigured(name.clone(), why.clone())
@@ -158,7 +155,23 @@ impl<'a> Planner<'a> {
         }
         let work_name = WorkStore::work_name(&snapshot.key, snapshot.delivery).into();
         let target_clusters = snapshot.target_clusters(desired);
-        Ok(Self { snapshot, desired, strategies, target_clusters, failover, is_aborted, work_name, now })
+        let driver = RolloutDriver {
+            targets: &snapshot.targets,
+            paused: replica_set.paused,
+            approvals: &replica_set.approvals,
+            now,
+        };
+        Ok(Self {
+            snapshot,
+            desired,
+            strategies,
+            target_clusters,
+            driver,
+            failover,
+            is_aborted,
+            work_name,
+            now,
+        })
     }
 
     fn run(
@@ -200,7 +213,8 @@ impl<'a> Planner<'a> {
         let mut offline = selected().filter(|target| target.is_offline());
         let Some(first) = offline.next() else { return };
         if selected().all(TargetCluster::is_offline) {
-            findings.add_reason(Some((PROGRESSING, "every selected cluster is offline".to_owned())));
+            findings
+                .add_phase(Some((RolloutPhase::Progressing, "every selected cluster is offline".to_owned())));
         } else if offline.next().is_some() {
             findings.offline = Some(format!("{} and other clusters are offline", first.name));
         } else {

@@ -7,7 +7,7 @@ use std::time::Instant;
 use serde::Deserialize;
 use tracing::Span;
 use windrose_api::cluster::Placement;
-use windrose_api::work::{PLACEMENT_ROLLED_OUT, rollout_reason};
+use windrose_api::work::RolloutPhase;
 use windrose_controller::{Key, WatchEvent};
 use windrose_hub_cache::{CachedReplicaSet, PlacementState};
 use windrose_telemetry::metrics::{self, Durations};
@@ -105,10 +105,10 @@ impl GenerationTrace {
     }
 
     /// Records a reconcile that has nothing to write.
-    fn record_idle(&mut self, reason: &str) {
+    fn record_idle(&mut self, phase: RolloutPhase) {
         self.has_ended |=
-            [rollout_reason::COMPLETE, rollout_reason::FAILED, rollout_reason::ABORTED].contains(&reason);
-        if let Some(began) = self.segment.began.take_if(|_| reason == rollout_reason::COMPLETE) {
+            matches!(phase, RolloutPhase::Complete | RolloutPhase::Failed | RolloutPhase::Aborted);
+        if let Some(began) = self.segment.began.take_if(|_| phase == RolloutPhase::Complete) {
             let cause = if self.segment.rescheduling.is_some() { "rescheduling" } else { "change" };
             DURATIONS.get_or_create(&[("cause", cause)]).observe(began.elapsed().as_secs_f64());
         }
@@ -158,9 +158,9 @@ pub(crate) fn of_reconcile(cache: &mut Cache, snapshot: &Snapshot, decision: &Re
     let trace = &mut cache.reconcile_states.entry(snapshot.key.clone()).or_default().trace;
     trace.observe_scheduling(cache.scheduling_traces.of(snapshot));
     if decision.actions.is_empty() {
-        let rolled_out =
-            decision.status.conditions.current(PLACEMENT_ROLLED_OUT, snapshot.replica_set.generation);
-        trace.record_idle(rolled_out.map_or("", |condition| &condition.reason));
+        if let Some((phase, _)) = decision.status.phase(snapshot.replica_set.generation) {
+            trace.record_idle(phase);
+        }
         return Span::none();
     }
     trace.start_reconcile_span(snapshot, &decision.actions)

@@ -22,7 +22,6 @@ pub(super) enum WaitDecision {
 pub(super) fn decide(app: &str, parts: &[PartProgress], merged: &RolloutStatus) -> WaitDecision {
     let message = &merged.message;
     let unconfirmed = merged.blocked_removal.as_ref().filter(|blocked| blocked.gate.is_empty());
-    let is_settled = merged.waiting_count + merged.progressing_count == 0;
     match (merged.state(), unconfirmed) {
         (RolloutState::Deleting, _) => WaitDecision::Ended(DeployOutcome::Deleted, message.clone()),
         _ if parts.iter().any(PartProgress::is_overtaken) => WaitDecision::Ended(
@@ -30,7 +29,7 @@ pub(super) fn decide(app: &str, parts: &[PartProgress], merged: &RolloutStatus) 
             format!("another version has overtaken this one; see `windrose rollout history {app}`"),
         ),
         (RolloutState::Aborted, _) => WaitDecision::Ended(DeployOutcome::Aborted, message.clone()),
-        _ if is_rolled_out(merged) => {
+        _ if merged.is_rolled_out() => {
             WaitDecision::EndedIfScheduled(DeployOutcome::Complete, completion_message(merged))
         }
         (RolloutState::Failed | RolloutState::Degraded, _) => WaitDecision::EndedAfterGrace(
@@ -48,7 +47,7 @@ pub(super) fn decide(app: &str, parts: &[PartProgress], merged: &RolloutStatus) 
             DeployOutcome::Blocked,
             format!("it is stored, but blocked: {message}"),
         ),
-        (RolloutState::Waiting, Some(blocked)) if is_settled => WaitDecision::EndedAfterGrace(
+        (RolloutState::Waiting, Some(blocked)) if merged.is_settled() => WaitDecision::EndedAfterGrace(
             DeployOutcome::Blocked,
             format!(
                 "{}\nSelect those clusters again, or run `windrose rollout confirm {app}`",
@@ -79,11 +78,6 @@ impl PartProgress {
     }
 }
 
-fn is_rolled_out(status: &RolloutStatus) -> bool {
-    status.state() == RolloutState::Complete
-        || (status.state() == RolloutState::Failed && status.revision_is_good)
-}
-
 /// What to try after a rollout has failed with this message.
 fn failure_hint(message: &str) -> &'static str {
     if message.contains(r#": namespaces ""#) {
@@ -106,7 +100,7 @@ pub(super) fn merge(parts: &[PartProgress]) -> RolloutStatus {
     };
     let urgency = |status: &RolloutStatus| match status.state() {
         RolloutState::Deleting | RolloutState::Aborted => 0,
-        RolloutState::Failed if is_rolled_out(status) => 5,
+        RolloutState::Failed if status.is_rolled_out() => 5,
         RolloutState::Failed | RolloutState::Degraded => 1,
         RolloutState::Blocked | RolloutState::Paused => 2,
         RolloutState::Progressing | RolloutState::Unspecified => 3,

@@ -6,10 +6,20 @@ use serde_with::skip_serializing_none;
 
 use super::{AddOnConfig, ConfigKind, ConfigName, ConfigVersion};
 use crate::condition::Conditions;
-use crate::work::{AMOUNT_PATTERN, RemovalConfirmation, RemovalStatus, RolloutStep, RolloutStrategy};
+use crate::work::{
+    AMOUNT_PATTERN, Approval, GateStatus, RemovalConfirmation, RemovalStatus, RolloutGateSpec, RolloutStep,
+    RolloutStrategy,
+};
 
 /// The name that `v1beta1` gives to the default of a kind that has none. It never names a config.
 pub const NO_DEFAULT_CONFIG: &str = "__reserved_no_default__";
+
+/// On a ClusterManagementAddOn: any value but [`MANAGED_LIFECYCLE`] leaves the add-on wholly to its own manager.
+pub const LIFECYCLE_ANNOTATION: &str = "addon.open-cluster-management.io/lifecycle";
+pub const MANAGED_LIFECYCLE: &str = "addon-manager";
+
+/// Condition of a ClusterManagementAddOn, present only while true: no cluster may start, whatever its placement.
+pub const ROLLOUT_SUSPENDED: &str = "RolloutSuspended";
 
 /// How the add-on is configured, and where it is installed.
 #[skip_serializing_none]
@@ -52,6 +62,13 @@ pub struct CommonAddOnSpec {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend("x-kubernetes-list-type" = "set"))]
     pub depends_on: Vec<String>,
+    /// While true, no cluster gets new configs and no deselected cluster loses the add-on.
+    pub paused: Option<bool>,
+    /// Approvals of rollout gates, each for one revision of a placement's configs. Adding one needs the verb approve.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 1000))]
+    #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["revision", "gate"]))]
+    pub approvals: Vec<Approval>,
 }
 
 #[skip_serializing_none]
@@ -127,7 +144,18 @@ pub struct InstallPlacement {
     pub configs: Vec<AddOnConfig>,
     /// The strategy by which the placement's clusters get new configs.
     #[serde(default)]
-    pub rollout_strategy: RolloutStrategy,
+    pub rollout_strategy: AddOnRolloutStrategy,
+}
+
+/// An add-on's rollout strategy for one placement.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct AddOnRolloutStrategy {
+    #[serde(flatten)]
+    pub base: RolloutStrategy,
+    /// Rollout gates, which must pass between decision groups before the rollout goes on.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 20))]
+    pub gates: Vec<RolloutGateSpec>,
 }
 
 /// The configs in force, and how far each placement has come.
@@ -174,6 +202,20 @@ pub struct InstallProgression {
     pub conditions: Conditions,
     /// The step that the rollout is in. It is recorded before any cluster is started.
     pub rollout: Option<RolloutStep>,
+    /// The rollout gates that rollout.revision has passed, and the one that it waits at.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub gates: Vec<GateStatus>,
+}
+
+impl InstallProgression {
+    pub fn is_of(&self, placement: &InstallPlacement) -> bool {
+        self.namespace == placement.namespace && self.name == placement.name
+    }
+
+    /// The hash of the configs that are being rolled out.
+    pub fn revision(&self) -> Option<&str> {
+        self.rollout.as_ref().map(|step| step.revision.as_str())
+    }
 }
 
 #[skip_serializing_none]

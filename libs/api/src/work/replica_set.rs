@@ -22,26 +22,11 @@ pub const WORK_REVISION_LABEL: &str = "work.open-cluster-management.io/controlle
 
 /// Condition: the placements exist and select clusters.
 pub const PLACEMENT_VERIFIED: &str = "PlacementVerified";
-/// Condition: every selected cluster that is online runs the current template successfully.
+/// Condition: every selected cluster that is online runs the current template successfully. Its reason is a
+/// [`RolloutPhase`](super::RolloutPhase).
 pub const PLACEMENT_ROLLED_OUT: &str = "PlacementRolledOut";
 /// Condition: every work with the current template is available and settled.
 pub const MANIFESTWORK_APPLIED: &str = "ManifestworkApplied";
-
-/// The reasons of [`PLACEMENT_ROLLED_OUT`].
-pub mod rollout_reason {
-    pub const COMPLETE: &str = "Complete";
-    pub const PROGRESSING: &str = "Progressing";
-    /// The rollout cannot go on until the replica set or a placement is corrected.
-    pub const BLOCKED: &str = "Blocked";
-    /// Failed clusters keep the rollout from going on, or from being complete.
-    pub const FAILED: &str = "Failed";
-    /// The rollout is paused by `spec.paused`.
-    pub const PAUSED: &str = "Paused";
-    /// The rollout waits for a rollout gate, an approval or another replica set.
-    pub const WAITING: &str = "Waiting";
-    /// The clusters are kept at the last good revision, and not at that of the spec.
-    pub const ABORTED: &str = "Aborted";
-}
 
 /// What to run, and where.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema, CustomResource)]

@@ -1,4 +1,4 @@
-//! What makes a replica set's rollout wait or abort: rollout gates, approvals, dependencies and the revision history.
+//! What makes a rollout wait or abort: rollout gates, approvals, dependencies and the revision history.
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use schemars::JsonSchema;
@@ -7,10 +7,10 @@ use serde_with::skip_serializing_none;
 
 use super::{MandatoryGroup, RolloutStrategy};
 
-/// The RBAC verb on a replica set that adding an approval needs.
+/// The RBAC verb on a replica set or an add-on that adding an approval needs.
 pub const APPROVE_VERB: &str = "approve";
 
-/// The rollout strategy that add-ons also use, with the settings that only replica sets have.
+/// A replica set's rollout strategy for one placement.
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
@@ -36,7 +36,7 @@ pub enum FailureStrategy {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct RolloutGateSpec {
-    /// Unique in the replica set.
+    /// Unique in the replica set or the add-on.
     #[schemars(pattern("^[a-z0-9]([-a-z0-9]*[a-z0-9])?$"), length(max = 63))]
     pub name: String,
     /// The decision group that the gate follows. Absent means every group, and then the gates are named NAME.INDEX
@@ -58,15 +58,24 @@ pub struct RolloutGateSpec {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Approval {
-    /// The revision that is approved, as in status.updateRevision.
+    /// The revision that is approved, as in status.updateRevision, or in an add-on's
+    /// status.installProgressions[].rollout.revision.
     #[schemars(length(min = 1, max = 64))]
     pub revision: String,
-    /// The gate, as status.gates or status.removal names it.
+    /// The gate, as the status names it.
     #[schemars(length(min = 1, max = 80))]
     pub gate: String,
     /// The name of the user who adds this entry. Admission refuses any other.
     #[schemars(length(min = 1, max = 1024))]
     pub approved_by: String,
+}
+
+impl Approval {
+    /// Who has approved the gate for this revision.
+    pub fn approver<'a>(approvals: &'a [Self], revision: &str, gate: &str) -> Option<&'a str> {
+        let found = approvals.iter().find(|approval| approval.gate == gate && approval.revision == revision);
+        found.map(|approval| approval.approved_by.as_str())
+    }
 }
 
 /// Another replica set that must have succeeded on a cluster first.

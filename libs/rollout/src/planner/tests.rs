@@ -110,7 +110,7 @@ fn constrained(
         wait_reason,
         excess_failures,
         is_finished,
-    } = plan_with_constraints(constraints, "all", strategy, clusters, step, NOW);
+    } = plan(constraints, "all", strategy, clusters, step, NOW);
     let names: Vec<_> = deliver.iter().map(|(name, _)| *name).collect();
     let brief = format!("{}: {}", names.join(" "), format!("{state:?}").split('(').next().unwrap());
     let step = RolloutStep { revision: String::new(), in_flight, failed };
@@ -278,10 +278,13 @@ fn ten_thousand_failures_fit_in_one_object() {
             report,
         })
     };
-    let step = RolloutStep { failed: plan("all", &strategy, clusters(), &none, NOW).failed, ..none.clone() };
+    let step = RolloutStep {
+        failed: plan(Constraints::NONE, "all", &strategy, clusters(), &none, NOW).failed,
+        ..none.clone()
+    };
     assert_eq!(step.failed.len(), names.len());
     assert!(json!(step).to_string().len() < 1 << 20);
-    assert_eq!(plan("all", &strategy, clusters(), &step, NOW).failed, step.failed);
+    assert_eq!(plan(Constraints::NONE, "all", &strategy, clusters(), &step, NOW).failed, step.failed);
 }
 
 #[test]

@@ -10,11 +10,13 @@ pub(crate) struct InstanceIndex<K, T> {
     objects: HashMap<Key, Vec<(K, T)>>,
 }
 
-impl<K: Clone + Ord + std::hash::Hash, T> InstanceIndex<K, T> {
-    pub(crate) fn new() -> Self {
+impl<K, T> Default for InstanceIndex<K, T> {
+    fn default() -> Self {
         Self { owners: HashMap::new(), objects: HashMap::new() }
     }
+}
 
+impl<K: Clone + Ord + std::hash::Hash, T> InstanceIndex<K, T> {
     pub(crate) fn of(&self, instance: &Key) -> &[(K, T)] {
         self.objects.get(instance).map_or(&[], Vec::as_slice)
     }

@@ -2,42 +2,45 @@
 
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use kube::api::{DeleteParams, ListParams, Patch, PatchParams};
+use kube::api::{DeleteParams, ListParams};
 use kube::{Api, ResourceExt};
 use parking_lot::Mutex;
 use serde_json::json;
 use tonic::Status;
 use tracing::Span;
-use windrose_api::TRACE_ANNOTATION;
 use windrose_api::addon::{
     ALPHA, ClusterManagementAddOn, InstallPlacement, InstallType, ManagedClusterAddOn,
 };
 use windrose_api::cluster::Placement;
-use windrose_api::work::RemovalConfirmation;
+use windrose_api::work::{RemovalConfirmation, RolloutPhase};
 use windrose_controller::Key;
 use windrose_grpc_server::Caller;
 use windrose_grpc_server::errors::{self, from_kubernetes};
 use windrose_proto::v1::addon_target::Where;
-use windrose_proto::v1::{AddonTarget, ResourceName};
+use windrose_proto::v1::{AddonTarget, DisableAddonResponse, EnableAddonResponse, ResourceName};
 use windrose_rollout::whole_seconds;
 use windrose_telemetry::TraceParent;
 
 use super::documents;
+use super::edit::{patch_spec, read_addon};
 use crate::cache::Cache;
+use crate::view::CachedAddon;
 
 const CONFIRMATION_LIFETIME: SignedDuration = SignedDuration::from_mins(10);
 
-/// Returns whether anything changed, and the id of the trace.
 pub(super) async fn enable(
     caller: &Caller,
     name: &str,
     target: Option<AddonTarget>,
     validate_only: bool,
-) -> Result<(bool, String), Status> {
+) -> Result<EnableAddonResponse, Status> {
     let (addon, target) = resolve(caller, name, target).await?;
     let changed = match target {
         Where::Placement(placement) => add_placement(caller, &addon, &placement, validate_only).await?,
         Where::Clusters(clusters) => {
+            if let Some((RolloutPhase::Blocked, why)) = CachedAddon::from(addon.clone()).suspension() {
+                return Err(Status::failed_precondition(why));
+            }
             let mut lacking = Vec::new();
             for cluster in &clusters.names {
                 if instances(caller, cluster).get_metadata_opt(name).await.map_err(from_kubernetes)?.is_none()
@@ -55,17 +58,17 @@ pub(super) async fn enable(
             !lacking.is_empty()
         }
     };
-    Ok((changed, TraceParent::of(&Span::current()).map(TraceParent::trace_id).unwrap_or_default()))
+    let trace_id = TraceParent::of(&Span::current()).map(TraceParent::trace_id).unwrap_or_default();
+    Ok(EnableAddonResponse { changed, trace_id, paused: addon.spec.install.paused == Some(true) })
 }
 
-/// Returns whether anything changed.
 pub(super) async fn disable(
     caller: &Caller,
     cache: &Mutex<Cache>,
     name: &str,
     target: Option<AddonTarget>,
     validate_only: bool,
-) -> Result<bool, Status> {
+) -> Result<DisableAddonResponse, Status> {
     let (addon, target) = resolve(caller, name, target).await?;
     match target {
         Where::Placement(placement) => {
@@ -76,9 +79,9 @@ pub(super) async fn disable(
             if changed {
                 let confirmation = confirmation(&cache.lock(), &placement, &others);
                 let strategy = json!({"placements": others, "confirmRemoval": confirmation});
-                set_strategy(caller, &addon, strategy, validate_only).await?;
+                patch_spec(caller, &addon, json!({"installStrategy": strategy}), validate_only).await?;
             }
-            Ok(changed)
+            Ok(DisableAddonResponse { changed, paused: addon.spec.install.paused == Some(true) })
         }
         Where::Clusters(clusters) => {
             let mut changed = false;
@@ -93,14 +96,14 @@ pub(super) async fn disable(
                     }
                 }
             }
-            Ok(changed)
+            Ok(DisableAddonResponse { changed, paused: false })
         }
     }
 }
 
 /// Disabling the add-on for a placement asks for its removal from the clusters that no other placement selects.
 fn confirmation(cache: &Cache, placement: &ResourceName, others: &[InstallPlacement]) -> RemovalConfirmation {
-    let selection = |namespace: &str, name: &str| cache.selections.of(&Key::new(namespace, name));
+    let selection = |namespace: &str, name: &str| cache.placements.selections.of(&Key::new(namespace, name));
     let others: Vec<_> = others.iter().map(|other| selection(&other.namespace, &other.name)).collect();
     let disabled = selection(&placement.namespace, &placement.name);
     let clusters =
@@ -130,8 +133,7 @@ async fn resolve(
     let target = target
         .and_then(|target| target.r#where)
         .ok_or_else(|| errors::invalid("target", "must name clusters or a placement"))?;
-    let addon: ClusterManagementAddOn =
-        Api::all(caller.client().clone()).get(name).await.map_err(from_kubernetes)?;
+    let addon = read_addon(caller, name).await?;
     match &target {
         Where::Placement(placement) => {
             errors::require("target.placement.namespace", &placement.namespace)?;
@@ -182,39 +184,7 @@ async fn add_placement(
     }
     let added = (!is_listed).then(|| json!({"namespace": placement.namespace, "name": placement.name}));
     let all: Vec<_> = strategy.placements.iter().map(|listed| json!(listed)).chain(added).collect();
-    set_strategy(caller, addon, json!({"type": InstallType::Placements, "placements": all}), validate_only)
-        .await?;
+    let strategy = json!({"type": InstallType::Placements, "placements": all});
+    patch_spec(caller, addon, json!({"installStrategy": strategy}), validate_only).await?;
     Ok(true)
-}
-
-/// Patches `installStrategy`, unless the spec has changed since it was read. A conflict with a status write is retried.
-async fn set_strategy(
-    caller: &Caller,
-    addon: &ClusterManagementAddOn,
-    strategy: serde_json::Value,
-    dry_run: bool,
-) -> Result<(), Status> {
-    let api = Api::<ClusterManagementAddOn>::all(caller.client().clone());
-    let name = addon.name_any();
-    let generation = addon.metadata.generation.unwrap_or_default();
-    let stamp = TraceParent::of(&Span::current()).map(|trace| trace.stamp(generation + 1));
-    let mut read = addon.metadata.clone();
-    loop {
-        let metadata =
-            json!({"resourceVersion": read.resource_version, "annotations": {TRACE_ANNOTATION: stamp}});
-        let patch = Patch::Merge(json!({"metadata": metadata, "spec": {"installStrategy": strategy}}));
-        let conflict =
-            match api.patch_metadata(&name, &PatchParams { dry_run, ..PatchParams::default() }, &patch).await
-            {
-                Err(kube::Error::Api(status)) if status.is_conflict() => kube::Error::Api(status),
-                outcome => return outcome.map(drop).map_err(from_kubernetes),
-            };
-        let now = api.get_metadata(&name).await.map_err(from_kubernetes)?.metadata;
-        if (&now.uid, now.generation) != (&read.uid, read.generation)
-            || now.resource_version == read.resource_version
-        {
-            return Err(from_kubernetes(conflict));
-        }
-        read = now;
-    }
 }

@@ -1,6 +1,8 @@
 //! `AddonService`.
 
+mod control;
 mod documents;
+mod edit;
 mod enable;
 mod reads;
 
@@ -45,9 +47,7 @@ impl AddonService for AddonApi {
         request: Request<v1::EnableAddonRequest>,
     ) -> RpcResult<v1::EnableAddonResponse> {
         let (caller, request) = self.callers.authenticate(request).await?;
-        let (changed, trace_id) =
-            enable::enable(&caller, &request.name, request.target, request.validate_only).await?;
-        Ok(Response::new(v1::EnableAddonResponse { changed, trace_id }))
+        enable::enable(&caller, &request.name, request.target, request.validate_only).await.map(Response::new)
     }
 
     async fn disable_addon(
@@ -55,10 +55,35 @@ impl AddonService for AddonApi {
         request: Request<v1::DisableAddonRequest>,
     ) -> RpcResult<v1::DisableAddonResponse> {
         let (caller, request) = self.callers.authenticate(request).await?;
-        let changed =
-            enable::disable(&caller, &self.cache, &request.name, request.target, request.validate_only)
-                .await?;
-        Ok(Response::new(v1::DisableAddonResponse { changed }))
+        enable::disable(&caller, &self.cache, &request.name, request.target, request.validate_only)
+            .await
+            .map(Response::new)
+    }
+
+    async fn pause_addon(
+        &self,
+        request: Request<v1::PauseAddonRequest>,
+    ) -> RpcResult<v1::PauseAddonResponse> {
+        let (caller, request) = self.callers.authenticate(request).await?;
+        control::set_paused(&caller, &request.name, true, request.validate_only).await?;
+        Ok(Response::new(v1::PauseAddonResponse {}))
+    }
+
+    async fn resume_addon(
+        &self,
+        request: Request<v1::ResumeAddonRequest>,
+    ) -> RpcResult<v1::ResumeAddonResponse> {
+        let (caller, request) = self.callers.authenticate(request).await?;
+        control::set_paused(&caller, &request.name, false, request.validate_only).await?;
+        Ok(Response::new(v1::ResumeAddonResponse {}))
+    }
+
+    async fn approve_addon(
+        &self,
+        request: Request<v1::ApproveAddonRequest>,
+    ) -> RpcResult<v1::ApproveAddonResponse> {
+        let (caller, request) = self.callers.authenticate(request).await?;
+        control::approve(&caller, &request).await.map(Response::new)
     }
 
     async fn list_addons(

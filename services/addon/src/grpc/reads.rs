@@ -4,11 +4,11 @@ use parking_lot::Mutex;
 use serde_json::json;
 use tonic::Status;
 use windrose_api::addon::{
-    AddOnDeploymentConfig, AddOnTemplate, ClusterManagementAddOn, ManagedClusterAddOn,
+    AddOnDeploymentConfig, AddOnTemplate, ClusterManagementAddOn, InstallProgression, ManagedClusterAddOn,
 };
 use windrose_api::cluster::ManagedCluster;
 use windrose_api::condition::ConditionStatus;
-use windrose_api::work::ManifestWork;
+use windrose_api::work::{GateStatus, ManifestWork};
 use windrose_controller::{Key, Objects};
 use windrose_grpc_server::{Caller, Permission, convert, errors, paging};
 use windrose_proto::v1::{self, AddonPhase};
@@ -39,7 +39,7 @@ pub(super) fn status(
     request: &v1::GetAddonStatusRequest,
 ) -> Result<v1::GetAddonStatusResponse, Status> {
     let addon = find(cache, &request.name)?;
-    let all = cache.instances_of(&addon.name);
+    let all = cache.instances.of_addon(&addon.name);
     let (page, next_page_token) =
         paging::page(all, |(name, _)| name.to_string(), request.page_size, &request.page_token)?;
     let clusters = page.into_iter().map(|(cluster, instance)| cluster_addon(cluster, instance)).collect();
@@ -56,15 +56,10 @@ fn find<'a>(cache: &'a Cache, name: &str) -> Result<&'a CachedAddon, Status> {
 
 fn summary(cache: &Cache, addon: &CachedAddon) -> v1::Addon {
     let count = |predicate: fn(&AddonInstance) -> bool| {
-        convert::count(cache.instances_of(&addon.name).filter(|(_, instance)| predicate(instance)).count())
+        convert::count(
+            cache.instances.of_addon(&addon.name).filter(|(_, instance)| predicate(instance)).count(),
+        )
     };
-    let placements = addon.status.install_progressions.iter().map(|progression| v1::AddonPlacement {
-        placement: Some(v1::ResourceName {
-            namespace: progression.namespace.clone(),
-            name: progression.name.clone(),
-        }),
-        conditions: convert::conditions(&progression.conditions),
-    });
     v1::Addon {
         name: addon.name.clone(),
         display_name: addon
@@ -77,12 +72,39 @@ fn summary(cache: &Cache, addon: &CachedAddon) -> v1::Addon {
         generation: addon.generation,
         from_template: addon.is_template(),
         depends_on: addon.spec.install.depends_on.clone(),
-        placements: placements.collect(),
+        paused: addon.is_paused(),
+        placements: addon.status.install_progressions.iter().map(placement).collect(),
         conditions: convert::conditions(&addon.status.conditions),
         cluster_count: count(|_| true),
         available_count: count(|instance| instance.summary.available == ConditionStatus::True),
         completed_count: count(|instance| phase(instance) == AddonPhase::Completed),
         failed_count: count(|instance| phase(instance) == AddonPhase::Failed),
+    }
+}
+
+fn placement(progression: &InstallProgression) -> v1::AddonPlacement {
+    let references = progression.config_references.iter();
+    let desired = references
+        .filter_map(|reference| PinnedConfig::of(&reference.kind, reference.desired_config.as_ref()));
+    v1::AddonPlacement {
+        placement: Some(v1::ResourceName {
+            namespace: progression.namespace.clone(),
+            name: progression.name.clone(),
+        }),
+        conditions: convert::conditions(&progression.conditions),
+        revision: progression.revision().unwrap_or_default().to_owned(),
+        gates: progression.gates.iter().map(gate).collect(),
+        configs: desired.map(|pinned| config(&pinned)).collect(),
+    }
+}
+
+fn gate(status: &GateStatus) -> v1::AddonGate {
+    v1::AddonGate {
+        name: status.name.clone(),
+        reach_time: Some(convert::time(status.reached_time.0)),
+        pass_time: status.passed_time.as_ref().map(|time| convert::time(time.0)),
+        awaits_approval: status.awaits_approval,
+        approved_by: status.approved_by.clone().unwrap_or_default(),
     }
 }
 
@@ -181,7 +203,7 @@ fn rendering_for(
     let configs = cache.configs.overlay(
         addon,
         placed,
-        cache.instance(key).map_or(&[], |instance| &instance.configs),
+        cache.instances.get(key).map_or(&[], |instance| &instance.configs),
         &[],
     );
     let target = RenderTarget {

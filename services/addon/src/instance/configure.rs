@@ -8,9 +8,8 @@ use windrose_api::addon::{
 use windrose_api::condition::{Condition, ConditionStatus};
 use windrose_controller::Key;
 
-use crate::cache::Cache;
+use crate::cache::{Cache, ConfigAction, StartTime};
 use crate::configs::{self, PinnedConfig};
-use crate::rollout::{ConfigAction, StartTime};
 use crate::view::{AddonInstance, CachedAddon};
 
 const NOT_CONFIGURED: &str = "ConfigurationsNotConfigured";
@@ -74,7 +73,7 @@ impl InstanceContext<'_> {
         may_start: bool,
     ) -> Option<(&'static str, String)> {
         let is_available = |name: &str| {
-            let other = self.cache.instance(&Key::new(self.key.namespace.clone(), name));
+            let other = self.cache.instances.get(&Key::new(self.key.namespace.clone(), name));
             other.is_some_and(|instance| {
                 !instance.terminating && instance.summary.available == ConditionStatus::True
             })
@@ -91,7 +90,11 @@ impl InstanceContext<'_> {
                 format!("waiting for the add-on {other} to be available on this cluster"),
             ))
         } else {
-            (!may_start).then(|| (NOT_CONFIGURED, "waiting for the rollout to reach this cluster".to_owned()))
+            let why = self
+                .addon
+                .suspension()
+                .map_or("waiting for the rollout to reach this cluster", |(_, why)| why);
+            (!may_start).then(|| (NOT_CONFIGURED, why.to_owned()))
         }
     }
 

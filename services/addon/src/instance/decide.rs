@@ -3,8 +3,8 @@
 use jiff::Timestamp;
 use serde_json::{Map, Value, json};
 use windrose_api::addon::{
-    AVAILABLE, CONFIGURED, ConfigKind, HOSTING_CLUSTER_ANNOTATION, HealthCheck, HealthMode,
-    KEEP_WORKS_FINALIZER, KubeClientDriver, ManagedClusterAddOnStatus,
+    AVAILABLE, CONFIGURED, ConfigKind, HealthCheck, HealthMode, KEEP_WORKS_FINALIZER, KubeClientDriver,
+    ManagedClusterAddOnStatus,
 };
 use windrose_api::cluster::CLIENT_SIGNER;
 use windrose_api::condition::{Condition, ConditionStatus};
@@ -17,9 +17,8 @@ use super::rbac::DesiredRbac;
 use crate::cache::Cache;
 use crate::configs::{self, PinnedConfig};
 use crate::permissions;
-use crate::render::{PRE_DELETE, RenderTarget, RenderedAddon, deploy_work_index, render};
-use crate::rollout::Assignment;
-use crate::view::{AddonInstance, AddonWork, CachedAddon};
+use crate::render::{PRE_DELETE, RenderTarget, RenderedAddon, render};
+use crate::view::{AddonInstance, AddonWork};
 
 /// What one reconcile of an instance should write.
 #[derive(Default)]
@@ -42,13 +41,6 @@ pub(super) struct InstanceDecision {
     pub observation: Option<WorkObservation>,
     /// The rendered add-on to write to the works, and the trace to write it in.
     pub delivery: Option<(RenderedAddon, TraceParent)>,
-}
-
-/// The add-on and its assignment for the cluster, unless the assignment is for an earlier spec.
-pub(crate) fn assignment_for<'a>(cache: &'a Cache, key: &Key) -> Option<(&'a CachedAddon, &'a Assignment)> {
-    let addon = cache.addons.get(&key.name).filter(|addon| addon.is_managed)?;
-    let assignments = cache.assignments.get(&key.name).filter(|assignments| assignments.are_for(addon))?;
-    Some((addon, assignments.by_cluster.get(&key.namespace)?))
 }
 
 pub(super) fn decide(cache: &Cache, key: &Key, instance: &AddonInstance, now: Timestamp) -> InstanceDecision {
@@ -81,7 +73,7 @@ fn decide_as_accepted(
     decision.rbac.push(DesiredRbac::Tokens(tokens.unwrap_or_default()));
 
     // The rest is for add-ons that we manage.
-    let Some((addon, assignment)) = assignment_for(cache, key) else { return decision };
+    let Some((addon, assignment)) = cache.assignment_for(key) else { return decision };
     // Setting the owner would hide that the instance was restored and has not been selected since.
     if addon.follows_placements() && !assignment.install && instance.is_restored(&addon.uid) {
         return decision;
@@ -98,14 +90,7 @@ fn decide_as_accepted(
     let context = InstanceContext { cache, key, instance, addon, now };
     let earlier = decision.status.clone();
     let in_force = context.configure(&assignment.action, &mut decision.status);
-    let host = instance.annotations.get(HOSTING_CLUSTER_ANNOTATION);
-    let host = host.filter(|host| !addon.is_template() && !host.is_empty());
-    // Labels alone prove nothing: any cluster's agent can put them on its own works.
-    let counts = |work: &Key| match work.namespace == key.namespace {
-        true => !addon.is_template() || deploy_work_index(&key.name, &work.name).is_some(),
-        false => host.is_some_and(|host| **host == *work.namespace),
-    };
-    let works = cache.works.of(key).iter().filter(|(name, work)| !work.is_hook && counts(name));
+    let works = cache.works.of(key).iter().filter(|(name, work)| work.is_deployed_for(name, addon, instance));
     let works: Vec<_> = works.map(|(_, work)| work.clone()).collect();
     let mut delivery = DeliveryState::Unknown;
     if addon.is_template() {
@@ -134,7 +119,7 @@ fn decide_as_accepted(
     decision.observation = Some(WorkObservation {
         works,
         is_template: addon.is_template(),
-        is_hosted: host.is_some(),
+        is_hosted: instance.hosting_cluster(addon).is_some(),
         is_cluster_unknown: unknown_availability.is_some(),
         own_configs: instance.configs.clone(),
         delivery,
@@ -155,7 +140,8 @@ impl InstanceDecision {
         self.rbac.push(match permissions::hub_permissions(template, &key.namespace) {
             Err(why) => DesiredRbac::Invalid(why),
             Ok(permissions) => {
-                let missing = permissions.iter().find(|(namespace, role)| !cache.has_role(namespace, role));
+                let missing =
+                    permissions.iter().find(|(namespace, role)| !cache.roles.contains(namespace, role));
                 self.lacks_role = missing.is_some();
                 DesiredRbac::Permissions {
                     bindings: permissions::bindings(
@@ -202,7 +188,11 @@ impl InstanceDecision {
             return DeliveryState::Current;
         }
         self.delivery = Some((rendering, trace));
-        cache.work_errors.get(key).map_or(DeliveryState::Pending, |why| DeliveryState::Failed(why.clone()))
+        cache
+            .attempts
+            .work_errors
+            .get(key)
+            .map_or(DeliveryState::Pending, |why| DeliveryState::Failed(why.clone()))
     }
 }
 

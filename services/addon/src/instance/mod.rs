@@ -1,5 +1,5 @@
 //! Reconciles an instance, which is one add-on on one cluster: its ManagedClusterAddOn, its RBAC objects and its works.
-//! Its [`Assignment`](crate::rollout::Assignment) says whether to install it, with which configs, and when.
+//! Its [`Assignment`](crate::cache::Assignment) says whether to install it, with which configs, and when.
 //!
 //! A reconcile writes the metadata if that is wrong, and otherwise the RBAC objects, the status and the works, in that
 //! order. The status write carries the resource version, so a stale reconcile stops before the works.
@@ -28,7 +28,6 @@ use windrose_api::addon::{
 use windrose_api::work::ManifestWork;
 use windrose_controller::{Key, Objects, Requeue, WriteOutcome};
 
-pub(crate) use self::decide::assignment_for;
 use self::decide::{InstanceDecision, decide};
 pub(crate) use self::observe::{COMPLETED, FAILED};
 pub(crate) use self::teardown::HOOK_COMPLETED;
@@ -55,12 +54,12 @@ impl<'a> InstanceReconciler<'a> {
     pub(crate) async fn reconcile(&self, key: Key) -> Result<Requeue> {
         let instance = {
             let mut cache = self.cache.lock();
-            if let Some(wait) = cache.expectations.wait(&key, Instant::now()) {
+            if let Some(wait) = cache.attempts.expectations.wait(&key, Instant::now()) {
                 return Ok(Requeue::After(wait));
             }
-            cache.expectations.forget(&key);
-            cache.awaiting_roles.remove(&key);
-            cache.instance(&key).cloned()
+            cache.attempts.expectations.forget(&key);
+            cache.attempts.awaiting_roles.remove(&key);
+            cache.instances.get(&key).cloned()
         };
         match instance {
             None => self.install(&key).await,
@@ -73,14 +72,14 @@ impl<'a> InstanceReconciler<'a> {
         self.delete_leftovers(key).await?;
         let object = {
             let mut cache = self.cache.lock();
-            cache.work_errors.remove(key);
+            cache.attempts.work_errors.remove(key);
             let cluster = cache
                 .clusters
                 .get(&key.namespace)
                 .map(|known| &known.cluster)
                 .filter(|cluster| !cluster.terminating);
             let Some(((addon, _), cluster)) =
-                assignment_for(&cache, key).filter(|(_, assignment)| assignment.install).zip(cluster)
+                cache.assignment_for(key).filter(|(_, assignment)| assignment.install).zip(cluster)
             else {
                 return Ok(Requeue::OnChange);
             };
@@ -108,7 +107,7 @@ impl<'a> InstanceReconciler<'a> {
             observation,
             delivery,
         } = decide(&self.cache.lock(), key, instance, Timestamp::now());
-        self.cache.lock().awaiting_roles.extend(lacks_role.then(|| key.clone()));
+        self.cache.lock().attempts.awaiting_roles.extend(lacks_role.then(|| key.clone()));
         if let Some(owner) = &owner
             && !self.can_own(key, owner["uid"].as_str()).await?
         {
@@ -221,10 +220,10 @@ impl<'a> InstanceReconciler<'a> {
         key: &Key,
         request: impl Future<Output = kube::Result<WriteOutcome>>,
     ) -> kube::Result<WriteOutcome> {
-        self.cache.lock().expectations.expect(key, Instant::now());
+        self.cache.lock().attempts.expectations.expect(key, Instant::now());
         let outcome = request.await;
         if !matches!(outcome, Ok(WriteOutcome::Written { .. })) {
-            self.cache.lock().expectations.observe(key);
+            self.cache.lock().attempts.expectations.observe(key);
         }
         outcome
     }

@@ -1,12 +1,10 @@
 //! Derives an instance's conditions from its works.
 
 use jiff::Timestamp;
-use serde_json::json;
 use windrose_api::addon::{
     AVAILABLE, AddOnConfig, MANIFEST_APPLIED, ManagedClusterAddOnStatus, PROGRESSING, REGISTRATION_APPLIED,
 };
 use windrose_api::condition::{Condition, ConditionStatus};
-use windrose_api::hash;
 use windrose_rollout::Progress;
 
 use crate::configs;
@@ -140,7 +138,7 @@ impl WorkObservation {
                 "waiting for the hosting cluster's works to be applied",
             );
         }
-        let hashes = hash::of_json(json!(configs::hashes(&given)));
+        let hashes = configs::hash_of_hashes(&given);
         let is_current = !self.works.is_empty()
             && self.delivery != DeliveryState::Pending
             && given.iter().all(|config| !config.version.spec_hash.is_empty())

@@ -5,9 +5,9 @@ use windrose_api::condition::Conditions;
 
 use super::rbac::DesiredRbac;
 use super::*;
+use crate::cache::StartTime;
 use crate::permissions::{self, RbacPurpose};
 use crate::render::PRE_DELETE;
-use crate::rollout::StartTime;
 use crate::testing::{NOW, conditions, hub_that_answers, hub_that_records, key, read, with_defaults};
 
 const NOTE: &str = "addon.open-cluster-management.io/note";
@@ -29,7 +29,7 @@ fn assigned(manifests: &[Value], instance: Value) -> Cache {
 }
 
 fn decided(cache: &Cache) -> InstanceDecision {
-    decide(cache, &key(), cache.instance(&key()).unwrap(), NOW)
+    decide(cache, &key(), cache.instances.get(&key()).unwrap(), NOW)
 }
 
 fn first_manifest(cache: &Cache) -> Option<Value> {

@@ -35,7 +35,7 @@ impl InstanceReconciler<'_> {
         let outcome = self.write_works(key, instance, rendering).instrument(span.clone()).await;
         let mut cache = self.cache.lock();
         match &outcome {
-            Ok(()) => drop(cache.work_errors.remove(key)),
+            Ok(()) => drop(cache.attempts.work_errors.remove(key)),
             Err(error) => {
                 // A cluster that fails is always in the trace.
                 let span = if trace.is_sampled() { span } else { trace.sampled(true).adopt(span_of(key)) };
@@ -45,7 +45,7 @@ impl InstanceReconciler<'_> {
                     .downcast_ref()
                     .is_none_or(|error| matches!(error, kube::Error::Api(status) if status.code < 429))
                 {
-                    cache.work_errors.insert(key.clone(), condition_message(error));
+                    cache.attempts.work_errors.insert(key.clone(), condition_message(error));
                 }
             }
         }

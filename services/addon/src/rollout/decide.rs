@@ -3,32 +3,25 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use jiff::{SignedDuration, Timestamp};
-use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+use jiff::Timestamp;
 use windrose_api::addon::{
-    ClusterManagementAddOnStatus, DefaultConfigReference, InstallConfigReference, InstallProgression,
-    PROGRESSING,
+    ClusterManagementAddOnStatus, DefaultConfigReference, InstallProgression, ROLLOUT_SUSPENDED,
 };
-use windrose_api::cluster::Connectivity;
 use windrose_api::condition::Condition;
-use windrose_api::work::{RolloutStep, RolloutType};
+use windrose_api::work::RolloutType;
 use windrose_controller::Key;
-use windrose_hub_cache::{DecisionConsistency, Selection};
-use windrose_rollout::{
-    ClusterRolloutRole, ClusterState, Progress, ProgressReport, Removals, RolloutPlan, RolloutState,
-    Strategy, plan,
-};
+use windrose_hub_cache::Targets;
+use windrose_rollout::{InvalidStrategy, Strategy};
+use windrose_rollout_driver::{PlacementInput, RolloutDriver, rewrite_deadline};
 
 use super::placements::{PlacementConfigs, ResolvedPlacement, dependency_cycle};
-use super::{Assignment, Assignments, ConfigAction, StartTime, remove};
-use crate::cache::{Cache, Name};
-use crate::configs::{self, PinnedConfig};
-use crate::instance::{COMPLETED, FAILED};
+use super::progression::{PlacementPhase, progression};
+use super::workload::PlacementInstances;
+use super::{parse_strategies, remove};
+use crate::cache::{Assignment, Assignments, Cache, ConfigAction, Name, StartTime};
+use crate::configs::PinnedConfig;
 use crate::view::{AddonInstance, CachedAddon};
 
-/// How long PlacementDecisions must be unchanged before we remove the add-on on the strength of unverified ones, or
-/// report ones that do not match their Placement.
-const QUIET_PERIOD: SignedDuration = SignedDuration::from_secs(5);
 /// How many clusters get spans in the trace of one change.
 const TRACED_CLUSTERS: usize = 100;
 
@@ -37,8 +30,9 @@ pub(super) struct AddonDecision {
     pub status: ClusterManagementAddOnStatus,
     pub assignments: Assignments,
     pub removals: Vec<(Name, Arc<AddonInstance>)>,
-    /// The selections that the removals are based on.
-    pub selections: Vec<(Key, Arc<Selection>)>,
+    /// The add-on's placements, and the selection of each that the removals are based on.
+    pub placements: Vec<Key>,
+    pub targets: Targets,
     pub recheck: Option<Timestamp>,
 }
 
@@ -50,95 +44,54 @@ pub(super) fn decide(
     now: Timestamp,
 ) -> Result<AddonDecision, Timestamp> {
     let configs = PlacementConfigs::of(cache, addon);
-    let quiet_from = |consistency: DecisionConsistency| {
-        let selections = configs
-            .placements
-            .iter()
-            .map(|placement| &placement.selection)
-            .filter(|selection| selection.consistency == consistency);
-        selections.map(|selection| selection.changed + QUIET_PERIOD).max().filter(|&at| at > now)
-    };
-    quiet_from(DecisionConsistency::Pending).map_or(Ok(()), Err)?;
-
+    let targets = Targets(configs.placements.iter().map(|placement| placement.selection.clone()).collect());
+    if let Some(deadline) = targets.0.iter().filter_map(|selection| rewrite_deadline(selection, now)).max() {
+        return Err(deadline);
+    }
+    let approvals = &addon.spec.install.approvals;
+    let driver = RolloutDriver { targets: &targets, paused: addon.is_paused(), approvals, now };
     let dependencies =
         |name: &str| cache.addons.get(name).map_or(&[][..], |other| &other.spec.install.depends_on);
-    let planner = AddonPlanner {
-        cache,
-        addon,
-        configs: &configs,
-        cycle: dependency_cycle(&addon.name, dependencies),
-        now,
-    };
-    let rollouts: Vec<_> = configs
-        .placements
-        .iter()
-        .enumerate()
-        .map(|(position, placement)| planner.plan_placement(position, placement))
-        .collect();
-    let selected = configs.placements.iter().filter(|placement| placement.selection.is_consistent());
-    let selected: BTreeSet<_> = selected.flat_map(|placement| placement.selection.members.keys()).collect();
-    let clusters: BTreeSet<_> =
-        cache.instances_of(&addon.name).map(|(name, _)| name).chain(selected.iter().copied()).collect();
-    let assignments = clusters.into_iter().enumerate().map(|(index, cluster)| {
-        let action = planner.config_action(cluster, &rollouts);
-        (
-            cluster.clone(),
-            Assignment { install: selected.contains(cluster), traced: index < TRACED_CLUSTERS, action },
-        )
-    });
-    let assignments = Assignments { addon: addon.clone(), by_cluster: assignments.collect() };
+    let cycle = dependency_cycle(&addon.name, dependencies);
+    let planner = AddonPlanner { cache, addon, configs: &configs, driver, cycle };
+
+    let rollouts = planner.plan_placements();
+    let consistent = targets.0.iter().filter(|selection| selection.is_consistent());
+    let selected: BTreeSet<_> = consistent.flat_map(|selection| selection.members.keys()).collect();
+    let assignments = Assignments { addon: addon.clone(), by_cluster: planner.assign(&selected, &rollouts) };
 
     let mut status = addon.status.clone();
-    let mut removals = Vec::new();
-    let mut removal_recheck = None;
-    if !addon.follows_placements() {
-        status.removal = None;
-        Removals::default().set_condition(&mut status.conditions, addon.generation, now);
-    } else if configs.placements.iter().all(|placement| placement.selection.is_consistent()) {
-        let unselected = remove::unselected(cache, addon, &selected);
-        let trusted_from = quiet_from(DecisionConsistency::Unverified).filter(|_| !unselected.is_empty());
-        let plan = remove::plan(cache, addon, &selected, trusted_from.is_some(), now);
-        let is_removed = |name: &str| plan.unlimited.contains(name) || plan.limited.remove_now.contains(name);
-        let removed = unselected.into_iter().filter(|(name, _)| is_removed(name));
-        removals.extend(removed.map(|(name, instance)| (name.clone(), instance.clone())));
-        removal_recheck = trusted_from.into_iter().chain(plan.limited.recheck).min();
-        plan.limited.set_condition(&mut status.conditions, addon.generation, now);
-        status.removal = plan.limited.status;
-    }
-
+    let removals = remove::decide(cache, addon, &selected, driver, &mut status);
+    let recheck = rollouts.iter().filter_map(|rollout| rollout.recheck).chain(removals.recheck).min();
     let default = |config: &PinnedConfig| DefaultConfigReference {
         kind: config.kind.clone(),
         desired_config: Some(config.version.clone()),
     };
-    Ok(AddonDecision {
-        recheck: rollouts.iter().filter_map(|rollout| rollout.recheck).chain(removal_recheck).min(),
-        status: ClusterManagementAddOnStatus {
-            default_config_references: configs.defaults.iter().map(default).collect(),
-            install_progressions: rollouts.into_iter().map(|rollout| rollout.progression).collect(),
-            ..status
-        },
-        selections: configs
-            .placements
-            .iter()
-            .map(|placement| (placement.key.clone(), placement.selection.clone()))
-            .collect(),
-        assignments,
-        removals,
-    })
+    status.default_config_references = configs.defaults.iter().map(default).collect();
+    status.install_progressions = rollouts.into_iter().map(|rollout| rollout.progression).collect();
+    match addon.suspension() {
+        Some((phase, why)) => {
+            let condition = Condition::new(ROLLOUT_SUSPENDED, true, phase.reason(), why);
+            status.conditions.set(condition.observed(addon.generation), now);
+        }
+        None => status.conditions.retain(|condition| condition.r#type != ROLLOUT_SUSPENDED),
+    }
+    let placements = configs.placements.iter().map(|placement| placement.key.clone()).collect();
+    Ok(AddonDecision { status, assignments, removals: removals.instances, placements, targets, recheck })
 }
 
-/// Plans the rollout of each of one add-on's placements.
+/// Plans the rollout of each of one add-on's placements, and turns the plans into assignments.
 struct AddonPlanner<'a> {
     cache: &'a Cache,
     addon: &'a CachedAddon,
     configs: &'a PlacementConfigs<'a>,
+    driver: RolloutDriver<'a>,
     /// The dependency cycle that the add-on is in, as a message.
     cycle: Option<String>,
-    now: Timestamp,
 }
 
 /// The planned rollout of one placement.
-struct PlacementPlan {
+struct PlacementRollout {
     progression: InstallProgression,
     /// The start time of each cluster that has started. The others have `default_start`.
     start_times: BTreeMap<String, Timestamp>,
@@ -147,7 +100,107 @@ struct PlacementPlan {
 }
 
 impl AddonPlanner<'_> {
-    fn config_action(&self, cluster: &str, rollouts: &[PlacementPlan]) -> ConfigAction {
+    fn plan_placements(&self) -> Vec<PlacementRollout> {
+        let strategies = parse_strategies(self.addon, |placement| {
+            let key = Key::new(placement.namespace.as_str(), placement.name.as_str());
+            self.cache.placements.group_sizes.get(&key).cloned()
+        });
+        let placements = self.configs.placements.iter().zip(strategies).enumerate();
+        placements.map(|(position, (placement, strategy))| self.plan(position, placement, strategy)).collect()
+    }
+
+    fn plan(
+        &self,
+        position: usize,
+        placement: &ResolvedPlacement<'_>,
+        strategy: Result<Strategy, InvalidStrategy>,
+    ) -> PlacementRollout {
+        let Self { cache, addon, configs, driver, .. } = *self;
+        let recorded = placement.record();
+        let strategy = match self.why_blocked(placement) {
+            Some(why) => Err(why),
+            None => strategy.map_err(|invalid| format!("rolloutStrategy.{invalid}")),
+        };
+        let strategy = match strategy {
+            Ok(strategy) => strategy,
+            Err(why) => {
+                let phase = PlacementPhase::blocked(why);
+                return PlacementRollout {
+                    progression: progression(placement, recorded, phase, addon.generation, driver.now),
+                    start_times: BTreeMap::new(),
+                    default_start: StartTime::Later,
+                    recheck: None,
+                };
+            }
+        };
+        let name = &placement.key.to_string();
+        let input =
+            PlacementInput { position, name, strategy: &strategy, recorded: &recorded, is_rollback: false };
+        let instances = PlacementInstances { cache, addon, configs, position };
+        let mut planned = driver.plan(input, &instances);
+        let mut record = recorded.next();
+        record.take_from(&mut planned.plan);
+
+        let mut start_times = BTreeMap::new();
+        let mut default_start = self.start_without_rollout();
+        if placement.spec.rollout_strategy.base.r#type != RolloutType::All {
+            let starting =
+                planned.plan.clusters_to_deliver.iter().map(|&(name, since)| (name.to_owned(), since));
+            let started =
+                record.step.in_flight.iter().map(|started| (started.cluster.clone(), started.since.0));
+            start_times = starting.chain(started).collect();
+            default_start = StartTime::Later;
+        }
+        let recheck = planned.plan.recheck;
+        let phase = PlacementPhase::of(planned);
+        let progression = progression(placement, record, phase, addon.generation, driver.now);
+        PlacementRollout { progression, start_times, default_start, recheck }
+    }
+
+    /// Why none of the placement's clusters may start, whatever its strategy.
+    fn why_blocked(&self, placement: &ResolvedPlacement<'_>) -> Option<String> {
+        let has_gates = !placement.spec.rollout_strategy.gates.is_empty();
+        // A placement may leave the template to each cluster's own configs.
+        let unhashed = || {
+            placement.configs.iter().filter(|config| config.version.spec_hash.is_empty()).find_map(|config| {
+                if self.addon.is_template() && config.is_built_in() {
+                    return Some(format!("{config} does not exist"));
+                }
+                // The revision would not change with the config's content, and nor would what was approved.
+                has_gates.then(|| format!("the gates need the hash of {config} from the add-on's manager"))
+            })
+        };
+        self.cycle.clone().or_else(|| placement.inconsistency()).or_else(unhashed)
+    }
+
+    /// When a cluster starts that no progressive rollout applies to.
+    fn start_without_rollout(&self) -> StartTime {
+        if self.addon.suspension().is_some() { StartTime::Later } else { StartTime::Now }
+    }
+
+    /// An assignment for each cluster that is `selected` or has an instance.
+    fn assign(
+        &self,
+        selected: &BTreeSet<&Name>,
+        rollouts: &[PlacementRollout],
+    ) -> BTreeMap<Name, Assignment> {
+        let Self { cache, addon, .. } = *self;
+        // An add-on's own manager may deploy it as soon as an instance exists, which would pass a pause or a gate.
+        let installs_on_start = !addon.is_template() && (addon.is_paused() || addon.gates().next().is_some());
+        let installed = cache.instances.of_addon(&addon.name).map(|(cluster, _)| cluster);
+        let clusters: BTreeSet<_> = installed.chain(selected.iter().copied()).collect();
+        let assignments = clusters.into_iter().enumerate().map(|(index, cluster)| {
+            let action = self.config_action(cluster, rollouts);
+            let is_deferred = installs_on_start
+                && !action.may_start()
+                && cache.instances.find(&addon.name, cluster).is_none();
+            let install = selected.contains(cluster) && !is_deferred;
+            (cluster.clone(), Assignment { install, traced: index < TRACED_CLUSTERS, action })
+        });
+        assignments.collect()
+    }
+
+    fn config_action(&self, cluster: &str, rollouts: &[PlacementRollout]) -> ConfigAction {
         let keep = |reason, why: &str| ConfigAction::Keep { reason, why: why.into() };
         let position = match (&self.cycle, self.configs.position_of(cluster)) {
             (Some(cycle), _) => return keep("DependencyCycle", cycle),
@@ -161,212 +214,12 @@ impl AddonPlanner<'_> {
             }
             (_, Ok(position)) => position,
         };
-        let start = position.and_then(|position| rollouts.get(position)).map_or(StartTime::Now, |rollout| {
-            rollout.start_times.get(cluster).map_or(rollout.default_start, |&since| StartTime::At(since))
-        });
+        let start = match position.and_then(|position| rollouts.get(position)) {
+            Some(rollout) => {
+                rollout.start_times.get(cluster).copied().map_or(rollout.default_start, StartTime::At)
+            }
+            None => self.start_without_rollout(),
+        };
         ConfigAction::Apply { configs: self.configs.configs_at(position).clone(), start }
     }
-
-    fn plan_placement(&self, position: usize, placement: &ResolvedPlacement<'_>) -> PlacementPlan {
-        let revision = configs::revision(&placement.configs);
-        let recorded = placement
-            .recorded
-            .and_then(|progression| progression.rollout.clone())
-            .filter(|step| step.revision == revision);
-        let step = recorded.unwrap_or(RolloutStep { revision, ..RolloutStep::default() });
-        let strategy = match self.strategy(placement) {
-            Ok(strategy) => strategy,
-            Err(why) => {
-                let condition = Condition::new(PROGRESSING, false, "Blocked", why);
-                let progression = self.progression(placement, step, condition);
-                return PlacementPlan {
-                    progression,
-                    start_times: BTreeMap::new(),
-                    default_start: StartTime::Later,
-                    recheck: None,
-                };
-            }
-        };
-        let clusters = self.clusters(position, placement, &step);
-        let plan = plan(&placement.key.to_string(), &strategy, clusters.iter().copied(), &step, self.now);
-        let condition = progressing_condition(&clusters, &plan);
-        let is_progressive = placement.spec.rollout_strategy.r#type != RolloutType::All;
-        let started = plan.in_flight.iter().map(|started| (started.cluster.clone(), started.since.0));
-        let start_times = plan
-            .clusters_to_deliver
-            .iter()
-            .filter(|_| is_progressive)
-            .map(|&(name, since)| (name.to_owned(), since))
-            .chain(started)
-            .collect();
-        let RolloutPlan { in_flight, failed, recheck, .. } = plan;
-        let progression = self.progression(
-            placement,
-            RolloutStep { revision: step.revision.clone(), in_flight, failed },
-            condition,
-        );
-        PlacementPlan {
-            progression,
-            start_times,
-            default_start: if is_progressive { StartTime::Later } else { StartTime::Now },
-            recheck,
-        }
-    }
-
-    /// The placement's rollout strategy, or why no cluster may start.
-    fn strategy(&self, placement: &ResolvedPlacement<'_>) -> Result<Strategy, String> {
-        // A placement may leave the template to each cluster's own configs.
-        let named =
-            placement.configs.iter().filter(|config| self.addon.is_template() && config.is_built_in());
-        let missing = named
-            .filter(|config| config.version.spec_hash.is_empty())
-            .map(|config| format!("{config} does not exist"));
-        self.cycle
-            .clone()
-            .into_iter()
-            .chain(placement.inconsistency())
-            .chain(missing)
-            .next()
-            .map_or(Ok(()), Err)?;
-        let mut spec = placement.spec.rollout_strategy.clone();
-        if spec.r#type == RolloutType::Progressive {
-            let concurrency = &mut spec.progressive.get_or_insert_default().max_concurrency;
-            if concurrency.as_ref().is_none_or(|amount| *amount == IntOrString::Int(0)) {
-                *concurrency = self.cache.group_sizes.get(&placement.key).cloned();
-            }
-        }
-        Strategy::parse(&spec).map_err(|invalid| format!("rolloutStrategy.{invalid}"))
-    }
-
-    fn clusters<'a>(
-        &'a self,
-        position: usize,
-        placement: &'a ResolvedPlacement<'_>,
-        step: &'a RolloutStep,
-    ) -> Vec<ClusterState<'a>> {
-        let revisions: Vec<_> =
-            self.configs.placements.iter().map(|other| configs::revision(&other.configs)).collect();
-        let members = &placement.selection.members;
-        let selected = members.iter().map(|(name, group)| {
-            let follows = self.configs.position_of(name).ok().flatten().unwrap_or(position);
-            let role = if follows == position {
-                ClusterRolloutRole::Own(group)
-            } else {
-                ClusterRolloutRole::Shared(group)
-            };
-            ClusterState {
-                name,
-                role,
-                connectivity: self.connectivity(name),
-                report: self.report(name, follows, &revisions),
-            }
-        });
-        let left = step
-            .failed
-            .iter()
-            .map(|failure| failure.cluster.as_str())
-            .filter(|name| !members.contains_key(*name));
-        let left = left.map(|name| ClusterState {
-            name,
-            role: ClusterRolloutRole::Deselected,
-            connectivity: self.connectivity(name),
-            report: self.report(name, position, &revisions),
-        });
-        selected.chain(left).collect()
-    }
-
-    fn connectivity(&self, cluster: &str) -> Connectivity {
-        self.cache.clusters.get(cluster).map(|known| known.cluster.connectivity).unwrap_or_default()
-    }
-
-    /// `None` unless the cluster has been given the configs of the placement at `position`.
-    fn report(&self, cluster: &str, position: usize, revisions: &[String]) -> Option<ProgressReport<'_>> {
-        let instance = self.cache.instances.get(&*self.addon.name)?.get(cluster)?;
-        let summary = &instance.summary;
-        let placement_configs = self.configs.configs_at(Some(position));
-        let is_current = if instance.configs.is_empty() {
-            *summary.revision == **revisions.get(position)?
-        } else {
-            let given = configs::from_status(&instance.status());
-            given == self.cache.configs.overlay(self.addon, placement_configs, &instance.configs, &given)
-        };
-        let has_nothing_to_roll_out =
-            placement_configs.is_empty() && instance.configs.is_empty() && !self.addon.is_template();
-        is_current.then(|| ProgressReport {
-            progress: if has_nothing_to_roll_out {
-                Progress::Succeeded { since: summary.started }
-            } else {
-                summary.progress
-            },
-            started: summary.started,
-            version: &instance.resource_version,
-            cause: &summary.cause,
-        })
-    }
-
-    fn progression(
-        &self,
-        placement: &ResolvedPlacement<'_>,
-        step: RolloutStep,
-        condition: Condition,
-    ) -> InstallProgression {
-        let earlier = placement.recorded.map_or(&[][..], |progression| &progression.config_references);
-        let reference = |config: &PinnedConfig| {
-            let desired = Some(config.version.clone());
-            let same = earlier.iter().find(|reference| {
-                PinnedConfig::of(&reference.kind, reference.desired_config.as_ref())
-                    .is_some_and(|other| other.is_same_object(config))
-            });
-            let (last_applied_config, last_known_good_config) =
-                match same.or(earlier.iter().find(|reference| reference.kind == config.kind)) {
-                    _ if condition.reason == COMPLETED => (desired.clone(), desired.clone()),
-                    Some(reference) => {
-                        (reference.last_applied_config.clone(), reference.last_known_good_config.clone())
-                    }
-                    None => (None, None),
-                };
-            InstallConfigReference {
-                kind: config.kind.clone(),
-                desired_config: desired,
-                last_applied_config,
-                last_known_good_config,
-            }
-        };
-        let config_references = placement.configs.iter().map(reference).collect();
-        let mut conditions =
-            placement.recorded.map(|progression| progression.conditions.clone()).unwrap_or_default();
-        conditions.set(condition.observed(self.addon.generation), self.now);
-        let namespace = placement.spec.namespace.clone();
-        let name = placement.spec.name.clone();
-        InstallProgression { namespace, name, config_references, conditions, rollout: Some(step) }
-    }
-}
-
-fn progressing_condition(clusters: &[ClusterState<'_>], plan: &RolloutPlan<'_>) -> Condition {
-    let own = clusters.iter().filter(|cluster| matches!(cluster.role, ClusterRolloutRole::Own(_)));
-    let total = own.clone().count();
-    let offline = own.clone().filter(|cluster| cluster.connectivity.is_offline()).count();
-    let done = own
-        .filter(|cluster| !cluster.connectivity.is_offline())
-        .filter(|cluster| {
-            matches!(cluster.report, Some(ProgressReport { progress: Progress::Succeeded { .. }, .. }))
-        })
-        .count();
-    let counts = match offline {
-        0 => format!("{done} of {total} clusters have completed"),
-        _ => format!("{done} of {total} clusters have completed, with {offline} offline"),
-    };
-    let (is_progressing, reason, cause) = match &plan.state {
-        RolloutState::Complete if done > 0 => (false, COMPLETED, None),
-        RolloutState::Complete => (true, PROGRESSING, None),
-        RolloutState::Progressing(cause) => (true, PROGRESSING, cause.as_ref()),
-        RolloutState::Blocked(why) => (false, "Blocked", Some(why)),
-        RolloutState::Failed(why) => (false, FAILED, Some(why)),
-    };
-    Condition::new(
-        PROGRESSING,
-        is_progressing,
-        reason,
-        cause.map_or(counts.clone(), |cause| format!("{counts}; {cause}")),
-    )
 }

@@ -6,9 +6,10 @@ use windrose_api::addon::{InstallPlacement, InstallProgression};
 use windrose_controller::Key;
 use windrose_hub_cache::{DecisionConsistency, Selection};
 use windrose_rollout::CycleSearch;
+use windrose_rollout_driver::RolloutRecord;
 
 use crate::cache::Cache;
-use crate::configs::PinnedConfig;
+use crate::configs::{self, PinnedConfig};
 use crate::view::CachedAddon;
 
 /// An add-on's default configs, and the clusters and configs of each of its placements.
@@ -23,6 +24,8 @@ pub(crate) struct ResolvedPlacement<'a> {
     pub key: Key,
     pub selection: Arc<Selection>,
     pub configs: Arc<[PinnedConfig]>,
+    /// The hash of `configs`.
+    pub revision: String,
     /// Its entry in the add-on's status.
     pub recorded: Option<&'a InstallProgression>,
 }
@@ -36,12 +39,16 @@ impl<'a> PlacementConfigs<'a> {
         let defaults: Arc<[_]> = config_cache.overlay(addon, &[], &addon.defaults(), &hashes).into();
         let resolve = |spec: &'a InstallPlacement| {
             let key = Key::new(spec.namespace.as_str(), spec.name.as_str());
-            let mut entries = addon.status.install_progressions.iter();
+            let configs = config_cache.overlay(addon, &defaults, &spec.configs, &hashes);
             ResolvedPlacement {
-                selection: cache.selections.of(&key),
-                configs: config_cache.overlay(addon, &defaults, &spec.configs, &hashes).into(),
-                recorded: entries
-                    .find(|entry| (&entry.namespace, &entry.name) == (&spec.namespace, &spec.name)),
+                selection: cache.placements.selections.of(&key),
+                revision: configs::revision(&configs),
+                configs: configs.into(),
+                recorded: addon
+                    .status
+                    .install_progressions
+                    .iter()
+                    .find(|progression| progression.is_of(spec)),
                 spec,
                 key,
             }
@@ -73,6 +80,17 @@ impl<'a> PlacementConfigs<'a> {
 }
 
 impl ResolvedPlacement<'_> {
+    /// What the add-on's status records about the rollout of these configs.
+    pub(super) fn record(&self) -> RolloutRecord {
+        let recorded = self.recorded.filter(|progression| progression.revision() == Some(&self.revision));
+        let gates = recorded.map(|progression| progression.gates.clone()).unwrap_or_default();
+        RolloutRecord::load(
+            &self.revision,
+            recorded.and_then(|progression| progression.rollout.clone()),
+            gates,
+        )
+    }
+
     /// Why the placement's selection cannot be relied on, if it cannot.
     pub(crate) fn inconsistency(&self) -> Option<String> {
         let placement = &self.key;

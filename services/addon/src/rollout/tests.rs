@@ -1,11 +1,16 @@
+mod safeguards;
+
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use serde_json::Value;
 use windrose_api::addon::{NO_DEFAULT_CONFIG, PROGRESSING};
+use windrose_api::cluster::PLACEMENT_LABEL;
 use windrose_api::work::REMOVAL_BLOCKED;
 use windrose_controller::WatchEvent;
+use windrose_hub_cache::PlacementState;
 
 use super::*;
-use crate::testing::{NOW, conditions, hub_that_answers, read, settings, with_defaults};
+use crate::cache::{Assignment, ConfigAction};
+use crate::testing::{NOW, conditions, hub_that_answers, queues, read, settings, with_defaults};
 
 /// A cache with placements in the namespace `n`, which are named after their clusters: one letter for each.
 fn placed(placements: &[(&str, Value)], defaults: &[Value]) -> Cache {
@@ -20,8 +25,8 @@ fn placed(placements: &[(&str, Value)], defaults: &[Value]) -> Cache {
             json!({"metadata": {"labels": {PLACEMENT_LABEL: name}}, "status": {"decisions": decisions}});
         let key = Key::new("n", &*name);
         let state = PlacementState::Count(clusters.len());
-        cache.selections.update_placement(WatchEvent::Seen(key.clone(), state), long_ago);
-        cache.selections.update_decision(WatchEvent::Seen(key, read(&decision)), long_ago);
+        cache.placements.selections.update_placement(WatchEvent::Seen(key.clone(), state), long_ago);
+        cache.placements.selections.update_decision(WatchEvent::Seen(key, read(&decision)), long_ago);
         let mut entry = entry.clone();
         (entry["namespace"], entry["name"]) = ("n".into(), name.into());
         listed.push(entry);
@@ -47,7 +52,7 @@ fn clusters_with(decision: &AddonDecision, predicate: impl Fn(&Assignment) -> bo
 }
 
 fn may_start(assignment: &Assignment) -> bool {
-    matches!(assignment.action, ConfigAction::Apply { start: StartTime::Now | StartTime::At(_), .. })
+    assignment.action.may_start()
 }
 
 /// An instance that has been given the deployment config `s`.
@@ -99,7 +104,7 @@ fn a_large_removal_is_blocked_until_it_is_confirmed_and_a_restored_add_on_stays(
         spec["installStrategy"].as_object_mut().unwrap().extend(strategy.as_object().unwrap().clone());
         cache.put_addon(&spec);
         for cluster in ["b", "c", "d", "e"] {
-            cache.set_cluster(&cluster.into(), Some(cache.clusters["c"].clone()));
+            cache.clusters.insert(cluster.into(), cache.clusters["c"].clone());
             let mut instance = configured("Progressing=False/Completed", true);
             instance["metadata"] = metadata.clone();
             cache.put_instance(cluster, instance);
@@ -163,7 +168,10 @@ fn max_concurrency_defaults_to_the_placements_group_size() {
         (progressive(json!({"maxConcurrency": 1})), Some(2), "b"),
     ] {
         let mut cache = placed(&[("bcd", entry.clone())], &[settings("s")]);
-        cache.group_sizes.extend(group_size.map(|size| (Key::new("n", "pbcd"), IntOrString::Int(size))));
+        cache
+            .placements
+            .group_sizes
+            .extend(group_size.map(|size| (Key::new("n", "pbcd"), IntOrString::Int(size))));
         assert_eq!(clusters_with(&decided(&cache), may_start), expected, "{entry}");
     }
 }
@@ -214,7 +222,7 @@ async fn a_replica_that_takes_over_assigns_nothing_from_a_stale_cache() {
     let cache = Mutex::new(Cache::for_tests());
     cache.lock().put_addon(&json!({}));
     for (hub, assigns) in [(hub_that_answers(409, "Conflict"), false), (hub_that_answers(200, ""), true)] {
-        AddonReconciler::new(&hub, &cache).reconcile("a".into()).await.unwrap();
-        assert_eq!(cache.lock().assignments.contains_key("a"), assigns);
+        AddonReconciler::new(&hub, &cache, &queues()).reconcile("a".into()).await.unwrap();
+        assert_eq!(cache.lock().assignments.contains("a"), assigns);
     }
 }

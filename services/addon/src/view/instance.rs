@@ -7,15 +7,17 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use windrose_api::TRACE_ANNOTATION;
 use windrose_api::addon::{
-    ALPHA, AVAILABLE, AddOnConfig, CONFIGURED, KEEP_WORKS_FINALIZER, ManagedClusterAddOnSpec,
-    ManagedClusterAddOnStatus, PROGRESSING,
+    ALPHA, AVAILABLE, AddOnConfig, CONFIGURED, HOSTING_CLUSTER_ANNOTATION, KEEP_WORKS_FINALIZER,
+    ManagedClusterAddOnSpec, ManagedClusterAddOnStatus, PROGRESSING,
 };
 use windrose_api::condition::ConditionStatus;
 use windrose_controller::Preconditions;
 use windrose_rollout::Progress;
 use windrose_telemetry::TraceParent;
 
-use super::{ANNOTATION_PREFIX, COPIED_ANNOTATION, CachedCluster, StringMap, map_patch, with_prefix};
+use super::{
+    ANNOTATION_PREFIX, COPIED_ANNOTATION, CachedAddon, CachedCluster, StringMap, map_patch, with_prefix,
+};
 use crate::configs;
 use crate::instance::{COMPLETED, FAILED};
 
@@ -114,6 +116,12 @@ impl AddonInstance {
 
     pub(crate) fn status(&self) -> ManagedClusterAddOnStatus {
         self.status.as_ref().and_then(|status| serde_json::from_str(status.get()).ok()).unwrap_or_default()
+    }
+
+    /// The other cluster that runs some of the instance's works. Only an add-on's own manager can arrange that.
+    pub(crate) fn hosting_cluster(&self, addon: &CachedAddon) -> Option<&str> {
+        let host = self.annotations.get(HOSTING_CLUSTER_ANNOTATION)?;
+        (!addon.is_template() && !host.is_empty()).then_some(host)
     }
 
     pub(crate) fn has_finalizer(&self, name: &str) -> bool {

@@ -12,12 +12,13 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use windrose_api::addon::{
     ALPHA, AddOnConfig, ClusterManagementAddOn, ClusterManagementAddOnSpec, ClusterManagementAddOnStatus,
-    ConfigKind, InstallPlacement, InstallType, NO_DEFAULT_CONFIG,
+    ConfigKind, InstallPlacement, InstallType, LIFECYCLE_ANNOTATION, MANAGED_LIFECYCLE, NO_DEFAULT_CONFIG,
 };
 use windrose_api::cluster::{
     AgentIdentity, CLUSTER_AVAILABLE, Connectivity, ManagedCluster, Placement, REMOVE_WORKLOADS_ANNOTATION,
 };
 use windrose_api::condition::ConditionStatus;
+use windrose_api::work::{RolloutGateSpec, RolloutPhase};
 use windrose_controller::Preconditions;
 use windrose_grpc_server::trace_of;
 use windrose_hub_cache::PlacementState;
@@ -28,10 +29,11 @@ pub(crate) use work::{AddonWork, ProbeResult, RenderingStamp};
 const ANNOTATION_PREFIX: &str = "addon.open-cluster-management.io/";
 /// On a ManagedClusterAddOn: the comma-separated keys of the annotations that were copied from its cluster.
 const COPIED_ANNOTATION: &str = "windrose.dev/copied-annotations";
-const LIFECYCLE_ANNOTATION: &str = "addon.open-cluster-management.io/lifecycle";
 pub(crate) const REGISTRIES_ANNOTATION: &str = "open-cluster-management.io/image-registries";
 /// The prefix of a ManagedCluster's label that shows an add-on's health. The add-on's name follows.
 pub(crate) const FEATURE_LABEL_PREFIX: &str = "feature.open-cluster-management.io/addon-";
+
+pub(crate) const PAUSED_MESSAGE: &str = "the add-on is paused";
 
 pub(crate) type StringMap = BTreeMap<String, String>;
 
@@ -59,7 +61,7 @@ impl From<ClusterManagementAddOn> for CachedAddon {
             resource_version: addon.resource_version().unwrap_or_default(),
             generation: addon.metadata.generation.unwrap_or_default(),
             is_managed: addon.metadata.deletion_timestamp.is_none()
-                && lifecycle.is_none_or(|lifecycle| lifecycle == "addon-manager"),
+                && lifecycle.is_none_or(|lifecycle| lifecycle == MANAGED_LIFECYCLE),
             trace: trace_of(&addon.metadata),
             spec: addon.spec,
             status: addon.status.unwrap_or_default(),
@@ -70,6 +72,32 @@ impl From<ClusterManagementAddOn> for CachedAddon {
 impl CachedAddon {
     pub(crate) fn preconditions(&self) -> Preconditions<'_> {
         Preconditions { uid: &self.uid, resource_version: &self.resource_version }
+    }
+
+    /// Whether both are the same generation of the same object.
+    pub(crate) fn has_same_spec(&self, other: &Self) -> bool {
+        self.uid == other.uid && self.generation == other.generation
+    }
+
+    pub(crate) fn is_paused(&self) -> bool {
+        self.spec.install.paused == Some(true)
+    }
+
+    /// The rollout gates of every listed placement, whether or not the add-on follows its placements.
+    pub(crate) fn gates(&self) -> impl Iterator<Item = &RolloutGateSpec> {
+        let placements = self.spec.install.install_strategy.placements.iter();
+        placements.flat_map(|placement| &placement.rollout_strategy.gates)
+    }
+
+    /// Why no further cluster may start, whatever its placement, if none may.
+    pub(crate) fn suspension(&self) -> Option<(RolloutPhase, &'static str)> {
+        // Clusters that were enabled by hand all change at once, and would pass the gates.
+        if !self.follows_placements() && self.gates().next().is_some() {
+            let why =
+                "the add-on has gates, which need installStrategy.type Placements; enable it for a placement";
+            return Some((RolloutPhase::Blocked, why));
+        }
+        self.is_paused().then_some((RolloutPhase::Paused, PAUSED_MESSAGE))
     }
 
     /// Whether this service renders the add-on from an AddOnTemplate, in place of a manager of its own.

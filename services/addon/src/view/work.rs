@@ -11,11 +11,11 @@ use windrose_api::condition::Condition;
 use windrose_api::hash;
 use windrose_api::work::{APPLIED, AVAILABLE, FieldValue, ManifestStatus, ManifestWork};
 use windrose_controller::Key;
-use windrose_hub_cache::{CachedWork, TrueConditions};
+use windrose_hub_cache::{CachedWork, Feedback, TrueConditions};
 use windrose_rollout::Progress;
 
-use super::StringMap;
-use crate::render::{HASHES_ANNOTATION, STAMP_ANNOTATION, WorkloadKind, hook_work_name};
+use super::{AddonInstance, CachedAddon, StringMap};
+use crate::render::{HASHES_ANNOTATION, STAMP_ANNOTATION, WorkloadKind, deploy_work_index, hook_work_name};
 
 /// On a work in a hosting cluster: the cluster that it serves.
 const SERVED_CLUSTER_LABEL: &str = "open-cluster-management.io/addon-namespace";
@@ -45,6 +45,20 @@ pub(crate) struct AddonWork {
     pub probe: ProbeResult,
     /// Each Job and Pod in it has succeeded.
     pub has_run: bool,
+    /// For rollout gates: a JSON list of the objects that have feedback values about this generation.
+    pub feedback: Option<Box<str>>,
+}
+
+impl AddonWork {
+    /// Whether this work, stored as `key`, runs the add-on for its instance. Labels alone prove nothing: any cluster's
+    /// agent can put them on its own works.
+    pub(crate) fn is_deployed_for(&self, key: &Key, addon: &CachedAddon, instance: &AddonInstance) -> bool {
+        !self.is_hook
+            && match key.namespace == self.instance.namespace {
+                true => !addon.is_template() || deploy_work_index(&self.instance.name, &key.name).is_some(),
+                false => instance.hosting_cluster(addon) == Some(&key.namespace),
+            }
+    }
 }
 
 /// The annotation that says which rendered add-on a work belongs to.
@@ -125,6 +139,7 @@ impl TryFrom<Box<RawValue>> for AddonWork {
                 .max()
                 .unwrap_or(ProbeResult::NoWorkload),
             has_run: flags.available && reports.clone().all(|(manifest, report)| has_run(manifest, report)),
+            feedback: flags.reported.then(|| Feedback::json_list(&Feedback::of(&status))).flatten(),
         })
     }
 }

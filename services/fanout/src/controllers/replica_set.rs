@@ -5,7 +5,6 @@
 //! `prepare` takes a snapshot, and `execute` carries out the decision on it.
 
 mod client;
-mod confirm;
 mod execute;
 mod on_delete;
 mod prepare;

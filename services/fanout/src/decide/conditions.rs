@@ -1,9 +1,8 @@
-//! Turns the outcome of a decision into the replica set's conditions.
+//! Decides a replica set's phase, and so whether its rollout is complete, and stores that in its conditions.
 
 use jiff::Timestamp;
 use windrose_api::condition::{Condition, ConditionStatus, Conditions};
-use windrose_api::work::rollout_reason::{ABORTED, BLOCKED, COMPLETE, FAILED, PAUSED, PROGRESSING, WAITING};
-use windrose_api::work::{PLACEMENT_ROLLED_OUT, PLACEMENT_VERIFIED, ReplicaSetStatus};
+use windrose_api::work::{PLACEMENT_VERIFIED, ReplicaSetStatus, RolloutPhase};
 use windrose_rollout::{RolloutState, history};
 
 /// How far a reconcile got, which decides the conditions `PlacementVerified` and `PlacementRolledOut`.
@@ -20,11 +19,11 @@ pub(crate) enum ReconcileOutcome {
     Planned(RolloutFindings),
 }
 
-/// What planning has found out about a rollout. The most severe finding becomes the condition's reason and message.
+/// What planning has found out about a rollout. The most severe finding gives the rollout's phase and message.
 #[derive(Debug, Default)]
 pub(crate) struct RolloutFindings {
-    /// Reasons, each with its explanation if it needs one.
-    all: Vec<(&'static str, Option<String>)>,
+    /// Phases, each with its explanation if it needs one.
+    all: Vec<(RolloutPhase, Option<String>)>,
     /// What keeps a cluster from getting its work.
     pub blocker: Option<String>,
     /// Names a cluster whose work cannot be rendered.
@@ -45,16 +44,16 @@ impl ReconcileOutcome {
     ) -> Option<String> {
         let verified = self.placement_verified();
         let offline = if let Self::Planned(findings) = &self { findings.offline.clone() } else { None };
-        let (reason, warning) = self.reason_and_warning();
-        let message = warning.as_deref().unwrap_or(match reason {
-            COMPLETE if offline.is_some() => {
+        let (phase, warning) = self.phase_and_warning();
+        let message = warning.as_deref().unwrap_or(match phase {
+            RolloutPhase::Complete if offline.is_some() => {
                 "every selected cluster that is online runs the current template"
             }
-            COMPLETE => "every selected cluster runs the current template",
+            RolloutPhase::Complete => "every selected cluster runs the current template",
             _ => "the template is on its way to the selected clusters",
         });
         let message = join([message.to_owned()].into_iter().chain(offline)).unwrap_or_default();
-        let rolled_out = Condition::new(PLACEMENT_ROLLED_OUT, reason == COMPLETE, reason, message);
+        let rolled_out = phase.to_condition(message);
         for condition in verified.into_iter().chain([rolled_out]) {
             conditions.set(condition.observed(generation), now);
         }
@@ -62,20 +61,20 @@ impl ReconcileOutcome {
     }
 
     pub(crate) fn into_message(self) -> String {
-        self.reason_and_warning().1.unwrap_or_default()
+        self.phase_and_warning().1.unwrap_or_default()
     }
 
-    fn reason_and_warning(self) -> (&'static str, Option<String>) {
+    fn phase_and_warning(self) -> (RolloutPhase, Option<String>) {
         let message = self.placement_verified().map(|condition| condition.message);
         match self {
-            Self::Invalid(why) => (BLOCKED, Some(format!("{why}; no work is changed"))),
+            Self::Invalid(why) => (RolloutPhase::Blocked, Some(format!("{why}; no work is changed"))),
             Self::Planned(findings) => findings.most_severe(),
-            Self::PlacementUnsettled(_) => (PROGRESSING, message),
+            Self::PlacementUnsettled(_) => (RolloutPhase::Progressing, message),
             Self::NothingSelected(findings) => {
-                let waiting = findings.all.into_iter().filter(|(reason, _)| *reason == WAITING);
-                (BLOCKED, join(message.into_iter().chain(waiting.filter_map(|(_, why)| why))))
+                let waiting = findings.all.into_iter().filter(|(phase, _)| *phase == RolloutPhase::Waiting);
+                (RolloutPhase::Blocked, join(message.into_iter().chain(waiting.filter_map(|(_, why)| why))))
             }
-            Self::PlacementMissing(_) | Self::PlacementMisconfigured(..) => (BLOCKED, message),
+            Self::PlacementMissing(_) | Self::PlacementMisconfigured(..) => (RolloutPhase::Blocked, message),
         }
     }
 
@@ -111,16 +110,11 @@ impl ReconcileOutcome {
 
 impl RolloutFindings {
     pub(crate) fn add_state(&mut self, state: RolloutState) {
-        self.all.push(match state {
-            RolloutState::Failed(why) => (FAILED, Some(why)),
-            RolloutState::Blocked(why) => (BLOCKED, Some(why)),
-            RolloutState::Progressing(why) => (PROGRESSING, why),
-            RolloutState::Complete => (COMPLETE, None),
-        });
+        self.all.push(state.into_phase());
     }
 
-    pub(crate) fn add_reason(&mut self, reason_and_message: Option<(&'static str, String)>) {
-        self.all.extend(reason_and_message.map(|(reason, why)| (reason, Some(why))));
+    pub(crate) fn add_phase(&mut self, phase_and_message: Option<(RolloutPhase, String)>) {
+        self.all.extend(phase_and_message.map(|(phase, why)| (phase, Some(why))));
     }
 
     /// `is_rolling_back` says that the findings so far are about the rollback to the last good revision.
@@ -129,23 +123,28 @@ impl RolloutFindings {
         let cause = status.abort_cause.as_deref().unwrap_or("spec.abortRevision asks for it");
         let earlier = std::mem::take(self);
         self.offline.clone_from(&earlier.offline);
-        let (reason, warning) =
-            Some(earlier.most_severe()).filter(|_| is_rolling_back).unwrap_or((PROGRESSING, None));
-        let state =
-            if reason == COMPLETE { "every cluster is back at" } else { "the clusters are going back to" };
+        let (phase, warning) = Some(earlier.most_severe())
+            .filter(|_| is_rolling_back)
+            .unwrap_or((RolloutPhase::Progressing, None));
+        let state = if phase == RolloutPhase::Complete {
+            "every cluster is back at"
+        } else {
+            "the clusters are going back to"
+        };
         let message = format!("aborted because {cause}; {state} revision {good}");
-        self.all.push((ABORTED, join([message].into_iter().chain(warning))));
+        self.all.push((RolloutPhase::Aborted, join([message].into_iter().chain(warning))));
     }
 
-    /// The reason and the message of the most severe finding.
-    fn most_severe(self) -> (&'static str, Option<String>) {
-        let severity = |(reason, why): &(&str, Option<String>)| {
-            let ranking = [ABORTED, FAILED, BLOCKED, PAUSED, WAITING, PROGRESSING, COMPLETE];
-            (ranking.iter().position(|ranked| ranked == reason), why.is_none())
+    /// The phase and the message of the most severe finding.
+    fn most_severe(self) -> (RolloutPhase, Option<String>) {
+        let most_severe = self.all.into_iter().min_by_key(|(phase, why)| (*phase, why.is_none()));
+        let (phase, why) = most_severe.unwrap_or((RolloutPhase::Progressing, None));
+        let phase = if phase == RolloutPhase::Complete && self.unrendered.is_some() {
+            RolloutPhase::Failed
+        } else {
+            phase
         };
-        let (reason, why) = self.all.into_iter().min_by_key(severity).unwrap_or((PROGRESSING, None));
-        let reason = if reason == COMPLETE && self.unrendered.is_some() { FAILED } else { reason };
-        (reason, join(why.into_iter().chain(self.unrendered).chain(self.blocker)))
+        (phase, join(why.into_iter().chain(self.unrendered).chain(self.blocker)))
     }
 }
 

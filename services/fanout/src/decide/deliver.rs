@@ -1,23 +1,16 @@
 //! Which clusters get the revision now.
 
-use std::collections::BTreeSet;
-
 use jiff::{SignedDuration, Timestamp};
-use serde_json::{Value, json};
-use windrose_api::cluster::Connectivity;
-use windrose_api::work::rollout_reason::{FAILED, PAUSED, WAITING};
-use windrose_api::work::{RolloutStep, UnrenderedCluster};
+use windrose_api::work::{RolloutPhase, RolloutStep, UnrenderedCluster};
 use windrose_controller::Key;
-use windrose_hub_cache::Cause;
 use windrose_rollout::history::RevisionProgress;
-use windrose_rollout::{
-    ClusterRolloutRole, ClusterState, Constraints, GateInputs, ProgressReport, RolloutState, WaitReason,
-    plan_with_constraints, whole_seconds,
-};
+use windrose_rollout::{RolloutState, WaitReason, whole_seconds};
+use windrose_rollout_driver::{PlacementInput, RolloutRecord};
 use windrose_work_store::{WorkChange, WorkWrite};
 
 use super::conditions::RolloutFindings;
-use super::snapshot::{DependencyStatus, Snapshot, TargetCluster, position_of};
+use super::snapshot::{DependencyStatus, Snapshot, position_of};
+use super::workload::PlacementWorks;
 use super::{Planner, ReconcileDecision};
 
 /// These two limits bound the size of the status when thousands of clusters lack a value.
@@ -40,7 +33,7 @@ pub(super) enum ClusterStart {
     LastGood,
 }
 
-impl<'a> Planner<'a> {
+impl Planner<'_> {
     /// Plans each placement, and puts the step and the rollout gates into the status.
     pub(super) fn plan(
         &self,
@@ -48,12 +41,10 @@ impl<'a> Planner<'a> {
         decision: &mut ReconcileDecision,
     ) -> (ClusterStarts, RevisionProgress) {
         let replica_set = &*self.snapshot.replica_set;
-        let mut step = RolloutStep { revision: self.desired.id.to_string(), ..RolloutStep::default() };
-        let recorded = decision.status.rollout.take().filter(|recorded| recorded.revision == step.revision);
-        let recorded = recorded.unwrap_or_default();
         let gates = std::mem::take(&mut decision.status.gates);
-        decision.status.gates.extend(gates.iter().filter(|gate| gate.passed_time.is_some()).cloned());
-        let recorded = self.reset_start_times(recorded);
+        let mut recorded = RolloutRecord::load(&self.desired.id, decision.status.rollout.take(), gates);
+        self.reset_start_times(&mut recorded.step);
+        let mut record = recorded.next();
         self.note_unrendered(findings, decision);
         let mut starts = vec![None; self.target_clusters.len()];
         let mut breach = None;
@@ -65,22 +56,15 @@ impl<'a> Planner<'a> {
         for (position, (placement, strategy)) in
             replica_set.placements.iter().zip(&self.strategies).enumerate()
         {
-            let gate_inputs = GateInputs {
-                recorded: &gates,
-                approver: &|gate| replica_set.approver(gate).map(str::to_owned),
-                clusters: &|| self.feedback(position),
+            let input = PlacementInput {
+                position,
+                name: &placement.name,
+                strategy,
+                recorded: &recorded,
+                is_rollback: self.is_aborted,
             };
-            let constraints = Constraints {
-                paused: replica_set.paused,
-                is_ready: &|cluster| {
-                    self.desired.content_hash(cluster).is_ok()
-                        && self.snapshot.unmet_dependency_on(cluster).is_none()
-                },
-                gate_inputs: Some(gate_inputs).filter(|_| !self.is_aborted),
-            };
-            let clusters = self.cluster_states(position, &recorded);
-            let plan =
-                plan_with_constraints(constraints, &placement.name, strategy, clusters, &recorded, self.now);
+            let works = PlacementWorks::new(self, position);
+            let mut plan = self.driver.plan(input, &works).plan;
             for (index, started) in plan
                 .clusters_to_deliver
                 .iter()
@@ -95,16 +79,15 @@ impl<'a> Planner<'a> {
             if is_stopped || replica_set.paused || matches!(plan.wait_reason, Some(WaitReason::Gate(_))) {
                 self.assign_last_good(position, &mut starts, decision);
             }
-            step.in_flight.extend(plan.in_flight);
-            step.failed.extend(plan.failed);
-            decision.status.gates.extend(plan.gates);
+            record.take_from(&mut plan);
             decision.recheck_by(plan.recheck);
             findings.add_state(plan.state);
-            findings.add_reason(plan.wait_reason.map(|reason| self.explain_wait(reason)));
+            findings.add_phase(plan.wait_reason.map(|reason| self.explain_wait(reason)));
             breach = breach.or(plan.excess_failures.filter(|_| strategy.aborts_on_failure));
             is_settled &= plan.is_finished;
         }
-        decision.status.rollout = Some(step);
+        decision.status.rollout = Some(record.step);
+        decision.status.gates = record.gates;
         if self.is_aborted {
             self.start_rollback(&mut starts);
         }
@@ -189,7 +172,7 @@ impl<'a> Planner<'a> {
     }
 
     /// A cluster whose values change while it is in flight keeps its concurrency slot, and its deadline starts again.
-    fn reset_start_times(&self, mut step: RolloutStep) -> RolloutStep {
+    fn reset_start_times(&self, step: &mut RolloutStep) {
         for started in step.in_flight.iter_mut().filter(|_| !self.desired.revision.is_uniform()) {
             let target = position_of(&self.target_clusters, &started.cluster)
                 .map(|index| &self.target_clusters[index]);
@@ -202,7 +185,6 @@ impl<'a> Planner<'a> {
                 started.since.0 = whole_seconds(self.now);
             }
         }
-        step
     }
 
     /// After an abort, every cluster gets the last good revision at once. Only changes of values still follow the
@@ -220,63 +202,6 @@ impl<'a> Planner<'a> {
         }
     }
 
-    /// The rollout planner's input: the clusters that the placement at `position` selects, and the clusters that have
-    /// left it.
-    ///
-    /// A cluster whose work cannot be rendered blocks no other, unless it has a recorded failure or no work in its
-    /// whole stage can be rendered. Otherwise a canary would be skipped, along with its rollout gates.
-    fn cluster_states<'s>(&'s self, position: usize, step: &'s RolloutStep) -> Vec<ClusterState<'s>> {
-        let placement = &self.snapshot.replica_set.placements[position];
-        let selection = &self.snapshot.targets.0[position];
-        let failed = step.failed.iter().filter(|failure| failure.placement == placement.name);
-        let mut failed: BTreeSet<_> = failed.map(|failure| failure.cluster.as_str()).collect();
-        let mut unrenderable_groups = BTreeSet::new();
-        if self
-            .target_clusters
-            .iter()
-            .any(|target| target.selected_by.is_some() && target.desired_hash.is_err())
-        {
-            unrenderable_groups
-                .extend(selection.members.values().filter(|group| self.strategies[position].is_stage(group)));
-            for (_, group) in
-                selection.members.iter().filter(|(name, _)| self.desired.content_hash(name).is_ok())
-            {
-                unrenderable_groups.remove(group);
-            }
-        }
-        let mut clusters = Vec::with_capacity(selection.members.len());
-        for target in &self.target_clusters {
-            let has_failed = failed.remove(target.name);
-            let counts = target.desired_hash.is_ok()
-                || selection
-                    .members
-                    .get(target.name)
-                    .is_some_and(|group| unrenderable_groups.contains(group));
-            let role = match target.selected_by.filter(|_| counts) {
-                Some((selected_by, group)) if selected_by == position => Some(ClusterRolloutRole::Own(group)),
-                Some(_) => selection.members.get(target.name).map(ClusterRolloutRole::Shared),
-                None => {
-                    let was_here = target.kept.is_some_and(|(_, work)| work.placement == placement.label);
-                    (has_failed || was_here).then_some(ClusterRolloutRole::Deselected)
-                }
-            };
-            let connectivity = target.availability.connectivity;
-            clusters.extend(role.map(|role| ClusterState {
-                name: target.name,
-                role,
-                connectivity,
-                report: report(target),
-            }));
-        }
-        clusters.extend(failed.into_iter().map(|name| ClusterState {
-            name,
-            role: ClusterRolloutRole::Deselected,
-            connectivity: Connectivity::default(),
-            report: None,
-        }));
-        clusters
-    }
-
     fn note_unrendered(&self, findings: &mut RolloutFindings, decision: &mut ReconcileDecision) {
         let all = self
             .target_clusters
@@ -291,49 +216,23 @@ impl<'a> Planner<'a> {
         findings.unrendered = Some(format!("{} can get no work: {}", first.cluster, first.cause));
     }
 
-    /// The value of the variable `clusters` in a rollout gate's check.
-    fn feedback(&self, position: usize) -> Value {
-        let describe = |target: &TargetCluster<'a>| {
-            let work = target.up_to_date?;
-            let group = self.snapshot.targets.0[position].members.get(target.name)?;
-            if target.is_offline() && !self.strategies[position].is_mandatory(group) {
-                return None;
-            }
-            let objects = work.feedback.as_deref().and_then(|text| serde_json::from_str(text).ok());
-            let objects: Vec<Value> = objects.unwrap_or_default();
-            let values = objects.iter().rev().filter_map(|object| object["feedback"].as_object()).flatten();
-            let feedback: Value = values.map(|(name, value)| (name.clone(), value.clone())).collect();
-            Some(json!({"name": target.name, "groupName": group.name, "groupIndex": group.index,
-                        "healthy": target.is_healthy(), "feedback": feedback, "objects": objects}))
-        };
-        self.target_clusters.iter().filter_map(describe).collect()
-    }
-
-    fn explain_wait(&self, reason: WaitReason<'_>) -> (&'static str, String) {
+    fn explain_wait(&self, reason: WaitReason<'_>) -> (RolloutPhase, String) {
         match reason {
-            WaitReason::Paused => (PAUSED, "the rollout is paused".to_owned()),
-            WaitReason::Gate(why) => (WAITING, why),
-            WaitReason::Unready(cluster) if self.desired.content_hash(cluster).is_err() => {
-                (FAILED, format!("no cluster in the decision group of {cluster} can get a work"))
-            }
+            WaitReason::Paused => (RolloutPhase::Paused, "the rollout is paused".to_owned()),
+            WaitReason::Gate(why) => (RolloutPhase::Waiting, why),
+            WaitReason::Unready(cluster) if self.desired.content_hash(cluster).is_err() => (
+                RolloutPhase::Failed,
+                format!("no cluster in the decision group of {cluster} can get a work"),
+            ),
             WaitReason::Unready(cluster) => match self.snapshot.unmet_dependency_on(cluster) {
                 Some(DependencyStatus { name, succeeded_on: None }) => {
-                    (WAITING, format!("it depends on {name}, which does not exist"))
+                    (RolloutPhase::Waiting, format!("it depends on {name}, which does not exist"))
                 }
                 unmet => {
                     let name = unmet.map_or("", |dependency| &dependency.name);
-                    (WAITING, format!("{cluster} waits until it runs {name} successfully"))
+                    (RolloutPhase::Waiting, format!("{cluster} waits until it runs {name} successfully"))
                 }
             },
         }
     }
-}
-
-fn report<'a>(target: &TargetCluster<'a>) -> Option<ProgressReport<'a>> {
-    target.up_to_date.map(|work| ProgressReport {
-        progress: work.progress,
-        started: work.started,
-        version: &work.resource_version,
-        cause: work.cause.as_deref().map_or("", Cause::text),
-    })
 }

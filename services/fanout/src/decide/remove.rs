@@ -2,9 +2,8 @@
 
 use std::sync::Arc;
 
-use jiff::Timestamp;
-use windrose_api::work::rollout_reason::{PAUSED, PROGRESSING, WAITING};
-use windrose_hub_cache::{CachedWork, DecisionConsistency};
+use windrose_api::work::RolloutPhase;
+use windrose_hub_cache::CachedWork;
 use windrose_render::RenderedRevision;
 use windrose_rollout::{CopyHealth, Progress, RemovalInput, Removals, WorkloadCluster, WorkloadCopy};
 use windrose_work_store::{WorkChange, WorkWrite};
@@ -12,7 +11,7 @@ use windrose_work_store::{WorkChange, WorkWrite};
 use super::conditions::RolloutFindings;
 use super::deliver::ClusterStarts;
 use super::snapshot::TargetCluster;
-use super::{Planner, QUIET_PERIOD, ReconcileDecision};
+use super::{Planner, ReconcileDecision};
 use crate::cache::availability::ClusterPresence;
 
 impl Planner<'_> {
@@ -31,12 +30,14 @@ impl Planner<'_> {
         decision.status.removal = record;
         decision.status.replaced = replaced;
         decision.recheck_by(recheck);
-        findings.add_reason(block.map(|block| (WAITING, block.message)));
+        findings.add_phase(block.map(|block| (RolloutPhase::Waiting, block.message)));
         let keeps_copy = |cluster| format!("{cluster} keeps its copy until a replacement is healthy");
-        findings.add_reason(awaiting.first().map(|cluster| (PROGRESSING, keeps_copy(cluster))));
+        findings.add_phase(awaiting.first().map(|cluster| (RolloutPhase::Progressing, keeps_copy(cluster))));
         if !suspended.is_empty() {
-            findings.add_reason(replica_set.paused.then(|| (PAUSED, "the rollout is paused".to_owned())));
-            decision.recheck_by(self.quiet_period_end());
+            findings.add_phase(
+                replica_set.paused.then(|| (RolloutPhase::Paused, "the rollout is paused".to_owned())),
+            );
+            decision.recheck_by(self.driver.quiet_period_end());
         }
         for (target, start) in self.target_clusters.iter().zip(starts) {
             for (key, work) in target.works.iter().filter(|(_, work)| !work.terminating) {
@@ -66,14 +67,6 @@ impl Planner<'_> {
                 decision.actions.push(WorkWrite { work: key.clone(), change });
             }
         }
-    }
-
-    /// When the quiet period ends for PlacementDecisions that no hash verifies. `None` if it has ended.
-    fn quiet_period_end(&self) -> Option<Timestamp> {
-        let selections = self.snapshot.targets.0.iter();
-        let unverified =
-            selections.filter(|selection| selection.consistency == DecisionConsistency::Unverified);
-        unverified.map(|selection| selection.changed + QUIET_PERIOD).max().filter(|&time| time > self.now)
     }
 }
 
@@ -149,7 +142,7 @@ pub(crate) fn removals<'a>(planner: &Planner<'a>) -> Removals<'a> {
         confirmation: replica_set.confirm_removal.as_ref(),
         is_approved: Some(&|gate| replica_set.approver(gate).is_some()),
         awaits_shares: planner.desired.revision.split.is_some() && planner.target_clusters.iter().any(lags),
-        is_suspended: replica_set.paused || planner.quiet_period_end().is_some(),
+        is_suspended: planner.driver.suspends_removals(),
     };
     planner.failover.plan(&input, planner.now)
 }

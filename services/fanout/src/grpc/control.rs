@@ -1,13 +1,11 @@
 //! History, undo, pause, resume, abort and approval. Each change is to a field that kubectl can set too.
 
-use k8s_openapi::api::authentication::v1::SelfSubjectReview;
-use kube::Api;
-use kube::api::{DynamicObject, PostParams};
+use kube::api::DynamicObject;
 use serde_json::{Value, json};
 use tonic::{Code, Status};
 use windrose_api::work::{
     APPROVE_VERB, Approval, ManifestWorkReplicaSet, ManifestWorkReplicaSetSpec, PLACEMENT_ROLLED_OUT,
-    RevisionHistoryEntry, rollout_reason,
+    RevisionHistoryEntry, RolloutPhase,
 };
 use windrose_controller::Key;
 use windrose_deploy::ClusterImpact;
@@ -110,7 +108,8 @@ pub(super) async fn resume(
 ) -> Result<v1::ResumeRolloutResponse, Status> {
     let resume = |replica_set: &CachedReplicaSet, spec: &mut Value| {
         let rolled_out = replica_set.status.conditions.get(PLACEMENT_ROLLED_OUT);
-        let has_failed = rolled_out.is_some_and(|condition| condition.reason == rollout_reason::FAILED);
+        let has_failed =
+            rolled_out.is_some_and(|condition| RolloutPhase::of(condition) == RolloutPhase::Failed);
         let retries = !replica_set.paused
             && (has_failed || replica_set.desired_revision().is_aborted(&replica_set.status));
         set_field(spec, "paused", Value::Null);
@@ -222,7 +221,7 @@ pub(super) async fn approve(
         )
         .await?;
     errors::require("revision", &request.revision)?;
-    let approved_by = username(caller).await?;
+    let approved_by = caller.username().await?;
     let approve = |replica_set: &CachedReplicaSet, spec: &mut Value| {
         if *request.revision != *replica_set.revision_id {
             let why =
@@ -247,35 +246,11 @@ pub(super) async fn approve(
     Ok(v1::ApproveRolloutResponse { gate, approved_by, trace_id })
 }
 
-/// The `named` gate or, if that is empty, the only one that awaits approval. A rollout gate that the caller names may
-/// be approved before the rollout reaches it.
 fn gate_to_approve(replica_set: &CachedReplicaSet, named: &str) -> Result<String, Status> {
     let is_seen = replica_set.status.update_revision.as_deref() == Some(&*replica_set.revision_id);
     let awaited = if is_seen { super::awaited_approvals(&replica_set.status) } else { Vec::new() };
-    let mut gates = replica_set
-        .placements
-        .iter()
-        .flat_map(|placement| &placement.strategy)
-        .flat_map(|strategy| &strategy.gates);
-    let problem = match (named, &awaited[..]) {
-        ("", [only]) => return Ok(only.clone()),
-        ("", []) => "no gate awaits approval".to_owned(),
-        ("", _) => format!("several gates await approval; name one of {}", awaited.join(", ")),
-        _ if awaited.iter().any(|gate| gate == named)
-            || gates.any(|gate| gate.needs_approval && gate.is_named(named)) =>
-        {
-            return Ok(named.to_owned());
-        }
-        _ => format!("the rollout has no gate {named} that needs approval"),
-    };
-    Err(Status::failed_precondition(problem))
-}
-
-async fn username(caller: &Caller) -> Result<String, Status> {
-    let reviews = Api::<SelfSubjectReview>::all(caller.client().clone());
-    let review = reviews.create(&PostParams::default(), &SelfSubjectReview::default()).await;
-    let name = review.map_err(errors::from_kubernetes)?.status.and_then(|status| status.user_info?.username);
-    name.ok_or_else(|| Status::internal("the hub's API server does not say who the caller is"))
+    let strategies = replica_set.placements.iter().flat_map(|placement| &placement.strategy);
+    windrose_rollout::gate_to_approve(named, &awaited, strategies).map_err(Status::failed_precondition)
 }
 
 fn to_message(replica_set: &CachedReplicaSet, record: &RevisionHistoryEntry) -> v1::RolloutRevision {

@@ -4,6 +4,7 @@ mod degraded;
 mod fleet;
 mod rollout;
 mod row;
+mod state;
 #[cfg(test)]
 mod tests;
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
-use windrose_api::work::{PLACEMENT_ROLLED_OUT, REMOVAL_BLOCKED, rollout_reason};
+use windrose_api::work::REMOVAL_BLOCKED;
 use windrose_controller::Key;
 use windrose_grpc_server::convert;
 use windrose_hub_cache::{CachedReplicaSet, Targets};
@@ -12,6 +12,7 @@ use windrose_rollout::DecisionGroupId;
 
 use super::degradation;
 use super::row::StatusRow;
+use super::state::rollout_state;
 use crate::cache::Cache;
 
 const MAX_GROUPS: usize = 1000;
@@ -53,10 +54,7 @@ pub(crate) fn rollout<'a>(
     };
     groups.truncate(MAX_GROUPS);
     status.groups = groups;
-    let is_healthy = status.succeeded_count > 0
-        && status.succeeded_count + status.offline_count == status.cluster_count
-        && targets.0.iter().all(|selection| selection.is_consistent());
-    let (state, message) = rollout_state(replica_set, is_healthy);
+    let (state, message) = rollout_state(replica_set, targets, &status);
     // Before it has completed, a revision may be the very fix for what is degraded.
     let degradation =
         replica_set.completed_time().and_then(|_| degradation(cache, key, replica_set, targets, now));
@@ -137,7 +135,7 @@ fn rows<'a>(
     now: Timestamp,
 ) -> Vec<StatusRow<'a>> {
     let served = replica_set.abort_target_revision().unwrap_or(&replica_set.revision_id);
-    let is_consistent = targets.0.iter().all(|selection| selection.is_consistent());
+    let is_consistent = targets.is_consistent();
     let mut rows = BTreeMap::<&str, StatusRow<'_>>::new();
     for (name, entry) in cache.works.of_replica_set(key) {
         let work = &entry.report.work;
@@ -183,33 +181,4 @@ fn rows<'a>(
         }
     }
     rows.into_values().collect()
-}
-
-/// The state and message from fanout's condition, except that the rollout is complete only if this service also sees
-/// it healthy. The cache of either service may be stale.
-fn rollout_state(replica_set: &CachedReplicaSet, is_healthy: bool) -> (RolloutState, &str) {
-    if replica_set.terminating {
-        return (RolloutState::Deleting, "the rollout is being deleted");
-    }
-    let Some(condition) = replica_set.status.conditions.current(PLACEMENT_ROLLED_OUT, replica_set.generation)
-    else {
-        return (RolloutState::Progressing, "waiting for the fanout service to observe this generation");
-    };
-    match condition.reason.as_str() {
-        rollout_reason::COMPLETE if is_healthy => (RolloutState::Complete, &condition.message),
-        rollout_reason::COMPLETE => {
-            (RolloutState::Progressing, "waiting for the fanout service to see a change")
-        }
-        rollout_reason::BLOCKED => (RolloutState::Blocked, &condition.message),
-        // An automatic abort is pending. A client that waits for the rollout should see the abort, and not give up
-        // before it.
-        rollout_reason::FAILED if replica_set.status.failing_since.is_some() => {
-            (RolloutState::Progressing, &condition.message)
-        }
-        rollout_reason::FAILED => (RolloutState::Failed, &condition.message),
-        rollout_reason::PAUSED => (RolloutState::Paused, &condition.message),
-        rollout_reason::WAITING => (RolloutState::Waiting, &condition.message),
-        rollout_reason::ABORTED => (RolloutState::Aborted, &condition.message),
-        _ => (RolloutState::Progressing, &condition.message),
-    }
 }

@@ -169,7 +169,7 @@ fn the_previewed_waves_are_those_that_the_planner_starts() {
             });
             let inputs = GateInputs { recorded: &recorded, approver: &|_| None, clusters: &|| json!([]) };
             let constraints = Constraints { gate_inputs: Some(inputs), ..Constraints::NONE };
-            let plan = plan_with_constraints(constraints, "all", &strategy, clusters, &step, NOW);
+            let plan = plan(constraints, "all", &strategy, clusters, &step, NOW);
             assert!(plan.clusters_to_deliver.iter().map(|(name, _)| name).eq(&wave.clusters), "seed {seed}");
             assert!(plan.gates.iter().map(|gate| &gate.name).eq(&wave.gates), "seed {seed}");
             recorded.extend(plan.gates);

@@ -50,6 +50,7 @@ fn the_deadline_of_a_cluster_that_returns_counts_from_then() {
         report: report("?", "1"),
     };
     let step = RolloutStep::default();
-    let plan = plan("all", &all(json!({"progressDeadline": "30s"})), [cluster], &step, NOW);
+    let plan =
+        plan(Constraints::NONE, "all", &all(json!({"progressDeadline": "30s"})), [cluster], &step, NOW);
     assert_eq!((plan.state, plan.recheck), (RolloutState::Progressing(None), Some(after(25))));
 }

@@ -8,19 +8,19 @@ use kube::Client;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 use tracing::Instrument;
-use windrose_api::work::rollout_reason::{COMPLETE, PAUSED, WAITING};
 use windrose_api::work::{
-    ManifestWorkReplicaSet, PLACEMENT_ROLLED_OUT, ReplicaSetStatus, RevisionHistoryEntry,
+    ManifestWorkReplicaSet, PLACEMENT_ROLLED_OUT, ReplicaSetStatus, RevisionHistoryEntry, RolloutPhase,
 };
-use windrose_controller::{Events, Requeue, WriteOutcome};
+use windrose_controller::{Events, Key, Requeue, WriteOutcome};
 use windrose_hub_cache::Checkpoint;
+use windrose_rollout_driver::RemovalVerifier;
 use windrose_work_store::WorkStore;
 
 use super::client::ReplicaSetClient;
-use super::confirm::RemovalVerifier;
 use super::writes::WriteTracker;
 use crate::archive::RevisionArchive;
 use crate::cache::Cache;
+use crate::cache::availability::ClusterPresence;
 use crate::decide::snapshot::Snapshot;
 use crate::decide::{ReconcileDecision, decide};
 use crate::spans;
@@ -88,7 +88,7 @@ impl<'a> RolloutExecutor<'a> {
     async fn apply_decision(&self, snapshot: &Snapshot, decision: ReconcileDecision) -> anyhow::Result<bool> {
         let Snapshot { key, replica_set, .. } = snapshot;
         if decision.concerns_removals(&replica_set.status)
-            && !self.verifier.verify_removals(snapshot, &decision.removals()).await?
+            && !self.verify_removals(snapshot, &decision).await?
         {
             return Ok(false);
         }
@@ -108,6 +108,19 @@ impl<'a> RolloutExecutor<'a> {
         );
         saved.context("saving the checkpoint")?;
         Ok(true)
+    }
+
+    async fn verify_removals(
+        &self,
+        snapshot: &Snapshot,
+        decision: &ReconcileDecision,
+    ) -> anyhow::Result<bool> {
+        let Snapshot { key, replica_set, targets, availability, .. } = snapshot;
+        let names = replica_set.placements.iter().map(|placement| placement.name.as_str());
+        let placements: Vec<_> = names.map(|name| Key::new(key.namespace.clone(), name)).collect();
+        let mut deselected = decision.removals();
+        deselected.retain(|cluster| availability.of(cluster).presence == ClusterPresence::Present);
+        self.verifier.verify(&placements, targets, &deselected).await
     }
 
     /// Deletes the revisions that have left the recorded history. After a failure, the next prune deletes them.
@@ -135,8 +148,9 @@ impl<'a> RolloutExecutor<'a> {
         let Some(new) = status.conditions.get(PLACEMENT_ROLLED_OUT).filter(|&new| Some(new) != old) else {
             return;
         };
-        let reason = format!("Rollout{}", new.reason);
-        if [COMPLETE, PAUSED, WAITING].contains(&new.reason.as_str()) {
+        let phase = RolloutPhase::of(new);
+        let reason = format!("Rollout{phase}");
+        if matches!(phase, RolloutPhase::Complete | RolloutPhase::Paused | RolloutPhase::Waiting) {
             self.events.normal::<ManifestWorkReplicaSet>(key, &replica_set.uid, &reason, &new.message).await;
         } else if let Some(warning) = warning {
             self.events.warning::<ManifestWorkReplicaSet>(key, &replica_set.uid, &reason, &warning).await;

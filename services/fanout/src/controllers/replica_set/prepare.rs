@@ -41,7 +41,7 @@ impl SnapshotBuilder<'_> {
             Ok(source) => self.render_cached(key, source, &targets).await,
             Err(why) => Err(why),
         };
-        let is_valid = rendered.is_ok() && targets.0.iter().all(|selection| selection.is_consistent());
+        let is_valid = rendered.is_ok() && targets.is_consistent();
         let archived = if is_valid { self.archive_revision(key, &replica_set).await } else { None };
         let snapshot = self.cache.lock().snapshot(key, replica_set, targets, rendered);
         Ok(Snapshot { archived, last_good: self.last_good(&snapshot).await?, ..snapshot })

@@ -1,6 +1,7 @@
 //! How a replica set's placements affect the decision.
 
 use windrose_api::work::{PLACEMENT_ROLLED_OUT, PLACEMENT_VERIFIED};
+use windrose_rollout_driver::QUIET_PERIOD;
 
 use super::*;
 
