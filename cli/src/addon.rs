@@ -1,14 +1,18 @@
 //! `windrose addon`.
 
+mod control;
+mod status;
+
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use serde_json::Value;
+use windrose_proto::v1;
 use windrose_proto::v1::addon_target::{Clusters, Where};
-use windrose_proto::v1::{self, AddonPhase};
 
+use self::control::ChangeOptions;
+pub(crate) use self::status::describe;
 use crate::client::{ConnectionOptions, GatewayClient, rpc_error};
-use crate::overview::blocked_removal;
 use crate::{files, output};
 
 #[derive(Debug, clap::Subcommand)]
@@ -17,6 +21,21 @@ pub(crate) enum Command {
     Enable(ToggleOptions),
     /// Remove an add-on from some clusters, or from those of a placement
     Disable(ToggleOptions),
+    /// Give no further cluster new configs, and remove the add-on from no deselected cluster
+    Pause(ChangeOptions),
+    /// End a pause
+    Resume(ChangeOptions),
+    /// Approve a rollout gate for one revision of a placement's configs
+    Approve {
+        /// Without it: the one gate that awaits approval
+        #[arg(long)]
+        gate: Option<String>,
+        /// The revision that you have reviewed, as `describe addon` shows it. Without it: the one at the gate
+        #[arg(long, value_name = "HASH")]
+        revision: Option<String>,
+        #[command(flatten)]
+        change: ChangeOptions,
+    },
     /// List the add-ons
     List(ConnectionOptions),
     /// Say how an add-on stands on each cluster
@@ -63,8 +82,11 @@ impl Command {
         match self {
             Self::Enable(options) => options.enable().await,
             Self::Disable(options) => options.disable().await,
+            Self::Pause(change) => change.pause().await,
+            Self::Resume(change) => change.resume().await,
+            Self::Approve { gate, revision, change } => change.approve(gate, revision).await,
             Self::List(connection) => list(&connection.connect().await?).await,
-            Self::Status { name, connection } => status(&connection.connect().await?, name).await,
+            Self::Status { name, connection } => status::status(&connection.connect().await?, &name).await,
             Self::Render { name, cluster, connection } => {
                 let mut addons = connection.connect().await?.addons();
                 let response = addons
@@ -92,6 +114,7 @@ impl ToggleOptions {
         };
         let mut addons = self.connection.connect().await?.addons();
         let response = addons.enable_addon(request).await.map_err(rpc_error)?.into_inner();
+        self.note_pause(response.paused);
         output::line(match (response.changed, self.dry_run) {
             (false, _) => format!("addon {} is enabled there already", self.name),
             (true, true) => format!("addon {} enabled (dry run)", self.name),
@@ -108,7 +131,17 @@ impl ToggleOptions {
         let mut addons = self.connection.connect().await?.addons();
         let response = addons.disable_addon(request).await.map_err(rpc_error)?.into_inner();
         ensure!(response.changed, "addon {} is not enabled there", self.name);
+        self.note_pause(response.paused);
         output::line(format!("addon {} disabled{}", self.name, if self.dry_run { " (dry run)" } else { "" }))
+    }
+
+    fn note_pause(&self, is_paused: bool) {
+        if is_paused {
+            output::note(format!(
+                "The add-on is paused, so no cluster changes until `windrose addon resume {}`.",
+                self.name
+            ));
+        }
     }
 
     fn target(&self) -> Result<v1::AddonTarget> {
@@ -152,53 +185,6 @@ async fn list(client: &GatewayClient) -> Result<()> {
             .collect()
     });
     output::table(&["NAME", "CLUSTERS", "AVAILABLE", "COMPLETED", "FAILED", "DEPENDS ON"], rows)
-}
-
-async fn status(client: &GatewayClient, name: String) -> Result<()> {
-    let mut request = v1::GetAddonStatusRequest { name, page_size: 1000, page_token: String::new() };
-    let mut clusters = Vec::new();
-    let addon = loop {
-        let page = client.addons().get_addon_status(request.clone()).await.map_err(rpc_error)?.into_inner();
-        clusters.extend(page.clusters);
-        request.page_token = page.next_page_token;
-        if request.page_token.is_empty() {
-            break page
-                .addon
-                .with_context(|| format!("the hub's response lacks the add-on {}", request.name))?;
-        }
-    };
-    if let Some(blocked) = blocked_removal(&addon) {
-        output::line(format!("{}: {}", blocked.r#type, blocked.message))?;
-    }
-    for v1::AddonPlacement { placement, conditions } in addon.placements {
-        let v1::ResourceName { namespace, name } = placement.unwrap_or_default();
-        for condition in conditions {
-            output::line(format!(
-                "placement {namespace}/{name}: {}: {}",
-                condition.reason, condition.message
-            ))?;
-        }
-    }
-    if clusters.is_empty() {
-        output::note(format!("{} is enabled on no cluster.", addon.name));
-        return Ok(());
-    }
-    output::table(&["CLUSTER", "PHASE", "AVAILABLE", "CONFIGS", "CAUSE"], clusters.into_iter().map(row))
-}
-
-fn row(addon: v1::ClusterAddon) -> Vec<String> {
-    let phase = if addon.phase() == AddonPhase::Unspecified {
-        "Unknown".to_owned()
-    } else {
-        format!("{:?}", addon.phase())
-    };
-    let available = addon
-        .conditions
-        .iter()
-        .find(|condition| condition.r#type == "Available")
-        .map_or(v1::ConditionStatus::Unknown, v1::Condition::status);
-    let configs: Vec<_> = addon.configs.iter().map(|config| config.name.as_str()).collect();
-    vec![addon.cluster, phase, format!("{available:?}"), configs.join(","), addon.cause]
 }
 
 fn lint(paths: &[PathBuf]) -> Result<()> {

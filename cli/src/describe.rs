@@ -4,6 +4,7 @@ use anyhow::{Result, bail, ensure};
 use windrose_api::work::TEAMS_NAMESPACE;
 use windrose_proto::v1::{self, Condition, WorkStatus};
 
+use crate::addon;
 use crate::client::{GatewayClient, all_pages, rpc_error};
 use crate::cluster::{ORPHAN_COLUMNS, orphan_row};
 use crate::get::{Listed, ListedApp, age, labels};
@@ -49,6 +50,7 @@ impl Describe {
                         print_clusters(client, &format!("Rollout {}", part.metadata().name), &part).await?;
                     }
                 }
+                Kind::Addon => addon::describe(client, name).await?,
                 other => bail!("use kubectl to describe the kind {other}"),
             }
         }
@@ -152,7 +154,7 @@ fn row(name: &str, work: &WorkStatus) -> Vec<String> {
     vec![name.to_owned(), format!("{:?}", work.state()), output::cause(work.cause.as_ref())]
 }
 
-fn print_conditions(conditions: &[Condition]) -> Result<()> {
+pub(crate) fn print_conditions(conditions: &[Condition]) -> Result<()> {
     let row = |condition: &Condition| {
         vec![
             condition.r#type.clone(),

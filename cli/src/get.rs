@@ -69,6 +69,7 @@ impl Get {
             Kind::Rollout => self.run_for::<v1::Rollout>().await,
             Kind::Work => self.run_for::<v1::Work>().await,
             Kind::App => self.run_for::<ListedApp>().await,
+            Kind::Addon => bail!("use `windrose addon list` to list add-ons"),
             other => bail!("use kubectl to list the kind {other}"),
         }
     }

@@ -60,6 +60,9 @@ windrose team revoke shop --target-namespace shop-jobs
 windrose team list
 windrose addon enable monitoring --placement production
 windrose addon disable monitoring --clusters edge-1,edge-2
+windrose addon pause monitoring
+windrose addon resume monitoring
+windrose addon approve monitoring --gate sign-off
 windrose addon list
 windrose addon status monitoring
 windrose addon render monitoring --cluster edge-1

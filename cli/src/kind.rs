@@ -39,6 +39,9 @@ pub(crate) enum Kind {
     /// What `windrose deploy` made: a placement and its rollouts
     #[value(alias = "apps")]
     App,
+    /// An add-on, on all its clusters. For `describe` only; `windrose addon` lists and changes them
+    #[value(aliases = ["addons", "cma"])]
+    Addon,
     #[value(skip)]
     AddonTemplate,
     #[value(skip)]
@@ -86,6 +89,7 @@ impl Kind {
             Self::ClusterManager
                 | Self::ClusterSet
                 | Self::Cluster
+                | Self::Addon
                 | Self::AddonTemplate
                 | Self::ClusterManagementAddon
         )
@@ -106,6 +110,9 @@ impl Kind {
     ) -> Result<(ApplyAction, String), Status> {
         Ok(match self {
             Self::App => return Err(Status::invalid_argument("an app is made by `windrose deploy`")),
+            Self::Addon => {
+                return Err(Status::invalid_argument("an add-on is applied as a ClusterManagementAddOn"));
+            }
             Self::ClusterManager => {
                 let request = v1::ApplyInstallationRequest { document, validate_only };
                 (client.operator().apply_installation(request).await?.into_inner().action(), String::new())
@@ -150,6 +157,7 @@ impl Kind {
         match self {
             Self::Cluster => Some("use `windrose cluster remove`, which says what would go"),
             Self::ClusterManager => Some("use `windrose uninstall hub`"),
+            Self::Addon => Some("use `windrose addon disable`, or delete its files with -f"),
             _ => None,
         }
     }
@@ -163,7 +171,7 @@ impl Kind {
         validate_only: bool,
     ) -> Result<(), Status> {
         let addon_kind = match self {
-            Self::Cluster | Self::ClusterManager => {
+            Self::Cluster | Self::ClusterManager | Self::Addon => {
                 return Err(Status::invalid_argument(self.other_way_to_delete().unwrap_or_default()));
             }
             Self::App | Self::Rollout => {

@@ -11,7 +11,7 @@ use windrose_sandbox::Sandbox;
 
 use super::credentials::list_on_hub;
 use super::{Addon, describe};
-use crate::support::{Cli, Rest, eventually, sandbox};
+use crate::support::{Cli, Fleet, Rest, config_map, eventually, sandbox};
 
 const EXAMPLE: &str = include_str!("../../examples/addon.yaml");
 const ROLE: &str = include_str!("../../examples/addon-role.yaml");
@@ -182,4 +182,53 @@ async fn mistakes_are_named_before_they_reach_a_cluster() {
             .unwrap_err()
             .contains("cycle: egg -> hen -> egg")
     );
+}
+
+#[tokio::test]
+async fn an_add_on_is_paused_and_approved_from_the_command_line() {
+    let sandbox = sandbox().await;
+    let cli = Cli(sandbox);
+    let addon = Addon::new(sandbox.hub(), "approved");
+    let fleet = Fleet::new(sandbox.hub(), "approved", 2).await;
+    fleet
+        .place("grouped", json!({"decisionStrategy": {"groupStrategy": {"clustersPerDecisionGroup": 1}}}))
+        .await;
+    let gates = json!([{"name": "sign-off", "after": {"groupIndex": 0}, "approval": true}]);
+    let placement = json!({"namespace": "approved", "name": "grouped",
+        "rolloutStrategy": {"type": "ProgressivePerGroup", "gates": gates}});
+    let template = addon.template("1", &[config_map("app", "1")], Value::Null).await;
+    let document = |description: &str| {
+        json!({"apiVersion": "addon.open-cluster-management.io/v1beta1", "kind": "ClusterManagementAddOn",
+               "metadata": {"name": "approved"},
+               "spec": {"addOnMeta": {"description": description}, "defaultConfigs": [template],
+                        "installStrategy": {"placements": [placement]}}})
+        .to_string()
+    };
+    cli.run("apply -f -", &document("first")).await.unwrap();
+    let refusal = cli.run("addon enable approved --clusters approved-1", "").await.unwrap_err();
+    assert!(refusal.contains("the add-on has gates"), "{refusal}");
+    cli.ok("addon pause approved").await;
+    cli.ok("addon enable approved --placement approved/grouped").await;
+    cli.run("apply -f -", &document("second")).await.unwrap();
+    addon.until_rollout_condition(0, "False Paused").await;
+
+    cli.ok("addon resume approved").await;
+    addon.report(&addon.work("approved-1", "deploy-0"), true, Value::Null).await;
+    let until_described = async |expected: &str| {
+        eventually(async || {
+            let described = cli.ok("describe addon approved").await;
+            ensure!(described.contains(expected), "{described}");
+            Ok(())
+        })
+        .await;
+    };
+    until_described("AwaitsApproval").await;
+    let refusal = cli.run("addon approve approved --revision stale", "").await.unwrap_err();
+    assert!(refusal.contains("is at revision stale"), "{refusal}");
+    assert!(cli.ok("addon approve approved").await.contains("has gate sign-off approved by"));
+    cli.run("apply -f -", &document("third")).await.unwrap();
+    addon.until_field(&addon.path(), "/spec/approvals/0/gate", "sign-off").await;
+    addon.report(&addon.work("approved-2", "deploy-0"), true, Value::Null).await;
+    until_described("2 of 2 clusters have completed").await;
+    cli.run("delete -f -", &document("third")).await.unwrap();
 }

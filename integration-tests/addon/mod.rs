@@ -2,6 +2,7 @@
 
 mod credentials;
 mod example;
+mod gates;
 mod installs;
 mod permissions;
 mod removals;
@@ -35,6 +36,7 @@ async fn the_hub_manages_add_ons() {
         Box::pin(installs::a_dependency_comes_first_and_a_cycle_never(&hub)),
         Box::pin(rollouts::another_managers_add_on_is_rolled_out_and_not_rendered(&hub)),
         Box::pin(rollouts::a_hook_runs_even_when_its_template_is_gone(&hub)),
+        Box::pin(gates::a_pause_and_each_gate_stop_the_rollout_until_they_are_lifted(&hub)),
         Box::pin(removals::a_typo_removes_nothing_until_it_is_confirmed(&hub)),
         Box::pin(permissions::permissions_are_for_one_cluster_and_go_with_it(&hub)),
         Box::pin(permissions::only_the_clusters_agent_gets_the_add_ons_identity(&hub)),

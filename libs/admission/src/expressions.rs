@@ -1,7 +1,7 @@
 //! The CEL that several policies and webhooks share. Each function's parameters are CEL expressions too.
 
 use windrose_api::cluster::BOOTSTRAP_ACCOUNT;
-use windrose_api::groups::WORK;
+use windrose_api::groups::{ADDON, WORK};
 use windrose_api::work::{AGENT_EXECUTOR, APPROVE_VERB, ManifestWorkReplicaSetSpec};
 
 /// True if a replica set is new, or changes what its clusters run.
@@ -42,6 +42,12 @@ pub(super) fn may_approve(name: &str) -> String {
     format!(
         "authorizer.group('{WORK}').resource('manifestworkreplicasets').namespace(request.namespace)\
          .name({name}).check('{APPROVE_VERB}').allowed()"
+    )
+}
+
+pub(super) fn may_approve_addon(name: &str) -> String {
+    format!(
+        "authorizer.group('{ADDON}').resource('clustermanagementaddons').name({name}).check('{APPROVE_VERB}').allowed()"
     )
 }
 

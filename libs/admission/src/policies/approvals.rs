@@ -1,81 +1,171 @@
 //! Users give approvals in their own name only, and a user who may not approve may not remove an approval gate either.
-//! The webhook protects the placements of a rollout that has such a gate.
+//! That holds for replica sets and for add-ons. The webhook protects the placements of a replica set with such a gate.
 
-use windrose_api::groups::WORK;
+use k8s_openapi::api::admissionregistration::v1::Validation;
+use windrose_api::addon::{LIFECYCLE_ANNOTATION, MANAGED_LIFECYCLE};
+use windrose_api::groups::{ADDON, WORK};
 
-use super::{PolicyBuilder, PolicyWithBinding, WRITES, forbidden_unless, match_condition};
-use crate::expressions::{changes, deletes_crds, may_approve};
+use super::{PolicyBuilder, PolicyWithBinding, WRITES, forbidden_unless, invalid_unless, match_condition};
+use crate::expressions::{changes, deletes_crds, may_approve, may_approve_addon};
 
-const APPROVAL_GATES: &str =
-    "ref.?rolloutStrategy.?gates.orValue([]).filter(gate, gate.?approval.orValue(false))";
+const GATES: &str = "ref.?rolloutStrategy.?gates.orValue([])";
 
-pub(super) fn edits() -> PolicyWithBinding {
-    let approvals = |object| format!("{object}.?spec.?approvals.orValue([])");
-    // Putting another placement first, or reordering the decision groups, would bypass a rollout gate.
-    let same_path_to_gates = [
-        "ref.name",
-        "ref.?rolloutStrategy.?type.orValue('All')",
-        "ref.?rolloutStrategy.?progressive.?mandatoryDecisionGroups.orValue([])",
-        "ref.?rolloutStrategy.?progressivePerGroup.?mandatoryDecisionGroups.orValue([])",
-        APPROVAL_GATES,
-    ]
-    .map(|field| {
-        let of = |object| format!("{object}.?spec.?placementRefs.orValue([]).map(ref, {field})");
-        format!("{} == {}", of("object"), of("oldObject"))
-    })
-    .join(" && ");
-    let limit = |object| format!("{object}.?spec.?failover.?maxRemovals");
-    // A restore from a backup creates replica sets that hold other users' approvals.
-    let restores =
-        "oldObject == null && authorizer.group('').resource('users').check('impersonate').allowed()";
-    let added = format!(
-        "{}.filter(new, oldObject == null || !(new in {}))",
-        approvals("object"),
-        approvals("oldObject")
+/// A kind whose rollouts can have a gate that asks for approval.
+struct GatedKind {
+    group: &'static str,
+    resource: &'static str,
+    /// What messages call an object of the kind.
+    noun: &'static str,
+    /// The path of its list of placements.
+    placements: &'static str,
+    /// Expressions over an entry `ref` of that list, which together name the Placement.
+    placement_name: &'static [&'static str],
+    /// Other fields that decide whether the placements are followed.
+    switches: &'static [&'static str],
+    /// True if the user may approve the object with this name.
+    may_approve: fn(&str) -> String,
+}
+
+const REPLICA_SETS: GatedKind = GatedKind {
+    group: WORK,
+    resource: "manifestworkreplicasets",
+    noun: "rollout",
+    placements: "spec.placementRefs",
+    placement_name: &["ref.name"],
+    switches: &[],
+    may_approve,
+};
+
+const ADDONS: GatedKind = GatedKind {
+    group: ADDON,
+    resource: "clustermanagementaddons",
+    noun: "add-on",
+    placements: "spec.installStrategy.placements",
+    placement_name: &["ref.namespace", "ref.name"],
+    switches: &["spec.installStrategy.type"],
+    may_approve: may_approve_addon,
+};
+
+pub(super) fn replica_set_edits() -> PolicyWithBinding {
+    let [old, new] = ["oldObject", "object"].map(|object| field(object, "spec.failover.maxRemovals"));
+    let keeps_max_removals = forbidden_unless(
+        format!("oldObject == null || !{old}.hasValue() || {old} == {new} || variables.mayApprove"),
+        "'spec.failover.maxRemovals: changing it needs approve on manifestworkreplicasets'",
     );
-    PolicyBuilder::on("approvals", WORK, "manifestworkreplicasets", WRITES)
-        .variable("added", added)
-        .variable("mayApprove", may_approve("object.metadata.name"))
-        .variable("isGated", format!("oldObject != null && {}", was_gated()))
-        .build([
-            forbidden_unless(
-                "variables.added.size() == 0 || variables.mayApprove",
-                "'spec.approvals: needs approve on manifestworkreplicasets'",
-            ),
-            forbidden_unless(
-                format!("variables.added.all(new, new.approvedBy == request.userInfo.username) || {restores}"),
-                "'spec.approvals: approvedBy must be your own name, ' + request.userInfo.username",
-            ),
-            forbidden_unless(
-                format!("!variables.isGated || {same_path_to_gates} || variables.mayApprove"),
-                "'spec.placementRefs: changing a gate that asks for approval, or the way to it, needs approve on manifestworkreplicasets'",
-            ),
-            // The garbage collector would delete the replica set along with a new owner.
-            forbidden_unless(
-                format!("!variables.isGated || !({}) || variables.mayApprove || {}", changes(&["metadata.?ownerReferences"]), deletes_crds()),
-                "'metadata.ownerReferences: the rollout has a gate that asks for approval, so changing its owners needs approve on manifestworkreplicasets'",
-            ),
-            forbidden_unless(
-                format!(
-                    "oldObject == null || !{old}.hasValue() || {old} == {new} || variables.mayApprove",
-                    old = limit("oldObject"),
-                    new = limit("object")
+    REPLICA_SETS.edits("approvals", keeps_max_removals)
+}
+
+pub(super) fn replica_set_deletions() -> PolicyWithBinding {
+    REPLICA_SETS.deletions("gated-deletions")
+}
+
+pub(super) fn addon_edits() -> PolicyWithBinding {
+    // An add-on's own manager knows neither pauses nor gates.
+    let is_ours_to_stop = invalid_unless(
+        format!(
+            "object.metadata.?annotations[?'{LIFECYCLE_ANNOTATION}'].orValue('{MANAGED_LIFECYCLE}') == \
+             '{MANAGED_LIFECYCLE}' || !{}.orValue(false) && {}.all(ref, {GATES}.size() == 0)",
+            field("object", "spec.paused"),
+            ADDONS.placements_of("object"),
+        ),
+        "'spec: an add-on that is left to its own manager by its lifecycle annotation cannot be paused or have gates'",
+    );
+    ADDONS.edits("addon-approvals", is_ours_to_stop)
+}
+
+pub(super) fn addon_deletions() -> PolicyWithBinding {
+    ADDONS.deletions("gated-addon-deletions")
+}
+
+impl GatedKind {
+    /// The policy on writes, with one more validation that is particular to the kind.
+    fn edits(&self, name: &str, particular: Validation) -> PolicyWithBinding {
+        let Self { group, resource, noun, placements, .. } = *self;
+        let [old, new] =
+            ["oldObject", "object"].map(|object| field(object, "spec.approvals") + ".orValue([])");
+        // A restore from a backup creates objects that hold other users' approvals.
+        let restores =
+            "oldObject == null && authorizer.group('').resource('users').check('impersonate').allowed()";
+        PolicyBuilder::on(name, group, resource, WRITES)
+            .variable("added", format!("{new}.filter(new, oldObject == null || !(new in {old}))"))
+            .variable("mayApprove", (self.may_approve)("object.metadata.name"))
+            .variable("isGated", format!("oldObject != null && {}", self.was_gated()))
+            .build([
+                forbidden_unless(
+                    "variables.added.size() == 0 || variables.mayApprove",
+                    format!("'spec.approvals: needs approve on {resource}'"),
                 ),
-                "'spec.failover.maxRemovals: changing it needs approve on manifestworkreplicasets'",
-            ),
-        ])
+                forbidden_unless(
+                    format!("variables.added.all(new, new.approvedBy == request.userInfo.username) || {restores}"),
+                    "'spec.approvals: approvedBy must be your own name, ' + request.userInfo.username",
+                ),
+                forbidden_unless(
+                    format!("!variables.isGated || {} || variables.mayApprove", self.keeps_path_to_gates()),
+                    format!(
+                        "'{placements}: changing a gate that asks for approval, or the way to it, needs approve on \
+                         {resource}'"
+                    ),
+                ),
+                // The garbage collector would delete the object along with a new owner.
+                forbidden_unless(
+                    format!(
+                        "!variables.isGated || !({}) || variables.mayApprove || {}",
+                        changes(&["metadata.?ownerReferences"]),
+                        deletes_crds()
+                    ),
+                    format!(
+                        "'metadata.ownerReferences: the {noun} has a gate that asks for approval, so changing its \
+                         owners needs approve on {resource}'"
+                    ),
+                ),
+                particular,
+            ])
+    }
+
+    /// Deleting a gated object needs `approve`: a new one with the same name and no gate would take over its workloads.
+    fn deletions(&self, name: &str) -> PolicyWithBinding {
+        let Self { group, resource, noun, .. } = *self;
+        PolicyBuilder::on(name, group, resource, &["DELETE"])
+            .only_if(match_condition("is-gated", self.was_gated()))
+            .build([forbidden_unless(
+                format!("{} || {}", (self.may_approve)("oldObject.metadata.name"), deletes_crds()),
+                format!("'the {noun} has a gate that asks for approval, so deleting it needs approve on {resource}'"),
+            )])
+    }
+
+    /// Reordering the placements or the decision groups would bypass a rollout gate, as would changing the gate.
+    fn keeps_path_to_gates(&self) -> String {
+        let approval_gates = approval_gates();
+        let strategy = [
+            "ref.?rolloutStrategy.?type.orValue('All')",
+            "ref.?rolloutStrategy.?progressive.?mandatoryDecisionGroups.orValue([])",
+            "ref.?rolloutStrategy.?progressivePerGroup.?mandatoryDecisionGroups.orValue([])",
+            &approval_gates,
+        ];
+        let [old, new] = ["oldObject", "object"].map(|object| self.placements_of(object));
+        let entries = self.placement_name.iter().copied().chain(strategy);
+        let entries = entries.map(|entry| format!("{new}.map(ref, {entry}) == {old}.map(ref, {entry})"));
+        let switches = self
+            .switches
+            .iter()
+            .map(|path| format!("{} == {}", field("object", path), field("oldObject", path)));
+        entries.chain(switches).collect::<Vec<_>>().join(" && ")
+    }
+
+    fn was_gated(&self) -> String {
+        format!("{}.exists(ref, {}.size() > 0)", self.placements_of("oldObject"), approval_gates())
+    }
+
+    fn placements_of(&self, object: &str) -> String {
+        field(object, self.placements) + ".orValue([])"
+    }
 }
 
-/// Deleting a gated rollout needs `approve`: a new one with the same name and no gate would take over its workloads.
-pub(super) fn deletions() -> PolicyWithBinding {
-    PolicyBuilder::on("gated-deletions", WORK, "manifestworkreplicasets", &["DELETE"])
-        .only_if(match_condition("is-gated", was_gated()))
-        .build([forbidden_unless(
-            format!("{} || {}", may_approve("oldObject.metadata.name"), deletes_crds()),
-            "'the rollout has a gate that asks for approval, so deleting it needs approve on manifestworkreplicasets'",
-        )])
+fn approval_gates() -> String {
+    format!("{GATES}.filter(gate, gate.?approval.orValue(false))")
 }
 
-fn was_gated() -> String {
-    format!("oldObject.?spec.?placementRefs.orValue([]).exists(ref, {APPROVAL_GATES}.size() > 0)")
+/// The optional value at a dotted path.
+fn field(object: &str, path: &str) -> String {
+    format!("{object}.?{}", path.replace('.', ".?"))
 }
