@@ -44,7 +44,7 @@ pub fn lint(resources: &[Value]) -> Vec<LintFinding> {
     findings
 }
 
-/// Checks one `v1alpha1` resource by itself, for mistakes that its schema does not catch.
+/// Checks the spec of one `v1alpha1` resource by itself, for mistakes that its schema does not catch.
 pub(crate) fn check(resource: &Value) -> Result<(), String> {
     let spec = &resource["spec"];
     if let Some(placements) = spec["installStrategy"]["placements"].as_array() {
@@ -60,7 +60,8 @@ pub(crate) fn check(resource: &Value) -> Result<(), String> {
             Option::<AddOnRolloutStrategy>::deserialize(strategy)
                 .map_err(|error| format!("{}: {error}", field(index)))?;
         }
-        let addon = CachedAddon::deserialize(resource).map_err(|error| error.to_string())?;
+        let spec = Deserialize::deserialize(spec).map_err(|error| format!("spec: {error}"))?;
+        let addon = CachedAddon::from(ClusterManagementAddOn::new("", spec));
         for (index, strategy) in parse_strategies(&addon, |_| None).into_iter().enumerate() {
             strategy.map_err(|invalid| format!("{}.{invalid}", field(index)))?;
         }

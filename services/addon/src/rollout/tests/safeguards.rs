@@ -116,7 +116,7 @@ fn a_gate_that_cannot_be_honoured_blocks_the_rollout() {
     {
         let cache = placed(&[("b", json!({"rolloutStrategy": {"type": r#type, "gates": gates}}))], &defaults);
         assert_eq!(clusters_with(&decided(&cache), may_start), "");
-        let object = json!({"metadata": {}, "spec": cache.addons["a"].spec});
+        let object = json!({"spec": cache.addons["a"].spec});
         assert!(
             crate::lint::check(&object).unwrap_err().contains(&format!("rolloutStrategy.gates: {problem}"))
         );
