@@ -30,6 +30,17 @@ async fn only_an_approver_gets_a_version_past_a_gate() {
     team.windrose("deploy app -f - --no-wait", &version("2")).await.unwrap();
     team.until_described("app app", "it needs approval").await;
 
+    let duplicate = json!({"name": "ok", "wait": "1s"});
+    team.kubectl(&patch("mwrs", "add", &format!("{strategy}/gates/1"), duplicate), &Value::Null)
+        .await
+        .unwrap();
+    for line in ["rollout abort app", "rollout undo app"] {
+        assert_refused(team.windrose(line, &[]).await, "is corrected: gates[1].name");
+    }
+    team.kubectl(&patch("mwrs", "remove", &format!("{strategy}/gates/1"), Value::Null), &Value::Null)
+        .await
+        .unwrap();
+
     for flags in ["--canary env", "-l env=staging --confirm-removal", "--unset canary", "--strategy all"] {
         assert!(
             team.windrose(&format!("deploy app -f - --no-wait {flags}"), &version("2")).await.is_err(),

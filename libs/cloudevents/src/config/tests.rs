@@ -156,7 +156,10 @@ fn a_misspelt_tls_setting_is_refused() {
 
 #[test]
 fn tls_uses_the_provider_of_the_process_which_its_flags_restrict() {
+    #[allow(deprecated, reason = "ring is the one provider that this workspace builds")]
+    let mut provider = rustls::crypto::ring::default_provider();
+    provider.cipher_suites.retain(|suite| suite.tls13().is_some());
+    provider.install_default().unwrap();
     let config = ClientTls::default().client_config("hub").unwrap().unwrap();
-    let installed = rustls::crypto::CryptoProvider::get_default().unwrap();
-    assert!(std::sync::Arc::ptr_eq(config.crypto_provider(), installed));
+    assert!(config.crypto_provider().cipher_suites.iter().all(|suite| suite.tls13().is_some()));
 }

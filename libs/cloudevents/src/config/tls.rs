@@ -83,7 +83,7 @@ impl ClientTls {
         let fetched = self.fetched_ca_file.iter().flat_map(CertificateDer::pem_file_iter).flatten();
         roots.add_parsable_certificates(fetched.flatten());
         ensure!(!roots.is_empty(), "there is no CA to trust; give caFile or caData");
-        // The process's own provider has only the cipher suites that its TLS flags allow.
+        #[allow(deprecated, reason = "it takes the process's provider, which the TLS flags restrict")]
         let builder = ClientConfig::builder().with_root_certificates(roots);
         let certificate = read(self.client_cert_data.as_deref(), self.client_cert_file.as_ref());
         let key = read(self.client_key_data.as_deref(), self.client_key_file.as_ref());

@@ -12,6 +12,7 @@ use windrose_deploy::ClusterImpact;
 use windrose_grpc_server::{Caller, Permission, convert, errors};
 use windrose_hub_cache::CachedReplicaSet;
 use windrose_proto::v1::{self, RevisionState};
+use windrose_rollout::InvalidStrategy;
 use windrose_rollout::history::last_good;
 
 use super::RolloutApi;
@@ -37,6 +38,7 @@ pub(super) async fn undo(
     let live = editor.stored().await?;
     windrose_deploy::check_abort(&live)?;
     let seen = parse_replica_set(&live)?;
+    check_can_go_back(&seen)?;
     let record = undo_target(&seen, request.to_number)?;
     let stored = api
         .archive
@@ -71,6 +73,19 @@ pub(super) async fn undo(
         tracing::warn!(error = error.message(), "cannot return field ownership after an undo");
     }
     Ok(v1::UndoRolloutResponse { revision: Some(to_message(&seen, record)), trace_id, pruned })
+}
+
+/// An invalid strategy blocks every write to the clusters, so an undo or an abort would be stored and do nothing.
+fn check_can_go_back(replica_set: &CachedReplicaSet) -> Result<(), Status> {
+    for placement in &replica_set.placements {
+        if let Err(InvalidStrategy { field, problem }) = &placement.strategy {
+            return Err(Status::failed_precondition(format!(
+                "the rollout cannot go back until the rolloutStrategy of its placement {} is corrected: {field}: {problem}",
+                placement.name
+            )));
+        }
+    }
+    Ok(())
 }
 
 /// The history entry that an undo goes back to, where `number` 0 asks for the default. By default this skips revisions
@@ -192,6 +207,7 @@ pub(super) async fn abort(
     let editor = SpecEditor::new(caller, &request.namespace, &request.name, request.validate_only)?;
     let live = editor.stored().await?;
     windrose_deploy::check_abort(&live)?;
+    check_can_go_back(&parse_replica_set(&live)?)?;
     let pruned = pruned_by_abort(api, &live).await;
     let (current_revision, trace_id) = editor.edit(abort).await?;
     Ok(v1::AbortRolloutResponse { current_revision, trace_id, pruned })
