@@ -212,6 +212,18 @@ async fn an_add_on_is_paused_and_approved_from_the_command_line() {
     cli.run("apply -f -", &document("second")).await.unwrap();
     addon.until_rollout_condition(0, "False Paused").await;
 
+    // A team's approver may regroup the clusters of the team's own rollouts, but not those of an add-on.
+    let binding = "create rolebinding lead -n approved --clusterrole=windrose-approver --user=lead";
+    sandbox.hub().kubectl(binding.split(' ')).await.unwrap();
+    let regroup =
+        r#"patch placement grouped -n approved --as=lead --type=merge -p {"spec":{"decisionStrategy":null}}"#;
+    eventually(async || {
+        let refusal = sandbox.hub().kubectl(regroup.split(' ')).await.unwrap_err().to_string();
+        ensure!(refusal.contains("needs approve on clustermanagementaddons"), "{refusal}");
+        Ok(())
+    })
+    .await;
+
     cli.ok("addon resume approved").await;
     addon.report(&addon.work("approved-1", "deploy-0"), true, Value::Null).await;
     let until_described = async |expected: &str| {

@@ -10,8 +10,8 @@ use windrose_api::cluster::CLUSTER_SET_LABEL;
 use windrose_api::groups::{CERTIFICATES, CLUSTER, WORK};
 
 use super::expressions::{
-    changes, changes_revision, deletes_crds, may_approve, may_execute_as_agent, template_account,
-    uses_join_token,
+    changes, changes_revision, deletes_crds, may_approve, may_approve_addon, may_execute_as_agent,
+    template_account, uses_join_token,
 };
 use super::{match_condition, strings};
 
@@ -74,18 +74,23 @@ pub fn webhooks(
         name: format!("{resource}.join.admission.windrose.dev"),
         ..webhook(group, resource, VALIDATE_JOIN, &uses_join_token())
     };
-    let by_non_approver = format!("({}) && !{}", differs("spec"), may_approve("''"));
+    let by_non_approver = format!("!({} && {})", may_approve("''"), may_approve_addon("''"));
     let mut placement_deletions = webhook(
         CLUSTER,
         "placements",
         VALIDATE_PLACEMENT,
-        &format!("!{} && !{}", may_approve("''"), deletes_crds()),
+        &format!("{by_non_approver} && !{}", deletes_crds()),
     );
     placement_deletions.name.insert_str(0, "deleted.");
     placement_deletions.rules.iter_mut().flatten().for_each(|rule| rule.operations = strings(&["DELETE"]));
     let validating = vec![
         webhook(CLUSTER, "managedclusters", VALIDATE_CLUSTER, &accepts),
-        webhook(CLUSTER, "placements", VALIDATE_PLACEMENT, &by_non_approver),
+        webhook(
+            CLUSTER,
+            "placements",
+            VALIDATE_PLACEMENT,
+            &format!("({}) && {by_non_approver}", differs("spec")),
+        ),
         placement_deletions,
         webhook(WORK, "manifestworks", VALIDATE_WORK, &differs("spec")),
         webhook(WORK, "manifestworkreplicasets", VALIDATE_REPLICA_SET, &differs("spec")),

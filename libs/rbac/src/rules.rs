@@ -48,8 +48,9 @@ pub(crate) fn of_service(service: HubService) -> Vec<PolicyRule> {
         HubService::Registration => of_registration(),
         HubService::Webhook => vec![
             rule("", &["namespaces"], &["get"]),
-            // Only an approver may change the placement of a rollout that asks for approval.
+            // Only an approver may change the placement of a rollout or an add-on that asks for approval.
             rule(WORK, &["manifestworkreplicasets"], &["list"]),
+            rule(ADDON, &["clustermanagementaddons"], &["list"]),
             rule("authorization.k8s.io", &["subjectaccessreviews"], &["create"]),
         ],
         HubService::Broker => of_broker(),

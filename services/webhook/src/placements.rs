@@ -6,6 +6,7 @@ use kube::api::{ObjectMeta, PostParams};
 use kube::{Api, Client, Resource};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
+use windrose_api::addon::{ClusterManagementAddOn, InstallStrategy};
 use windrose_api::work::{APPROVE_VERB, FieldError, ManifestWorkReplicaSet, PlacementRef};
 use windrose_controller::Objects;
 
@@ -45,19 +46,53 @@ impl PartialReplicaSet {
     }
 }
 
+/// The fields of a ClusterManagementAddOn that this check needs.
+#[derive(Deserialize)]
+struct PartialAddon {
+    metadata: ObjectMeta,
+    #[serde(default)]
+    spec: PartialAddonSpec,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct PartialAddonSpec {
+    install_strategy: InstallStrategy,
+}
+
+impl PartialAddon {
+    fn is_gated_by(&self, namespace: &str, placement: &str) -> bool {
+        let references = &self.spec.install_strategy.placements;
+        let mut gates = references.iter().flat_map(|reference| &reference.rollout_strategy.gates);
+        gates.any(|gate| gate.approval)
+            && references
+                .iter()
+                .any(|reference| reference.namespace == namespace && reference.name == placement)
+    }
+}
+
 pub(crate) async fn check(client: &Client, review: &AdmissionRequest) -> kube::Result<AdmissionResult> {
     let placement = review.subject()["metadata"]["name"].as_str().unwrap_or_default();
     let rollouts = Objects::of::<ManifestWorkReplicaSet>(client);
-    let all =
+    let rollouts =
         rollouts.empty_if_unserved(rollouts.list::<PartialReplicaSet>(&review.namespace, "").await).await?;
-    for rollout in
-        all.into_iter().filter(|rollout| rollout.is_gated_by(placement, review.old_object.is_null()))
-    {
-        let name = rollout.metadata.name.unwrap_or_default();
-        if !may_approve(client, review, &name).await? {
+    let addons = Objects::of::<ClusterManagementAddOn>(client);
+    let addons = addons.empty_if_unserved(addons.list::<PartialAddon>("", "").await).await?;
+    let gated_rollouts = rollouts
+        .into_iter()
+        .filter(|rollout| rollout.is_gated_by(placement, review.old_object.is_null()))
+        .map(|rollout| ("rollout", approval_of::<ManifestWorkReplicaSet>(rollout.metadata)));
+    let gated_addons = addons
+        .into_iter()
+        .filter(|addon| addon.is_gated_by(&review.namespace, placement))
+        .map(|addon| ("add-on", approval_of::<ClusterManagementAddOn>(addon.metadata)));
+    for (noun, approval) in gated_rollouts.chain(gated_addons).collect::<Vec<_>>() {
+        if !is_allowed(client, review, approval.clone()).await? {
             let problem = format!(
-                "the rollout {name} has a gate that asks for approval, so changing its clusters or their groups needs \
-                 approve on manifestworkreplicasets"
+                "the {noun} {} has a gate that asks for approval, so changing its clusters or their groups needs \
+                 approve on {}",
+                approval.name.unwrap_or_default(),
+                approval.resource.unwrap_or_default()
             );
             return Ok(Err(FieldError { field: "spec".to_owned(), problem }));
         }
@@ -65,16 +100,24 @@ pub(crate) async fn check(client: &Client, review: &AdmissionRequest) -> kube::R
     Ok(Ok(None))
 }
 
-async fn may_approve(client: &Client, review: &AdmissionRequest, rollout: &str) -> kube::Result<bool> {
-    let UserInfo { username, uid, groups, extra } = review.user_info.clone();
-    let attributes = ResourceAttributes {
+/// The permission to approve the gates of this object.
+fn approval_of<K: Resource<DynamicType = ()>>(metadata: ObjectMeta) -> ResourceAttributes {
+    ResourceAttributes {
         verb: Some(APPROVE_VERB.to_owned()),
-        group: Some(ManifestWorkReplicaSet::group(&()).into_owned()),
-        resource: Some(ManifestWorkReplicaSet::plural(&()).into_owned()),
-        namespace: Some(review.namespace.clone()),
-        name: Some(rollout.to_owned()),
+        group: Some(K::group(&()).into_owned()),
+        resource: Some(K::plural(&()).into_owned()),
+        namespace: metadata.namespace,
+        name: metadata.name,
         ..ResourceAttributes::default()
-    };
+    }
+}
+
+async fn is_allowed(
+    client: &Client,
+    review: &AdmissionRequest,
+    attributes: ResourceAttributes,
+) -> kube::Result<bool> {
+    let UserInfo { username, uid, groups, extra } = review.user_info.clone();
     let spec = SubjectAccessReviewSpec {
         user: username,
         uid,
