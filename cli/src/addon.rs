@@ -13,6 +13,7 @@ use windrose_proto::v1::addon_target::{Clusters, Where};
 use self::control::ChangeOptions;
 pub(crate) use self::status::describe;
 use crate::client::{ConnectionOptions, GatewayClient, rpc_error};
+use crate::overview::addon_state;
 use crate::{files, output};
 
 #[derive(Debug, clap::Subcommand)]
@@ -131,6 +132,9 @@ impl ToggleOptions {
         let mut addons = self.connection.connect().await?.addons();
         let response = addons.disable_addon(request).await.map_err(rpc_error)?.into_inner();
         ensure!(response.changed, "addon {} is not enabled there", self.name);
+        if self.placement.is_some() {
+            output::note("The add-on's configs, strategy and gates for that placement go with it.");
+        }
         self.note_pause(response.paused);
         output::line(format!("addon {} disabled{}", self.name, if self.dry_run { " (dry run)" } else { "" }))
     }
@@ -178,13 +182,14 @@ async fn list(client: &GatewayClient) -> Result<()> {
     }
     let rows = addons.into_iter().map(|addon| {
         let counts = [addon.cluster_count, addon.available_count, addon.completed_count, addon.failed_count];
+        let state = addon_state(&addon);
         [addon.name]
             .into_iter()
             .chain(counts.map(|count| count.to_string()))
-            .chain([addon.depends_on.join(",")])
+            .chain([state, addon.depends_on.join(",")])
             .collect()
     });
-    output::table(&["NAME", "CLUSTERS", "AVAILABLE", "COMPLETED", "FAILED", "DEPENDS ON"], rows)
+    output::table(&["NAME", "CLUSTERS", "AVAILABLE", "COMPLETED", "FAILED", "STATE", "DEPENDS ON"], rows)
 }
 
 fn lint(paths: &[PathBuf]) -> Result<()> {

@@ -32,7 +32,9 @@ pub(crate) struct Apply {
 
 impl Apply {
     pub(crate) async fn run(self) -> Result<()> {
-        let resources = self.scope.read(&self.files, self.recursive)?;
+        let mut resources = self.scope.read(&self.files, self.recursive)?;
+        // Changing a config starts a rollout, which must follow the strategy and the pause in the same files.
+        resources.sort_by_key(|resource| resource.kind.is_addon_config_or_instance());
         for resource in &resources {
             if let Err(FieldError { field, problem }) =
                 windrose_deploy::check_embedded_manifests(&resource.value, !self.allow_unknown_fields)

@@ -10,7 +10,7 @@ use windrose_proto::v1::{self, AddonResourceKind, ApplyAction};
 
 use crate::client::GatewayClient;
 
-/// The kinds, in the order in which they are applied: each comes before the kinds that refer to it. The variants with
+/// The kinds, each before the kinds that refer to it. The variants with
 /// `#[value(skip)]` are applied and deleted from files only.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
 pub(crate) enum Kind {
@@ -81,6 +81,10 @@ impl Kind {
     /// Whether the kind lives in a cluster's namespace, for which no default would be right.
     pub(crate) fn belongs_to_cluster(self) -> bool {
         matches!(self, Self::Work | Self::ManagedClusterAddon | Self::PlacementScore)
+    }
+
+    pub(crate) fn is_addon_config_or_instance(self) -> bool {
+        matches!(self, Self::AddonTemplate | Self::AddonConfig | Self::ManagedClusterAddon)
     }
 
     pub(crate) fn has_namespace(self) -> bool {

@@ -127,6 +127,8 @@ impl Overview {
             &["NAMESPACE", "NAME", "STATE", "DETAIL"],
             rows.take(MAX_ROWS),
         )?;
+        let rows = fleet.addons.iter().flatten().filter_map(halted_addon_row);
+        print_section("Add-ons that need attention", &["NAME", "STATE", "DETAIL"], rows.take(MAX_ROWS))?;
         let failures = fleet.failures.iter().flat_map(|response| &response.failures);
         let rows = failures.map(|failure| {
             let cause = output::cause(failure.cause.as_ref());
@@ -158,15 +160,33 @@ pub(crate) fn blocked_removal(addon: &v1::Addon) -> Option<&v1::Condition> {
     addon.conditions.iter().find(|condition| condition.r#type == REMOVAL_BLOCKED)
 }
 
-fn addon_state(addon: &v1::Addon) -> String {
-    match addon {
+/// The phase and the condition of an add-on whose rollout goes no further by itself.
+fn halted_rollout(addon: &v1::Addon) -> Option<(RolloutPhase, &v1::Condition)> {
+    let of_placements = addon.placements.iter().flat_map(|placement| &placement.conditions);
+    let conditions = || addon.conditions.iter().chain(of_placements.clone());
+    [RolloutPhase::Blocked, RolloutPhase::Paused, RolloutPhase::Waiting]
+        .into_iter()
+        .find_map(|phase| Some((phase, conditions().find(|condition| condition.reason == phase.reason())?)))
+}
+
+pub(crate) fn addon_state(addon: &v1::Addon) -> String {
+    match halted_rollout(addon) {
         _ if blocked_removal(addon).is_some() => REMOVAL_BLOCKED,
         _ if addon.failed_count > 0 => "Failed",
-        _ if addon.cluster_count == 0 => "Unused",
-        _ if addon.available_count == addon.cluster_count => "Available",
-        _ => "Progressing",
+        Some((phase, _)) => phase.reason(),
+        None if addon.cluster_count == 0 => "Unused",
+        None if addon.available_count == addon.cluster_count => "Available",
+        None => "Progressing",
     }
     .to_owned()
+}
+
+/// The row of an add-on that needs attention.
+fn halted_addon_row(addon: &v1::Addon) -> Option<Vec<String>> {
+    let condition = blocked_removal(addon).or(halted_rollout(addon).map(|(_, condition)| condition));
+    let failures = || (addon.failed_count > 0).then(|| format!("see `windrose addon status {}`", addon.name));
+    let detail = condition.map(|condition| condition.message.clone()).or_else(failures)?;
+    Some(vec![addon.name.clone(), addon_state(addon), detail])
 }
 
 /// Like `3 (2 Available, 1 Unreachable)`.

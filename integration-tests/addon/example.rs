@@ -235,6 +235,10 @@ async fn an_add_on_is_paused_and_approved_from_the_command_line() {
         .await;
     };
     until_described("AwaitsApproval").await;
+    let listed = cli.ok("addon list").await;
+    assert!(listed.lines().any(|line| line.starts_with("approved") && line.contains("Waiting")), "{listed}");
+    let refusal = cli.run("addon enable approved --placement approved/all", "").await.unwrap_err();
+    assert!(refusal.contains("would skip the gate sign-off"), "{refusal}");
     let refusal = cli.run("addon approve approved --revision stale", "").await.unwrap_err();
     assert!(refusal.contains("is at revision stale"), "{refusal}");
     assert!(cli.ok("addon approve approved").await.contains("has gate sign-off approved by"));
@@ -242,5 +246,19 @@ async fn an_add_on_is_paused_and_approved_from_the_command_line() {
     addon.until_field(&addon.path(), "/spec/approvals/0/gate", "sign-off").await;
     addon.report(&addon.work("approved-2", "deploy-0"), true, Value::Null).await;
     until_described("2 of 2 clusters have completed").await;
+
+    let config = json!({"apiVersion": "addon.open-cluster-management.io/v1alpha1", "kind": "AddOnDeploymentConfig",
+        "metadata": {"name": "approved", "namespace": "approved"}, "spec": {}});
+    let applied = cli.run("apply -f -", &format!("{config}\n{}", document("fourth"))).await.unwrap();
+    assert!(applied.trim_end().lines().last().unwrap().contains("approved/approved"), "{applied}");
+
+    for line in [
+        "pause approved",
+        "disable approved --placement approved/grouped",
+        "enable approved --placement approved/grouped",
+    ] {
+        cli.ok(&format!("addon {line}")).await;
+    }
+    addon.until_field(&addon.path(), "/spec/installStrategy/confirmRemoval", Value::Null).await;
     cli.run("delete -f -", &document("third")).await.unwrap();
 }

@@ -62,7 +62,11 @@ impl ChangeOptions {
         match &awaited[..] {
             [only] => Ok(only.clone()),
             [] if named.is_some() => {
-                bail!("that gate does not await approval now; to approve ahead of it, give --revision")
+                bail!(
+                    "no gate of that name awaits approval; see `windrose describe addon {}`, or give --revision to \
+                     approve ahead",
+                    self.name
+                )
             }
             [] => bail!("no gate awaits approval"),
             several => {

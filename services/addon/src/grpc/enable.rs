@@ -182,9 +182,18 @@ async fn add_placement(
     } else if is_listed {
         return Ok(false);
     }
+    let mut gates = strategy.placements.iter().flat_map(|listed| &listed.rollout_strategy.gates);
+    if let Some(gate) = gates.next().filter(|_| !is_listed) {
+        return Err(Status::failed_precondition(format!(
+            "the clusters of a further placement would skip the gate {} of {name}; add it to the installStrategy, \
+             with a rolloutStrategy of its own",
+            gate.name
+        )));
+    }
     let added = (!is_listed).then(|| json!({"namespace": placement.namespace, "name": placement.name}));
     let all: Vec<_> = strategy.placements.iter().map(|listed| json!(listed)).chain(added).collect();
-    let strategy = json!({"type": InstallType::Placements, "placements": all});
+    // What an earlier `disable` has confirmed must not let a later mistake through.
+    let strategy = json!({"type": InstallType::Placements, "placements": all, "confirmRemoval": null});
     patch_spec(caller, addon, json!({"installStrategy": strategy}), validate_only).await?;
     Ok(true)
 }
