@@ -13,12 +13,12 @@ pub(crate) fn application(name: &str, manifests: &[Value]) -> String {
         "apiVersion": "cluster.open-cluster-management.io/v1beta1", "kind": "Placement", "metadata": {"name": name},
         "spec": {"predicates": [{"requiredClusterSelector": selector}]},
     });
-    let set = json!({
+    let replica_set = json!({
         "apiVersion": "work.open-cluster-management.io/v1alpha1", "kind": "ManifestWorkReplicaSet",
         "metadata": {"name": name},
         "spec": {"placementRefs": [{"name": name}], "manifestWorkTemplate": {"workload": {"manifests": manifests}}},
     });
-    json!({"apiVersion": "v1", "kind": "List", "items": [placement, set]}).to_string()
+    json!({"apiVersion": "v1", "kind": "List", "items": [placement, replica_set]}).to_string()
 }
 
 pub(crate) async fn label(sandbox: &Sandbox, cluster: &str, label: &str) {
@@ -44,14 +44,14 @@ async fn clusters_hold(sandbox: &Sandbox, name: &str, expected: [&str; 3]) {
                 );
             }
             ensure!(found.join(" ") == expected, "{name}: found {found:?}, not {expected:?}");
-            let records =
+            let applied_works =
                 cluster.list("/apis/work.open-cluster-management.io/v1/appliedmanifestworks").await?;
             let is_ours = |applied_work: &&Value| {
                 applied_work["spec"]["manifestWorkName"].as_str().unwrap().starts_with(name)
             };
             ensure!(
-                records.iter().filter(is_ours).count() == usize::from(!expected.is_empty()),
-                "{records:?}"
+                applied_works.iter().filter(is_ours).count() == usize::from(!expected.is_empty()),
+                "{applied_works:?}"
             );
             Ok(())
         })
@@ -195,10 +195,15 @@ async fn a_deploy_sends_its_manifests_once_as_a_dry_run_and_once_to_be_stored() 
 
 #[tokio::test]
 async fn the_demo_deploys_and_exits() {
-    let lab = ProcessGroup::new().unwrap();
+    let process_group = ProcessGroup::new().unwrap();
     let mut demo = tokio::process::Command::new(BINARY);
-    let output =
-        demo.args(["demo", "--exit"]).current_dir(lab.scratch()).kill_on_drop(true).output().await.unwrap();
+    let output = demo
+        .args(["demo", "--exit"])
+        .current_dir(process_group.scratch())
+        .kill_on_drop(true)
+        .output()
+        .await
+        .unwrap();
     let printed = String::from_utf8_lossy(&output.stdout);
     assert!(output.status.success(), "{output:?}");
     for expected in [

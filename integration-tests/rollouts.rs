@@ -1,13 +1,13 @@
 //! Fan-out against a real hub, with the test reporting for the clusters.
 
+mod cluster_values;
 mod history;
-mod holds;
 mod outages;
 mod refusals;
 mod removals;
 mod restore;
+mod safeguards;
 mod snapshot;
-mod tailoring;
 
 use anyhow::ensure;
 use serde_json::{Value, json};
@@ -48,12 +48,16 @@ async fn a_progressive_rollout_advances_with_no_rule_and_is_counted() {
     let counts = json!({"desiredTotal": 3, "total": 3, "updated": 3, "applied": 3, "available": 3,
                         "progressing": 0, "degraded": 0});
     eventually(async || {
-        let set = fleet.hub.get(&rollout.path).await?;
+        let replica_set = fleet.hub.get(&rollout.path).await?;
         ensure!(
-            set["status"]["summary"] == counts && set["status"]["placementSummary"][0]["summary"] == counts,
-            "{set}"
+            replica_set["status"]["summary"] == counts
+                && replica_set["status"]["placementSummary"][0]["summary"] == counts,
+            "{replica_set}"
         );
-        ensure!(condition(&set, "ManifestworkApplied").starts_with("True AsExpected"), "{set}");
+        ensure!(
+            condition(&replica_set, "ManifestworkApplied").starts_with("True AsExpected"),
+            "{replica_set}"
+        );
         Ok(())
     })
     .await;
@@ -264,8 +268,12 @@ async fn only_foreground_deletion_waits_for_the_works() {
     for policy in [None, Some("Foreground")] {
         let rollout = fleet.roll_out("app", json!([{"name": "all"}])).await;
         rollout.reaches("1:v1").await;
-        let set = fleet.hub.merge(&rollout.path, json!({"spec": {"cascadeDeletionPolicy": policy}})).await;
-        assert_eq!(set["metadata"]["finalizers"][0], "work.open-cluster-management.io/manifest-work-cleanup");
+        let replica_set =
+            fleet.hub.merge(&rollout.path, json!({"spec": {"cascadeDeletionPolicy": policy}})).await;
+        assert_eq!(
+            replica_set["metadata"]["finalizers"][0],
+            "work.open-cluster-management.io/manifest-work-cleanup"
+        );
         let work = rollout.work_path(1).await;
         fleet.hub.merge(&work, json!({"metadata": {"finalizers": ["example.com/hold"]}})).await;
         fleet.hub.delete(&rollout.path).await;
@@ -284,7 +292,7 @@ async fn only_foreground_deletion_waits_for_the_works() {
 }
 
 #[tokio::test]
-async fn a_forged_decision_reaches_no_cluster_outside_the_bound_sets() {
+async fn a_forged_decision_reaches_no_cluster_outside_the_bound_cluster_sets() {
     let (fleet, outside) = (fleet("forged", 0).await, fleet("outside", 1).await);
     let api = "/apis/cluster.open-cluster-management.io/v1beta1/namespaces/forged";
     let version = "cluster.open-cluster-management.io/v1beta1";
@@ -293,8 +301,12 @@ async fn a_forged_decision_reaches_no_cluster_outside_the_bound_sets() {
     let mut placement = object("Placement", json!({"name": "mine", "annotations": disabled}));
     placement["spec"] = json!({});
     fleet.hub.create(&format!("{api}/placements"), placement).await;
-    let page = json!({"name": "mine-1", "labels": {"cluster.open-cluster-management.io/placement": "mine"}});
-    fleet.hub.create(&format!("{api}/placementdecisions"), object("PlacementDecision", page)).await;
+    let placement_decision =
+        json!({"name": "mine-1", "labels": {"cluster.open-cluster-management.io/placement": "mine"}});
+    fleet
+        .hub
+        .create(&format!("{api}/placementdecisions"), object("PlacementDecision", placement_decision))
+        .await;
     let status = json!({"status": {"decisions": [{"clusterName": outside.cluster(1), "reason": ""}]}});
     fleet.hub.merge(&format!("{api}/placementdecisions/mine-1/status"), status).await;
 
@@ -306,13 +318,20 @@ async fn a_forged_decision_reaches_no_cluster_outside_the_bound_sets() {
 /// Runs on a hub of its own, since the feature gate is off in the sandbox.
 #[tokio::test]
 async fn a_complete_work_is_deleted_when_its_time_is_up_unless_a_replica_set_owns_it() {
-    let lab = ProcessGroup::new().unwrap();
-    let plane = ControlPlane::start(&lab, "hub", &crds::hub(), Controllers::None).await.unwrap();
+    let process_group = ProcessGroup::new().unwrap();
+    let plane = ControlPlane::start(&process_group, "hub", &crds::hub(), Controllers::None).await.unwrap();
     let credentials =
         plane.install_identity(&ServiceIdentity::of_service(HubService::Fanout, "default")).await.unwrap();
     let args = ["serve", "fanout", "--feature-gates", "CleanUpCompletedManifestWork=true"];
-    let launch = lab.windrose("fanout", BINARY, args).unwrap().flag("--kubeconfig", credentials.kubeconfig());
-    let _fanout = launch.flag("--listen", lab.reserve_address().unwrap().to_string()).start().await.unwrap();
+    let process_spec = process_group
+        .windrose("fanout", BINARY, args)
+        .unwrap()
+        .flag("--kubeconfig", credentials.kubeconfig());
+    let _fanout = process_spec
+        .flag("--listen", process_group.reserve_address().unwrap().to_string())
+        .start()
+        .await
+        .unwrap();
 
     let hub = Rest::of(&plane);
     let works = "/apis/work.open-cluster-management.io/v1/namespaces/default/manifestworks";

@@ -21,7 +21,7 @@ use crate::support::{BINARY, eventually};
 ///
 /// All three are inside a `ProcessGroup`'s folder, so that not even a detached sandbox outlives a killed test.
 struct Machine {
-    lab: ProcessGroup,
+    process_group: ProcessGroup,
     tools: PathBuf,
     tmp: PathBuf,
     dir: PathBuf,
@@ -36,8 +36,8 @@ struct ProcessInfo {
 
 impl Machine {
     async fn new() -> Self {
-        let lab = ProcessGroup::new().unwrap();
-        let [tools, tmp, dir] = ["tools", "tmp", "my sandbox"].map(|name| lab.scratch().join(name));
+        let process_group = ProcessGroup::new().unwrap();
+        let [tools, tmp, dir] = ["tools", "tmp", "my sandbox"].map(|name| process_group.scratch().join(name));
         fs::create_dir(&tools).unwrap();
         fs::create_dir(&tmp).unwrap();
         for tool in [
@@ -51,14 +51,14 @@ impl Machine {
             let program = tool.find().await.unwrap();
             symlink(&program, tools.join(program.file_name().unwrap())).unwrap();
         }
-        Self { lab, tools, tmp, dir }
+        Self { process_group, tools, tmp, dir }
     }
 
     /// Starts `windrose dev <args>`, with its output in a log called `name`.
     fn dev(&self, name: &str, args: &[&str]) -> Process {
-        let launch = self.lab.program(name, BINARY).args(["dev"]).args(args);
-        let launch = launch.env("KUBEBUILDER_ASSETS", &self.tools).env("TMPDIR", &self.tmp);
-        launch.flag("--dir", &self.dir).spawn().unwrap()
+        let process_spec = self.process_group.program(name, BINARY).args(["dev"]).args(args);
+        let process_spec = process_spec.env("KUBEBUILDER_ASSETS", &self.tools).env("TMPDIR", &self.tmp);
+        process_spec.flag("--dir", &self.dir).spawn().unwrap()
     }
 
     /// The live processes that run in this machine's folders or name them.
@@ -99,7 +99,11 @@ impl Machine {
     /// kubectl's answer to whether the holder of these credentials may do something.
     fn can(&self, kubeconfig: &Path, extra: &[&str], question: &str) -> bool {
         let mut kubectl = Command::new(self.tools.join("kubectl"));
-        kubectl.env_clear().env("HOME", self.lab.scratch()).env("KUBECONFIG", kubeconfig).args(extra);
+        kubectl
+            .env_clear()
+            .env("HOME", self.process_group.scratch())
+            .env("KUBECONFIG", kubeconfig)
+            .args(extra);
         let output = kubectl.args(["auth", "can-i"]).args(question.split(' ')).output().unwrap();
         match String::from_utf8_lossy(&output.stdout).trim() {
             "yes" => true,
@@ -286,8 +290,9 @@ fn workload(kind: &str, name: &str, image: &str) -> Value {
 #[test]
 fn workloads_run_on_a_cluster_that_outlives_its_runtime_and_its_api_server() {
     let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    let lab = ProcessGroup::new().unwrap();
-    let cluster = runtime().block_on(ControlPlane::start(&lab, "one", &[], Controllers::Workloads)).unwrap();
+    let process_group = ProcessGroup::new().unwrap();
+    let cluster =
+        runtime().block_on(ControlPlane::start(&process_group, "one", &[], Controllers::Workloads)).unwrap();
 
     runtime().block_on(async {
         let kubectl = async |line: &str| cluster.kubectl(line.split(' ')).await.unwrap();

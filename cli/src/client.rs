@@ -113,7 +113,7 @@ pub(crate) async fn dial(HubContext { server, ca, .. }: &HubContext) -> Result<C
         Err(_) => format!("no answer within {CONNECT_TIMEOUT:?}"),
     };
     let hint = match message.contains("certificate") {
-        true => "give the gateway's authority with --ca, and reach it by a name that its certificate has",
+        true => "give the gateway's CA with --ca, and reach it by a name that its certificate has",
         false => "check the address, and that the gateway, or the port-forward to it, is running",
     };
     Err(anyhow!(ErrorWithHint { message, hint: Some(hint) })

@@ -78,7 +78,7 @@ windrose dev up --clusters 5 --detach
 windrose dev scale fanout 3
 windrose dev down
 windrose install --image registry.example.com/windrose:0.1.0
-windrose join --cluster-name edge-1 INVITATION
+windrose join --cluster-name edge-1 JOIN_TOKEN
 windrose migrate hub --dry-run
 windrose migrate agent --kubeconfig edge-1.kubeconfig --image registry.example.com/windrose:0.1.0
 windrose uninstall agent --kubeconfig edge-1.kubeconfig

@@ -28,7 +28,7 @@ const BROKER_ENTRY: &str = "config.yaml";
 pub(crate) struct Join {
     /// The join token, from `windrose cluster token`
     #[arg(env = "WINDROSE_JOIN", hide_env_values = true)]
-    invitation: String,
+    join_token: String,
     /// This cluster's name on the hub [default: the one it has, or else a UUID]
     #[arg(long, value_name = "NAME")]
     cluster_name: Option<String>,
@@ -59,7 +59,7 @@ impl std::fmt::Debug for Join {
 
 impl Join {
     pub(crate) async fn run(self) -> Result<()> {
-        let join_token: JoinToken = self.invitation.parse()?;
+        let join_token: JoinToken = self.join_token.parse()?;
         if let Some(name) = &self.cluster_name {
             check_cluster_name(name).map_err(|why| anyhow!("--cluster-name {name} {why}"))?;
         }

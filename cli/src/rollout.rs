@@ -250,10 +250,14 @@ async fn awaiting_approval(
     rollouts.retain(|rollout| {
         rollout.awaited_approvals.iter().any(|awaited| gate.is_none_or(|gate| gate == awaited))
     });
-    ensure!(gate.is_some() || !rollouts.is_empty(), "no gate awaits approval");
+    ensure!(
+        gate.is_some() || !rollouts.is_empty(),
+        "no gate awaits approval in the rollout {namespace}/{name}"
+    );
     ensure!(
         !rollouts.is_empty(),
-        "that gate does not await approval now; to approve ahead of it, give --revision"
+        "that gate does not await approval in the rollout {namespace}/{name} now; to approve ahead of it, \
+         give --revision"
     );
     Ok(rollouts
         .into_iter()

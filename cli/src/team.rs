@@ -35,7 +35,7 @@ pub(crate) struct Create {
     name: String,
     /// The cluster sets that it may deploy to. The set global has every cluster
     #[arg(long = "set", value_name = "SET", required = true, value_delimiter = ',')]
-    sets: Vec<String>,
+    cluster_sets: Vec<String>,
     #[command(flatten)]
     grant: GrantOptions,
     /// A group of users who may deploy, beside the team's service account
@@ -56,9 +56,9 @@ pub(crate) struct EditGrant {
     /// The team
     #[arg(value_parser = parse_namespace)]
     name: String,
-    /// On the clusters of these sets [default: all of the team's]
+    /// On the clusters of these cluster sets [default: all of the team's]
     #[arg(long = "set", value_name = "SET", value_delimiter = ',')]
-    sets: Vec<String>,
+    cluster_sets: Vec<String>,
     #[command(flatten)]
     grant: GrantOptions,
     #[command(flatten)]
@@ -99,13 +99,13 @@ impl Command {
 impl Create {
     /// Leaves existing objects as they are, so running the command again only adds.
     async fn run(self) -> Result<()> {
-        let Self { name, sets, deployers, approvers, .. } = &self;
+        let Self { name, cluster_sets, deployers, approvers, .. } = &self;
         ensure!(
             !is_system_namespace(name),
             "the namespace {name} is the system's; give the team another name"
         );
         let grant = self.grant.to_grant();
-        let objects = Team { name, cluster_sets: sets, grant: &grant, deployers, approvers }.objects();
+        let objects = Team { name, cluster_sets, grant: &grant, deployers, approvers }.objects();
         if self.dry_run {
             return output::yaml(&objects.iter().map(|object| &object.body).collect::<Vec<_>>());
         }
@@ -117,7 +117,7 @@ impl Create {
             .iter()
             .map(ResourceExt::name_any)
             .collect();
-        if let Some(unknown) = sets.iter().find(|set| !known.contains(set)) {
+        if let Some(unknown) = cluster_sets.iter().find(|cluster_set| !known.contains(cluster_set)) {
             bail!("there is no cluster set {unknown}; the hub has {}", known.join(", "));
         }
         let cluster = Objects::of::<ManagedCluster>(&client)
@@ -137,7 +137,7 @@ impl Create {
             ))?;
         }
         for binding in
-            bindings(&client, name).await?.iter().filter(|binding| sets.contains(&binding.name_any()))
+            bindings(&client, name).await?.iter().filter(|binding| cluster_sets.contains(&binding.name_any()))
         {
             update_grant(&client, binding, |stored| stored.add(&grant)).await?;
         }
@@ -182,7 +182,7 @@ impl EditGrant {
 
     /// Returns the team's bindings that `--set` selects, and the grant in the flags.
     async fn load(&self) -> Result<(Client, Vec<ManagedClusterSetBinding>, Grant)> {
-        let Self { name, sets, .. } = self;
+        let Self { name, cluster_sets, .. } = self;
         let grant = self.grant.to_grant();
         ensure!(grant != Grant::default(), "give --target-namespace or --kind");
         let client = self.hub.connect().await?;
@@ -191,12 +191,15 @@ impl EditGrant {
             !all.is_empty(),
             "there is no team {name}; `windrose team create {name} --set SET` sets it up"
         );
-        if let Some(set) = sets.iter().find(|set| all.iter().all(|binding| binding.name_any() != **set)) {
+        if let Some(cluster_set) = cluster_sets
+            .iter()
+            .find(|cluster_set| all.iter().all(|binding| binding.name_any() != **cluster_set))
+        {
             bail!(
-                "the team {name} does not have the set {set}; `windrose team create {name} --set {set}` adds it"
+                "the team {name} does not have the cluster set {cluster_set}; `windrose team create {name} --set {cluster_set}` adds it"
             );
         }
-        all.retain(|binding| sets.is_empty() || sets.contains(&binding.name_any()));
+        all.retain(|binding| cluster_sets.is_empty() || cluster_sets.contains(&binding.name_any()));
         Ok((client, all, grant))
     }
 }
@@ -242,9 +245,9 @@ async fn update_grant(
                 .map_err(simplify_api_error)?
                 != WriteOutcome::Stale
         {
-            let [team, set, namespaces, kinds] = cells(&binding);
+            let [team, cluster_set, namespaces, kinds] = cells(&binding);
             return output::line(format!(
-                "team {team} on the set {set}: namespaces {namespaces}; further kinds {kinds}"
+                "team {team} on the set {cluster_set}: namespaces {namespaces}; further kinds {kinds}"
             ));
         }
         // A conflict is likely: the hub writes a new binding's status at about this time.

@@ -19,7 +19,7 @@ use windrose_api::operator::{
 };
 use windrose_controller::{Key, Objects, REPLICA_LABEL, simplify_api_error};
 use windrose_install::operator::{IMAGE, InstallKind};
-use windrose_operator::inventory::Inventory;
+use windrose_operator::inventory::InstallationInventory;
 use windrose_operator::namespaces;
 
 use crate::consent::ConsentOptions;
@@ -108,11 +108,11 @@ impl Uninstall {
         target: &InstallTarget,
         installation: &DynamicObject,
         keeps_crds: bool,
-    ) -> Result<Inventory> {
+    ) -> Result<InstallationInventory> {
         let name = installation.name_any();
         let inventory = match self.side {
-            InstallKind::Hub => Inventory::of_hub(&target.client, &name, keeps_crds).await?,
-            InstallKind::Agent => Inventory::of_agent(&target.client, &name).await?,
+            InstallKind::Hub => InstallationInventory::of_hub(&target.client, &name, keeps_crds).await?,
+            InstallKind::Agent => InstallationInventory::of_agent(&target.client, &name).await?,
         };
         output::line(format!("  {} {name}, and what it has installed:", self.side.crd().spec.names.kind))?;
         listing::print(&inventory)?;

@@ -198,7 +198,7 @@ impl CallPermit {
     pub(crate) fn attach_to(self, response: Response<Body>) -> Response<Body> {
         response.map(|body| {
             Body::new(body.map_err(move |error| {
-                let _held = &self;
+                let _permit = &self;
                 error
             }))
         })

@@ -28,7 +28,7 @@ pub struct Options {
     /// The cluster that has the EndpointSlices. Without it: the pod's service account, or kubectl's default
     #[arg(long, value_name = "FILE")]
     pub(crate) kubeconfig: Option<PathBuf>,
-    /// A site whose pages may call by gRPC-Web, such as https://console.example.com. It may be repeated
+    /// An origin whose pages may call by gRPC-Web, such as https://console.example.com. It may be repeated
     #[arg(long = "allow-origin", value_name = "ORIGIN")]
     pub(crate) origins: Vec<Origin>,
     #[command(flatten)]

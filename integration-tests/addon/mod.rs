@@ -23,10 +23,12 @@ const CLUSTERS: &str = "/apis/cluster.open-cluster-management.io/v1/managedclust
 
 #[tokio::test]
 async fn the_hub_manages_add_ons() {
-    let lab = ProcessGroup::new().unwrap();
-    let hub = ControlPlane::start(&lab, "hub", &crds::hub(), Controllers::None).await.unwrap();
-    let (_placement, service) =
-        tokio::join!(start(&lab, &hub, HubService::Placement), start(&lab, &hub, HubService::Addon));
+    let process_group = ProcessGroup::new().unwrap();
+    let hub = ControlPlane::start(&process_group, "hub", &crds::hub(), Controllers::None).await.unwrap();
+    let (_placement, service) = tokio::join!(
+        start(&process_group, &hub, HubService::Placement),
+        start(&process_group, &hub, HubService::Addon)
+    );
     let watches = open_watches(&hub).await;
     tokio::join!(
         Box::pin(installs::placements_decide_and_a_missing_one_removes_nothing(&hub)),
@@ -52,13 +54,15 @@ async fn the_hub_manages_add_ons() {
     removals::deleting_a_crd_leaves_the_works_and_a_restore_adopts_them(&hub).await;
 }
 
-async fn start(lab: &ProcessGroup, hub: &ControlPlane, service: HubService) -> Process {
+async fn start(process_group: &ProcessGroup, hub: &ControlPlane, service: HubService) -> Process {
     let credentials =
         hub.install_identity(&ServiceIdentity::of_service(service, "windrose-system")).await.unwrap();
-    let launch =
-        lab.windrose(service.name(), std::path::Path::new(BINARY), ["serve", service.name()]).unwrap();
-    let launch = launch.flag("--kubeconfig", credentials.kubeconfig()).flag("--namespace", "windrose-system");
-    launch.flag("--listen", lab.reserve_address().unwrap().to_string()).start().await.unwrap()
+    let process_spec = process_group
+        .windrose(service.name(), std::path::Path::new(BINARY), ["serve", service.name()])
+        .unwrap();
+    let process_spec =
+        process_spec.flag("--kubeconfig", credentials.kubeconfig()).flag("--namespace", "windrose-system");
+    process_spec.flag("--listen", process_group.reserve_address().unwrap().to_string()).start().await.unwrap()
 }
 
 /// The API server's count of open watches on the kinds that only the add-on service watches here.

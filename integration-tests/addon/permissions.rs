@@ -32,13 +32,13 @@ fn subject(addon: &str, cluster: &str) -> Subject {
 }
 
 pub(super) async fn permissions_are_for_one_cluster_and_go_with_it(hub: &ControlPlane) {
-    let fleet = Fleet::new(hub, "rights", 2).await;
-    let addon = Addon::new(hub, "rights");
-    let shared = json!({"type": "SingleNamespace", "singleNamespace": {"namespace": "rights",
-        "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": "rights-pods"}}});
+    let fleet = Fleet::new(hub, "hub-rbac", 2).await;
+    let addon = Addon::new(hub, "hub-rbac");
+    let shared = json!({"type": "SingleNamespace", "singleNamespace": {"namespace": "hub-rbac",
+        "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": "hub-rbac-pods"}}});
     let permissions = json!([
-        current_cluster_permission("rights-pods"),
-        current_cluster_permission("rights-services"),
+        current_cluster_permission("hub-rbac-pods"),
+        current_cluster_permission("hub-rbac-services"),
         shared
     ]);
     let registration = json!([{"type": "KubeClient", "kubeClient": {"hubPermissions": permissions}}]);
@@ -49,18 +49,18 @@ pub(super) async fn permissions_are_for_one_cluster_and_go_with_it(hub: &Control
             .merge(&format!("{CLUSTERS}/{cluster}"), json!({"spec": {"hubAcceptsClient": is_accepted}}))
             .await
     };
-    tokio::join!(accept("rights-1", true), accept("rights-2", true));
-    hub.apply([role("rights-pods", "pods")]).await.unwrap();
-    addon.define(&[template], by_placements(&[json!({"namespace": "rights", "name": "all"})])).await;
+    tokio::join!(accept("hub-rbac-1", true), accept("hub-rbac-2", true));
+    hub.apply([role("hub-rbac-pods", "pods")]).await.unwrap();
+    addon.define(&[template], by_placements(&[json!({"namespace": "hub-rbac", "name": "all"})])).await;
     addon
         .until_condition(
-            "rights-1",
+            "hub-rbac-1",
             "RegistrationApplied",
-            "False SetPermissionFailed: the ClusterRole rights-services does not",
+            "False SetPermissionFailed: the ClusterRole hub-rbac-services does not",
         )
         .await;
-    hub.apply([role("rights-services", "services")]).await.unwrap();
-    for cluster in ["rights-1", "rights-2"] {
+    hub.apply([role("hub-rbac-services", "services")]).await.unwrap();
+    for cluster in ["hub-rbac-1", "hub-rbac-2"] {
         addon.until_condition(cluster, "RegistrationApplied", "True SetPermissionApplied").await;
     }
 
@@ -76,38 +76,39 @@ pub(super) async fn permissions_are_for_one_cluster_and_go_with_it(hub: &Control
         .await;
     };
     let comes_to = async |cluster, resource, namespace, expected| {
-        until_allowed(subject("rights", cluster), resource, namespace, expected).await;
+        until_allowed(subject("hub-rbac", cluster), resource, namespace, expected).await;
     };
-    for cluster in ["rights-1", "rights-2"] {
-        for (resource, namespace) in [("pods", cluster), ("services", cluster), ("pods", "rights")] {
+    for cluster in ["hub-rbac-1", "hub-rbac-2"] {
+        for (resource, namespace) in [("pods", cluster), ("services", cluster), ("pods", "hub-rbac")] {
             comes_to(cluster, resource, namespace, true).await;
         }
     }
-    comes_to("rights-1", "pods", "rights-2", false).await;
-    let usual =
-        format!("{RBAC}/namespaces/rights-1/rolebindings/open-cluster-management:rights:clusterrole:agent");
-    addon.until_field(&usual, "/roleRef/name", "rights-pods").await;
+    comes_to("hub-rbac-1", "pods", "hub-rbac-2", false).await;
+    let usual = format!(
+        "{RBAC}/namespaces/hub-rbac-1/rolebindings/open-cluster-management:hub-rbac:clusterrole:agent"
+    );
+    addon.until_field(&usual, "/roleRef/name", "hub-rbac-pods").await;
     for is_accepted in [false, true] {
-        accept("rights-2", is_accepted).await;
-        comes_to("rights-2", "pods", "rights-2", is_accepted).await;
-        comes_to("rights-2", "pods", "rights", is_accepted).await;
+        accept("hub-rbac-2", is_accepted).await;
+        comes_to("hub-rbac-2", "pods", "hub-rbac-2", is_accepted).await;
+        comes_to("hub-rbac-2", "pods", "hub-rbac", is_accepted).await;
     }
     fleet.leave(1).await;
-    comes_to("rights-1", "pods", "rights", false).await;
-    comes_to("rights-2", "pods", "rights", true).await;
+    comes_to("hub-rbac-1", "pods", "hub-rbac", false).await;
+    comes_to("hub-rbac-2", "pods", "hub-rbac", true).await;
 
     // Each agent that is approved under the cluster's name ends the certificates that the one before it obtained.
-    let mut earlier = subject("rights", "rights-2");
+    let mut earlier = subject("hub-rbac", "hub-rbac-2");
     for agent in ["first", "second"] {
         let identity = AgentIdentity { agent: Some(agent.to_owned()), since: jiff::Timestamp::now() };
         let patch = json!({"metadata": {"annotations": {AGENT_IDENTITY_ANNOTATION: identity.annotation()}}});
-        addon.hub.merge(&format!("{CLUSTERS}/rights-2"), patch).await;
-        let mut current = subject("rights", "rights-2");
+        addon.hub.merge(&format!("{CLUSTERS}/hub-rbac-2"), patch).await;
+        let mut current = subject("hub-rbac", "hub-rbac-2");
         current.groups.push(format!("{}:issued-to:{agent}", current.groups[0]));
         let groups = "/status/registrations/0/subject/groups";
-        addon.until_field(&addon.on("rights-2"), groups, json!(current.groups)).await;
-        until_allowed(earlier, "pods", "rights", false).await;
-        until_allowed(current.clone(), "pods", "rights", true).await;
+        addon.until_field(&addon.on("hub-rbac-2"), groups, json!(current.groups)).await;
+        until_allowed(earlier, "pods", "hub-rbac", false).await;
+        until_allowed(current.clone(), "pods", "hub-rbac", true).await;
         earlier = current;
     }
 }

@@ -17,21 +17,25 @@ pub(super) async fn a_rollout_keeps_its_strategy_through_restarts_and_halts(
     hub: &ControlPlane,
     service: &Process,
 ) {
-    let fleet = Fleet::new(hub, "paced", 3).await;
-    let addon = Addon::new(hub, "paced");
+    let fleet = Fleet::new(hub, "stepwise", 3).await;
+    let addon = Addon::new(hub, "stepwise");
     let work = |number| addon.work(&fleet.cluster(number), "deploy-0");
     let pods = |ready: u8, all: u8| json!({"ReadyReplicas": ready, "Replicas": all});
     let template = addon.template("1", &[deployment("app", "app:1")], Value::Null).await;
-    addon.define(&[template], one_at_a_time("paced")).await;
+    addon.define(&[template], one_at_a_time("stepwise")).await;
 
     addon.report(&work(1), true, pods(0, 1)).await;
-    addon.until_condition("paced-1", "Available", "False ProbeUnavailable").await;
+    addon.until_condition("stepwise-1", "Available", "False ProbeUnavailable").await;
     addon
-        .until_condition("paced-1", "Progressing", "True Progressing: Deployment app: 0 of 1 pods are ready")
+        .until_condition(
+            "stepwise-1",
+            "Progressing",
+            "True Progressing: Deployment app: 0 of 1 pods are ready",
+        )
         .await;
     addon
         .until_condition(
-            "paced-2",
+            "stepwise-2",
             "Configured",
             "False ConfigurationsNotConfigured: waiting for the rollout",
         )
@@ -46,7 +50,7 @@ pub(super) async fn a_rollout_keeps_its_strategy_through_restarts_and_halts(
 
     let set_image = async |image| {
         let spec = json!({"agentSpec": {"workload": {"manifests": [deployment("app", image)]}}});
-        addon.hub.merge(&format!("{ADDONS}/addontemplates/paced-1"), json!({"spec": spec})).await;
+        addon.hub.merge(&format!("{ADDONS}/addontemplates/stepwise-1"), json!({"spec": spec})).await;
     };
     set_image("app:2").await;
     addon.until_field(&work(1), IMAGE, "app:2").await;
@@ -54,7 +58,11 @@ pub(super) async fn a_rollout_keeps_its_strategy_through_restarts_and_halts(
     // The old pod is still ready, and the new one is not.
     addon.report(&work(1), true, pods(1, 2)).await;
     addon
-        .until_condition("paced-1", "Progressing", "True Progressing: Deployment app: 1 of 2 pods are ready")
+        .until_condition(
+            "stepwise-1",
+            "Progressing",
+            "True Progressing: Deployment app: 1 of 2 pods are ready",
+        )
         .await;
     assert_eq!(addon.hub.get(&work(2)).await.unwrap().pointer(IMAGE).unwrap(), "app:1");
     addon.report(&work(1), true, pods(1, 1)).await;
@@ -67,7 +75,7 @@ pub(super) async fn a_rollout_keeps_its_strategy_through_restarts_and_halts(
 
     service.restart().await.unwrap();
     fleet.leave(2).await;
-    addon.until_rollout_condition(0, "paced-2 (no longer selected)").await;
+    addon.until_rollout_condition(0, "stepwise-2 (no longer selected)").await;
     assert_eq!(addon.hub.get(&work(3)).await.unwrap().pointer(IMAGE).unwrap(), "app:1");
     set_image("app:1").await;
     addon.until_field(&work(1), IMAGE, "app:1").await;

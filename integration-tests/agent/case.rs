@@ -18,7 +18,7 @@ use crate::support::{BINARY, Rest, condition, eventually};
 
 /// The hub, the managed cluster and the brokers that all agent tests share.
 pub(crate) struct SharedServers {
-    pub(crate) lab: ProcessGroup,
+    pub(crate) process_group: ProcessGroup,
     pub(crate) hub: ControlPlane,
     pub(crate) cluster: ControlPlane,
     pub(crate) agent: Credentials,
@@ -32,13 +32,13 @@ pub(crate) struct SharedServers {
 async fn shared_servers() -> &'static SharedServers {
     static SHARED: OnceCell<SharedServers> = OnceCell::const_new();
     let start = async || {
-        let lab = ProcessGroup::new()?;
+        let process_group = ProcessGroup::new()?;
         let hub_crds = crds::hub();
         let mut cluster_crds = crds::agent();
         cluster_crds.push(serde_json::from_value(widget_definition("example.com"))?);
         let (hub, cluster) = tokio::try_join!(
-            ControlPlane::start(&lab, "hub", &hub_crds, Controllers::None),
-            ControlPlane::start(&lab, "cluster", &cluster_crds, Controllers::Workloads),
+            ControlPlane::start(&process_group, "hub", &hub_crds, Controllers::None),
+            ControlPlane::start(&process_group, "cluster", &cluster_crds, Controllers::Workloads),
         )?;
         let agent =
             cluster.install_identity(&ServiceIdentity::of_restricted_agent_on_cluster("agent")).await?;
@@ -53,15 +53,15 @@ async fn shared_servers() -> &'static SharedServers {
             {"apiGroups": ["*"], "resources": ["*"], "verbs": ["list"]},
         ]);
         cluster.apply(cluster_grant("more-kinds", ("agent", "windrose-agent"), &rules)).await?;
-        let brokers = Brokers::new(&lab)?;
-        let relays = [lab.reserve_address()?, lab.reserve_address()?];
+        let brokers = Brokers::new(&process_group)?;
+        let relays = [process_group.reserve_address()?, process_group.reserve_address()?];
         let broker =
             hub.install_identity(&ServiceIdentity::of_service(HubService::Broker, SYSTEM_NAMESPACE)).await?;
         let replica = (brokers.replica(relays[0], broker.kubeconfig()))
             .args(["--work-driver=mqtt", "--disable-leader-election"])
             .flag("--work-driver-config", brokers.mqtt_config(relays[1], "hub"));
         let _processes = [brokers.mosquitto(relays[1]).await?, replica.start().await?];
-        anyhow::Ok(SharedServers { lab, hub, cluster, agent, broker, brokers, relays, _processes })
+        anyhow::Ok(SharedServers { process_group, hub, cluster, agent, broker, brokers, relays, _processes })
     };
     SHARED.get_or_init(async || start().await.unwrap()).await
 }
@@ -117,7 +117,7 @@ impl Case {
 
     /// An agent without leader election, whose driver reads the given config file.
     pub(crate) fn without_leader_election(&self, route: &Path) -> ProcessSpec {
-        self.launch(route, self.world.agent.kubeconfig()).args(["--disable-leader-election"])
+        self.process_spec(route, self.world.agent.kubeconfig()).args(["--disable-leader-election"])
     }
 
     /// The server that the driver connects to.
@@ -147,7 +147,7 @@ impl Case {
 
     /// A proxy to the server that the test can cut, and a driver config file that points at the proxy.
     pub(crate) fn proxy(&self) -> (TcpProxy, PathBuf) {
-        let link = TcpProxy::to(&self.world.lab, self.server()).unwrap();
+        let link = TcpProxy::to(&self.world.process_group, self.server()).unwrap();
         let route = match self.driver {
             Driver::Kube => link.kubeconfig(&self.on_hub).unwrap(),
             _ => self.driver_config_for(link.address()),
@@ -155,10 +155,10 @@ impl Case {
         (link, route)
     }
 
-    pub(crate) fn launch(&self, hub: &Path, cluster: &Path) -> ProcessSpec {
+    pub(crate) fn process_spec(&self, hub: &Path, cluster: &Path) -> ProcessSpec {
         let name = format!("{}-{}", self.name, self.next());
-        let launch = self.world.lab.windrose(&name, BINARY, ["agent", "work"]).unwrap();
-        launch
+        let process_spec = self.world.process_group.windrose(&name, BINARY, ["agent", "work"]).unwrap();
+        process_spec
             .flag("--spoke-cluster-name", self.name)
             .flag("--agent-id", self.name)
             .flag("--workload-source-driver", self.driver.name())

@@ -35,7 +35,7 @@ async fn a_watch_brings_every_kind_of_drift(driver: Driver) {
     assert_eq!(case.cluster.get(&maps[0]).await["data"]["undeclared"], "stays");
     assert_eq!(condition(&work.bump_generation().await, "Contested"), "", "one repair is no contest");
     work.remove().await;
-    assert_eq!(case.value("deleted").await, "", "the record did not follow the new object");
+    assert_eq!(case.value("deleted").await, "", "the AppliedManifestWork did not follow the new object");
 }
 
 async fn a_rival_is_named_and_not_raced(driver: Driver) {
@@ -107,9 +107,12 @@ async fn without_the_right_to_watch_the_interval_is_used(driver: Driver) {
          "verbs": ["get", "create", "update", "patch", "delete"]},
     ]);
     case.world.cluster.apply(cluster_grant(case.name, (case.name, "agent"), &rules)).await.unwrap();
-    let launch = case.launch(&case.driver_config(), account.kubeconfig());
-    let _agent =
-        launch.args(["--disable-leader-election", "--status-sync-interval=300ms"]).start().await.unwrap();
+    let process_spec = case.process_spec(&case.driver_config(), account.kubeconfig());
+    let _agent = process_spec
+        .args(["--disable-leader-election", "--status-sync-interval=300ms"])
+        .start()
+        .await
+        .unwrap();
 
     let map = case.map("a", "1");
     let forbidden = case.widget("w");

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use rcgen::{BasicConstraints, CertificateParams, IsCa, KeyPair};
-use windrose_sandbox::{Certificate, Process, ProcessGroup, ProcessSpec, SYSTEM_NAMESPACE, Tool};
+use windrose_sandbox::{Process, ProcessGroup, ProcessSpec, SYSTEM_NAMESPACE, ServingCertificate, Tool};
 
 use crate::support::BINARY;
 
@@ -46,27 +46,33 @@ pub(crate) use under_each_driver;
 
 /// Starts gRPC and MQTT brokers, and writes their certificates and their clients' config files.
 pub(crate) struct Brokers {
-    lab: ProcessGroup,
-    pub(crate) serving: Certificate,
+    process_group: ProcessGroup,
+    pub(crate) serving: ServingCertificate,
     /// The certificate and key of the CA that signs agents' certificates.
     pub(crate) signer: [PathBuf; 2],
 }
 
 impl Brokers {
-    pub(crate) fn new(lab: &ProcessGroup) -> Result<Self> {
+    pub(crate) fn new(process_group: &ProcessGroup) -> Result<Self> {
         let key = KeyPair::generate()?;
         let mut params = CertificateParams::default();
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        let signer = ["crt", "key"].map(|extension| lab.scratch().join(format!("grpc-signer.{extension}")));
+        let signer =
+            ["crt", "key"].map(|extension| process_group.scratch().join(format!("grpc-signer.{extension}")));
         std::fs::write(&signer[0], params.self_signed(&key)?.pem())?;
         std::fs::write(&signer[1], key.serialize_pem())?;
-        Ok(Self { lab: lab.clone(), serving: lab.issue_certificate("brokers")?, signer })
+        Ok(Self {
+            process_group: process_group.clone(),
+            serving: process_group.issue_certificate("brokers")?,
+            signer,
+        })
     }
 
     /// A replica of `windrose serve broker`.
     pub(crate) fn replica(&self, address: SocketAddr, kubeconfig: &Path) -> ProcessSpec {
-        let launch = self.lab.windrose(&format!("broker-{}", address.port()), BINARY, ["serve", "broker"]);
-        (launch.unwrap().flag("--kubeconfig", kubeconfig).flag("--listen", address.to_string()))
+        let process_spec =
+            self.process_group.windrose(&format!("broker-{}", address.port()), BINARY, ["serve", "broker"]);
+        (process_spec.unwrap().flag("--kubeconfig", kubeconfig).flag("--listen", address.to_string()))
             .flag("--namespace", SYSTEM_NAMESPACE)
             .flag("--tls-cert-file", &self.serving.cert_file)
             .flag("--tls-private-key-file", &self.serving.key_file)
@@ -81,7 +87,7 @@ impl Brokers {
     /// Like [`Self::mosquitto`], with `admission` as the setting that decides who may connect.
     pub(crate) async fn mosquitto_with(&self, address: SocketAddr, admission: &str) -> Result<Process> {
         let name = format!("mosquitto-{}", address.port());
-        let Certificate { cert_file, key_file, .. } = &self.serving;
+        let ServingCertificate { cert_file, key_file, .. } = &self.serving;
         let manual = include_str!("../../docs/delivery.md");
         let rules = self.file(manual[manual.find("pattern read").unwrap()..].split("```").next().unwrap());
         // Started by root, Mosquitto would switch to a user who cannot read the key.
@@ -93,8 +99,8 @@ impl Brokers {
             key_file.display(),
             rules.display(),
         );
-        let launch = self.lab.program(&name, Tool::Mosquitto.find().await?);
-        launch.flag("-c", self.file(&settings)).listening_on(address).start().await
+        let process_spec = self.process_group.program(&name, Tool::Mosquitto.find().await?);
+        process_spec.flag("-c", self.file(&settings)).listening_on(address).start().await
     }
 
     pub(crate) fn grpc_config(&self, address: SocketAddr, token: &str) -> PathBuf {
@@ -108,12 +114,12 @@ impl Brokers {
   agentEvents: sources/mwrsctrl/clusters/+/agentevents
   sourceBroadcast: sources/+/sourcebroadcast
   agentBroadcast: clusters/+/agentbroadcast";
-        let authority = self.serving.ca_file.display();
-        self.file(&format!("brokerHost: {address}\ncaFile: {authority}\nusername: {user}\n{topics}\n"))
+        let ca_file = self.serving.ca_file.display();
+        self.file(&format!("brokerHost: {address}\ncaFile: {ca_file}\nusername: {user}\n{topics}\n"))
     }
 
     pub(crate) fn file(&self, content: &str) -> PathBuf {
-        let path = self.lab.scratch().join(format!("{:x}.conf", fastrand::u64(..)));
+        let path = self.process_group.scratch().join(format!("{:x}.conf", fastrand::u64(..)));
         std::fs::write(&path, content).unwrap();
         path
     }

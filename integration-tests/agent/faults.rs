@@ -16,7 +16,7 @@ under_each_driver!(
     a_vanished_work_is_evicted_after_its_grace_period_unless_it_returns,
     a_new_hub_address_keeps_what_the_works_still_want,
     taking_over_restarts_and_recreates_nothing,
-    what_finishes_and_goes_during_a_slow_pass_is_not_run_again,
+    what_finishes_and_goes_during_a_slow_reconcile_is_not_run_again,
     what_is_deleted_while_the_agent_is_away_goes_when_it_returns,
 );
 
@@ -96,10 +96,13 @@ async fn without_the_hub_workloads_stay_and_drift_is_repaired(driver: Driver) {
 
 async fn what_changed_while_the_cluster_was_unreachable_is_caught_up_with(driver: Driver) {
     let case = Case::new(driver, "unreachable").await;
-    let link = TcpProxy::to(&case.world.lab, case.world.cluster.address()).unwrap();
-    let launch = case.launch(&case.driver_config(), &link.kubeconfig(&case.world.agent).unwrap());
-    let _agent =
-        launch.args(["--disable-leader-election", "--status-sync-interval=300ms"]).start().await.unwrap();
+    let link = TcpProxy::to(&case.world.process_group, case.world.cluster.address()).unwrap();
+    let process_spec = case.process_spec(&case.driver_config(), &link.kubeconfig(&case.world.agent).unwrap());
+    let _agent = process_spec
+        .args(["--disable-leader-election", "--status-sync-interval=300ms"])
+        .start()
+        .await
+        .unwrap();
     let a = case.map("a", "1");
     let b = case.map("b", "1");
     let work = case.applied(&[&a, &b], json!({})).await;
@@ -155,7 +158,7 @@ async fn a_new_hub_address_keeps_what_the_works_still_want(driver: Driver) {
     let kept = case.map("kept", "1");
     let dropped = case.map("dropped", "1");
     let work = case.applied(&[&kept, &dropped], json!({})).await;
-    let old_record = case.applied_works().await.remove(0);
+    let old_applied_work = case.applied_works().await.remove(0);
     let before = case.cluster.get(&kept).await;
     agent.kill();
     work.set_manifests(&[&kept]).await;
@@ -165,13 +168,13 @@ async fn a_new_hub_address_keeps_what_the_works_still_want(driver: Driver) {
         case.without_leader_election(&route).args(["--status-sync-interval=300ms"]).start().await.unwrap();
     let lists_one =
         |applied_work: &Value| applied_work["status"]["appliedResources"].as_array().unwrap().len() == 1;
-    case.cluster.until(&old_record, lists_one).await;
+    case.cluster.until(&old_applied_work, lists_one).await;
     assert_eq!(uid(&case.cluster.until(&kept, |live| owners(live) == 1).await), uid(&before));
     assert_eq!(case.value("dropped").await, "1");
 
     agent.kill();
     let _agent = case.without_leader_election(&route).args([EVICT_AT_ONCE]).start().await.unwrap();
-    case.cluster.until(&old_record, Value::is_null).await;
+    case.cluster.until(&old_applied_work, Value::is_null).await;
     assert_eq!(case.value("dropped").await, "");
     work.remove().await;
     case.until_no_applied_works().await;
@@ -230,8 +233,8 @@ async fn taking_over_restarts_and_recreates_nothing(driver: Driver) {
     assert_eq!(template["metadata"]["annotations"]["restartedAt"], "then");
 }
 
-async fn what_finishes_and_goes_during_a_slow_pass_is_not_run_again(driver: Driver) {
-    let (case, _agent) = Case::start(driver, "slow-pass").await;
+async fn what_finishes_and_goes_during_a_slow_reconcile_is_not_run_again(driver: Driver) {
+    let (case, _agent) = Case::start(driver, "slow-apply").await;
     let task = case.widget("task");
     let rule = json!({"condition": "Complete", "type": "CEL", "celExpressions": ["has(object.status)"]});
     let rules = configured(&[&task], &json!({"conditionRules": [rule]}));
@@ -256,13 +259,13 @@ async fn what_finishes_and_goes_during_a_slow_pass_is_not_run_again(driver: Driv
             work.apply(&[&case.map("a", &round.to_string()), &task]).await;
         }
     };
-    let held = tokio::select! {
-        held = listener.accept() => held.unwrap(),
+    let connection = tokio::select! {
+        connection = listener.accept() => connection.unwrap(),
         () = changing => panic!("the webhook was never called"),
     };
     case.cluster.set_status(&task, json!({"done": true})).await;
     case.cluster.delete(&task).await;
-    drop((listener, held));
+    drop((listener, connection));
     work.until("Complete", "True").await;
     assert!(case.cluster.get(&task).await.is_null());
 }

@@ -147,14 +147,15 @@ async fn a_rivals_edit_that_excludes_the_manifests_field_is_undone() {
 async fn an_immutable_field_is_named_and_replaced_only_when_allowed() {
     let (case, _agent) = Case::start(Driver::Kube, "immutable").await;
     let labels = json!({"more": "1"});
-    let set = with(&case.deployment("db"), json!({"kind": "StatefulSet", "spec": {"serviceName": "a"}}));
+    let stateful_set =
+        with(&case.deployment("db"), json!({"kind": "StatefulSet", "spec": {"serviceName": "a"}}));
     for (object, change, field) in [
         (
             case.deployment("web"),
             json!({"spec": {"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}}}}),
             "spec.selector",
         ),
-        (set, json!({"spec": {"serviceName": "b", "replicas": 1}}), "spec.serviceName"),
+        (stateful_set, json!({"spec": {"serviceName": "b", "replicas": 1}}), "spec.serviceName"),
     ] {
         let work = case.applied(&[&object], json!({})).await;
         let before = case.cluster.get(&object).await;

@@ -12,8 +12,8 @@ under_each_driver!(
     orphaning_counts_even_if_it_comes_with_the_deletion,
     an_object_that_is_no_longer_ours_is_not_deleted,
     another_version_or_a_misspelling_deletes_nothing,
-    an_object_stays_recorded_and_holds_its_work_until_it_is_gone,
-    deleting_the_record_of_a_live_work_keeps_its_objects,
+    an_object_stays_in_the_inventory_and_keeps_its_work_until_it_is_gone,
+    deleting_the_applied_work_of_a_live_work_keeps_its_objects,
     a_manifest_dropped_during_the_first_apply_leaves_nothing,
 );
 
@@ -114,12 +114,13 @@ async fn another_version_or_a_misspelling_deletes_nothing(driver: Driver) {
     assert!(case.cluster.get(&widget).await.is_null());
 }
 
-async fn an_object_stays_recorded_and_holds_its_work_until_it_is_gone(driver: Driver) {
+async fn an_object_stays_in_the_inventory_and_keeps_its_work_until_it_is_gone(driver: Driver) {
     let (case, _agent) = Case::start(driver, "lingering").await;
-    let held = with(&case.map("held", "1"), json!({"metadata": {"finalizers": ["example.com/hold"]}}));
-    let work = case.applied(&[&held], json!({})).await;
+    let with_finalizer =
+        with(&case.map("held", "1"), json!({"metadata": {"finalizers": ["example.com/hold"]}}));
+    let work = case.applied(&[&with_finalizer], json!({})).await;
     work.apply(&[&case.map("other", "1")]).await;
-    assert!(case.cluster.get(&held).await["metadata"]["deletionTimestamp"].is_string());
+    assert!(case.cluster.get(&with_finalizer).await["metadata"]["deletionTimestamp"].is_string());
     assert_eq!(case.applied_works().await[0]["status"]["appliedResources"][0]["name"], "held");
 
     case.hub.delete(&work.object).await;
@@ -127,13 +128,13 @@ async fn an_object_stays_recorded_and_holds_its_work_until_it_is_gone(driver: Dr
         r#"True WorkDeleting: ConfigMap lingering/held waits for its finalizers ["example.com/hold"]"#;
     work.until("Deleting", &waits.replace("lingering", case.name)).await;
     assert!(case.applied_works().await[0]["metadata"]["deletionTimestamp"].is_string());
-    case.cluster.merge(&held, json!({"metadata": {"finalizers": null}})).await;
+    case.cluster.merge(&with_finalizer, json!({"metadata": {"finalizers": null}})).await;
     work.until_matches(Value::is_null).await;
     assert!(case.applied_works().await.is_empty());
 }
 
-async fn deleting_the_record_of_a_live_work_keeps_its_objects(driver: Driver) {
-    let (case, _agent) = Case::start(driver, "record-lost").await;
+async fn deleting_the_applied_work_of_a_live_work_keeps_its_objects(driver: Driver) {
+    let (case, _agent) = Case::start(driver, "applied-lost").await;
     let map = case.map("a", "1");
     let work = case.applied(&[&map], json!({})).await;
     let before = case.cluster.get(&map).await;

@@ -15,10 +15,11 @@ under_each_driver!(
 async fn one_replica_leads_and_another_takes_over(driver: Driver) {
     let case = Case::new(driver, "replicas").await;
     let start = async || {
-        let launch =
-            case.launch(&case.driver_config(), case.world.agent.kubeconfig()).flag("--namespace", case.name);
+        let process_spec = case
+            .process_spec(&case.driver_config(), case.world.agent.kubeconfig())
+            .flag("--namespace", case.name);
         let times = [("lease-duration", "10s"), ("renew-deadline", "9s"), ("retry-period", "200ms")];
-        launch
+        process_spec
             .args(times.map(|(name, time)| format!("--leader-election-{name}={time}")))
             .start()
             .await
@@ -41,7 +42,7 @@ async fn one_replica_leads_and_another_takes_over(driver: Driver) {
 
 async fn a_changed_file_ends_the_agent(driver: Driver) {
     let case = Case::new(driver, "rotated").await;
-    let file = case.world.lab.scratch().join(case.name);
+    let file = case.world.process_group.scratch().join(case.name);
     std::fs::write(&file, "old").unwrap();
     let agent = case.agent(&["--terminate-on-files", file.to_str().unwrap()]).await;
     std::fs::write(&file, "new").unwrap();
@@ -50,7 +51,7 @@ async fn a_changed_file_ends_the_agent(driver: Driver) {
 
 async fn a_missing_file_is_named(driver: Driver) {
     let case = Case::new(driver, "misconfigured").await;
-    let missing = case.world.lab.scratch().join("missing.yaml");
+    let missing = case.world.process_group.scratch().join("missing.yaml");
     let agent = case.without_leader_election(&missing).spawn().unwrap();
     assert!(!agent.exited().await.success());
     assert!(agent.log().contains("missing.yaml"), "{}", agent.log());

@@ -57,9 +57,12 @@ async fn a_broken_generation_never_looks_finished(driver: Driver) {
 async fn each_workload_kind_has_health(driver: Driver) {
     let (case, _agent) = Case::start(driver, "kinds").await;
     let of_kind = |kind: &str| with(&case.deployment(&kind.to_lowercase()), json!({"kind": kind}));
-    let set = of_kind("StatefulSet");
+    let stateful_set = of_kind("StatefulSet");
     let daemons = with(&of_kind("DaemonSet"), json!({"spec": {"replicas": null}}));
-    case.applied(&[&set, &daemons, &case.job("good")], json!({})).await.until("Progressing", "False").await;
+    case.applied(&[&stateful_set, &daemons, &case.job("good")], json!({}))
+        .await
+        .until("Progressing", "False")
+        .await;
 
     let pod = case.object("v1", "Pod", "pod", image("app:broken")["spec"]["template"].take());
     let storage = json!({"storageClassName": "absent", "accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}});
@@ -187,7 +190,7 @@ async fn a_complete_manifest_is_left_alone_while_the_work_goes_on(driver: Driver
 
 async fn the_apply_joins_the_trace_of_the_change(driver: Driver) {
     let case = Case::new(driver, "traced").await;
-    let jaeger = Jaeger::start(&case.world.lab).await.unwrap();
+    let jaeger = Jaeger::start(&case.world.process_group).await.unwrap();
     let _agent =
         jaeger.collect_from(case.without_leader_election(&case.driver_config())).start().await.unwrap();
     let work = case.applied(&[&case.map("a", "1")], json!({})).await;

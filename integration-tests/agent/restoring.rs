@@ -14,8 +14,8 @@ use crate::support::snapshot::Snapshot;
 
 #[tokio::test]
 async fn an_older_snapshot_or_a_deleted_crd_costs_no_object_and_delivery_goes_on() {
-    let lab = ProcessGroup::new().unwrap();
-    let hub = ControlPlane::start(&lab, "hub", &crds::hub(), Controllers::None).await.unwrap();
+    let process_group = ProcessGroup::new().unwrap();
+    let hub = ControlPlane::start(&process_group, "hub", &crds::hub(), Controllers::None).await.unwrap();
     let kube = Case::with_hub(&hub, Driver::Kube, "snapshot").await;
     let grpc = Case::with_hub(&hub, Driver::Grpc, "snapshot").await;
     let rules = json!(cluster_agent::work_crd());
@@ -24,7 +24,7 @@ async fn an_older_snapshot_or_a_deleted_crd_costs_no_object_and_delivery_goes_on
         .install_identity(&ServiceIdentity::of_service(HubService::Broker, SYSTEM_NAMESPACE))
         .await
         .unwrap();
-    let address = lab.reserve_address().unwrap();
+    let address = process_group.reserve_address().unwrap();
     let _broker = grpc.world.brokers.replica(address, broker_account.kubeconfig()).start().await.unwrap();
     let _agents = [
         kube.agent(&[]).await,
@@ -35,7 +35,7 @@ async fn an_older_snapshot_or_a_deleted_crd_costs_no_object_and_delivery_goes_on
     for case in [&kube, &grpc] {
         works.push((case, case.applied(&[&case.map("old", "1")], json!({})).await));
     }
-    let snapshot = Snapshot::take(&lab, &hub).await;
+    let snapshot = Snapshot::take(&process_group, &hub).await;
     for (case, work) in &works {
         for value in 2..20 {
             work.set_manifests(&[&case.map("old", &value.to_string()), &case.map("new", "1")]).await;

@@ -17,7 +17,7 @@ use crate::support::eventually;
 
 /// From now on, each write to a Widget in the case's namespace gives it another size.
 pub(super) async fn resize_widgets(case: &Case) {
-    let tls = case.world.lab.issue_certificate(case.name).unwrap();
+    let tls = case.world.process_group.issue_certificate(case.name).unwrap();
     let chain = vec![CertificateDer::from_pem_file(tls.cert_file).unwrap()];
     let key = PrivateKeyDer::from_pem_file(tls.key_file).unwrap();
     #[allow(deprecated, reason = "ring is the provider of the whole project")]

@@ -42,10 +42,10 @@ async fn main() -> Result<()> {
 
 /// Also returns the objects that the service wrote for the first add-on on the first cluster.
 async fn with_the_service(size: Size) -> Result<(Duration, Value)> {
-    let lab = ProcessGroup::new()?;
-    let hub = prepare(&lab, size).await?;
+    let process_group = ProcessGroup::new()?;
+    let hub = prepare(&process_group, size).await?;
     let client = hub.client()?;
-    let service = start(&lab, &hub, HubService::Addon).await?;
+    let service = start(&process_group, &hub, HubService::Addon).await?;
     let began = Instant::now();
     hub.apply(
         (0..size.addons)
@@ -101,8 +101,8 @@ async fn with_the_service(size: Size) -> Result<(Duration, Value)> {
 }
 
 async fn with_a_bare_client(size: Size, sample: &Value) -> Result<Duration> {
-    let lab = ProcessGroup::new()?;
-    let hub = prepare(&lab, size).await?;
+    let process_group = ProcessGroup::new()?;
+    let hub = prepare(&process_group, size).await?;
     let credentials =
         hub.install_identity(&ServiceIdentity::of_service(HubService::Addon, "windrose-system")).await?;
     let client = &windrose_controller::connect(Some(credentials.kubeconfig())).await?;
@@ -135,8 +135,8 @@ async fn with_a_bare_client(size: Size, sample: &Value) -> Result<Duration> {
 }
 
 /// A hub with the clusters, a scheduled placement of them all, and the add-ons' configs.
-async fn prepare(lab: &ProcessGroup, size: Size) -> Result<ControlPlane> {
-    let hub = ControlPlane::start(lab, "hub", &crds::hub(), Controllers::None).await?;
+async fn prepare(process_group: &ProcessGroup, size: Size) -> Result<ControlPlane> {
+    let hub = ControlPlane::start(process_group, "hub", &crds::hub(), Controllers::None).await?;
     let client = &windrose_controller::connect(Some(hub.kubeconfig())).await?;
     let join = async |cluster| {
         let metadata =
@@ -149,10 +149,10 @@ async fn prepare(lab: &ProcessGroup, size: Size) -> Result<ControlPlane> {
             .map(drop)
     };
     stream::iter(0..size.clusters).map(Ok).try_for_each_concurrent(CONCURRENCY, &join).await?;
-    let set = |kind, spec| json!({"apiVersion": format!("{CLUSTER_API}/v1beta2"), "kind": kind, "metadata": {"name": "all"}, "spec": spec});
+    let cluster_set = |kind, spec| json!({"apiVersion": format!("{CLUSTER_API}/v1beta2"), "kind": kind, "metadata": {"name": "all"}, "spec": spec});
     let mut objects = vec![
-        set("ManagedClusterSet", json!({})),
-        set("ManagedClusterSetBinding", json!({"clusterSet": "all"})),
+        cluster_set("ManagedClusterSet", json!({})),
+        cluster_set("ManagedClusterSetBinding", json!({"clusterSet": "all"})),
     ];
     objects.push(definition(0, "Placement")?);
     for addon in 0..size.addons {
@@ -161,7 +161,7 @@ async fn prepare(lab: &ProcessGroup, size: Size) -> Result<ControlPlane> {
         }
     }
     hub.apply(objects).await?;
-    let _scheduler = start(lab, &hub, HubService::Placement).await?;
+    let _scheduler = start(process_group, &hub, HubService::Placement).await?;
     let placement = format!("/apis/{CLUSTER_API}/v1beta1/namespaces/default/placements/everywhere");
     until(async || {
         Ok(send(client, Method::GET, &placement, &Value::Null).await?["status"]["numberOfSelectedClusters"]
@@ -199,14 +199,17 @@ fn collections(cluster: &str) -> [String; 3] {
     ]
 }
 
-async fn start(lab: &ProcessGroup, hub: &ControlPlane, service: HubService) -> Result<Process> {
+async fn start(process_group: &ProcessGroup, hub: &ControlPlane, service: HubService) -> Result<Process> {
     let credentials = hub.install_identity(&ServiceIdentity::of_service(service, "windrose-system")).await?;
-    let launch =
-        lab.windrose(service.name(), Path::new(env!("CARGO_BIN_EXE_windrose")), ["serve", service.name()])?;
-    launch
+    let process_spec = process_group.windrose(
+        service.name(),
+        Path::new(env!("CARGO_BIN_EXE_windrose")),
+        ["serve", service.name()],
+    )?;
+    process_spec
         .flag("--kubeconfig", credentials.kubeconfig())
         .flag("--namespace", "windrose-system")
-        .flag("--listen", lab.reserve_address()?.to_string())
+        .flag("--listen", process_group.reserve_address()?.to_string())
         .start()
         .await
 }

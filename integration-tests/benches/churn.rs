@@ -85,15 +85,16 @@ impl Churn {
         paths.push(self.create("v1beta1", "namespaces/default/placements", placement).await?);
 
         let manifest = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name, "namespace": "default"}});
-        let set = json!({
+        let replica_set = json!({
             "apiVersion": format!("{WORK_API}/v1alpha1"), "kind": "ManifestWorkReplicaSet", "metadata": {"name": name},
             "spec": {"placementRefs": [{"name": name}], "manifestWorkTemplate": {"workload": {"manifests": [manifest]}}},
         });
-        let apply = ApplyRolloutRequest { document: set.to_string(), ..Default::default() };
+        let apply = ApplyRolloutRequest { document: replica_set.to_string(), ..Default::default() };
         RolloutServiceClient::new(self.gateway.clone()).apply_rollout(self.request(apply)?).await?;
-        let set = format!("/apis/{WORK_API}/v1alpha1/namespaces/default/manifestworkreplicasets/{name}");
-        self.until(&set, |set| {
-            let counts = set.map(|replica_set| &replica_set["status"]["summary"]);
+        let replica_set =
+            format!("/apis/{WORK_API}/v1alpha1/namespaces/default/manifestworkreplicasets/{name}");
+        self.until(&replica_set, |replica_set| {
+            let counts = replica_set.map(|replica_set| &replica_set["status"]["summary"]);
             counts.is_some_and(|summary| summary["total"] == NEW_CLUSTERS + 1 && summary["available"] == 1)
         })
         .await?;
@@ -101,7 +102,7 @@ impl Churn {
             GetRolloutStatusRequest { namespace: "default".into(), name: name.into(), ..Default::default() };
         StatusServiceClient::new(self.gateway.clone()).get_rollout_status(self.request(read)?).await?;
 
-        for path in [&set].into_iter().chain(paths.iter().rev()) {
+        for path in [&replica_set].into_iter().chain(paths.iter().rev()) {
             self.hub.request_text(http::Request::delete(path).body(Vec::new())?).await?;
             self.until(path, |object| object.is_none()).await?;
         }

@@ -22,16 +22,17 @@ const WRITERS: usize = 16;
 #[tokio::main]
 async fn main() -> Result<()> {
     let size: u32 = std::env::args().find_map(|word| word.parse().ok()).unwrap_or(5000);
-    let lab = ProcessGroup::new()?;
-    let hub = ControlPlane::start(&lab, "hub", &crds::hub(), Controllers::None).await?;
+    let process_group = ProcessGroup::new()?;
+    let hub = ControlPlane::start(&process_group, "hub", &crds::hub(), Controllers::None).await?;
     let credentials = hub
         .install_identity(&ServiceIdentity::of_service(HubService::Registration, SYSTEM_NAMESPACE))
         .await?;
-    let service = lab.windrose("registration", env!("CARGO_BIN_EXE_windrose"), ["serve", "registration"])?;
+    let service =
+        process_group.windrose("registration", env!("CARGO_BIN_EXE_windrose"), ["serve", "registration"])?;
     let service = service
         .flag("--kubeconfig", credentials.kubeconfig())
         .flag("--namespace", SYSTEM_NAMESPACE)
-        .flag("--listen", lab.reserve_address()?.to_string());
+        .flag("--listen", process_group.reserve_address()?.to_string());
     let service = service.start().await?;
     let client = &hub.client()?;
 

@@ -26,15 +26,15 @@ async fn main() -> Result<()> {
     let rounds: u32 = std::env::args().find_map(|word| word.parse().ok()).unwrap_or(5);
     let services = || HubService::backends().map(|(service, _)| service.name());
     let named: Vec<_> = services().filter(|service| std::env::args().any(|word| word == *service)).collect();
-    let lab = ProcessGroup::new()?;
-    let hub = ControlPlane::start(&lab, "hub", &crds::hub(), Controllers::None).await?;
+    let process_group = ProcessGroup::new()?;
+    let hub = ControlPlane::start(&process_group, "hub", &crds::hub(), Controllers::None).await?;
     for service in services().filter(|service| named.is_empty() || named.contains(service)) {
-        measure(&lab, &hub, service, rounds).await?;
+        measure(&process_group, &hub, service, rounds).await?;
     }
     Ok(())
 }
 
-async fn measure(lab: &ProcessGroup, hub: &ControlPlane, service: &str, rounds: u32) -> Result<()> {
+async fn measure(process_group: &ProcessGroup, hub: &ControlPlane, service: &str, rounds: u32) -> Result<()> {
     let (credentials, flags) =
         match HubService::from_name(service).filter(|known| known.has_hub_permissions()) {
             Some(hub_service) => (
@@ -49,12 +49,16 @@ async fn measure(lab: &ProcessGroup, hub: &ControlPlane, service: &str, rounds: 
             }
         };
     let start = async |name: &str| {
-        (lab.windrose(&format!("{service}-{name}"), env!("CARGO_BIN_EXE_windrose"), ["serve", service])?)
-            .args(&flags)
-            .flag("--kubeconfig", credentials.kubeconfig())
-            .flag("--listen", lab.reserve_address()?.to_string())
-            .start()
-            .await
+        (process_group.windrose(
+            &format!("{service}-{name}"),
+            env!("CARGO_BIN_EXE_windrose"),
+            ["serve", service],
+        )?)
+        .args(&flags)
+        .flag("--kubeconfig", credentials.kubeconfig())
+        .flag("--listen", process_group.reserve_address()?.to_string())
+        .start()
+        .await
     };
     let mut pair = [start("a").await?, start("b").await?];
     both_share(&pair).await?;
@@ -107,10 +111,10 @@ async fn measure(lab: &ProcessGroup, hub: &ControlPlane, service: &str, rounds: 
 fn object(service: &str, name: &str) -> Value {
     let map =
         json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name, "namespace": "default"}});
-    let set = json!({"placementRefs": [{"name": "none"}], "manifestWorkTemplate": {"workload": {"manifests": [map]}}});
+    let replica_set = json!({"placementRefs": [{"name": "none"}], "manifestWorkTemplate": {"workload": {"manifests": [map]}}});
     let (api, kind, namespace, spec) = match service {
         "placement" => ("cluster/v1beta1", "Placement", Some("default"), json!({})),
-        "fanout" | "status" => ("work/v1alpha1", "ManifestWorkReplicaSet", Some("default"), set),
+        "fanout" | "status" => ("work/v1alpha1", "ManifestWorkReplicaSet", Some("default"), replica_set),
         "addon" => ("addon/v1alpha1", "ClusterManagementAddOn", None, json!({})),
         "registration" => ("cluster/v1beta2", "ManagedClusterSet", None, json!({})),
         _ => ("operator/v1", "Klusterlet", None, json!({"deployOption": {"mode": "Singleton"}})),

@@ -48,8 +48,9 @@ async fn main() -> Result<()> {
     let clusters = numbers.next().unwrap_or(1000);
     let rounds = numbers.next().unwrap_or(3).max(2);
     let meter = if std::env::args().any(|arg| arg == "time") { Meter::Time } else { Meter::Instructions };
-    let lab = ProcessGroup::new()?;
-    let (hub, jaeger) = tokio::try_join!(WideHub::start(&lab, clusters, clusters), Jaeger::start(&lab))?;
+    let process_group = ProcessGroup::new()?;
+    let (hub, jaeger) =
+        tokio::try_join!(WideHub::start(&process_group, clusters, clusters), Jaeger::start(&process_group))?;
     let _placement =
         hub.prepare(HubService::Placement, &hub.admit(HubService::Placement).await?)?.start().await?;
     let fanout = hub.admit(HubService::Fanout).await?;
@@ -58,19 +59,19 @@ async fn main() -> Result<()> {
     let measure = async |meter: Meter, mode: Mode, version: usize| {
         let start = async |service: HubService, credentials: &Credentials| {
             // A Lease's renewals would be counted by the second, and not by the work.
-            let launch = hub
-                .configure(meter.prepare(&lab, service)?, credentials)?
+            let process_spec = hub
+                .configure(meter.prepare(&process_group, service)?, credentials)?
                 .args(["--disable-leader-election"]);
             match mode {
-                Mode::Disabled => launch.env("OTEL_SDK_DISABLED", "true").start().await,
-                Mode::NoExporter => launch.start().await,
-                Mode::Exported => jaeger.collect_from(launch).start().await,
+                Mode::Disabled => process_spec.env("OTEL_SDK_DISABLED", "true").start().await,
+                Mode::NoExporter => process_spec.start().await,
+                Mode::Exported => jaeger.collect_from(process_spec).start().await,
             }
         };
         let services = [start(HubService::Fanout, &fanout).await?, start(HubService::Status, &status).await?];
-        let before = meter.settled(&lab, &services).await?;
+        let before = meter.settled(&process_group, &services).await?;
         roll_out(&hub, version, clusters).await?;
-        let spent = meter.settled(&lab, &services).await? - before;
+        let spent = meter.settled(&process_group, &services).await? - before;
         for service in &services {
             service.stop().await?;
         }
@@ -130,26 +131,26 @@ impl Meter {
         }
     }
 
-    fn prepare(self, lab: &ProcessGroup, service: HubService) -> Result<ProcessSpec> {
+    fn prepare(self, process_group: &ProcessGroup, service: HubService) -> Result<ProcessSpec> {
         let name = service.name();
         match self {
             Self::Instructions => {
-                let prefix = pipes_flag(lab);
+                let prefix = pipes_flag(process_group);
                 let words =
                     ["--tool=callgrind", "--callgrind-out-file=/dev/null", &prefix, BINARY, "serve", name];
-                lab.windrose(name, "valgrind", words)
+                process_group.windrose(name, "valgrind", words)
             }
-            Self::Time => lab.windrose(name, BINARY, ["serve", name]),
+            Self::Time => process_group.windrose(name, BINARY, ["serve", name]),
         }
     }
 
     /// What the services have spent, once they spend next to nothing more.
-    async fn settled(self, lab: &ProcessGroup, services: &[Process]) -> Result<f64> {
+    async fn settled(self, process_group: &ProcessGroup, services: &[Process]) -> Result<f64> {
         let mut last = 0.0;
         loop {
             let mut total = 0.0;
             for service in services {
-                total += self.read(lab, service.pid()).await?;
+                total += self.read(process_group, service.pid()).await?;
             }
             if total - last < 1.0 {
                 return Ok(total);
@@ -160,12 +161,12 @@ impl Meter {
     }
 
     /// The process's total over every thread, including the exporter's.
-    async fn read(self, lab: &ProcessGroup, pid: u32) -> Result<f64> {
+    async fn read(self, process_group: &ProcessGroup, pid: u32) -> Result<f64> {
         let mut total = 0.0;
         match self {
             Self::Instructions => {
                 let mut vgdb = tokio::process::Command::new("vgdb");
-                vgdb.arg(pipes_flag(lab));
+                vgdb.arg(pipes_flag(process_group));
                 let output = vgdb.args([&format!("--pid={pid}"), "status", "internal"]).output().await?;
                 // A thread has the line `events-1: N`, and each frame on its stack one like `events-1-0: N`.
                 for line in String::from_utf8_lossy(&output.stdout).lines() {
@@ -188,6 +189,6 @@ impl Meter {
 }
 
 /// The flag that names the pipes between valgrind and `vgdb`.
-fn pipes_flag(lab: &ProcessGroup) -> String {
-    format!("--vgdb-prefix={}", lab.scratch().join("vgdb").display())
+fn pipes_flag(process_group: &ProcessGroup) -> String {
+    format!("--vgdb-prefix={}", process_group.scratch().join("vgdb").display())
 }

@@ -105,16 +105,16 @@ async fn over_grpc_an_agent_sees_and_reports_for_its_own_cluster_only() {
 async fn what_rbac_grants_costs_no_review_and_ends_with_its_binding() {
     let case = Case::new(Driver::Grpc, "bound").await;
     let brokers = &case.world.brokers;
-    let address = case.world.lab.reserve_address().unwrap();
+    let address = case.world.process_group.reserve_address().unwrap();
     let role = json!({"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", "name": "windrose-agent"});
     let subjects = json!([{"kind": "Group", "name": "bound"}]);
     let binding =
         case.object(RBAC_API, "RoleBinding", "bound", json!({"roleRef": role, "subjects": subjects}));
     case.hub.create(&binding).await;
     // With no Lease, the broker creates nothing but reviews.
-    let launch =
+    let process_spec =
         || brokers.replica(address, case.world.broker.kubeconfig()).args(["--disable-leader-election"]);
-    let replica = launch().start().await.unwrap();
+    let replica = process_spec().start().await.unwrap();
     let reviews = async |process: &_| requests(process, &["POST"]).await;
     let connect = |mut config: Value| {
         (config["url"], config["caFile"]) = (json!(address), json!(brokers.serving.ca_file));
@@ -155,7 +155,7 @@ async fn what_rbac_grants_costs_no_review_and_ends_with_its_binding() {
     }
 
     replica.kill();
-    let replica = launch().args(["--always-review-access"]).start().await.unwrap();
+    let replica = process_spec().args(["--always-review-access"]).start().await.unwrap();
     let mut events = eventually(async || Ok(grpc.subscribe(&role, DataType::Works).await?)).await;
     grpc.publish(applied.clone()).await.unwrap();
     assert_eq!(reviews(&replica).await, 3, "watch, update, which the role lacks, and patch");
@@ -179,7 +179,7 @@ async fn what_rbac_grants_costs_no_review_and_ends_with_its_binding() {
 async fn a_silent_stream_ends_with_its_binding() {
     let case = Case::new(Driver::Grpc, "withdrawn").await;
     let brokers = &case.world.brokers;
-    let address = case.world.lab.reserve_address().unwrap();
+    let address = case.world.process_group.reserve_address().unwrap();
     let replica = brokers.replica(address, case.world.broker.kubeconfig());
     let _replica = replica.flag("--broker-heartbeat-interval", "50ms").start().await.unwrap();
     let mut events = client(&case.driver_config_for(address))
@@ -215,7 +215,7 @@ async fn over_mqtt_the_topic_decides_whose_report_it_is() {
 async fn a_stream_is_confirmed_at_once_and_has_heartbeats() {
     let case = Case::new(Driver::Grpc, "beating").await;
     let brokers = &case.world.brokers;
-    let address = case.world.lab.reserve_address().unwrap();
+    let address = case.world.process_group.reserve_address().unwrap();
     let replica = brokers.replica(address, case.world.broker.kubeconfig());
     let replica = replica.flag("--broker-heartbeat-interval", "50ms").start().await.unwrap();
     let tls = ClientTlsConfig::new()

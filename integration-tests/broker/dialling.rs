@@ -22,8 +22,9 @@ const PASSWORD_HASH: &str = "$6$d2luZHJvc2VzYWx0$lgkc3D3pv96+0+yXwBwsAUbwgoRKZY1
 
 /// A replica with no certificate, which only dials.
 fn source(case: &Case, name: &str, driver: &str, config: &str) -> ProcessSpec {
-    let launch = case.world.lab.windrose(&format!("{}-{name}", case.name), BINARY, ["serve", "broker"]);
-    (launch.unwrap().flag("--kubeconfig", case.world.broker.kubeconfig()))
+    let process_spec =
+        case.world.process_group.windrose(&format!("{}-{name}", case.name), BINARY, ["serve", "broker"]);
+    (process_spec.unwrap().flag("--kubeconfig", case.world.broker.kubeconfig()))
         .args(["--namespace", SYSTEM_NAMESPACE, "--work-driver", driver])
         .flag("--work-driver-config", case.world.brokers.file(config))
 }
@@ -54,7 +55,7 @@ async fn behind_a_grpc_server_one_replica_publishes_and_the_next_catches_up() {
     // The relay takes what the agent reports now, and has nobody to give it to.
     let is_active = |log: String| log.rfind("publishing works") > log.rfind("leaving the dialling");
     let active = || [&first, &second].into_iter().find(|replica| is_active(replica.log()));
-    eventually(async || active().context("the turn is changing hands")).await.kill();
+    eventually(async || active().context("the active replica is changing")).await.kill();
     case.cluster.set_status(&widget, unready()).await;
     case.hub.delete(&deleted.object).await;
     kept.until_not_ready().await;
@@ -72,9 +73,9 @@ async fn behind_a_grpc_server_one_replica_publishes_and_the_next_catches_up() {
     let grpc = client(&route);
     let stored = case.hub.get(&kept.object).await;
     let mut events = grpc.subscribe(&agent_of(case.name), DataType::Works).await.unwrap();
-    let held =
+    let known =
         ["of-another-source", uid(&stored)].map(|id| KnownVersion { id: id.into(), version: 1 }).into();
-    let request = SpecResync { known: held, ..SpecResync::default() };
+    let request = SpecResync { known, ..SpecResync::default() };
     grpc.publish(request.event(DataType::Works, "other", case.name)).await.unwrap();
     let answer = timeout(WAIT_TIMEOUT, events.next()).await.unwrap().unwrap();
     let Delivery { uid: sent, presence, .. } = Delivery::of(&answer).unwrap();
@@ -85,7 +86,7 @@ async fn behind_a_grpc_server_one_replica_publishes_and_the_next_catches_up() {
 async fn over_mqtt_a_password_and_the_two_required_topics_are_enough() {
     let case = Case::new(Driver::Mqtt, "plain").await;
     let brokers = &case.world.brokers;
-    let address = case.world.lab.reserve_address().unwrap();
+    let address = case.world.process_group.reserve_address().unwrap();
     let passwords = brokers.file(&format!("hub:{PASSWORD_HASH}\n{}:{PASSWORD_HASH}\n", case.name));
     let admission = format!("password_file {}", passwords.display());
     let mosquitto = brokers.mosquitto_with(address, &admission);

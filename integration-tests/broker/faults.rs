@@ -46,7 +46,7 @@ impl Balancer {
 }
 
 async fn replica(case: &Case) -> (SocketAddr, Process) {
-    let address = case.world.lab.reserve_address().unwrap();
+    let address = case.world.process_group.reserve_address().unwrap();
     (address, case.world.brokers.replica(address, case.world.broker.kubeconfig()).start().await.unwrap())
 }
 
@@ -100,10 +100,10 @@ async fn a_restarted_agent_does_not_run_a_completed_job_again() {
 #[tokio::test]
 async fn a_broker_that_is_starting_or_stale_has_nothing_deleted() {
     let case = Case::new(Driver::Grpc, "stale").await;
-    let lab = &case.world.lab;
+    let process_group = &case.world.process_group;
     let (fresh_address, fresh) = replica(&case).await;
-    let link = TcpProxy::to(lab, case.world.hub.address()).unwrap();
-    let address = lab.reserve_address().unwrap();
+    let link = TcpProxy::to(process_group, case.world.hub.address()).unwrap();
+    let address = process_group.reserve_address().unwrap();
     link.set_traffic(Traffic::Cut);
     let stale =
         case.world.brokers.replica(address, &link.kubeconfig(&case.world.broker).unwrap()).spawn().unwrap();
@@ -189,9 +189,10 @@ async fn the_agents_of_a_killed_replica_move_apart_and_lose_no_status() {
 async fn over_mqtt_both_sides_catch_up_when_the_hub_or_mosquitto_returns() {
     let case = Case::new(Driver::Mqtt, "returning").await;
     let brokers = &case.world.brokers;
-    let address = case.world.lab.reserve_address().unwrap();
+    let address = case.world.process_group.reserve_address().unwrap();
     let mosquitto = brokers.mosquitto(address).await.unwrap();
-    let hub = brokers.replica(case.world.lab.reserve_address().unwrap(), case.world.broker.kubeconfig());
+    let hub =
+        brokers.replica(case.world.process_group.reserve_address().unwrap(), case.world.broker.kubeconfig());
     let hub = hub.args(["--work-driver=mqtt", "--disable-leader-election"]);
     let hub = hub.flag("--work-driver-config", brokers.mqtt_config(address, "hub")).start().await.unwrap();
     let _agent = case

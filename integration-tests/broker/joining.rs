@@ -15,7 +15,7 @@ use windrose_install::agent::{BOOTSTRAP_SECRET, NAMESPACE};
 use windrose_rbac::ServiceIdentity;
 use windrose_sandbox::{Options, SYSTEM_NAMESPACE, Sandbox, TcpProxy, Traffic};
 
-use super::rotation::{TRUSTED, an_agent_outlives_its_authority};
+use super::rotation::{TRUSTED, an_agent_outlives_its_ca};
 use super::{agent_of, client, is_condition_true, managed_cluster, until_logged};
 use crate::agent::case::cluster_grant;
 use crate::agent::drivers::Brokers;
@@ -39,7 +39,7 @@ struct JoinFixture<'a> {
 #[tokio::test]
 async fn a_cluster_joins_and_runs_through_the_broker_alone() {
     let sandbox = &Sandbox::start(&Options { clusters: 1, ..Options::new(BINARY) }, |_| {}).await.unwrap();
-    let lab = sandbox.process_group();
+    let process_group = sandbox.process_group();
     let plane = sandbox.hub();
     let rule = json!({"apiGroups": ["certificates.k8s.io"], "resources": ["signers"], "verbs": ["approve"],
                       "resourceNames": [GRPC_SIGNER]});
@@ -47,8 +47,8 @@ async fn a_cluster_joins_and_runs_through_the_broker_alone() {
         .apply(cluster_grant("grpc-approver", (SYSTEM_NAMESPACE, "sandbox-user"), &json!([rule])))
         .await
         .unwrap();
-    let brokers = Brokers::new(lab).unwrap();
-    let address = lab.reserve_address().unwrap();
+    let brokers = Brokers::new(process_group).unwrap();
+    let address = process_group.reserve_address().unwrap();
     let account = plane
         .install_identity(&ServiceIdentity::of_service(HubService::Broker, SYSTEM_NAMESPACE))
         .await
@@ -61,10 +61,10 @@ async fn a_cluster_joins_and_runs_through_the_broker_alone() {
         .unwrap();
     // The sandbox's own replica has no signer, so this replica must not share the signing requests with it.
     let args = ["serve", "registration", "--disable-leader-election"];
-    let signing = lab.windrose("signing", BINARY, args).unwrap();
+    let signing = process_group.windrose("signing", BINARY, args).unwrap();
     let _signing =
         (signing.flag("--kubeconfig", registration.kubeconfig()).flag("--namespace", SYSTEM_NAMESPACE))
-            .flag("--listen", lab.reserve_address().unwrap().to_string())
+            .flag("--listen", process_group.reserve_address().unwrap().to_string())
             // With their backdating, such certificates are due for renewal within seconds.
             .args(["--enabled-registration-drivers=csr,grpc", "--grpc-signing-duration=85s"])
             .args(["--feature-gates=ManagedClusterAutoApproval=true"])
@@ -76,15 +76,15 @@ async fn a_cluster_joins_and_runs_through_the_broker_alone() {
             .unwrap();
 
     // The agent is given the address of the hub's API only for its add-ons, and nothing answers there.
-    let dead = TcpProxy::to(lab, plane.address()).unwrap();
+    let dead = TcpProxy::to(process_group, plane.address()).unwrap();
     dead.set_traffic(Traffic::Cut);
     let useless = plane.service_account("default", "nobody").await.unwrap();
     let bootstrap = brokers.file(&stored_by_join(sandbox, &brokers, address).await);
     let mut identity = ServiceIdentity::of_agent_on_cluster(NAME);
     identity.cluster_wide.as_mut().unwrap().1.metadata.name = Some("windrose-agent-edge".into());
     let on_cluster = sandbox.clusters()[0].install_identity(&identity).await.unwrap();
-    let dir = lab.scratch().join("edge-credentials");
-    let agent = lab.windrose("edge-agent", BINARY, ["agent", "--disable-leader-election"]).unwrap();
+    let dir = process_group.scratch().join("edge-credentials");
+    let agent = process_group.windrose("edge-agent", BINARY, ["agent", "--disable-leader-election"]).unwrap();
     let agent = (sandbox.jaeger().collect_from(agent))
         .args(["--cluster-name", NAME, "--namespace", NAME, "--registration-auth=grpc"])
         .args([
@@ -143,7 +143,7 @@ async fn a_cluster_joins_and_runs_through_the_broker_alone() {
     assert!(works.next().await.is_err());
 
     agent.kill();
-    an_agent_outlives_its_authority(sandbox, &brokers, &account).await;
+    an_agent_outlives_its_ca(sandbox, &brokers, &account).await;
 }
 
 /// The bootstrap file that `windrose join` leaves for an agent behind a broker.
@@ -151,11 +151,11 @@ async fn stored_by_join(sandbox: &Sandbox, brokers: &Brokers, address: SocketAdd
     let cluster = &sandbox.clusters()[0];
     let command = Cli(sandbox).ok("cluster token").await;
     let join = async |broker: &str, ca: &PathBuf| {
-        let invitation = command.split_whitespace().last().unwrap();
+        let join_token = command.split_whitespace().last().unwrap();
         let kubeconfig = cluster.kubeconfig().display();
         let flags =
             format!("--secret-only --kubeconfig {kubeconfig} --broker {broker} --broker-ca {}", ca.display());
-        Cli(sandbox).run(&format!("join {invitation} {flags}"), "").await
+        Cli(sandbox).run(&format!("join {join_token} {flags}"), "").await
     };
     assert!(join("https://broker", &brokers.serving.ca_file).await.unwrap_err().contains("HOST:PORT"));
     assert!(join(&address.to_string(), &brokers.serving.key_file).await.unwrap_err().contains("no key"));

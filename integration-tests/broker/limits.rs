@@ -29,10 +29,10 @@ const PING: &[u8] = &[0, 0, 8, 6, 0, 0, 0, 0, 0];
 const BEFORE_ANY_DEFAULT: Duration = Duration::from_secs(29);
 
 #[tokio::test]
-async fn messages_and_connections_are_held_to_the_file_and_to_tls() {
+async fn messages_and_connections_are_limited_by_the_file_and_need_tls() {
     let case = Case::new(Driver::Grpc, "limited").await;
     let brokers = &case.world.brokers;
-    let address = case.world.lab.reserve_address().unwrap();
+    let address = case.world.process_group.reserve_address().unwrap();
     let settings = brokers.file("max_receive_message_size: 4000\nmax_send_message_size: 4000");
     let replica = brokers.replica(address, case.world.broker.kubeconfig()).flag("--server-config", &settings);
     let replica = replica.start().await.unwrap();
@@ -67,7 +67,7 @@ async fn messages_and_connections_are_held_to_the_file_and_to_tls() {
 async fn a_silent_peer_is_told_its_limit_of_streams_and_then_dropped() {
     let case = Case::new(Driver::Grpc, "silent").await;
     let brokers = &case.world.brokers;
-    let address = case.world.lab.reserve_address().unwrap();
+    let address = case.world.process_group.reserve_address().unwrap();
     let settings =
         brokers.file("{max_concurrent_streams: 7, server_ping_interval: 1s, server_ping_timeout: 1s}");
     let replica = brokers.replica(address, case.world.broker.kubeconfig()).flag("--server-config", &settings);

@@ -20,28 +20,24 @@ use crate::support::{BINARY, Rest, condition, config_map, eventually};
 pub(super) const TRUSTED: &str = "trusted";
 const NAME: &str = "rotating";
 
-pub(super) async fn an_agent_outlives_its_authority(
-    sandbox: &Sandbox,
-    brokers: &Brokers,
-    broker: &Credentials,
-) {
-    let lab = sandbox.process_group();
+pub(super) async fn an_agent_outlives_its_ca(sandbox: &Sandbox, brokers: &Brokers, broker: &Credentials) {
+    let process_group = sandbox.process_group();
     let hub = Server(Rest::of(sandbox.hub()));
     let [certificate, key, bundle] =
-        ["crt", "key", "ca"].map(|extension| lab.scratch().join(format!("{NAME}.{extension}")));
-    let serve_by = |ca: &str, authority_key: &str| {
+        ["crt", "key", "ca"].map(|extension| process_group.scratch().join(format!("{NAME}.{extension}")));
+    let serve_by = |ca: &str, ca_key: &str| {
         let own = PrivateKey::generate().unwrap();
         let lifetime = SignedDuration::from_hours(1);
         let request = own.request(&Subject { user: "broker".into(), ..Subject::default() }, &[]).unwrap();
-        let ca = CertificateAuthority::parse(ca.as_bytes(), authority_key.as_bytes()).unwrap();
+        let ca = CertificateAuthority::parse(ca.as_bytes(), ca_key.as_bytes()).unwrap();
         let issued = ca.issue(request.as_bytes(), "127.0.0.1", Timestamp::now(), lifetime).unwrap();
         fs::write(&key, own.to_pem()).and_then(|()| fs::write(&certificate, issued)).unwrap();
     };
     let [old, old_key] = brokers.signer.each_ref().map(|path| fs::read_to_string(path).unwrap());
     serve_by(&old, &old_key);
     fs::write(&bundle, &old).unwrap();
-    let address = lab.reserve_address().unwrap();
-    let replica = lab.windrose("rotating-broker", BINARY, ["serve", "broker"]).unwrap();
+    let address = process_group.reserve_address().unwrap();
+    let replica = process_group.windrose("rotating-broker", BINARY, ["serve", "broker"]).unwrap();
     let replica = (replica.flag("--kubeconfig", broker.kubeconfig()).flag("--listen", address.to_string()))
         .flag("--namespace", SYSTEM_NAMESPACE)
         .flag("--tls-cert-file", &certificate)
@@ -63,12 +59,13 @@ pub(super) async fn an_agent_outlives_its_authority(
     let mut identity = ServiceIdentity::of_agent_on_cluster(NAME);
     identity.cluster_wide.as_mut().unwrap().1.metadata.name = Some(format!("windrose-agent-{NAME}"));
     let on_cluster = sandbox.clusters()[0].install_identity(&identity).await.unwrap();
-    let dir = lab.scratch().join(NAME);
-    let agent = (lab.windrose("rotating-agent", BINARY, ["agent", "--disable-leader-election"]).unwrap())
-        .args(["--cluster-name", NAME, "--namespace", NAME, "--registration-auth=grpc"])
-        .flag("--grpc-bootstrap-config", config(&old))
-        .flag("--spoke-kubeconfig", on_cluster.kubeconfig())
-        .flag("--hub-kubeconfig-dir", &dir);
+    let dir = process_group.scratch().join(NAME);
+    let agent =
+        (process_group.windrose("rotating-agent", BINARY, ["agent", "--disable-leader-election"]).unwrap())
+            .args(["--cluster-name", NAME, "--namespace", NAME, "--registration-auth=grpc"])
+            .flag("--grpc-bootstrap-config", config(&old))
+            .flag("--spoke-kubeconfig", on_cluster.kubeconfig())
+            .flag("--hub-kubeconfig-dir", &dir);
     let agent = agent.start().await.unwrap();
 
     let new_key = KeyPair::generate().unwrap();
@@ -77,7 +74,7 @@ pub(super) async fn an_agent_outlives_its_authority(
     params.distinguished_name.push(DnType::CommonName, "the next signer");
     let new = params.self_signed(&new_key).unwrap().pem();
     fs::write(&bundle, format!("{new}{old}")).unwrap();
-    let invited = client(&config(&old));
+    let with_old_ca = client(&config(&old));
     eventually(async || {
         let sent = client(&config(&old)).fetch_ca_bundle(NAME).await?.context("it sends no bundle")?;
         ensure!(sent.starts_with(new.as_bytes()), "it sends the old bundle");
@@ -94,8 +91,8 @@ pub(super) async fn an_agent_outlives_its_authority(
 
     serve_by(&new, &new_key.serialize_pem());
     eventually(async || Ok(client(&config(&new)).fetch_ca_bundle(NAME).await?)).await;
-    let stranded = invited.subscribe(&agent_of(NAME), windrose_cloudevents::DataType::Clusters).await;
-    assert!(stranded.is_err(), "the old authority alone still serves");
+    let stranded = with_old_ca.subscribe(&agent_of(NAME), windrose_cloudevents::DataType::Clusters).await;
+    assert!(stranded.is_err(), "the old CA alone still serves");
     // As in a new pod, with nothing but its Secret.
     agent.kill();
     fs::remove_dir_all(&dir).unwrap();

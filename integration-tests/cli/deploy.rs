@@ -20,14 +20,14 @@ async fn an_app_is_followed_by_group_and_a_broken_version_stops_at_the_canary() 
     let path = "/apis/apps/v1/namespaces/default/deployments/cli-web";
     let version = |image| stream(&[deployment("cli-web", image)]);
     let deploy = "deploy cli-web -f - --timeout 3m";
-    let paced =
+    let progressive =
         format!("{deploy} --strategy per-group --canary env=staging --canary-soak 1s --group live:env=prod");
 
-    let said = cli.run(&format!("{paced} --dry-run"), &version("web:1")).await.unwrap();
+    let said = cli.run(&format!("{progressive} --dry-run"), &version("web:1")).await.unwrap();
     assert_eq!(said, "app default/cli-web created: 1 object (dry run)\n");
     assert_has(&cli.run("get placement cli-web", "").await.unwrap_err(), &["NotFound", "hint: "]);
 
-    let said = cli.run(&paced, &version("web:1")).await.unwrap();
+    let said = cli.run(&progressive, &version("web:1")).await.unwrap();
     assert_has(&said, &["canary: 1/1 healthy", "live: 2/2 healthy", "is complete on 3 clusters"]);
     assert!(!said.contains('\u{1b}'));
     assert_has(&cli.run(deploy, &version("web:1")).await.unwrap(), &["app default/cli-web unchanged"]);
@@ -181,18 +181,20 @@ async fn a_split_app_is_paused_approved_and_awaited_as_one() {
     let sandbox = sandbox().await;
     let cli = Cli(sandbox);
     let hub = Rest::of(sandbox.hub());
-    let sets = "/apis/work.open-cluster-management.io/v1alpha1/namespaces/default/manifestworkreplicasets";
+    let replica_sets =
+        "/apis/work.open-cluster-management.io/v1alpha1/namespaces/default/manifestworkreplicasets";
     let deploy = async |flags: &str, size: usize| {
         let app = ["cli-one", "cli-two"].map(|name| config_map(name, &"x".repeat(size)));
         cli.run(&format!("deploy cli-gated -f - {flags}"), &stream(&app)).await
     };
     let parts = async || {
-        let parts = hub.list(&format!("{sets}?labelSelector=windrose.dev/app%3Dcli-gated")).await.unwrap();
+        let parts =
+            hub.list(&format!("{replica_sets}?labelSelector=windrose.dev/app%3Dcli-gated")).await.unwrap();
         <[Value; 2]>::try_from(parts).unwrap()
     };
     let set_strategy = async |strategy: Value| {
         let spec = json!({"placementRefs": [{"name": "cli-gated", "rolloutStrategy": strategy}]});
-        hub.merge(&format!("{sets}/cli-gated"), json!({"spec": spec})).await;
+        hub.merge(&format!("{replica_sets}/cli-gated"), json!({"spec": spec})).await;
     };
     deploy("--strategy per-group --canary env=staging --canary-soak 0s --timeout 3m", 1).await.unwrap();
 
@@ -318,10 +320,10 @@ async fn the_outcome_tells_complete_waiting_overtaken_and_failed_apart() {
         );
         report
     };
-    let patient = "--timeout 3m";
+    let long_timeout = "--timeout 3m";
     let config = |value| config_map("cli-ends", value);
-    let paced = format!("{patient} --strategy progressive --canary env=staging --canary-soak 0s");
-    assert_eq!(outcome(&paced, &config("1")).await["outcome"], "complete");
+    let progressive = format!("{long_timeout} --strategy progressive --canary env=staging --canary-soak 0s");
+    assert_eq!(outcome(&progressive, &config("1")).await["outcome"], "complete");
     assert_eq!(outcome("-l env:prod", &config("1")).await["outcome"], "error");
 
     let mut references = hub.get(rollout).await.unwrap()["spec"]["placementRefs"].take();
@@ -343,7 +345,7 @@ async fn the_outcome_tells_complete_waiting_overtaken_and_failed_apart() {
         .await;
     };
     let second = config("2");
-    assert_eq!(tokio::join!(outcome(patient, &second), overtake).0["outcome"], "overtaken");
+    assert_eq!(tokio::join!(outcome(long_timeout, &second), overtake).0["outcome"], "overtaken");
     references[0]["rolloutStrategy"]["gates"] = json!([]);
     hub.merge(rollout, json!({"spec": {"placementRefs": references}})).await;
 
@@ -353,8 +355,8 @@ async fn the_outcome_tells_complete_waiting_overtaken_and_failed_apart() {
     }
     let mut partial = config("4");
     partial["metadata"]["namespace"] = "cli-ends".into();
-    assert_eq!(outcome(patient, &partial).await["outcome"], "failed");
-    let report = outcome(&format!("{patient} --max-failures 1"), &partial).await;
+    assert_eq!(outcome(long_timeout, &partial).await["outcome"], "failed");
+    let report = outcome(&format!("{long_timeout} --max-failures 1"), &partial).await;
     assert_eq!(
         (&report["outcome"], &report["clusters"]["failed"]),
         (&json!("complete"), &json!(1)),

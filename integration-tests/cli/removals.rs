@@ -186,7 +186,7 @@ async fn data_is_not_left_to_an_agent_that_does_not_say_that_it_keeps_it() {
     let objects = [config_map("a", "1"), claim("data")];
     stderr_of(deploy, &objects).await;
     let expected =
-        "would delete PersistentVolumeClaim cli-old/data, with all that is in there, from cli-old-1";
+        "would delete PersistentVolumeClaim cli-old/data, with all the data inside, from cli-old-1";
     eventually(async || {
         let said = cli.run("delete app old -n cli-old --dry-run", "").await;
         ensure!(said.as_ref().is_err_and(|refusal| refusal.contains(expected)), "{said:?}");

@@ -15,7 +15,7 @@ use windrose_sandbox::{Options, Sandbox};
 use crate::support::{BINARY, Cli, Rest, condition, config_map, deployment, eventually};
 use crate::teams;
 
-const SETS: &str =
+const REPLICA_SETS: &str =
     "/apis/work.open-cluster-management.io/v1alpha1/namespaces/default/manifestworkreplicasets";
 const WORKS: &str = "/apis/work.open-cluster-management.io/v1/manifestworks";
 const REVISIONS: &str = "/api/v1/namespaces/windrose-system-revisions/secrets";
@@ -30,11 +30,11 @@ async fn a_rollout_lives_its_whole_life_through_the_broker() {
         Box::pin(teams::secrets::a_value_is_stored_and_shown_only_as_a_secret(&stage.sandbox)),
         crate::broker::a_join_token_works_for_its_own_name(&stage.sandbox),
     );
-    store::a_set_keeps_its_delivery_when_the_driver_changes(&stage).await;
-    store::a_page_that_is_lost_or_unreadable_deletes_nothing(&stage).await;
+    store::a_replica_set_keeps_its_delivery_when_the_driver_changes(&stage).await;
+    store::a_shard_that_is_lost_or_unreadable_deletes_nothing(&stage).await;
     endings::a_cluster_leaves_the_selection_and_returns(&stage).await;
     endings::a_deletion_waits_for_an_agent_that_is_away(&stage).await;
-    endings::a_set_that_is_deleted_with_its_crd_and_restored_deletes_nothing(&stage).await;
+    endings::a_replica_set_that_is_deleted_with_its_crd_and_restored_deletes_nothing(&stage).await;
     endings::a_removed_cluster_keeps_or_loses_its_workloads(&stage).await;
 }
 
@@ -88,8 +88,8 @@ impl DirectFixture {
     }
 
     /// Returns what the command prints.
-    async fn apply(&self, set: &Value) -> String {
-        self.cli().run("apply -f -", &set.to_string()).await.unwrap()
+    async fn apply(&self, replica_set: &Value) -> String {
+        self.cli().run("apply -f -", &replica_set.to_string()).await.unwrap()
     }
 
     /// Applies a replica set of one ConfigMap, and waits until both clusters have the ConfigMap.
@@ -102,7 +102,8 @@ impl DirectFixture {
     /// Waits until the replica set's `PlacementRolledOut` contains this text.
     async fn until_rolled_out_contains(&self, name: &str, expected: &str) {
         eventually(async || {
-            let said = condition(&self.hub.get(&format!("{SETS}/{name}")).await?, "PlacementRolledOut");
+            let said =
+                condition(&self.hub.get(&format!("{REPLICA_SETS}/{name}")).await?, "PlacementRolledOut");
             ensure!(said.contains(expected), "{name} says {said:?}, not {expected:?}");
             Ok(())
         })
@@ -136,20 +137,23 @@ impl DirectFixture {
     }
 
     /// The replica set's shards of one kind, or of every kind if `kind` is empty.
-    async fn shards(&self, set: &str, kind: &str) -> Result<Vec<Value>> {
-        let mut pages = self.hub.list(&format!("{CONFIG_MAPS}?labelSelector=windrose.dev%2Fpage")).await?;
-        pages.extend(self.hub.list(&format!("{REVISIONS}?labelSelector=windrose.dev%2Fpage")).await?);
-        pages.retain(|shard| {
-            shard["metadata"]["annotations"]["windrose.dev/replica-set"] == format!("default/{set}")
+    async fn shards(&self, replica_set: &str, kind: &str) -> Result<Vec<Value>> {
+        let mut shards = self.hub.list(&format!("{CONFIG_MAPS}?labelSelector=windrose.dev%2Fpage")).await?;
+        shards.extend(self.hub.list(&format!("{REVISIONS}?labelSelector=windrose.dev%2Fpage")).await?);
+        shards.retain(|shard| {
+            shard["metadata"]["annotations"]["windrose.dev/replica-set"] == format!("default/{replica_set}")
                 && (kind.is_empty() || shard["metadata"]["labels"]["windrose.dev/page"] == kind)
         });
-        Ok(pages)
+        Ok(shards)
     }
 
-    async fn has_shards(&self, set: &str, kind: &str, count: usize) {
+    async fn has_shards(&self, replica_set: &str, kind: &str, count: usize) {
         eventually(async || {
-            let pages = self.shards(set, kind).await?;
-            ensure!(pages.len() == count, "{set} has not {count} pages {kind:?}: {pages:#?}");
+            let shards = self.shards(replica_set, kind).await?;
+            ensure!(
+                shards.len() == count,
+                "{replica_set} does not have {count} shards of the kind {kind:?}: {shards:#?}"
+            );
             Ok(())
         })
         .await;
@@ -172,16 +176,16 @@ fn replica_set(name: &str, manifests: &[Value]) -> Value {
 fn shop(version: &str, image: &str) -> Value {
     let manifests =
         [config_map("shop", &format!("{version} on {{{{values.cluster}}}}")), deployment("shop", image)];
-    let mut set = replica_set("shop", &manifests);
+    let mut replica_set = replica_set("shop", &manifests);
     let gate = json!({"name": "sign-off", "after": {"groupName": "canary"}, "approval": true,
                       "check": "size(clusters) == 1 && clusters[0].feedback.ReadyReplicas == 1"});
-    set["spec"]["placementRefs"][0]["rolloutStrategy"] =
+    replica_set["spec"]["placementRefs"][0]["rolloutStrategy"] =
         json!({"type": "ProgressivePerGroup", "gates": [gate]});
-    set["spec"]["clusterValues"] = json!([{"name": "cluster", "from": "Name"}]);
-    set["spec"]["manifestWorkTemplate"]["manifestConfigs"] = json!([{
+    replica_set["spec"]["clusterValues"] = json!([{"name": "cluster", "from": "Name"}]);
+    replica_set["spec"]["manifestWorkTemplate"]["manifestConfigs"] = json!([{
         "resourceIdentifier":
             {"group": "apps", "resource": "deployments", "namespace": "default", "name": "shop"},
         "feedbackRules": [{"type": "WellKnownStatus"}],
     }]);
-    set
+    replica_set
 }

@@ -10,7 +10,7 @@ use windrose_install::hub::{CA_BUNDLE, CA_BUNDLE_KEY, HubFacts, HubInstallation,
 use windrose_rbac::ServiceIdentity;
 use windrose_sandbox::{Process, SYSTEM_NAMESPACE, Sandbox};
 
-use super::{DirectFixture, SETS, WORKS};
+use super::{DirectFixture, REPLICA_SETS, WORKS};
 use crate::broker::relay::Relay;
 use crate::broker::until_logged;
 use crate::support::{BINARY, eventually};
@@ -58,7 +58,7 @@ pub(super) async fn it_delivers_through_a_grpc_server(stage: &DirectFixture) {
     stage.roll_out("relayed", "1").await;
     // The summary is written some time after the calls begin to answer with it.
     eventually(async || {
-        let status = stage.hub.get(&format!("{SETS}/relayed")).await?["status"].take();
+        let status = stage.hub.get(&format!("{REPLICA_SETS}/relayed")).await?["status"].take();
         ensure!(status["delivery"] == "Direct" && status["summary"]["available"] == 2, "{status}");
         Ok(())
     })
@@ -72,13 +72,13 @@ pub(super) async fn it_delivers_through_a_grpc_server(stage: &DirectFixture) {
 
 /// Starts the broker with the pod's arguments and mounts. Only its listeners and API server access are the test's.
 async fn start(sandbox: &Sandbox, driver: &str, config: &str) -> Process {
-    let lab = sandbox.process_group();
+    let process_group = sandbox.process_group();
     let name = format!("pod-{driver}");
     let pod = pod(driver);
-    let root = lab.scratch().join(&name);
+    let root = process_group.scratch().join(&name);
     let moved = |text: &Value| text.as_str().unwrap().replace("/var/run", root.to_str().unwrap());
     let container = &pod["containers"][0];
-    let serving = lab.issue_certificate(&name).unwrap();
+    let serving = process_group.issue_certificate(&name).unwrap();
     let read = |path: &Path| fs::read_to_string(path).unwrap();
     let stored = json!({
         HubService::Broker.certificate_secret():
@@ -105,16 +105,16 @@ async fn start(sandbox: &Sandbox, driver: &str, config: &str) -> Process {
         .install_identity(&ServiceIdentity::of_service(HubService::Broker, SYSTEM_NAMESPACE))
         .await
         .unwrap();
-    let launch = (lab.windrose(&name, BINARY, args).unwrap())
-        .flag("--listen", lab.reserve_address().unwrap().to_string())
+    let process_spec = (process_group.windrose(&name, BINARY, args).unwrap())
+        .flag("--listen", process_group.reserve_address().unwrap().to_string())
         .flag("--kubeconfig", account.kubeconfig());
     let variables = container["env"].as_array().unwrap().iter();
-    let launch = variables.fold(launch, |launch, variable| {
+    let process_spec = variables.fold(process_spec, |process_spec, variable| {
         let fields = json!({"metadata.name": name, "metadata.namespace": SYSTEM_NAMESPACE});
         let field = variable["valueFrom"]["fieldRef"]["fieldPath"].as_str().unwrap();
-        launch.env(variable["name"].as_str().unwrap(), fields[field].as_str().unwrap())
+        process_spec.env(variable["name"].as_str().unwrap(), fields[field].as_str().unwrap())
     });
-    launch.start().await.unwrap()
+    process_spec.start().await.unwrap()
 }
 
 fn pod(driver: &str) -> Value {

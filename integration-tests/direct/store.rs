@@ -4,10 +4,10 @@ use anyhow::ensure;
 use serde_json::{Value, json};
 use windrose_api::work::WorkDriver;
 
-use super::{CONFIG_MAPS, DirectFixture, REVISIONS, SETS, WORKS, replica_set};
+use super::{CONFIG_MAPS, DirectFixture, REPLICA_SETS, REVISIONS, WORKS, replica_set};
 use crate::support::{config_map, eventually};
 
-pub(super) async fn a_set_keeps_its_delivery_when_the_driver_changes(stage: &DirectFixture) {
+pub(super) async fn a_replica_set_keeps_its_delivery_when_the_driver_changes(stage: &DirectFixture) {
     stage.roll_out("planned", "1").await;
     stage.sandbox.set_work_driver(WorkDriver::Kube).await.unwrap();
     stage.roll_out("stored", "1").await;
@@ -18,7 +18,10 @@ pub(super) async fn a_set_keeps_its_delivery_when_the_driver_changes(stage: &Dir
 
     assert_eq!((stage.uids("planned").await, stage.uids("stored").await), before);
     for (name, delivery) in [("planned", "Direct"), ("stored", "ManifestWorks")] {
-        assert_eq!(stage.hub.get(&format!("{SETS}/{name}")).await.unwrap()["status"]["delivery"], delivery);
+        assert_eq!(
+            stage.hub.get(&format!("{REPLICA_SETS}/{name}")).await.unwrap()["status"]["delivery"],
+            delivery
+        );
     }
     assert_eq!(stage.hub.list(WORKS).await.unwrap().len(), 2);
     stage.has_shards("stored", "", 0).await;
@@ -37,7 +40,7 @@ pub(super) async fn a_set_keeps_its_delivery_when_the_driver_changes(stage: &Dir
 }
 
 /// Continues with the replica set `planned`.
-pub(super) async fn a_page_that_is_lost_or_unreadable_deletes_nothing(stage: &DirectFixture) {
+pub(super) async fn a_shard_that_is_lost_or_unreadable_deletes_nothing(stage: &DirectFixture) {
     let path = |shard: &Value| {
         let collection = if shard["metadata"]["labels"]["windrose.dev/page"] == "revision" {
             REVISIONS

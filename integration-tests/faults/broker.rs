@@ -125,9 +125,9 @@ impl BrokerFixture<'_> {
         let meanwhile = async {
             eventually(async || {
                 let log = stale.log();
-                let is_held_back =
+                let is_blocked =
                     |cluster| log.lines().any(|line| line.contains("holding back") && line.contains(cluster));
-                ensure!(self.agents.iter().map(Agent::cluster).all(is_held_back), "{log}");
+                ensure!(self.agents.iter().map(Agent::cluster).all(is_blocked), "{log}");
                 Ok(())
             })
             .await;

@@ -14,8 +14,8 @@ async fn the_hub_outlives_the_death_of_each_part() {
     let sandbox = Sandbox::start(&Options { clusters: 1, ..Options::new(BINARY) }, |_| {}).await.unwrap();
     a_dead_service_is_named_and_the_others_answer(&sandbox).await;
     kills_during_a_fan_out_leave_one_work_on_each_cluster(&sandbox).await;
-    a_restart_neither_forgets_a_turn_nor_leaks_a_work(&sandbox).await;
-    another_replica_keeps_a_gate_an_abort_and_a_held_removal(&sandbox).await;
+    a_restart_neither_forgets_a_concurrency_slot_nor_leaks_a_work(&sandbox).await;
+    another_replica_keeps_a_gate_an_abort_and_a_blocked_removal(&sandbox).await;
     changes_flow_again_after_an_outage_of_the_api_server_and_of_jaeger(&sandbox).await;
     for name in ["gateway", "placement", "fanout", "status", "cluster1-agent"] {
         assert!(sandbox.process(name).unwrap().stop().await.unwrap().success(), "{name}");
@@ -62,8 +62,8 @@ async fn kills_during_a_fan_out_leave_one_work_on_each_cluster(sandbox: &Sandbox
         .await;
 }
 
-async fn a_restart_neither_forgets_a_turn_nor_leaks_a_work(sandbox: &Sandbox) {
-    let fleet = Fleet::new(sandbox.hub(), "turns", 3).await;
+async fn a_restart_neither_forgets_a_concurrency_slot_nor_leaks_a_work(sandbox: &Sandbox) {
+    let fleet = Fleet::new(sandbox.hub(), "slots", 3).await;
     let fanout = sandbox.process("fanout").unwrap();
     let strategy = json!({"type": "Progressive", "progressive": {"maxConcurrency": 1}});
     let rollout = fleet.roll_out("app", json!([{"name": "all", "rolloutStrategy": strategy}])).await;
@@ -87,7 +87,7 @@ async fn a_restart_neither_forgets_a_turn_nor_leaks_a_work(sandbox: &Sandbox) {
     successor.reaches("").await;
 }
 
-async fn another_replica_keeps_a_gate_an_abort_and_a_held_removal(sandbox: &Sandbox) {
+async fn another_replica_keeps_a_gate_an_abort_and_a_blocked_removal(sandbox: &Sandbox) {
     let fleet = Fleet::new(sandbox.hub(), "heirs", 3).await;
     let cli = Cli(sandbox);
     sandbox.scale(HubService::Fanout, 2).await.unwrap();
@@ -130,9 +130,9 @@ async fn another_replica_keeps_a_gate_an_abort_and_a_held_removal(sandbox: &Sand
     rollout.reaches("1:v1 2:v1 3:v1 4:v1").await;
     fleet.hub.merge(&rollout.path, json!({"spec": {"failover": {"maxRemovals": 0}}})).await;
     let blocked_removal = async |earlier: &str| {
-        let set = fleet.hub.get(&rollout.path).await?;
-        let gate = set["status"]["removal"]["gate"].as_str().filter(|&gate| gate != earlier);
-        gate.map(str::to_owned).ok_or_else(|| anyhow::anyhow!("no new removal is held"))
+        let replica_set = fleet.hub.get(&rollout.path).await?;
+        let gate = replica_set["status"]["removal"]["gate"].as_str().filter(|&gate| gate != earlier);
+        gate.map(str::to_owned).ok_or_else(|| anyhow::anyhow!("no new removal is blocked"))
     };
     fleet.leave(4).await;
     let first = eventually(async || blocked_removal("").await).await;

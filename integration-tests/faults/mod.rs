@@ -92,7 +92,7 @@ async fn rollouts_keep_their_promises(sandbox: &Sandbox, clusters: usize) {
     if !trial.simulated_agents.is_empty() {
         eventually(async || {
             let peak = trial.history.checked().peak_concurrency;
-            ensure!(peak == MAX_CONCURRENCY, "only {peak} clusters have been given a turn");
+            ensure!(peak == MAX_CONCURRENCY, "only {peak} clusters have been given a concurrency slot");
             Ok(())
         })
         .await;
@@ -125,7 +125,7 @@ async fn rollouts_keep_their_promises(sandbox: &Sandbox, clusters: usize) {
         installation.settle().await;
         faults.iter().for_each(|fault| *done.entry(fault.kind).or_insert(0) += 1);
         println!(
-            "{} faults and {} turns so far; this round healed after {healed:.0?} and converged after {:.0?}",
+            "{} faults and {} starts so far; this round healed after {healed:.0?} and converged after {:.0?}",
             before + faults.len(),
             trial.history.checked().updates,
             began.elapsed(),

@@ -31,7 +31,7 @@ async fn calls(replica: &Process) -> f64 {
 #[tokio::test]
 async fn calls_follow_the_endpoint_slices_and_no_log_holds_a_token() {
     let sandbox = sandbox().await;
-    let lab = sandbox.process_group();
+    let process_group = sandbox.process_group();
     let hub = sandbox.hub();
     let account = hub.service_account(NAMESPACE, "gateway").await.unwrap();
     let kubectl = async |line: &str| hub.kubectl(line.split(' ').chain(["-n", NAMESPACE])).await.unwrap();
@@ -39,20 +39,23 @@ async fn calls_follow_the_endpoint_slices_and_no_log_holds_a_token() {
     kubectl("create rolebinding gateway --role=gateway --serviceaccount=discovery:gateway").await;
 
     let pair = rcgen::generate_simple_self_signed([SERVICE.to_owned()]).unwrap();
-    let [certificate, key] = ["discovery.crt", "discovery.key"].map(|name| lab.scratch().join(name));
+    let [certificate, key] =
+        ["discovery.crt", "discovery.key"].map(|name| process_group.scratch().join(name));
     std::fs::write(&certificate, pair.cert.pem()).unwrap();
     std::fs::write(&key, pair.signing_key.serialize_pem()).unwrap();
     let serve = |word: &str, address: SocketAddr| {
-        let launch = lab.windrose(&format!("{word}-{}", address.port()), BINARY, ["serve", word]).unwrap();
-        let launch = launch.flag("--listen", address.to_string()).flag("--kubeconfig", account.kubeconfig());
-        launch.env("RUST_LOG", "trace")
+        let process_spec =
+            process_group.windrose(&format!("{word}-{}", address.port()), BINARY, ["serve", word]).unwrap();
+        let process_spec =
+            process_spec.flag("--listen", address.to_string()).flag("--kubeconfig", account.kubeconfig());
+        process_spec.env("RUST_LOG", "trace")
     };
     // The operator's API has no controller, so these take no work from the sandbox's own services.
     let replica = async |address| {
-        let launch = serve("operator", address).flag("--tls-cert-file", &certificate);
-        launch.flag("--tls-private-key-file", &key).start().await.unwrap()
+        let process_spec = serve("operator", address).flag("--tls-cert-file", &certificate);
+        process_spec.flag("--tls-private-key-file", &key).start().await.unwrap()
     };
-    let [front, first, second] = [(); 3].map(|()| lab.reserve_address().unwrap());
+    let [front, first, second] = [(); 3].map(|()| process_group.reserve_address().unwrap());
     let replicas = [replica(first).await, replica(second).await];
     hub.apply([slice("first", "api", first, true), slice("other", "other", second, true)]).await.unwrap();
     let gateway = serve("gateway", front).flag("--backend", format!("operator=https://{SERVICE}"));

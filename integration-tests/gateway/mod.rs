@@ -1,7 +1,7 @@
 //! The gateway: authentication, and the errors that bad requests get.
 
 mod discovery;
-mod rights;
+mod permissions;
 mod rpc;
 
 use anyhow::ensure;

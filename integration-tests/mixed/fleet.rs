@@ -57,19 +57,19 @@ impl MixedFleet {
     /// One of Open Cluster Management's programs, like `work agent`, as the administrator of `home`.
     pub(super) fn upstream(&self, name: &str, command: &str, home: &ControlPlane) -> ProcessSpec {
         let (program, subcommand) = command.split_once(' ').unwrap();
-        let lab = self.sandbox.process_group();
+        let process_group = self.sandbox.process_group();
         let is_hub = home.name() == self.sandbox.hub().name();
-        (lab.program(&format!("ocm-{name}"), self.binaries.join(program)).args([subcommand]))
+        (process_group.program(&format!("ocm-{name}"), self.binaries.join(program)).args([subcommand]))
             .args((program != "server").then_some("--disable-leader-election"))
             .flag("--kubeconfig", home.kubeconfig())
             .flag("--namespace", if is_hub { "default" } else { AGENT_NAMESPACE })
-            .flag("--listen", lab.reserve_address().unwrap().to_string())
-            .env("TMPDIR", lab.scratch())
+            .flag("--listen", process_group.reserve_address().unwrap().to_string())
+            .env("TMPDIR", process_group.scratch())
     }
 
     pub(super) fn work_manager(&self, name: &str) -> ProcessSpec {
-        let launch = self.upstream(name, "work manager", self.sandbox.hub());
-        launch.args(["--feature-gates=ManifestWorkReplicaSet=true"])
+        let process_spec = self.upstream(name, "work manager", self.sandbox.hub());
+        process_spec.args(["--feature-gates=ManifestWorkReplicaSet=true"])
     }
 
     pub(super) fn file(&self, name: &str, content: &str) -> PathBuf {
@@ -134,11 +134,12 @@ impl MixedFleet {
     /// Starts Mosquitto without TLS and adds the cluster [`MQTT`], which never registers.
     /// Also returns the path of the driver's configuration.
     pub(super) async fn mosquitto(&self) -> (Process, PathBuf) {
-        let lab = self.sandbox.process_group();
+        let process_group = self.sandbox.process_group();
         let address = self.sandbox.process_group().reserve_address().unwrap();
         let settings = format!("listener {} 127.0.0.1\nallow_anonymous true\nuser root\n", address.port());
-        let launch = lab.program("mosquitto", Tool::Mosquitto.find().await.unwrap());
-        let launch = launch.flag("-c", self.file("mosquitto.conf", &settings)).listening_on(address);
+        let process_spec = process_group.program("mosquitto", Tool::Mosquitto.find().await.unwrap());
+        let process_spec =
+            process_spec.flag("-c", self.file("mosquitto.conf", &settings)).listening_on(address);
         let topics = json!({
             "sourceEvents": "sources/mwrsctrl/clusters/+/sourceevents",
             "agentEvents": "sources/mwrsctrl/clusters/+/agentevents",
@@ -149,7 +150,7 @@ impl MixedFleet {
         self.hub.create(&cluster).await;
         self.hub.set_status(&cluster, joined_status(true)).await;
         let config = json!({"brokerHost": address, "topics": topics});
-        (launch.start().await.unwrap(), self.file("mqtt.yaml", &config.to_string()))
+        (process_spec.start().await.unwrap(), self.file("mqtt.yaml", &config.to_string()))
     }
 
     /// Two versions reach the clusters one after the other, each only once the last has passed. Then they go.
@@ -176,13 +177,16 @@ impl MixedFleet {
         self.hub.create(&with(&placement, json!({"spec": spec}))).await;
         self.hub.until(&placement, |live| live["status"]["numberOfSelectedClusters"] == clusters.len()).await;
         let strategy = json!({"type": "Progressive", "progressive": {"maxConcurrency": 1}});
-        let set = cluster_scoped(&format!("{WORK_API}alpha1"), "ManifestWorkReplicaSet", name, at_home);
-        let set =
-            with(&set, json!({"spec": {"placementRefs": [{"name": name, "rolloutStrategy": strategy}]}}));
-        self.hub.create(&with(&set, template("1"))).await;
+        let replica_set =
+            cluster_scoped(&format!("{WORK_API}alpha1"), "ManifestWorkReplicaSet", name, at_home);
+        let replica_set = with(
+            &replica_set,
+            json!({"spec": {"placementRefs": [{"name": name, "rolloutStrategy": strategy}]}}),
+        );
+        self.hub.create(&with(&replica_set, template("1"))).await;
 
         for version in ["1", "2"] {
-            self.hub.merge(&set, template(version)).await;
+            self.hub.merge(&replica_set, template(version)).await;
             let mut waiting = clusters.to_vec();
             while !waiting.is_empty() {
                 let reached = eventually(async || {
@@ -204,13 +208,15 @@ impl MixedFleet {
                 waiting.retain(|cluster| *cluster != reached[0]);
             }
             let is_done = |live: &Value| live["status"]["summary"]["available"] == clusters.len();
-            self.hub.until(&set, |live| is_done(live) && is_condition_true(live, "PlacementRolledOut")).await;
+            self.hub
+                .until(&replica_set, |live| is_done(live) && is_condition_true(live, "PlacementRolledOut"))
+                .await;
         }
-        self.hub.delete(&set).await;
+        self.hub.delete(&replica_set).await;
         for cluster in clusters {
             self.cluster(cluster).until(&map(""), Value::is_null).await;
         }
-        self.hub.until(&set, Value::is_null).await;
+        self.hub.until(&replica_set, Value::is_null).await;
     }
 
     /// An add-on becomes available on both clusters with a certificate for the hub, and is removed again.

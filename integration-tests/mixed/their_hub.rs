@@ -30,10 +30,10 @@ async fn our_agents_join_it_and_carry_rollouts_and_an_add_on() {
         sandbox.process(service).unwrap().stop().await.unwrap();
     }
     let fleet = &MixedFleet::new(sandbox, binaries).await;
-    let lab = fleet.sandbox.process_group();
+    let process_group = fleet.sandbox.process_group();
     let hub = fleet.sandbox.hub();
-    let Brokers { serving, signer, .. } = Brokers::new(lab).unwrap();
-    let address = lab.reserve_address().unwrap();
+    let Brokers { serving, signer, .. } = Brokers::new(process_group).unwrap();
+    let address = process_group.reserve_address().unwrap();
     let settings = json!({
         "server_bind_port": address.port().to_string(),
         "tls_cert_file": serving.cert_file, "tls_key_file": serving.key_file, "client_ca_file": signer[0],

@@ -8,12 +8,12 @@ const KLUSTERLET: &str = "/apis/operator.open-cluster-management.io/v1/klusterle
 const PULL_SECRET: &str = "open-cluster-management-image-pull-credentials";
 
 pub(super) async fn an_agents_operator_follows_its_environment(
-    lab: &ProcessGroup,
+    process_group: &ProcessGroup,
     plane: &ControlPlane,
     rest: &Rest,
 ) {
     let flags = ["--deployment-replicas=2", "--disable-default-addon-namespace", "--disable-leader-election"];
-    let _operator = start_operator(lab, plane, "agent", &flags).await;
+    let _operator = start_operator(process_group, plane, "agent", &flags).await;
     the_operator_waits_for_its_predecessors(plane, rest).await;
 
     let klusterlet = wait_for_condition(rest, KLUSTERLET, "Applied", "True KlusterletApplied").await;

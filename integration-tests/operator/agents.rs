@@ -38,7 +38,7 @@ pub(super) async fn deliver(on_hub: &Rest, cluster: &str, name: &str) {
 }
 
 pub(super) async fn a_cluster_joins_and_keeps_its_workloads(
-    lab: &ProcessGroup,
+    process_group: &ProcessGroup,
     home: &ControlPlane,
     hub: &ControlPlane,
 ) {
@@ -69,8 +69,8 @@ pub(super) async fn a_cluster_joins_and_keeps_its_workloads(
     }
 
     let credentials = home.service_account(AGENT, "klusterlet-work-sa").await.unwrap();
-    let agent = as_process(lab, &at_home, AGENT, "klusterlet-agent").await;
-    let agent = agent.flag("--hub-kubeconfig-dir", lab.scratch().join("credentials"));
+    let agent = as_process(process_group, &at_home, AGENT, "klusterlet-agent").await;
+    let agent = agent.flag("--hub-kubeconfig-dir", process_group.scratch().join("credentials"));
     let agent = agent.flag("--kubeconfig", credentials.kubeconfig()).start().await.unwrap();
     wait_for_condition(&at_home, &klusterlet, "HubConnectionDegraded", "False HubConnectionFunctional").await;
     deliver(&on_hub, "edge", "greeting").await;

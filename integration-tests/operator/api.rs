@@ -16,23 +16,25 @@ fn with_token<M>(token: &str, message: M) -> Request<M> {
 }
 
 pub(super) async fn an_installation_is_read_previewed_changed_and_watched(
-    lab: &ProcessGroup,
+    process_group: &ProcessGroup,
     plane: &ControlPlane,
 ) {
     let rest = Rest::of(plane);
-    let file = |name: &str| lab.scratch().join(format!("gateway-{name}"));
+    let file = |name: &str| process_group.scratch().join(format!("gateway-{name}"));
     for (key, value) in secret_entries(&rest, &secret(HUB, "windrose-gateway-serving-cert")).await {
         std::fs::write(file(&key), value).unwrap();
     }
     let bundle = rest.get(&format!("/api/v1/namespaces/{HUB}/configmaps/ca-bundle-configmap")).await.unwrap();
     let bundle = bundle["data"]["ca-bundle.crt"].as_str().unwrap();
-    std::fs::copy(lab.issue_certificate("stranger").unwrap().ca_file, file("ca")).unwrap();
+    std::fs::copy(process_group.issue_certificate("stranger").unwrap().ca_file, file("ca")).unwrap();
 
-    let [backend, front] = [(); 2].map(|()| lab.reserve_address().unwrap().to_string());
+    let [backend, front] = [(); 2].map(|()| process_group.reserve_address().unwrap().to_string());
     let serve = |name, address| {
-        let launch =
-            lab.windrose(name, Path::new(BINARY), ["serve", name]).unwrap().flag("--listen", address);
-        launch.flag("--tls-cert-file", file("tls.crt")).flag("--tls-private-key-file", file("tls.key"))
+        let process_spec = process_group
+            .windrose(name, Path::new(BINARY), ["serve", name])
+            .unwrap()
+            .flag("--listen", address);
+        process_spec.flag("--tls-cert-file", file("tls.crt")).flag("--tls-private-key-file", file("tls.key"))
     };
     let nobody = plane.service_account(HUB, "windrose-operator").await.unwrap();
     let service = serve("operator", &backend).flag("--kubeconfig", nobody.kubeconfig());

@@ -12,16 +12,16 @@ pub(super) struct Broker {
     address: SocketAddr,
 }
 
-pub(super) async fn start(lab: &ProcessGroup, at_home: &Rest) -> Broker {
-    let launch = as_process(lab, at_home, "hosted", "windrose-broker").await;
-    let address = lab.reserve_address().unwrap();
-    Broker { process: launch.flag("--listen", address.to_string()).start().await.unwrap(), address }
+pub(super) async fn start(process_group: &ProcessGroup, at_home: &Rest) -> Broker {
+    let process_spec = as_process(process_group, at_home, "hosted", "windrose-broker").await;
+    let address = process_group.reserve_address().unwrap();
+    Broker { process: process_spec.flag("--listen", address.to_string()).start().await.unwrap(), address }
 }
 
 impl Broker {
     pub(super) async fn serves_an_agent_and_is_turned_off(
         self,
-        lab: &ProcessGroup,
+        process_group: &ProcessGroup,
         home: &ControlPlane,
         hub: &ControlPlane,
     ) {
@@ -36,7 +36,7 @@ impl Broker {
         at_home.create(KLUSTERLETS, installation("Klusterlet", "klusterlet", &spec)).await;
         wait_for_condition(&at_home, &klusterlet, "Applied", "True").await;
         let bundle = at_home.get("/api/v1/namespaces/hosted/configmaps/ca-bundle-configmap").await.unwrap();
-        let ca_file = lab.scratch().join("broker-ca.crt");
+        let ca_file = process_group.scratch().join("broker-ca.crt");
         let token = agents::join_token(hub).await;
         std::fs::write(&ca_file, bundle["data"]["ca-bundle.crt"].as_str().unwrap()).unwrap();
         let join = |broker| format!("join {token} --broker {broker} --broker-ca {}", ca_file.display());
@@ -57,16 +57,18 @@ impl Broker {
         );
 
         let credentials = home.service_account(RELAY, "klusterlet-work-sa").await.unwrap();
-        let agent = as_process(lab, &at_home, RELAY, "klusterlet-agent").await;
-        let agent =
-            agent.flag("--hub-kubeconfig-dir", lab.scratch().join("klusterlet-agent/spoke/hub-kubeconfig"));
+        let agent = as_process(process_group, &at_home, RELAY, "klusterlet-agent").await;
+        let agent = agent.flag(
+            "--hub-kubeconfig-dir",
+            process_group.scratch().join("klusterlet-agent/spoke/hub-kubeconfig"),
+        );
         let agent = agent.flag("--kubeconfig", credentials.kubeconfig()).start().await.unwrap();
         wait_for_condition(&at_home, &klusterlet, "HubConnectionDegraded", "False HubConnectionFunctional")
             .await;
         agents::deliver(&on_hub, "relay", "relayed").await;
         for (args, is_taken, text) in [
             (format!("join {token}"), false, "give --broker and --broker-ca"),
-            (join(lab.reserve_address().unwrap()), false, "has not joined through"),
+            (join(process_group.reserve_address().unwrap()), false, "has not joined through"),
             (join(self.address), true, "the hub accepts it"),
         ] {
             let (succeeded, printed) = windrose(home, &args).await;

@@ -42,8 +42,8 @@ pub(super) async fn an_agent_goes_in_order(rest: &Rest, name: &str, namespace: &
         let agents = rest.list(&format!("/apis/apps/v1/namespaces/{namespace}/deployments")).await.unwrap();
         let parts = [
             ("agent", !agents.is_empty()),
-            ("record", has_finalizer("own").await),
-            ("rights", rest.ensure_absent(&role).await.is_err()),
+            ("applied-work", has_finalizer("own").await),
+            ("rbac", rest.ensure_absent(&role).await.is_err()),
             ("foreign", has_finalizer("foreign").await),
         ];
         Vec::from_iter(parts.into_iter().filter_map(|(part, is_left)| is_left.then_some(part))).join(" ")
@@ -52,7 +52,7 @@ pub(super) async fn an_agent_goes_in_order(rest: &Rest, name: &str, namespace: &
     let withheld = WithheldPermissions::from_operator_of(rest, &path).await;
     withheld.only(&stages).await;
     rest.delete(&path).await;
-    for (number, left) in ["agent record rights foreign", "rights foreign"].into_iter().enumerate() {
+    for (number, left) in ["agent applied-work rbac foreign", "rbac foreign"].into_iter().enumerate() {
         wait_for_condition(
             rest,
             &path,

@@ -11,43 +11,52 @@ const WEBHOOKS: &str = "/apis/admissionregistration.k8s.io/v1/validatingwebhookc
 
 #[tokio::test]
 async fn a_hosted_hub_admits_migrates_rotates_and_is_joined() {
-    let lab = ProcessGroup::new().unwrap();
+    let process_group = ProcessGroup::new().unwrap();
     let old = [migration::old_cluster_set_crd()];
     let (home, hub) = tokio::try_join!(
-        ControlPlane::start(&lab, "home", &[], Controllers::Workloads),
-        ControlPlane::start(&lab, "hub", &old, Controllers::Hub { certificate_seconds: 86_400 }),
+        ControlPlane::start(&process_group, "home", &[], Controllers::Workloads),
+        ControlPlane::start(&process_group, "hub", &old, Controllers::Hub { certificate_seconds: 86_400 }),
     )
     .unwrap();
     let at_home = Rest::of(&home);
     let on_hub = Rest::of(&hub);
-    let set = migration::create_a_set_that_cannot_be_rewritten(&hub).await;
-    let _operators =
-        tokio::join!(start_operator(&lab, &home, "hub", &[]), start_operator(&lab, &home, "agent", &[]));
+    let cluster_set = migration::create_a_cluster_set_that_cannot_be_rewritten(&hub).await;
+    let _operators = tokio::join!(
+        start_operator(&process_group, &home, "hub", &[]),
+        start_operator(&process_group, &home, "agent", &[])
+    );
 
-    let _webhook = applied_waits_for_admission(&lab, &home, &hub).await;
-    let registration = as_process(&lab, &at_home, "hosted", "windrose-registration").await;
-    let _registration =
-        registration.flag("--listen", lab.reserve_address().unwrap().to_string()).start().await.unwrap();
-    let broker = broker::start(&lab, &at_home).await;
+    let _webhook = applied_waits_for_admission(&process_group, &home, &hub).await;
+    let registration = as_process(&process_group, &at_home, "hosted", "windrose-registration").await;
+    let _registration = registration
+        .flag("--listen", process_group.reserve_address().unwrap().to_string())
+        .start()
+        .await
+        .unwrap();
+    let broker = broker::start(&process_group, &at_home).await;
     tokio::join!(
-        Box::pin(another_clusters_operator_takes_nothing(&lab, &hub)),
+        Box::pin(another_clusters_operator_takes_nothing(&process_group, &hub)),
         Box::pin(async {
             what_is_turned_off_goes(&home, &at_home, &on_hub).await;
             a_new_signer_is_trusted_beside_the_old(&at_home, &on_hub).await;
-            migration::old_objects_are_rewritten(&at_home, &on_hub, &set).await;
+            migration::old_objects_are_rewritten(&at_home, &on_hub, &cluster_set).await;
             an_edit_of_the_bundle_is_undone(&at_home).await;
         }),
-        Box::pin(agents::a_cluster_joins_and_keeps_its_workloads(&lab, &home, &hub)),
+        Box::pin(agents::a_cluster_joins_and_keeps_its_workloads(&process_group, &home, &hub)),
         Box::pin(agents::a_hosted_agent_gets_tokens_and_outwaits_a_lost_cluster(&home, &hub)),
     );
-    Box::pin(broker.serves_an_agent_and_is_turned_off(&lab, &home, &hub)).await;
+    Box::pin(broker.serves_an_agent_and_is_turned_off(&process_group, &home, &hub)).await;
     tokio::join!(the_crds_can_stay(&home, &on_hub), agents::uninstall_keeps_the_applied_works(&home));
 }
 
-async fn applied_waits_for_admission(lab: &ProcessGroup, home: &ControlPlane, hub: &ControlPlane) -> Process {
+async fn applied_waits_for_admission(
+    process_group: &ProcessGroup,
+    home: &ControlPlane,
+    hub: &ControlPlane,
+) -> Process {
     let at_home = Rest::of(home);
     let on_hub = Rest::of(hub);
-    let address = lab.reserve_address().unwrap();
+    let address = process_group.reserve_address().unwrap();
     let bootstrap_user = "system:serviceaccount:hosted:windrose-bootstrap";
     let webhook = json!({"address": "127.0.0.1", "port": address.port()});
     let grpc = json!({"authType": "grpc", "grpc": {"autoApprovedIdentities": [bootstrap_user]}});
@@ -85,7 +94,7 @@ async fn applied_waits_for_admission(lab: &ProcessGroup, home: &ControlPlane, hu
     )
     .await;
 
-    let webhook = as_process(lab, &at_home, "hosted", "windrose-webhook").await;
+    let webhook = as_process(process_group, &at_home, "hosted", "windrose-webhook").await;
     let webhook = webhook.flag("--listen", address.to_string()).start().await.unwrap();
     wait_for_condition(&at_home, MANAGER, "Applied", "True ClusterManagerApplied").await;
     migration::the_migration_is_announced(home, &waiting["metadata"]["resourceVersion"]).await;
@@ -120,9 +129,9 @@ async fn applied_waits_for_admission(lab: &ProcessGroup, home: &ControlPlane, hu
 }
 
 /// The rival ClusterManager even has the same name, and so most of the same labels.
-async fn another_clusters_operator_takes_nothing(lab: &ProcessGroup, hub: &ControlPlane) {
+async fn another_clusters_operator_takes_nothing(process_group: &ProcessGroup, hub: &ControlPlane) {
     let on_hub = Rest::of(hub);
-    let _operator = start_operator(lab, hub, "hub", &[]).await;
+    let _operator = start_operator(process_group, hub, "hub", &[]).await;
     let mut rival = installation("ClusterManager", "hosted", &json!({}));
     rival["metadata"]["annotations"] = json!({"windrose.dev/remove-workloads": "true"});
     on_hub.create(MANAGERS, rival).await;

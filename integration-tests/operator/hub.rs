@@ -12,10 +12,10 @@ pub(super) const OPERATOR: &str = "windrose-hub-operator";
 
 #[tokio::test]
 async fn a_hub_is_installed_kept_and_removed() {
-    let lab = ProcessGroup::new().unwrap();
-    let plane = ControlPlane::start(&lab, "hub", &[], Controllers::Cleanup).await.unwrap();
+    let process_group = ProcessGroup::new().unwrap();
+    let plane = ControlPlane::start(&process_group, "hub", &[], Controllers::Cleanup).await.unwrap();
     let rest = Rest::of(&plane);
-    let operator = start_operator(&lab, &plane, "hub", &[]).await;
+    let operator = start_operator(&process_group, &plane, "hub", &[]).await;
     plane.kubectl(["apply", "-k", &format!("{K8S}/observability")]).await.unwrap();
 
     let manager = wait_for_condition(
@@ -49,7 +49,7 @@ async fn a_hub_is_installed_kept_and_removed() {
     let pubsub = json!({"workConfiguration": {"workDriver": "pubsub"}});
     let refused = refusal(&plane, "clustermanager/cluster-manager", pubsub).await;
     assert!(refused.contains(r#""pubsub": supported values: "kube", "mqtt", "grpc", "broker""#), "{refused}");
-    api::an_installation_is_read_previewed_changed_and_watched(&lab, &plane).await;
+    api::an_installation_is_read_previewed_changed_and_watched(&process_group, &plane).await;
     install_says_what_it_waits_for(&plane, &rest).await;
     a_scale_holds_and_an_edit_does_not(&rest).await;
     delivery::the_broker_stays_while_it_has_plans(&plane, &rest).await;
@@ -57,10 +57,10 @@ async fn a_hub_is_installed_kept_and_removed() {
     a_second_manager_takes_nothing(&rest).await;
     removal::uninstall_asks_and_keeps_the_order(&plane, &rest).await;
     operator.stop().await.unwrap();
-    removal::the_flag_keeps_the_crds_whichever_replica_acts(&lab, &plane, &rest).await;
-    removal::backing_out_leaves_the_clusters_as_they_were(&lab, &plane, &rest).await;
+    removal::the_flag_keeps_the_crds_whichever_replica_acts(&process_group, &plane, &rest).await;
+    removal::backing_out_leaves_the_clusters_as_they_were(&process_group, &plane, &rest).await;
     another_operator_stops_the_commands(&plane).await;
-    Box::pin(agent_operator::an_agents_operator_follows_its_environment(&lab, &plane, &rest)).await;
+    Box::pin(agent_operator::an_agents_operator_follows_its_environment(&process_group, &plane, &rest)).await;
 }
 
 async fn another_operator_stops_the_commands(plane: &ControlPlane) {

@@ -17,7 +17,7 @@ pub(super) fn old_cluster_set_crd() -> CustomResourceDefinition {
     crd
 }
 
-pub(super) async fn create_a_set_that_cannot_be_rewritten(hub: &ControlPlane) -> Value {
+pub(super) async fn create_a_cluster_set_that_cannot_be_rewritten(hub: &ControlPlane) -> Value {
     let old = |api_version: &str, kind: &str, spec: Value| {
         let metadata = json!({"name": "old"});
         json!({"apiVersion": api_version, "kind": kind, "metadata": metadata, "spec": spec})
@@ -32,8 +32,8 @@ pub(super) async fn create_a_set_that_cannot_be_rewritten(hub: &ControlPlane) ->
         old(ADMISSION, "ValidatingAdmissionPolicyBinding", binding),
     ];
     hub.apply(frozen).await.unwrap();
-    let set = old(&format!("{CLUSTER}/v1beta1"), "ManagedClusterSet", json!({}));
-    Rest::of(hub).create(&format!("/apis/{CLUSTER}/v1beta1/managedclustersets"), set).await
+    let cluster_set = old(&format!("{CLUSTER}/v1beta1"), "ManagedClusterSet", json!({}));
+    Rest::of(hub).create(&format!("/apis/{CLUSTER}/v1beta1/managedclustersets"), cluster_set).await
 }
 
 /// The first report is soon replaced, so it is looked for in the history from the version `since` on.

@@ -29,39 +29,40 @@ const K8S: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../k8s");
 
 /// Applies the operator's manifests, and runs it as their account.
 pub(crate) async fn start_operator(
-    lab: &ProcessGroup,
+    process_group: &ProcessGroup,
     plane: &ControlPlane,
     side: &str,
     flags: &[&str],
 ) -> Process {
-    prepare_operator(lab, plane, side, flags).await.start().await.unwrap()
+    prepare_operator(process_group, plane, side, flags).await.start().await.unwrap()
 }
 
 pub(crate) async fn prepare_operator(
-    lab: &ProcessGroup,
+    process_group: &ProcessGroup,
     plane: &ControlPlane,
     side: &str,
     flags: &[&str],
 ) -> ProcessSpec {
-    prepare_operator_behind(None, lab, plane, side, flags).await
+    prepare_operator_behind(None, process_group, plane, side, flags).await
 }
 
 pub(crate) async fn prepare_operator_behind(
     link: Option<&TcpProxy>,
-    lab: &ProcessGroup,
+    process_group: &ProcessGroup,
     plane: &ControlPlane,
     side: &str,
     flags: &[&str],
 ) -> ProcessSpec {
     let name = format!("windrose-{side}-operator");
-    let address = lab.reserve_address().unwrap();
+    let address = process_group.reserve_address().unwrap();
     plane.kubectl(["apply", "-k", &format!("{K8S}/{side}/operator")]).await.unwrap();
     let credentials = plane.service_account(&name, &name).await.unwrap();
     let kubeconfig =
         link.map_or(credentials.kubeconfig().to_owned(), |proxy| proxy.kubeconfig(&credentials).unwrap());
     let label = format!("{name}-{}", address.port());
     let args = ["serve", "operator", "--installs", side];
-    lab.windrose(&label, Path::new(BINARY), args)
+    process_group
+        .windrose(&label, Path::new(BINARY), args)
         .unwrap()
         .args(["--image=own:1", "--enable-sync-labels", "--kube-api-qps=1000", "--namespace", &name])
         .args(flags)
@@ -167,10 +168,10 @@ async fn secret_entries(rest: &Rest, path: &str) -> Vec<(String, String)> {
 }
 
 /// A Deployment's container as a process: its own flags, with its volumes as files, and no listener yet.
-async fn as_process(lab: &ProcessGroup, rest: &Rest, namespace: &str, name: &str) -> ProcessSpec {
+async fn as_process(process_group: &ProcessGroup, rest: &Rest, namespace: &str, name: &str) -> ProcessSpec {
     let pod = rest.get(&deployment(namespace, name)).await.unwrap()["spec"]["template"]["spec"].take();
     let container = &pod["containers"][0];
-    let root = lab.scratch().join(name);
+    let root = process_group.scratch().join(name);
     let moved = |text: &str| {
         ["/var/run/", "/spoke/"].iter().fold(text.to_owned(), |text, prefix| {
             text.replace(prefix, &format!("{}{prefix}", root.display()))
@@ -197,6 +198,7 @@ async fn as_process(lab: &ProcessGroup, rest: &Rest, namespace: &str, name: &str
     }
     let args = container["args"].as_array().unwrap().iter().map(|arg| moved(arg.as_str().unwrap()));
     let args: Vec<_> = args.filter(|arg| !arg.contains("listen=")).collect();
-    let launch = lab.windrose(name, Path::new(BINARY), args.iter().map(String::as_str)).unwrap();
-    launch.flag("--namespace", namespace)
+    let process_spec =
+        process_group.windrose(name, Path::new(BINARY), args.iter().map(String::as_str)).unwrap();
+    process_spec.flag("--namespace", namespace)
 }

@@ -21,13 +21,13 @@ async fn create_work(rest: &Rest, metadata: Value) {
 
 /// As under direct delivery: the replica set has shards, and no ManifestWorks.
 async fn create_replica_set(plane: &ControlPlane) {
-    let set = json!({
+    let replica_set = json!({
         "apiVersion": "work.open-cluster-management.io/v1alpha1",
         "kind": "ManifestWorkReplicaSet",
         "metadata": {"namespace": "default", "name": "direct"},
         "spec": {"manifestWorkTemplate": {}, "placementRefs": [{"name": "all"}]},
     });
-    plane.apply([set, shard(HUB, "plan"), shard(HUB, "status")]).await.unwrap();
+    plane.apply([replica_set, shard(HUB, "plan"), shard(HUB, "status")]).await.unwrap();
 }
 
 /// Creates namespaces as the registration service leaves them after their clusters have gone.
@@ -72,8 +72,8 @@ pub(super) async fn uninstall_asks_and_keeps_the_order(plane: &ControlPlane, res
         .await;
     rest.delete(&format!("{REPLICA_SETS}/direct")).await;
     wait_for_condition(rest, MANAGER, "Applied", "waits for consent to delete 1 manifestworks").await;
-    let held = rest.get(&format!("{WORKS}/held")).await.unwrap();
-    assert_eq!(held["metadata"]["deletionTimestamp"], Value::Null);
+    let with_finalizer = rest.get(&format!("{WORKS}/held")).await.unwrap();
+    assert_eq!(with_finalizer["metadata"]["deletionTimestamp"], Value::Null);
 
     let release = async {
         wait_for_condition(
@@ -112,13 +112,15 @@ pub(super) async fn uninstall_asks_and_keeps_the_order(plane: &ControlPlane, res
 }
 
 pub(super) async fn the_flag_keeps_the_crds_whichever_replica_acts(
-    lab: &ProcessGroup,
+    process_group: &ProcessGroup,
     plane: &ControlPlane,
     rest: &Rest,
 ) {
     let flags = ["--skip-remove-crds", "--image-pull-secret-name=mine"];
-    let replicas =
-        [start_operator(lab, plane, "hub", &flags).await, start_operator(lab, plane, "hub", &flags).await];
+    let replicas = [
+        start_operator(process_group, plane, "hub", &flags).await,
+        start_operator(process_group, plane, "hub", &flags).await,
+    ];
     for replica in &replicas {
         eventually(async || {
             ensure!(replica.metric("windrose_replicas", &[]).await? > 1.0, "it sees no other replica");
@@ -168,11 +170,11 @@ pub(super) async fn the_flag_keeps_the_crds_whichever_replica_acts(
 
 /// The installation fails before it has taken the CRDs over, so the clusters are not its own.
 pub(super) async fn backing_out_leaves_the_clusters_as_they_were(
-    lab: &ProcessGroup,
+    process_group: &ProcessGroup,
     plane: &ControlPlane,
     rest: &Rest,
 ) {
-    let operator = start_operator(lab, plane, "hub", &[]).await;
+    let operator = start_operator(process_group, plane, "hub", &[]).await;
     let lease = format!("{LEASES}/managed-cluster-lease");
     let labels = json!({"open-cluster-management.io/cluster-name": "adopted"});
     rest.merge("/api/v1/namespaces/adopted", json!({"metadata": {"labels": labels}})).await;

@@ -93,9 +93,9 @@ async fn a_placement_is_applied_watched_read_traced_and_deleted() {
 }
 
 #[tokio::test]
-async fn explanations_stay_within_the_callers_rights() {
+async fn explanations_stay_within_the_callers_permissions() {
     let sandbox = sandbox().await;
-    let fleet = Fleet::new(sandbox.hub(), "place-rights", 3).await;
+    let fleet = Fleet::new(sandbox.hub(), "place-access", 3).await;
     let admin = Grpc::of(sandbox);
     TestPlacement(&fleet, "all").reaches("1 2 3").await;
     let saved = explain_request(&fleet, Asked::Name("all".into()));
@@ -106,7 +106,7 @@ async fn explanations_stay_within_the_callers_rights() {
     let reader = as_account("reader").await;
     for command in [
         "create role reader --verb=get --resource=placements.cluster.open-cluster-management.io",
-        "create rolebinding reader --role=reader --serviceaccount=place-rights:reader",
+        "create rolebinding reader --role=reader --serviceaccount=place-access:reader",
     ] {
         sandbox.hub().kubectl(command.split(' ').chain(["-n", fleet.name])).await.unwrap();
     }

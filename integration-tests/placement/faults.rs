@@ -10,23 +10,24 @@ use crate::support::BINARY;
 
 #[tokio::test]
 async fn no_selected_cluster_is_lost_to_a_fault() {
-    let lab = ProcessGroup::new().unwrap();
-    let hub = ControlPlane::start(&lab, "hub", &crds::hub(), Controllers::None).await.unwrap();
-    a_stale_cluster_watch_removes_nothing(&lab, &hub).await;
-    racing_and_killed_replicas_leave_no_gap(&lab, &hub).await;
+    let process_group = ProcessGroup::new().unwrap();
+    let hub = ControlPlane::start(&process_group, "hub", &crds::hub(), Controllers::None).await.unwrap();
+    a_stale_cluster_watch_removes_nothing(&process_group, &hub).await;
+    racing_and_killed_replicas_leave_no_gap(&process_group, &hub).await;
 }
 
 pub(super) async fn serve(
-    lab: &ProcessGroup,
+    process_group: &ProcessGroup,
     hub: &ControlPlane,
     name: &str,
     identity: &ServiceIdentity,
 ) -> Process {
     let credentials = hub.install_identity(identity).await.unwrap();
     // With no split between them, two replicas race for every placement.
-    let launch = lab.windrose(name, BINARY, ["serve", "placement", "--disable-leader-election"]).unwrap();
-    let launch = launch.flag("--kubeconfig", credentials.kubeconfig());
-    launch.flag("--listen", lab.reserve_address().unwrap().to_string()).start().await.unwrap()
+    let process_spec =
+        process_group.windrose(name, BINARY, ["serve", "placement", "--disable-leader-election"]).unwrap();
+    let process_spec = process_spec.flag("--kubeconfig", credentials.kubeconfig());
+    process_spec.flag("--listen", process_group.reserve_address().unwrap().to_string()).start().await.unwrap()
 }
 
 async fn reconciles(process: &Process) -> u64 {
@@ -35,7 +36,7 @@ async fn reconciles(process: &Process) -> u64 {
     counts.map(|line| line.rsplit(' ').next().unwrap().parse::<u64>().unwrap()).sum()
 }
 
-async fn a_stale_cluster_watch_removes_nothing(lab: &ProcessGroup, hub: &ControlPlane) {
+async fn a_stale_cluster_watch_removes_nothing(process_group: &ProcessGroup, hub: &ControlPlane) {
     let fleet = Fleet::new(hub, "stale", 2).await;
     // Without permission to watch clusters, the service knows them as they were when it started.
     let mut identity = ServiceIdentity::of_service(HubService::Placement, "windrose-system");
@@ -44,7 +45,7 @@ async fn a_stale_cluster_watch_removes_nothing(lab: &ProcessGroup, hub: &Control
     rules[0].resources.as_mut().unwrap().retain(|resource| resource != "managedclusters");
     unwatched.verbs.retain(|verb| verb != "watch");
     rules.push(unwatched);
-    let service = serve(lab, hub, "stale", &identity).await;
+    let service = serve(process_group, hub, "stale", &identity).await;
     let app = TestPlacement(&fleet, "all");
     let placement_decisions = app.reaches("1 2").await;
 
@@ -64,15 +65,18 @@ async fn a_stale_cluster_watch_removes_nothing(lab: &ProcessGroup, hub: &Control
     service.kill();
 }
 
-async fn racing_and_killed_replicas_leave_no_gap(lab: &ProcessGroup, hub: &ControlPlane) {
+async fn racing_and_killed_replicas_leave_no_gap(process_group: &ProcessGroup, hub: &ControlPlane) {
     let fleet = Fleet::new(hub, "race", 120).await;
     let identity = ServiceIdentity::of_service(HubService::Placement, "windrose-system");
-    let replicas = [serve(lab, hub, "first", &identity).await, serve(lab, hub, "second", &identity).await];
+    let replicas = [
+        serve(process_group, hub, "first", &identity).await,
+        serve(process_group, hub, "second", &identity).await,
+    ];
     let app = TestPlacement(&fleet, "all");
-    let holds = async |clusters: usize, in_pages: usize| {
+    let holds = async |clusters: usize, decision_count: usize| {
         app.settled(|placement_decisions| {
             let found = (placement_decisions.iter().flat_map(clusters_of).count(), placement_decisions.len());
-            ensure!(found == (clusters, in_pages), "clusters and pages are {found:?}");
+            ensure!(found == (clusters, decision_count), "clusters and PlacementDecisions are {found:?}");
             Ok(())
         })
         .await

@@ -12,10 +12,10 @@ const MEMORY_LIMIT: u64 = 256 << 20;
 
 #[tokio::test]
 async fn thousands_of_regular_expressions_are_refused_within_a_memory_limit() {
-    let lab = ProcessGroup::new().unwrap();
-    let hub = ControlPlane::start(&lab, "hub", &crds::hub(), Controllers::None).await.unwrap();
+    let process_group = ProcessGroup::new().unwrap();
+    let hub = ControlPlane::start(&process_group, "hub", &crds::hub(), Controllers::None).await.unwrap();
     let service = faults::serve(
-        &lab,
+        &process_group,
         &hub,
         "limited",
         &ServiceIdentity::of_service(HubService::Placement, "windrose-system"),

@@ -49,15 +49,22 @@ impl<'a> TestPlacement<'a> {
         eventually(async || {
             let placement = self.get().await;
             let placement_decisions = self.decisions().await?;
-            let verdict = condition(&placement, "PlacementMisconfigured");
-            ensure!(verdict.starts_with("False Succeedconfigured"), "{} says {verdict:?}", self.1);
+            let misconfigured = condition(&placement, "PlacementMisconfigured");
+            ensure!(
+                misconfigured.starts_with("False Succeedconfigured"),
+                "{} says {misconfigured:?}",
+                self.1
+            );
             let members = placement_decisions.iter().flat_map(|decision| {
                 let label = |key| decision["metadata"]["labels"][key].as_str().unwrap_or_default();
                 let index = label(GROUP_INDEX_LABEL).parse().unwrap_or(-1);
                 let name = label(GROUP_NAME_LABEL);
                 clusters_of(decision).map(move |cluster| (cluster, index, name))
             });
-            ensure!(placement["status"]["decisionDigest"] == membership_hash(members), "the digest differs");
+            ensure!(
+                placement["status"]["decisionDigest"] == membership_hash(members),
+                "the decision hash differs"
+            );
             check(&placement_decisions)?;
             Ok(placement_decisions)
         })
@@ -120,7 +127,7 @@ impl<'a> TestPlacement<'a> {
             };
             let present: BTreeSet<_> =
                 placement_decisions.values().flat_map(clusters_of).map(str::to_owned).collect();
-            assert_eq!(staying.difference(&present).next(), None, "a cluster is in no page");
+            assert_eq!(staying.difference(&present).next(), None, "a cluster is in no PlacementDecision");
         }
     }
 }
@@ -133,8 +140,8 @@ fn cluster_path(fleet: &Fleet, number: usize) -> String {
     format!("{GROUP}/v1/managedclusters/{}", fleet.cluster(number))
 }
 
-fn clusters_of(page: &Value) -> impl Iterator<Item = &str> {
-    page["status"]["decisions"]
+fn clusters_of(placement_decision: &Value) -> impl Iterator<Item = &str> {
+    placement_decision["status"]["decisions"]
         .as_array()
         .into_iter()
         .flatten()

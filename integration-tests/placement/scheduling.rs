@@ -33,14 +33,15 @@ fn in_seconds(seconds: i64) -> String {
 
 async fn create_decision(fleet: &Fleet, name: &str, placement: &str, number: usize) {
     let metadata = json!({"name": name, "labels": {PLACEMENT_LABEL: placement}});
-    let page = json!({"apiVersion": V1BETA1, "kind": "PlacementDecision", "metadata": metadata});
-    fleet.hub.create(&decisions(fleet), page).await;
+    let placement_decision =
+        json!({"apiVersion": V1BETA1, "kind": "PlacementDecision", "metadata": metadata});
+    fleet.hub.create(&decisions(fleet), placement_decision).await;
     let status = json!({"decisions": [{"clusterName": fleet.cluster(number), "reason": ""}]});
     fleet.hub.merge(&format!("{}/{name}/status", decisions(fleet)), json!({"status": status})).await;
 }
 
 #[tokio::test]
-async fn pages_status_and_events_follow_the_fleet() {
+async fn placement_decisions_status_and_events_follow_the_fleet() {
     let fleet = fleet("place-basic", 3).await;
     let app = TestPlacement::new(&fleet, "app", canaries(&["2"])).await;
     let placement_decisions = app.reaches("2 | 1 3").await;
@@ -62,7 +63,11 @@ async fn pages_status_and_events_follow_the_fleet() {
     // One etcd numbers all writes, so this shows that the hash was written last.
     let version =
         |object: &Value| object["metadata"]["resourceVersion"].as_str().unwrap().parse::<u64>().unwrap();
-    assert!(placement_decisions.iter().all(|page| version(page) < version(&placement)));
+    assert!(
+        placement_decisions
+            .iter()
+            .all(|placement_decision| version(placement_decision) < version(&placement))
+    );
     app.until_condition("PlacementSatisfied", "True AllDecisionsScheduled").await;
     app.until_event("DecisionCreate", "app-decision-1, app-decision-2").await;
     app.until_event("ScoreUpdate", "place-basic-1:").await;
@@ -76,8 +81,8 @@ async fn pages_status_and_events_follow_the_fleet() {
     fleet.hub.delete(&cluster_path(&fleet, 1)).await;
     app.reaches("3 4").await;
     let selector = json!({"selectorType": "LabelSelector"});
-    let set = format!("{GROUP}/v1beta2/managedclustersets/place-basic");
-    fleet.hub.merge(&set, json!({"spec": {"clusterSelector": selector}})).await;
+    let cluster_set = format!("{GROUP}/v1beta2/managedclustersets/place-basic");
+    fleet.hub.merge(&cluster_set, json!({"spec": {"clusterSelector": selector}})).await;
     app.until_condition("PlacementSatisfied", "False AllManagedClusterSetsEmpty").await;
     assert_eq!(app.reaches("").await.len(), 1);
     fleet
@@ -178,25 +183,25 @@ async fn placements_made_together_balance_each_other() {
 }
 
 #[tokio::test]
-async fn pages_that_someone_has_tampered_with_are_repaired() {
+async fn placement_decisions_that_someone_has_tampered_with_are_repaired() {
     let fleet = fleet("place-repair", 2).await;
     let app = TestPlacement(&fleet, "all");
-    let page = format!("{}/all-decision-1", decisions(&fleet));
+    let placement_decision = format!("{}/all-decision-1", decisions(&fleet));
     let labels = app.reaches("1 2").await[0]["metadata"]["labels"].clone();
-    fleet.hub.merge(&format!("{page}/status"), json!({"status": {"decisions": []}})).await;
+    fleet.hub.merge(&format!("{placement_decision}/status"), json!({"status": {"decisions": []}})).await;
     app.reaches("1 2").await;
-    fleet.hub.delete(&page).await;
+    fleet.hub.delete(&placement_decision).await;
     app.reaches("1 2").await;
     let stripped = json!({"labels": {PLACEMENT_LABEL: null, "team": "a"}, "annotations": {"note": "kept"},
                           "ownerReferences": null});
-    fleet.hub.merge(&page, json!({"metadata": stripped})).await;
+    fleet.hub.merge(&placement_decision, json!({"metadata": stripped})).await;
     let metadata = app.reaches("1 2").await[0]["metadata"].take();
     assert_eq!((&metadata["labels"], &metadata["annotations"]["note"]), (&labels, &json!("kept")));
     assert_eq!(metadata["ownerReferences"][0]["name"], "all");
 }
 
 #[tokio::test]
-async fn the_pages_of_another_scheduler_are_left_alone_and_later_adopted() {
+async fn the_placement_decisions_of_another_scheduler_are_left_alone_and_later_adopted() {
     let fleet = fleet("place-adopt", 3).await;
     let metadata = json!({"name": "app", "annotations": {SCHEDULING_DISABLED_ANNOTATION: "true"}});
     let placement = json!({"apiVersion": V1BETA1, "kind": "Placement", "metadata": metadata,
@@ -219,7 +224,7 @@ async fn the_pages_of_another_scheduler_are_left_alone_and_later_adopted() {
 }
 
 #[tokio::test]
-async fn a_page_that_cannot_be_written_is_reported_and_tried_again() {
+async fn a_placement_decision_that_cannot_be_written_is_reported_and_tried_again() {
     let fleet = fleet("place-refused", 1).await;
     create_decision(&fleet, "app-decision-1", "other", 1).await;
     let app = TestPlacement::new(&fleet, "app", json!({})).await;

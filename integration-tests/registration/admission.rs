@@ -13,9 +13,9 @@ fn cluster(name: &str, labels: &Value, spec: &Value) -> Value {
         "metadata": {"name": name, "labels": labels}, "spec": spec})
 }
 
-fn binding(name: &str, set: &str) -> Value {
+fn binding(name: &str, cluster_set: &str) -> Value {
     json!({"apiVersion": "cluster.open-cluster-management.io/v1beta2", "kind": "ManagedClusterSetBinding",
-        "metadata": {"name": name}, "spec": {"clusterSet": set}})
+        "metadata": {"name": name}, "spec": {"clusterSet": cluster_set}})
 }
 
 fn work_with(patch: &Value) -> Value {
@@ -174,7 +174,7 @@ async fn refusal_to_create(sandbox: &Sandbox, identity: &str, object: &Value) ->
 }
 
 #[tokio::test]
-async fn an_invitation_does_not_let_a_cluster_choose_its_workloads() {
+async fn a_join_token_does_not_let_a_cluster_choose_its_workloads() {
     let sandbox = sandbox().await;
     let none = json!({});
     let owner = json!({"apiVersion": "v1", "kind": "Namespace", "name": "a", "uid": "a"});
@@ -185,10 +185,10 @@ async fn an_invitation_does_not_let_a_cluster_choose_its_workloads() {
         ("metadata", "ownerReferences", json!([owner])),
         ("spec", "leaseDurationSeconds", json!(1_000_000)),
     ] {
-        let mut invited = cluster("invited", &none, &none);
-        invited[part][field] = value;
+        let mut joining = cluster("invited", &none, &none);
+        joining[part][field] = value;
         let identity = "--as=system:serviceaccount:windrose-system:windrose-bootstrap";
-        let refusal = refusal_to_create(sandbox, identity, &invited).await;
+        let refusal = refusal_to_create(sandbox, identity, &joining).await;
         assert!(refusal.contains(&format!("{part}.{field}: a join token does not allow")), "{refusal}");
     }
 }

@@ -24,7 +24,7 @@ pub(super) fn signing_request(name: &str, label: &str, cluster: &str) -> Value {
 }
 
 #[tokio::test]
-async fn the_printed_invitation_joins_and_accepting_shows_who_asked() {
+async fn the_printed_join_token_joins_and_accepting_shows_who_asked() {
     let member = Member { sandbox: sandbox().await, name: "printed" };
     let command = member.command("token --ttl 10m").await.unwrap();
     let cluster = &member.sandbox.clusters()[2];
@@ -86,12 +86,12 @@ async fn the_printed_invitation_joins_and_accepting_shows_who_asked() {
 }
 
 #[tokio::test]
-async fn an_agent_trusts_only_the_authority_in_its_invitation() {
+async fn an_agent_trusts_only_the_ca_in_its_join_token() {
     let member = Member { sandbox: sandbox().await, name: "misled" };
     let mut join_token: JoinToken =
         member.command("token").await.unwrap().split_whitespace().last().unwrap().parse().unwrap();
     join_token.ca = std::fs::read_to_string(member.sandbox.ca_file()).unwrap();
-    let agent = member.launch().await.env("WINDROSE_JOIN", join_token.encode()).spawn().unwrap();
+    let agent = member.process_spec().await.env("WINDROSE_JOIN", join_token.encode()).spawn().unwrap();
     eventually(async || {
         ensure!(agent.log().contains("invalid peer certificate"), "{}", agent.log());
         Ok(())
@@ -105,7 +105,7 @@ async fn an_agent_that_is_killed_at_each_step_asks_once() {
     let member = Member { sandbox: sandbox().await, name: "killed" };
     let secret = "/api/v1/namespaces/killed/secrets/hub-kubeconfig-secret";
     let run_until = async |step: &dyn Fn(&Value, &[Value]) -> bool| {
-        let _agent = member.launch().await.spawn().unwrap();
+        let _agent = member.process_spec().await.spawn().unwrap();
         eventually(async || {
             ensure!(
                 step(&member.cluster().get(secret).await?["data"], &member.csrs().await),
@@ -124,7 +124,7 @@ async fn an_agent_that_is_killed_at_each_step_asks_once() {
     run_until(&|stored, _| stored["tls.crt"].is_string()).await;
     std::fs::remove_dir_all(member.credentials_dir()).unwrap();
 
-    let agent = member.launch().await.spawn().unwrap();
+    let agent = member.process_spec().await.spawn().unwrap();
     eventually(async || {
         ensure!(agent.log().contains("waiting for the hub to accept the cluster"), "{}", agent.log());
         Ok(())
@@ -139,7 +139,7 @@ async fn an_agent_that_is_killed_at_each_step_asks_once() {
 #[tokio::test]
 async fn a_denied_request_is_given_up_and_a_later_one_can_be_accepted() {
     let member = Member { sandbox: sandbox().await, name: "refused" };
-    let agent = member.launch().await.spawn().unwrap();
+    let agent = member.process_spec().await.spawn().unwrap();
     member.wait_for_state("Pending", "awaiting acceptance").await;
     assert!(agent.admin_get("/readyz").await.unwrap_err().to_string().contains("hub-kube-config"));
     assert!(member.command("deny").await.unwrap().starts_with("denied refused-"));
@@ -157,7 +157,7 @@ async fn a_denied_request_is_given_up_and_a_later_one_can_be_accepted() {
 #[tokio::test]
 async fn a_rival_for_a_name_is_approved_only_by_name() {
     let member = Member { sandbox: sandbox().await, name: "contested" };
-    let _agent = member.launch().await.spawn().unwrap();
+    let _agent = member.process_spec().await.spawn().unwrap();
     member.wait_for_state("Pending", "awaiting acceptance").await;
     let own = member.csrs().await[0]["metadata"]["name"].as_str().unwrap().to_owned();
     member.hub().create(CSRS, signing_request("rival", "contested", "contested")).await;

@@ -27,12 +27,12 @@ struct Member<'a> {
 
 impl Member<'_> {
     /// Prepares an agent with both of its components, and a new join token.
-    async fn launch(self) -> ProcessSpec {
+    async fn process_spec(self) -> ProcessSpec {
         self.sandbox.agent(self.name, self.sandbox.clusters().last().unwrap(), None).await.unwrap()
     }
 
-    async fn join(self, launch: ProcessSpec) -> Process {
-        let agent = launch.spawn().unwrap();
+    async fn join(self, process_spec: ProcessSpec) -> Process {
+        let agent = process_spec.spawn().unwrap();
         self.accept().await;
         agent
     }

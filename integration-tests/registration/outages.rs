@@ -94,7 +94,7 @@ async fn a_trusted_user_joins_unasked_and_gets_profiles(sandbox: &Sandbox) {
     let member = Member { sandbox, name: "trusted" };
     member.hub().create(CSRS, signing_request("usurper", "cluster1", "cluster1")).await;
     let _agent = member
-        .launch()
+        .process_spec()
         .await
         .flag("--cluster-annotations", "agent.open-cluster-management.io/a=b,other=c")
         .spawn()
@@ -263,8 +263,8 @@ async fn an_outage_of_ours_gives_a_full_grace_period(sandbox: &Sandbox) {
 async fn the_agent_reports_that_its_api_server_is_down(sandbox: &Sandbox) {
     let member = Member { sandbox, name: "hosted" };
     sandbox.hub().kubectl(["create", "namespace", "hosted"]).await.unwrap();
-    let launch = member.launch().await.flag("--kubeconfig", sandbox.hub().kubeconfig());
-    let _agent = member.join(launch.flag("--cluster-healthcheck-period", "1s")).await;
+    let process_spec = member.process_spec().await.flag("--kubeconfig", sandbox.hub().kubeconfig());
+    let _agent = member.join(process_spec.flag("--cluster-healthcheck-period", "1s")).await;
     sandbox.clusters()[0].api_server().kill();
     member
         .wait_for_cluster(|cluster| {

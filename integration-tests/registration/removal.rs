@@ -20,7 +20,7 @@ async fn leaves_no_permissions(member: Member<'_>) {
 #[tokio::test]
 async fn a_denial_cuts_the_agent_off_at_once_and_can_be_undone() {
     let member = Member { sandbox: sandbox().await, name: "denied" };
-    let _agent = member.join(member.launch().await).await;
+    let _agent = member.join(member.process_spec().await).await;
     let workload = member.deploy().await;
     member.command("deny").await.unwrap();
     member
@@ -54,7 +54,7 @@ async fn a_denial_cuts_the_agent_off_at_once_and_can_be_undone() {
 #[tokio::test]
 async fn removal_lists_what_goes_voids_the_certificate_and_allows_a_return() {
     let member = Member { sandbox: sandbox().await, name: "removed" };
-    let agent = member.join(member.launch().await).await;
+    let agent = member.join(member.process_spec().await).await;
     let workload = member.deploy().await;
     let preview = member.command("remove --dry-run").await.unwrap();
     assert!(
@@ -82,14 +82,14 @@ async fn removal_lists_what_goes_voids_the_certificate_and_allows_a_return() {
     member.hub().get("/api/v1/namespaces/removed").await.unwrap();
 
     drop(agent);
-    let _agent = member.join(member.launch().await).await;
+    let _agent = member.join(member.process_spec().await).await;
     member.deploy().await;
 }
 
 #[tokio::test]
 async fn workloads_that_are_kept_outlive_their_rollouts_works() {
     let member = Member { sandbox: sandbox().await, name: "kept" };
-    let _agent = member.join(member.launch().await).await;
+    let _agent = member.join(member.process_spec().await).await;
     let plain = member.deploy().await;
     let fleet = crate::support::Fleet::new(member.sandbox.hub(), "keeping", 0).await;
     member.command("label cluster.open-cluster-management.io/clusterset=keeping").await.unwrap();
@@ -116,7 +116,7 @@ async fn workloads_that_are_kept_outlive_their_rollouts_works() {
 #[tokio::test]
 async fn deleting_the_namespace_or_the_cluster_with_kubectl_leaves_the_workloads() {
     let member = Member { sandbox: sandbox().await, name: "slipped" };
-    let _agent = member.join(member.launch().await).await;
+    let _agent = member.join(member.process_spec().await).await;
     let workload = member.deploy().await;
     let uid = async || member.cluster().get(&workload).await.unwrap()["metadata"]["uid"].clone();
     let before = uid().await;
@@ -150,7 +150,7 @@ async fn deleting_the_namespace_or_the_cluster_with_kubectl_leaves_the_workloads
 #[tokio::test]
 async fn kubectl_deletes_a_cluster_whose_agent_may_no_longer_release_its_works() {
     let member = Member { sandbox: sandbox().await, name: "locked-out" };
-    let _agent = member.join(member.launch().await).await;
+    let _agent = member.join(member.process_spec().await).await;
     let workload = member.deploy().await;
     member.command("deny").await.unwrap();
     member.wait_until_forbidden("get manifestworks -n locked-out").await;
@@ -163,7 +163,7 @@ async fn kubectl_deletes_a_cluster_whose_agent_may_no_longer_release_its_works()
 #[tokio::test]
 async fn a_dead_cluster_goes_only_by_force() {
     let member = Member { sandbox: sandbox().await, name: "dead" };
-    let agent = member.join(member.launch().await).await;
+    let agent = member.join(member.process_spec().await).await;
     let workload = member.deploy().await;
     agent.kill();
     member.hub().merge(&member.path(), json!({"spec": {"leaseDurationSeconds": 1}})).await;
@@ -177,7 +177,7 @@ async fn a_dead_cluster_goes_only_by_force() {
 #[tokio::test]
 async fn works_go_in_the_order_of_their_priority_and_the_agent_keeps_its_right_to_them() {
     let member = Member { sandbox: sandbox().await, name: "ordered" };
-    let _agent = member.join(member.launch().await).await;
+    let _agent = member.join(member.process_spec().await).await;
     for (name, metadata) in [
         ("first", json!({"finalizers": ["example.com/hold"]})),
         ("last", json!({"annotations": {"open-cluster-management.io/cleanup-priority": "50"}})),

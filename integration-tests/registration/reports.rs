@@ -29,8 +29,9 @@ async fn version_capacity_claims_and_urls_reach_the_hub() {
     let member = Member { sandbox: sandbox().await, name: "reporter" };
     // The cluster is there before its agent.
     member.hub().create(CLUSTERS, object("v1", "ManagedCluster", "reporter", json!({}))).await;
-    let launch = member.launch().await.flag("--spoke-external-server-urls", "https://reporter.example");
-    let _agent = member.join(launch.flag("--feature-gates", "ClusterProperty=true")).await;
+    let process_spec =
+        member.process_spec().await.flag("--spoke-external-server-urls", "https://reporter.example");
+    let _agent = member.join(process_spec.flag("--feature-gates", "ClusterProperty=true")).await;
     member
         .hub()
         .merge(&format!("{}/status", member.path()), json!({"status": {"capacity": {"sockets": "2"}}}))
@@ -79,10 +80,10 @@ async fn version_capacity_claims_and_urls_reach_the_hub() {
 }
 
 #[tokio::test]
-async fn a_set_counts_its_members_and_gives_them_its_namespaces() {
+async fn a_cluster_set_counts_its_members_and_gives_them_its_namespaces() {
     let member = Member { sandbox: sandbox().await, name: "grouped" };
     let hub = member.hub();
-    let set = format!("{API}/v1beta2/managedclustersets/team");
+    let cluster_set = format!("{API}/v1beta2/managedclustersets/team");
     // Two agents of one hub on one API server would contend for the label, and the hub's has no other.
     let agent = member.sandbox.agent("grouped", member.sandbox.hub(), Some("registration")).await.unwrap();
     let _agent = member.join(agent).await;
@@ -100,7 +101,7 @@ async fn a_set_counts_its_members_and_gives_them_its_namespaces() {
     )
     .await;
     wait_for_condition(&hub, &format!("{bindings}/team"), "Bound", "True ClusterSetBound").await;
-    wait_for_condition(&hub, &set, "ClusterSetEmpty", "True NoClusterMatched").await;
+    wait_for_condition(&hub, &cluster_set, "ClusterSetEmpty", "True NoClusterMatched").await;
 
     let label_is = async |expected: &str| {
         let labels = hub.get("/api/v1/namespaces/team-apps").await?["metadata"]["labels"].take();
@@ -113,7 +114,7 @@ async fn a_set_counts_its_members_and_gives_them_its_namespaces() {
         Ok(())
     };
     member.command("label cluster.open-cluster-management.io/clusterset=team").await.unwrap();
-    wait_for_condition(&hub, &set, "ClusterSetEmpty", "False ClustersSelected").await;
+    wait_for_condition(&hub, &cluster_set, "ClusterSetEmpty", "False ClustersSelected").await;
     member
         .wait_for_cluster(|cluster| {
             cluster["status"]["managedNamespaces"][0]["conditions"][0]["reason"] == "NamespaceApplied"
@@ -125,7 +126,7 @@ async fn a_set_counts_its_members_and_gives_them_its_namespaces() {
 }
 
 #[tokio::test]
-async fn the_default_sets_come_back() {
+async fn the_default_cluster_sets_come_back() {
     let hub = Rest::of(sandbox().await.hub());
     let global = format!("{API}/v1beta2/managedclustersets/global");
     wait_for_condition(&hub, &global, "ClusterSetEmpty", "False ClustersSelected").await;

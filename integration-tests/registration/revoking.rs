@@ -36,14 +36,14 @@ async fn grants_no_access(member: Member<'_>, kubeconfig: &Path) -> anyhow::Resu
 #[tokio::test]
 async fn a_certificate_is_dead_once_its_agent_is_replaced_or_its_cluster_removed() {
     let member = Member { sandbox: sandbox().await, name: "reused" };
-    let agent = member.join(member.launch().await).await;
+    let agent = member.join(member.process_spec().await).await;
     let first = steal(member, "first");
     assert!(grants_no_access(member, &first).await.is_err());
 
     // The same id asks again with a new key, and is approved with kubectl alone.
     drop(agent);
     member.cluster().delete("/api/v1/namespaces/reused/secrets/hub-kubeconfig-secret").await;
-    let agent = member.launch().await.spawn().unwrap();
+    let agent = member.process_spec().await.spawn().unwrap();
     let request = eventually(async || {
         let open = member.csrs().await.into_iter().find(|request| request["status"]["conditions"].is_null());
         Ok(open.context("it has not asked")?["metadata"]["name"].take())
@@ -68,7 +68,7 @@ async fn a_certificate_is_dead_once_its_agent_is_replaced_or_its_cluster_removed
         .await;
     consistently(async || grants_no_access(member, &second).await).await;
 
-    let _agent = member.launch().await.spawn().unwrap();
+    let _agent = member.process_spec().await.spawn().unwrap();
     eventually(async || {
         let printed = member.command("accept").await.map_err(anyhow::Error::msg)?;
         ensure!(printed.contains("approved"), "{printed}");
@@ -128,7 +128,7 @@ async fn a_join_token_works_for_its_own_name_until_it_is_revoked() {
 #[tokio::test]
 async fn an_agents_features_go_when_another_kind_of_agent_reports() {
     let member = Member { sandbox: sandbox().await, name: "swapped" };
-    let agent = member.join(member.launch().await).await;
+    let agent = member.join(member.process_spec().await).await;
     member.wait_for_cluster(|cluster| cluster["status"]["agentFeatures"].is_array()).await;
     drop(agent);
     let available = json!({"type": "ManagedClusterConditionAvailable", "status": "True", "reason": "Other",

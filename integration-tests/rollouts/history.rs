@@ -119,10 +119,10 @@ async fn an_undo_skips_what_never_finished_and_the_archive_follows_the_history()
                               "manifestWorkTemplate":
                                   {"workload": {"manifests": [config_map("app", version)]}}});
         json_patch::merge(&mut spec, &json!({"overrides": overrides}));
-        let set = json!({"apiVersion": "work.open-cluster-management.io/v1alpha1",
+        let replica_set = json!({"apiVersion": "work.open-cluster-management.io/v1alpha1",
                          "kind": "ManifestWorkReplicaSet",
                          "metadata": {"name": "app", "labels": {"fleet": "undo"}}, "spec": spec});
-        cli.run("apply -n undo -f -", &set.to_string()).await.unwrap();
+        cli.run("apply -n undo -f -", &replica_set.to_string()).await.unwrap();
     };
     let rollout = fleet.roll_out("app", json!([{"name": "all"}])).await;
     rollout.reaches("1:v1").await;

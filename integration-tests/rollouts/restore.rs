@@ -10,7 +10,7 @@ use windrose_sandbox::{ControlPlane, Controllers, Process, ProcessGroup};
 use crate::support::{BINARY, FAILED, Fleet, HEALTHY, Rest, Rollout, eventually};
 
 const CLUSTER: &str = "/apis/cluster.open-cluster-management.io";
-const SETS: &str =
+const REPLICA_SETS: &str =
     "/apis/work.open-cluster-management.io/v1alpha1/namespaces/restore/manifestworkreplicasets";
 const REVISIONS: &str = "/api/v1/namespaces/default-revisions/secrets";
 const GOOD: &str = "1:v1 2:v1 3:v1 4:v1";
@@ -18,11 +18,12 @@ const GOOD: &str = "1:v1 2:v1 3:v1 4:v1";
 /// Runs on a hub of its own, since it deletes CRDs. Version 1 is good, and version 2 failed and was aborted.
 #[tokio::test]
 async fn neither_the_loss_of_a_crd_nor_a_restore_deletes_a_work_or_sends_an_aborted_version_out() {
-    let lab = ProcessGroup::new().unwrap();
-    let plane = ControlPlane::start(&lab, "hub", &crds::hub(), Controllers::None).await.unwrap();
-    let services =
-        join_all([HubService::Placement, HubService::Fanout].map(|service| start(&lab, &plane, service)))
-            .await;
+    let process_group = ProcessGroup::new().unwrap();
+    let plane = ControlPlane::start(&process_group, "hub", &crds::hub(), Controllers::None).await.unwrap();
+    let services = join_all(
+        [HubService::Placement, HubService::Fanout].map(|service| start(&process_group, &plane, service)),
+    )
+    .await;
     let fleet = Fleet::new(&plane, "restore", 4).await;
     let rollout = aborted_rollout(&fleet).await;
     let hub = &fleet.hub;
@@ -30,7 +31,7 @@ async fn neither_the_loss_of_a_crd_nor_a_restore_deletes_a_work_or_sends_an_abor
     let uids = rollout.uids().await;
 
     let placements = format!("{CLUSTER}/v1beta1/namespaces/restore/placements");
-    let [set, placement] = [backup(hub, SETS).await, backup(hub, &placements).await];
+    let [replica_set, placement] = [backup(hub, REPLICA_SETS).await, backup(hub, &placements).await];
     let crds = "delete crd manifestworkreplicasets.work.open-cluster-management.io \
                 placements.cluster.open-cluster-management.io placementdecisions.cluster.open-cluster-management.io";
     plane.kubectl(crds.split(' ')).await.unwrap();
@@ -38,18 +39,18 @@ async fn neither_the_loss_of_a_crd_nor_a_restore_deletes_a_work_or_sends_an_abor
     plane.install_crds(&crds::hub()).await.unwrap();
 
     // The replica set comes back from Git, with no annotation.
-    let mut from_git = set[0].clone();
+    let mut from_git = replica_set[0].clone();
     from_git.1["metadata"]["annotations"].take();
     restore(hub, placement.iter().chain([&from_git])).await;
     rollout.until_rolled_out_contains("False Aborted").await;
     rollout.stays_at(GOOD).await;
-    let set = eventually(async || {
-        let set = backup(hub, SETS).await;
+    let replica_set = eventually(async || {
+        let replica_set = backup(hub, REPLICA_SETS).await;
         let history = hub.get(&rollout.path).await?["status"]["history"].take();
-        let checkpoint = set[0].1["metadata"]["annotations"]["windrose.dev/checkpoint"].to_string();
+        let checkpoint = replica_set[0].1["metadata"]["annotations"]["windrose.dev/checkpoint"].to_string();
         let is_saved = checkpoint.contains(history[1]["storedUnder"].as_str().unwrap_or("-"));
         ensure!(is_saved && hub.list(REVISIONS).await?.len() == 2, "the archive is not tidy yet");
-        Ok(set)
+        Ok(replica_set)
     })
     .await;
     plane.kubectl(crds.split(' ')).await.unwrap();
@@ -66,7 +67,7 @@ async fn neither_the_loss_of_a_crd_nor_a_restore_deletes_a_work_or_sends_an_abor
     }
     rollout.stays_at(GOOD).await;
     let last_cluster = clusters.split_off(3);
-    restore(hub, set.iter().chain(&placement).chain(&clusters)).await;
+    restore(hub, replica_set.iter().chain(&placement).chain(&clusters)).await;
     rollout.until_rolled_out_contains("the rollout is aborted, and revision 1 is lost").await;
     restore(hub, &revisions).await;
     rollout.until_rolled_out_contains("False Aborted").await;
@@ -106,11 +107,12 @@ async fn neither_the_loss_of_a_crd_nor_a_restore_deletes_a_work_or_sends_an_abor
     .await;
 }
 
-async fn start(lab: &ProcessGroup, plane: &ControlPlane, service: HubService) -> Process {
+async fn start(process_group: &ProcessGroup, plane: &ControlPlane, service: HubService) -> Process {
     let credentials = plane.install_identity(&ServiceIdentity::of_service(service, "default")).await.unwrap();
-    let launch = lab.windrose(service.name(), BINARY, ["serve", service.name()]).unwrap();
-    let launch = launch.flag("--kubeconfig", credentials.kubeconfig()).flag("--namespace", "default");
-    launch.flag("--listen", lab.reserve_address().unwrap().to_string()).start().await.unwrap()
+    let process_spec = process_group.windrose(service.name(), BINARY, ["serve", service.name()]).unwrap();
+    let process_spec =
+        process_spec.flag("--kubeconfig", credentials.kubeconfig()).flag("--namespace", "default");
+    process_spec.flag("--listen", process_group.reserve_address().unwrap().to_string()).start().await.unwrap()
 }
 
 async fn aborted_rollout(fleet: &Fleet) -> Rollout {

@@ -24,8 +24,9 @@ async fn the_services_carry_on_from_an_older_snapshot_under_the_driver_broker() 
 async fn restore_a_snapshot(work_driver: WorkDriver) {
     let options = Options { clusters: 0, work_driver, ..Options::new(BINARY) };
     let sandbox = &Sandbox::start(&options, |_| {}).await.unwrap();
-    let lab = ProcessGroup::new().unwrap();
-    let cluster = ControlPlane::start(&lab, "edge", &crds::agent(), Controllers::None).await.unwrap();
+    let process_group = ProcessGroup::new().unwrap();
+    let cluster =
+        ControlPlane::start(&process_group, "edge", &crds::agent(), Controllers::None).await.unwrap();
     let _agent = sandbox.agent("edge", &cluster, None).await.unwrap().spawn().unwrap();
     let run =
         async |args: &str, input: &str| Cli(sandbox).run(args, input).await.map_err(|said| anyhow!(said));

@@ -15,7 +15,7 @@ pub(super) async fn every_component_is_scaled_from_outside(machine: &Machine) {
     }
     let cluster = json!({"apiVersion": "cluster.open-cluster-management.io/v1", "kind": "ManagedCluster",
                          "metadata": {"name": "x"}});
-    fs::write(machine.lab.scratch().join("cluster.json"), cluster.to_string()).unwrap();
+    fs::write(machine.process_group.scratch().join("cluster.json"), cluster.to_string()).unwrap();
     let admit = "kubectl create --dry-run=server -f cluster.json";
     the_address_leads_to_a_new_replica(machine, "gateway", r#""$WINDROSE" get clusters"#).await;
     the_address_leads_to_a_new_replica(machine, "webhook", admit).await;
@@ -97,9 +97,9 @@ fn shell(machine: &Machine, line: &str) -> Result<()> {
     let output = Command::new("/bin/sh")
         .args(["-c", &format!(r#". "$0/env" && {line}"#)])
         .arg(&machine.dir)
-        .current_dir(machine.lab.scratch())
+        .current_dir(machine.process_group.scratch())
         .env_clear()
-        .envs([("HOME", machine.lab.scratch()), ("PATH", &machine.tools)])
+        .envs([("HOME", machine.process_group.scratch()), ("PATH", &machine.tools)])
         .env("KUBECONFIG", machine.dir.join("hub.kubeconfig"))
         .env("WINDROSE", BINARY)
         .output()?;

@@ -57,8 +57,8 @@ fn consumer(claim: &str) -> Value {
 
 #[tokio::test]
 async fn a_simulated_cluster_has_what_charts_need() {
-    let lab = ProcessGroup::new().unwrap();
-    let plane = ControlPlane::start(&lab, "one", &[], Controllers::WorkloadsWithoutWebhooks).await;
+    let process_group = ProcessGroup::new().unwrap();
+    let plane = ControlPlane::start(&process_group, "one", &[], Controllers::WorkloadsWithoutWebhooks).await;
     let cluster = Cluster(plane.unwrap());
     cluster.wait_for_field("node/simulated", ".status.conditions[0].status", "True").await;
     pods_are_scheduled_or_say_why_not(&cluster).await;

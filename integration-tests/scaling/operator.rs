@@ -22,14 +22,20 @@ const VERSION_ANNOTATION: &str = "operator.open-cluster-management.io/version";
 
 #[tokio::test]
 async fn the_operator_goes_to_three_replicas_and_back() {
-    let lab = ProcessGroup::new().unwrap();
-    let (plane, jaeger) =
-        tokio::try_join!(ControlPlane::start(&lab, "home", &[], Controllers::None), Jaeger::start(&lab))
-            .unwrap();
+    let process_group = ProcessGroup::new().unwrap();
+    let (plane, jaeger) = tokio::try_join!(
+        ControlPlane::start(&process_group, "home", &[], Controllers::None),
+        Jaeger::start(&process_group)
+    )
+    .unwrap();
     let start = async || {
-        jaeger.collect_from(prepare_operator(&lab, &plane, "agent", &[]).await).start().await.unwrap()
+        jaeger
+            .collect_from(prepare_operator(&process_group, &plane, "agent", &[]).await)
+            .start()
+            .await
+            .unwrap()
     };
-    let mut replicas = vec![a_replica_waits_while_it_is_refused(&lab, &plane, &jaeger).await];
+    let mut replicas = vec![a_replica_waits_while_it_is_refused(&process_group, &plane, &jaeger).await];
     put_secret(&plane, OPERATOR, PULL_SECRET, "key", "value").await;
     let mut load = Load {
         plane: &plane,
@@ -58,9 +64,14 @@ async fn the_operator_goes_to_three_replicas_and_back() {
     wait_for_replica_count(&replicas[0], 1).await;
     assert_eq!(shared_object_uids(&load.rest).await, common);
 
-    let link = TcpProxy::to(&lab, plane.address()).unwrap();
-    replicas
-        .push(prepare_operator_behind(Some(&link), &lab, &plane, "agent", &[]).await.start().await.unwrap());
+    let link = TcpProxy::to(&process_group, plane.address()).unwrap();
+    replicas.push(
+        prepare_operator_behind(Some(&link), &process_group, &plane, "agent", &[])
+            .await
+            .start()
+            .await
+            .unwrap(),
+    );
     a_replica_stands_down_while_it_is_cut_off(&replicas[1], &link, &mut load).await;
     remove(&load.rest, (0..load.count).map(|number| format!("scaled-{number}"))).await;
     let metadata = load.rest.get(ADDONS).await.unwrap()["metadata"].take();
@@ -74,21 +85,24 @@ async fn the_operator_goes_to_three_replicas_and_back() {
 
 /// An API server that is starting refuses everybody.
 async fn a_replica_waits_while_it_is_refused(
-    lab: &ProcessGroup,
+    process_group: &ProcessGroup,
     plane: &ControlPlane,
     jaeger: &Jaeger,
 ) -> Process {
-    let prepare = async || jaeger.collect_from(prepare_operator(lab, plane, "agent", &[]).await);
-    let launches = [prepare().await, prepare().await];
+    let prepare = async || jaeger.collect_from(prepare_operator(process_group, plane, "agent", &[]).await);
+    let process_specs = [prepare().await, prepare().await];
     plane.kubectl(["delete", "clusterrolebinding", OPERATOR]).await.unwrap();
     let account = format!("--as=system:serviceaccount:{OPERATOR}:{OPERATOR}");
     eventually(async || {
-        ensure!(plane.kubectl(["get", "namespaces", &account]).await.is_err(), "it still has its rights");
+        ensure!(
+            plane.kubectl(["get", "namespaces", &account]).await.is_err(),
+            "it still has its permissions"
+        );
         Ok(())
     })
     .await;
-    let [patient, stopped] = launches.map(|launch| launch.spawn().unwrap());
-    for replica in [&patient, &stopped] {
+    let [waiting, stopped] = process_specs.map(|process_spec| process_spec.spawn().unwrap());
+    for replica in [&waiting, &stopped] {
         eventually(async || {
             ensure!(replica.log().matches("cannot start yet").count() > 1, "{}", replica.log());
             Ok(())
@@ -99,8 +113,8 @@ async fn a_replica_waits_while_it_is_refused(
     }
     assert!(stopped.stop().await.unwrap().success());
     drop(prepare().await);
-    patient.ready().await.unwrap();
-    patient
+    waiting.ready().await.unwrap();
+    waiting
 }
 
 async fn a_replica_stands_down_while_it_is_cut_off(replica: &Process, link: &TcpProxy, load: &mut Load<'_>) {

@@ -21,15 +21,19 @@ use crate::support::{BINARY, Grpc, Rest, config_map, eventually, sandbox};
 
 /// Addresses for three replicas, and a proxy that forwards to whichever of them run.
 struct ReplicaPool {
-    lab: ProcessGroup,
+    process_group: ProcessGroup,
     addresses: [SocketAddr; 3],
     proxy: TcpProxy,
 }
 
 impl ReplicaPool {
-    fn new(lab: &ProcessGroup) -> Self {
-        let addresses = [(); 3].map(|()| lab.reserve_address().unwrap());
-        Self { lab: lab.clone(), addresses, proxy: TcpProxy::across(lab, addresses.into()).unwrap() }
+    fn new(process_group: &ProcessGroup) -> Self {
+        let addresses = [(); 3].map(|()| process_group.reserve_address().unwrap());
+        Self {
+            process_group: process_group.clone(),
+            addresses,
+            proxy: TcpProxy::across(process_group, addresses.into()).unwrap(),
+        }
     }
 
     /// Repeats `round` throughout, and waits for each replica to count some of it in `metric`.
@@ -41,9 +45,13 @@ impl ReplicaPool {
         round: impl AsyncFn() -> Result<()>,
     ) {
         let start = async |number: usize| {
-            let launch = self.lab.windrose(&format!("scaled-{service}-{number}"), BINARY, ["serve", service]);
-            let launch = launch.unwrap().flag("--listen", self.addresses[number].to_string());
-            configure(launch).start().await.unwrap()
+            let process_spec = self.process_group.windrose(
+                &format!("scaled-{service}-{number}"),
+                BINARY,
+                ["serve", service],
+            );
+            let process_spec = process_spec.unwrap().flag("--listen", self.addresses[number].to_string());
+            configure(process_spec).start().await.unwrap()
         };
         let rounds = Cell::new(0);
         // Waits for two rounds, since the first may have begun before the latest change of replicas.
@@ -88,8 +96,9 @@ async fn what_one_gateway_writes_any_other_reads() {
     let grpc = Grpc::of(sandbox);
     let asked = Cell::new(0);
     let backend = format!("placement=https://{}", sandbox.service_address(HubService::Placement).unwrap());
-    let configure =
-        |launch: ProcessSpec| launch.flag("--backend", &backend).flag("--backend-ca-file", sandbox.ca_file());
+    let configure = |process_spec: ProcessSpec| {
+        process_spec.flag("--backend", &backend).flag("--backend-ca-file", sandbox.ca_file())
+    };
     let connect = || {
         let endpoint = Channel::from_shared(format!("http://{}", pool.proxy.address())).unwrap();
         PlacementServiceClient::new(endpoint.connect_lazy())
@@ -127,8 +136,8 @@ async fn every_webhook_gives_the_same_verdicts() {
         .await
         .unwrap();
     // The sandbox's own webhook would admit both works, so a refusal comes from these replicas.
-    let configure = |launch: ProcessSpec| {
-        (launch.flag("--kubeconfig", account.kubeconfig()).flag("--manifest-limit", "200"))
+    let configure = |process_spec: ProcessSpec| {
+        (process_spec.flag("--kubeconfig", account.kubeconfig()).flag("--manifest-limit", "200"))
             .flag("--tls-cert-file", &tls.cert_file)
             .flag("--tls-private-key-file", &tls.key_file)
     };

@@ -29,8 +29,8 @@ impl Fleet {
         let fleet = Self { hub: Rest::of(hub), name };
         let metadata = json!({"name": name});
         fleet.hub.create("/api/v1/namespaces", json!({"metadata": metadata})).await;
-        let set = json!({"kind": "ManagedClusterSet", "metadata": metadata, "spec": {}});
-        fleet.create("v1beta2", "managedclustersets", set).await;
+        let cluster_set = json!({"kind": "ManagedClusterSet", "metadata": metadata, "spec": {}});
+        fleet.create("v1beta2", "managedclustersets", cluster_set).await;
         let binding =
             json!({"kind": "ManagedClusterSetBinding", "metadata": metadata, "spec": {"clusterSet": name}});
         fleet.create("v1beta2", &format!("namespaces/{name}/managedclustersetbindings"), binding).await;
@@ -98,15 +98,15 @@ impl Fleet {
 
     /// A replica set at version 1 of its template.
     pub(crate) async fn roll_out(&self, name: &str, placement_refs: Value) -> Rollout {
-        let sets = format!("{WORK}/v1alpha1/namespaces/{}/manifestworkreplicasets", self.name);
-        let set = json!({
+        let replica_sets = format!("{WORK}/v1alpha1/namespaces/{}/manifestworkreplicasets", self.name);
+        let replica_set = json!({
             "apiVersion": "work.open-cluster-management.io/v1alpha1",
             "kind": "ManifestWorkReplicaSet",
             "metadata": {"name": name, "labels": {"fleet": self.name}},
             "spec": {"placementRefs": placement_refs, "manifestWorkTemplate": template(1)},
         });
-        self.hub.create(&sets, set).await;
-        Rollout { fleet: self.clone(), path: format!("{sets}/{name}") }
+        self.hub.create(&replica_sets, replica_set).await;
+        Rollout { fleet: self.clone(), path: format!("{replica_sets}/{name}") }
     }
 
     async fn create(&self, version: &str, collection: &str, mut object: Value) {

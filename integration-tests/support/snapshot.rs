@@ -7,14 +7,14 @@ use anyhow::{Result, ensure};
 use windrose_sandbox::{ControlPlane, ProcessGroup};
 
 pub(crate) struct Snapshot<'a> {
-    lab: &'a ProcessGroup,
+    process_group: &'a ProcessGroup,
     hub: &'a ControlPlane,
     folder: PathBuf,
 }
 
 impl<'a> Snapshot<'a> {
-    pub(crate) async fn take(lab: &'a ProcessGroup, hub: &'a ControlPlane) -> Self {
-        let snapshot = Self { lab, hub, folder: lab.scratch().join("snapshot") };
+    pub(crate) async fn take(process_group: &'a ProcessGroup, hub: &'a ControlPlane) -> Self {
+        let snapshot = Self { process_group, hub, folder: process_group.scratch().join("snapshot") };
         snapshot.with_hub_stopped(|data| copy_folder(data, &snapshot.folder)).await;
         snapshot
     }
@@ -25,7 +25,7 @@ impl<'a> Snapshot<'a> {
 
     async fn with_hub_stopped(&self, change: impl FnOnce(&Path) -> Result<()>) {
         self.hub.api_server().kill();
-        self.lab.with_etcd_stopped(change).await.unwrap();
+        self.process_group.with_etcd_stopped(change).await.unwrap();
         self.hub.api_server().restart().await.unwrap();
     }
 }

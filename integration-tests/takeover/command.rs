@@ -22,10 +22,11 @@ pub(super) async fn a_dry_run_writes_nothing(cluster: &FleetCluster) {
     let dry = migrate(cluster).args(["--dry-run", "--yes"]).output().await.unwrap();
     let printed = String::from_utf8_lossy(&dry.stdout);
     assert!(dry.status.success() && printed.contains("1. Stop OCM's operator"), "{dry:?}");
-    let sets =
+    let replica_sets =
         cluster.rest.list("/apis/work.open-cluster-management.io/v1alpha1/manifestworkreplicasets").await;
-    for set in sets.into_iter().flatten() {
-        let [namespace, name] = ["namespace", "name"].map(|field| set["metadata"][field].as_str().unwrap());
+    for replica_set in replica_sets.into_iter().flatten() {
+        let [namespace, name] =
+            ["namespace", "name"].map(|field| replica_set["metadata"][field].as_str().unwrap());
         assert!(printed.contains(&format!("\n  {namespace}/{name}\n")), "{printed}");
     }
     let unconfirmed = migrate(cluster).output().await.unwrap();

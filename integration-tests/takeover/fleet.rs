@@ -33,15 +33,15 @@ pub(super) struct Fleet {
 
 impl Fleet {
     pub(super) async fn start(ocm: &Path) -> Self {
-        let lab = ProcessGroup::new().unwrap();
+        let process_group = ProcessGroup::new().unwrap();
         let began = Instant::now();
         let start_cluster = async |name, side, controllers| {
-            let plane = Arc::new(ControlPlane::start(&lab, name, &[], controllers).await.unwrap());
+            let plane = Arc::new(ControlPlane::start(&process_group, name, &[], controllers).await.unwrap());
             install_operator(&plane, side, ocm).await;
             FleetCluster {
                 kind: side,
                 rest: Rest::of(&plane),
-                node: Node::start(&lab, &plane, ocm.to_owned()),
+                node: Node::start(&process_group, &plane, ocm.to_owned()),
                 plane,
             }
         };
@@ -75,7 +75,7 @@ impl Fleet {
         eprintln!("[{:3} s] {stage}", self.began.elapsed().as_secs());
     }
 
-    pub(super) fn sites(&self) -> impl Iterator<Item = &FleetCluster> {
+    pub(super) fn all_clusters(&self) -> impl Iterator<Item = &FleetCluster> {
         [&self.hub].into_iter().chain(&self.clusters)
     }
 

@@ -41,7 +41,7 @@ async fn a_fleet_is_taken_over_mid_rollout_and_given_back() {
         Box::pin(take_over(&fleet)).await;
         Box::pin(give_back(&fleet)).await;
         Box::pin(take_over_again(&fleet)).await;
-        fleet.sites().for_each(|cluster| assert_eq!(cluster.node.state.lock().overlaps, [""; 0]));
+        fleet.all_clusters().for_each(|cluster| assert_eq!(cluster.node.state.lock().overlaps, [""; 0]));
     };
     if let Err(panic) = AssertUnwindSafe(run).catch_unwind().await {
         post_mortem::print(&fleet).await;
@@ -121,7 +121,7 @@ async fn give_back(fleet: &Fleet) {
             let applied_works = cluster.rest.list(APPLIED_WORKS).await?;
             ensure!(
                 !applied_works.iter().any(|applied_work| is_shop(&applied_work["spec"]["manifestWorkName"])),
-                "a record is left"
+                "an AppliedManifestWork is left"
             );
         }
         let works = fleet.hub.rest.list(WORKS).await?;
@@ -135,7 +135,7 @@ async fn give_back(fleet: &Fleet) {
 async fn take_over_again(fleet: &Fleet) {
     fleet.log_stage("Windrose takes over again");
     let before = FleetSnapshot::of(fleet).await;
-    for cluster in fleet.sites() {
+    for cluster in fleet.all_clusters() {
         command::run_through(cluster).await;
     }
     runs_alone(fleet, Product::Windrose).await;
@@ -147,7 +147,7 @@ async fn take_over_again(fleet: &Fleet) {
 /// Waits until only this product runs, so that admission and conversion must be its own.
 async fn runs_alone(fleet: &Fleet, product: Product) {
     eventually(async || {
-        for cluster in fleet.sites() {
+        for cluster in fleet.all_clusters() {
             let running = cluster.node.products();
             ensure!(running == [product].into(), "{} runs {running:?}", cluster.plane.name());
         }
@@ -205,13 +205,13 @@ async fn images(fleet: &Fleet) -> anyhow::Result<[String; 2]> {
 async fn shop_runs(fleet: &Fleet, version: u8) {
     eventually(async || {
         let images = images(fleet).await?;
-        let set = fleet.hub.rest.get(REPLICA_SET).await?;
+        let replica_set = fleet.hub.rest.get(REPLICA_SET).await?;
         ensure!(
             images.iter().all(|image| *image == format!("shop:{version}")),
             "{images:?}: {}",
-            set["status"]
+            replica_set["status"]
         );
-        ensure!(is_condition_true(&set, "PlacementRolledOut"), "{}", set["status"]);
+        ensure!(is_condition_true(&replica_set, "PlacementRolledOut"), "{}", replica_set["status"]);
         Ok(())
     })
     .await;
@@ -245,12 +245,12 @@ async fn windrose_is_at_work(fleet: &Fleet) {
                 ensure!(labels["windrose.dev/watched"].is_string(), "the agent has not taken up {path}");
             }
         }
-        let set = fleet.hub.rest.get(REPLICA_SET).await?;
+        let replica_set = fleet.hub.rest.get(REPLICA_SET).await?;
         ensure!(
-            set["status"]["rollout"].is_object()
-                && condition(&set, "PlacementRolledOut").starts_with("False"),
+            replica_set["status"]["rollout"].is_object()
+                && condition(&replica_set, "PlacementRolledOut").starts_with("False"),
             "{}",
-            set["status"]
+            replica_set["status"]
         );
         for work in fleet.hub.rest.list(WORKS).await? {
             let is_rendered = work["metadata"]["annotations"]["windrose.dev/addon-rendering"].is_string();

@@ -40,13 +40,20 @@ pub(super) struct Node {
 }
 
 impl Node {
-    pub(super) fn start(lab: &ProcessGroup, plane: &Arc<ControlPlane>, ocm: PathBuf) -> Self {
+    pub(super) fn start(process_group: &ProcessGroup, plane: &Arc<ControlPlane>, ocm: PathBuf) -> Self {
         let state = Arc::<Mutex<NodeState>>::default();
         let rest = Rest::of(plane);
-        let lab = lab.clone();
+        let process_group = process_group.clone();
         let plane = plane.clone();
-        let mut kubelet =
-            Kubelet { lab, plane, rest, ocm, state: state.clone(), pods: BTreeMap::new(), started: 0 };
+        let mut kubelet = Kubelet {
+            process_group,
+            plane,
+            rest,
+            ocm,
+            state: state.clone(),
+            pods: BTreeMap::new(),
+            started: 0,
+        };
         let task = tokio::spawn(async move {
             loop {
                 if let Err(error) = kubelet.sync().await {
@@ -81,7 +88,7 @@ impl Drop for Node {
 }
 
 struct Kubelet {
-    lab: ProcessGroup,
+    process_group: ProcessGroup,
     plane: Arc<ControlPlane>,
     rest: Rest,
     ocm: PathBuf,
@@ -146,10 +153,11 @@ impl Kubelet {
         pod["metadata"]["name"] = own.as_str().into();
         self.rest.send(Method::POST, &pods, Some(pod)).await?;
         let path = format!("{pods}/{own}");
-        let container = match Container::start(&self.lab, &self.plane, &self.ocm, deployment, &own).await {
-            Ok(container) => container,
-            Err(error) => return self.rest.send(Method::DELETE, &path, None).await.and(Err(error)),
-        };
+        let container =
+            match Container::start(&self.process_group, &self.plane, &self.ocm, deployment, &own).await {
+                Ok(container) => container,
+                Err(error) => return self.rest.send(Method::DELETE, &path, None).await.and(Err(error)),
+            };
         let job = match namespace {
             _ if name.ends_with("webhook") => "webhook",
             "open-cluster-management-hub" | "open-cluster-management-agent" => "controller",

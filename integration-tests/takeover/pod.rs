@@ -47,7 +47,7 @@ pub(super) struct Container {
 impl Container {
     /// Fails while a Secret that it mounts is missing.
     pub(super) async fn start(
-        lab: &ProcessGroup,
+        process_group: &ProcessGroup,
         plane: &ControlPlane,
         ocm: &Path,
         deployment: &Value,
@@ -55,7 +55,7 @@ impl Container {
     ) -> Result<Self> {
         let [namespace, name] = ["namespace", "name"].map(|field| text(&deployment["metadata"][field]));
         let spec = &deployment["spec"]["template"]["spec"];
-        let root = lab.scratch().join(plane.name()).join(pod);
+        let root = process_group.scratch().join(plane.name()).join(pod);
         let container = &spec["containers"][0];
         let rest = Rest::of(plane);
         let moved = |path: &str| match MOUNTS.iter().find_map(|mount| path.find(mount)) {
@@ -90,23 +90,23 @@ impl Container {
         }
         let webhook_port = args.iter().find_map(|arg| arg.strip_prefix("--port=")?.parse::<u16>().ok());
         let log = format!("{}-{name}", plane.name());
-        let free = lab.reserve_address()?;
-        let (launch, listener) = if Product::of(deployment) == Some(Product::Ocm) {
-            let launch = lab
+        let free = process_group.reserve_address()?;
+        let (process_spec, listener) = if Product::of(deployment) == Some(Product::Ocm) {
+            let process_spec = process_group
                 .program(&format!("ocm-{log}"), ocm.join(args[0].trim_start_matches('/')))
                 .args(&args[1..]);
             match webhook_port {
-                Some(port) => (launch, Some(SocketAddr::from(([127, 0, 0, 1], port)))),
-                None => (launch.flag("--listen", free.to_string()), Some(free)),
+                Some(port) => (process_spec, Some(SocketAddr::from(([127, 0, 0, 1], port)))),
+                None => (process_spec.flag("--listen", free.to_string()), Some(free)),
             }
         } else {
             let service = rest.get(&format!("/api/v1/namespaces/{namespace}/services/{name}")).await;
             let address = service
                 .map_or(free.to_string(), |service| format!("{}:443", text(&service["spec"]["clusterIP"])));
             let listen = (args[0] == "serve").then(|| format!("--listen={address}"));
-            (lab.windrose(&log, BINARY, &args)?.args(listen), None)
+            (process_group.windrose(&log, BINARY, &args)?.args(listen), None)
         };
-        let process = launch
+        let process = process_spec
             .args(webhook_port.is_none().then(|| format!("--namespace={namespace}")))
             .flag("--kubeconfig", credentials.kubeconfig())
             .env("POD_NAME", pod)

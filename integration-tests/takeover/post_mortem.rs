@@ -15,7 +15,7 @@ const WITH_CONDITIONS: [&str; 7] = [
 const LOG_LINES: usize = 8;
 
 pub(super) async fn print(fleet: &Fleet) {
-    for cluster in fleet.sites() {
+    for cluster in fleet.all_clusters() {
         eprintln!("\n== {} ==", cluster.plane.name());
         print_conditions(cluster).await;
         for (pod, log) in cluster.node.logs() {

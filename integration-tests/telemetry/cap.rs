@@ -25,12 +25,13 @@ fn clusters(works: &[Value]) -> BTreeSet<String> {
 
 #[tokio::test]
 async fn a_hundred_clusters_have_spans_and_so_has_every_failure() {
-    let lab = ProcessGroup::new().unwrap();
+    let process_group = ProcessGroup::new().unwrap();
     let (hub, jaeger) =
-        tokio::try_join!(WideHub::start(&lab, CLUSTERS, WRITABLE), Jaeger::start(&lab)).unwrap();
+        tokio::try_join!(WideHub::start(&process_group, CLUSTERS, WRITABLE), Jaeger::start(&process_group))
+            .unwrap();
     let start = async |service| {
-        let launch = hub.prepare(service, &hub.admit(service).await.unwrap()).unwrap();
-        jaeger.collect_from(launch).start().await.unwrap()
+        let process_spec = hub.prepare(service, &hub.admit(service).await.unwrap()).unwrap();
+        jaeger.collect_from(process_spec).start().await.unwrap()
     };
     let _others = [start(HubService::Placement).await, start(HubService::Status).await];
     let fanout = start(HubService::Fanout).await;

@@ -1,8 +1,8 @@
 //! Traces in a real Jaeger, and metrics in a real Prometheus.
 
 mod cap;
+mod changes;
 mod monitoring;
-mod stories;
 pub(crate) mod trace;
 mod wide;
 

@@ -32,11 +32,11 @@ async fn promtool_accepts_the_rules_and_each_alert_fires_when_it_should() {
 #[tokio::test]
 async fn every_query_names_metrics_and_labels_that_the_services_expose() {
     let sandbox = sandbox().await;
-    let lab = ProcessGroup::new().unwrap();
+    let process_group = ProcessGroup::new().unwrap();
     label(sandbox, "cluster1", "watched=yes").await;
     Cli(sandbox).run("apply -f -", &application("watched", &[config_map("watched", "1")])).await.unwrap();
     Cli(sandbox).ok("rollout status watched --timeout 3m").await;
-    let prometheus = Prometheus::watching(sandbox, &lab).await;
+    let prometheus = Prometheus::watching(sandbox, &process_group).await;
 
     let dashboard: Value = serde_json::from_str(&read("dashboard.json")).unwrap();
     let targets = items(&dashboard["panels"]).flat_map(|panel| items(&panel["targets"]));
@@ -108,7 +108,7 @@ struct Prometheus {
 
 impl Prometheus {
     /// Gives each process a pod on the hub, as the operator labels them, for Prometheus to discover.
-    async fn watching(sandbox: &Sandbox, lab: &ProcessGroup) -> Self {
+    async fn watching(sandbox: &Sandbox, process_group: &ProcessGroup) -> Self {
         let hub = Rest::of(sandbox.hub());
         let pods = "/api/v1/namespaces/monitored/pods";
         hub.create("/api/v1/namespaces", json!({"metadata": {"name": "monitored"}})).await;
@@ -125,16 +125,16 @@ impl Prometheus {
         let from_outside =
             format!("- kubeconfig_file: {}\n        role: pod", sandbox.hub().kubeconfig().display());
         let config = read("prometheus.yaml").replacen("- role: pod", &from_outside, 1).replace("30s", "2s");
-        fs::write(lab.scratch().join("prometheus.yaml"), config).unwrap();
-        fs::write(lab.scratch().join("alerts.yaml"), read("alerts.yaml")).unwrap();
+        fs::write(process_group.scratch().join("prometheus.yaml"), config).unwrap();
+        fs::write(process_group.scratch().join("alerts.yaml"), read("alerts.yaml")).unwrap();
 
-        let address = lab.reserve_address().unwrap();
-        let launch = (lab.program("prometheus", Tool::Prometheus.find().await.unwrap()))
+        let address = process_group.reserve_address().unwrap();
+        let process_spec = (process_group.program("prometheus", Tool::Prometheus.find().await.unwrap()))
             .flag("--config.file", "prometheus.yaml")
             .flag("--storage.tsdb.path", "data")
             .flag("--web.listen-address", address.to_string());
         let config = kube::Config::new(format!("http://{address}").parse().unwrap());
-        Self { client: config.try_into().unwrap(), _process: launch.spawn().unwrap() }
+        Self { client: config.try_into().unwrap(), _process: process_spec.spawn().unwrap() }
     }
 
     async fn get(&self, what: &str, parameters: &[(&str, &str)]) -> Result<Value> {

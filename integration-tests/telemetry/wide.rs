@@ -16,14 +16,18 @@ const WRITERS: usize = 16;
 pub(crate) struct WideHub {
     plane: ControlPlane,
     client: kube::Client,
-    lab: ProcessGroup,
+    process_group: ProcessGroup,
 }
 
 impl WideHub {
     /// With clusters from `cluster-0000` on. Those from `writable` on have no namespace to take a work.
-    pub(crate) async fn start(lab: &ProcessGroup, clusters: usize, writable: usize) -> Result<Self> {
-        let plane = ControlPlane::start(lab, "hub", &crds::hub(), Controllers::None).await?;
-        let hub = Self { client: plane.client()?, plane, lab: lab.clone() };
+    pub(crate) async fn start(
+        process_group: &ProcessGroup,
+        clusters: usize,
+        writable: usize,
+    ) -> Result<Self> {
+        let plane = ControlPlane::start(process_group, "hub", &crds::hub(), Controllers::None).await?;
+        let hub = Self { client: plane.client()?, plane, process_group: process_group.clone() };
         let object = |version: &str, kind: &str, metadata: Value, spec: Value| json!({"apiVersion": format!("{CLUSTER_API}/{version}"), "kind": kind, "metadata": metadata, "spec": spec});
         let join = async |number: usize| {
             let name = json!({"name": format!("cluster-{number:04}")});
@@ -52,27 +56,34 @@ impl WideHub {
 
     pub(crate) fn prepare(&self, service: HubService, credentials: &Credentials) -> Result<ProcessSpec> {
         let name = service.name();
-        self.configure(self.lab.windrose(name, env!("CARGO_BIN_EXE_windrose"), ["serve", name])?, credentials)
+        self.configure(
+            self.process_group.windrose(name, env!("CARGO_BIN_EXE_windrose"), ["serve", name])?,
+            credentials,
+        )
     }
 
     /// Points a service at this hub.
-    pub(crate) fn configure(&self, launch: ProcessSpec, credentials: &Credentials) -> Result<ProcessSpec> {
-        Ok(launch
+    pub(crate) fn configure(
+        &self,
+        process_spec: ProcessSpec,
+        credentials: &Credentials,
+    ) -> Result<ProcessSpec> {
+        Ok(process_spec
             .flag("--kubeconfig", credentials.kubeconfig())
             .flag("--namespace", SYSTEM_NAMESPACE)
-            .flag("--listen", self.lab.reserve_address()?.to_string()))
+            .flag("--listen", self.process_group.reserve_address()?.to_string()))
     }
 
     /// Creates or changes the replica set, as `kubectl` would.
     pub(crate) async fn roll_out(&self, version: usize) -> Result<()> {
         let manifest = json!({"apiVersion": "v1", "kind": "ConfigMap", "data": {"version": version.to_string()},
                               "metadata": {"name": "wide", "namespace": "default"}});
-        let set = json!({
+        let replica_set = json!({
             "apiVersion": format!("{WORK_API}/v1alpha1"), "kind": "ManifestWorkReplicaSet",
             "metadata": {"name": "wide", "namespace": "default"},
             "spec": {"placementRefs": [{"name": "wide"}], "manifestWorkTemplate": {"workload": {"manifests": [manifest]}}},
         });
-        self.plane.apply([set]).await
+        self.plane.apply([replica_set]).await
     }
 
     /// The replica set's summary.

@@ -111,8 +111,8 @@ impl Listed for v1::Cluster {
     }
 
     fn cells(&self) -> Vec<String> {
-        let set = self.metadata().labels.remove(CLUSTER_SET_LABEL).unwrap_or_default();
-        [format!("{:?}", self.state()), set, self.kubernetes_version.clone()].map(or_dash).into()
+        let cluster_set = self.metadata().labels.remove(CLUSTER_SET_LABEL).unwrap_or_default();
+        [format!("{:?}", self.state()), cluster_set, self.kubernetes_version.clone()].map(or_dash).into()
     }
 
     fn detail(&self) -> String {

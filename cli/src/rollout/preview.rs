@@ -28,7 +28,7 @@ const PAGE_SIZE: i32 = 1000;
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Render {
-    /// A cluster in a set that is bound to the rollout's namespace
+    /// A cluster in a cluster set that is bound to the rollout's namespace
     #[arg(long)]
     cluster: String,
     #[command(flatten)]

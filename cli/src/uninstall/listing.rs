@@ -4,14 +4,14 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use windrose_api::message::truncated_list;
-use windrose_operator::inventory::{ClusterInventory, Inventory};
+use windrose_operator::inventory::{ClusterInventory, InstallationInventory};
 
 use crate::output;
 
 /// More than an installation has of any kind. Only the lists that grow with the number of clusters are ever cut short.
 const MAX_NAMES: usize = 25;
 
-pub(super) fn print(inventory: &Inventory) -> Result<()> {
+pub(super) fn print(inventory: &InstallationInventory) -> Result<()> {
     print_objects(&inventory.local, "    ")?;
     match &inventory.remote {
         None => Ok(()),

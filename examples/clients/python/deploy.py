@@ -1,6 +1,6 @@
 """Deploys manifests as an app, and watches until it is complete.
 
-It reads WINDROSE_SERVER, WINDROSE_TOKEN and, if the gateway's authority is private, WINDROSE_CA.
+It reads WINDROSE_SERVER, WINDROSE_TOKEN and, if the gateway's CA is private, WINDROSE_CA.
 """
 
 import argparse

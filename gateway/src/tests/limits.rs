@@ -28,7 +28,7 @@ async fn a_caller_who_is_too_fast_gets_in_after_the_hinted_wait() {
     let mut fixture = GatewayFixture::start(1, "--max-calls-per-second=1").await;
     // A token's first call counts against the address, so the second token's first call has to wait.
     fixture.probe().await.unwrap();
-    let patient = std::mem::replace(&mut fixture.token, "hasty");
+    let original_token = std::mem::replace(&mut fixture.token, "hasty");
     wait_until(async || fixture.probe().await.is_ok()).await;
     let refused = async {
         loop {
@@ -38,7 +38,7 @@ async fn a_caller_who_is_too_fast_gets_in_after_the_hinted_wait() {
         }
     };
     let wait = hint(&with_timeout(refused).await).unwrap();
-    let hasty = std::mem::replace(&mut fixture.token, patient);
+    let hasty = std::mem::replace(&mut fixture.token, original_token);
     fixture.probe().await.unwrap();
     fixture.token = hasty;
     tokio::time::sleep(wait).await;

@@ -60,7 +60,7 @@ async fn a_watch_streams_and_is_cancelled_by_its_reader() {
 }
 
 #[tokio::test]
-async fn only_an_allowed_site_may_read_answers_and_refusals() {
+async fn only_an_allowed_origin_may_read_answers_and_refusals() {
     let fixture = GatewayFixture::start(1, &format!("--allow-origin={ALLOWED_ORIGIN}/")).await;
     let asking = [("origin", ALLOWED_ORIGIN), ("access-control-request-headers", "authorization")];
     let preflight = send(&fixture, "OPTIONS", "GetWork", &asking, Bytes::new()).await;

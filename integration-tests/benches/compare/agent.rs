@@ -29,14 +29,14 @@ struct HubAndCluster {
 }
 
 pub(crate) async fn measure(product: &Product, size: usize) -> Result<Vec<Row>> {
-    let lab = ProcessGroup::new()?;
+    let process_group = ProcessGroup::new()?;
     let crds = (crds::hub(), crds::agent());
     let (hub, cluster) = tokio::try_join!(
-        BenchCluster::start(&lab, "hub", &crds.0),
-        BenchCluster::start(&lab, CLUSTER, &crds.1)
+        BenchCluster::start(&process_group, "hub", &crds.0),
+        BenchCluster::start(&process_group, CLUSTER, &crds.1)
     )?;
     hub.create(object::<Namespace>(None, CLUSTER, json!({}))).await?;
-    let agent = product.agent(&lab, &hub, &cluster, CLUSTER)?;
+    let agent = product.agent(&process_group, &hub, &cluster, CLUSTER)?;
     let pair = HubAndCluster { hub, cluster };
     let names = |prefix| (1..=size).map(|number| format!("{prefix}-{number}")).collect::<Vec<_>>();
 

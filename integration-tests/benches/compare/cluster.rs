@@ -47,11 +47,11 @@ pub(crate) struct Goal<'a> {
 
 impl BenchCluster {
     pub(crate) async fn start(
-        lab: &ProcessGroup,
+        process_group: &ProcessGroup,
         name: &str,
         crds: &[CustomResourceDefinition],
     ) -> Result<Self> {
-        let plane = ControlPlane::start(lab, name, crds, Controllers::None).await?;
+        let plane = ControlPlane::start(process_group, name, crds, Controllers::None).await?;
         let account = plane.service_account("default", "product").await?;
         let role =
             json!({"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": "cluster-admin"});

@@ -32,22 +32,23 @@ struct WriteCost {
 pub(crate) async fn measure(product: &Product, size: usize) -> Result<Vec<Row>> {
     let clusters: Vec<_> = (1..=size).map(|number| format!("cluster-{number}")).collect();
     let (bare_created, bare_updated) = without_a_product(&clusters).await?;
-    let lab = ProcessGroup::new()?;
-    let hub = &start_hub(&lab, &clusters).await?;
-    let set = replica_set(APPLICATION, FLEET);
+    let process_group = ProcessGroup::new()?;
+    let hub = &start_hub(&process_group, &clusters).await?;
+    let replica_set = replica_set(APPLICATION, FLEET);
 
     let roll_out = async |services: &ProductProcesses| {
         warm_up(hub, size).await?;
         let requests = hub.requests_when_quiet().await?;
         let cpu = services.cpu()?;
-        let created = measure_writes(hub, size, "1", hub.create(set.clone())).await?;
+        let created = measure_writes(hub, size, "1", hub.create(replica_set.clone())).await?;
         let is_counted = Goal {
             name: "the replica set counts every work as available",
             count: 1,
             is_met: &|live| live.data["status"]["summary"]["available"] == size,
         };
         hub.time::<ManifestWorkReplicaSet>(report_healthy(hub), is_counted).await?;
-        let change = hub.merge(&set, json!({"spec": {"manifestWorkTemplate": template(APPLICATION, "2")}}));
+        let change =
+            hub.merge(&replica_set, json!({"spec": {"manifestWorkTemplate": template(APPLICATION, "2")}}));
         let updated = measure_writes(hub, size, "2", change).await?;
         let requests = hub.requests_when_quiet().await? - requests;
         let costs = [
@@ -57,7 +58,7 @@ pub(crate) async fn measure(product: &Product, size: usize) -> Result<Vec<Row>> 
         ];
         Ok((created, updated, costs))
     };
-    let (created, updated, costs) = product.hub(&lab, hub)?.during(roll_out).await?;
+    let (created, updated, costs) = product.hub(&process_group, hub)?.during(roll_out).await?;
     let works = hub.rest.list(WORKS).await?.len();
     ensure!(works == size, "{size} clusters have {works} works");
     let afterwards = create_with_bare_client(hub, &clusters).await?;
@@ -79,8 +80,8 @@ pub(crate) async fn measure(product: &Product, size: usize) -> Result<Vec<Row>> 
 
 /// The same steps on a hub of their own, as an API server gets faster with use.
 async fn without_a_product(clusters: &[String]) -> Result<(WriteCost, WriteCost)> {
-    let lab = ProcessGroup::new()?;
-    let hub = &start_hub(&lab, clusters).await?;
+    let process_group = ProcessGroup::new()?;
+    let hub = &start_hub(&process_group, clusters).await?;
     let created = create_with_bare_client(hub, clusters).await?;
     report_healthy(hub).await?;
     let change = json!({"spec": template(BARE, "2")});
@@ -116,8 +117,8 @@ async fn measure_writes(
 }
 
 /// Starts a hub with the objects that registration would have written and that scheduling reads.
-async fn start_hub(lab: &ProcessGroup, clusters: &[String]) -> Result<BenchCluster> {
-    let hub = BenchCluster::start(lab, "hub", &crds::hub()).await?;
+async fn start_hub(process_group: &ProcessGroup, clusters: &[String]) -> Result<BenchCluster> {
+    let hub = BenchCluster::start(process_group, "hub", &crds::hub()).await?;
     let member =
         json!({"metadata": {"labels": {CLUSTER_SET_LABEL: FLEET}}, "spec": {"hubAcceptsClient": true}});
     for_each(clusters, async |name| {

@@ -38,66 +38,78 @@ impl Product {
     }
 
     /// Starts the services that schedule placements, fan replica sets out and aggregate their status.
-    pub(crate) fn hub(&self, lab: &ProcessGroup, hub: &BenchCluster) -> Result<ProductProcesses> {
-        let launches = match self {
+    pub(crate) fn hub(&self, process_group: &ProcessGroup, hub: &BenchCluster) -> Result<ProductProcesses> {
+        let process_specs = match self {
             Self::Windrose => {
-                let serve = |service| listening(lab, lab.windrose(service, BINARY, ["serve", service])?);
+                let serve = |service| {
+                    listening(process_group, process_group.windrose(service, BINARY, ["serve", service])?)
+                };
                 ["placement", "fanout", "status"].map(serve).into_iter().collect::<Result<_>>()?
             }
             Self::Ocm(folder) => vec![
-                upstream(lab, folder, "placement", "controller")?,
-                upstream(lab, folder, "work", "manager")?
+                upstream(process_group, folder, "placement", "controller")?,
+                upstream(process_group, folder, "work", "manager")?
                     .args(["--feature-gates=ManifestWorkReplicaSet=true"]),
             ],
         };
-        ProductProcesses::spawn_on(hub, launches)
+        ProductProcesses::spawn_on(hub, process_specs)
     }
 
     /// Starts the agent that applies the works of the cluster `name`.
     pub(crate) fn agent(
         &self,
-        lab: &ProcessGroup,
+        process_group: &ProcessGroup,
         hub: &BenchCluster,
         cluster: &BenchCluster,
         name: &str,
     ) -> Result<ProductProcesses> {
-        let launch = match self {
-            Self::Windrose => lab.windrose("agent", BINARY, ["agent", "work"])?,
-            Self::Ocm(folder) => (upstream(lab, folder, "work", "agent")?).args([
+        let process_spec = match self {
+            Self::Windrose => process_group.windrose("agent", BINARY, ["agent", "work"])?,
+            Self::Ocm(folder) => (upstream(process_group, folder, "work", "agent")?).args([
                 "--hub-kube-api-qps",
                 UNLIMITED,
                 "--hub-kube-api-burst",
                 UNLIMITED,
             ]),
         };
-        let launch = launch.flag("--spoke-cluster-name", name);
+        let process_spec = process_spec.flag("--spoke-cluster-name", name);
         ProductProcesses::spawn_on(
             cluster,
-            vec![launch.flag("--workload-source-config", hub.account.kubeconfig())],
+            vec![process_spec.flag("--workload-source-config", hub.account.kubeconfig())],
         )
     }
 }
 
-fn upstream(lab: &ProcessGroup, folder: &Path, program: &str, subcommand: &str) -> Result<ProcessSpec> {
-    let launch = lab.program(&format!("ocm-{program}"), folder.join(program)).env("TMPDIR", lab.scratch());
-    listening(lab, launch.args([subcommand, "--kube-api-qps", UNLIMITED, "--kube-api-burst", UNLIMITED]))
+fn upstream(
+    process_group: &ProcessGroup,
+    folder: &Path,
+    program: &str,
+    subcommand: &str,
+) -> Result<ProcessSpec> {
+    let process_spec = process_group
+        .program(&format!("ocm-{program}"), folder.join(program))
+        .env("TMPDIR", process_group.scratch());
+    listening(
+        process_group,
+        process_spec.args([subcommand, "--kube-api-qps", UNLIMITED, "--kube-api-burst", UNLIMITED]),
+    )
 }
 
-fn listening(lab: &ProcessGroup, launch: ProcessSpec) -> Result<ProcessSpec> {
-    Ok(launch.flag("--listen", lab.reserve_address()?.to_string()))
+fn listening(process_group: &ProcessGroup, process_spec: ProcessSpec) -> Result<ProcessSpec> {
+    Ok(process_spec.flag("--listen", process_group.reserve_address()?.to_string()))
 }
 
 /// A product's running processes. They end when this is dropped.
 pub(crate) struct ProductProcesses(Vec<Process>);
 
 impl ProductProcesses {
-    fn spawn_on(home: &BenchCluster, launches: Vec<ProcessSpec>) -> Result<Self> {
-        let start = |launch: ProcessSpec| {
-            (launch.flag("--kubeconfig", home.account.kubeconfig()))
+    fn spawn_on(home: &BenchCluster, process_specs: Vec<ProcessSpec>) -> Result<Self> {
+        let start = |process_spec: ProcessSpec| {
+            (process_spec.flag("--kubeconfig", home.account.kubeconfig()))
                 .args(["--namespace=default", "--disable-leader-election"])
                 .spawn()
         };
-        launches.into_iter().map(start).collect::<Result<_>>().map(Self)
+        process_specs.into_iter().map(start).collect::<Result<_>>().map(Self)
     }
 
     /// Fails as soon as a process ends, with its log.

@@ -13,7 +13,8 @@ use windrose_proto::v1::GetClusterStatusRequest;
 use windrose_proto::v1::status_service_client::StatusServiceClient;
 use windrose_rbac::ServiceIdentity;
 use windrose_sandbox::{
-    Certificate, ControlPlane, Controllers, Jaeger, Process, ProcessGroup, ProcessSpec, SYSTEM_NAMESPACE,
+    ControlPlane, Controllers, Jaeger, Process, ProcessGroup, ProcessSpec, SYSTEM_NAMESPACE,
+    ServingCertificate,
 };
 
 const BINARY: &str = env!("CARGO_BIN_EXE_windrose");
@@ -38,38 +39,40 @@ pub(crate) fn cluster(number: u32) -> String {
 
 impl GatewaySetup {
     pub(crate) async fn start(traced: bool) -> Result<Self> {
-        let lab = ProcessGroup::new()?;
-        let hub = ControlPlane::start(&lab, "hub", &crds::hub(), Controllers::None).await?;
-        let jaeger = if traced { Some(Jaeger::start(&lab).await?) } else { None };
+        let process_group = ProcessGroup::new()?;
+        let hub = ControlPlane::start(&process_group, "hub", &crds::hub(), Controllers::None).await?;
+        let jaeger = if traced { Some(Jaeger::start(&process_group).await?) } else { None };
         let reader = hub.service_account(NAMESPACE, "reader").await?;
         hub.apply(objects()).await?;
 
         let service = async |service: HubService, address: SocketAddr| {
             let credentials =
                 hub.install_identity(&ServiceIdentity::of_service(service, SYSTEM_NAMESPACE)).await?;
-            let launch = lab.windrose(service.name(), BINARY, ["serve", service.name()])?;
-            let launch =
-                launch.flag("--kubeconfig", credentials.kubeconfig()).flag("--namespace", SYSTEM_NAMESPACE);
-            anyhow::Ok(launch.flag("--listen", address.to_string()))
+            let process_spec = process_group.windrose(service.name(), BINARY, ["serve", service.name()])?;
+            let process_spec = process_spec
+                .flag("--kubeconfig", credentials.kubeconfig())
+                .flag("--namespace", SYSTEM_NAMESPACE);
+            anyhow::Ok(process_spec.flag("--listen", address.to_string()))
         };
         // These services create the works, and are stopped before anything is measured.
         let mut makers = Vec::new();
         for maker in [HubService::Registration, HubService::Placement, HubService::Fanout] {
-            makers.push(service(maker, lab.reserve_address()?).await?.start().await?);
+            makers.push(service(maker, process_group.reserve_address()?).await?.start().await?);
         }
-        let front = lab.reserve_address()?;
-        let back = lab.reserve_address()?;
-        let tls = lab.issue_certificate("windrose")?;
-        let start = async |launch: ProcessSpec| {
-            let launch = jaeger.iter().fold(launch, |launch, jaeger| jaeger.collect_from(launch));
-            launch
+        let front = process_group.reserve_address()?;
+        let back = process_group.reserve_address()?;
+        let tls = process_group.issue_certificate("windrose")?;
+        let start = async |process_spec: ProcessSpec| {
+            let process_spec =
+                jaeger.iter().fold(process_spec, |process_spec, jaeger| jaeger.collect_from(process_spec));
+            process_spec
                 .flag("--tls-cert-file", &tls.cert_file)
                 .flag("--tls-private-key-file", &tls.key_file)
                 .start()
                 .await
         };
         // The limits are checked as usual, but one token stands for many callers.
-        let gateway = (lab.windrose("gateway", BINARY, ["serve", "gateway"])?)
+        let gateway = (process_group.windrose("gateway", BINARY, ["serve", "gateway"])?)
             .args(["--max-calls-per-second=1000000", "--max-streams-per-caller=10000"])
             .flag("--listen", front.to_string())
             .flag("--backend", format!("status=https://{back}"))
@@ -111,7 +114,7 @@ impl GatewaySetup {
     }
 }
 
-fn endpoint(address: SocketAddr, tls: &Certificate) -> Result<Endpoint> {
+fn endpoint(address: SocketAddr, tls: &ServingCertificate) -> Result<Endpoint> {
     let ca = transport::Certificate::from_pem(std::fs::read(&tls.ca_file)?);
     Ok(Endpoint::from_shared(format!("https://{address}"))?
         .tls_config(ClientTlsConfig::new().ca_certificate(ca))?)

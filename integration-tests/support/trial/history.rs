@@ -47,7 +47,7 @@ impl History {
         let writes = store.watch().await.unwrap();
         let (sightings, agent_events) = mpsc::unbounded_channel();
         let log = File::create(sandbox.dir().join("logs/history.log")).unwrap();
-        let record = HistoryState {
+        let state = HistoryState {
             checker,
             revision: 0,
             latest: HashMap::new(),
@@ -55,13 +55,13 @@ impl History {
             violations: Vec::new(),
             log,
         };
-        let record = Arc::new(Mutex::new(record));
-        let shared = record.clone();
+        let state = Arc::new(Mutex::new(state));
+        let shared = state.clone();
         let recorder = tokio::spawn(async move {
             let Err(error) = follow(&shared, (store, writes), agent_events, agents).await;
             shared.lock().violations.push(format!("the history broke: {error:#}"));
         });
-        Self { state: record, agent_events: sightings, _recorder: AbortOnDropHandle::new(recorder) }
+        Self { state, agent_events: sightings, _recorder: AbortOnDropHandle::new(recorder) }
     }
 
     /// Records the actions of simulated agents that are connected to the broker.
@@ -74,9 +74,9 @@ impl History {
 
     /// The checker, with every event so far. Panics if an invariant has been violated.
     pub(crate) fn checked(&self) -> MappedMutexGuard<'_, Checker> {
-        let record = self.state.lock();
-        assert!(record.violations.is_empty(), "{}", record.violations.join("\n"));
-        MutexGuard::map(record, |record| &mut record.checker)
+        let state = self.state.lock();
+        assert!(state.violations.is_empty(), "{}", state.violations.join("\n"));
+        MutexGuard::map(state, |state| &mut state.checker)
     }
 
     pub(crate) fn revision(&self) -> i64 {
@@ -95,13 +95,13 @@ impl History {
 }
 
 async fn follow(
-    record: &Mutex<HistoryState>,
+    state: &Mutex<HistoryState>,
     (store, mut writes): (EtcdClient, EtcdWatch),
     mut agent_events: mpsc::UnboundedReceiver<Event>,
     mut agents: Option<StatusSimulator>,
 ) -> anyhow::Result<Infallible> {
     let mut add = |writes: Vec<EtcdWrite>| {
-        writes.into_iter().for_each(|write| record.lock().add(write, agents.as_mut()));
+        writes.into_iter().for_each(|write| state.lock().add(write, agents.as_mut()));
     };
     loop {
         let mut seen = Vec::new();
@@ -110,10 +110,10 @@ async fn follow(
             1.. = agent_events.recv_many(&mut seen, usize::MAX) => {
                 // Whatever an agent has acted on is stored by now, and must come before it.
                 let stored = store.revision().await?;
-                while record.lock().revision < stored {
+                while state.lock().revision < stored {
                     add(writes.next().await?);
                 }
-                seen.into_iter().for_each(|event| record.lock().check(event));
+                seen.into_iter().for_each(|event| state.lock().check(event));
             }
         }
     }
@@ -163,7 +163,7 @@ fn read(write: &EtcdWrite, agents: Option<&mut StatusSimulator>) -> Option<Event
             selected: living().is_some_and(|object| object["metadata"]["labels"][SET_LABEL] == FLEET),
         },
         ["hub", _, _, "manifestworkreplicasets", _, rollout] => match living() {
-            Some(set) => wanted(&set["spec"]["manifestWorkTemplate"]),
+            Some(replica_set) => wanted(&replica_set["spec"]["manifestWorkTemplate"]),
             None => Event::Withdrawn { rollout: rollout.into() },
         },
         ["hub", _, _, "addontemplates", _] => wanted(&living()?["spec"]["agentSpec"]),

@@ -131,13 +131,13 @@ impl<'a> Trial<'a> {
             self.withdraw(workload).await;
         }
         self.settle(&[]).await;
-        let pages = "placementdecisions?labelSelector=cluster.open-cluster-management.io/placement!=all";
+        let decisions = "placementdecisions?labelSelector=cluster.open-cluster-management.io/placement!=all";
         let on_hub = [
             format!("{WORKS}/v1/manifestworks"),
             format!("{WORKS}/v1alpha1/manifestworkreplicasets"),
             format!("/api/v1/namespaces/{SYSTEM_NAMESPACE}/configmaps?labelSelector=windrose.dev/page"),
             format!("{ADDONS}/v1alpha1/managedclusteraddons"),
-            format!("{CLUSTERS}/v1beta1/{pages}"),
+            format!("{CLUSTERS}/v1beta1/{decisions}"),
         ];
         let on_cluster =
             [format!("{WORKS}/v1/appliedmanifestworks"), "/api/v1/namespaces/default/configmaps".into()];

@@ -20,7 +20,7 @@ pub(super) fn of_action(cluster: &str, deed: AgentEvent) -> Option<Event> {
     };
     match deed {
         AgentEvent::Applied(name, bundle) => Some(work(cluster, name, &bundle, false)),
-        AgentEvent::Settled(name, bundle) => Some(work(cluster, name, &bundle, true)),
+        AgentEvent::BecameHealthy(name, bundle) => Some(work(cluster, name, &bundle, true)),
         AgentEvent::Removed(name) => Some(Event::WorkRemoved { cluster, name }),
         _ => None,
     }

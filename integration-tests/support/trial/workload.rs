@@ -105,8 +105,8 @@ impl Trial<'_> {
         for (cluster, api) in &self.real {
             let path = format!("/api/v1/namespaces/default/configmaps/{name}");
             if selected.contains(*cluster) {
-                let held = api.get(&path).await?["data"]["value"].take();
-                ensure!(held == version.to_string().as_str(), "{cluster} has version {held} of {name}");
+                let value = api.get(&path).await?["data"]["value"].take();
+                ensure!(value == version.to_string().as_str(), "{cluster} has version {value} of {name}");
             } else {
                 api.ensure_absent(&path).await?;
             }

@@ -45,12 +45,12 @@ pub fn policies(check_nil_executor: bool) -> Vec<PolicyWithBinding> {
 
 fn clusters() -> PolicyWithBinding {
     let set_of = |object| format!("{object}.metadata.?labels[?'{CLUSTER_SET_LABEL}'].orValue('')");
-    let may_join = |set: &str| {
-        let permission = is_authorized(CLUSTER, "managedclustersets", "join", set, "create");
+    let may_join = |cluster_set: &str| {
+        let permission = is_authorized(CLUSTER, "managedclustersets", "join", cluster_set, "create");
         forbidden_unless(
-            format!("variables.set == variables.oldSet || {set} == '' || {permission}"),
+            format!("variables.set == variables.oldSet || {cluster_set} == '' || {permission}"),
             format!(
-                "'metadata.labels[{CLUSTER_SET_LABEL}]: moving a cluster into or out of the set ' + {set} \
+                "'metadata.labels[{CLUSTER_SET_LABEL}]: moving a cluster into or out of the set ' + {cluster_set} \
                  + ' needs create on managedclustersets/join'"
             ),
         )

@@ -25,7 +25,7 @@ use crate::{DataType, Event, PeerRole};
 
 /// The response header by which a server confirms a subscription.
 pub const SUBSCRIPTION_HEADER: &str = "subscription-id";
-/// The response header by which a server promises to mark the end of each resync that has a ticket.
+/// The response header by which a server promises to mark the end of each resync that has a request id.
 pub const MARKS_ENDS_HEADER: &str = "windrose-resync-end";
 /// As a request header, asks for the CAs that may sign the server's certificate. As a response header, holds them.
 pub const CA_BUNDLE_HEADER: &str = "windrose-authorities-bin";

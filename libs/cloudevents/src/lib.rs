@@ -12,7 +12,7 @@
 //! - A *work* is a ManifestWork, whether or not its source stores it as a Kubernetes object. A *delivery* carries one
 //!   version of it to the agent, with its spec as a *bundle*. A *report* carries its status back.
 //! - A *resync* is one side's request for what it has missed: specs for an agent, status for a source.
-//! - A *ticket* is the id of an agent's resync request. A Windrose source repeats it in the event that ends the
+//! - A *request id* names an agent's resync request. A Windrose source repeats it in the event that ends the
 //!   response, so the agent knows that the response is complete.
 
 pub mod config;

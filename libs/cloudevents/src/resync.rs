@@ -6,14 +6,14 @@ use uuid::Uuid;
 use crate::event::missing;
 use crate::{Action, DataType, Event, MalformedEvent};
 
-const TICKET: &str = "windroseticket";
+const REQUEST_ID: &str = "windroseticket";
 const CONFIRM: &str = "windroseconfirm";
 
 /// An agent's request for every object whose version differs from the one that it has.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct SpecResync {
     pub known: Vec<KnownVersion>,
-    /// The ticket: an id for this request. A Windrose source repeats it in an event that marks the end of the response.
+    /// An id for this request. A Windrose source repeats it in an event that marks the end of the response.
     pub request_id: Option<String>,
     /// Asks a Windrose source to check with its store first, as the agent may delete objects based on the response.
     pub confirm: bool,
@@ -32,20 +32,21 @@ pub struct KnownVersion {
 /// The data of a [`SpecResync`] event, as it is on the wire.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Versions {
+struct SpecResyncData {
     resource_versions: Option<Vec<KnownVersion>>,
 }
 
 impl SpecResync {
-    /// A request with a random ticket.
+    /// A request with a random id.
     pub fn new(known: Vec<KnownVersion>, confirm: bool) -> Self {
         Self { known, request_id: Some(Uuid::new_v4().to_string()), confirm }
     }
 
     pub fn event(&self, data: DataType, agent: &str, cluster: &str) -> Event {
         let mut event = Event::new(data.spec(Action::Resync), agent, cluster)
-            .with_data(&Versions { resource_versions: Some(self.known.clone()) });
-        for (name, value) in [(TICKET, self.request_id.as_deref()), (CONFIRM, self.confirm.then_some("true"))]
+            .with_data(&SpecResyncData { resource_versions: Some(self.known.clone()) });
+        for (name, value) in
+            [(REQUEST_ID, self.request_id.as_deref()), (CONFIRM, self.confirm.then_some("true"))]
         {
             if let Some(value) = value {
                 event = event.with_text(name, value);
@@ -56,21 +57,21 @@ impl SpecResync {
 
     pub fn of(event: &Event) -> Result<Self, MalformedEvent> {
         Ok(Self {
-            known: event.data::<Versions>()?.resource_versions.unwrap_or_default(),
-            request_id: event.text(TICKET).map(str::to_owned),
+            known: event.data::<SpecResyncData>()?.resource_versions.unwrap_or_default(),
+            request_id: event.text(REQUEST_ID).map(str::to_owned),
             confirm: event.has(CONFIRM),
         })
     }
 }
 
-/// The event that marks the end of the response to the request with this ticket.
-pub fn end(data: DataType, source: &str, cluster: &str, ticket: &str) -> Event {
-    Event::new(data.spec(Action::ResyncEnd), source, cluster).with_text(TICKET, ticket)
+/// The event that marks the end of the response to the request with this id.
+pub fn end(data: DataType, source: &str, cluster: &str, request_id: &str) -> Event {
+    Event::new(data.spec(Action::ResyncEnd), source, cluster).with_text(REQUEST_ID, request_id)
 }
 
-/// The ticket of the request that an [`end`] belongs to.
-pub fn ticket(event: &Event) -> Result<&str, MalformedEvent> {
-    event.text(TICKET).ok_or_else(|| missing(TICKET))
+/// The id of the request that an [`end`] belongs to.
+pub fn request_id(event: &Event) -> Result<&str, MalformedEvent> {
+    event.text(REQUEST_ID).ok_or_else(|| missing(REQUEST_ID))
 }
 
 /// A source's request for the status of each work whose status hash differs. An empty list asks for all works.

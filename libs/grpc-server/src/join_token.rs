@@ -27,8 +27,8 @@ pub async fn cluster_of(
     let account = user.strip_prefix("system:serviceaccount:").and_then(|account| account.split_once(':'));
     let id = extra.and_then(|extra| extra.get(CREDENTIAL_ID)?.first()?.strip_prefix("JTI="));
     let (Some((namespace, BOOTSTRAP_ACCOUNT)), Some(id)) = (account, id) else { return Ok(None) };
-    let records =
+    let config_maps =
         Objects::of::<ConfigMap>(client).list::<ConfigMap>(namespace, &format!("{ID_LABEL}={id}")).await?;
-    let cluster = records.into_iter().find_map(|record| record.data?.remove(CLUSTER_KEY));
+    let cluster = config_maps.into_iter().find_map(|config_map| config_map.data?.remove(CLUSTER_KEY));
     Ok(cluster.filter(|name| !name.is_empty()))
 }

@@ -27,8 +27,8 @@ impl Checkpoint {
     /// `None` for a status that fan-out has not written yet.
     pub fn of(key: &Key, uid: &str, status: &ReplicaSetStatus) -> Option<Self> {
         let mut history = status.history.clone();
-        for record in &mut history {
-            record.stored_under.get_or_insert_with(|| uid.to_owned());
+        for entry in &mut history {
+            entry.stored_under.get_or_insert_with(|| uid.to_owned());
         }
         Some(Self {
             replica_set: key.to_string(),
@@ -65,8 +65,8 @@ mod tests {
 
     #[test]
     fn the_stored_form_restores_a_lost_status_of_the_same_replica_set_only() {
-        let record = json!({"number": 1, "revision": "a", "time": "2026-01-01T00:00:00Z", "traceId": "", "storedUnder": "old"});
-        let mut stored = json!({"delivery": "Direct", "currentRevision": "a", "updateRevision": "b", "history": [record],
+        let entry = json!({"number": 1, "revision": "a", "time": "2026-01-01T00:00:00Z", "traceId": "", "storedUnder": "old"});
+        let mut stored = json!({"delivery": "Direct", "currentRevision": "a", "updateRevision": "b", "history": [entry],
                                 "abortedTime": "2026-01-01T00:00:00Z", "abortCause": "it broke", "observedRetry": 2});
         let status: ReplicaSetStatus = serde_json::from_value(stored.clone()).unwrap();
         stored["replicaSet"] = "shop/web".into();

@@ -31,8 +31,8 @@ impl ClusterSetRule {
         }
     }
 
-    pub fn of(name: &Arc<str>, set: &ManagedClusterSet) -> Self {
-        let selector = &set.spec.cluster_selector;
+    pub fn of(name: &Arc<str>, cluster_set: &ManagedClusterSet) -> Self {
+        let selector = &cluster_set.spec.cluster_selector;
         match (selector.selector_type, &selector.label_selector) {
             (ClusterSetSelectorType::ExclusiveClusterSetLabel, _) => Self::Exclusive(name.clone()),
             (ClusterSetSelectorType::LabelSelector, None) => Self::Empty,
@@ -54,15 +54,17 @@ pub struct ClusterSets {
 /// A ManagedClusterSetBinding: its cluster set, and what it adds to the team's grant there.
 #[derive(Clone, Debug, PartialEq)]
 struct Binding {
-    set: Arc<str>,
+    cluster_set: Arc<str>,
     grant: Grant,
 }
 
 impl ClusterSets {
     /// Returns the name of the cluster set if its rule has changed.
-    pub fn update_set(&mut self, change: WatchEvent<ManagedClusterSet>) -> Option<Arc<str>> {
+    pub fn update_cluster_set(&mut self, change: WatchEvent<ManagedClusterSet>) -> Option<Arc<str>> {
         let (name, rule) = match change {
-            WatchEvent::Seen(key, set) => (key.name.clone(), ClusterSetRule::of(&key.name, &set)),
+            WatchEvent::Seen(key, cluster_set) => {
+                (key.name.clone(), ClusterSetRule::of(&key.name, &cluster_set))
+            }
             WatchEvent::Unreadable(key, error) => (key.name, ClusterSetRule::Invalid(error)),
             WatchEvent::Gone(key) => return self.rules.remove(&key.name).map(|_| key.name),
             WatchEvent::Synced | WatchEvent::Interrupted(_) => return None,
@@ -73,12 +75,13 @@ impl ClusterSets {
     /// Returns the binding's namespace if the binding has changed.
     pub fn update_binding(&mut self, change: WatchEvent<ManagedClusterSetBinding>) -> Option<Arc<str>> {
         let (Key { namespace, name }, new) = match change {
-            WatchEvent::Seen(key, ManagedClusterSetBinding { spec, .. }) => {
-                (key, Some(Binding { set: spec.cluster_set.into(), grant: spec.grant.unwrap_or_default() }))
-            }
+            WatchEvent::Seen(key, ManagedClusterSetBinding { spec, .. }) => (
+                key,
+                Some(Binding { cluster_set: spec.cluster_set.into(), grant: spec.grant.unwrap_or_default() }),
+            ),
             // A binding has the name of its cluster set.
             WatchEvent::Unreadable(key, _) => {
-                (key.clone(), Some(Binding { set: key.name, grant: Grant::default() }))
+                (key.clone(), Some(Binding { cluster_set: key.name, grant: Grant::default() }))
             }
             WatchEvent::Gone(key) => (key, None),
             WatchEvent::Synced | WatchEvent::Interrupted(_) => return None,
@@ -96,13 +99,13 @@ impl ClusterSets {
 
     /// The cluster sets that exist and are bound to the namespace.
     pub fn bound_to(&self, namespace: &str) -> impl Iterator<Item = (&Arc<str>, &ClusterSetRule)> {
-        self.bindings_in(namespace).filter_map(|binding| self.rules.get_key_value(&binding.set))
+        self.bindings_in(namespace).filter_map(|binding| self.rules.get_key_value(&binding.cluster_set))
     }
 
     /// For each binding in the namespace: what it adds to the team's grant, and the rule of its cluster set.
     pub fn grants_to(&self, namespace: &str) -> impl Iterator<Item = (&Grant, &ClusterSetRule)> {
         self.bindings_in(namespace)
-            .filter_map(|binding| Some((&binding.grant, self.rules.get(&binding.set)?)))
+            .filter_map(|binding| Some((&binding.grant, self.rules.get(&binding.cluster_set)?)))
     }
 
     fn bindings_in(&self, namespace: &str) -> impl Iterator<Item = &Binding> {
@@ -110,8 +113,10 @@ impl ClusterSets {
     }
 
     /// The namespaces that have a binding to the cluster set.
-    pub fn namespaces_of<'a>(&'a self, set: &'a str) -> impl Iterator<Item = &'a Arc<str>> {
-        let binds = move |bound: &BTreeMap<_, Binding>| bound.values().any(|binding| *binding.set == *set);
+    pub fn namespaces_of<'a>(&'a self, cluster_set: &'a str) -> impl Iterator<Item = &'a Arc<str>> {
+        let binds = move |bound: &BTreeMap<_, Binding>| {
+            bound.values().any(|binding| *binding.cluster_set == *cluster_set)
+        };
         self.bindings.iter().filter(move |(_, bound)| binds(bound)).map(|(namespace, _)| namespace)
     }
 }

@@ -47,8 +47,8 @@ pub struct ObjectName {
     pub name: Box<str>,
 }
 
-/// Why a work has not succeeded. For a work that has, the object that another controller keeps changing or that is left
-/// over from before a restore.
+/// Why a work has not succeeded. A work that has succeeded has a cause only as a warning: another controller keeps
+/// changing one of its objects, or objects are left over from before a restore.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(from = "StoredCause", into = "StoredCause")]
 pub struct Cause {

@@ -16,7 +16,7 @@ use windrose_api::work::{
 use windrose_controller::{Key, Preconditions, WatchEvent};
 use windrose_render::Revision;
 use windrose_rollout::history::DesiredRevision;
-use windrose_rollout::{Failover, GateCompiler, InvalidStrategy, Strategy};
+use windrose_rollout::{FailoverPolicy, GateCompiler, InvalidStrategy, Strategy};
 use windrose_telemetry::TraceParent;
 
 use crate::Checkpoint;
@@ -46,7 +46,7 @@ pub struct CachedReplicaSet {
     pub placements: Vec<ParsedPlacementRef>,
     pub cascade: CascadeDeletionPolicy,
     pub depends_on: Vec<Arc<str>>,
-    pub failover: Result<Failover, String>,
+    pub failover: Result<FailoverPolicy, String>,
     pub confirm_removal: Option<RemovalConfirmation>,
     pub history_limit: usize,
     pub paused: bool,
@@ -188,7 +188,7 @@ impl From<RawReplicaSet> for CachedReplicaSet {
             placements: parse_placement_refs(spec.placement_refs),
             cascade: spec.cascade_deletion_policy,
             depends_on: spec.depends_on.into_iter().map(|dependency| dependency.name.into()).collect(),
-            failover: Failover::parse(&spec.failover),
+            failover: FailoverPolicy::parse(&spec.failover),
             confirm_removal: spec.confirm_removal,
             history_limit: spec.revision_history_limit.unwrap_or(DEFAULT_HISTORY_LIMIT),
             paused: spec.paused,

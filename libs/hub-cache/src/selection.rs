@@ -22,7 +22,7 @@ pub enum PlacementState {
     /// The scheduler has not reported on this generation.
     Unscheduled,
     Misconfigured(String),
-    Digest(String),
+    DecisionHash(String),
     /// Open Cluster Management's scheduler gives no more than a count.
     Count(usize),
     /// Another scheduler writes the PlacementDecisions, and need not write a status.
@@ -48,8 +48,8 @@ impl From<Placement> for PlacementState {
                 Self::Misconfigured(misconfigured.message.clone())
             }
             // Our scheduler always sets observedGeneration. Without it, `decisionDigest` is left over.
-            (Some(misconfigured), Some(digest)) if misconfigured.observed_generation.is_some() => {
-                Self::Digest(digest)
+            (Some(misconfigured), Some(decision_hash)) if misconfigured.observed_generation.is_some() => {
+                Self::DecisionHash(decision_hash)
             }
             _ => Self::Count(
                 status.number_of_selected_clusters.and_then(|count| count.try_into().ok()).unwrap_or(0),
@@ -122,13 +122,13 @@ impl Selection {
         let entries: Vec<_> = entries.collect();
         let members: BTreeMap<_, _> =
             entries.iter().map(|&(cluster, group)| (cluster.clone(), group.clone())).collect();
-        let digest = || {
+        let decision_hash = || {
             membership_hash(entries.iter().map(|(cluster, group)| (&***cluster, group.index, &*group.name)))
         };
         let consistency = match placement {
             None | Some(PlacementState::Terminating) => DecisionConsistency::Missing,
             Some(PlacementState::Misconfigured(why)) => DecisionConsistency::Misconfigured(why.clone()),
-            Some(PlacementState::Digest(expected)) if *expected == digest() => {
+            Some(PlacementState::DecisionHash(expected)) if *expected == decision_hash() => {
                 DecisionConsistency::Verified(expected.clone())
             }
             Some(PlacementState::Count(count)) if *count == members.len() => DecisionConsistency::Unverified,
@@ -313,24 +313,27 @@ mod tests {
             .consistency
     }
 
-    fn status(misconfigured: &str, generation: Option<i64>, digest: &str) -> Value {
-        json!({"decisionDigest": digest, "numberOfSelectedClusters": 2, "conditions": [{
+    fn status(misconfigured: &str, generation: Option<i64>, decision_hash: &str) -> Value {
+        json!({"decisionDigest": decision_hash, "numberOfSelectedClusters": 2, "conditions": [{
             "type": PLACEMENT_MISCONFIGURED, "status": misconfigured, "reason": "Why", "message": "typo",
             "observedGeneration": generation, "lastTransitionTime": Timestamp::UNIX_EPOCH}]})
     }
 
     #[test]
-    fn decisions_count_only_when_they_match_the_digest_of_the_current_generation() {
-        let digest = membership_hash([("a", 0, ""), ("b", 0, "")]);
+    fn decisions_count_only_when_they_match_the_hash_of_the_current_generation() {
+        let decision_hash = membership_hash([("a", 0, ""), ("b", 0, "")]);
         let whole = [decision(&["a"]), decision(&["b"])];
-        let current = status("False", Some(2), &digest);
-        assert_eq!(consistency(&current, &whole), DecisionConsistency::Verified(digest.clone()));
+        let current = status("False", Some(2), &decision_hash);
+        assert_eq!(consistency(&current, &whole), DecisionConsistency::Verified(decision_hash.clone()));
         assert_eq!(consistency(&current, &whole[..1]), DecisionConsistency::Pending);
         assert_eq!(consistency(&current, &[decision(&["a", "c"])]), DecisionConsistency::Pending);
-        assert_eq!(consistency(&status("False", Some(1), &digest), &whole), DecisionConsistency::Pending);
+        assert_eq!(
+            consistency(&status("False", Some(1), &decision_hash), &whole),
+            DecisionConsistency::Pending
+        );
         assert_eq!(consistency(&json!({}), &[]), DecisionConsistency::Pending);
         assert_eq!(
-            consistency(&status("True", Some(2), &digest), &whole),
+            consistency(&status("True", Some(2), &decision_hash), &whole),
             DecisionConsistency::Misconfigured("typo".into())
         );
     }

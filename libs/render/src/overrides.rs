@@ -4,7 +4,7 @@ use json_patch::PatchOperation;
 use serde_json::{Value, json};
 use windrose_api::work::{FieldError, Override};
 
-use crate::renderer::{SizeBudget, fault};
+use crate::renderer::{SizeBudget, field_error};
 use crate::selector::{ClusterMatcher, describe, target_positions};
 
 /// One entry of `spec.overrides`, validated and with its targets resolved.
@@ -19,7 +19,7 @@ pub(crate) struct CompiledOverride {
 
 impl CompiledOverride {
     pub(crate) fn compile(index: usize, spec: &Override, manifests: &[Value]) -> Result<Self, FieldError> {
-        let at = |field: &str| fault(format!("overrides[{index}]{field}"));
+        let at = |field: &str| field_error(format!("overrides[{index}]{field}"));
         if spec.merge_patch.is_none() && spec.json_patch.is_empty() {
             return Err(at("")("needs a mergePatch or a jsonPatch".to_owned()));
         }

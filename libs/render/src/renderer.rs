@@ -45,7 +45,7 @@ impl Renderer {
     /// Validates and compiles a revision. An error's `field` is a path in the replica set's spec.
     pub fn new(revision: &Revision) -> Result<Self, FieldError> {
         let template: Value = serde_json::from_str(revision.template.get())
-            .map_err(|error| fault("manifestWorkTemplate")(error.to_string()))?;
+            .map_err(|error| field_error("manifestWorkTemplate")(error.to_string()))?;
         let list =
             |pointer| template.pointer(pointer).and_then(Value::as_array).map_or(&[][..], Vec::as_slice);
         let manifests = list(MANIFESTS);
@@ -58,7 +58,7 @@ impl Renderer {
             if target_count > MAX_TARGETS {
                 let problem =
                     format!("together they have more than {MAX_TARGETS} targets; give each a narrower one");
-                return Err(fault("overrides")(problem));
+                return Err(field_error("overrides")(problem));
             }
             rules.push(rule);
         }
@@ -118,7 +118,8 @@ impl Renderer {
     }
 }
 
-pub(crate) fn fault(field: impl Into<String>) -> impl FnOnce(String) -> FieldError {
+/// Makes a function that turns a problem into an error about `field`, for `map_err`.
+pub(crate) fn field_error(field: impl Into<String>) -> impl FnOnce(String) -> FieldError {
     let field = field.into();
     |problem| FieldError { field, problem }
 }

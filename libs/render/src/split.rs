@@ -9,7 +9,7 @@ use windrose_api::work::{FieldError, ReplicaSplit};
 use windrose_expr::cel::Quantity;
 
 use crate::ClusterFacts;
-use crate::renderer::fault;
+use crate::renderer::field_error;
 use crate::selector::{ClusterMatcher, describe, target_positions};
 
 /// The same limit as in the CRD. It bounds the time that [`divide`] takes.
@@ -37,7 +37,7 @@ enum WeightSource {
 
 impl CompiledSplit {
     pub(crate) fn compile(spec: &ReplicaSplit, manifests: &[Value]) -> Result<Self, FieldError> {
-        let at = |field: &str| fault(format!("replicaSplit.{field}"));
+        let at = |field: &str| field_error(format!("replicaSplit.{field}"));
         let total = u32::try_from(spec.total).ok().filter(|&total| total <= MAX_TOTAL);
         let total = total.ok_or_else(|| at("total")(format!("must be from 0 to {MAX_TOTAL}")))?;
         let [target] = target_positions(Some(&spec.target), manifests).map_err(at("target"))?[..] else {

@@ -31,7 +31,7 @@ fn values() -> Value {
 
 fn render(data: &Value, more: &Value, labels: &Value, motto: &str) -> Result<Value, String> {
     let renderer = Renderer::new(&revision(data, more))
-        .map_err(|fault| format!("{}: {}", fault.field, fault.problem))?;
+        .map_err(|field_error| format!("{}: {}", field_error.field, field_error.problem))?;
     renderer.render(&renderer.inputs("edge", &facts(labels, motto, &json!(1)), 0))
 }
 

@@ -7,7 +7,7 @@ use serde_json::Value;
 use windrose_api::work::{ClusterValue, FieldError, ValueSource, ValueType};
 
 use crate::ClusterFacts;
-use crate::renderer::{SizeBudget, fault};
+use crate::renderer::{SizeBudget, field_error};
 
 /// A validated `spec.clusterValues`.
 #[derive(Debug)]
@@ -20,7 +20,7 @@ impl DeclaredValues {
     /// `uses` is all the JSON in which placeholders count.
     pub(crate) fn compile(values: &[ClusterValue], uses: &[&Value]) -> Result<Self, FieldError> {
         for (index, value) in values.iter().enumerate() {
-            let at = |field| fault(format!("clusterValues[{index}].{field}"));
+            let at = |field| field_error(format!("clusterValues[{index}].{field}"));
             if values[..index].iter().any(|earlier| earlier.name == value.name) {
                 return Err(at("name")(format!("{} is declared twice", value.name)));
             }
@@ -33,7 +33,9 @@ impl DeclaredValues {
         }
         let declared = Self(values.to_vec());
         if !values.is_empty() {
-            uses.iter().try_for_each(|json| declared.check_names(json)).map_err(fault("clusterValues"))?;
+            uses.iter()
+                .try_for_each(|json| declared.check_names(json))
+                .map_err(field_error("clusterValues"))?;
         }
         Ok(declared)
     }

@@ -7,14 +7,15 @@ use serde_json::{Value, json};
 use windrose_api::work::Approval;
 use windrose_hub_cache::Targets;
 use windrose_rollout::{
-    ClusterRolloutRole, ClusterState, Constraints, GateInputs, Progress, RolloutPlan, Strategy, plan,
+    ClusterInput, ClusterRolloutRole, Constraints, GateInputs, Progress, RolloutPlan, Strategy, plan,
 };
 
-use crate::{ObservedCluster, RolloutRecord, Workload, quiet_period};
+use crate::{ObservedCluster, RolloutRecord, RolloutWorkload, quiet_period};
 
 /// Plans one reconcile of a replica set or an add-on. It holds what all of its placements share.
 #[derive(Clone, Copy)]
 pub struct RolloutDriver<'a> {
+    /// The clusters that each placement selects.
     pub targets: &'a Targets,
     /// `spec.paused`.
     pub paused: bool,
@@ -31,6 +32,7 @@ pub struct PlacementInput<'a> {
     /// The name under which its failures are recorded.
     pub name: &'a str,
     pub strategy: &'a Strategy,
+    /// The step and the rollout gates that the last reconcile wrote to the status.
     pub recorded: &'a RolloutRecord,
     /// The clusters are going back to the last good revision, which no rollout gate delays.
     pub is_rollback: bool,
@@ -39,7 +41,7 @@ pub struct PlacementInput<'a> {
 /// One placement's plan, with the clusters that it was made for.
 pub struct PlacementPlan<'a> {
     pub plan: RolloutPlan<'a>,
-    pub clusters: Vec<ClusterState<'a>>,
+    pub clusters: Vec<ClusterInput<'a>>,
 }
 
 impl RolloutDriver<'_> {
@@ -47,7 +49,7 @@ impl RolloutDriver<'_> {
     pub fn plan<'a>(
         &'a self,
         placement: PlacementInput<'a>,
-        workload: &'a impl Workload,
+        workload: &'a impl RolloutWorkload,
     ) -> PlacementPlan<'a> {
         let PlacementInput { name, strategy, recorded, .. } = placement;
         let clusters = self.assign_roles(placement, workload);
@@ -57,7 +59,10 @@ impl RolloutDriver<'_> {
                 Approval::approver(self.approvals, &recorded.step.revision, gate).map(str::to_owned)
             },
             clusters: &|| {
-                clusters.iter().filter_map(|cluster| check_input(cluster, strategy, workload)).collect()
+                clusters
+                    .iter()
+                    .filter_map(|cluster| gate_check_element(cluster, strategy, workload))
+                    .collect()
             },
         };
         let constraints = Constraints {
@@ -74,7 +79,8 @@ impl RolloutDriver<'_> {
         self.paused || self.quiet_period_end().is_some()
     }
 
-    /// When removals may rest on the PlacementDecisions that no hash verifies. `None` if they may already.
+    /// When the PlacementDecisions that have no `decisionDigest` will have been unchanged for long enough to base a
+    /// removal on. `None` if they have been already.
     pub fn quiet_period_end(&self) -> Option<Timestamp> {
         self.targets
             .0
@@ -87,8 +93,8 @@ impl RolloutDriver<'_> {
     fn assign_roles<'a>(
         &'a self,
         PlacementInput { position, name, recorded, .. }: PlacementInput<'a>,
-        workload: &'a impl Workload,
-    ) -> Vec<ClusterState<'a>> {
+        workload: &'a impl RolloutWorkload,
+    ) -> Vec<ClusterInput<'a>> {
         let failures = recorded.step.failed.iter().filter(|failure| failure.placement == name);
         let mut failed: BTreeSet<_> = failures.map(|failure| failure.cluster.as_str()).collect();
         // The members and the workload's clusters are both sorted by name, so one walk matches them up.
@@ -111,13 +117,17 @@ impl RolloutDriver<'_> {
     }
 }
 
-fn with_role<'a>(cluster: ObservedCluster<'a>, role: ClusterRolloutRole<'a>) -> ClusterState<'a> {
-    ClusterState { name: cluster.name, role, connectivity: cluster.connectivity, report: cluster.report }
+fn with_role<'a>(cluster: ObservedCluster<'a>, role: ClusterRolloutRole<'a>) -> ClusterInput<'a> {
+    ClusterInput { name: cluster.name, role, connectivity: cluster.connectivity, report: cluster.report }
 }
 
 /// The cluster's element of `clusters` in a rollout gate's check. `None` if it lacks the revision, or the rollout does
 /// not wait for it.
-fn check_input(cluster: &ClusterState<'_>, strategy: &Strategy, workload: &impl Workload) -> Option<Value> {
+fn gate_check_element(
+    cluster: &ClusterInput<'_>,
+    strategy: &Strategy,
+    workload: &impl RolloutWorkload,
+) -> Option<Value> {
     let (ClusterRolloutRole::Own(group) | ClusterRolloutRole::Shared(group)) = cluster.role else {
         return None;
     };

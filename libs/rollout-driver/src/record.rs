@@ -26,8 +26,8 @@ impl RolloutRecord {
         Self { step: empty_step(&self.step.revision), gates: opened.cloned().collect() }
     }
 
-    /// Moves a placement's share of the record out of its plan.
-    pub fn take_from(&mut self, plan: &mut RolloutPlan<'_>) {
+    /// Moves the clusters in flight, the failures and the rollout gates from one placement's plan into this record.
+    pub fn add_plan(&mut self, plan: &mut RolloutPlan<'_>) {
         self.step.in_flight.append(&mut plan.in_flight);
         self.step.failed.append(&mut plan.failed);
         self.gates.append(&mut plan.gates);

@@ -10,7 +10,7 @@ use super::*;
 
 const NOW: Timestamp = Timestamp::constant(1000, 0);
 
-impl Workload for Vec<ObservedCluster<'_>> {
+impl RolloutWorkload for Vec<ObservedCluster<'_>> {
     fn clusters(&self) -> impl Iterator<Item = ObservedCluster<'_>> {
         self.iter().copied()
     }

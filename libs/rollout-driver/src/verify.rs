@@ -48,12 +48,13 @@ impl RemovalVerifier {
         self.are_present(deselected).await
     }
 
-    /// The watches of Placements and PlacementDecisions may both lag, and then agree on an outdated selection.
+    /// Whether the API server confirms the `cached` selection. The watches of Placements and PlacementDecisions may
+    /// both lag, and then agree on an outdated one.
     async fn still_selects(&self, placement: &Key, cached: &Selection) -> Result<bool> {
         let live: Option<PlacementState> =
             self.placements.get(placement).await.with_context(|| format!("reading Placement {placement}"))?;
-        if let DecisionConsistency::Verified(digest) = &cached.consistency {
-            return Ok(live == Some(PlacementState::Digest(digest.clone())));
+        if let DecisionConsistency::Verified(decision_hash) = &cached.consistency {
+            return Ok(live == Some(PlacementState::DecisionHash(decision_hash.clone())));
         }
         let selector = format!("{PLACEMENT_LABEL}={}", placement_label_value(&placement.name));
         let decisions: Vec<CachedDecision> = self
@@ -64,8 +65,8 @@ impl RemovalVerifier {
         Ok(Selection::new(live.as_ref(), &decisions, cached.changed) == *cached)
     }
 
-    /// A placement drops a cluster that is being deleted, maybe before this process has seen the deletion. Such a
-    /// cluster keeps its workloads.
+    /// Whether all the clusters exist, and none is being deleted. A placement drops a cluster that is being deleted,
+    /// maybe before this process has seen the deletion. Such a cluster keeps its workloads.
     async fn are_present(&self, clusters: &[&str]) -> Result<bool> {
         let live = if clusters.len() > MAX_SINGLE_READS {
             self.clusters.list_metadata("", "").await.context("listing the ManagedClusters")?

@@ -5,11 +5,11 @@ use windrose_rollout::ProgressReport;
 
 /// What is being rolled out, as one placement's rollout sees it: a replica set's works, or an add-on's
 /// ManagedClusterAddOns.
-pub trait Workload {
+pub trait RolloutWorkload {
     /// Every cluster that the placement selects, sorted by name. Other clusters may be among them.
     fn clusters(&self) -> impl Iterator<Item = ObservedCluster<'_>>;
 
-    /// A cluster that has a recorded failure, and is not among [`Workload::clusters`].
+    /// A cluster that has a recorded failure, and is not among [`RolloutWorkload::clusters`].
     fn departed<'a>(&'a self, cluster: &'a str) -> ObservedCluster<'a>;
 
     /// The cluster's feedback for a rollout gate's check: a JSON list of objects for each of its works.

@@ -17,9 +17,9 @@ pub struct DecisionGroupId {
     pub name: Arc<str>,
 }
 
-/// A cluster as the planner sees it.
+/// What the planner is told about one cluster.
 #[derive(Clone, Copy, Debug)]
-pub struct ClusterState<'a> {
+pub struct ClusterInput<'a> {
     pub name: &'a str,
     pub role: ClusterRolloutRole<'a>,
     pub connectivity: Connectivity,
@@ -101,7 +101,7 @@ impl ClusterPhase {
 
 /// A cluster, with its phase and what the recorded step says about it.
 pub(crate) struct TrackedCluster<'a> {
-    pub cluster: ClusterState<'a>,
+    pub cluster: ClusterInput<'a>,
     pub phase: ClusterPhase,
     /// Its start time in the recorded step.
     pub start_time: Option<Timestamp>,
@@ -111,7 +111,7 @@ pub(crate) struct TrackedCluster<'a> {
 
 impl<'a> TrackedCluster<'a> {
     pub(crate) fn new(
-        mut cluster: ClusterState<'a>,
+        mut cluster: ClusterInput<'a>,
         start_time: Option<Timestamp>,
         failure: Option<&'a FailedCluster>,
         strategy: &Strategy,
@@ -179,7 +179,7 @@ fn was_missing_report(report: Option<ProgressReport<'_>>, failure: &FailedCluste
     !failure.mandatory && (failure.cause == NO_REPORT || is_unexplained)
 }
 
-/// A stale cache may still show the success that came before the failure.
+/// Whether the report is a success that came after the failure. A stale cache may still show one from before.
 fn shows_recovery(report: ProgressReport<'_>, failure: &FailedCluster) -> bool {
     let seen = report.version;
     let failed = failure.work_version.as_str();

@@ -65,8 +65,8 @@ impl DesiredRevision<'_> {
         match progress {
             // Only a revision that is stored can be rolled back to.
             RevisionProgress::Completed => {
-                let record = status.history.last_mut().filter(|record| record.revision == self.revision)?;
-                (record.completed, status.current_revision) = (true, Some(record.revision.clone()));
+                let entry = status.history.last_mut().filter(|entry| entry.revision == self.revision)?;
+                (entry.completed, status.current_revision) = (true, Some(entry.revision.clone()));
                 None
             }
             RevisionProgress::Failing(cause)
@@ -88,22 +88,19 @@ impl DesiredRevision<'_> {
     }
 
     /// The history entry to add for this revision, unless it is the latest already. Store the revision first.
-    pub fn new_record(
+    pub fn new_entry(
         self,
         status: &ReplicaSetStatus,
         trace_id: String,
         now: Timestamp,
     ) -> Option<RevisionHistoryEntry> {
         let latest = status.history.last();
-        latest.is_none_or(|record| record.revision != self.revision).then(|| RevisionHistoryEntry {
-            number: latest.map_or(1, |record| record.number.saturating_add(1)),
+        latest.is_none_or(|entry| entry.revision != self.revision).then(|| RevisionHistoryEntry {
+            number: latest.map_or(1, |entry| entry.number.saturating_add(1)),
             revision: self.revision.to_owned(),
             time: Time(whole_seconds(now)),
             trace_id,
-            completed: status
-                .history
-                .iter()
-                .any(|record| record.revision == self.revision && record.completed),
+            completed: status.history.iter().any(|entry| entry.revision == self.revision && entry.completed),
             stored_under: None,
         })
     }
@@ -116,22 +113,22 @@ impl DesiredRevision<'_> {
 
 /// The history entry of the last good revision.
 pub fn last_good(status: &ReplicaSetStatus) -> Option<&RevisionHistoryEntry> {
-    status.history.iter().find(|record| Some(&record.revision) == status.current_revision.as_ref())
+    status.history.iter().find(|entry| Some(&entry.revision) == status.current_revision.as_ref())
 }
 
 /// Adds `new`, and keeps `limit` revisions beside the latest and the last good one.
 pub fn add_and_prune(status: &mut ReplicaSetStatus, new: Option<&RevisionHistoryEntry>, limit: usize) {
     if let Some(new) = new {
-        status.history.retain(|record| record.revision != new.revision);
+        status.history.retain(|entry| entry.revision != new.revision);
         status.history.push(new.clone());
     }
-    let latest = status.history.last().map(|record| record.number);
-    let is_old = |record: &RevisionHistoryEntry| {
-        Some(record.number) != latest && Some(&record.revision) != status.current_revision.as_ref()
+    let latest = status.history.last().map(|entry| entry.number);
+    let is_old = |entry: &RevisionHistoryEntry| {
+        Some(entry.number) != latest && Some(&entry.revision) != status.current_revision.as_ref()
     };
-    let mut excess = status.history.iter().filter(|record| is_old(record)).count().saturating_sub(limit);
-    status.history.retain(|record| {
-        let is_pruned = excess > 0 && is_old(record);
+    let mut excess = status.history.iter().filter(|entry| is_old(entry)).count().saturating_sub(limit);
+    status.history.retain(|entry| {
+        let is_pruned = excess > 0 && is_old(entry);
         excess -= usize::from(is_pruned);
         !is_pruned
     });
@@ -153,9 +150,9 @@ mod tests {
         second: i64,
     ) -> bool {
         let now = Timestamp::constant(second, 0);
-        let record = desired.new_record(status, String::new(), now);
+        let entry = desired.new_entry(status, String::new(), now);
         desired.begin(status, now);
-        add_and_prune(status, record.as_ref(), 1);
+        add_and_prune(status, entry.as_ref(), 1);
         if !desired.is_aborted(status) {
             desired.record_progress(status, progress, now);
         }
@@ -201,11 +198,8 @@ mod tests {
         for revision in ["b", "c", "d", "c"] {
             reconcile(status, of(revision), RevisionProgress::InProgress, 0);
         }
-        let kept: Vec<_> = status
-            .history
-            .iter()
-            .map(|record| (record.number, &*record.revision, record.completed))
-            .collect();
+        let kept: Vec<_> =
+            status.history.iter().map(|entry| (entry.number, &*entry.revision, entry.completed)).collect();
         assert_eq!(kept, [(1, "a", true), (4, "d", false), (5, "c", false)]);
     }
 }

@@ -3,7 +3,7 @@
 //! [`plan`] is a pure function of the strategy, what each cluster reports, the time, and the step that was last
 //! recorded in the status. The caller must record the plan's step by compare-and-swap before it delivers anything. That
 //! is what keeps the limits when reports are stale, when a controller restarts, and when two controllers run at once.
-//! Rollout gates, [`history`] and [`Failover`] work the same way. Controllers plan through `windrose_rollout_driver`.
+//! Rollout gates, [`history`] and [`FailoverPolicy`] work the same way. Controllers plan through `windrose_rollout_driver`.
 //!
 //! # Terms
 //!
@@ -29,14 +29,14 @@ mod removal;
 mod stages;
 mod strategy;
 
-pub use cluster::{ClusterRolloutRole, ClusterState, DecisionGroupId, Progress, ProgressReport};
+pub use cluster::{ClusterInput, ClusterRolloutRole, DecisionGroupId, Progress, ProgressReport};
 pub use cycle::CycleSearch;
 pub use gate::{GateCompiler, GateInputs, RolloutGate, gate_to_approve};
 use jiff::Timestamp;
-pub use planner::{Constraints, RolloutPlan, RolloutState, WaitReason, plan};
+pub use planner::{Constraints, PlacementRolloutState, RolloutPlan, WaitReason, plan};
 pub use removal::{
-    CopyHealth, Failover, RemovalBlock, RemovalInput, RemovalSize, Removals, WorkloadCluster, WorkloadCopy,
-    default_block_reason,
+    CopyHealth, FailoverPolicy, RemovalBlock, RemovalInput, RemovalSize, Removals, WorkloadCluster,
+    WorkloadCopy, default_block_reason,
 };
 pub use stages::{Wave, waves};
 pub use strategy::{InvalidStrategy, Strategy};

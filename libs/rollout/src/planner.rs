@@ -12,7 +12,7 @@ use self::placement::PlacementRollout;
 use crate::cluster::ClusterPhase;
 use crate::gate::{self, GateEvaluation};
 use crate::strategy::StrategyKind;
-use crate::{ClusterRolloutRole, ClusterState, GateInputs, Strategy, whole_seconds};
+use crate::{ClusterInput, ClusterRolloutRole, GateInputs, Strategy, whole_seconds};
 
 /// How many failed clusters keep their cause in the status. This keeps the replica set within etcd's size limit when
 /// thousands of clusters fail.
@@ -29,7 +29,7 @@ pub struct RolloutPlan<'a> {
     pub failed: Vec<FailedCluster>,
     /// The gates that open now, and the one that stays closed. They are recorded with the step.
     pub gates: Vec<GateStatus>,
-    pub state: RolloutState,
+    pub state: PlacementRolloutState,
     pub wait_reason: Option<WaitReason<'a>>,
     /// Describes the failures, if there are more than the strategy tolerates.
     pub excess_failures: Option<String>,
@@ -41,7 +41,7 @@ pub struct RolloutPlan<'a> {
 
 /// The state of one placement's rollout. Each text is a message for a condition.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum RolloutState {
+pub enum PlacementRolloutState {
     /// Every cluster that is online has succeeded, or the placement has no cluster and nothing blocks it.
     Complete,
     /// The message names a tolerated failure or a slow cluster, if there is one.
@@ -50,7 +50,7 @@ pub enum RolloutState {
     Failed(String),
 }
 
-impl RolloutState {
+impl PlacementRolloutState {
     /// The phase that this state puts the rollout in, with its explanation if it needs one.
     pub fn into_phase(self) -> (RolloutPhase, Option<String>) {
         match self {
@@ -92,7 +92,7 @@ pub fn plan<'a>(
     constraints: Constraints<'_>,
     placement: &str,
     strategy: &Strategy,
-    clusters: impl IntoIterator<Item = ClusterState<'a>>,
+    clusters: impl IntoIterator<Item = ClusterInput<'a>>,
     step: &'a RolloutStep,
     now: Timestamp,
 ) -> RolloutPlan<'a> {
@@ -125,14 +125,15 @@ pub fn plan<'a>(
     let recheck = rollout.changes_at(now).into_iter().chain(gates.closed.and_then(|gate| gate.recheck)).min();
     let state = rollout.state(stop.clone(), now);
     let excess_failures = match stop {
-        _ if state == RolloutState::Complete => None,
-        Some(RolloutState::Failed(why)) => Some(why),
+        _ if state == PlacementRolloutState::Complete => None,
+        Some(PlacementRolloutState::Failed(why)) => Some(why),
         // The strategy `All` does not stop for failures, but `maxFailures` still applies to it.
         _ if strategy.kind == StrategyKind::All => rollout.excess_failures(),
         _ => None,
     };
-    let is_finished =
-        excess_failures.is_none() && !matches!(state, RolloutState::Blocked(_)) && rollout.has_finished();
+    let is_finished = excess_failures.is_none()
+        && !matches!(state, PlacementRolloutState::Blocked(_))
+        && rollout.has_finished();
     RolloutPlan {
         clusters_to_deliver: deliver,
         in_flight,
@@ -150,7 +151,7 @@ pub fn plan<'a>(
 #[derive(Default)]
 struct StartDecision<'a> {
     clusters: Vec<&'a str>,
-    stop: Option<RolloutState>,
+    stop: Option<PlacementRolloutState>,
     wait_reason: Option<WaitReason<'a>>,
     gates: GateEvaluation,
 }
@@ -170,7 +171,7 @@ impl<'a> StartDecision<'a> {
             .map(|inputs| gate::evaluate_gates(stage.gates, inputs, now))
             .unwrap_or_default();
         if let Some(closed) = &gates.closed {
-            let stop = closed.has_timed_out.then(|| RolloutState::Failed(closed.message.clone()));
+            let stop = closed.has_timed_out.then(|| PlacementRolloutState::Failed(closed.message.clone()));
             return Self {
                 clusters: Vec::new(),
                 stop,

@@ -21,7 +21,7 @@ const REMOVAL_WINDOW: SignedDuration = SignedDuration::from_mins(10);
 
 /// A validated `spec.failover`.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Failover {
+pub struct FailoverPolicy {
     keep_until_replaced: Option<bool>,
     max_removals: Option<CountOrPercent>,
 }
@@ -54,11 +54,11 @@ pub enum CopyHealth {
     Healthy,
 }
 
-/// The input of [`Failover::plan`].
+/// The input of [`FailoverPolicy::plan`].
 pub struct RemovalInput<'a, 'i> {
     /// Sorted by name.
     pub clusters: Vec<WorkloadCluster<'a>>,
-    /// What an earlier reconcile has recorded of [`Removals::status`].
+    /// The [`Removals::status`] that an earlier reconcile has recorded.
     pub recorded: Option<&'i RemovalStatus>,
     /// The replaced clusters as last recorded. Their works may be gone, whatever a cache shows.
     pub replaced: &'i [ReplacedCluster],
@@ -85,6 +85,7 @@ pub struct Removals<'a> {
     /// is `replaced`.
     pub status: Option<RemovalStatus>,
     pub replaced: Vec<ReplacedCluster>,
+    /// When time alone may change these removals.
     pub recheck: Option<Timestamp>,
 }
 
@@ -97,34 +98,35 @@ struct DeselectedCluster<'a> {
 
 impl<'a> RemovalInput<'a, '_> {
     fn cluster(&self, name: &str) -> Option<&WorkloadCluster<'a>> {
-        self.clusters.get(self.clusters.binary_search_by_key(&name, |member| member.name).ok()?)
+        self.clusters.get(self.clusters.binary_search_by_key(&name, |cluster| cluster.name).ok()?)
     }
 
     fn selected(&self) -> impl Iterator<Item = &WorkloadCluster<'a>> {
-        self.clusters.iter().filter(|member| member.is_selected)
+        self.clusters.iter().filter(|cluster| cluster.is_selected)
     }
 
     fn deselected(&self) -> impl Iterator<Item = DeselectedCluster<'a>> {
-        let unselected = self.clusters.iter().filter(|member| !member.is_selected);
-        unselected.filter_map(|member| Some(DeselectedCluster { name: member.name, copy: member.copy? }))
+        let unselected = self.clusters.iter().filter(|cluster| !cluster.is_selected);
+        unselected.filter_map(|cluster| Some(DeselectedCluster { name: cluster.name, copy: cluster.copy? }))
     }
 
     fn is_selected(&self, name: &str) -> bool {
-        self.cluster(name).is_some_and(|member| member.is_selected)
+        self.cluster(name).is_some_and(|cluster| cluster.is_selected)
     }
 
     fn is_deselected(&self, name: &str) -> bool {
-        self.cluster(name).is_some_and(|member| !member.is_selected && member.copy.is_some())
+        self.cluster(name).is_some_and(|cluster| !cluster.is_selected && cluster.copy.is_some())
     }
 }
 
-impl Failover {
-    /// An error is about `maxRemovals`.
+impl FailoverPolicy {
+    /// Validates `spec.failover`. The error says what is wrong with `maxRemovals`, the only field that can be invalid.
     pub fn parse(spec: &work::Failover) -> Result<Self, String> {
         let max_removals = spec.max_removals.as_ref().map(CountOrPercent::parse).transpose()?;
         Ok(Self { keep_until_replaced: spec.keep_until_replaced, max_removals })
     }
 
+    /// Decides which deselected clusters lose their copy now, which await a replacement, and which are blocked.
     pub fn plan<'a>(self, input: &RemovalInput<'a, '_>, now: Timestamp) -> Removals<'a> {
         let mut state = RemovalState::load(input, self.max_removals.is_none(), now);
         let confirmed = state.unused_confirmation(input, now);
@@ -179,7 +181,8 @@ impl Failover {
             // A cluster that came only to replace another is no loss when it leaves again.
             let is_any_selected = input.selected().next().is_some();
             counted.retain(|cluster| !(is_any_selected && state.is_replacement(cluster.name)));
-            // Which copies are taken for the replaced ones must not change, or one loss would count twice.
+            // Copies that already count against the limit sort first, so that they are not swapped for others in
+            // a later reconcile. One loss would then count twice.
             counted.sort_by_key(|cluster| !state.allowed.contains(cluster.name));
             counted.truncate(counted.len().saturating_sub(replaced));
         }
@@ -209,7 +212,7 @@ impl Failover {
     ) -> Vec<&'a str> {
         let (_, pending) = state.count_replacements(input);
         let is_none_healthy =
-            input.selected().next().is_some() && !input.selected().any(|member| state.is_healthy(member));
+            input.selected().next().is_some() && !input.selected().any(|cluster| state.is_healthy(cluster));
         let has_healthy = clusters.last().is_some_and(|cluster| cluster.copy.health == CopyHealth::Healthy);
         let wanted = match self.keep_until_replaced {
             Some(false) => 0,

@@ -135,14 +135,13 @@ impl FromIterator<Shard> for ShardIndex {
 
 impl RolloutShards {
     fn new(replica_set: &Key) -> Self {
-        let (plans, statuses, revisions, unreadable) = Default::default();
         Self {
             replica_set: replica_set.clone(),
             work_name: work_name(replica_set).into(),
-            plans,
-            statuses,
-            revisions,
-            unreadable,
+            plans: BTreeMap::new(),
+            statuses: BTreeMap::new(),
+            revisions: BTreeMap::new(),
+            unreadable: BTreeMap::new(),
         }
     }
 

@@ -240,7 +240,7 @@ impl Backend for ShardedWorks {
         .context("deleting the planned works")
     }
 
-    /// A successor that adopts a work changes its shard, which fails the write.
+    /// Needs no `has_successor`: a recreated replica set that adopts a work changes its shard, which fails the write.
     async fn delete(
         &self,
         _: &Key,

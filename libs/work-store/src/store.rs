@@ -40,7 +40,7 @@ impl WorkList {
         self.manifest_works.total + self.sharded.total == 0
     }
 
-    /// How many are not being deleted yet.
+    /// How many of the works are not being deleted yet.
     pub fn undeleted(&self) -> usize {
         self.manifest_works.undeleted + self.sharded.undeleted
     }
@@ -133,7 +133,7 @@ impl WorkStore {
         })
     }
 
-    /// Makes a list of works that the watch has reported, none of which is being deleted.
+    /// Like [`WorkStore::list`], but from cached `works`, with no request. None of them may be terminating.
     pub fn list_cached(&self, replica_set: &Key, works: KeyedWorks) -> WorkList {
         let (manifest_works, sharded) = by_backend(works, |(_, work)| work.delivery);
         WorkList {
@@ -143,7 +143,7 @@ impl WorkStore {
         }
     }
 
-    /// Sends the writes. One does nothing if its work has changed since it was decided on. A refusal goes to the
+    /// Sends the writes. A write does nothing if its work has changed since the decision. A refusal goes to the
     /// observer, and blocks no other request.
     pub async fn apply(
         &self,
@@ -166,8 +166,8 @@ impl WorkStore {
         self.manifest_works.set_grants(replica_set, manifest_works).await
     }
 
-    /// Gives each work the delete option or, if it has that already, deletes it. A work that has changed meanwhile is
-    /// skipped.
+    /// Takes the next step in deleting each work: writes the delete option that `on_delete` asks for or, if the work
+    /// has that already, deletes the work. A work that has changed meanwhile is skipped.
     pub async fn advance_deletions(
         &self,
         replica_set: &Key,
@@ -228,13 +228,13 @@ impl WorkStore {
         self.sharded.shards.watch_unmigrated()
     }
 
-    /// Moves one such object to where it is stored now. Safe to repeat.
+    /// Moves an object from [`WorkStore::watch_unmigrated`] to where this version stores it. Safe to repeat.
     pub async fn migrate(&self, object: &Key) -> kube::Result<()> {
         self.sharded.shards.migrate(object).await
     }
 }
 
-/// The items for the ManifestWorks, and those for the shards.
+/// Splits the items into those for the ManifestWork backend and those for the sharded one.
 fn by_backend<T>(items: Vec<T>, delivery: impl Fn(&T) -> DeliveryMode) -> (Vec<T>, Vec<T>) {
     items.into_iter().partition(|item| match delivery(item) {
         DeliveryMode::ManifestWorks => true,

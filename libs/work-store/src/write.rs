@@ -82,7 +82,7 @@ pub struct GrantUpdate {
     pub grant: Arc<Grant>,
 }
 
-/// Is told of each request that [`WorkStore::apply`](crate::WorkStore::apply) sends. One request may carry many writes.
+/// Observes each request that [`WorkStore::apply`](crate::WorkStore::apply) sends. One request may carry many writes.
 pub trait WriteObserver {
     /// Called just before the request. Returns an attempt for each write, or `None` to skip the request.
     fn begin(&self, writes: &[WorkWrite]) -> Option<Vec<WriteAttempt>>;

@@ -32,7 +32,7 @@ impl PinnedConfig {
         Some(Self { kind: kind.clone(), version: version?.clone() })
     }
 
-    /// A template has no namespace, whatever a reference to it says.
+    /// The config's key in the cache. A template has no namespace, whatever a reference to it says.
     pub(crate) fn key(&self) -> Key {
         let name = &self.version.name;
         Key::new(if self.kind.is_template() { "" } else { &name.namespace }, name.name.as_str())
@@ -142,7 +142,8 @@ impl ConfigCache {
     /// Overlays one level of configs (defaults, placement, cluster) on the level below. Each kind that `upper` names
     /// replaces that kind in `lower`.
     ///
-    /// We hash the configs of a template add-on. Any other add-on's own manager does, and `recorded` has its hashes.
+    /// This service hashes the configs of a template add-on. For any other add-on, its own manager hashes them, and
+    /// `recorded` has those hashes.
     pub(crate) fn overlay(
         &self,
         addon: &CachedAddon,

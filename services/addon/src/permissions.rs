@@ -6,8 +6,9 @@
 use serde::Deserialize;
 use serde_json::{Value, json};
 use windrose_api::addon::{
-    AddOnTemplateSpec, HubPermission, KubeClientDriver, PermissionType, Registration, RegistrationType,
-    RoleRef, Subject, SubjectIdentity, TemplateRegistration, cluster_group, token_account, token_user,
+    AddOnTemplateSpec, HubPermission, KubeClientDriver, PermissionType, Registration, RegistrationSubject,
+    RegistrationType, RoleRef, SubjectIdentity, TemplateRegistration, cluster_group, token_account,
+    token_user,
 };
 use windrose_api::cluster::{
     ADDON_NAME_LABEL, AgentIdentity, CLIENT_SIGNER, CLUSTER_NAME_LABEL, agent_subjects,
@@ -57,7 +58,7 @@ pub(crate) fn registrations(
         groups: vec![group, format!("system:open-cluster-management:addon:{addon}")],
     };
     let registration = |entry: &TemplateRegistration| {
-        let plain = |identity| Subject { identity, organization_unit: Vec::new() };
+        let plain = |identity| RegistrationSubject { identity, organization_unit: Vec::new() };
         let subject =
             match (entry.r#type, entry.custom_signer.as_ref().and_then(|signer| signer.subject.as_ref())) {
                 (RegistrationType::KubeClient, _) if driver == Some(KubeClientDriver::Token) => {

@@ -1,4 +1,4 @@
-//! The work queue of each reconciler, and how long each waits to gather changes.
+//! The work queue of each reconciler, and how long each debounces changes.
 
 use std::time::Duration;
 

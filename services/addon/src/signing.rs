@@ -183,7 +183,7 @@ fn templates_of<'a>(cache: &'a Cache, key: &Key) -> Vec<&'a AddOnTemplateSpec> {
     desired.into_iter().chain(given).collect()
 }
 
-fn is_same_subject(asked: &Subject, offered: windrose_api::addon::Subject, key: &Key) -> bool {
+fn is_same_subject(asked: &Subject, offered: windrose_api::addon::RegistrationSubject, key: &Key) -> bool {
     let sorted = |mut names: Vec<String>| {
         names.sort();
         names.dedup();

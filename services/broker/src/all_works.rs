@@ -7,11 +7,11 @@ use windrose_cloudevents::work::StatusReport;
 
 use crate::planned::PlannedWorks;
 use crate::source::{ObjectVersion, Payload, Source, SourceObject, WorkSource};
-use crate::works::ManifestWorks;
+use crate::works::ManifestWorkSource;
 
 /// Lists both kinds of work, and routes each report to the source that has its work.
 pub(crate) struct AllWorks {
-    pub manifest_works: Arc<ManifestWorks>,
+    pub manifest_works: Arc<ManifestWorkSource>,
     pub planned: Arc<PlannedWorks>,
 }
 

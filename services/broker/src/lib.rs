@@ -51,7 +51,7 @@ use crate::outbound::OutboundSource;
 use crate::planned::PlannedWorks;
 use crate::service::Broker;
 use crate::subscriptions::Subscriptions;
-use crate::works::ManifestWorks;
+use crate::works::ManifestWorkSource;
 
 /// Runs until `shutdown`. Stopping waits for nothing, because agents repeat any request that got no response.
 pub fn run(
@@ -86,7 +86,7 @@ async fn serve(options: Options, readiness: Readiness, shutdown: CancellationTok
     let outbound =
         driver.map(|driver| OutboundSource::new(&options.outbound, driver, lease.peers(), &subscriptions));
     let authorizer = AgentAuthorizer::new(client.clone(), options.always_review_access);
-    let (works, finalizer_runner) = ManifestWorks::new(&client, &subscriptions);
+    let (works, finalizer_runner) = ManifestWorkSource::new(&client, &subscriptions);
     let (planned, status_runner) = PlannedWorks::new(&client, &subscriptions);
     let object_source = |data| ObjectSource::new(&client, &subscriptions, data);
     let broker = Arc::new(Broker {

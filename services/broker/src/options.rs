@@ -166,11 +166,15 @@ mod tests {
 
         let file = "server_bind_port: \"9\"\nclient_ca_file: a\ntls_key_file: k\nmax_connection_age: 1h\n\
                     read_buffer_size: 1\ntls_min_version: VersionTLS13";
-        let set = settings(Some(file), "--client-ca-file=b --tls-min-version= --broker-heartbeat-disabled")
-            .unwrap();
-        assert_eq!((set.listen.port(), set.heartbeat, set.tls.profile.versions().unwrap()), (9, None, 3..=3));
-        assert_eq!((set.tls.client_ca, set.tls.key), ("b".into(), "k".into()));
-        assert_eq!(set.max_connection_age, Some(Duration::from_secs(3600)));
+        let parsed =
+            settings(Some(file), "--client-ca-file=b --tls-min-version= --broker-heartbeat-disabled")
+                .unwrap();
+        assert_eq!(
+            (parsed.listen.port(), parsed.heartbeat, parsed.tls.profile.versions().unwrap()),
+            (9, None, 3..=3)
+        );
+        assert_eq!((parsed.tls.client_ca, parsed.tls.key), ("b".into(), "k".into()));
+        assert_eq!(parsed.max_connection_age, Some(Duration::from_secs(3600)));
     }
 
     #[test]
@@ -199,11 +203,12 @@ mod tests {
             server_ping_timeout: 6s, tls_max_version: TLSv1.2, tls_cert_file: c, cipher_suites: 'A, B', \
             cert_watch_interval: 1s, write_buffer_size: 1, client_min_ping_interval: 5s, \
             permit_ping_without_stream: true}";
-        let set = settings(Some(file), "").unwrap();
+        let parsed = settings(Some(file), "").unwrap();
         assert!(
-            set.tls.profile.cipher_suites.as_deref() == Some("A, B") && set.tls.certificate == Path::new("c")
+            parsed.tls.profile.cipher_suites.as_deref() == Some("A, B")
+                && parsed.tls.certificate == Path::new("c")
         );
-        assert_eq!(limits(set), (u32::MAX, 2, 3, [4, 5, 6], 2..=2));
+        assert_eq!(limits(parsed), (u32::MAX, 2, 3, [4, 5, 6], 2..=2));
     }
 
     #[test]

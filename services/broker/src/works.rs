@@ -32,11 +32,11 @@ use crate::subscriptions::Subscriptions;
 const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 const FINALIZER_WORKERS: usize = 32;
 const MAX_CONCURRENT_REPORTS: usize = 32;
-/// How often a report is written despite conflicts, before the agent is asked to send it again.
-const ATTEMPTS: usize = 4;
+/// How many times a report is written despite conflicts, before the agent is asked to send it again.
+const MAX_REPORT_ATTEMPTS: usize = 4;
 
 /// Caches the hub's ManifestWorks for the feeds, and stores agents' reports in their status.
-pub(crate) struct ManifestWorks {
+pub(crate) struct ManifestWorkSource {
     client: Client,
     objects: Objects,
     cache: ObjectCache,
@@ -57,8 +57,8 @@ struct WorkView {
     status: Option<Box<RawValue>>,
 }
 
-impl ManifestWorks {
-    /// Pass the runner to [`ManifestWorks::run`].
+impl ManifestWorkSource {
+    /// Pass the runner to [`ManifestWorkSource::run`].
     pub(crate) fn new(client: &Client, subscriptions: &Arc<Subscriptions>) -> (Arc<Self>, QueueRunner<Key>) {
         let (finalizer_queue, runner) = Queue::new("claims");
         let objects = Objects::of::<ManifestWork>(client);
@@ -117,6 +117,7 @@ impl ManifestWorks {
         }
     }
 
+    /// Puts the work in the cache that the feeds read, and marks its cluster's feeds dirty.
     fn publish(&self, key: &Key, desired: SourceObject) {
         let is_waiting = !desired.is_deliverable;
         // If adding the finalizer lost a race, the feed must run again to ask for it anew.
@@ -198,7 +199,7 @@ impl ManifestWorks {
         {
             return Ok(());
         }
-        for _ in 1..ATTEMPTS {
+        for _ in 1..MAX_REPORT_ATTEMPTS {
             let live = self.objects.get::<WorkView>(&key).await?;
             let Some(live) = live.filter(|work| work.metadata.uid.as_ref() == Some(&report.uid)) else {
                 return Ok(());
@@ -207,7 +208,7 @@ impl ManifestWorks {
                 return Ok(());
             }
         }
-        let message = format!("ManifestWork {key}: conflict after {ATTEMPTS} attempts");
+        let message = format!("ManifestWork {key}: conflict after {MAX_REPORT_ATTEMPTS} attempts");
         Err(kube::Error::Api(Status::failure(&message, "Conflict").with_code(409).into()))
     }
 
@@ -244,7 +245,7 @@ impl ManifestWorks {
     }
 }
 
-impl Source for ManifestWorks {
+impl Source for ManifestWorkSource {
     fn list_cached(&self, cluster: &str) -> Vec<Arc<SourceObject>> {
         self.cache.list(cluster)
     }
@@ -260,7 +261,7 @@ impl Source for ManifestWorks {
     }
 }
 
-impl WorkSource for ManifestWorks {
+impl WorkSource for ManifestWorkSource {
     fn report<'a>(
         &'a self,
         cluster: &'a str,

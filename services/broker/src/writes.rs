@@ -29,6 +29,7 @@ pub(crate) struct HubWrite {
 }
 
 impl HubWrite {
+    /// Builds the write that an agent's event asks for. Refuses an object of another cluster, and any other event type.
     pub(crate) fn of(
         kind: EventType,
         cluster: &str,

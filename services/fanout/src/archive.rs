@@ -46,24 +46,24 @@ impl RevisionArchive {
         }
     }
 
-    /// Stores the content of the revision that `record` names. Safe to repeat.
+    /// Stores the content of the revision that `entry` names. Safe to repeat.
     pub(crate) async fn store(
         &self,
         (replica_set, uid): (&Key, &str),
-        record: &RevisionHistoryEntry,
+        entry: &RevisionHistoryEntry,
         data: &Revision,
     ) -> kube::Result<()> {
-        self.create(metadata(replica_set, uid, name_of(uid, record)), record.number, data).await
+        self.create(metadata(replica_set, uid, name_of(uid, entry)), entry.number, data).await
     }
 
-    /// `None` if the Secret is missing, or holds another revision than `record` names.
+    /// `None` if the Secret is missing, or holds another revision than `entry` names.
     pub(crate) async fn load(
         &self,
         (replica_set, uid): (&Key, &str),
-        record: &RevisionHistoryEntry,
+        entry: &RevisionHistoryEntry,
     ) -> kube::Result<Option<Revision>> {
-        let stored: Option<Revision> = self.get(replica_set, &name_of(uid, record)).await?;
-        Ok(stored.filter(|data| data.id() == record.revision))
+        let stored: Option<Revision> = self.get(replica_set, &name_of(uid, entry)).await?;
+        Ok(stored.filter(|data| data.id() == entry.revision))
     }
 
     /// For a replica set that is deleted with its CRD, and may come back from Git with no checkpoint annotation. The
@@ -91,9 +91,9 @@ impl RevisionArchive {
         earlier: &[RevisionHistoryEntry],
         history: &[RevisionHistoryEntry],
     ) -> kube::Result<()> {
-        let kept: HashSet<_> = history.iter().map(|record| name_of(uid, record)).collect();
-        let latest = history.last().map_or(i64::MAX, |record| record.number);
-        let uids: HashSet<_> = earlier.iter().map(|record| stored_under(uid, record)).chain([uid]).collect();
+        let kept: HashSet<_> = history.iter().map(|entry| name_of(uid, entry)).collect();
+        let latest = history.last().map_or(i64::MAX, |entry| entry.number);
+        let uids: HashSet<_> = earlier.iter().map(|entry| stored_under(uid, entry)).chain([uid]).collect();
         for uid in uids {
             for stored in self.secrets.list(&format!("{REPLICA_SET_UID_ANNOTATION}={uid}")).await? {
                 let name = Key::of(&stored).name;
@@ -184,15 +184,15 @@ fn belongs_to(revision: &ObjectMeta, replica_set: &Key) -> bool {
         == Some(&replica_set.to_string())
 }
 
-fn stored_under<'a>(uid: &'a str, record: &'a RevisionHistoryEntry) -> &'a str {
-    record.stored_under.as_deref().filter(|uid| is_label_value(uid)).unwrap_or(uid)
+fn stored_under<'a>(uid: &'a str, entry: &'a RevisionHistoryEntry) -> &'a str {
+    entry.stored_under.as_deref().filter(|uid| is_label_value(uid)).unwrap_or(uid)
 }
 
 fn checkpoint_name(uid: &str) -> String {
     format!("rollout-{uid}-checkpoint")
 }
 
-fn name_of(uid: &str, record: &RevisionHistoryEntry) -> String {
-    let hash: String = record.revision.chars().filter(char::is_ascii_alphanumeric).take(10).collect();
-    format!("rollout-{}-{}-{hash}", stored_under(uid, record), record.number)
+fn name_of(uid: &str, entry: &RevisionHistoryEntry) -> String {
+    let hash: String = entry.revision.chars().filter(char::is_ascii_alphanumeric).take(10).collect();
+    format!("rollout-{}-{}-{hash}", stored_under(uid, entry), entry.number)
 }

@@ -18,7 +18,7 @@ use windrose_api::work::{PLACEMENT_ROLLED_OUT, ReplicaSetStatus, RolloutPhase};
 use windrose_controller::{Expectations, Key};
 use windrose_hub_cache::{DecisionConsistency, ParsedPlacementRef};
 use windrose_render::RenderedRevision;
-use windrose_rollout::{Failover, Strategy, history};
+use windrose_rollout::{FailoverPolicy, Strategy, history};
 use windrose_rollout_driver::{RolloutDriver, rewrite_deadline};
 use windrose_work_store::{WorkChange, WorkStore, WorkWrite};
 
@@ -33,7 +33,7 @@ pub(crate) struct ReconcileDecision {
     /// generation has written a work, so there is no need to trust the generation on a work, which its cluster can
     /// edit.
     pub status: ReplicaSetStatus,
-    pub actions: Vec<WorkWrite>,
+    pub writes: Vec<WorkWrite>,
     /// The message of a warning Event, which is emitted if the condition has changed.
     pub warning: Option<String>,
     /// A cluster cannot start until one of its cluster sets is bound to the namespace.
@@ -45,9 +45,8 @@ pub(crate) struct ReconcileDecision {
 impl ReconcileDecision {
     /// The clusters on which this decision deletes a work.
     pub(crate) fn removals(&self) -> Vec<&str> {
-        let deletions =
-            self.actions.iter().filter(|action| matches!(action.change, WorkChange::Delete { .. }));
-        deletions.map(|action| &*action.work.namespace).collect()
+        let deletions = self.writes.iter().filter(|write| matches!(write.change, WorkChange::Delete { .. }));
+        deletions.map(|write| &*write.work.namespace).collect()
     }
 
     /// Whether this decision deletes a work, or changes `status.removal` from what is `recorded`.
@@ -71,7 +70,7 @@ pub(crate) fn decide(
     let replica_set = &*snapshot.replica_set;
     let mut decision = ReconcileDecision {
         status: replica_set.status.clone(),
-        actions: Vec::new(),
+        writes: Vec::new(),
         warning: None,
         awaits_binding: false,
         recheck: None,
@@ -109,7 +108,7 @@ pub(crate) struct Planner<'a> {
     pub strategies: Vec<&'a Strategy>,
     pub target_clusters: Vec<TargetCluster<'a>>,
     driver: RolloutDriver<'a>,
-    failover: Failover,
+    failover: FailoverPolicy,
     is_aborted: bool,
     work_name: Arc<str>,
     now: Timestamp,
@@ -182,10 +181,10 @@ impl<'a> Planner<'a> {
     ) -> ReconcileOutcome {
         let replica_set = &*self.snapshot.replica_set;
         let mut findings = RolloutFindings::default();
-        let (starts, course) = self.plan(&mut findings, decision);
+        let (starts, progress) = self.plan(&mut findings, decision);
         if !self.is_aborted {
             let recheck =
-                replica_set.desired_revision().record_progress(&mut decision.status, course, self.now);
+                replica_set.desired_revision().record_progress(&mut decision.status, progress, self.now);
             decision.recheck_by(recheck);
         }
         // A new abort is only recorded. The next reconcile has the last good revision in its snapshot.
@@ -193,7 +192,7 @@ impl<'a> Planner<'a> {
             self.deliver(&starts, is_bound, &mut findings, decision);
             self.remove_and_relabel(&starts, &mut findings, decision);
         }
-        if let Some(refusal) = decision.actions.iter().find_map(|WorkWrite { work, .. }| {
+        if let Some(refusal) = decision.writes.iter().find_map(|WorkWrite { work, .. }| {
             Some(format!("{}: its work cannot be written: {}", work.namespace, expectations.refusal(work)?))
         }) {
             findings.blocker = Some(refusal);

@@ -114,14 +114,14 @@ impl GenerationTrace {
         }
     }
 
-    fn start_reconcile_span(&mut self, snapshot: &Snapshot, actions: &[WorkWrite]) -> Span {
+    fn start_reconcile_span(&mut self, snapshot: &Snapshot, writes: &[WorkWrite]) -> Span {
         let segment = &mut self.segment;
         let generation = snapshot.replica_set.trace;
         let cause = segment.rescheduling.unwrap_or(generation);
         if segment.clusters >= TRACED_CLUSTERS {
             return cause.sampled(false).adopt(tracing::info_span!("reconcile"));
         }
-        let span = cause.adopt(reconcile_span(snapshot, actions));
+        let span = cause.adopt(reconcile_span(snapshot, writes));
         self.scheduling_traces.iter().chain([&generation]).for_each(|other| other.link_from(&span));
         if segment.clusters == 0 {
             segment.began.get_or_insert_with(Instant::now);
@@ -131,13 +131,13 @@ impl GenerationTrace {
     }
 
     /// Returns the span, and the trace context to store on the work.
-    pub(crate) fn start_write_span(&mut self, action: &WorkWrite) -> (Span, Option<TraceParent>) {
+    pub(crate) fn start_write_span(&mut self, write: &WorkWrite) -> (Span, Option<TraceParent>) {
         let TraceSegment { last_reconcile: reconcile, clusters, .. } = &mut self.segment;
         *clusters = clusters.saturating_add(1);
         match reconcile.map(|parent| parent.sampled(parent.is_sampled() && *clusters <= TRACED_CLUSTERS)) {
             None => (Span::none(), None),
             Some(reconcile) if reconcile.is_sampled() => {
-                let span = reconcile.adopt(write_span(action));
+                let span = reconcile.adopt(write_span(write));
                 (span.clone(), TraceParent::of(&span))
             }
             Some(reconcile) => (reconcile.adopt(tracing::info_span!("write")), Some(reconcile)),
@@ -146,9 +146,9 @@ impl GenerationTrace {
 }
 
 /// Records the failure even past [`TRACED_CLUSTERS`], and returns the span that shows it.
-pub(crate) fn of_failed_write(action: &WorkWrite, attempt: WriteAttempt, refusal: &str) -> Span {
+pub(crate) fn of_failed_write(write: &WorkWrite, attempt: WriteAttempt, refusal: &str) -> Span {
     let unrecorded = attempt.traceparent.filter(|parent| !parent.is_sampled());
-    let span = unrecorded.map_or(attempt.span, |reconcile| reconcile.sampled(true).adopt(write_span(action)));
+    let span = unrecorded.map_or(attempt.span, |reconcile| reconcile.sampled(true).adopt(write_span(write)));
     record_failure(&span, refusal);
     span
 }
@@ -157,13 +157,13 @@ pub(crate) fn of_failed_write(action: &WorkWrite, attempt: WriteAttempt, refusal
 pub(crate) fn of_reconcile(cache: &mut Cache, snapshot: &Snapshot, decision: &ReconcileDecision) -> Span {
     let trace = &mut cache.reconcile_states.entry(snapshot.key.clone()).or_default().trace;
     trace.observe_scheduling(cache.scheduling_traces.of(snapshot));
-    if decision.actions.is_empty() {
+    if decision.writes.is_empty() {
         if let Some((phase, _)) = decision.status.phase(snapshot.replica_set.generation) {
             trace.record_idle(phase);
         }
         return Span::none();
     }
-    trace.start_reconcile_span(snapshot, &decision.actions)
+    trace.start_reconcile_span(snapshot, &decision.writes)
 }
 
 /// Keep the span alive but do not enter it, or each of the deletions would get a span.
@@ -180,10 +180,9 @@ pub(crate) fn of_teardown(key: &Key, replica_set: &CachedReplicaSet, works: usiz
     ))
 }
 
-fn reconcile_span(Snapshot { key, replica_set, targets, .. }: &Snapshot, actions: &[WorkWrite]) -> Span {
-    let count = |wanted: fn(&WorkChange) -> bool| {
-        actions.iter().filter(|action| wanted(&action.change)).count() as i64
-    };
+fn reconcile_span(Snapshot { key, replica_set, targets, .. }: &Snapshot, writes: &[WorkWrite]) -> Span {
+    let count =
+        |wanted: fn(&WorkChange) -> bool| writes.iter().filter(|write| wanted(&write.change)).count() as i64;
     let selected: usize = (0..targets.0.len()).map(|position| targets.count_clusters_of(position)).sum();
     let verb = if replica_set.abort_target_revision().is_some() { "roll back" } else { "reconcile" };
     tracing::info_span!(

@@ -24,7 +24,7 @@ use crate::owner::{Owner, cluster_id};
 use crate::target::InstallTarget;
 
 /// The objects of one installation, by the cluster that they are on.
-pub struct Inventory {
+pub struct InstallationInventory {
     /// The objects on the operator's own cluster.
     pub local: ClusterInventory,
     /// For a hosted installation: the URL of the cluster that it serves and the objects there, or the error from
@@ -43,7 +43,7 @@ pub struct ClusterInventory {
     pub namespaces: BTreeSet<String>,
 }
 
-impl Inventory {
+impl InstallationInventory {
     pub async fn of_hub(client: &Client, name: &str, keeps_crds: bool) -> Result<Self> {
         let manager: ClusterManager = read(client, "", name).await?.context("the ClusterManager is gone")?;
         let hub = HubInstallation::new(name, &manager.spec);

@@ -15,7 +15,7 @@ use crate::cached_placement::{CachedPlacement, RawPlacement, cache_key};
 use crate::cluster::{AddOnScores, Cluster, ClusterName, Clusters, ScoresByName};
 use crate::decisions::{DecidedClusters, StoredDecision, StoredDecisions, clusters_in};
 use crate::deselected::Deselected;
-use crate::filter::{ClusterSetScope, FilterResult, SchedulingSnapshot, is_member, sets_of};
+use crate::filter::{ClusterSetScope, FilterResult, SchedulingSnapshot, cluster_sets_of, is_member};
 use crate::last_reconcile::{LastReconcile, ReconcileStart};
 use crate::loads::Loads;
 use crate::policy::SchedulingPolicy;
@@ -28,7 +28,7 @@ pub(crate) struct Cache {
     /// By cluster, which need not exist.
     scores: HashMap<Arc<str>, ScoresByName>,
     revision: u64,
-    sets: ClusterSets,
+    cluster_sets: ClusterSets,
     /// By [`cache_key`].
     entries: HashMap<Key, PlacementCacheEntry>,
     placement_of_decision: HashMap<Key, Key>,
@@ -141,14 +141,14 @@ impl Cache {
         self.replace_cluster(&cluster, self.clusters.named(&cluster).cloned())
     }
 
-    pub(crate) fn update_set(&mut self, change: WatchEvent<ManagedClusterSet>) -> Vec<Key> {
-        let Some(set) = self.sets.update_set(change) else { return Vec::new() };
-        let namespaces: HashSet<_> = self.sets.namespaces_of(&set).cloned().collect();
+    pub(crate) fn update_cluster_set(&mut self, change: WatchEvent<ManagedClusterSet>) -> Vec<Key> {
+        let Some(cluster_set) = self.cluster_sets.update_cluster_set(change) else { return Vec::new() };
+        let namespaces: HashSet<_> = self.cluster_sets.namespaces_of(&cluster_set).cloned().collect();
         self.mark_dirty(|_, placement, _| namespaces.contains(&placement.key.namespace))
     }
 
     pub(crate) fn update_binding(&mut self, change: WatchEvent<ManagedClusterSetBinding>) -> Vec<Key> {
-        let Some(namespace) = self.sets.update_binding(change) else { return Vec::new() };
+        let Some(namespace) = self.cluster_sets.update_binding(change) else { return Vec::new() };
         self.mark_dirty(|_, placement, _| placement.key.namespace == namespace)
     }
 
@@ -201,7 +201,7 @@ impl Cache {
         decisions: &StoredDecisions,
         now: Timestamp,
     ) -> SchedulingSnapshot {
-        let scope = ClusterSetScope::new(&self.sets, &placement);
+        let scope = ClusterSetScope::new(&self.cluster_sets, &placement);
         let clusters = self.clusters.clone();
         let key = cache_key(&placement.key);
         let decided = self.decided(&key, decisions, now);
@@ -313,9 +313,10 @@ impl Cache {
         new.iter_mut().for_each(|new| new.revision = self.revision);
         // Nothing tells which placements have a cluster that could not be read.
         let was_unreadable = old.as_ref().is_some_and(|old| old.document.is_none());
-        let concerned = self.mark_dirty(|sets, placement, has_selection| {
+        let concerned = self.mark_dirty(|cluster_sets, placement, has_selection| {
             let is_candidate = |cluster: &&Cluster| {
-                cluster.is_candidate() && sets_of(sets, placement).any(|(_, rule)| is_member(rule, cluster))
+                cluster.is_candidate()
+                    && cluster_sets_of(cluster_sets, placement).any(|(_, rule)| is_member(rule, cluster))
             };
             let old = old.as_ref().filter(is_candidate);
             let new = new.as_ref().filter(is_candidate);
@@ -338,7 +339,7 @@ impl Cache {
         let clean =
             self.entries.iter_mut().filter(|(_, entry)| !entry.dirty && entry.last_reconcile.is_some());
         let dirty = clean.filter_map(|(key, entry)| {
-            entry.dirty = concerns(&self.sets, entry.placement.as_ref()?, entry.has_selection);
+            entry.dirty = concerns(&self.cluster_sets, entry.placement.as_ref()?, entry.has_selection);
             entry.dirty.then(|| key.clone())
         });
         dirty.collect()

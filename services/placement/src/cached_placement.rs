@@ -14,7 +14,7 @@ use windrose_api::cluster::{
 use windrose_controller::{Key, Preconditions};
 use windrose_telemetry::TraceParent;
 
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::SelectionCheckpoint;
 use crate::policy::{CelCache, Misconfiguration, SchedulingPolicy};
 
 /// A Placement with untyped spec and status, so that one whose spec cannot be read still gets a condition.
@@ -41,7 +41,7 @@ pub(crate) struct CachedPlacement {
     pub version: String,
     pub generation: i64,
     created: Timestamp,
-    pub checkpoint: Option<Checkpoint>,
+    pub checkpoint: Option<SelectionCheckpoint>,
     pub trace: TraceParent,
     /// Why the placement and its decisions are left as they are, if so.
     pub skip_reason: Option<&'static str>,
@@ -58,7 +58,7 @@ pub(crate) struct CompiledSpec {
 }
 
 impl CompiledSpec {
-    pub(crate) fn allows_set(&self, name: &str) -> bool {
+    pub(crate) fn allows_cluster_set(&self, name: &str) -> bool {
         self.cluster_sets.is_empty() || self.cluster_sets.iter().any(|named| named == name)
     }
 }
@@ -83,7 +83,7 @@ impl CachedPlacement {
             key: Key::of(&metadata),
             version: metadata.resource_version.clone().unwrap_or_default(),
             created: metadata.creation_timestamp.as_ref().map(|time| time.0).unwrap_or_default(),
-            checkpoint: Checkpoint::read(&metadata),
+            checkpoint: SelectionCheckpoint::read(&metadata),
             trace: TraceParent::of_generation(annotation(TRACE_ANNOTATION), &uid, generation),
             skip_reason: match annotation(SCHEDULING_DISABLED_ANNOTATION) {
                 _ if metadata.deletion_timestamp.is_some() => Some("it is being deleted"),
@@ -104,7 +104,7 @@ impl CachedPlacement {
     }
 
     /// The checkpoint, while a restore may still bring its clusters back.
-    pub(crate) fn restoring(&self, now: Timestamp) -> Option<&Checkpoint> {
+    pub(crate) fn restoring(&self, now: Timestamp) -> Option<&SelectionCheckpoint> {
         self.checkpoint.as_ref().filter(|checkpoint| checkpoint.is_restoring(&self.uid, self.created, now))
     }
 

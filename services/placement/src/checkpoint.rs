@@ -7,21 +7,21 @@ use serde::{Deserialize, Serialize};
 
 use crate::cluster::ClusterName;
 
-/// The clusters, sets and bindings of a backup are all back within this time.
+/// The clusters, cluster sets and bindings of a backup are all back within this time.
 const RESTORE_TIME: SignedDuration = SignedDuration::from_mins(10);
 /// An object's annotations hold 256 KiB together.
 const MAX_CLUSTERS: usize = 1000;
 
 /// The clusters that a placement has chosen, as its annotation stores them in JSON.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Checkpoint {
+pub(crate) struct SelectionCheckpoint {
     /// The uid of the placement that chose the clusters.
     uid: String,
     /// Sorted by name.
     pub clusters: Vec<ClusterName>,
 }
 
-impl Checkpoint {
+impl SelectionCheckpoint {
     pub(crate) const ANNOTATION: &str = "windrose.dev/checkpoint";
 
     pub(crate) fn new(uid: &str, clusters: Vec<ClusterName>) -> Option<Self> {

@@ -78,7 +78,7 @@ impl Clusters {
     }
 
     /// Stores the cluster, or with `None` forgets it.
-    pub(crate) fn set(&mut self, name: &str, cluster: Option<Cluster>) {
+    pub(crate) fn cluster_set(&mut self, name: &str, cluster: Option<Cluster>) {
         let position = self.position(name);
         let all = Arc::make_mut(&mut self.0);
         match (position, cluster) {

@@ -43,18 +43,23 @@ fn shortfall(
     Some(match (outcome, wanted) {
         _ if !scope.has_bindings => (
             "NoManagedClusterSetBindings",
-            format!("No ManagedClusterSetBinding in the namespace {namespace} names a set that exists"),
+            format!(
+                "No ManagedClusterSetBinding in the namespace {namespace} names a cluster set that exists"
+            ),
         ),
-        _ if scope.sets.is_empty() => (
+        _ if scope.cluster_sets.is_empty() => (
             "NoIntersection",
             format!(
-                "None of the sets {} is bound to the namespace {namespace}",
+                "None of the cluster sets {} is bound to the namespace {namespace}",
                 placement.spec.cluster_sets.join(", ")
             ),
         ),
         (Ok(0) | Err(_), _) if scope.check().is_ok() && !snapshot.has_candidates() => {
-            let sets: Vec<_> = scope.sets.iter().map(|(name, _)| &**name).collect();
-            ("AllManagedClusterSetsEmpty", format!("There is no cluster in the sets {}", sets.join(", ")))
+            let cluster_sets: Vec<_> = scope.cluster_sets.iter().map(|(name, _)| &**name).collect();
+            (
+                "AllManagedClusterSetsEmpty",
+                format!("There is no cluster in the cluster sets {}", cluster_sets.join(", ")),
+            )
         }
         (Err(invalid), _) => (TOO_FEW, format!("The last decisions stand, because of {invalid}")),
         (Ok(0), _) => ("NoManagedClusterMatched", format!("No cluster is selected; {}", advice())),

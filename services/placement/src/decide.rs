@@ -10,7 +10,7 @@ use windrose_api::cluster::{DecisionGroupStatus, PlacementStatus, SortBy, member
 use windrose_grpc_server::convert::count;
 
 use crate::cache::Cache;
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::SelectionCheckpoint;
 use crate::cluster::ClusterName;
 use crate::conditions;
 use crate::decisions::{DecisionEntry, DecisionWrite, GroupEntries, StoredDecisions, lay_out, plan};
@@ -33,7 +33,7 @@ pub(crate) struct SchedulePlan {
     /// To be written after the PlacementDecisions, since its `decisionDigest` tells readers that they are complete.
     pub status: PlacementStatus,
     /// What the placement's checkpoint annotation should hold. `None` if it should have none.
-    pub checkpoint: Option<Checkpoint>,
+    pub checkpoint: Option<SelectionCheckpoint>,
     /// The note for a ScoreUpdate Event: the best clusters with their scores. `None` unless the recorded scores change.
     pub score_update_note: Option<String>,
     /// When time alone calls for another reconcile.
@@ -138,7 +138,11 @@ impl SchedulePlan {
 
 /// The checkpoint to store after this ranking. A cluster stays in it until another takes its place. A restored
 /// checkpoint is kept until all its clusters are selected again.
-fn checkpoint(snapshot: &SchedulingSnapshot, ranking: &Ranking<'_>, wanted: usize) -> Option<Checkpoint> {
+fn checkpoint(
+    snapshot: &SchedulingSnapshot,
+    ranking: &Ranking<'_>,
+    wanted: usize,
+) -> Option<SelectionCheckpoint> {
     let SchedulingSnapshot { placement, decided, now, .. } = snapshot;
     let mut clusters: Vec<_> =
         ranking.selected().map(|ranked_cluster| ranked_cluster.cluster.name.clone()).collect();
@@ -151,7 +155,7 @@ fn checkpoint(snapshot: &SchedulingSnapshot, ranking: &Ranking<'_>, wanted: usiz
     let left: BTreeSet<_> = decided.clusters().filter(|name| is_unselected(name)).cloned().collect();
     clusters.extend(left.into_iter().take(wanted.saturating_sub(clusters.len())));
     clusters.sort_unstable();
-    Checkpoint::new(&placement.uid, clusters)
+    SelectionCheckpoint::new(&placement.uid, clusters)
 }
 
 fn status_after(snapshot: &SchedulingSnapshot, outcome: Result<usize, &Misconfiguration>) -> PlacementStatus {

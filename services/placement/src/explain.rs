@@ -26,7 +26,7 @@ use crate::rank::Ranking;
 pub(crate) struct ExplainQuery {
     /// Empty means all.
     pub cluster: String,
-    /// Whether the caller may learn of clusters outside the placement's sets.
+    /// Whether the caller may learn of clusters outside the placement's cluster sets.
     pub sees_all: bool,
     pub page_size: i32,
     pub page_token: String,
@@ -65,7 +65,7 @@ fn summary(
     conditions.iter_mut().for_each(|condition| condition.transition_time = None);
     ExplainPlacementResponse {
         conditions,
-        cluster_sets: snapshot.scope.sets.iter().map(|(name, _)| name.to_string()).collect(),
+        cluster_sets: snapshot.scope.cluster_sets.iter().map(|(name, _)| name.to_string()).collect(),
         selected_cluster_count: count(outcome.unwrap_or(snapshot.decided.clusters().len())),
         not_scheduled_reason: snapshot.placement.skip_reason.unwrap_or_default().to_owned(),
         ..ExplainPlacementResponse::default()
@@ -118,7 +118,7 @@ fn rejected(policy: &SchedulingPolicy, cluster: &Cluster, rejection: Rejection) 
             (ClusterOutcome::NotCandidate, "its ManagedCluster cannot be read".to_owned())
         }
         Rejection::OutOfScope => {
-            (ClusterOutcome::NotCandidate, "not in any of the placement's sets".to_owned())
+            (ClusterOutcome::NotCandidate, "not in any of the placement's cluster sets".to_owned())
         }
         Rejection::Terminating => (ClusterOutcome::NotCandidate, "being deleted".to_owned()),
         Rejection::NeverAccepted => (ClusterOutcome::NotCandidate, "not accepted by the hub".to_owned()),

@@ -30,24 +30,26 @@ pub(crate) struct SchedulingSnapshot {
 #[derive(Debug)]
 pub(crate) struct ClusterSetScope {
     pub has_bindings: bool,
-    pub sets: Vec<(Arc<str>, ClusterSetRule)>,
+    pub cluster_sets: Vec<(Arc<str>, ClusterSetRule)>,
 }
 
 impl ClusterSetScope {
-    pub(crate) fn new(sets: &ClusterSets, placement: &CachedPlacement) -> Self {
+    pub(crate) fn new(cluster_sets: &ClusterSets, placement: &CachedPlacement) -> Self {
         Self {
-            has_bindings: sets.bound_to(&placement.key.namespace).next().is_some(),
-            sets: sets_of(sets, placement).map(|(name, rule)| (name.clone(), rule.clone())).collect(),
+            has_bindings: cluster_sets.bound_to(&placement.key.namespace).next().is_some(),
+            cluster_sets: cluster_sets_of(cluster_sets, placement)
+                .map(|(name, rule)| (name.clone(), rule.clone()))
+                .collect(),
         }
     }
 
     pub(crate) fn contains(&self, cluster: &Cluster) -> bool {
-        self.sets.iter().any(|(_, rule)| is_member(rule, cluster))
+        self.cluster_sets.iter().any(|(_, rule)| is_member(rule, cluster))
     }
 
     /// A cluster set whose members are unknown must not be treated as empty.
     pub(crate) fn check(&self) -> Result<(), Misconfiguration> {
-        self.sets.iter().try_for_each(|(name, rule)| match rule {
+        self.cluster_sets.iter().try_for_each(|(name, rule)| match rule {
             ClusterSetRule::Invalid(why) => {
                 Err(Misconfiguration::new("ClusterSet", format!("ManagedClusterSet {name}"), why))
             }
@@ -57,11 +59,13 @@ impl ClusterSetScope {
 }
 
 /// The cluster sets that are bound to the placement's namespace, limited to `spec.clusterSets` if that names any.
-pub(crate) fn sets_of<'a>(
-    sets: &'a ClusterSets,
+pub(crate) fn cluster_sets_of<'a>(
+    cluster_sets: &'a ClusterSets,
     placement: &'a CachedPlacement,
 ) -> impl Iterator<Item = (&'a Arc<str>, &'a ClusterSetRule)> {
-    sets.bound_to(&placement.key.namespace).filter(|(name, _)| placement.spec.allows_set(name))
+    cluster_sets
+        .bound_to(&placement.key.namespace)
+        .filter(|(name, _)| placement.spec.allows_cluster_set(name))
 }
 
 pub(crate) fn is_member(rule: &ClusterSetRule, cluster: &Cluster) -> bool {

@@ -28,7 +28,7 @@ pub(crate) struct LiveReader {
     placements: Objects,
     decisions: Objects,
     clusters: Objects,
-    sets: Objects,
+    cluster_sets: Objects,
     bindings: Objects,
 }
 
@@ -38,7 +38,7 @@ impl LiveReader {
             placements: Objects::of::<Placement>(client),
             decisions: Objects::of::<PlacementDecision>(client),
             clusters: Objects::of::<ManagedCluster>(client),
-            sets: Objects::of::<ManagedClusterSet>(client),
+            cluster_sets: Objects::of::<ManagedClusterSet>(client),
             bindings: Objects::of::<ManagedClusterSetBinding>(client),
         }
     }
@@ -71,7 +71,7 @@ impl LiveReader {
         Ok(decisions.into_iter().map(|decision| (decision.name.clone(), Arc::new(decision))).collect())
     }
 
-    /// Whether all of `rejected` are rejected by the hub's present clusters, sets and bindings too.
+    /// Whether all of `rejected` are rejected by the hub's present clusters, cluster sets and bindings too.
     ///
     /// Watches do not keep step with each other. If someone relabels clusters and then edits the
     /// placement to match, the edit can arrive first, and would take their workloads away.
@@ -101,21 +101,21 @@ impl LiveReader {
     }
 
     async fn scope(&self, placement: &CachedPlacement) -> anyhow::Result<ClusterSetScope> {
-        let mut sets = ClusterSets::default();
+        let mut cluster_sets = ClusterSets::default();
         let bindings = self.bindings.list::<ManagedClusterSetBinding>(&placement.key.namespace, "").await;
         let mut bindings = bindings.context("listing the bindings")?;
-        bindings.retain(|binding| placement.spec.allows_set(&binding.spec.cluster_set));
+        bindings.retain(|binding| placement.spec.allows_cluster_set(&binding.spec.cluster_set));
         for binding in bindings {
             let key = Key::new("", binding.spec.cluster_set.as_str());
-            if let Some(set) = self.sets.get(&key).await.context("reading a cluster set")? {
-                sets.update_set(WatchEvent::Seen(key, set));
+            if let Some(cluster_set) = self.cluster_sets.get(&key).await.context("reading a cluster set")? {
+                cluster_sets.update_cluster_set(WatchEvent::Seen(key, cluster_set));
             }
-            sets.update_binding(WatchEvent::Seen(
+            cluster_sets.update_binding(WatchEvent::Seen(
                 Key::new(placement.key.namespace.clone(), binding.name_any()),
                 binding,
             ));
         }
-        Ok(ClusterSetScope::new(&sets, placement))
+        Ok(ClusterSetScope::new(&cluster_sets, placement))
     }
 
     /// Leaves out the clusters that cannot be read: the cache has their last known state.

@@ -12,7 +12,7 @@ use windrose_controller::{Key, WatchEvent};
 
 use crate::cache::Cache;
 use crate::cached_placement::cache_key;
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::SelectionCheckpoint;
 use crate::decide::{SchedulePlan, decide};
 use crate::decisions::{DecisionWrite, StoredDecision};
 
@@ -33,13 +33,15 @@ impl InMemoryScheduler {
         Ok(self.cache.get_mut().update_cluster(seen(cluster)?))
     }
 
-    /// Creates a set and binds it.
-    pub fn bind(&mut self, set: &str, spec: &Value) -> Result<Vec<Key>> {
+    /// Creates a cluster set and binds it.
+    pub fn bind(&mut self, cluster_set: &str, spec: &Value) -> Result<Vec<Key>> {
         let cache = self.cache.get_mut();
-        let mut enqueued = cache.update_set(seen(json!({"metadata": {"name": set}, "spec": spec}))?);
-        let metadata = json!({"name": set, "namespace": NAMESPACE});
-        enqueued
-            .extend(cache.update_binding(seen(json!({"metadata": metadata, "spec": {"clusterSet": set}}))?));
+        let mut enqueued =
+            cache.update_cluster_set(seen(json!({"metadata": {"name": cluster_set}, "spec": spec}))?);
+        let metadata = json!({"name": cluster_set, "namespace": NAMESPACE});
+        enqueued.extend(
+            cache.update_binding(seen(json!({"metadata": metadata, "spec": {"clusterSet": cluster_set}}))?),
+        );
         Ok(enqueued)
     }
 
@@ -65,7 +67,7 @@ impl InMemoryScheduler {
         self.edit_placement(name, |placement| {
             placement["status"] = json!(status);
             if let Some(checkpoint) = checkpoint {
-                placement["metadata"]["annotations"][Checkpoint::ANNOTATION] =
+                placement["metadata"]["annotations"][SelectionCheckpoint::ANNOTATION] =
                     json!(checkpoint).to_string().into();
             }
         })?;

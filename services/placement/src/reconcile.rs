@@ -16,7 +16,7 @@ use windrose_telemetry::record_failure;
 
 use crate::cache::Cache;
 use crate::cached_placement::CachedPlacement;
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::SelectionCheckpoint;
 use crate::decide::{SchedulePlan, decide};
 use crate::decisions::StoredDecisions;
 use crate::events::publish_events;
@@ -124,7 +124,7 @@ impl Reconciler {
                 let preconditions =
                     Preconditions { resource_version: &resource_version, ..placement.preconditions() };
                 let text = plan.checkpoint.as_ref().map(serde_json::to_string).transpose()?;
-                let patch = json!({"metadata": {"annotations": {Checkpoint::ANNOTATION: text}}});
+                let patch = json!({"metadata": {"annotations": {SelectionCheckpoint::ANNOTATION: text}}});
                 self.placements
                     .merge(&placement.key, preconditions, patch)
                     .await

@@ -35,11 +35,12 @@ pub(crate) fn follow<'a>(
     });
     let clusters = updater.feed(Watch::of::<ManagedCluster>(client), DEBOUNCE, Cache::update_cluster);
     let scores = updater.feed(Watch::of::<AddOnPlacementScore>(client), DEBOUNCE, Cache::update_score);
-    let sets = updater.feed(Watch::of::<ManagedClusterSet>(client), DEBOUNCE, Cache::update_set);
+    let cluster_sets =
+        updater.feed(Watch::of::<ManagedClusterSet>(client), DEBOUNCE, Cache::update_cluster_set);
     let bindings =
         updater.feed(Watch::of::<ManagedClusterSetBinding>(client), DEBOUNCE, Cache::update_binding);
     async {
-        tokio::join!(placements, decisions, clusters, scores, sets, bindings);
+        tokio::join!(placements, decisions, clusters, scores, cluster_sets, bindings);
     }
 }
 

@@ -173,12 +173,12 @@ impl Cache {
             self.heartbeats.retain(|cluster, heartbeat| *cluster != name || heartbeat.lease.is_some());
         }
         if old.as_deref().map(ResourceExt::labels) != new.as_deref().map(ResourceExt::labels) {
-            let affected = self
-                .cluster_sets
-                .iter()
-                .filter(|(_, set)| old.iter().chain(&new).any(|cluster| set.contains(cluster)));
-            affected
-                .for_each(|(set, _)| self.queues.cluster_sets.add_within(set.clone(), CLUSTER_SET_DEBOUNCE));
+            let affected = self.cluster_sets.iter().filter(|(_, cluster_set)| {
+                old.iter().chain(&new).any(|cluster| cluster_set.contains(cluster))
+            });
+            affected.for_each(|(cluster_set, _)| {
+                self.queues.cluster_sets.add_within(cluster_set.clone(), CLUSTER_SET_DEBOUNCE)
+            });
         }
         if old.is_none() || new.is_none() {
             self.queues.clusters.add(SHARED_ROLES_KEY.into());
@@ -246,11 +246,11 @@ impl Cache {
 
     fn update_cluster_set(&mut self, event: WatchEvent<ManagedClusterSet>) {
         let (Key { name, .. }, new) = match event {
-            WatchEvent::Seen(key, set) => (
+            WatchEvent::Seen(key, cluster_set) => (
                 key.clone(),
                 Some(ClusterSetEntry {
-                    rule: ClusterSetRule::of(&key.name, &set),
-                    object: without_managed_fields(set),
+                    rule: ClusterSetRule::of(&key.name, &cluster_set),
+                    object: without_managed_fields(cluster_set),
                 }),
             ),
             WatchEvent::Gone(key) => (key, None),
@@ -260,8 +260,14 @@ impl Cache {
             Some(new) => self.cluster_sets.insert(name.clone(), new),
             None => self.cluster_sets.remove(&name),
         };
-        if old.as_ref().map(|set| &set.object.spec) != new.as_ref().map(|set| &set.object.spec) {
-            if old.iter().chain(&new).any(|set| !set.object.spec.managed_namespaces.is_empty()) {
+        if old.as_ref().map(|cluster_set| &cluster_set.object.spec)
+            != new.as_ref().map(|cluster_set| &cluster_set.object.spec)
+        {
+            if old
+                .iter()
+                .chain(&new)
+                .any(|cluster_set| !cluster_set.object.spec.managed_namespaces.is_empty())
+            {
                 self.clusters.keys().for_each(|cluster| self.queues.clusters.add(cluster.clone()));
             }
             for (key, _) in self.bindings.iter().filter(|(_, binding)| *binding.spec.cluster_set == *name) {

@@ -51,12 +51,12 @@ pub(crate) fn managed_namespaces(
 ) -> Vec<ManagedNamespaceStatus> {
     let reported = cluster.status.iter().flat_map(|status| &status.managed_namespaces);
     let mut desired = Vec::new();
-    for (set_name, set) in cluster_sets {
+    for (set_name, cluster_set) in cluster_sets {
         let of_set = reported.clone().filter(|entry| *entry.cluster_set == **set_name);
-        if set.has_invalid_selector() {
+        if cluster_set.has_invalid_selector() {
             desired.extend(of_set.cloned());
-        } else if set.contains(cluster) {
-            desired.extend(set.object.spec.managed_namespaces.iter().map(|namespace| {
+        } else if cluster_set.contains(cluster) {
+            desired.extend(cluster_set.object.spec.managed_namespaces.iter().map(|namespace| {
                 ManagedNamespaceStatus {
                     name: namespace.name.clone(),
                     cluster_set: set_name.to_string(),
@@ -85,22 +85,22 @@ fn default_selector(name: &str) -> Option<ClusterSetSelector> {
         .map(|(_, selector)| selector)
 }
 
-pub(crate) async fn reconcile_set(
+pub(crate) async fn reconcile_cluster_set(
     client: &Client,
     cache: &Mutex<Cache>,
     settings: &Settings,
     name: Arc<str>,
 ) -> anyhow::Result<Requeue> {
-    let sets = Objects::of::<ManagedClusterSet>(client);
-    let set = cache.lock().cluster_sets.get(&name).cloned();
-    match (set, default_selector(&name).filter(|_| settings.default_cluster_sets)) {
+    let cluster_sets = Objects::of::<ManagedClusterSet>(client);
+    let cluster_set = cache.lock().cluster_sets.get(&name).cloned();
+    match (cluster_set, default_selector(&name).filter(|_| settings.default_cluster_sets)) {
         (None, None) => {}
         (None, Some(cluster_selector)) => {
-            let set = ManagedClusterSet::new(
+            let cluster_set = ManagedClusterSet::new(
                 &name,
                 ManagedClusterSetSpec { cluster_selector, ..Default::default() },
             );
-            let _ = sets.create("", &set).await.context("creating the cluster set")?;
+            let _ = cluster_sets.create("", &cluster_set).await.context("creating the cluster set")?;
         }
         (Some(ClusterSetEntry { object, .. }), Some(selector))
             if object.spec.cluster_selector != selector
@@ -110,11 +110,15 @@ pub(crate) async fn reconcile_set(
                 {"op": "test", "path": "/metadata/resourceVersion", "value": object.resource_version()},
                 {"op": "add", "path": "/spec/clusterSelector", "value": selector},
             ]);
-            let _ = sets.patch(&Key::of(&object.metadata), &patch).await.context("restoring the selector")?;
+            let _ = cluster_sets
+                .patch(&Key::of(&object.metadata), &patch)
+                .await
+                .context("restoring the selector")?;
         }
-        (Some(set), _) => {
-            let members = cache.lock().clusters.values().filter(|cluster| set.contains(cluster)).count();
-            let condition = match (&set.rule, members) {
+        (Some(cluster_set), _) => {
+            let members =
+                cache.lock().clusters.values().filter(|cluster| cluster_set.contains(cluster)).count();
+            let condition = match (&cluster_set.rule, members) {
                 (ClusterSetRule::Invalid(why), _) => {
                     Condition::new(EMPTY, ConditionStatus::Unknown, "InvalidSelector", why)
                 }
@@ -128,8 +132,8 @@ pub(crate) async fn reconcile_set(
             };
             status::set(
                 client,
-                &*set.object,
-                set.object.status.as_ref().map(|status| &status.conditions),
+                &*cluster_set.object,
+                cluster_set.object.status.as_ref().map(|status| &status.conditions),
                 [condition],
             )
             .await?;
@@ -144,12 +148,17 @@ pub(crate) async fn reconcile_binding(
     key: Key,
 ) -> anyhow::Result<Requeue> {
     let Some(binding) = cache.lock().bindings.get(&key).cloned() else { return Ok(Requeue::OnChange) };
-    let set = binding.spec.cluster_set.as_str();
-    let condition = match cache.lock().cluster_sets.contains_key(set) {
-        true => Condition::new("Bound", true, "ClusterSetBound", format!("the cluster set {set} exists")),
-        false => {
-            Condition::new("Bound", false, "ClusterSetNotFound", format!("there is no cluster set {set}"))
+    let cluster_set = binding.spec.cluster_set.as_str();
+    let condition = match cache.lock().cluster_sets.contains_key(cluster_set) {
+        true => {
+            Condition::new("Bound", true, "ClusterSetBound", format!("the cluster set {cluster_set} exists"))
         }
+        false => Condition::new(
+            "Bound",
+            false,
+            "ClusterSetNotFound",
+            format!("there is no cluster set {cluster_set}"),
+        ),
     };
     status::set(client, &*binding, binding.status.as_ref().map(|status| &status.conditions), [condition])
         .await?;
@@ -168,21 +177,21 @@ mod tests {
         json!({"clusterSelector": {"selectorType": "LabelSelector", "labelSelector": selector}})
     }
 
-    fn set(name: &str, selector: &Value, namespaces: &[&str]) -> (Arc<str>, ClusterSetEntry) {
+    fn cluster_set(name: &str, selector: &Value, namespaces: &[&str]) -> (Arc<str>, ClusterSetEntry) {
         let mut spec = by_labels(selector);
         spec["managedNamespaces"] = namespaces.iter().map(|name| json!({"name": name})).collect();
-        testing::set(name, &spec)
+        testing::cluster_set(name, &spec)
     }
 
     #[test]
     fn namespaces_are_sorted_and_keep_what_the_agent_said_even_past_a_typo() {
         let mut cluster = cluster(true, "");
-        let mut sets = BTreeMap::from([
-            set("y", &json!({}), &["b", "a"]),
-            set("x", &json!({}), &["c"]),
-            set("z", &Value::Null, &["d"]),
+        let mut cluster_sets = BTreeMap::from([
+            cluster_set("y", &json!({}), &["b", "a"]),
+            cluster_set("x", &json!({}), &["c"]),
+            cluster_set("z", &Value::Null, &["d"]),
         ]);
-        let mut listed = managed_namespaces(&sets, &cluster);
+        let mut listed = managed_namespaces(&cluster_sets, &cluster);
         assert!(
             listed
                 .iter()
@@ -194,12 +203,16 @@ mod tests {
             .conditions
             .set(Condition::new("NamespaceAvailable", true, "Why", ""), Timestamp::UNIX_EPOCH);
         cluster.status.as_mut().unwrap().managed_namespaces = listed.clone();
-        sets.extend([set("x", &json!({"matchExpressions": [{"key": "a", "operator": "Inn"}]}), &[])]);
-        assert_eq!(managed_namespaces(&sets, &cluster), listed);
+        cluster_sets.extend([cluster_set(
+            "x",
+            &json!({"matchExpressions": [{"key": "a", "operator": "Inn"}]}),
+            &[],
+        )]);
+        assert_eq!(managed_namespaces(&cluster_sets, &cluster), listed);
     }
 
     #[tokio::test]
-    async fn a_set_counts_the_clusters_that_its_selector_takes() {
+    async fn a_cluster_set_counts_the_clusters_that_its_selector_takes() {
         let one = "False ClustersSelected: 1 ";
         let none = "True NoClusterMatched: 0 ";
         let typo = json!({"matchExpressions": [{"key": "a", "operator": "Inn"}]});
@@ -217,8 +230,8 @@ mod tests {
             member.labels_mut().extend(labels.map(|(key, value)| (key.to_owned(), value.to_owned())));
             let hub = FakeHub::writable();
             let cache = cache_of(member);
-            cache.lock().cluster_sets.extend([testing::set(name, &spec)]);
-            reconcile_set(&hub.client, &cache, &Settings::default(), name.into()).await.unwrap();
+            cache.lock().cluster_sets.extend([testing::cluster_set(name, &spec)]);
+            reconcile_cluster_set(&hub.client, &cache, &Settings::default(), name.into()).await.unwrap();
             let write = hub.writes().remove(0);
             let message = write.body["status"]["conditions"][0]["message"].as_str().unwrap();
             let condition = format!("{}: {message}", write.last_condition());
@@ -230,7 +243,7 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_default_set_is_kept_unless_its_gate_or_its_annotation_says_no() {
+    async fn a_default_cluster_set_is_kept_unless_its_gate_or_its_annotation_says_no() {
         let exclusive = "ExclusiveClusterSetLabel";
         let status = "PATCH default/status";
         for (default_cluster_sets, annotation, expected) in [
@@ -243,13 +256,13 @@ mod tests {
             let hub = FakeHub::writable();
             let cache = cache_of(cluster(true, ""));
             if let Some(value) = annotation {
-                let (name, mut edited) = set("default", &json!({}), &[]);
+                let (name, mut edited) = cluster_set("default", &json!({}), &[]);
                 let key = "cluster.open-cluster-management.io/autoupdate".to_owned();
                 Arc::make_mut(&mut edited.object).annotations_mut().insert(key, value.into());
                 cache.lock().cluster_sets.insert(name, edited);
             }
             let settings = Settings { default_cluster_sets, ..Settings::default() };
-            reconcile_set(&hub.client, &cache, &settings, "default".into()).await.unwrap();
+            reconcile_cluster_set(&hub.client, &cache, &settings, "default".into()).await.unwrap();
             let writes = hub.writes();
             assert!(writes.iter().map(|write| &write.summary).eq(expected), "{writes:?}");
             assert!(

@@ -69,7 +69,8 @@ impl HubOutage {
         Self { until: Instant::now() + OUTAGE_MARGIN, is_ongoing: true }
     }
 
-    /// Not every outage causes errors for as long as it lasts, so it is extended until the first renewal.
+    /// Ends an ongoing outage, no earlier than the first renewal: not every outage causes errors for as long as it
+    /// lasts.
     pub(crate) fn end(&mut self, renewed: Instant) {
         if self.is_ongoing {
             *self = Self::until(self.until.max(renewed));

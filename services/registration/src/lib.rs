@@ -76,7 +76,7 @@ async fn serve(mut host: ServiceRuntime, options: Options) -> anyhow::Result<()>
             csr_runner.run(WORKERS, |name| approval::reconcile(&client, &cache, &settings, name)),
             OptionFuture::from(settings.signer.as_ref().map(|signer| signer.run(&client))),
             cluster_set_runner
-                .run(WORKERS, |name| cluster_sets::reconcile_set(&client, &cache, &settings, name)),
+                .run(WORKERS, |name| cluster_sets::reconcile_cluster_set(&client, &cache, &settings, name)),
             binding_runner.run(WORKERS, |key| cluster_sets::reconcile_binding(&client, &cache, key)),
             profile_runner.run(WORKERS, |key| profiles::reconcile(&client, &cache, key)),
         );

@@ -44,15 +44,17 @@ pub(crate) async fn reconcile(client: &Client, cache: &Mutex<Cache>, key: Key) -
         let cache = cache.lock();
         let bindings = cache.bindings.range(Key::new(key.namespace.clone(), "")..);
         let bindings = bindings.take_while(|(binding, _)| binding.namespace == key.namespace);
-        let mut sets =
+        let mut bound_cluster_sets =
             bindings.filter_map(|(_, binding)| cache.cluster_sets.get(binding.spec.cluster_set.as_str()));
         let cluster =
             cache.clusters.get(&key.name).filter(|cluster| cluster.metadata.deletion_timestamp.is_none());
-        let member = cluster.filter(|cluster| sets.clone().any(|set| set.contains(cluster))).cloned();
+        let member = cluster
+            .filter(|cluster| bound_cluster_sets.clone().any(|cluster_set| cluster_set.contains(cluster)))
+            .cloned();
         (
             member,
             cache.profiles.get(&key).cloned(),
-            cluster.is_some() && sets.any(|set| set.has_invalid_selector()),
+            cluster.is_some() && bound_cluster_sets.any(|cluster_set| cluster_set.has_invalid_selector()),
         )
     };
     let profiles = Objects::of::<ClusterProfile>(client);
@@ -134,7 +136,7 @@ mod tests {
     use std::sync::Arc;
 
     use super::*;
-    use crate::testing::{FakeHub, RecordedWrite, cache_of, cluster, set};
+    use crate::testing::{FakeHub, RecordedWrite, cache_of, cluster, cluster_set};
 
     /// The writes for the cluster `a` of the cluster set `own`, in a namespace that is bound to the cluster set
     /// `bound`.
@@ -152,10 +154,11 @@ mod tests {
         let key = Key::new("team", "a");
         {
             let mut cache = cache.lock();
-            cache.cluster_sets.extend(["own", "other"].map(|name| set(name, &json!({}))));
-            for (namespace, set) in [("team", bound), ("team-b", "own")] {
-                let binding = serde_json::from_value(json!({"metadata": {}, "spec": {"clusterSet": set}}));
-                cache.bindings.insert(Key::new(namespace, set), Arc::new(binding.unwrap()));
+            cache.cluster_sets.extend(["own", "other"].map(|name| cluster_set(name, &json!({}))));
+            for (namespace, cluster_set) in [("team", bound), ("team-b", "own")] {
+                let binding =
+                    serde_json::from_value(json!({"metadata": {}, "spec": {"clusterSet": cluster_set}}));
+                cache.bindings.insert(Key::new(namespace, cluster_set), Arc::new(binding.unwrap()));
             }
             let profile = manager.map(|_| Arc::new(serde_json::from_value(profile).unwrap()));
             cache.profiles.extend(profile.map(|profile| (key.clone(), profile)));
@@ -165,7 +168,7 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_member_of_a_bound_set_has_a_profile_and_another_managers_is_left_alone() {
+    async fn a_member_of_a_bound_cluster_set_has_a_profile_and_another_managers_is_left_alone() {
         for (bound, manager, expected) in [
             ("own", None, &["POST team/clusterprofiles"][..]),
             ("other", None, &[]),

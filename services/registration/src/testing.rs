@@ -27,7 +27,7 @@ pub(crate) fn cluster(accepted: bool, conditions: &str) -> ManagedCluster {
     serde_json::from_value(object).unwrap()
 }
 
-pub(crate) fn set(name: &str, spec: &Value) -> (Arc<str>, ClusterSetEntry) {
+pub(crate) fn cluster_set(name: &str, spec: &Value) -> (Arc<str>, ClusterSetEntry) {
     let object: ManagedClusterSet =
         serde_json::from_value(json!({"metadata": {"name": name}, "spec": spec})).unwrap();
     (

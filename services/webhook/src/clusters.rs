@@ -88,8 +88,8 @@ mod tests {
     }
 
     #[test]
-    fn a_cluster_of_no_set_joins_the_default_one() {
-        let in_set = |set: &str| json!({"metadata": {"labels": {CLUSTER_SET_LABEL: set}}});
+    fn a_cluster_of_no_cluster_set_joins_the_default_one() {
+        let in_set = |cluster_set: &str| json!({"metadata": {"labels": {CLUSTER_SET_LABEL: cluster_set}}});
         let defaulted =
             |cluster: Value, gate| set_defaults(&cluster, &Value::Null, gate, Timestamp::UNIX_EPOCH).unwrap();
         assert_eq!(defaulted(json!({}), true), Some(in_set("default")));

@@ -43,7 +43,7 @@ impl Blob {
     }
 }
 
-/// Returns the digest of the manifest.
+/// Writes the image to `output`, and returns the digest of its manifest.
 pub(crate) fn write(
     output: &Path,
     reference: &Reference,

@@ -37,7 +37,7 @@ pub(crate) fn new_key() -> Result<KeyPair> {
 
 /// PEM files for one server on loopback, signed by a CA that signs nothing else.
 #[derive(Clone, Debug)]
-pub struct Certificate {
+pub struct ServingCertificate {
     /// The CA, for clients to trust. Its key is not kept.
     pub ca_file: PathBuf,
     /// Valid for `127.0.0.1` and `localhost`.
@@ -45,7 +45,7 @@ pub struct Certificate {
     pub key_file: PathBuf,
 }
 
-impl Certificate {
+impl ServingCertificate {
     pub(crate) fn issue(dir: &Path, name: &str) -> Result<Self> {
         let ca = CertifiedIssuer::self_signed(ca_params(name), new_key()?)?;
         let mut server = CertificateParams::new(["127.0.0.1".to_owned(), "localhost".to_owned()])?;

@@ -28,7 +28,7 @@ mod usage;
 mod wait;
 
 pub use control_plane::{ControlPlane, Controllers};
-pub use credentials::{Certificate, Credentials};
+pub use credentials::{Credentials, ServingCertificate};
 pub use home::{DownOutcome, down};
 pub use jaeger::Jaeger;
 pub use process::{Process, ProcessSpec};

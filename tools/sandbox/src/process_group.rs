@@ -16,7 +16,7 @@ use crate::guard::CleanupGuard;
 use crate::home::HomeDir;
 use crate::port::Port;
 use crate::process::Probe;
-use crate::{Certificate, EtcdClient, ProcessSpec};
+use crate::{EtcdClient, ProcessSpec, ServingCertificate};
 
 /// The only variables that children inherit. The caller's proxies, kubeconfig and telemetry settings would
 /// send them outside the sandbox.
@@ -75,8 +75,8 @@ impl ProcessGroup {
     }
 
     /// Issues a certificate for a server on loopback. `name` must be unique in the process group.
-    pub fn issue_certificate(&self, name: &str) -> Result<Certificate> {
-        Certificate::issue(self.scratch(), name)
+    pub fn issue_certificate(&self, name: &str) -> Result<ServingCertificate> {
+        ServingCertificate::issue(self.scratch(), name)
     }
 
     /// Prepares any program. Its output goes to `logs/<name>.log`.

@@ -13,7 +13,7 @@ use windrose_rbac::ServiceIdentity;
 
 use crate::credentials::write_private;
 use crate::{
-    Certificate, ControlPlane, Controllers, Credentials, Jaeger, Process, ProcessGroup, ProcessSpec,
+    ControlPlane, Controllers, Credentials, Jaeger, Process, ProcessGroup, ProcessSpec, ServingCertificate,
     TcpProxy, Tool,
 };
 
@@ -110,7 +110,7 @@ pub struct Sandbox {
     gateway: TcpProxy,
     webhook: TcpProxy,
     /// The serving certificate of the gateway and of every service.
-    tls: Certificate,
+    tls: ServingCertificate,
     ca_file: PathBuf,
     user: Credentials,
     clusters: Vec<ControlPlane>,
@@ -326,6 +326,6 @@ impl Sandbox {
     }
 }
 
-fn with_tls(spec: ProcessSpec, tls: &Certificate) -> ProcessSpec {
+fn with_tls(spec: ProcessSpec, tls: &ServingCertificate) -> ProcessSpec {
     spec.flag("--tls-cert-file", &tls.cert_file).flag("--tls-private-key-file", &tls.key_file)
 }

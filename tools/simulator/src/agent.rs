@@ -189,10 +189,10 @@ impl SimulatedCluster {
             settled.into_iter().for_each(|agent_event| self.emit(agent_event));
             let unsent = self.inventory.lock().unsent();
             let mut has_failed = false;
-            for (report, stage) in unsent {
+            for (report, phase) in unsent {
                 if publisher.publish(report.event(Action::Update, &self.client_id, &self.name)).await.is_ok()
                 {
-                    self.inventory.lock().acknowledge(&report, stage);
+                    self.inventory.lock().acknowledge(&report, phase);
                     self.emit(AgentEvent::Reported);
                 } else {
                     has_failed = true;

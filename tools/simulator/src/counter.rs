@@ -29,7 +29,7 @@ impl EventCounter {
             AgentEvent::Applied(..) => counts.applied += 1,
             AgentEvent::Reported => counts.reported += 1,
             AgentEvent::Removed(_) => counts.removed += 1,
-            AgentEvent::Settled(..) => {}
+            AgentEvent::BecameHealthy(..) => {}
         }
     }
 

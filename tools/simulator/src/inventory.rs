@@ -24,7 +24,7 @@ struct SimulatedWork {
     metadata: ObjectMeta,
     source: String,
     bundle: Arc<ManifestBundle>,
-    stage: WorkPhase,
+    phase: WorkPhase,
     /// When the work entered its phase.
     since: Timestamp,
     healthy_at: Timestamp,
@@ -51,7 +51,7 @@ impl WorkInventory {
 
     /// Keeps what a cluster would keep when its agent ends.
     pub(crate) fn reset_for_restart(&mut self) {
-        self.0.retain(|_, work| work.stage != WorkPhase::Deleted);
+        self.0.retain(|_, work| work.phase != WorkPhase::Deleted);
         self.0.values_mut().for_each(|work| work.send_state = StatusSendState::Unknown);
     }
 
@@ -65,7 +65,7 @@ impl WorkInventory {
     ) -> Option<AgentEvent> {
         if delivery.presence == WorkPresence::Vanished {
             let is_denied =
-                |work: &SimulatedWork| work.uid == delivery.uid && work.stage != WorkPhase::Deleted;
+                |work: &SimulatedWork| work.uid == delivery.uid && work.phase != WorkPhase::Deleted;
             return self
                 .0
                 .extract_if(.., |_, work| is_denied(work))
@@ -94,7 +94,7 @@ impl WorkInventory {
         let Delivery { uid, generation, metadata, bundle, .. } = delivery;
         let bundle = bundle.unwrap_or_default();
         let source = source.to_owned();
-        let stage = if is_live { WorkPhase::Progressing } else { WorkPhase::Deleted };
+        let phase = if is_live { WorkPhase::Progressing } else { WorkPhase::Deleted };
         let since = now;
         let send_state = StatusSendState::Unsent;
         let work = SimulatedWork {
@@ -103,13 +103,13 @@ impl WorkInventory {
             metadata,
             source,
             bundle: bundle.clone(),
-            stage,
+            phase,
             since,
             healthy_at,
             send_state,
         };
         let had_objects =
-            self.0.insert(name.clone(), work).is_some_and(|old| old.stage != WorkPhase::Deleted);
+            self.0.insert(name.clone(), work).is_some_and(|old| old.phase != WorkPhase::Deleted);
         if is_live {
             Some(AgentEvent::Applied(name, bundle))
         } else {
@@ -125,8 +125,8 @@ impl WorkInventory {
     pub(crate) fn mark_healthy(&mut self, now: Timestamp) -> Vec<AgentEvent> {
         let due = self.0.iter_mut().filter(|(_, work)| work.is_progressing() && work.healthy_at <= now);
         let settle = |(name, work): (&String, &mut SimulatedWork)| {
-            (work.stage, work.since, work.send_state) = (WorkPhase::Healthy, now, StatusSendState::Unsent);
-            AgentEvent::Settled(name.clone(), work.bundle.clone())
+            (work.phase, work.since, work.send_state) = (WorkPhase::Healthy, now, StatusSendState::Unsent);
+            AgentEvent::BecameHealthy(name.clone(), work.bundle.clone())
         };
         due.map(settle).collect()
     }
@@ -143,17 +143,17 @@ impl WorkInventory {
     /// The reports to send. Each stays unsent until it is passed to [`Self::acknowledge`].
     pub(crate) fn unsent(&self) -> Vec<(StatusReport, WorkPhase)> {
         let unsent = self.0.values().filter(|work| work.send_state == StatusSendState::Unsent);
-        unsent.map(|work| (work.report(), work.stage)).collect()
+        unsent.map(|work| (work.report(), work.phase)).collect()
     }
 
-    pub(crate) fn acknowledge(&mut self, report: &StatusReport, stage: WorkPhase) {
+    pub(crate) fn acknowledge(&mut self, report: &StatusReport, phase: WorkPhase) {
         self.0.retain(|_, work| {
             let is_current =
-                (&work.uid, work.generation, work.stage) == (&report.uid, report.generation, stage);
+                (&work.uid, work.generation, work.phase) == (&report.uid, report.generation, phase);
             if is_current {
                 work.send_state = StatusSendState::Sent;
             }
-            !(is_current && stage == WorkPhase::Deleted)
+            !(is_current && phase == WorkPhase::Deleted)
         });
     }
 }
@@ -166,11 +166,11 @@ impl SimulatedWork {
             return theirs.is_some() && ours > theirs;
         }
         let is_older = delivery.generation != 0 && delivery.generation < self.generation;
-        delivery.presence == WorkPresence::Live && (is_older || self.stage == WorkPhase::Deleted)
+        delivery.presence == WorkPresence::Live && (is_older || self.phase == WorkPhase::Deleted)
     }
 
     fn is_progressing(&self) -> bool {
-        self.stage == WorkPhase::Progressing && self.send_state != StatusSendState::Unknown
+        self.phase == WorkPhase::Progressing && self.send_state != StatusSendState::Unknown
     }
 
     fn report(&self) -> StatusReport {
@@ -180,7 +180,7 @@ impl SimulatedWork {
             metadata: self.metadata.clone(),
             source: self.source.clone(),
             sequence: StatusReport::next_sequence(),
-            status: status::of(&self.bundle, self.generation, self.stage, self.since),
+            status: status::of(&self.bundle, self.generation, self.phase, self.since),
         }
     }
 }
@@ -228,14 +228,14 @@ mod tests {
     fn an_acknowledgement_counts_for_its_own_status_only() {
         let mut inventory = WorkInventory::default();
         take(&mut inventory, "1");
-        let (early, stage) = inventory.unsent().remove(0);
+        let (early, phase) = inventory.unsent().remove(0);
         assert_eq!(inventory.mark_healthy(Timestamp::UNIX_EPOCH).len(), 1);
-        inventory.acknowledge(&early, stage);
+        inventory.acknowledge(&early, phase);
         take(&mut inventory, "1-");
         inventory.acknowledge(&early, WorkPhase::Healthy);
-        let (last, stage) = inventory.unsent().remove(0);
+        let (last, phase) = inventory.unsent().remove(0);
         assert!(last.is_deleted());
-        inventory.acknowledge(&last, stage);
+        inventory.acknowledge(&last, phase);
         assert_eq!(inventory.known_versions(), []);
     }
 }

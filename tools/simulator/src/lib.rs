@@ -31,7 +31,7 @@ pub enum AgentEvent {
     /// The agent has applied a generation that it did not have.
     Applied(String, Arc<ManifestBundle>),
     /// The agent is about to report the work healthy.
-    Settled(String, Arc<ManifestBundle>),
+    BecameHealthy(String, Arc<ManifestBundle>),
     /// The source has acknowledged a status.
     Reported,
     /// The source has deleted the work, or has denied having it.

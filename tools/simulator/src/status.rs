@@ -35,10 +35,10 @@ struct ManifestMetadata {
 pub(crate) fn of(
     bundle: &ManifestBundle,
     generation: i64,
-    stage: WorkPhase,
+    phase: WorkPhase,
     since: Timestamp,
 ) -> ManifestWorkStatus {
-    let progress = match stage {
+    let progress = match phase {
         WorkPhase::Progressing => Condition::new(PROGRESSING, true, "ResourceProgressing", "it is starting"),
         _ => Condition::new(PROGRESSING, false, "AsExpected", "every object is healthy"),
     };
@@ -56,7 +56,7 @@ pub(crate) fn of(
         status_feedback: Default::default(),
     });
     let resource_status = ResourceStatus { manifests: manifests.collect() };
-    if stage == WorkPhase::Deleted {
+    if phase == WorkPhase::Deleted {
         let deleted = Condition::new(DELETED, true, "ManifestsDeleted", "the work's objects are gone");
         conditions.set(deleted.observed(generation), since);
     }

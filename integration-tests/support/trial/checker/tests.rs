@@ -58,7 +58,7 @@ fn what_races_allow_is_no_violation() {
 #[test]
 fn a_history_ends_only_with_all_healthy_and_nothing_left_over() {
     let done = "a1 b1 a1:ok b1:ok c1 c1:ok";
-    for (rest, verdict) in [
+    for (rest, expected) in [
         ("+a", Ok(())),
         ("v2 a2 a2:ok", Err("b and 1 more lack version 2 of app")),
         ("a1", Err("a and 0 more lack version 1 of app")),
@@ -68,7 +68,7 @@ fn a_history_ends_only_with_all_healthy_and_nothing_left_over() {
         ("withdrawn a:removed b:removed c:removed", Ok(())),
     ] {
         let checker = replay(&format!("{done} {rest}")).unwrap();
-        assert_eq!(checker.converged(), verdict.map_err(str::to_owned), "{rest}");
+        assert_eq!(checker.converged(), expected.map_err(str::to_owned), "{rest}");
         assert_eq!(checker.peak_concurrency, 2);
     }
 }

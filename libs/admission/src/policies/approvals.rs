@@ -21,7 +21,7 @@ struct GatedKind {
     /// Expressions over an entry `ref` of that list, which together name the Placement.
     placement_name: &'static [&'static str],
     /// Other fields that decide whether the placements are followed.
-    switches: &'static [&'static str],
+    strategy_switch_fields: &'static [&'static str],
     /// True if the user may approve the object with this name.
     may_approve: fn(&str) -> String,
 }
@@ -32,7 +32,7 @@ const REPLICA_SETS: GatedKind = GatedKind {
     noun: "rollout",
     placements: "spec.placementRefs",
     placement_name: &["ref.name"],
-    switches: &[],
+    strategy_switch_fields: &[],
     may_approve,
 };
 
@@ -42,7 +42,7 @@ const ADDONS: GatedKind = GatedKind {
     noun: "add-on",
     placements: "spec.installStrategy.placements",
     placement_name: &["ref.namespace", "ref.name"],
-    switches: &["spec.installStrategy.type"],
+    strategy_switch_fields: &["spec.installStrategy.type"],
     may_approve: may_approve_addon,
 };
 
@@ -79,7 +79,7 @@ pub(super) fn addon_deletions() -> PolicyWithBinding {
 
 impl GatedKind {
     /// The policy on writes, with one more validation that is particular to the kind.
-    fn edits(&self, name: &str, particular: Validation) -> PolicyWithBinding {
+    fn edits(&self, name: &str, extra_validation: Validation) -> PolicyWithBinding {
         let Self { group, resource, noun, placements, .. } = *self;
         let [old, new] =
             ["oldObject", "object"].map(|object| field(object, "spec.approvals") + ".orValue([])");
@@ -118,7 +118,7 @@ impl GatedKind {
                          owners needs approve on {resource}'"
                     ),
                 ),
-                particular,
+                extra_validation,
             ])
     }
 
@@ -145,11 +145,11 @@ impl GatedKind {
         let [old, new] = ["oldObject", "object"].map(|object| self.placements_of(object));
         let entries = self.placement_name.iter().copied().chain(strategy);
         let entries = entries.map(|entry| format!("{new}.map(ref, {entry}) == {old}.map(ref, {entry})"));
-        let switches = self
-            .switches
+        let strategy_switch_fields = self
+            .strategy_switch_fields
             .iter()
             .map(|path| format!("{} == {}", field("object", path), field("oldObject", path)));
-        entries.chain(switches).collect::<Vec<_>>().join(" && ")
+        entries.chain(strategy_switch_fields).collect::<Vec<_>>().join(" && ")
     }
 
     fn was_gated(&self) -> String {

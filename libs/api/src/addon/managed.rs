@@ -160,12 +160,12 @@ pub struct Registration {
     #[schemars(length(min = 5, max = 571), pattern(SIGNER_PATTERN))]
     pub signer_name: String,
     /// Whom the certificate names.
-    pub subject: Option<Subject>,
+    pub subject: Option<RegistrationSubject>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct Subject {
+pub struct RegistrationSubject {
     #[serde(flatten)]
     pub identity: SubjectIdentity,
     /// The organizational units.

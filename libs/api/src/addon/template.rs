@@ -3,7 +3,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-use super::{ConfigName, SIGNER_PATTERN, Subject};
+use super::{ConfigName, RegistrationSubject, SIGNER_PATTERN};
 use crate::work::ManifestWorkSpec;
 
 /// What each cluster runs, and with which credentials.
@@ -108,5 +108,5 @@ pub struct CustomSigner {
     #[serde(rename = "signingCA")]
     pub signing_ca: ConfigName,
     /// Whom the certificate names. Without it: the add-on on its cluster.
-    pub subject: Option<Subject>,
+    pub subject: Option<RegistrationSubject>,
 }

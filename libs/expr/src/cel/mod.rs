@@ -16,7 +16,7 @@ mod tests;
 mod value;
 
 use self::ast::Expr;
-pub use self::library::Quantity;
+pub use self::library::ParsedQuantity;
 use self::value::Value;
 use crate::limits::{self, Meter};
 use crate::{Error, Result};

@@ -10,7 +10,7 @@ use jiff::{SignedDuration, Timestamp};
 use semver::Version;
 use serde_json::{Number, Value as Json};
 
-use super::library::{NamedFormat, Quantity};
+use super::library::{NamedFormat, ParsedQuantity};
 use crate::limits::text_cost;
 use crate::pattern::Pattern;
 use crate::{Error, Result};
@@ -31,7 +31,7 @@ pub(super) enum Value {
     Timestamp(Timestamp),
     Duration(SignedDuration),
     Type(&'static str),
-    Quantity(Quantity),
+    Quantity(ParsedQuantity),
     /// Text that is known to be a URL.
     Url(Arc<str>),
     Ip(IpAddr),

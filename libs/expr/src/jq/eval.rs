@@ -114,7 +114,7 @@ impl<'a> Evaluator<'a, '_> {
         outcome
     }
 
-    /// Calls `then` for each way to pick one output of every filter. The first filter's change fastest.
+    /// Calls `then` for each way to pick one output of every filter. The first filter varies fastest.
     fn for_all(
         &mut self,
         filters: &[Filter],

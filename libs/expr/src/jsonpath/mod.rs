@@ -38,11 +38,11 @@ impl Path {
 
 /// A path that names fields to remove: its last segment is a key, taken from every match of the rest.
 #[derive(Clone, Debug)]
-pub struct Removal {
+pub struct RemovalPath {
     path: Path,
 }
 
-impl Removal {
+impl RemovalPath {
     /// As in OCM, a last segment such as `ports[0]` or `*` is a key like any other, so no list item is removed.
     pub fn compile(source: &str) -> Result<Self> {
         let whole = Path::compile(source);

@@ -1,6 +1,6 @@
 use serde_json::{Value, json};
 
-use super::{Path, Removal};
+use super::{Path, RemovalPath};
 use crate::testing::{check_table, mutations, object, on_small_stack};
 use crate::{Error, Limit, Result};
 
@@ -12,7 +12,7 @@ fn find(path: &str, object: &Value) -> Result<Value> {
 
 fn without(path: &str) -> Value {
     let mut object = object();
-    Removal::compile(path).unwrap().remove(&mut object).unwrap();
+    RemovalPath::compile(path).unwrap().remove(&mut object).unwrap();
     object
 }
 
@@ -71,7 +71,7 @@ fn the_last_segment_of_a_removal_is_a_literal_key() {
     }
     let mut object = json!({"data": {"a@b c": 1, "*": 2, "d": 3}});
     for path in [".data.a@b c", ".data.*"] {
-        Removal::compile(path).unwrap().remove(&mut object).unwrap();
+        RemovalPath::compile(path).unwrap().remove(&mut object).unwrap();
     }
     assert_eq!(object, json!({"data": {"d": 3}}));
 }
@@ -79,11 +79,11 @@ fn the_last_segment_of_a_removal_is_a_literal_key() {
 #[test]
 fn a_failed_removal_changes_nothing() {
     let mut changed = object();
-    let outcome = Removal::compile(".spec.containers[0,5].name").unwrap().remove(&mut changed);
+    let outcome = RemovalPath::compile(".spec.containers[0,5].name").unwrap().remove(&mut changed);
     assert!(matches!(outcome, Err(Error::Runtime(_))));
     assert_eq!(changed, object());
     for path in ["", "spec.replicas", ".spec[.x"] {
-        assert!(matches!(Removal::compile(path), Err(Error::Compile(_))), "{path}");
+        assert!(matches!(RemovalPath::compile(path), Err(Error::Compile(_))), "{path}");
     }
 }
 
@@ -117,7 +117,7 @@ fn damaged_paths_never_panic() {
     for path in mutations(TABLE, 20_000) {
         usable += usize::from(find(&path, &original).is_ok());
         let mut changed = original.clone();
-        if Removal::compile(&path).and_then(|removal| removal.remove(&mut changed)).is_err() {
+        if RemovalPath::compile(&path).and_then(|removal| removal.remove(&mut changed)).is_err() {
             assert_eq!(changed, original, "{path}");
         }
     }

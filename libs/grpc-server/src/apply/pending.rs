@@ -16,7 +16,7 @@ use crate::errors;
 const FIELD_MANAGER: &str = "windrose";
 /// Fanout's copy of a replica set's status. Only a document that creates the replica set, as in a restore, may set it.
 const CHECKPOINT_ANNOTATION: &str = "windrose.dev/checkpoint";
-/// How often a write with a resource version precondition is tried.
+/// How many times a write with a resource version precondition is tried.
 const MAX_WRITE_ATTEMPTS: usize = 10;
 /// The fields inside which nulls are kept. A null means something in users' own JSON, and a selector that lost a label
 /// would select more.

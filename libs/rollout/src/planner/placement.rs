@@ -8,7 +8,9 @@ use windrose_api::work::{FailedCluster, RolloutStep};
 use crate::cluster::{ClusterPhase, TrackedCluster};
 use crate::stages::Stages;
 use crate::strategy::StrategyKind;
-use crate::{ClusterRolloutRole, ClusterState, DecisionGroupId, RolloutGate, RolloutState, Strategy};
+use crate::{
+    ClusterInput, ClusterRolloutRole, DecisionGroupId, PlacementRolloutState, RolloutGate, Strategy,
+};
 
 const MAX_CAUSE_BYTES: usize = 300;
 /// A cluster that takes longer is named in the rollout's message, even where no deadline makes it a failure.
@@ -33,7 +35,7 @@ pub(super) struct CurrentStage<'a, 's> {
 impl<'a, 's> PlacementRollout<'a, 's> {
     pub(super) fn new(
         strategy: &'s Strategy,
-        clusters: impl IntoIterator<Item = ClusterState<'a>>,
+        clusters: impl IntoIterator<Item = ClusterInput<'a>>,
         step: &'a RolloutStep,
         now: Timestamp,
     ) -> Self {
@@ -44,7 +46,7 @@ impl<'a, 's> PlacementRollout<'a, 's> {
                 .extend(step.in_flight.iter().map(|started| (started.cluster.as_str(), started.since.0)));
             failed.extend(step.failed.iter().map(|failure| (failure.cluster.as_str(), failure)));
         }
-        let assess = |cluster: ClusterState<'a>| {
+        let assess = |cluster: ClusterInput<'a>| {
             let start_time = start_times.get(cluster.name).copied();
             let failure = failed.get(cluster.name).copied();
             TrackedCluster::new(cluster, start_time, failure, strategy, now)
@@ -61,6 +63,7 @@ impl<'a, 's> PlacementRollout<'a, 's> {
         Self { strategy, clusters }
     }
 
+    /// The clusters that follow this placement's strategy.
     pub(super) fn own(&self) -> impl Iterator<Item = &TrackedCluster<'a>> {
         self.clusters.iter().filter(|tracked| matches!(tracked.cluster.role, ClusterRolloutRole::Own(_)))
     }
@@ -81,16 +84,16 @@ impl<'a, 's> PlacementRollout<'a, 's> {
     }
 
     /// The first stage that is not finished. An error says why no cluster may start.
-    pub(super) fn current_stage(&self) -> Result<CurrentStage<'a, 's>, RolloutState> {
+    pub(super) fn current_stage(&self) -> Result<CurrentStage<'a, 's>, PlacementRolloutState> {
         if self.strategy.kind == StrategyKind::All {
             // `All` has no concurrency slots, so an offline cluster gets its work now and finds it when it returns.
             let clusters = self.own().filter(|own| own.cluster.report.is_none()).map(|own| own.cluster.name);
             return Ok(CurrentStage { waiting: clusters.collect(), slots: usize::MAX, gates: Vec::new() });
         }
-        self.excess_failures().map_or(Ok(()), |why| Err(RolloutState::Failed(why)))?;
+        self.excess_failures().map_or(Ok(()), |why| Err(PlacementRolloutState::Failed(why)))?;
         let groups = self.groups();
         let stages = Stages::new(self.strategy, &Vec::from_iter(groups.keys().copied()));
-        let stages = stages.map_err(RolloutState::Blocked)?;
+        let stages = stages.map_err(PlacementRolloutState::Blocked)?;
         for (position, members) in stages.groups.iter().filter_map(|group| groups.get(group)).enumerate() {
             if members.iter().any(|member| !member.phase.is_finished()) {
                 let clusters = waiting(members.iter().copied());
@@ -161,6 +164,7 @@ impl<'a, 's> PlacementRollout<'a, 's> {
             }
     }
 
+    /// The entry for a failed cluster in the step.
     pub(super) fn failed_cluster(&self, tracked: &TrackedCluster<'_>, placement: &str) -> FailedCluster {
         if let Some(failure) = tracked.failure {
             return FailedCluster { placement: placement.to_owned(), ..failure.clone() };
@@ -177,20 +181,21 @@ impl<'a, 's> PlacementRollout<'a, 's> {
         }
     }
 
-    pub(super) fn state(&self, stop: Option<RolloutState>, now: Timestamp) -> RolloutState {
+    /// The state to report. `stop` is the failed or blocked state, if no further cluster may start.
+    pub(super) fn state(&self, stop: Option<PlacementRolloutState>, now: Timestamp) -> PlacementRolloutState {
         if self.own().all(|own| own.phase.has_succeeded() || own.phase == ClusterPhase::Offline) {
             // A placement that has lost all its clusters must not be reported as complete.
-            return stop.filter(|_| self.groups().is_empty()).unwrap_or(RolloutState::Complete);
+            return stop.filter(|_| self.groups().is_empty()).unwrap_or(PlacementRolloutState::Complete);
         }
         let failures: Vec<_> = self.failures().collect();
         let under_way =
             self.own().any(|own| matches!(own.phase, ClusterPhase::Waiting | ClusterPhase::Running { .. }));
         match stop {
             Some(state) => state,
-            None if !under_way => RolloutState::Failed(describe(&failures)),
-            None if !failures.is_empty() => RolloutState::Progressing(Some(describe(&failures))),
-            None => {
-                RolloutState::Progressing(self.slowest().filter(|&(at, _)| at <= now).map(|(_, slowest)| {
+            None if !under_way => PlacementRolloutState::Failed(describe(&failures)),
+            None if !failures.is_empty() => PlacementRolloutState::Progressing(Some(describe(&failures))),
+            None => PlacementRolloutState::Progressing(self.slowest().filter(|&(at, _)| at <= now).map(
+                |(_, slowest)| {
                     let cause =
                         slowest.cluster.report.map(|report| report.cause).filter(|cause| !cause.is_empty());
                     format!(
@@ -198,8 +203,8 @@ impl<'a, 's> PlacementRollout<'a, 's> {
                         slowest.cluster.name,
                         cause.unwrap_or("it has not reported")
                     )
-                }))
-            }
+                },
+            )),
         }
     }
 
@@ -225,7 +230,7 @@ fn group_index(tracked: &TrackedCluster<'_>) -> i32 {
     }
 }
 
-/// Names the first failure only, so that the text does not change with each further one.
+/// Describes the failures for a message. It names only the first, so that further ones do not change the text.
 fn describe(failures: &[&TrackedCluster<'_>]) -> String {
     let Some(first) = failures.first() else { return String::new() };
     let left =

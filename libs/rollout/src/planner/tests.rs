@@ -60,7 +60,7 @@ fn report(mark: &str, version: &'static str) -> Option<ProgressReport<'static>> 
 struct PlanResult {
     /// Like `b c: Progressing`: the clusters that get the revision, and the rollout's state.
     brief: String,
-    state: RolloutState,
+    state: PlacementRolloutState,
     step: RolloutStep,
     recheck: Option<Timestamp>,
     gates: Vec<GateStatus>,
@@ -97,7 +97,7 @@ fn constrained(
             };
             let is_offline = name.starts_with(char::is_uppercase);
             let connectivity = if is_offline { Connectivity::Offline } else { Connectivity::default() };
-            ClusterState { name, role, connectivity, report: report(mark, version) }
+            ClusterInput { name, role, connectivity, report: report(mark, version) }
         })
     });
     let RolloutPlan {
@@ -259,7 +259,7 @@ fn a_failure_stands_until_a_later_report_of_success() {
 fn a_slow_cluster_is_named_after_a_minute() {
     let states = ["a~", "a~ b?"].map(|fleet| begin(&all(json!({})), fleet).state);
     let named = Some("waiting for b: it has not reported".to_owned());
-    assert_eq!(states, [RolloutState::Progressing(None), RolloutState::Progressing(named)]);
+    assert_eq!(states, [PlacementRolloutState::Progressing(None), PlacementRolloutState::Progressing(named)]);
 }
 
 #[test]
@@ -271,7 +271,7 @@ fn ten_thousand_failures_fit_in_one_object() {
     let none = RolloutStep::default();
     let report = Some(ProgressReport { cause: &cause, ..report("!", "123456789").unwrap() });
     let clusters = || {
-        names.iter().map(|name| ClusterState {
+        names.iter().map(|name| ClusterInput {
             name,
             role: ClusterRolloutRole::Own(&group),
             connectivity: Connectivity::default(),

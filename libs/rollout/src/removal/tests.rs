@@ -10,7 +10,7 @@ const ALL: &str = "abcdefghijklmnop";
 
 /// The clusters of one workload. Each reconcile starts from the stored status alone, as another replica's would.
 struct FakeFleet {
-    failover: Failover,
+    failover: FailoverPolicy,
     copies: BTreeMap<&'static str, WorkloadCopy>,
     status: Option<RemovalStatus>,
     block: Option<RemovalBlock>,
@@ -29,7 +29,7 @@ impl FakeFleet {
         let copy =
             WorkloadCopy { health: CopyHealth::Healthy, started: Timestamp::UNIX_EPOCH, is_restored: false };
         Self {
-            failover: Failover::parse(&serde_json::from_value(spec).unwrap()).unwrap(),
+            failover: FailoverPolicy::parse(&serde_json::from_value(spec).unwrap()).unwrap(),
             copies: clusters(running).map(|name| (name, copy)).collect(),
             status: None,
             block: None,

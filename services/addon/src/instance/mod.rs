@@ -162,6 +162,7 @@ impl<'a> InstanceReconciler<'a> {
         Ok(live.any(|addon| addon.uid.as_deref() == owner_uid && addon.deletion_timestamp.is_none()))
     }
 
+    /// Whether the cached instance has the resource version that the API server has.
     async fn is_latest(&self, key: &Key, instance: &AddonInstance) -> Result<bool> {
         let live: Option<PartialObjectMeta> =
             self.instances.get(key).await.context("reading the ManagedClusterAddOn")?;
@@ -214,7 +215,8 @@ impl<'a> InstanceReconciler<'a> {
         Ok(written.context("writing the ManagedClusterAddOn's status")? != WriteOutcome::Stale)
     }
 
-    /// Every write goes through here, so that the next reconcile waits until a watch has shown it.
+    /// Sends a write and adds it to the expectations, so that the next reconcile waits until a watch has shown it.
+    /// Every write of this reconciler must go through here.
     async fn write(
         &self,
         key: &Key,

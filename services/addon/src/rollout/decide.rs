@@ -91,7 +91,7 @@ struct AddonPlanner<'a> {
 }
 
 /// The planned rollout of one placement.
-struct PlacementRollout {
+struct AddonPlacementPlan {
     progression: InstallProgression,
     /// The start time of each cluster that has started. The others have `default_start`.
     start_times: BTreeMap<String, Timestamp>,
@@ -100,7 +100,7 @@ struct PlacementRollout {
 }
 
 impl AddonPlanner<'_> {
-    fn plan_placements(&self) -> Vec<PlacementRollout> {
+    fn plan_placements(&self) -> Vec<AddonPlacementPlan> {
         let strategies = parse_strategies(self.addon, |placement| {
             let key = Key::new(placement.namespace.as_str(), placement.name.as_str());
             self.cache.placements.group_sizes.get(&key).cloned()
@@ -114,7 +114,7 @@ impl AddonPlanner<'_> {
         position: usize,
         placement: &ResolvedPlacement<'_>,
         strategy: Result<Strategy, InvalidStrategy>,
-    ) -> PlacementRollout {
+    ) -> AddonPlacementPlan {
         let Self { cache, addon, configs, driver, .. } = *self;
         let recorded = placement.record();
         let strategy = match self.why_blocked(placement) {
@@ -125,7 +125,7 @@ impl AddonPlanner<'_> {
             Ok(strategy) => strategy,
             Err(why) => {
                 let phase = PlacementPhase::blocked(why);
-                return PlacementRollout {
+                return AddonPlacementPlan {
                     progression: progression(placement, recorded, phase, addon.generation, driver.now),
                     start_times: BTreeMap::new(),
                     default_start: StartTime::Later,
@@ -139,7 +139,7 @@ impl AddonPlanner<'_> {
         let instances = PlacementInstances { cache, addon, configs, position };
         let mut planned = driver.plan(input, &instances);
         let mut record = recorded.next();
-        record.take_from(&mut planned.plan);
+        record.add_plan(&mut planned.plan);
 
         let mut start_times = BTreeMap::new();
         let mut default_start = self.start_without_rollout();
@@ -154,7 +154,7 @@ impl AddonPlanner<'_> {
         let recheck = planned.plan.recheck;
         let phase = PlacementPhase::of(planned);
         let progression = progression(placement, record, phase, addon.generation, driver.now);
-        PlacementRollout { progression, start_times, default_start, recheck }
+        AddonPlacementPlan { progression, start_times, default_start, recheck }
     }
 
     /// Why none of the placement's clusters may start, whatever its strategy.
@@ -173,7 +173,7 @@ impl AddonPlanner<'_> {
         self.cycle.clone().or_else(|| placement.inconsistency()).or_else(unhashed)
     }
 
-    /// When a cluster starts that no progressive rollout applies to.
+    /// The start time of a cluster that no progressive strategy applies to.
     fn start_without_rollout(&self) -> StartTime {
         if self.addon.suspension().is_some() { StartTime::Later } else { StartTime::Now }
     }
@@ -182,10 +182,10 @@ impl AddonPlanner<'_> {
     fn assign(
         &self,
         selected: &BTreeSet<&Name>,
-        rollouts: &[PlacementRollout],
+        rollouts: &[AddonPlacementPlan],
     ) -> BTreeMap<Name, Assignment> {
         let Self { cache, addon, .. } = *self;
-        // An add-on's own manager may deploy it as soon as an instance exists, which would pass a pause or a gate.
+        // An add-on's own manager may deploy it as soon as an instance exists, which would skip a pause or a gate.
         let installs_on_start = !addon.is_template() && (addon.is_paused() || addon.gates().next().is_some());
         let installed = cache.instances.of_addon(&addon.name).map(|(cluster, _)| cluster);
         let clusters: BTreeSet<_> = installed.chain(selected.iter().copied()).collect();
@@ -200,7 +200,7 @@ impl AddonPlanner<'_> {
         assignments.collect()
     }
 
-    fn config_action(&self, cluster: &str, rollouts: &[PlacementRollout]) -> ConfigAction {
+    fn config_action(&self, cluster: &str, rollouts: &[AddonPlacementPlan]) -> ConfigAction {
         let keep = |reason, why: &str| ConfigAction::Keep { reason, why: why.into() };
         let position = match (&self.cycle, self.configs.position_of(cluster)) {
             (Some(cycle), _) => return keep("DependencyCycle", cycle),

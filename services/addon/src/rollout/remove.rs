@@ -9,7 +9,7 @@ use windrose_api::condition::ConditionStatus;
 use windrose_api::work;
 use windrose_controller::Key;
 use windrose_rollout::{
-    CopyHealth, Failover, Progress, RemovalInput, Removals, WorkloadCluster, WorkloadCopy,
+    CopyHealth, FailoverPolicy, Progress, RemovalInput, Removals, WorkloadCluster, WorkloadCopy,
 };
 use windrose_rollout_driver::RolloutDriver;
 
@@ -100,7 +100,7 @@ fn plan_limited<'a>(
         is_suspended,
     };
     // The only invalid value that the CRD accepts is a negative count, and the default limit is the safe fallback.
-    Failover::parse(&failover).unwrap_or_default().plan(&input, now)
+    FailoverPolicy::parse(&failover).unwrap_or_default().plan(&input, now)
 }
 
 /// `None` for an instance that has never been given anything to run.

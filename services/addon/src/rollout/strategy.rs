@@ -25,7 +25,7 @@ pub(crate) fn parse_strategies(
         }
         let strategy =
             Strategy::parse(&base)?.with_gates(&placement.rollout_strategy.gates, &mut compiler)?;
-        // With no config the revision never changes, so every upgrade would pass the gates unseen.
+        // With no config the revision never changes, so every upgrade would skip the gates.
         if !strategy.gates.is_empty() && !has_defaults && placement.configs.is_empty() {
             let problem = "need a config to roll out; give the placement one, or the add-on a default";
             return Err(InvalidStrategy { field: "gates".to_owned(), problem: problem.to_owned() });

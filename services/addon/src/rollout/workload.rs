@@ -2,7 +2,7 @@
 
 use windrose_controller::Key;
 use windrose_rollout::{Progress, ProgressReport};
-use windrose_rollout_driver::{ObservedCluster, Workload};
+use windrose_rollout_driver::{ObservedCluster, RolloutWorkload};
 
 use super::placements::PlacementConfigs;
 use crate::cache::Cache;
@@ -56,7 +56,7 @@ impl PlacementInstances<'_> {
     }
 }
 
-impl Workload for PlacementInstances<'_> {
+impl RolloutWorkload for PlacementInstances<'_> {
     fn clusters(&self) -> impl Iterator<Item = ObservedCluster<'_>> {
         self.configs.placements[self.position].selection.members.keys().map(|name| {
             let follows = self.configs.position_of(name).ok().flatten().unwrap_or(self.position);

@@ -143,7 +143,7 @@ impl AddonInstance {
 impl InstanceSummary {
     fn of(status: &ManagedClusterAddOnStatus, created: Timestamp) -> Self {
         let conditions = &status.state.conditions;
-        let started = status.state.turn.as_ref().map_or(created, |turn| turn.since.0);
+        let started = status.state.turn.as_ref().map_or(created, |start| start.since.0);
         let progressing = conditions.get(PROGRESSING);
         let since = progressing.map_or(started, |condition| condition.last_transition_time.max(started));
         let is_applied = status

@@ -91,7 +91,7 @@ impl CachedAddon {
 
     /// Why no further cluster may start, whatever its placement, if none may.
     pub(crate) fn suspension(&self) -> Option<(RolloutPhase, &'static str)> {
-        // Clusters that were enabled by hand all change at once, and would pass the gates.
+        // Clusters that were enabled by hand all change at once, and would skip the gates.
         if !self.follows_placements() && self.gates().next().is_some() {
             let why =
                 "the add-on has gates, which need installStrategy.type Placements; enable it for a placement";

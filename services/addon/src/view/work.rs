@@ -73,8 +73,8 @@ pub(crate) struct RenderingStamp {
 
 impl RenderingStamp {
     fn parse(text: &str) -> Option<Self> {
-        let [digest, works, generation] = text.split('/').collect::<Vec<_>>()[..] else { return None };
-        Some(Self { hash: digest.into(), works: works.parse().ok()?, generation: generation.parse().ok()? })
+        let [hash, works, generation] = text.split('/').collect::<Vec<_>>()[..] else { return None };
+        Some(Self { hash: hash.into(), works: works.parse().ok()?, generation: generation.parse().ok()? })
     }
 }
 

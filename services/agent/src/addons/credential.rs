@@ -46,7 +46,8 @@ impl Credential {
         let cluster = addon.namespace().unwrap_or_default();
         let name = addon.name_any();
         let credential = |Registration { signer_name, subject }: &Registration| {
-            let addon::Subject { identity, organization_unit: units } = subject.clone().unwrap_or_default();
+            let addon::RegistrationSubject { identity, organization_unit: units } =
+                subject.clone().unwrap_or_default();
             let is_client = signer_name == CLIENT_SIGNER;
             let group = cluster_group(&cluster, &name);
             let auth = match driver {

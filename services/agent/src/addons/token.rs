@@ -10,7 +10,7 @@ use kube::api::PostParams;
 use kube::{Api, ResourceExt};
 use serde_json::{Value, json};
 use windrose_api::addon::{
-    KubeClientDriver, ManagedClusterAddOn, Subject, SubjectIdentity, TOKEN_INFRASTRUCTURE_READY,
+    KubeClientDriver, ManagedClusterAddOn, RegistrationSubject, SubjectIdentity, TOKEN_INFRASTRUCTURE_READY,
     token_account, token_user,
 };
 use windrose_api::cluster::CLIENT_SIGNER;
@@ -30,8 +30,10 @@ pub(super) fn driver_patch(addon: &ManagedClusterAddOn, driver: KubeClientDriver
     if driver == KubeClientDriver::Token
         && client.subject.as_ref().is_none_or(|subject| subject.identity.user != user)
     {
-        client.subject =
-            Some(Subject { identity: SubjectIdentity { user, groups: Vec::new() }, ..Subject::default() });
+        client.subject = Some(RegistrationSubject {
+            identity: SubjectIdentity { user, groups: Vec::new() },
+            ..RegistrationSubject::default()
+        });
     }
     let is_known = status.kube_client_driver == Some(driver) && registrations == status.registrations;
     (!is_known).then(|| json!({"kubeClientDriver": driver, "registrations": registrations}))

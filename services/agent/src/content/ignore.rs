@@ -22,7 +22,9 @@ pub(super) fn strip(manifest: &Value, ignored: &[IgnoreFields]) -> Result<Value,
     for fields in ignored.iter().filter(|fields| fields.condition == IgnoreCondition::OnSpokePresent) {
         for path in &fields.json_paths {
             // Open Cluster Management applies such a work all the same, and users may have one.
-            if let Err(error) = jsonpath::Removal::compile(path).and_then(|path| path.remove(&mut stripped)) {
+            if let Err(error) =
+                jsonpath::RemovalPath::compile(path).and_then(|path| path.remove(&mut stripped))
+            {
                 tracing::warn!(path, %error, "a JSONPath in ignoreFields has no effect");
             }
         }

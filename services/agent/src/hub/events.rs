@@ -36,7 +36,7 @@ pub(crate) struct EventHub {
     driver: DriverConfig,
     cluster: String,
     client_id: String,
-    /// The prefix of our resync tickets. Another agent of the cluster may receive the same responses.
+    /// The prefix of our resync ids. Another agent of the cluster may receive the same responses.
     nonce: String,
     applied_works: Arc<AppliedWorkStore>,
     state: Mutex<EventHubState>,
@@ -243,7 +243,7 @@ impl EventHub {
                 return Err(MalformedEvent::new("the event is for another cluster"));
             }
             (DataType::Works, Subresource::Spec, Action::ResyncEnd) => {
-                self.on_resync_end(resync::ticket(event)?);
+                self.on_resync_end(resync::request_id(event)?);
             }
             (DataType::Works, Subresource::Spec, _) => match Delivery::of(event)? {
                 Delivery { presence: WorkPresence::Vanished, uid, .. } => {
@@ -264,8 +264,9 @@ impl EventHub {
         Ok(())
     }
 
-    fn on_resync_end(&self, ticket: &str) {
-        let Some(request) = ticket.strip_prefix(&self.nonce).and_then(|number| number.parse().ok()) else {
+    fn on_resync_end(&self, request_id: &str) {
+        let Some(request) = request_id.strip_prefix(&self.nonce).and_then(|number| number.parse().ok())
+        else {
             return;
         };
         let applied = self.applied_works.work_names();

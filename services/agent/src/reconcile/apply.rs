@@ -34,7 +34,7 @@ pub(super) struct ApplyContext<'a> {
     pub(super) work_state: &'a mut WorkState,
     pub(super) requeue: &'a mut RequeueTimer,
     pub(super) applied_work: Arc<AppliedWork>,
-    /// A Job or a hook that failed under another value runs again.
+    /// The work's retry counter. A Job or a hook that failed at another count runs again.
     pub(super) retry: i64,
     pub(super) can_complete: bool,
     pub(super) completion: Completion,

@@ -106,7 +106,7 @@ impl RelatedWatches {
         let classes = self.storage_class.as_ref().map(|informer| informer.objects());
         let related = RelatedObjects {
             pods: pods.iter().flat_map(|pods| pods.values()).collect(),
-            replica_sets: replica_sets.iter().flat_map(|sets| sets.values()).collect(),
+            replica_sets: replica_sets.iter().flat_map(|by_name| by_name.values()).collect(),
             warnings: warnings.iter().flat_map(|events| events.values()).collect(),
             storage_class: classes.as_ref().and_then(|classes| classes.values().next()),
         };

@@ -169,11 +169,12 @@ impl RelatedQuery {
         } else {
             &CurrentPods::None
         };
-        let is_current_set = move |set: &&&ReplicaSetView| {
+        let is_current_set = move |replica_set: &&&ReplicaSetView| {
             matches!(current, CurrentPods::OfReplicaSet { revision }
-                if set.metadata.is_owned_by(&self.uid) && set.metadata.annotations.revision.as_ref() == Some(revision))
+                if replica_set.metadata.is_owned_by(&self.uid) && replica_set.metadata.annotations.revision.as_ref() == Some(revision))
         };
-        let current_set = related.replica_sets.iter().find(is_current_set).map(|set| &set.metadata.uid);
+        let current_set =
+            related.replica_sets.iter().find(is_current_set).map(|replica_set| &replica_set.metadata.uid);
         let live = related.pods.iter().filter(|pod| pod.metadata.deletion_timestamp.is_none());
         live.filter_map(move |&pod| {
             let is_ours = pod.metadata.uid == self.uid || pod.metadata.is_owned_by(&self.uid);

@@ -137,7 +137,7 @@ impl Feed {
                 StatusResync::new(uids.iter().map(|uid| (uid.to_string(), String::new())))
                     .event(source, cluster)
             }
-            SendStep::End { ticket } => resync::end(*data, source, cluster, &ticket),
+            SendStep::End { request_id } => resync::end(*data, source, cluster, &request_id),
         })
     }
 

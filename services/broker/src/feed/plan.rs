@@ -4,7 +4,7 @@
 //!   planned work when its plan shard and its revision can be read, and any other object always.
 //! - An object is *withheld* while it is neither deliverable nor being deleted. It is not sent, the agent keeps any
 //!   copy that it has, and the feed asks the source to make it deliverable.
-//! - A *ticket* is the id that Windrose's agent gives a resync request. The last event of the response repeats it, so
+//! - A *request id* is what Windrose's agent names a resync request by. The last event of the response repeats it, so
 //!   the agent knows that the response is complete.
 //!
 //! The [crate's documentation](crate) defines *planned work*, *plan shard*, *tombstone* and *resync*.
@@ -49,26 +49,13 @@ struct LastSent {
 /// One event that a feed has yet to send.
 pub(super) enum SendStep {
     /// Sends an object. `is_new` is set if the agent cannot have had this version before.
-    Send {
-        desired: Arc<SourceObject>,
-        action: Action,
-        form: WorkForm,
-        is_new: bool,
-    },
+    Send { desired: Arc<SourceObject>, action: Action, form: WorkForm, is_new: bool },
     /// Tells the agent that the source does not have this object, or this version of it.
-    Remove {
-        uid: Arc<str>,
-        name: Option<Arc<str>>,
-        version: i64,
-        action: Action,
-    },
-    RequestStatus {
-        uids: Vec<Arc<str>>,
-    },
-    /// Marks the end of the response to the resync request whose id is `ticket`.
-    End {
-        ticket: String,
-    },
+    Remove { uid: Arc<str>, name: Option<Arc<str>>, version: i64, action: Action },
+    /// Asks the agent to report on these works again, since the source lacks their status.
+    RequestStatus { uids: Vec<Arc<str>> },
+    /// Marks the end of the response to the resync request with this id.
+    End { request_id: String },
 }
 
 /// The form in which a work is sent.
@@ -124,13 +111,13 @@ impl AgentInventory {
         status_lost: bool,
     ) -> SendPlan {
         let mut plan = SendPlan::default();
-        let mut before = self.entries.clone();
+        let mut unmatched = self.entries.clone();
         plan.agent.is_windrose = resync.map_or(self.is_windrose, |request| request.request_id.is_some());
         if let Some(SpecResync { known: agent_objects, confirm, .. }) = resync {
             // The agent's list replaces what is known of the desired objects. The entries that remain were in transit
             // while the agent made its list, and have been removed since.
-            objects.iter().for_each(|desired| drop(before.remove(&desired.version.uid)));
-            before.extend(agent_objects.iter().map(|listed| {
+            objects.iter().for_each(|desired| drop(unmatched.remove(&desired.version.uid)));
+            unmatched.extend(agent_objects.iter().map(|listed| {
                 (listed.id.as_str().into(), KnownObject { version: listed.version, sent: None })
             }));
             // An agent that lists nothing may have restarted, with its objects still there.
@@ -140,7 +127,7 @@ impl AgentInventory {
         let mut unreported = Vec::new();
         for desired in objects {
             let ObjectVersion { uid, number: version, .. } = &desired.version;
-            let before = before.remove(&desired.version.uid);
+            let before = unmatched.remove(&desired.version.uid);
             let agent_version = before.as_ref().map_or(0, |entry| entry.version);
             // An agent can be ahead of a plan shard that was restored from a backup, and only its report shows that.
             let is_unreported = (desired.lacks_status && agent_version >= *version)
@@ -158,11 +145,11 @@ impl AgentInventory {
             plan.add_object(desired, before, action);
         }
         plan.steps.extend((!unreported.is_empty()).then_some(SendStep::RequestStatus { uids: unreported }));
-        for (uid, KnownObject { version, sent }) in before {
+        for (uid, KnownObject { version, sent }) in unmatched {
             // A deleted planned work stays in its plan shard as a tombstone, so one that merely vanished means a lost
             // shard. An agent that is not Windrose's would delete it at once.
-            let is_spared = !plan.agent.is_windrose && is_derived(&uid);
-            if !is_spared && !sent.as_ref().is_some_and(|sent| sent.is_work_deletion) {
+            let must_not_be_removed = !plan.agent.is_windrose && is_derived(&uid);
+            if !must_not_be_removed && !sent.as_ref().is_some_and(|sent| sent.is_work_deletion) {
                 let name = sent.map(|sent| sent.name);
                 let action = action(Action::Delete);
                 // Removals go first, or an agent could apply one to a successor of the same name.
@@ -171,7 +158,9 @@ impl AgentInventory {
             }
         }
         plan.steps.extend(
-            resync.and_then(|request| request.request_id.clone()).map(|ticket| SendStep::End { ticket }),
+            resync
+                .and_then(|request| request.request_id.clone())
+                .map(|request_id| SendStep::End { request_id }),
         );
         if resync.is_some_and(|request| request.confirm) && !plan.withheld.is_empty() {
             // The agent would act on a list that lacks the withheld objects. Without the end marker, it asks again.
@@ -186,6 +175,7 @@ impl SendPlan {
         self.verify = self.verify.max(if is_risky { scope } else { VerifyScope::None });
     }
 
+    /// Adds the events for one desired object, of which the agent has the version `before`.
     fn add_object(
         &mut self,
         desired: &Arc<SourceObject>,

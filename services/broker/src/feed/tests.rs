@@ -98,13 +98,13 @@ impl Fixture {
         Self(fake.clone(), Feed::new(Some(fake), "kube", guard), subscriptions)
     }
 
-    async fn resync(&mut self, held: &str, is_windrose: bool) -> String {
-        let held = parse_works(held).into_iter().map(|desired| KnownVersion {
+    async fn resync(&mut self, agent_has: &str, is_windrose: bool) -> String {
+        let agent_has = parse_works(agent_has).into_iter().map(|desired| KnownVersion {
             id: desired.version.uid.to_string(),
             version: desired.version.number,
         });
         self.1.subscription().resync(SpecResync {
-            known: held.collect(),
+            known: agent_has.collect(),
             request_id: is_windrose.then(String::new),
             confirm: false,
         });
@@ -155,7 +155,7 @@ async fn an_agent_that_only_reconnects_costs_no_read() {
 
 #[tokio::test(start_paused = true)]
 async fn a_stale_replica_says_nothing_until_it_has_caught_up() {
-    for (cached, held, live, at_last) in [
+    for (cached, agent_has, live, at_last) in [
         // It has not seen the work yet, has an older spec of it, or still has its predecessor.
         ("", "a1", "a1", "end"),
         ("a1", "a0", "a2", "a2 end"),
@@ -163,7 +163,7 @@ async fn a_stale_replica_says_nothing_until_it_has_caught_up() {
         ("a2-", "b0", "b1", "b1 end"),
     ] {
         let mut fixture = Fixture::new(cached, Some(live));
-        assert_eq!(fixture.resync(held, true).await, "", "{cached}");
+        assert_eq!(fixture.resync(agent_has, true).await, "", "{cached}");
         assert_eq!(fixture.change(live, Some(live)).await, at_last);
     }
 }
@@ -188,13 +188,14 @@ async fn a_check_goes_on_through_heartbeats_and_while_its_reader_stalls() {
 #[tokio::test(start_paused = true)]
 async fn a_check_does_not_lead_to_another() {
     let works = ["", "a0", "a1", "a2", "a1?", "a2-", "A1", "A1?", "A2-", "A1~"];
-    for (offered, held) in
-        works.into_iter().flat_map(|offered| ["", "a0", "a2", "A0", "A2"].map(|held| (offered, held)))
+    for (offered, agent_has) in works
+        .into_iter()
+        .flat_map(|offered| ["", "a0", "a2", "A0", "A2"].map(|agent_has| (offered, agent_has)))
     {
         let mut fixture = Fixture::new(offered, Some(offered));
         *fixture.0.latency.lock() = Duration::from_secs(1);
-        fixture.resync(held, true).await;
-        assert!(*fixture.0.reads.lock() <= 1, "{offered} for an agent with {held}");
+        fixture.resync(agent_has, true).await;
+        assert!(*fixture.0.reads.lock() <= 1, "{offered} for an agent with {agent_has}");
     }
 }
 

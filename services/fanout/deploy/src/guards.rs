@@ -39,7 +39,7 @@ pub fn check_abort(replica_set: &DynamicObject) -> Result<(), Status> {
     match app_of(replica_set) {
         Some(app) if replica_set.name_any() != app || earlier_parts(replica_set).next().is_some() => {
             Err(Status::failed_precondition(format!(
-                "the app {app} is split into parts, and one cannot go back alone; deploy the earlier files \
+                "the app {app} is split into parts, and no part can be rolled back alone; deploy the earlier files \
                  instead. `windrose rollout pause {app}` stops all its parts"
             )))
         }
@@ -174,13 +174,7 @@ mod tests {
         let impact = ClusterImpact { staying: old.clone(), unprotected: old, ..ClusterImpact::default() };
         for (name, needs, number, kind, expected) in [
             ("shop", "database", 3, "Namespace", "allowed"),
-            (
-                "shop",
-                "database",
-                3,
-                "Secret",
-                "would delete Namespace a, with all that is in there, from old",
-            ),
+            ("shop", "database", 3, "Secret", "would delete Namespace a, with all the data inside, from old"),
             ("shop", "database", 2, "Namespace", "revision 2 may be only one part"),
             ("shop", "shop-0123abcd", 3, "Namespace", "is split into parts"),
             ("shop-0123abcd", "database", 3, "Namespace", "is split into parts"),

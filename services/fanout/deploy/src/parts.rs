@@ -24,6 +24,7 @@ use windrose_api::work::{Directives, ObjectReference};
 /// The order in which kinds must be applied.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum ApplyStage {
+    /// A CRD or a Namespace, which other objects cannot be created without.
     Definition,
     /// Healthy as soon as it exists.
     Support,
@@ -95,6 +96,7 @@ impl AppObject {
         self.directives.hook.as_ref().is_some_and(|hook| !hook.runs_on_deploy())
     }
 
+    /// Whether the object must stay in the app's last part, which alone runs hooks.
     fn stays_last(&self) -> bool {
         self.is_deferred_hook() || (self.directives.hook.is_some() && self.stage() != ApplyStage::Definition)
     }
@@ -177,15 +179,15 @@ fn keep_in_place(app: &str, wanted: Vec<AppObject>, stored: &[Part], is_complete
     parts
 }
 
-/// Moves each object up to the first part that has one of a later stage.
+/// Moves each object to the first part that has an object of a later [`ApplyStage`], if that part comes earlier.
 fn order_stages(parts: &mut [Part]) {
     for stage in [ApplyStage::Support, ApplyStage::Definition] {
         let has_later_stage =
             |part: &Part| part.objects.iter().any(|object| !object.is_leftover && object.stage() > stage);
         let Some(first) = parts.iter().position(has_later_stage) else { continue };
-        let Some((part_index, later)) = parts[first..].split_first_mut() else { continue };
+        let Some((destination, later)) = parts[first..].split_first_mut() else { continue };
         for part in later {
-            part_index.objects.extend(part.objects.extract_if(.., |object| {
+            destination.objects.extend(part.objects.extract_if(.., |object| {
                 !object.is_leftover && !object.stays_last() && object.stage() == stage
             }));
         }

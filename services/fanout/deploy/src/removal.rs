@@ -131,7 +131,7 @@ impl ClusterImpact {
             return Ok(());
         }
         Err(Status::failed_precondition(format!(
-            "this would delete {}, with all that is in there, from {}, where the agent does not keep data; upgrade \
+            "this would delete {}, with all the data inside, from {}, where the agent does not keep data; upgrade \
              the agent, or {remedy}",
             abbreviate(at_risk),
             abbreviate(&unprotected)
@@ -155,7 +155,7 @@ enum RemovalFate {
 }
 
 impl RemovalFate {
-    /// `template` is the spec of the work.
+    /// Predicts what an agent does with `object` when it leaves a work whose spec is `template`.
     fn of(object: &AppObject, template: &Value, allows_data_loss: bool) -> Self {
         let option = &template["deleteOption"];
         let is_read_only = items(&template["manifestConfigs"]).iter().any(|config| {
@@ -253,6 +253,7 @@ impl RemovedObjects {
         objects
     }
 
+    /// The same objects, with those outside a team's `grant` marked as kept, since the agent may not delete them.
     fn confined_to(&self, grant: Option<&Grant>) -> Self {
         let mut by_fate = BTreeMap::<_, Vec<_>>::new();
         for (&fate, objects) in &self.0 {
@@ -275,7 +276,7 @@ impl RemovedObjects {
         self.0.values().flatten().collect()
     }
 
-    /// Like `; it deletes a, b; it keeps c`.
+    /// What becomes of the objects, as clauses to append to a message: `; it deletes a, b; it keeps c`.
     pub(crate) fn summary(&self) -> String {
         let clauses = [
             ("deletes", self.with_fates(&[RemovalFate::DeletedWithData, RemovalFate::Deleted])),
@@ -351,7 +352,7 @@ fn list(clusters: &ClusterNames) -> ClusterList {
     ClusterList { count: count(clusters.len()), names: clusters.iter().take(MAX_LISTED).cloned().collect() }
 }
 
-/// Like `a, b, c, d, e and 7 more`.
+/// Lists names for a message, and counts those past [`MAX_NAMED`]: `a, b, c, d, e and 7 more`.
 pub(crate) fn abbreviate(
     all: impl IntoIterator<Item = impl ToString, IntoIter: ExactSizeIterator>,
 ) -> String {

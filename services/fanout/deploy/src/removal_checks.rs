@@ -159,7 +159,7 @@ pub(crate) fn check_pruning(
     match pruned.deleted_with_data() {
         none if none.is_empty() => Ok(()),
         lost => Err(Status::failed_precondition(format!(
-            "this would delete {} from the clusters, with all that is in there, as the app's deleteOption says; \
+            "this would delete {} from the clusters, with all the data inside, as the app's deleteOption says; \
              {remedy}",
             abbreviate(lost)
         ))),

@@ -176,7 +176,9 @@ pub(crate) fn run<'a>(
         .feed(readiness, move |change| cache.lock().update_cluster(change, queue));
     let cluster_sets = Watch::of::<ManagedClusterSet>(client).feed(
         readiness,
-        on_membership_change(cache, queue, |cache, change| cache.cluster_sets.update_set(change).is_some()),
+        on_membership_change(cache, queue, |cache, change| {
+            cache.cluster_sets.update_cluster_set(change).is_some()
+        }),
     );
     let bindings = Watch::of::<ManagedClusterSetBinding>(client).feed(
         readiness,

@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use windrose_api::condition::{Condition, ConditionStatus, Conditions};
 use windrose_api::work::{PLACEMENT_VERIFIED, ReplicaSetStatus, RolloutPhase};
-use windrose_rollout::{RolloutState, history};
+use windrose_rollout::{PlacementRolloutState, history};
 
 /// How far a reconcile got, which decides the conditions `PlacementVerified` and `PlacementRolledOut`.
 #[derive(Debug)]
@@ -109,7 +109,7 @@ impl ReconcileOutcome {
 }
 
 impl RolloutFindings {
-    pub(crate) fn add_state(&mut self, state: RolloutState) {
+    pub(crate) fn add_state(&mut self, state: PlacementRolloutState) {
         self.all.push(state.into_phase());
     }
 
@@ -119,7 +119,7 @@ impl RolloutFindings {
 
     /// `is_rolling_back` says that the findings so far are about the rollback to the last good revision.
     pub(crate) fn mark_aborted(&mut self, status: &ReplicaSetStatus, is_rolling_back: bool) {
-        let good = history::last_good(status).map_or(0, |record| record.number);
+        let good = history::last_good(status).map_or(0, |entry| entry.number);
         let cause = status.abort_cause.as_deref().unwrap_or("spec.abortRevision asks for it");
         let earlier = std::mem::take(self);
         self.offline.clone_from(&earlier.offline);

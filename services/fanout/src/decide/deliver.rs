@@ -4,7 +4,7 @@ use jiff::{SignedDuration, Timestamp};
 use windrose_api::work::{RolloutPhase, RolloutStep, UnrenderedCluster};
 use windrose_controller::Key;
 use windrose_rollout::history::RevisionProgress;
-use windrose_rollout::{RolloutState, WaitReason, whole_seconds};
+use windrose_rollout::{PlacementRolloutState, WaitReason, whole_seconds};
 use windrose_rollout_driver::{PlacementInput, RolloutRecord};
 use windrose_work_store::{WorkChange, WorkWrite};
 
@@ -13,7 +13,8 @@ use super::snapshot::{DependencyStatus, Snapshot, position_of};
 use super::workload::PlacementWorks;
 use super::{Planner, ReconcileDecision};
 
-/// These two limits bound the size of the status when thousands of clusters lack a value.
+/// The most clusters in `status.unrendered`. With [`MAX_CAUSE_BYTES`], it bounds the size of the status when thousands
+/// of clusters lack a value.
 const MAX_UNRENDERED: usize = 100;
 const MAX_CAUSE_BYTES: usize = 300;
 
@@ -47,7 +48,7 @@ impl Planner<'_> {
         let mut record = recorded.next();
         self.note_unrendered(findings, decision);
         let mut starts = vec![None; self.target_clusters.len()];
-        let mut breach = None;
+        let mut abort_cause = None;
         let mut is_settled = self
             .target_clusters
             .iter()
@@ -75,15 +76,16 @@ impl Planner<'_> {
                     .is_ok()
                     .then_some(ClusterStart::Desired(started));
             }
-            let is_stopped = matches!(plan.state, RolloutState::Failed(_) | RolloutState::Blocked(_));
+            let is_stopped =
+                matches!(plan.state, PlacementRolloutState::Failed(_) | PlacementRolloutState::Blocked(_));
             if is_stopped || replica_set.paused || matches!(plan.wait_reason, Some(WaitReason::Gate(_))) {
                 self.assign_last_good(position, &mut starts, decision);
             }
-            record.take_from(&mut plan);
+            record.add_plan(&mut plan);
             decision.recheck_by(plan.recheck);
             findings.add_state(plan.state);
             findings.add_phase(plan.wait_reason.map(|reason| self.explain_wait(reason)));
-            breach = breach.or(plan.excess_failures.filter(|_| strategy.aborts_on_failure));
+            abort_cause = abort_cause.or(plan.excess_failures.filter(|_| strategy.aborts_on_failure));
             is_settled &= plan.is_finished;
         }
         decision.status.rollout = Some(record.step);
@@ -93,7 +95,7 @@ impl Planner<'_> {
         }
         (
             starts,
-            breach.map_or(
+            abort_cause.map_or(
                 if is_settled { RevisionProgress::Completed } else { RevisionProgress::InProgress },
                 RevisionProgress::Failing,
             ),
@@ -114,16 +116,16 @@ impl Planner<'_> {
             .status
             .history
             .iter()
-            .any(|record| record.stored_under.as_ref().is_some_and(|uid| *uid != replica_set.uid));
-        let restored_by =
+            .any(|entry| entry.stored_under.as_ref().is_some_and(|uid| *uid != replica_set.uid));
+        let restore_window_end =
             replica_set.created.checked_add(RESTORE_WINDOW).ok().filter(|&time| time > self.now);
-        if replica_set.paused && is_restored && !is_desired && restored_by.is_some() {
+        if replica_set.paused && is_restored && !is_desired && restore_window_end.is_some() {
             // A canary would be taken for a new cluster, and go back a revision.
-            return decision.recheck_by(restored_by);
+            return decision.recheck_by(restore_window_end);
         }
         for (target, start) in self.target_clusters.iter().zip(starts) {
             let is_due = target.selected_by.is_some_and(|(selected_by, _)| selected_by == position)
-                && target.kept.is_none()
+                && target.current_work.is_none()
                 && last_good.content_hash(target.name).is_ok()
                 && self.snapshot.unmet_dependency_on(target.name).is_none();
             *start = start.or(is_due.then_some(ClusterStart::LastGood));
@@ -147,7 +149,7 @@ impl Planner<'_> {
             let cluster = target.name;
             let placement = self.snapshot.replica_set.placements[position].label.clone();
             let mut block = |why| _ = findings.blocker.get_or_insert_with(|| format!("{cluster} {why}"));
-            match target.kept {
+            match target.current_work {
                 _ if !is_bound(cluster) => {
                     decision.awaits_binding = true;
                     block("is in no cluster set bound to this namespace");
@@ -155,14 +157,14 @@ impl Planner<'_> {
                 Some((_, old)) if old.is_released => block("is leaving the fleet with its workloads"),
                 Some((key, old)) => {
                     let change = WorkChange::Update { placement, started, old: old.clone() };
-                    decision.actions.push(WorkWrite { work: key.clone(), change });
+                    decision.writes.push(WorkWrite { work: key.clone(), change });
                 }
                 None if target.works.iter().any(|(key, _)| key.name == self.work_name) => {
                     block("is still removing its previous work");
                 }
                 None => {
                     let work = Key::new(cluster, self.work_name.clone());
-                    decision.actions.push(WorkWrite {
+                    decision.writes.push(WorkWrite {
                         work,
                         change: WorkChange::Create { placement, started, is_last_good },
                     });
@@ -178,7 +180,7 @@ impl Planner<'_> {
                 .map(|index| &self.target_clusters[index]);
             let outdated = target
                 .filter(|target| target.desired_hash.is_ok() && target.up_to_date.is_none())
-                .and_then(|target| target.kept);
+                .and_then(|target| target.current_work);
             if outdated
                 .is_some_and(|(_, work)| work.revision == self.desired.id && work.started >= started.since.0)
             {
@@ -193,7 +195,7 @@ impl Planner<'_> {
         for (target, start) in
             self.target_clusters.iter().zip(starts).filter(|(target, _)| target.desired_hash.is_ok())
         {
-            let is_due = match target.kept {
+            let is_due = match target.current_work {
                 Some((_, work)) => work.revision != self.desired.id,
                 None => self.snapshot.unmet_dependency_on(target.name).is_none(),
             };
@@ -202,6 +204,7 @@ impl Planner<'_> {
         }
     }
 
+    /// Lists in the status the selected clusters whose work cannot be rendered.
     fn note_unrendered(&self, findings: &mut RolloutFindings, decision: &mut ReconcileDecision) {
         let all = self
             .target_clusters

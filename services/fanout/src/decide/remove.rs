@@ -25,9 +25,16 @@ impl Planner<'_> {
         let replica_set = &*self.snapshot.replica_set;
         let removals = removals(self);
         removals.set_condition(&mut decision.status.conditions, replica_set.generation, self.now);
-        let Removals { remove_now: leaving, suspended, awaiting, block, status: record, replaced, recheck } =
-            removals;
-        decision.status.removal = record;
+        let Removals {
+            remove_now: leaving,
+            suspended,
+            awaiting,
+            block,
+            status: removal_status,
+            replaced,
+            recheck,
+        } = removals;
+        decision.status.removal = removal_status;
         decision.status.replaced = replaced;
         decision.recheck_by(recheck);
         findings.add_phase(block.map(|block| (RolloutPhase::Waiting, block.message)));
@@ -41,7 +48,7 @@ impl Planner<'_> {
         }
         for (target, start) in self.target_clusters.iter().zip(starts) {
             for (key, work) in target.works.iter().filter(|(_, work)| !work.terminating) {
-                let is_kept = target.kept.is_some_and(|(_, kept)| Arc::ptr_eq(kept, work));
+                let is_kept = target.current_work.is_some_and(|(_, kept)| Arc::ptr_eq(kept, work));
                 let change =
                     match target.selected_by.map(|(position, _)| &replica_set.placements[position].label) {
                         None if leaving.contains(target.name)
@@ -64,7 +71,7 @@ impl Planner<'_> {
                         }
                         _ => continue,
                     };
-                decision.actions.push(WorkWrite { work: key.clone(), change });
+                decision.writes.push(WorkWrite { work: key.clone(), change });
             }
         }
     }
@@ -98,7 +105,7 @@ pub(crate) fn removals<'a>(planner: &Planner<'a>) -> Removals<'a> {
     let replica_set = &*planner.snapshot.replica_set;
     let is_leaving = |target: &TargetCluster<'_>| {
         target.selected_by.is_none()
-            && target.kept.is_some()
+            && target.current_work.is_some()
             && target.availability.presence == ClusterPresence::Present
     };
     if !planner.target_clusters.iter().any(is_leaving)
@@ -108,7 +115,7 @@ pub(crate) fn removals<'a>(planner: &Planner<'a>) -> Removals<'a> {
         return Removals::default();
     }
     let copy_on = |target: &TargetCluster<'_>| {
-        let (_, work) = target.kept?;
+        let (_, work) = target.current_work?;
         let health = match work.progress {
             _ if target.is_healthy() => CopyHealth::Healthy,
             Progress::Failed

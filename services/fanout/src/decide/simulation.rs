@@ -165,16 +165,16 @@ impl RolloutSimulation {
             );
         }
         self.replicas[replica].unsent =
-            decision.actions.into_iter().map(|action| (snapshot.clone(), action)).collect();
+            decision.writes.into_iter().map(|write| (snapshot.clone(), write)).collect();
     }
 
     fn send(&mut self, replica: usize) {
         let unsent = &mut self.replicas[replica].unsent;
         self.random.shuffle(unsent);
-        let Some((snapshot, action)) = unsent.pop() else { return };
-        let cluster = &*action.work.namespace;
+        let Some((snapshot, write)) = unsent.pop() else { return };
+        let cluster = &*write.work.namespace;
         let before = self.hub.version_on(cluster);
-        self.hub.write(&snapshot, &action);
+        self.hub.write(&snapshot, &write);
         match self.hub.version_on(cluster) {
             None if before.is_some() => assert!(self.churned.contains(cluster), "{cluster} lost its work"),
             after => assert!(after >= before, "{cluster} went back from {before:?} to {after:?}"),

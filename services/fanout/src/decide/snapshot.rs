@@ -50,9 +50,9 @@ pub(crate) struct TargetCluster<'a> {
     /// group in that placement.
     pub selected_by: Option<(usize, &'a DecisionGroupId)>,
     pub works: &'a [(Key, Arc<CachedWork>)],
-    /// The work to keep if there are duplicates: the first by name that is not being deleted. The choice depends on
-    /// nothing that changes, so two replicas cannot delete one duplicate each.
-    pub kept: Option<&'a (Key, Arc<CachedWork>)>,
+    /// The cluster's work. Among duplicates it is the one to keep: the first by name that is not being deleted. The
+    /// choice depends on nothing that changes, so two replicas cannot delete one duplicate each.
+    pub current_work: Option<&'a (Key, Arc<CachedWork>)>,
     /// The hash of the spec that the cluster's work should have, or why no work can be rendered.
     pub desired_hash: Result<&'a str, &'a str>,
     /// The kept work, if it has the desired revision and spec.
@@ -63,7 +63,7 @@ impl TargetCluster<'_> {
     /// The last report of a cluster that is offline may no longer hold.
     pub(crate) fn is_healthy(&self) -> bool {
         !self.is_offline()
-            && self.kept.is_some_and(|(_, work)| matches!(work.progress, Progress::Succeeded { .. }))
+            && self.current_work.is_some_and(|(_, work)| matches!(work.progress, Progress::Succeeded { .. }))
     }
 
     pub(crate) fn is_offline(&self) -> bool {
@@ -97,9 +97,9 @@ impl Snapshot {
             let selected_by = members.next_if(|member| member.0 == name).map(|member| member.1);
             let works =
                 works_by_cluster.next_if(|cluster| cluster.0 == name).map_or(&[][..], |cluster| cluster.1);
-            let kept = works.iter().find(|(_, work)| !work.terminating);
+            let current_work = works.iter().find(|(_, work)| !work.terminating);
             let desired_hash = desired.content_hash(name);
-            let up_to_date = kept.map(|(_, work)| &**work).filter(|work| {
+            let up_to_date = current_work.map(|(_, work)| &**work).filter(|work| {
                 work.revision == desired.id
                     && (selected_by.is_none() || desired_hash == Ok(&*work.content_hash))
             });
@@ -108,7 +108,7 @@ impl Snapshot {
                 availability: self.availability.of(name),
                 selected_by,
                 works,
-                kept,
+                current_work,
                 desired_hash,
                 up_to_date,
             });

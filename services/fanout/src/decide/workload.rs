@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use windrose_hub_cache::{Cause, ParsedPlacementRef, Selection};
 use windrose_rollout::{DecisionGroupId, ProgressReport};
-use windrose_rollout_driver::{ObservedCluster, Workload};
+use windrose_rollout_driver::{ObservedCluster, RolloutWorkload};
 
 use super::Planner;
 use super::snapshot::{TargetCluster, position_of};
@@ -49,7 +49,7 @@ impl<'a> PlacementWorks<'a> {
     }
 }
 
-impl Workload for PlacementWorks<'_> {
+impl RolloutWorkload for PlacementWorks<'_> {
     fn clusters(&self) -> impl Iterator<Item = ObservedCluster<'_>> {
         self.planner.target_clusters.iter().map(|target| {
             let follows =
@@ -58,7 +58,7 @@ impl Workload for PlacementWorks<'_> {
                 name: target.name,
                 follows,
                 has_left: follows.is_none()
-                    && target.kept.is_some_and(|(_, work)| work.placement == self.placement.label),
+                    && target.current_work.is_some_and(|(_, work)| work.placement == self.placement.label),
                 connectivity: target.availability.connectivity,
                 report: target.up_to_date.map(|work| ProgressReport {
                     progress: work.progress,

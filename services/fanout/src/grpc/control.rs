@@ -24,8 +24,7 @@ pub(super) async fn history(
     request: v1::ListRolloutRevisionsRequest,
 ) -> Result<v1::ListRolloutRevisionsResponse, Status> {
     let replica_set = SpecEditor::new(caller, &request.namespace, &request.name, false)?.read().await?;
-    let revisions =
-        replica_set.status.history.iter().map(|record| to_message(&replica_set, record)).collect();
+    let revisions = replica_set.status.history.iter().map(|entry| to_message(&replica_set, entry)).collect();
     Ok(v1::ListRolloutRevisionsResponse { revisions })
 }
 
@@ -39,17 +38,17 @@ pub(super) async fn undo(
     windrose_deploy::check_abort(&live)?;
     let seen = parse_replica_set(&live)?;
     check_can_go_back(&seen)?;
-    let record = undo_target(&seen, request.to_number)?;
+    let entry = undo_target(&seen, request.to_number)?;
     let stored = api
         .archive
-        .load((&Key::new(request.namespace.as_str(), request.name.as_str()), &seen.uid), record)
+        .load((&Key::new(request.namespace.as_str(), request.name.as_str()), &seen.uid), entry)
         .await;
     let stored = stored
-        .map_err(|error| Status::unavailable(format!("cannot read revision {}: {error}", record.number)))?;
-    let stored = stored.ok_or_else(|| Status::not_found(format!("revision {} is lost", record.number)))?;
+        .map_err(|error| Status::unavailable(format!("cannot read revision {}: {error}", entry.number)))?;
+    let stored = stored.ok_or_else(|| Status::not_found(format!("revision {} is lost", entry.number)))?;
     let stored = serde_json::to_value(stored).map_err(|error| Status::internal(error.to_string()))?;
     let impact = current_impact(&api.cache.lock(), &Key::of(&live.metadata));
-    let pruned = windrose_deploy::check_undo(&live, record.number, &stored["manifestWorkTemplate"], &impact)?;
+    let pruned = windrose_deploy::check_undo(&live, entry.number, &stored["manifestWorkTemplate"], &impact)?;
 
     editor.manager = UNDO_MANAGER;
     let restore = |replica_set: &CachedReplicaSet, spec: &mut Value| {
@@ -62,7 +61,7 @@ pub(super) async fn undo(
         // `abortRevision` may name the very revision that the undo restores.
         set_field(spec, "abortRevision", Value::Null);
         if windrose_deploy::app_of(&live).is_some() {
-            set_field(spec, "rollbackRevision", record.revision.as_str().into());
+            set_field(spec, "rollbackRevision", entry.revision.as_str().into());
         }
         Ok(())
     };
@@ -72,7 +71,7 @@ pub(super) async fn undo(
     {
         tracing::warn!(error = error.message(), "cannot return field ownership after an undo");
     }
-    Ok(v1::UndoRolloutResponse { revision: Some(to_message(&seen, record)), trace_id, pruned })
+    Ok(v1::UndoRolloutResponse { revision: Some(to_message(&seen, entry)), trace_id, pruned })
 }
 
 /// An invalid strategy blocks every write to the clusters, so an undo or an abort would be stored and do nothing.
@@ -93,11 +92,11 @@ fn check_can_go_back(replica_set: &CachedReplicaSet) -> Result<(), Status> {
 fn undo_target(replica_set: &CachedReplicaSet, number: i64) -> Result<&RevisionHistoryEntry, Status> {
     let mut history = replica_set.status.history.iter().rev();
     if number != 0 {
-        let found = history.find(|record| record.number == number);
+        let found = history.find(|entry| entry.number == number);
         return found.ok_or_else(|| Status::not_found(format!("revision {number} is not in the history")));
     }
     let is_other =
-        |record: &&RevisionHistoryEntry| record.completed && *record.revision != *replica_set.revision_id;
+        |entry: &&RevisionHistoryEntry| entry.completed && *entry.revision != *replica_set.revision_id;
     last_good(&replica_set.status).filter(is_other).or_else(|| history.find(is_other)).ok_or_else(|| {
         Status::failed_precondition(
             "no other revision has been rolled out to the end; name one by its number",
@@ -269,19 +268,19 @@ fn gate_to_approve(replica_set: &CachedReplicaSet, named: &str) -> Result<String
     windrose_rollout::gate_to_approve(named, &awaited, strategies).map_err(Status::failed_precondition)
 }
 
-fn to_message(replica_set: &CachedReplicaSet, record: &RevisionHistoryEntry) -> v1::RolloutRevision {
-    let state = match *record.revision == *replica_set.revision_id {
-        _ if Some(&record.revision) == replica_set.status.current_revision.as_ref() => RevisionState::Current,
+fn to_message(replica_set: &CachedReplicaSet, entry: &RevisionHistoryEntry) -> v1::RolloutRevision {
+    let state = match *entry.revision == *replica_set.revision_id {
+        _ if Some(&entry.revision) == replica_set.status.current_revision.as_ref() => RevisionState::Current,
         true if replica_set.desired_revision().is_aborted(&replica_set.status) => RevisionState::Aborted,
         true => RevisionState::RollingOut,
-        false if record.completed => RevisionState::Superseded,
+        false if entry.completed => RevisionState::Superseded,
         false => RevisionState::Unfinished,
     };
     v1::RolloutRevision {
-        number: record.number,
-        revision: record.revision.clone(),
-        create_time: Some(convert::time(record.time.0)),
-        trace_id: record.trace_id.clone(),
+        number: entry.number,
+        revision: entry.revision.clone(),
+        create_time: Some(convert::time(entry.time.0)),
+        trace_id: entry.trace_id.clone(),
         state: state.into(),
     }
 }

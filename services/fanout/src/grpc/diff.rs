@@ -41,14 +41,16 @@ pub(crate) fn outline(snapshot: &Snapshot, now: Timestamp) -> Result<DiffOutline
     })?;
     let mut response = DiffRolloutResponse { revision: planner.desired.id.to_string(), ..Default::default() };
     let mut changes = BTreeMap::new();
-    for target in
-        planner.target_clusters.iter().filter(|target| target.selected_by.is_some() || target.kept.is_some())
+    for target in planner
+        .target_clusters
+        .iter()
+        .filter(|target| target.selected_by.is_some() || target.current_work.is_some())
     {
         let Some(action) = action_of(target) else {
             response.unchanged_cluster_count += 1;
             continue;
         };
-        let old = target.kept.filter(|_| action != DiffAction::Fail);
+        let old = target.current_work.filter(|_| action != DiffAction::Fail);
         let desired_hash = target.selected_by.map(|_| target.desired_hash);
         let change =
             changes.entry((old.map(|(_, work)| &work.content_hash), desired_hash)).or_insert_with(|| {
@@ -66,7 +68,7 @@ pub(crate) fn outline(snapshot: &Snapshot, now: Timestamp) -> Result<DiffOutline
 }
 
 fn action_of(target: &TargetCluster<'_>) -> Option<DiffAction> {
-    match (target.selected_by, target.desired_hash, target.kept) {
+    match (target.selected_by, target.desired_hash, target.current_work) {
         (None, ..) => Some(DiffAction::Remove),
         (_, Err(_), _) => Some(DiffAction::Fail),
         (_, _, None) => Some(DiffAction::Add),

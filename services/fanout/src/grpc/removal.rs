@@ -61,23 +61,24 @@ impl RolloutApi {
         key: &Key,
         replica_set: &CachedReplicaSet,
     ) -> Result<Vec<Value>, Status> {
-        let first = history::last_good(&replica_set.status).map(|record| record.number);
+        let first = history::last_good(&replica_set.status).map(|entry| entry.number);
         let since_last_good = replica_set
             .status
             .history
             .iter()
-            .skip_while(|record| first.is_some_and(|first| record.number != first));
+            .skip_while(|entry| first.is_some_and(|first| entry.number != first));
         let mut templates = Vec::new();
-        for record in since_last_good.filter(|record| *record.revision != *replica_set.revision_id) {
-            let revision = self.archive.load((key, &replica_set.uid), record).await;
+        for entry in since_last_good.filter(|entry| *entry.revision != *replica_set.revision_id) {
+            let revision = self.archive.load((key, &replica_set.uid), entry).await;
             let revision = revision.map_err(|error| {
-                Status::unavailable(format!("cannot read revision {}: {error}", record.number))
+                Status::unavailable(format!("cannot read revision {}: {error}", entry.number))
             })?;
             templates.extend(revision.and_then(|revision| revision.template.get().parse().ok()));
         }
         Ok(templates)
     }
 
+    /// The removals that `changes` to placements would cause, in the rollouts that the caller may read.
     pub(super) async fn removals_after(
         &self,
         caller: &Caller,
@@ -166,7 +167,8 @@ impl RolloutApi {
         Ok(v1::ConfirmRemovalResponse { removals })
     }
 
-    /// Runs the controller's own decision on the `targets`. Where that would change no work, nothing leaves.
+    /// Predicts which clusters would lose their copy if the placements selected `targets`, by running the controller's
+    /// own decision. If the controller would change no work, no cluster counts as leaving.
     async fn forecast(
         &self,
         key: &Key,
@@ -218,11 +220,12 @@ pub(super) fn current_impact(cache: &Cache, rollout: &Key) -> ClusterImpact {
     }
 }
 
-/// Null for a rollout that has no manifest.
+/// The replica set's `manifestWorkTemplate`, or null if it has no manifest.
 pub(super) fn template_of(replica_set: &CachedReplicaSet) -> Value {
     replica_set.content.as_ref().and_then(|revision| revision.template.get().parse().ok()).unwrap_or_default()
 }
 
+/// The selection that a placement would have after `change` to its selector or its number of clusters.
 fn reselect(cache: &Cache, rollout: &Key, selection: &Selection, change: &Reselection) -> Arc<Selection> {
     let keeps = |cluster: &str| {
         cache

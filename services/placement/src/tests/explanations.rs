@@ -52,7 +52,7 @@ fn every_cluster_gets_its_reason() {
             "a Selected: passes every test and ranks 1 of 2",
             "b Outranked: ranks 2 of 2, and numberOfClusters is 1",
             "c Unmatched: label canary is missing",
-            "d NotCandidate: not in any of the placement's sets",
+            "d NotCandidate: not in any of the placement's cluster sets",
             "e NotCandidate: being deleted",
             "f Tainted: taint gpu=busy:NoSelect is not tolerated",
             "g Tainted: taint down:NoSelect was tolerated until 1970-01-01T00:01:00Z",

@@ -4,12 +4,12 @@ use windrose_api::cluster::{CLUSTER_SET_LABEL, SCHEDULING_DISABLED_ANNOTATION};
 
 use super::*;
 
-fn in_set(name: &str, set: &str) -> Value {
-    cluster(&format!("{name} {CLUSTER_SET_LABEL}={set}"))
+fn in_set(name: &str, cluster_set: &str) -> Value {
+    cluster(&format!("{name} {CLUSTER_SET_LABEL}={cluster_set}"))
 }
 
 #[test]
-fn candidates_are_the_live_members_of_the_bound_sets() {
+fn candidates_are_the_live_members_of_the_bound_cluster_sets() {
     let mut model = InMemoryScheduler::default();
     let leaving = with(in_set("d", "east"), "metadata.deletionTimestamp", json!(at(1)));
     for cluster in [in_set("a", "east"), in_set("b", "unbound"), cluster("c edge=yes"), leaving] {
@@ -18,8 +18,10 @@ fn candidates_are_the_live_members_of_the_bound_sets() {
     model.bind("east", &json!({})).unwrap();
     model.bind("edge", &set_by(&json!({"matchLabels": {"edge": "yes"}}))).unwrap();
     model.bind("nobody", &set_by(&Value::Null)).unwrap();
-    for (sets, expected) in [(json!([]), "a c"), (json!(["edge", "unbound"]), "c"), (json!(["nobody"]), "")] {
-        assert_eq!(model.place("app", json!({"clusterSets": sets})), expected, "{sets}");
+    for (cluster_sets, expected) in
+        [(json!([]), "a c"), (json!(["edge", "unbound"]), "c"), (json!(["nobody"]), "")]
+    {
+        assert_eq!(model.place("app", json!({"clusterSets": cluster_sets})), expected, "{cluster_sets}");
     }
 }
 

@@ -21,7 +21,7 @@ use crate::cached_placement::cache_key;
 use crate::decisions::{StoredDecisions, clusters_in};
 use crate::model::{InMemoryScheduler, NAMESPACE, seen};
 
-/// A hub whose one set holds every cluster.
+/// A hub whose one cluster set holds every cluster.
 fn hub(clusters: impl IntoIterator<Item = Value>) -> InMemoryScheduler {
     let mut model = InMemoryScheduler::default();
     model.bind("all", &set_by(&json!({}))).unwrap();

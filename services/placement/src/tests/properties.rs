@@ -43,7 +43,7 @@ fn any_spec(rng: &mut Rng, fleet: usize) -> Value {
     spec
 }
 
-fn digest_of(decisions: &StoredDecisions) -> String {
+fn decision_hash_of(decisions: &StoredDecisions) -> String {
     membership_hash(decisions.values().map(|stored| &stored.content).flat_map(
         |DecisionContent { labels, entries, .. }| {
             let index = labels[GROUP_INDEX_LABEL].parse().unwrap();
@@ -100,7 +100,11 @@ fn a_cluster_that_stays_selected_is_in_some_decision_at_every_moment() {
             }
             if crash_after == steps.len() {
                 assert_eq!(model.decided("app"), selected, "seed {seed}: the explanation holds");
-                assert_eq!(status.decision_digest, Some(digest_of(&model.decisions("app"))), "seed {seed}");
+                assert_eq!(
+                    status.decision_digest,
+                    Some(decision_hash_of(&model.decisions("app"))),
+                    "seed {seed}"
+                );
                 assert_is_tidy(&model, &status);
                 assert_eq!(model.plan("app").unwrap(), 0, "seed {seed}: it has settled");
             }

@@ -41,8 +41,9 @@ async fn a_process_stops_gracefully_and_restarts() {
 async fn dropping_the_process_group_ends_grandchildren_and_removes_the_scratch_folder() {
     let group = ProcessGroup::new().unwrap();
     let scratch = group.scratch().to_owned();
-    let (mut output, held) = std::io::pipe().unwrap();
-    let status = group.command("/bin/sh".as_ref()).unwrap().args(["-c", "sleep 600 &"]).stdout(held).status();
+    let (mut output, writer) = std::io::pipe().unwrap();
+    let status =
+        group.command("/bin/sh".as_ref()).unwrap().args(["-c", "sleep 600 &"]).stdout(writer).status();
     assert!(status.unwrap().success());
     drop(group);
     // The pipe ends only when the orphaned `sleep` has.

@@ -14,7 +14,7 @@ use windrose_certs::{CertificateAuthority, PrivateKey, Subject};
 
 use super::{SYSTEM_NAMESPACE, Sandbox, with_tls};
 use crate::credentials::{client_ca_pem, write_private};
-use crate::{Certificate, Process, ProcessGroup, ProcessSpec, TcpProxy, Tool};
+use crate::{Process, ProcessGroup, ProcessSpec, ServingCertificate, TcpProxy, Tool};
 
 const CERTIFICATE_LIFETIME: SignedDuration = SignedDuration::from_hours(365 * 24);
 /// Mosquitto's name for the hub, which no cluster can have.
@@ -30,7 +30,7 @@ pub const WORK_DRIVERS: [WorkDriver; 3] = [WorkDriver::Kube, WorkDriver::Broker,
 /// The broker's replicas as agents find them: one address, and the certificates on both sides.
 pub struct Brokers {
     load_balancer: TcpProxy,
-    serving: Certificate,
+    serving: ServingCertificate,
     signer: CertificateAuthority,
     signer_file: PathBuf,
     signer_key_file: PathBuf,

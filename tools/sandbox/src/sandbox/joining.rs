@@ -116,8 +116,8 @@ impl Sandbox {
                 requests.list(&own).await?.items.pop().context("the cluster has no CertificateSigningRequest")
             })
             .await?;
-            let [set, env] = fleet::labels(number);
-            self.cli(&["cluster", "label", name, &set, &env]).await?;
+            let [cluster_set, env] = fleet::labels(number);
+            self.cli(&["cluster", "label", name, &cluster_set, &env]).await?;
             self.cli(&["cluster", "accept", name]).await?;
             until(&format!("{name} to be available"), || async {
                 let ManagedCluster { spec, status, .. } = clusters.get(name).await?;

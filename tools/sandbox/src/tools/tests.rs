@@ -17,7 +17,7 @@ use sha2::{Digest, Sha256};
 use tempfile::TempDir;
 
 use super::*;
-use crate::Certificate;
+use crate::ServingCertificate;
 
 const ETCD_FOLDER: &str = "/etcd-io/etcd/releases/download/v3.5.21";
 const ETCD_ARCHIVE: &str = "etcd-v3.5.21-linux-amd64.tar.gz";
@@ -33,7 +33,7 @@ struct Fixture {
 impl Fixture {
     fn new() -> Self {
         let dir = tempfile::tempdir().unwrap();
-        let tls = Certificate::issue(dir.path(), "releases").unwrap();
+        let tls = ServingCertificate::issue(dir.path(), "releases").unwrap();
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let url = format!("https://{}", listener.local_addr().unwrap());
         let trusted = vec![CertificateDer::from_pem_file(&tls.ca_file).unwrap()];
@@ -48,7 +48,7 @@ impl Fixture {
         fixture
     }
 
-    fn serve(&self, listener: TcpListener, tls: &Certificate) {
+    fn serve(&self, listener: TcpListener, tls: &ServingCertificate) {
         let chain = vec![CertificateDer::from_pem_file(&tls.cert_file).unwrap()];
         let key = PrivateKeyDer::from_pem_file(&tls.key_file).unwrap();
         let config =
@@ -206,7 +206,7 @@ fn a_damaged_cache_and_an_interrupted_install_are_replaced() {
 }
 
 #[test]
-fn conda_comes_first_and_is_held_to_one_channel() {
+fn conda_comes_first_and_uses_only_one_channel() {
     let script = r#"mkdir -p "$8/bin"; echo "$@" > "$8/args"
 printf '#!/bin/sh\necho 3.4.16' > "$8/bin/etcd"; chmod +x "$8/bin/etcd""#;
     let fixture = Fixture::new().with_conda(script);

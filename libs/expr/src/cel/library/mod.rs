@@ -16,7 +16,7 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 pub(super) use self::named_formats::NamedFormat;
-pub use self::quantity::Quantity;
+pub use self::quantity::ParsedQuantity;
 use super::value::Value;
 use super::{Dialect, Variables};
 use crate::error::quote;

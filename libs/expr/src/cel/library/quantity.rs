@@ -8,10 +8,10 @@ const QUANTITY: Option<&str> = Some("kubernetes.Quantity");
 
 pub(super) const FUNCTIONS: &[Function] = &[
     function("quantity", 1..=1, QUANTITY, |call| {
-        let quantity = Quantity::parse(call.string(0)?);
+        let quantity = ParsedQuantity::parse(call.string(0)?);
         quantity.map(Value::Quantity).ok_or_else(|| call.error("the string is not a quantity such as 500Mi"))
     }),
-    function("isQuantity", 1..=1, BOOL, |call| Ok(Quantity::parse(call.string(0)?).is_some().into())),
+    function("isQuantity", 1..=1, BOOL, |call| Ok(ParsedQuantity::parse(call.string(0)?).is_some().into())),
     function("sign", 1..=1, INT, sign),
     method("sign", 0..=0, INT, sign),
     method("isInteger", 0..=0, BOOL, |call| Ok(receiver(call)?.as_integer().is_some().into())),
@@ -33,11 +33,11 @@ const NANOS_PER_UNIT: i128 = 1_000_000_000;
 
 /// Exact to a billionth, which is as fine as Kubernetes goes, and up to 10^29.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Quantity {
+pub struct ParsedQuantity {
     nanos: i128,
 }
 
-impl Quantity {
+impl ParsedQuantity {
     pub fn nanos(self) -> i128 {
         self.nanos
     }
@@ -75,7 +75,7 @@ pub(super) fn scaled(number: &str, multiple: u128, exponent: i32) -> Option<u128
     if exponent < 0 { Some(digits.div_ceil(power.unwrap_or(u128::MAX))) } else { digits.checked_mul(power?) }
 }
 
-fn receiver(call: &Call<'_>) -> Result<Quantity> {
+fn receiver(call: &Call<'_>) -> Result<ParsedQuantity> {
     match call.arguments[0] {
         Value::Quantity(quantity) => Ok(quantity),
         _ => Err(call.mismatch()),
@@ -94,7 +94,7 @@ fn combine(call: &Call<'_>, operation: fn(i128, i128) -> Option<i128>) -> Result
     };
     let nanos =
         operation(receiver(call)?.nanos, other).ok_or_else(|| call.error("the quantity is out of range"))?;
-    Ok(Value::Quantity(Quantity { nanos }))
+    Ok(Value::Quantity(ParsedQuantity { nanos }))
 }
 
 /// Versions have the same three methods.

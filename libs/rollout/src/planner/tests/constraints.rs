@@ -161,7 +161,7 @@ fn the_previewed_waves_are_those_that_the_planner_starts() {
         let step = RolloutStep::default();
         let mut recorded = Vec::new();
         for wave in waves(&strategy, &selected, |name| !done.contains(&name)).unwrap() {
-            let clusters = selected.iter().map(|&(name, group)| ClusterState {
+            let clusters = selected.iter().map(|&(name, group)| ClusterInput {
                 name,
                 role: ClusterRolloutRole::Own(group),
                 connectivity: Connectivity::default(),

@@ -43,7 +43,7 @@ fn a_missed_deadline_is_forgotten_once_the_cluster_turns_out_to_be_offline_but_a
 fn the_deadline_of_a_cluster_that_returns_counts_from_then() {
     let group = DecisionGroupId { index: 0, name: "".into() };
     let connectivity = Connectivity::Online { since: after(-5) };
-    let cluster = ClusterState {
+    let cluster = ClusterInput {
         name: "a",
         role: ClusterRolloutRole::Own(&group),
         connectivity,
@@ -52,5 +52,5 @@ fn the_deadline_of_a_cluster_that_returns_counts_from_then() {
     let step = RolloutStep::default();
     let plan =
         plan(Constraints::NONE, "all", &all(json!({"progressDeadline": "30s"})), [cluster], &step, NOW);
-    assert_eq!((plan.state, plan.recheck), (RolloutState::Progressing(None), Some(after(25))));
+    assert_eq!((plan.state, plan.recheck), (PlacementRolloutState::Progressing(None), Some(after(25))));
 }

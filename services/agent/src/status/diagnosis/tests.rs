@@ -61,11 +61,11 @@ fn a_fault_is_named_at_once_and_degrades_when_it_lasts() {
 #[test]
 fn only_pods_of_the_current_revision_degrade_a_workload() {
     let crashing = waiting("CrashLoopBackOff", 9);
-    let set = |uid: &str| -> ReplicaSetView {
+    let replica_set = |uid: &str| -> ReplicaSetView {
         let metadata = json!({"uid": uid, "ownerReferences": [{"uid": "workload"}], "annotations": {DEPLOYMENT_REVISION: uid}});
         serde_json::from_value(json!({"metadata": metadata})).unwrap()
     };
-    let [first, second] = ["1", "2"].map(set);
+    let [first, second] = ["1", "2"].map(replica_set);
     let [of_second, of_workload] = ["2", "workload"].map(|owner| pod("a", owner, &crashing));
     let related = RelatedObjects {
         pods: vec![&of_second],

@@ -7,7 +7,7 @@ fn check(kind: &str, spec: &Value, cases: &[(Value, &str)]) {
     for (status, expected) in cases {
         let mut object = json!({"metadata": {"generation": 2}, "spec": spec, "status": status});
         object["spec"]["replicas"] = 2.into();
-        assert_eq!(verdict(kind, &object, 0), *expected, "{kind} {status}");
+        assert_eq!(health_of(kind, &object, 0), *expected, "{kind} {status}");
     }
 }
 
@@ -15,7 +15,7 @@ fn at(second: i64) -> Timestamp {
     Timestamp::from_second(second).unwrap()
 }
 
-fn verdict(kind: &str, object: &Value, second: i64) -> String {
+fn health_of(kind: &str, object: &Value, second: i64) -> String {
     match assess(&Kind::named(kind), object, false, at(second)).map(|assessment| assessment.health) {
         None => "none".to_owned(),
         Some(ObjectHealth::Healthy) => "healthy".to_owned(),
@@ -77,8 +77,8 @@ fn a_deadline_that_the_version_before_missed_does_not_count() {
         let missed = json!({"type": "Progressing", "reason": "ProgressDeadlineExceeded", "lastUpdateTime": at(noticed)});
         let status = rolled_out(&json!({"replicas": 3, "conditions": [missed]}));
         let object = changed(&json!({"replicas": 2, "progressDeadlineSeconds": 60}), &status, 101);
-        let verdict = verdict("apps/v1 Deployment", &object, second);
-        assert_eq!(verdict.starts_with("DEGRADED"), is_degraded, "{noticed} {second}: {verdict}");
+        let health = health_of("apps/v1 Deployment", &object, second);
+        assert_eq!(health.starts_with("DEGRADED"), is_degraded, "{noticed} {second}: {health}");
     }
 }
 
@@ -134,7 +134,7 @@ fn claims_and_definitions() {
     check(
         "v1 PersistentVolumeClaim",
         &json!({}),
-        &phases.map(|(phase, verdict)| (json!({"phase": phase}), verdict)),
+        &phases.map(|(phase, health)| (json!({"phase": phase}), health)),
     );
     let cases = [
         (json!({}), "it is not established"),
@@ -177,9 +177,12 @@ fn a_controller_gets_a_short_time_to_report() {
         (&json!(null), 0, 0, "healthy"),
     ] {
         assert_eq!(
-            verdict("example.com/v1 Widget", &changed(&json!({}), status, reported), second),
+            health_of("example.com/v1 Widget", &changed(&json!({}), status, reported), second),
             expected
         );
     }
-    assert_eq!(verdict("v1 Service", &changed(&json!({"type": "LoadBalancer"}), &json!({}), 0), 105), "none");
+    assert_eq!(
+        health_of("v1 Service", &changed(&json!({"type": "LoadBalancer"}), &json!({}), 0), 105),
+        "none"
+    );
 }

@@ -48,12 +48,14 @@ fn missed_deadline(object: &Value) -> Option<Timestamp> {
 pub(super) fn stateful_set(object: &Value) -> ObjectHealth {
     let wanted = replicas(object);
     let strategy = &object["spec"]["updateStrategy"];
-    let held_back = match strategy["rollingUpdate"]["partition"].as_i64() {
+    let below_partition = match strategy["rollingUpdate"]["partition"].as_i64() {
         _ if strategy["type"] == "OnDelete" => wanted,
         partition => partition.unwrap_or(0),
     };
     let lacking = shortfall(count(object, "readyReplicas"), wanted, "replicas are ready")
-        .or_else(|| shortfall(count(object, "updatedReplicas"), wanted - held_back, "replicas are updated"))
+        .or_else(|| {
+            shortfall(count(object, "updatedReplicas"), wanted - below_partition, "replicas are updated")
+        })
         .or_else(|| old_replicas(count(object, "replicas") - wanted))
         .or_else(|| shortfall(count(object, "availableReplicas"), wanted, "replicas are available"));
     lacking.map_or(ObjectHealth::Healthy, ObjectHealth::Progressing)

@@ -57,7 +57,7 @@ impl<'a> RolloutExecutor<'a> {
         let recheck = decision.recheck;
         let span = spans::of_reconcile(&mut self.cache.lock(), snapshot, &decision);
         let Snapshot { key, replica_set, .. } = snapshot;
-        let has_changes = !decision.actions.is_empty()
+        let has_changes = !decision.writes.is_empty()
             || decision.status != replica_set.status
             || Checkpoint::of(key, &replica_set.uid, &replica_set.status) != replica_set.checkpoint;
         if has_changes && !self.apply_decision(snapshot, decision).instrument(span).await? {
@@ -75,10 +75,10 @@ impl<'a> RolloutExecutor<'a> {
             cache.bound_cluster(&snapshot.key.namespace, cluster).is_some_and(|facts| !facts.terminating)
         };
         let mut decision = decide(snapshot, &state.expectations, is_bound, Timestamp::now());
-        let wanted: HashSet<_> = decision.actions.iter().map(|action| &action.work).collect();
+        let wanted: HashSet<_> = decision.writes.iter().map(|write| &write.work).collect();
         state.expectations.retain(|work| wanted.contains(work));
         let now = Instant::now();
-        decision.actions.retain(|action| state.expectations.wait(&action.work, now).is_none());
+        decision.writes.retain(|write| state.expectations.wait(&write.work, now).is_none());
         state.awaits_binding = decision.awaits_binding;
         cache.reconcile_states.insert(snapshot.key.clone(), state);
         decision
@@ -92,7 +92,7 @@ impl<'a> RolloutExecutor<'a> {
         {
             return Ok(false);
         }
-        let ReconcileDecision { status, actions, warning, .. } = decision;
+        let ReconcileDecision { status, writes, warning, .. } = decision;
         // Even an unchanged status is sent: if the write is accepted, the snapshot has the latest spec.
         let WriteOutcome::Written { resource_version } =
             self.replica_sets.record_status(key, replica_set, &status).await?
@@ -102,7 +102,7 @@ impl<'a> RolloutExecutor<'a> {
         let tracker = WriteTracker { cache: self.cache, snapshot };
         let (saved, ..) = tokio::join!(
             self.replica_sets.save_checkpoint(key, replica_set, &status, &resource_version),
-            self.works.apply(snapshot.desired_state(), actions, &tracker),
+            self.works.apply(snapshot.desired_state(), writes, &tracker),
             self.emit_event(snapshot, &status, warning),
             self.prune_revisions(snapshot, &status),
         );

@@ -74,19 +74,19 @@ impl SnapshotBuilder<'_> {
         &self,
         key: &Key,
         replica_set: &CachedReplicaSet,
-        record: &RevisionHistoryEntry,
+        entry: &RevisionHistoryEntry,
         known: Option<&RenderedRevision>,
     ) -> anyhow::Result<Option<RevisionWithId>> {
-        if let Some(rendered) = known.filter(|rendered| *rendered.id == *record.revision) {
+        if let Some(rendered) = known.filter(|rendered| *rendered.id == *entry.revision) {
             return Ok(Some((rendered.id.clone(), rendered.revision.clone())));
         }
         let stored = self
             .archive
-            .load((key, &replica_set.uid), record)
+            .load((key, &replica_set.uid), entry)
             .await
             .context("reading the last good revision")?;
         self.cache.lock().reconcile_state(key).archive.lacks_last_good = stored.is_none();
-        Ok(stored.map(|revision| (record.revision.as_str().into(), Arc::new(revision))))
+        Ok(stored.map(|revision| (entry.revision.as_str().into(), Arc::new(revision))))
     }
 
     /// The spec's revision or, after an abort, the last good one.
@@ -148,7 +148,7 @@ impl SnapshotBuilder<'_> {
         key: &Key,
         replica_set: &CachedReplicaSet,
     ) -> Option<RevisionHistoryEntry> {
-        let new = replica_set.desired_revision().new_record(
+        let new = replica_set.desired_revision().new_entry(
             &replica_set.status,
             replica_set.trace.trace_id(),
             Timestamp::now(),
@@ -159,18 +159,18 @@ impl SnapshotBuilder<'_> {
             .history
             .last()
             .filter(|last| last.stored_under.as_ref().is_some_and(|uid| *uid != replica_set.uid));
-        let record = RevisionHistoryEntry {
+        let entry = RevisionHistoryEntry {
             stored_under: Some(replica_set.uid.clone()),
             ..new.or(restored.cloned())?
         };
-        if self.cache.lock().reconcile_state(key).archive.stored_as != Some(record.number) {
+        if self.cache.lock().reconcile_state(key).archive.stored_as != Some(entry.number) {
             let stored =
-                self.archive.store((key, &replica_set.uid), &record, replica_set.content.as_deref()?).await;
+                self.archive.store((key, &replica_set.uid), &entry, replica_set.content.as_deref()?).await;
             let mut cache = self.cache.lock();
             cache.reconcile_state(key).archive.has_failed = stored.is_err();
             stored.inspect_err(|error| tracing::warn!(set = %key, %error, "cannot store a revision")).ok()?;
-            cache.reconcile_state(key).archive.stored_as = Some(record.number);
+            cache.reconcile_state(key).archive.stored_as = Some(entry.number);
         }
-        Some(record)
+        Some(entry)
     }
 }

@@ -109,7 +109,7 @@ impl FakeHub {
             desired: render(desired),
             last_good: last_good.and_then(|good| render(good).ok()),
             availability: self.clusters.clone(),
-            archived: replica_set.desired_revision().new_record(&replica_set.status, String::new(), self.now),
+            archived: replica_set.desired_revision().new_entry(&replica_set.status, String::new(), self.now),
             dependencies: Vec::new(),
             cycle: None,
             delivery: windrose_api::work::DeliveryMode::ManifestWorks,
@@ -209,8 +209,8 @@ impl FakeHub {
         let snapshot = self.snapshot(self.latest());
         let decision = self.decide(&snapshot).unwrap();
         assert!(self.record_status(&snapshot.replica_set, &decision.status));
-        decision.actions.iter().for_each(|action| self.write(&snapshot, action));
-        decision.actions.iter().map(|action| &*action.work.namespace).collect()
+        decision.writes.iter().for_each(|write| self.write(&snapshot, write));
+        decision.writes.iter().map(|write| &*write.work.namespace).collect()
     }
 
     /// Writes the status by compare-and-swap. Returns false on a conflict.

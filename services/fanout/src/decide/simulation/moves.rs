@@ -104,20 +104,20 @@ impl MoveSimulation {
             return;
         }
         self.replicas[replica].unsent =
-            decision.actions.into_iter().map(|action| (snapshot.clone(), action)).collect();
+            decision.writes.into_iter().map(|write| (snapshot.clone(), write)).collect();
     }
 
     fn send(&mut self, replica: usize) {
         let unsent = &mut self.replicas[replica].unsent;
         self.random.shuffle(unsent);
-        let Some((snapshot, action)) = unsent.pop() else { return };
+        let Some((snapshot, write)) = unsent.pop() else { return };
         let before = self.healthy_copies();
-        self.hub.write(&snapshot, &action);
+        self.hub.write(&snapshot, &write);
         assert!(
-            self.dependency_ready.contains(&action.work.namespace),
-            "{action:?} is ahead of the dependency"
+            self.dependency_ready.contains(&write.work.namespace),
+            "{write:?} is ahead of the dependency"
         );
-        let cluster = &action.work.namespace;
+        let cluster = &write.work.namespace;
         assert!(
             self.healthy_copies() >= before.min(self.min_copies),
             "{cluster} lost a copy that has no replacement"

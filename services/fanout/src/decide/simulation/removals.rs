@@ -106,16 +106,16 @@ impl RemovalSimulation {
         }
         self.blocks += usize::from(decision.status.conditions.is_true(REMOVAL_BLOCKED));
         self.replicas[replica].unsent =
-            decision.actions.into_iter().map(|action| (snapshot.clone(), action)).collect();
+            decision.writes.into_iter().map(|write| (snapshot.clone(), write)).collect();
     }
 
     fn send(&mut self, replica: usize) {
         let unsent = &mut self.replicas[replica].unsent;
         self.random.shuffle(unsent);
-        let Some((snapshot, action)) = unsent.pop() else { return };
-        let cluster = &*action.work.namespace;
+        let Some((snapshot, write)) = unsent.pop() else { return };
+        let cluster = &*write.work.namespace;
         let had_copy = self.hub.manifest_on(cluster).is_some();
-        self.hub.write(&snapshot, &action);
+        self.hub.write(&snapshot, &write);
         if had_copy && self.hub.manifest_on(cluster).is_none() {
             self.removals += 1;
             let is_any_left = CLUSTERS.iter().any(|other| self.hub.manifest_on(other).is_some());

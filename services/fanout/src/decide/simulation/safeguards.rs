@@ -107,7 +107,7 @@ impl SafeguardSimulation {
         if after.current_revision != before.current_revision {
             assert!(!self.broken.contains(&self.hub.version()), "a broken revision counts as good");
         }
-        let is_kept = |good: &String| after.history.iter().any(|record| record.revision == *good);
+        let is_kept = |good: &String| after.history.iter().any(|entry| entry.revision == *good);
         assert!(after.current_revision.iter().all(is_kept) && after.history.len() <= 2, "{after:?}");
         if snapshot.replica_set.paused {
             let had_slot = |started: &StartedCluster| {
@@ -121,26 +121,24 @@ impl SafeguardSimulation {
                 after.rollout.iter().flat_map(|step| &step.in_flight).all(had_slot),
                 "a start during a pause"
             );
-            assert!(
-                decision.actions.iter().all(|action| !matches!(action.change, WorkChange::Delete { .. }))
-            );
+            assert!(decision.writes.iter().all(|write| !matches!(write.change, WorkChange::Delete { .. })));
         }
         self.replicas[replica].unsent =
-            decision.actions.into_iter().map(|action| (snapshot.clone(), action)).collect();
+            decision.writes.into_iter().map(|write| (snapshot.clone(), write)).collect();
     }
 
     fn send(&mut self, replica: usize) {
         let unsent = &mut self.replicas[replica].unsent;
         self.random.shuffle(unsent);
-        let Some((snapshot, action)) = unsent.pop() else { return };
-        self.hub.write(&snapshot, &action);
-        let cluster = &*action.work.namespace;
+        let Some((snapshot, write)) = unsent.pop() else { return };
+        self.hub.write(&snapshot, &write);
+        let cluster = &*write.work.namespace;
         let Some(version) = self.hub.version_on(cluster).filter(|_| cluster != CANARY) else { return };
         assert!(!self.broken.contains(&version), "the broken version {version} has reached {cluster}");
         // A revision is good without approval if the canary was the only cluster.
         let is_rollback = snapshot.replica_set.abort_target_revision().is_some()
             || matches!(
-                action.change,
+                write.change,
                 WorkChange::Delete { .. } | WorkChange::Create { is_last_good: true, .. }
             );
         assert!(is_rollback || self.approved.contains(&version), "{cluster} has {version} without approval");

@@ -112,5 +112,5 @@ fn writes(snapshot: &Snapshot) -> String {
         WorkChange::Relabel { placement, .. } => format!("relabel {work} for {placement}"),
         WorkChange::Delete { old } => format!("delete {}", old.uid),
     };
-    decision(snapshot).actions.iter().map(describe).collect::<Vec<_>>().join(", ")
+    decision(snapshot).writes.iter().map(describe).collect::<Vec<_>>().join(", ")
 }

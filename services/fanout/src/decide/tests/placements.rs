@@ -11,7 +11,7 @@ fn one_by_one(name: &str) -> Value {
 
 fn allow_any_removal(snapshot: &mut Snapshot) {
     let failover = parse(&json!({"maxRemovals": "100%", "keepUntilReplaced": false}));
-    Arc::make_mut(&mut snapshot.replica_set).failover = Failover::parse(&failover);
+    Arc::make_mut(&mut snapshot.replica_set).failover = FailoverPolicy::parse(&failover);
 }
 
 #[test]
@@ -44,8 +44,8 @@ fn decisions_with_no_hash_remove_nothing_until_the_quiet_period_ends() {
     snapshot.targets.0[0] = selection("", DecisionConsistency::Unverified);
     allow_any_removal(&mut snapshot);
     let early = decision(&snapshot);
-    assert_eq!((early.actions.len(), early.recheck), (0, Some(NOW + QUIET_PERIOD)));
-    assert_eq!(decide(&snapshot, &Expectations::default(), |_| true, NOW + QUIET_PERIOD).actions.len(), 1);
+    assert_eq!((early.writes.len(), early.recheck), (0, Some(NOW + QUIET_PERIOD)));
+    assert_eq!(decide(&snapshot, &Expectations::default(), |_| true, NOW + QUIET_PERIOD).writes.len(), 1);
 }
 
 #[test]
@@ -62,7 +62,7 @@ fn the_conditions_say_what_is_wrong_with_a_placement() {
     ] {
         let mut snapshot = selecting("", &["a/web new applied"]);
         snapshot.targets.0[0] = selection(clusters, consistency);
-        let ReconcileDecision { status, actions, .. } =
+        let ReconcileDecision { status, writes, .. } =
             decide(&snapshot, &Expectations::default(), |_| true, NOW + QUIET_PERIOD);
         let describe = |name| {
             status
@@ -72,7 +72,7 @@ fn the_conditions_say_what_is_wrong_with_a_placement() {
                 .unwrap()
         };
         assert_eq!([PLACEMENT_VERIFIED, PLACEMENT_ROLLED_OUT].map(describe), [verified, rolled_out]);
-        assert!(snapshot.targets.0[0].is_consistent() || actions.is_empty(), "{actions:?}");
+        assert!(snapshot.targets.0[0].is_consistent() || writes.is_empty(), "{writes:?}");
     }
 }
 
@@ -80,9 +80,9 @@ fn the_conditions_say_what_is_wrong_with_a_placement() {
 fn an_invalid_strategy_blocks_the_rollout_and_says_nothing_against_the_placement() {
     let mut placement = one_by_one("all");
     placement["rolloutStrategy"]["progressive"]["maxConcurrency"] = (-1).into();
-    let ReconcileDecision { status, actions, .. } = decision(&snapshot(&[(placement, "a")], &["b/web"]));
+    let ReconcileDecision { status, writes, .. } = decision(&snapshot(&[(placement, "a")], &["b/web"]));
     assert_eq!(status.conditions.get(PLACEMENT_ROLLED_OUT).unwrap().reason, "Blocked");
-    assert!(status.conditions.get(PLACEMENT_VERIFIED).is_none() && actions.is_empty());
+    assert!(status.conditions.get(PLACEMENT_VERIFIED).is_none() && writes.is_empty());
 }
 
 #[test]

@@ -13,7 +13,7 @@ fn labels(snapshot: &Snapshot) -> Value {
 #[test]
 fn a_new_work_has_a_derived_name_the_template_the_labels_and_no_owner() {
     let snapshot = selecting("east", &[]);
-    let key = decision(&snapshot).actions.remove(0).work;
+    let key = decision(&snapshot).writes.remove(0).work;
     assert_eq!(key, Key::new("east", ownership::work_name(&snapshot.key)));
     let mut work = json!(
         DesiredWork::new(

@@ -90,22 +90,26 @@ async fn gates_hold_until_the_check_is_true_and_an_approver_has_approved_this_re
 }
 
 #[tokio::test]
-async fn a_set_follows_its_dependency_cluster_by_cluster_and_a_cycle_is_refused() {
+async fn a_replica_set_follows_its_dependency_cluster_by_cluster_and_a_cycle_is_refused() {
     let fleet = fleet("depends", 2).await;
     let cli = Cli(sandbox().await);
     let base = fleet.roll_out("base", json!([{"name": "all"}])).await;
     let apply = async |name: &str, dependency: &str| {
         let spec = json!({"placementRefs": [{"name": "all"}], "dependsOn": [{"name": dependency}],
                           "manifestWorkTemplate": {"workload": {"manifests": [config_map(name, "1")]}}});
-        let set = json!({"apiVersion": "work.open-cluster-management.io/v1alpha1",
+        let replica_set = json!({"apiVersion": "work.open-cluster-management.io/v1alpha1",
                          "kind": "ManifestWorkReplicaSet",
                          "metadata": {"name": name}, "spec": spec});
-        cli.run("apply -n depends -f -", &set.to_string()).await
+        cli.run("apply -n depends -f -", &replica_set.to_string()).await
     };
     apply("top", "base").await.unwrap();
     let top_is = async |said: &str, clusters: &[&str]| {
-        let set = fleet.hub.get(&base.path.replace("/base", "/top")).await?;
-        ensure!(crate::support::condition(&set, "PlacementRolledOut").contains(said), "{}", set["status"]);
+        let replica_set = fleet.hub.get(&base.path.replace("/base", "/top")).await?;
+        ensure!(
+            crate::support::condition(&replica_set, "PlacementRolledOut").contains(said),
+            "{}",
+            replica_set["status"]
+        );
         let group = "work.open-cluster-management.io";
         let path = format!(
             "/apis/{group}/v1/manifestworks?labelSelector={group}/manifestworkreplicaset%3Ddepends.top"

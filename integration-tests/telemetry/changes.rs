@@ -139,7 +139,7 @@ async fn a_label_that_moves_a_workload_is_one_trace() {
 }
 
 #[tokio::test]
-async fn a_denial_is_traced_from_the_call_to_the_rights_that_go() {
+async fn a_denial_is_traced_from_the_call_to_the_revoked_permissions() {
     let sandbox = sandbox().await;
     let hub = Rest::of(sandbox.hub());
     let clusters = "/apis/cluster.open-cluster-management.io/v1/managedclusters";

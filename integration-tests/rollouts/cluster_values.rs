@@ -12,14 +12,14 @@ async fn label(fleet: &Fleet, number: usize, tier: &str) {
     fleet.hub.merge(&path, json!({"metadata": {"labels": {"tier": tier}}})).await;
 }
 
-fn set(fleet: &Fleet, manifests: &[Value], mut spec: Value) -> Value {
+fn replica_set(fleet: &Fleet, manifests: &[Value], mut spec: Value) -> Value {
     spec["manifestWorkTemplate"] = json!({"workload": {"manifests": manifests}});
     json!({"apiVersion": "work.open-cluster-management.io/v1alpha1", "kind": "ManifestWorkReplicaSet",
            "metadata": {"name": "app", "namespace": fleet.name, "labels": {"fleet": fleet.name}}, "spec": spec})
 }
 
 #[tokio::test]
-async fn a_missing_value_fails_its_cluster_alone_and_a_changed_one_goes_at_the_pace() {
+async fn a_missing_value_fails_its_cluster_alone_and_a_changed_one_follows_the_strategy() {
     let fleet = fleet("values", 3).await;
     let cli = Cli(sandbox().await);
     let rollout = fleet.roll_out("app", json!([{"name": "none"}])).await;
@@ -31,7 +31,7 @@ async fn a_missing_value_fails_its_cluster_alone_and_a_changed_one_goes_at_the_p
         "overrides": [{"clusterSelector": {"names": ["values-3"]},
                        "jsonPatch": [{"op": "replace", "path": "/data/value", "value": "{{values.tier}}3"}]}],
     });
-    let file = set(&fleet, &[config_map("app", "{{values.tier}}")], spec).to_string();
+    let file = replica_set(&fleet, &[config_map("app", "{{values.tier}}")], spec).to_string();
     let typo = cli.run("apply -f -", &file.replace("tier}}3", "teir}}3")).await.unwrap_err();
     assert!(typo.contains("spec.clusterValues: {{values.teir}} is used"), "{typo}");
     cli.run("apply -f -", &file).await.unwrap();
@@ -79,7 +79,7 @@ async fn replicas_are_split_by_capacity_and_keep_their_sum() {
     let rollout = fleet.roll_out("app", json!([{"name": "all"}])).await;
     let split =
         json!({"replicaSplit": {"total": 10, "target": {"kind": "Deployment"}, "byAllocatable": "cpu"}});
-    fleet.hub.merge(&rollout.path, set(&fleet, &[deployment("app", "app:1")], split)).await;
+    fleet.hub.merge(&rollout.path, replica_set(&fleet, &[deployment("app", "app:1")], split)).await;
     runs(&rollout, &[2, 3, 5]).await;
     fleet.leave(3).await;
     runs(&rollout, &[4, 6]).await;
@@ -100,7 +100,7 @@ async fn a_diff_groups_the_clusters_masks_secrets_and_writes_nothing() {
         let strategy = json!({"type": "Progressive",
                               "progressive": {"maxConcurrency": if version == "1" { 3 } else { 2 }}});
         let spec = json!({"placementRefs": [{"name": "most", "rolloutStrategy": strategy}]});
-        format!("{placement}\n---\n{}", set(&fleet, &[config_map("app", version), secret], spec))
+        format!("{placement}\n---\n{}", replica_set(&fleet, &[config_map("app", version), secret], spec))
     };
     let fresh = cli.run("diff -n diff -f -", &file("4", "1")).await.unwrap();
     assert!(fresh.contains("3 clusters would gain it: diff-1, diff-2, diff-3"), "{fresh}");

@@ -29,9 +29,9 @@ struct ApiEndpoints {
 
 impl ApiEndpoints {
     async fn open(sandbox: &Sandbox) -> Self {
-        let lab = sandbox.process_group();
-        let front = lab.reserve_address().unwrap();
-        let operator = lab.reserve_address().unwrap();
+        let process_group = sandbox.process_group();
+        let front = process_group.reserve_address().unwrap();
+        let operator = process_group.reserve_address().unwrap();
         let of = |service: HubService| (service.name(), sandbox.service_address(service).unwrap());
         let services = [
             ("PlacementService", of(HubService::Placement)),
@@ -41,17 +41,17 @@ impl ApiEndpoints {
             ("ClusterService", of(HubService::Registration)),
             ("OperatorService", ("operator", operator)),
         ];
-        let tls = lab.issue_certificate("rights").unwrap();
+        let tls = process_group.issue_certificate("permissions").unwrap();
         let ca_bundle = [sandbox.ca_file(), &tls.ca_file].map(|path| std::fs::read(path).unwrap()).concat();
-        let bundle = lab.scratch().join("rights-authorities.crt");
+        let bundle = process_group.scratch().join("permissions-cas.crt");
         std::fs::write(&bundle, &ca_bundle).unwrap();
         let serve = |word: &str, address: SocketAddr| {
-            (lab.windrose(&format!("rights-{word}"), BINARY, ["serve", word]).unwrap())
+            (process_group.windrose(&format!("permissions-{word}"), BINARY, ["serve", word]).unwrap())
                 .flag("--listen", address.to_string())
                 .flag("--tls-cert-file", &tls.cert_file)
                 .flag("--tls-private-key-file", &tls.key_file)
         };
-        let account = sandbox.hub().service_account("default", "rights-operator").await.unwrap();
+        let account = sandbox.hub().service_account("default", "permissions-operator").await.unwrap();
         let backends = services.map(|(_, (word, address))| format!("--backend={word}=https://{address}"));
         let processes = [
             serve("operator", operator).flag("--kubeconfig", account.kubeconfig()).start().await.unwrap(),
@@ -70,14 +70,14 @@ impl ApiEndpoints {
         let direct = self.services.iter().find(|(service, _)| *service == rpc.service);
         let (_, direct) = direct.unwrap_or_else(|| panic!("no process serves {}/{}", rpc.service, rpc.name));
         [("at the gateway", &self.gateway), ("at its service", direct)]
-            .map(|(door, channel)| (format!("{} {door}", rpc.name), channel))
+            .map(|(endpoint, channel)| (format!("{} {endpoint}", rpc.name), channel))
     }
 }
 
 #[tokio::test]
 async fn every_rpc_needs_the_callers_own_right_and_shows_no_more() {
     let sandbox = sandbox().await;
-    let doors = ApiEndpoints::open(sandbox).await;
+    let endpoints = ApiEndpoints::open(sandbox).await;
     let rpcs = Rpc::all();
     assert!(rpcs.iter().any(|rpc| rpc.name == "ApplyRollout"));
     let teams = [populate(sandbox, THEIRS).await, populate(sandbox, OURS).await];
@@ -86,15 +86,15 @@ async fn every_rpc_needs_the_callers_own_right_and_shows_no_more() {
 
     let mut faults = Vec::new();
     for rpc in &rpcs {
-        for (door, channel) in doors.to(rpc) {
+        for (endpoint, channel) in endpoints.to(rpc) {
             for (who, token, code) in [
                 ("no token", None, Code::Unauthenticated),
                 ("a forged token", Some("forged"), Code::Unauthenticated),
-                ("a token with no rights", Some(nobody.token()), Code::PermissionDenied),
+                ("a token with no permissions", Some(nobody.token()), Code::PermissionDenied),
             ] {
                 let refusal = rpc.call(channel, token, rpc.request(OURS)).await.err();
                 if refusal.as_ref().map(Status::code) != Some(code) {
-                    faults.push(format!("{door} answers {who} with {refusal:?}"));
+                    faults.push(format!("{endpoint} answers {who} with {refusal:?}"));
                 }
             }
         }
@@ -103,11 +103,11 @@ async fn every_rpc_needs_the_callers_own_right_and_shows_no_more() {
     for rpc in
         rpcs.iter().filter(|rpc| ["Get", "List", "Watch"].iter().any(|prefix| rpc.name.starts_with(prefix)))
     {
-        for (door, channel) in doors.to(rpc) {
+        for (endpoint, channel) in endpoints.to(rpc) {
             let found = leaks(rpc, channel, &member, sandbox.token()).await;
-            faults.extend(found.into_iter().map(|fault| format!("{door} {fault}")));
+            faults.extend(found.into_iter().map(|fault| format!("{endpoint} {fault}")));
             if rpc.synced().is_some() && is_namespaced(rpc) {
-                watches.push((door, rpc.call(channel, Some(&member), rpc.request(OURS)).await.unwrap()));
+                watches.push((endpoint, rpc.call(channel, Some(&member), rpc.request(OURS)).await.unwrap()));
             }
         }
     }
@@ -119,10 +119,10 @@ async fn every_rpc_needs_the_callers_own_right_and_shows_no_more() {
             fleet.hub.merge(&path, json!({"metadata": {"labels": {"touched": "yes"}}})).await;
         }
     }
-    for (door, mut watch) in watches {
+    for (endpoint, mut watch) in watches {
         let seen = timeout(WAIT_TIMEOUT, read(&mut watch, |bytes| contains_text(bytes, "touched"))).await;
-        let seen = seen.unwrap_or_else(|_| panic!("{door} needs an object here to show")).unwrap();
-        assert!(contains_text(&seen, "touched") && !contains_text(&seen, THEIRS.namespace), "{door}");
+        let seen = seen.unwrap_or_else(|_| panic!("{endpoint} needs an object here to show")).unwrap();
+        assert!(contains_text(&seen, "touched") && !contains_text(&seen, THEIRS.namespace), "{endpoint}");
     }
 }
 
@@ -133,8 +133,11 @@ async fn populate(sandbox: &Sandbox, team: RequestTarget<'static>) -> (Fleet, Ro
     rollout.reaches("1:v1").await;
     rollout.report(1, FAILED).await;
     eventually(async || {
-        let set = fleet.hub.get(&rollout.path).await?;
-        ensure!(set["status"]["summary"]["total"] == 1, "the status service has not counted the work");
+        let replica_set = fleet.hub.get(&rollout.path).await?;
+        ensure!(
+            replica_set["status"]["summary"]["total"] == 1,
+            "the status service has not counted the work"
+        );
         Ok(())
     })
     .await;
