@@ -196,7 +196,8 @@ impl EditGrant {
             .find(|cluster_set| all.iter().all(|binding| binding.name_any() != **cluster_set))
         {
             bail!(
-                "the team {name} does not have the cluster set {cluster_set}; `windrose team create {name} --set {cluster_set}` adds it"
+                "the team {name} does not have the cluster set {cluster_set}; \
+                 `windrose team create {name} --set {cluster_set}` adds it"
             );
         }
         all.retain(|binding| cluster_sets.is_empty() || cluster_sets.contains(&binding.name_any()));

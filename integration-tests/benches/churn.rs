@@ -91,9 +91,9 @@ impl Churn {
         });
         let apply = ApplyRolloutRequest { document: replica_set.to_string(), ..Default::default() };
         RolloutServiceClient::new(self.gateway.clone()).apply_rollout(self.request(apply)?).await?;
-        let replica_set =
+        let rollout_path =
             format!("/apis/{WORK_API}/v1alpha1/namespaces/default/manifestworkreplicasets/{name}");
-        self.until(&replica_set, |replica_set| {
+        self.until(&rollout_path, |replica_set| {
             let counts = replica_set.map(|replica_set| &replica_set["status"]["summary"]);
             counts.is_some_and(|summary| summary["total"] == NEW_CLUSTERS + 1 && summary["available"] == 1)
         })
@@ -102,7 +102,7 @@ impl Churn {
             GetRolloutStatusRequest { namespace: "default".into(), name: name.into(), ..Default::default() };
         StatusServiceClient::new(self.gateway.clone()).get_rollout_status(self.request(read)?).await?;
 
-        for path in [&replica_set].into_iter().chain(paths.iter().rev()) {
+        for path in [&rollout_path].into_iter().chain(paths.iter().rev()) {
             self.hub.request_text(http::Request::delete(path).body(Vec::new())?).await?;
             self.until(path, |object| object.is_none()).await?;
         }

@@ -111,7 +111,8 @@ async fn measure(process_group: &ProcessGroup, hub: &ControlPlane, service: &str
 fn object(service: &str, name: &str) -> Value {
     let map =
         json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name, "namespace": "default"}});
-    let replica_set = json!({"placementRefs": [{"name": "none"}], "manifestWorkTemplate": {"workload": {"manifests": [map]}}});
+    let replica_set = json!({"placementRefs": [{"name": "none"}],
+        "manifestWorkTemplate": {"workload": {"manifests": [map]}}});
     let (api, kind, namespace, spec) = match service {
         "placement" => ("cluster/v1beta1", "Placement", Some("default"), json!({})),
         "fanout" | "status" => ("work/v1alpha1", "ManifestWorkReplicaSet", Some("default"), replica_set),

@@ -68,7 +68,7 @@ impl ChangeOptions {
                     self.name
                 )
             }
-            [] => bail!("no gate awaits approval"),
+            [] => bail!("no gate awaits approval in the add-on {}", self.name),
             several => {
                 let names: Vec<_> = several.iter().map(|(gate, _)| gate.as_str()).collect();
                 bail!("several gates await approval; name one of {} with --gate", names.join(", "))

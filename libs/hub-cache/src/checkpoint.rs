@@ -65,7 +65,8 @@ mod tests {
 
     #[test]
     fn the_stored_form_restores_a_lost_status_of_the_same_replica_set_only() {
-        let entry = json!({"number": 1, "revision": "a", "time": "2026-01-01T00:00:00Z", "traceId": "", "storedUnder": "old"});
+        let entry = json!({"number": 1, "revision": "a", "time": "2026-01-01T00:00:00Z",
+            "traceId": "", "storedUnder": "old"});
         let mut stored = json!({"delivery": "Direct", "currentRevision": "a", "updateRevision": "b", "history": [entry],
                                 "abortedTime": "2026-01-01T00:00:00Z", "abortCause": "it broke", "observedRetry": 2});
         let status: ReplicaSetStatus = serde_json::from_value(stored.clone()).unwrap();

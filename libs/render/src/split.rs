@@ -6,7 +6,7 @@ use std::collections::BinaryHeap;
 use serde_json::Value;
 use windrose_api::hash;
 use windrose_api::work::{FieldError, ReplicaSplit};
-use windrose_expr::cel::Quantity;
+use windrose_expr::cel::ParsedQuantity;
 
 use crate::ClusterFacts;
 use crate::renderer::field_error;
@@ -74,8 +74,9 @@ impl CompiledSplit {
                 Ok(first.map_or(0, |&(_, weight)| weight))
             }
             WeightSource::Allocatable(resource) => {
-                let thousandths = |quantity: Quantity| u64::try_from(quantity.nanos().max(0) / 1_000_000);
-                let amount = facts.allocatable(resource).and_then(Quantity::parse);
+                let thousandths =
+                    |quantity: ParsedQuantity| u64::try_from(quantity.nanos().max(0) / 1_000_000);
+                let amount = facts.allocatable(resource).and_then(ParsedQuantity::parse);
                 (amount.map(|quantity| thousandths(quantity).unwrap_or(u64::MAX)))
                     .ok_or_else(|| format!("replicaSplit: the cluster reports no allocatable {resource}"))
             }

@@ -3,7 +3,8 @@
 //! [`plan`] is a pure function of the strategy, what each cluster reports, the time, and the step that was last
 //! recorded in the status. The caller must record the plan's step by compare-and-swap before it delivers anything. That
 //! is what keeps the limits when reports are stale, when a controller restarts, and when two controllers run at once.
-//! Rollout gates, [`history`] and [`FailoverPolicy`] work the same way. Controllers plan through `windrose_rollout_driver`.
+//! Rollout gates, [`history`] and [`FailoverPolicy`] work the same way. Controllers plan through
+//! `windrose_rollout_driver`.
 //!
 //! # Terms
 //!

@@ -78,7 +78,7 @@ impl Clusters {
     }
 
     /// Stores the cluster, or with `None` forgets it.
-    pub(crate) fn cluster_set(&mut self, name: &str, cluster: Option<Cluster>) {
+    pub(crate) fn set(&mut self, name: &str, cluster: Option<Cluster>) {
         let position = self.position(name);
         let all = Arc::make_mut(&mut self.0);
         match (position, cluster) {
@@ -170,7 +170,7 @@ fn deserialize_or_default<T: DeserializeOwned + Default>(value: &Value) -> serde
 /// The approximate value of a Kubernetes quantity such as 500m or 16Gi.
 fn quantity(value: &Value) -> Option<f64> {
     let Some(text) = value.as_str() else { return value.as_f64() };
-    windrose_expr::cel::Quantity::parse(text).map(|quantity| quantity.nanos() as f64 / 1e9)
+    windrose_expr::cel::ParsedQuantity::parse(text).map(|quantity| quantity.nanos() as f64 / 1e9)
 }
 
 #[cfg(test)]

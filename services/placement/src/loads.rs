@@ -19,7 +19,7 @@ pub(crate) struct OtherLoads(Vec<(ClusterName, u32)>);
 
 impl Loads {
     /// Replaces the clusters that count for a placement. They must come in order, each once.
-    pub(crate) fn cluster_set(&mut self, placement: &Key, clusters: Vec<ClusterName>) {
+    pub(crate) fn set(&mut self, placement: &Key, clusters: Vec<ClusterName>) {
         let old = self.selections.remove(placement).unwrap_or_default();
         if old != clusters {
             self.count_in(clusters.iter().filter(absent_from(&old)));

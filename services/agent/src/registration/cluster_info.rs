@@ -6,7 +6,7 @@ use kube::ResourceExt;
 use kube::api::DynamicObject;
 use serde::Deserialize;
 use windrose_api::cluster::Claim;
-use windrose_expr::cel::Quantity;
+use windrose_expr::cel::ParsedQuantity;
 
 const PRIVATE_LABEL: &str = "open-cluster-management.io/spoke-only";
 const RESERVED_CLAIMS: [&str; 4] = [
@@ -54,7 +54,7 @@ fn sum<'a>(amounts: impl Iterator<Item = &'a ResourceList>) -> ResourceList {
     let mut totals = BTreeMap::<&String, (i128, bool)>::new();
     for (name, text) in amounts.flatten() {
         let (nanos, is_binary) = totals.entry(name).or_default();
-        *nanos = nanos.saturating_add(Quantity::parse(text).map_or(0, Quantity::nanos));
+        *nanos = nanos.saturating_add(ParsedQuantity::parse(text).map_or(0, ParsedQuantity::nanos));
         *is_binary |= text.ends_with('i');
     }
     totals

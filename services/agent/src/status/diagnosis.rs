@@ -171,7 +171,8 @@ impl RelatedQuery {
         };
         let is_current_set = move |replica_set: &&&ReplicaSetView| {
             matches!(current, CurrentPods::OfReplicaSet { revision }
-                if replica_set.metadata.is_owned_by(&self.uid) && replica_set.metadata.annotations.revision.as_ref() == Some(revision))
+                if replica_set.metadata.is_owned_by(&self.uid)
+                    && replica_set.metadata.annotations.revision.as_ref() == Some(revision))
         };
         let current_set =
             related.replica_sets.iter().find(is_current_set).map(|replica_set| &replica_set.metadata.uid);
