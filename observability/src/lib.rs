@@ -3,6 +3,7 @@
 pub mod admin;
 mod logs;
 pub mod metrics;
+mod otlp;
 mod readiness;
 mod setup;
 mod trace;

@@ -17,8 +17,8 @@ use tracing_subscriber::filter::{EnvFilter, FilterExt, LevelFilter, filter_fn};
 use tracing_subscriber::prelude::*;
 
 use crate::logs::LogFormat;
-use crate::metrics;
 use crate::trace::TraceIdGenerator;
+use crate::{metrics, otlp};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// How long a stopping process waits for a collector that may be dead.
@@ -39,16 +39,20 @@ impl Telemetry {
     /// Logs to standard error as `RUST_LOG` and `WINDROSE_LOG_FORMAT` say, and exports spans as the
     /// `OTEL_*` variables say.
     ///
-    /// With no OTLP endpoint, spans still get ids, so a trace passes through this process unbroken.
+    /// With no usable OTLP endpoint, spans still get ids, so a trace passes through this process unbroken.
     /// Must be called inside a Tokio runtime.
     pub fn install(service: &str) -> anyhow::Result<Self> {
         let is_disabled = is_set_to("OTEL_SDK_DISABLED", "true");
         let mut provider = SdkTracerProvider::builder()
             .with_id_generator(TraceIdGenerator::default())
             .with_resource(resource(service));
-        if has_collector() && !is_disabled {
-            let exporter = opentelemetry_otlp::SpanExporter::builder().with_tonic().build();
-            provider = provider.with_batch_exporter(exporter.context("setting up the OTLP exporter")?);
+        let (settings, warnings) = if is_disabled || is_set_to("OTEL_TRACES_EXPORTER", "none") {
+            (None, Vec::new())
+        } else {
+            otlp::Settings::read(&env_variable)
+        };
+        if let Some(settings) = settings {
+            provider = provider.with_batch_exporter(otlp::Exporter::new(settings));
             EXPORTS_SPANS.store(true, Ordering::Relaxed);
         }
         let provider = provider.build();
@@ -73,6 +77,9 @@ impl Telemetry {
             // A filter with no level hint cancels the hint of `env_filter`, and every `trace!` would be evaluated.
             .with_filter(env_filter.and(events.with_max_level_hint(Level::TRACE)));
         tracing_subscriber::registry().with(spans).with(logs).try_init().context("setting up logging")?;
+        for warning in warnings {
+            tracing::warn!("{warning}");
+        }
 
         let build: Family<[(&str, String); 2], Gauge> = metrics::register("build_info", "What runs here");
         build.get_or_create(&[("component", service.to_owned()), ("version", VERSION.to_owned())]).set(1);
@@ -106,12 +113,6 @@ fn resource(service: &str) -> Resource {
         .with_detector(Box::new(EnvResourceDetector::new()))
         .with_attributes(env_variable("OTEL_SERVICE_NAME").map(|name| KeyValue::new("service.name", name)))
         .build()
-}
-
-fn has_collector() -> bool {
-    let endpoint =
-        env_variable("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT").or(env_variable("OTEL_EXPORTER_OTLP_ENDPOINT"));
-    endpoint.is_some() && !is_set_to("OTEL_TRACES_EXPORTER", "none")
 }
 
 fn is_set_to(name: &str, value: &str) -> bool {
