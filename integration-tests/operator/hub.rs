@@ -51,6 +51,7 @@ async fn a_hub_is_installed_kept_and_removed() {
     assert!(refused.contains(r#""pubsub": supported values: "kube", "mqtt", "grpc", "broker""#), "{refused}");
     api::an_installation_is_read_previewed_changed_and_watched(&process_group, &plane).await;
     install_says_what_it_waits_for(&plane, &rest).await;
+    a_new_collector_keeps_the_users_own_otel_variables(&plane, &rest).await;
     a_scale_holds_and_an_edit_does_not(&rest).await;
     delivery::the_broker_stays_while_it_has_plans(&plane, &rest).await;
     delivery::services_write_only_their_shards(&plane).await;
@@ -112,6 +113,19 @@ async fn install_says_what_it_waits_for(plane: &ControlPlane, rest: &Rest) {
     let spec = rest.get(MANAGER).await.unwrap()["spec"].take();
     assert_eq!([&spec["image"], &spec["hubURL"]], ["given:2", "https://[2001:db8::1]:6443"]);
     rest.merge(&operator, unchanged).await;
+}
+
+async fn a_new_collector_keeps_the_users_own_otel_variables(plane: &ControlPlane, rest: &Rest) {
+    let protocol = "OTEL_EXPORTER_OTLP_PROTOCOL=http/protobuf";
+    plane.kubectl(["-n", HUB, "set", "env", "deployment", "--all", protocol]).await.unwrap();
+    for endpoint in ["https://otel.example:4318", "otel.example:4317"] {
+        let (_, printed) = windrose(plane, &format!("install --otlp-endpoint {endpoint} --timeout 0s")).await;
+        assert!(printed.contains("ClusterManager cluster-manager applied"), "{printed}");
+        let has = |live: &Value, text| live["spec"].to_string().contains(text);
+        let fanout =
+            wait_for_object(rest, &deployment(HUB, "windrose-fanout"), |live| has(live, endpoint)).await;
+        assert!(has(&fanout, "http/protobuf"), "{fanout}");
+    }
 }
 
 async fn a_scale_holds_and_an_edit_does_not(rest: &Rest) {

@@ -676,8 +676,10 @@ spec:
                 description: Where the services send their spans.
                 properties:
                   endpoint:
-                    description: A collector of OTLP over gRPC, like http://jaeger.windrose-observability.svc:4317.
-                    pattern: ^https?://.+$
+                    description: |-
+                      A collector of OTLP over gRPC, like http://jaeger.windrose-observability.svc:4317. With https:// or as a
+                      bare host:port, it is reached over TLS.
+                    pattern: ^(https?://.+|[^/ ]+)$
                     type: string
                 required:
                 - endpoint

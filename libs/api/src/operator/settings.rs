@@ -43,8 +43,9 @@ pub enum ResourceClass {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Tracing {
-    /// A collector of OTLP over gRPC, like http://jaeger.windrose-observability.svc:4317.
-    #[schemars(pattern("^https?://.+$"))]
+    /// A collector of OTLP over gRPC, like http://jaeger.windrose-observability.svc:4317. With https:// or as a
+    /// bare host:port, it is reached over TLS.
+    #[schemars(pattern("^(https?://.+|[^/ ]+)$"))]
     pub endpoint: String,
 }
 
