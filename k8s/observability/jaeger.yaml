@@ -22,22 +22,24 @@ spec:
     spec:
       automountServiceAccountToken: false
       containers:
-      - args:
-        - --memory.max-traces=50000
-        - --collector.otlp.grpc.host-port=:4317
-        image: jaegertracing/all-in-one:1.62.0
+      - env:
+        - name: OTEL_TRACES_SAMPLER
+          value: always_off
+        image: cr.jaegertracing.io/jaegertracing/jaeger:2.20.0
         name: jaeger
         ports:
         - containerPort: 4317
           name: otlp
+        - containerPort: 4318
+          name: otlp-http
         - containerPort: 16686
           name: ui
-        - containerPort: 14269
+        - containerPort: 13133
           name: admin
         readinessProbe:
           failureThreshold: 3
           httpGet:
-            path: /
+            path: /status
             port: admin
           periodSeconds: 5
           timeoutSeconds: 5
@@ -52,7 +54,6 @@ spec:
             - ALL
           readOnlyRootFilesystem: true
           runAsNonRoot: true
-          runAsUser: 10001
           seccompProfile:
             type: RuntimeDefault
       enableServiceLinks: false
@@ -68,6 +69,10 @@ spec:
     port: 4317
     protocol: TCP
     targetPort: otlp
+  - name: otlp-http
+    port: 4318
+    protocol: TCP
+    targetPort: otlp-http
   - name: ui
     port: 16686
     protocol: TCP

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use k8s_openapi::api::apps::v1::{Deployment, DeploymentSpec};
-use k8s_openapi::api::core::v1::{Container, ContainerPort, PodSpec, PodTemplateSpec, SecurityContext};
+use k8s_openapi::api::core::v1::{Container, ContainerPort, EnvVar, PodSpec, PodTemplateSpec};
 use kube::api::ObjectMeta;
 use serde_json::{Value, json};
 use windrose_api::object::{CREATED_ANNOTATION, Object, meta, namespace};
@@ -67,10 +67,10 @@ fn kustomization(resources: &[&str]) -> Value {
     json!({"apiVersion": "kustomize.config.k8s.io/v1beta1", "kind": "Kustomization", "resources": resources})
 }
 
-/// One pod that keeps its traces in memory.
+/// One pod that keeps its traces in memory, as Jaeger does when it is given no configuration.
 fn jaeger() -> Vec<Object> {
-    let served = [("otlp", 4317), ("ui", 16686)];
-    let admin = ("admin", 14269);
+    let served = [("otlp", 4317), ("otlp-http", 4318), ("ui", 16686)];
+    let admin = ("admin", 13133);
     let ports = served.into_iter().chain([admin]).map(|(name, container_port)| ContainerPort {
         name: Some(name.to_owned()),
         container_port,
@@ -78,14 +78,18 @@ fn jaeger() -> Vec<Object> {
     });
     let container = Container {
         name: "jaeger".to_owned(),
-        image: Some("jaegertracing/all-in-one:1.62.0".to_owned()),
-        args: Some(
-            ["--memory.max-traces=50000", "--collector.otlp.grpc.host-port=:4317"].map(String::from).into(),
-        ),
+        image: Some("cr.jaegertracing.io/jaegertracing/jaeger:2.20.0".to_owned()),
+        // Otherwise Jaeger's traces of itself take the place of ours.
+        env: Some(vec![EnvVar {
+            name: "OTEL_TRACES_SAMPLER".to_owned(),
+            value: Some("always_off".to_owned()),
+            value_from: None,
+        }]),
         ports: Some(ports.collect()),
-        readiness_probe: Some(probe("/", 5, 3)),
+        readiness_probe: Some(probe("/status", 5, 3)),
         resources: Some(resources(None)),
-        security_context: Some(SecurityContext { run_as_user: Some(10001), ..restricted_security_context() }),
+        // The image's user is a number, which satisfies `runAsNonRoot`. OpenShift assigns its own.
+        security_context: Some(restricted_security_context()),
         ..Container::default()
     };
     let template = PodTemplateSpec {
