@@ -1,12 +1,14 @@
 //! Jaeger, keeping traces in memory.
 
 use std::net::SocketAddr;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::background::{BackgroundTask, run_blocking};
 use crate::process::Probe;
+use crate::tools::JAEGER_2_PROGRAM;
 use crate::{Process, ProcessGroup, ProcessSpec, Tool, http};
 
 mod model;
@@ -15,7 +17,7 @@ mod translate;
 
 const OTLP_FLAG: &str = "--collector.otlp.grpc.host-port";
 /// Bounds the memory of a sandbox that runs for days.
-const MAX_TRACES: &str = "50000";
+const MAX_TRACES: u32 = 50_000;
 
 /// A Jaeger that takes OTLP over gRPC. Dropping it ends it.
 pub struct Jaeger {
@@ -26,9 +28,52 @@ pub struct Jaeger {
 }
 
 impl Jaeger {
-    /// Starts Jaeger, behind a relay if it is too old to take OTLP itself.
     pub async fn start(group: &ProcessGroup) -> Result<Self> {
         let program = Tool::Jaeger.find().await?;
+        if program.ends_with(JAEGER_2_PROGRAM) {
+            Self::start_v2(group, program).await
+        } else {
+            Self::start_v1(group, program).await
+        }
+    }
+
+    /// Jaeger 2 opens only the listeners that its configuration names.
+    async fn start_v2(group: &ProcessGroup, program: PathBuf) -> Result<Self> {
+        let admin = group.reserve_address()?;
+        let query = group.reserve_address()?;
+        let query_grpc = group.reserve_address()?;
+        let otlp = group.reserve_address()?;
+        let config = json!({
+            "receivers": {"otlp": {"protocols": {"grpc": {"endpoint": otlp}}}},
+            "exporters": {"jaeger_storage_exporter": {"trace_storage": "memory"}},
+            "extensions": {
+                "jaeger_storage": {"backends": {"memory": {"memory": {"max_traces": MAX_TRACES}}}},
+                "jaeger_query": {
+                    "storage": {"traces": "memory"},
+                    "http": {"endpoint": query},
+                    "grpc": {"endpoint": query_grpc},
+                },
+                "healthcheckv2": {"use_v2": true, "http": {"endpoint": admin}},
+            },
+            "service": {
+                "extensions": ["jaeger_storage", "jaeger_query", "healthcheckv2"],
+                "pipelines": {"traces": {"receivers": ["otlp"], "exporters": ["jaeger_storage_exporter"]}},
+                // Otherwise it serves its metrics on a fixed port.
+                "telemetry": {"metrics": {"level": "none"}},
+            },
+        });
+        let process = group
+            .program("jaeger", program)
+            .flag("--config", format!("yaml:{config}"))
+            .env("OTEL_TRACES_SAMPLER", "always_off")
+            .ready_when(Probe::Http(admin, "/status"))
+            .start()
+            .await?;
+        Ok(Self { query, otlp, _relay: None, process })
+    }
+
+    /// Starts Jaeger 1, behind a relay if it is too old to take OTLP itself.
+    async fn start_v1(group: &ProcessGroup, program: PathBuf) -> Result<Self> {
         let mut command = group.command(&program)?;
         let help = run_blocking(move || command.arg("--help").output().context("cannot run Jaeger")).await?;
         let help = String::from_utf8_lossy(&help.stdout);
@@ -39,7 +84,7 @@ impl Jaeger {
         let otlp = group.reserve_address()?;
         let mut spec = group
             .program("jaeger", program)
-            .flag("--memory.max-traces", MAX_TRACES)
+            .flag("--memory.max-traces", MAX_TRACES.to_string())
             // Otherwise it traces its own queries, and sends those spans to a port that is not ours.
             .env("JAEGER_DISABLED", "true")
             .env("OTEL_TRACES_SAMPLER", "always_off");

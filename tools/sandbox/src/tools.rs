@@ -18,6 +18,8 @@ mod install;
 mod package;
 mod release;
 
+pub(crate) const JAEGER_2_PROGRAM: &str = "jaeger";
+
 /// A program that the sandbox or the tests run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tool {
@@ -38,6 +40,13 @@ impl Tool {
     /// into the cache from conda-forge, Debian or its makers' releases. The answer is remembered.
     pub async fn find(self) -> Result<PathBuf> {
         static FOLDERS: [OnceCell<PathBuf>; Package::COUNT] = [const { OnceCell::const_new() }; _];
+        static JAEGER_2: OnceCell<Option<PathBuf>> = OnceCell::const_new();
+        if self == Self::Jaeger {
+            let search = || run_blocking(|| Ok(find_jaeger_2(&search_path())));
+            if let Some(program) = JAEGER_2.get_or_try_init(search).await? {
+                return Ok(program.clone());
+            }
+        }
         let (package, program) = self.origin();
         let folder = FOLDERS[package as usize]
             .get_or_try_init(|| run_blocking(move || find_or_install(package)))
@@ -63,16 +72,28 @@ impl Tool {
 
 /// The folder that holds `package`'s programs.
 fn find_or_install(package: Package) -> Result<PathBuf> {
-    let path = folders("PATH");
-    let candidates = folders("KUBEBUILDER_ASSETS").into_iter().chain(path.iter().cloned());
-    if let Some(folder) = candidates.into_iter().find(|folder| check(package, folder).is_ok()) {
+    if let Some(folder) = search_path().into_iter().find(|folder| check(package, folder).is_ok()) {
         return Ok(folder);
     }
+    let path = folders("PATH");
     let conda = ["micromamba", "mamba", "conda"]
         .iter()
         .find_map(|name| path.iter().map(|folder| folder.join(name)).find(|program| program.is_file()));
     Installer { cache: cache()?, conda, hosts: Hosts::official(), platform: Platform::CURRENT }
         .ensure_installed(package)
+}
+
+/// Jaeger 2 is preferred where the user has it. It is never installed, since conda-forge has only Jaeger 1.
+fn find_jaeger_2(folders: &[PathBuf]) -> Option<PathBuf> {
+    folders.iter().map(|folder| folder.join(JAEGER_2_PROGRAM)).find(|program| {
+        let output = run_new_program(Command::new(program).arg("version").stdin(Stdio::null()));
+        let version = output.ok().and_then(|output| Version::find(&String::from_utf8_lossy(&output.stdout)));
+        matches!(version, Some(Version(2, _)))
+    })
+}
+
+fn search_path() -> Vec<PathBuf> {
+    [folders("KUBEBUILDER_ASSETS"), folders("PATH")].concat()
 }
 
 fn folders(variable: &str) -> Vec<PathBuf> {

@@ -55,7 +55,7 @@ impl Package {
             // The version that the resource types are built for, and one to either side.
             Self::KubernetesServer | Self::Kubectl => Version(1, 33)..=Version(1, 35),
             Self::Etcd => Version(3, 4)..=Version(3, u32::MAX),
-            // Jaeger 2 is another program, configured by a file.
+            // Jaeger 2 is another program: see `find_jaeger_2`.
             Self::Jaeger => Version(1, 31)..=Version(1, u32::MAX),
             Self::Grpcurl => Version(1, 8)..=Version(1, u32::MAX),
             Self::Helm => Version(3, 14)..=Version(3, u32::MAX),

@@ -271,3 +271,18 @@ fn checksum_files_may_mark_binary_mode_and_end_lines_as_windows_does() {
     let listing = format!("{other} *tools-x.tar.gz\r\n{wanted} *x.tar.gz\r\n");
     assert_eq!(release::published_checksum(&listing, "x.tar.gz"), Some(&*wanted));
 }
+
+#[test]
+fn only_a_jaeger_of_version_2_is_taken_for_jaeger_2() {
+    let root = tempfile::tempdir().unwrap();
+    let folders = ["none", "v1.62.0", "v2.20.0"].map(|name| root.path().join(name));
+    for folder in &folders[1..] {
+        let version = folder.file_name().unwrap().display();
+        let script = format!("#!/bin/sh\necho '{{\"gitCommit\":\"12ab\",\"gitVersion\":\"{version}\"}}'\n");
+        fs::create_dir(folder).unwrap();
+        fs::write(folder.join("jaeger"), script).unwrap();
+        fs::set_permissions(folder.join("jaeger"), PermissionsExt::from_mode(0o755)).unwrap();
+    }
+    assert_eq!(find_jaeger_2(&folders[..2]), None);
+    assert_eq!(find_jaeger_2(&folders), Some(folders[2].join("jaeger")));
+}
