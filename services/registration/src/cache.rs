@@ -177,7 +177,7 @@ impl Cache {
                 old.iter().chain(&new).any(|cluster| cluster_set.contains(cluster))
             });
             affected.for_each(|(cluster_set, _)| {
-                self.queues.cluster_sets.add_within(cluster_set.clone(), CLUSTER_SET_DEBOUNCE)
+                self.queues.cluster_sets.add_within(cluster_set.clone(), CLUSTER_SET_DEBOUNCE);
             });
         }
         if old.is_none() || new.is_none() {

@@ -132,7 +132,7 @@ impl Cache {
             WorkEvent::Seen(key, report) => self.put_work(key, Some(report)),
             WorkEvent::Gone(key) | WorkEvent::Unreadable(key) => self.put_work(key, None),
             WorkEvent::Batch { works, .. } => {
-                works.into_iter().for_each(|(key, report)| self.put_work(key, report))
+                works.into_iter().for_each(|(key, report)| self.put_work(key, report));
             }
             WorkEvent::Synced(delivery) if !self.synced.contains(&delivery) => self.synced.push(delivery),
             WorkEvent::Synced(_) => {}

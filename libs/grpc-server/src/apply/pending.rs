@@ -98,7 +98,7 @@ impl PendingApply {
             desired.metadata.resource_version = live.and_then(|live| live.metadata.resource_version);
             match send(&api, &desired, false).await {
                 Err(conflict) if conflict.code() == Code::Aborted && attempts < MAX_WRITE_ATTEMPTS => {
-                    attempts += 1
+                    attempts += 1;
                 }
                 outcome => return outcome,
             }

@@ -43,7 +43,7 @@ impl PlacementInstances<'_> {
         };
         let has_nothing_to_roll_out =
             placement.configs.is_empty() && instance.configs.is_empty() && !self.addon.is_template();
-        is_current.then(|| ProgressReport {
+        is_current.then_some(ProgressReport {
             progress: if has_nothing_to_roll_out {
                 Progress::Succeeded { since: summary.started }
             } else {
