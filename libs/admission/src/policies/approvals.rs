@@ -70,7 +70,7 @@ pub(super) fn addon_edits() -> PolicyWithBinding {
         ),
         "'spec: an add-on that is left to its own manager by its lifecycle annotation cannot be paused or have gates'",
     );
-    ADDONS.edits("addon-approvals", is_ours_to_stop)
+    ADDONS.edits("approvals-of-addons", is_ours_to_stop)
 }
 
 pub(super) fn addon_deletions() -> PolicyWithBinding {
