@@ -213,6 +213,8 @@ impl Registration<'_> {
             Err(kube::Error::Api(status)) if status.is_forbidden() => {
                 tracing::warn!(error = status.message, "the ManagedCluster must be created on the hub");
             }
+            // The signing request that follows fails too, and says why.
+            Err(error) if is_access_denied(&error) => {}
             outcome => drop(outcome?),
         }
         Ok(())

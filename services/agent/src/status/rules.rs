@@ -105,9 +105,14 @@ fn all_hold(
     input: &InputObject,
     budget: &mut CostBudget,
 ) -> windrose_expr::Result<bool> {
-    // An expression that cannot be compiled is reported even if an earlier one is false.
-    for program in expressions.iter().map(program).collect::<Result<Vec<_>, _>>()? {
-        if !program.eval_bool(&Variables::manifest(input), budget)? {
+    // A rule that is too large to compile says so, even while one of its first expressions is false.
+    if let Some(Err(error)) = expressions.last()
+        && error.is_over_compile_limit()
+    {
+        return Err(error.clone());
+    }
+    for compiled in expressions {
+        if !program(compiled)?.eval_bool(&Variables::manifest(input), budget)? {
             return Ok(false);
         }
     }

@@ -22,6 +22,7 @@ fn expressions_must_all_hold() {
             "Evaluated",
         ),
         (vec!["true", "false", "not even CEL"], false, "Evaluated"),
+        (vec!["'a'.matches('^b[a-z]+$')"; 3000], false, "ExpressionError"),
         (vec!["not even CEL"], false, "ExpressionError"),
         (vec!["object.spec.missing"], false, "ExpressionError"),
         (vec!["object.status.n"], false, "ExpressionError"),
