@@ -13,7 +13,7 @@ use windrose_proto::v1::addon_target::{Clusters, Where};
 use self::control::ChangeOptions;
 pub(crate) use self::status::describe;
 use crate::client::{ConnectionOptions, GatewayClient, rpc_error};
-use crate::overview::addon_state;
+use crate::overview::{addon_state, list_addons};
 use crate::{files, output};
 
 #[derive(Debug, clap::Subcommand)]
@@ -166,16 +166,7 @@ impl ToggleOptions {
 }
 
 async fn list(client: &GatewayClient) -> Result<()> {
-    let mut request = v1::ListAddonsRequest::default();
-    let mut addons = Vec::new();
-    loop {
-        let page = client.addons().list_addons(request.clone()).await.map_err(rpc_error)?.into_inner();
-        addons.extend(page.addons);
-        request.page_token = page.next_page_token;
-        if request.page_token.is_empty() {
-            break;
-        }
-    }
+    let addons = list_addons(client).await.map_err(rpc_error)?;
     if addons.is_empty() {
         output::note("No add-ons found.");
         return Ok(());

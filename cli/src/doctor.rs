@@ -10,7 +10,9 @@ use windrose_proto::v1::{self, ClusterState, ConditionStatus, Metadata};
 use crate::client::{self, GatewayClient, NO_HUB, dial, rpc_error};
 use crate::get::{Listed, ListedState};
 use crate::output::{self, counted};
-use crate::overview::{FleetOverview, MAX_ROWS, Overview, blocked_removal, clusters_of, owners_of};
+use crate::overview::{
+    FleetOverview, MAX_ROWS, Overview, blocked_removal, clusters_of, halted_rollout, owners_of,
+};
 use crate::version::{self, ServiceHealth};
 
 /// The most rollouts that are named for running as administrator.
@@ -230,9 +232,7 @@ fn check_addon(addon: &v1::Addon) -> Option<FailedCheck> {
             hint: "select those clusters again, or set its spec.installStrategy.confirmRemoval".to_owned(),
         });
     }
-    let placed = addon.placements.iter().flat_map(|placement| &placement.conditions);
-    let mut conditions = addon.conditions.iter().chain(placed);
-    if let Some(blocked) = conditions.find(|condition| condition.reason == RolloutPhase::Blocked.reason()) {
+    if let Some((RolloutPhase::Blocked, blocked)) = halted_rollout(addon) {
         return Some(FailedCheck {
             message: format!("add-on {} is blocked: {}", addon.name, blocked.message),
             hint: format!("see `windrose addon status {}`", addon.name),

@@ -49,11 +49,7 @@ impl Overview {
     /// An empty name means all namespaces.
     async fn read_namespace(client: &GatewayClient, namespace: String) -> FleetOverview {
         let query = ListQuery { namespace, ..ListQuery::default() };
-        let addons = all_pages(async |page_token| {
-            let request = v1::ListAddonsRequest { page_token, ..Default::default() };
-            let page = client.addons().list_addons(request).await?.into_inner();
-            Ok((page.addons, page.next_page_token))
-        });
+        let addons = list_addons(client);
         let failures = async {
             let scope = Some(v1::Scope { namespace: query.namespace.clone(), ..Default::default() });
             let request = v1::ListFailuresRequest { scope, page_size: 10, ..Default::default() };
@@ -156,12 +152,21 @@ pub(crate) fn owners_of(failure: &v1::Failure) -> String {
     Vec::from_iter(failure.works.iter().map(owner).collect::<BTreeSet<_>>()).join(", ")
 }
 
+pub(crate) async fn list_addons(client: &GatewayClient) -> Result<Vec<v1::Addon>, Status> {
+    all_pages(async |page_token| {
+        let request = v1::ListAddonsRequest { page_token, ..Default::default() };
+        let page = client.addons().list_addons(request).await?.into_inner();
+        Ok((page.addons, page.next_page_token))
+    })
+    .await
+}
+
 pub(crate) fn blocked_removal(addon: &v1::Addon) -> Option<&v1::Condition> {
     addon.conditions.iter().find(|condition| condition.r#type == REMOVAL_BLOCKED)
 }
 
 /// The phase and the condition of an add-on whose rollout goes no further by itself.
-fn halted_rollout(addon: &v1::Addon) -> Option<(RolloutPhase, &v1::Condition)> {
+pub(crate) fn halted_rollout(addon: &v1::Addon) -> Option<(RolloutPhase, &v1::Condition)> {
     let of_placements = addon.placements.iter().flat_map(|placement| &placement.conditions);
     let conditions = || addon.conditions.iter().chain(of_placements.clone());
     [RolloutPhase::Blocked, RolloutPhase::Paused, RolloutPhase::Waiting]
