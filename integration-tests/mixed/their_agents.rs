@@ -2,14 +2,15 @@
 
 use serde_json::{Value, json};
 use windrose_api::HubService;
-use windrose_api::work::WorkDriver;
+use windrose_api::cluster::{AVAILABLE_MESSAGE, TEAMS_FEATURE};
+use windrose_api::work::{Executor, WorkDriver};
 use windrose_rbac::ServiceIdentity;
 use windrose_sandbox::{Options, ProcessSpec, SYSTEM_NAMESPACE, Sandbox};
 
 use super::fleet::{GRPC, KUBE, LogsOnFailure, MQTT, MixedFleet, until_exists};
-use crate::agent::objects::{WORK_API, cluster_scoped};
+use crate::agent::objects::{WORK_API, cluster_scoped, configured, with};
 use crate::broker::{is_condition_true, until_logged};
-use crate::support::{BINARY, Cli, config_map, eventually, upstream};
+use crate::support::{BINARY, Cli, Fleet, Rest, config_map, eventually, joined_status, upstream};
 
 fn work_agent(fleet: &MixedFleet, cluster: &str, driver: &str, config: &std::path::Path) -> ProcessSpec {
     (fleet.upstream(&format!("{cluster}-work"), "work agent", fleet.plane(cluster)))
@@ -80,4 +81,48 @@ async fn they_join_our_hub_and_carry_rollouts_and_an_add_on() {
 
     sandbox.set_work_driver(WorkDriver::Broker).await.unwrap();
     fleet.rolls_out("directly", &[GRPC, MQTT]).await;
+}
+
+/// The hub cannot tell that only the work agent was replaced, so the cluster still gets the team's works.
+#[tokio::test]
+#[ignore = "needs OCM's programs, in WINDROSE_OCM_BINARIES"]
+async fn their_work_agent_reads_nothing_for_a_team() {
+    let binaries = upstream::binaries();
+    let options = Options { clusters: 0, ..Options::new(BINARY) };
+    let fleet = &MixedFleet::new(Sandbox::start(&options, |_| {}).await.unwrap(), binaries).await;
+    let hub = fleet.sandbox.hub();
+    let cluster = Fleet::new(hub, "shop", 1).await.cluster(1);
+    let member =
+        cluster_scoped("cluster.open-cluster-management.io/v1", "ManagedCluster", &cluster, json!({}));
+    let mut status = joined_status(true);
+    status["conditions"].as_array_mut().unwrap().iter_mut().for_each(|condition| {
+        condition["message"] = AVAILABLE_MESSAGE.into();
+    });
+    fleet.hub.set_status(&member, with(&status, json!({"agentFeatures": [TEAMS_FEATURE]}))).await;
+
+    let foreign = config_map("foreign", "not-for-the-team");
+    fleet.cluster(KUBE).create(&foreign).await;
+    let rules = json!({
+        "updateStrategy": {"type": "ReadOnly"},
+        "feedbackRules": [{"type": "JSONPaths", "jsonPaths": [{"name": "data", "path": ".data.*"}]}],
+        "conditionRules": [{"type": "CEL", "condition": "Read", "celExpressions": ["true"],
+            "messageExpression": "object.data.map(key, object.data[key])[0]"}],
+    });
+    let workload = json!({"workload": {"manifests": [foreign]}, "executor": Executor::of_team("shop")});
+    let spec = json!({"placementRefs": [{"name": "all"}],
+        "manifestWorkTemplate": with(&configured(&[&foreign], &rules), workload)});
+    let body = json!({"metadata": {"namespace": "shop"}, "spec": spec});
+    let rollout = "work.open-cluster-management.io/v1alpha1";
+    fleet.hub.create(&cluster_scoped(rollout, "ManifestWorkReplicaSet", "reader", body)).await;
+
+    let _running =
+        LogsOnFailure(vec![work_agent(fleet, &cluster, "kube", hub.kubeconfig()).spawn().unwrap()]);
+    let works = format!("/apis/{WORK_API}/namespaces/{cluster}/manifestworks");
+    let status = eventually(async || {
+        let status = json!(Rest::of(hub).list(&works).await?)[0]["status"].to_string();
+        anyhow::ensure!(status.contains("StatusFeedbackSynced"), "{status}");
+        Ok(status)
+    })
+    .await;
+    assert!(!status.contains("not-for-the-team"), "{status}");
 }

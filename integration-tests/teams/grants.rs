@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use windrose_sandbox::Sandbox;
 
 use super::{Team, administer, assert_refused, cluster};
-use crate::agent::objects::{RBAC_API, cluster_scoped, with};
+use crate::agent::objects::{RBAC_API, cluster_scoped, configured, with};
 use crate::support::{BINARY, Cli, Fleet, Rest, config_map, eventually, sandbox};
 
 #[tokio::test]
@@ -23,6 +23,15 @@ pub(crate) async fn a_grant_is_widened_and_withdrawn(sandbox: &Sandbox) {
         "baseline"
     );
     team.until_described("app app", "the team granted").await;
+
+    let read = team.config_map("read", "seen-by-a-rule");
+    let rule = json!({"type": "CEL", "condition": "Degraded", "celExpressions": ["true"],
+        "messageExpression": "object.data.value"});
+    let configs = configured(&[&read], &json!({"conditionRules": [rule]}));
+    let template = with(&configs, json!({"workload": {"manifests": [read]}}));
+    team.windrose("apply -f -", &[team.rollout("reader", "app", &template)]).await.unwrap();
+    team.until_described("rollout reader", "seen-by-a-rule").await;
+    team.windrose("delete rollout reader --wait", &[]).await.unwrap();
 
     let abroad = with(&own, json!({"metadata": {"namespace": "granted-jobs"}}));
     let class = cluster_scoped("scheduling.k8s.io/v1", "PriorityClass", "granted", json!({"value": 1}));

@@ -134,7 +134,9 @@ pub fn has_health_rule(spec: &RawValue) -> bool {
     // Most works have no rule at all, and a search for the word is far cheaper than parsing.
     spec.get().contains("conditionRules")
         && serde_json::from_str::<ManifestWorkSpec>(spec.get()).map_or(true, |spec| {
-            let mut rules = spec.manifest_configs.iter().flat_map(|config| &config.condition_rules);
+            let of_team = spec.executor.iter().flat_map(|executor| &executor.status_rules);
+            let mut rules =
+                spec.manifest_configs.iter().chain(of_team).flat_map(|config| &config.condition_rules);
             rules.any(|rule| [PROGRESSING, DEGRADED].contains(&rule.condition.as_str()))
         })
 }

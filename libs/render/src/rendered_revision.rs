@@ -4,7 +4,6 @@ use std::collections::HashMap;
 use std::fmt::Display;
 use std::sync::Arc;
 
-use serde_json::json;
 use serde_json::value::RawValue;
 use windrose_api::work::{FieldError, Grant};
 
@@ -95,7 +94,7 @@ impl RenderedRevision {
             None => serde_json::from_str(self.revision.template.get()).map_err(|error| error.to_string())?,
         };
         if let Some(grant) = grant {
-            spec["executor"]["grant"] = json!(grant);
+            grant.write_into(&mut spec);
         }
         serde_json::value::to_raw_value(&spec).map(Arc::from).map_err(|error| error.to_string())
     }

@@ -3,8 +3,8 @@
 use std::sync::{Arc, OnceLock};
 
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use serde_json::value::{RawValue, to_raw_value};
-use serde_json::{Value, json};
 use windrose_api::work::FieldError;
 use windrose_hub_cache::OnDelete;
 use windrose_render::{Renderer, Revision, content_hash};
@@ -59,10 +59,8 @@ impl RevisionTemplate {
         if let (Some(on_delete), Value::Object(fields)) = (on_delete, &mut spec) {
             fields.insert("deleteOption".to_owned(), on_delete.delete_option());
         }
-        if let (Some(grant), Some(Value::Object(executor))) =
-            (&entry.assignment.grant, spec.get_mut("executor"))
-        {
-            executor.insert("grant".to_owned(), json!(grant));
+        if let Some(grant) = &entry.assignment.grant {
+            grant.write_into(&mut spec);
         }
         to_raw_value(&spec).map(Arc::from).map_err(|error| error.to_string())
     }

@@ -7,7 +7,7 @@ use windrose_api::work::Grant;
 use windrose_hub_cache::ClusterSets;
 use windrose_render::{ClusterFacts, Grants};
 
-/// Why a cluster with another agent gets no work: that agent would report on objects that the executor may not read.
+/// Why a cluster with another agent gets no work: that agent knows no grants, so it could apply nothing as the team.
 const UNSUPPORTED: &str = "its agent cannot keep a team within its namespaces; upgrade it to Windrose's";
 
 /// Works out one team's grant on each cluster. Clusters that are in the same cluster sets share one grant.

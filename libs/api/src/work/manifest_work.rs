@@ -127,6 +127,12 @@ pub struct Executor {
     /// The namespaces and kinds that a team may use on this cluster. The hub sets it in the works of the team's
     /// rollouts.
     pub grant: Option<Grant>,
+    /// The feedback and condition rules of a team's work, as entries like those of manifestConfigs. The hub moves them
+    /// here, where only an agent that keeps to the grant reads them.
+    #[serde(default, rename = "statusRules", skip_serializing_if = "Vec::is_empty")]
+    #[schemars(with = "Vec<Value>")]
+    #[schemars(extend("items" = {"type": "object", "x-kubernetes-preserve-unknown-fields": true}))]
+    pub status_rules: Vec<ManifestConfig>,
 }
 
 #[skip_serializing_none]

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Map, Value, json};
 
 use super::{Executor, ExecutorServiceAccount, ExecutorSubject, ExecutorType, ObjectReference};
 use crate::hash;
@@ -84,7 +84,22 @@ impl Grant {
     }
 
     pub fn content_hash(&self) -> String {
-        hash::of_json(serde_json::json!(self))
+        hash::of_json(json!(self))
+    }
+
+    /// Puts the grant into the spec of a team's work, and moves the rules that read objects beside it.
+    ///
+    /// A cluster's agent can be replaced at any time by one that knows no grants, such as Open Cluster Management's.
+    /// That one reports on every object that a rule in `manifestConfigs` selects, whoever the executor is.
+    pub fn write_into(&self, spec: &mut Value) {
+        let configs = spec.get_mut("manifestConfigs").and_then(Value::as_array_mut).into_iter().flatten();
+        let status_rules: Vec<_> = configs.filter_map(take_status_rules).collect();
+        if let Some(Value::Object(executor)) = spec.get_mut("executor") {
+            executor.insert("grant".to_owned(), json!(self));
+            if !status_rules.is_empty() {
+                executor.insert("statusRules".to_owned(), status_rules.into());
+            }
+        }
     }
 
     pub fn has_kind(&self, group: &str, kind: &str) -> bool {
@@ -116,6 +131,20 @@ impl Grant {
         let flags: String = namespaces.chain(kinds).collect();
         format!("an administrator can allow that with `windrose team grant {team}{flags}`")
     }
+}
+
+/// Splits an entry of `manifestConfigs`. The new entry selects the same objects, and has the rules that read them.
+fn take_status_rules(config: &mut Value) -> Option<Value> {
+    let config = config.as_object_mut()?;
+    let mut taken: Map<_, _> = ["feedbackRules", "conditionRules"]
+        .into_iter()
+        .filter_map(|field| config.remove_entry(field))
+        .collect();
+    if taken.is_empty() {
+        return None;
+    }
+    taken.insert("resourceIdentifier".to_owned(), config.get("resourceIdentifier")?.clone());
+    Some(taken.into())
 }
 
 /// An object that a team's grant does not cover.
@@ -160,7 +189,7 @@ impl Executor {
         let account = ExecutorServiceAccount { namespace: TEAMS_NAMESPACE.to_owned(), name: team.to_owned() };
         let subject =
             ExecutorSubject { r#type: ExecutorType::ServiceAccount, service_account: Some(account) };
-        Self { subject: Some(subject), grant: None }
+        Self { subject: Some(subject), grant: None, status_rules: Vec::new() }
     }
 
     pub fn account(&self) -> Option<&ExecutorServiceAccount> {
@@ -220,6 +249,31 @@ mod tests {
             let flags = refusal.as_ref().map(|text| text.split_once("team grant shop ").unwrap().1);
             assert_eq!(flags.map(|flags| flags.trim_end_matches('`')), missing, "{object:?}");
         }
+    }
+
+    #[test]
+    fn a_teams_work_has_no_rule_where_another_agent_would_read_it() {
+        let id = json!({"resource": "secrets", "namespace": "bank", "name": "key"});
+        let strategy = json!({"type": "ReadOnly"});
+        let feedback = json!([{"type": "JSONPaths", "jsonPaths": [{"name": "a", "path": ".data.a"}]}]);
+        let conditions = json!([{"type": "CEL", "condition": "A", "messageExpression": "object.data.a"}]);
+        let mut spec = json!({"executor": Executor::of_team("shop"), "manifestConfigs": [
+            {"resourceIdentifier": id, "updateStrategy": strategy, "feedbackRules": feedback},
+            {"resourceIdentifier": id},
+            {"resourceIdentifier": id, "conditionRules": conditions},
+        ]});
+        Grant::of_team("shop", []).write_into(&mut spec);
+        let unread = json!({"resourceIdentifier": id});
+        assert_eq!(
+            spec["manifestConfigs"],
+            json!([{"resourceIdentifier": id, "updateStrategy": strategy}, unread, unread])
+        );
+        let moved = json!([
+            {"resourceIdentifier": id, "feedbackRules": feedback},
+            {"resourceIdentifier": id, "conditionRules": conditions},
+        ]);
+        assert_eq!(spec["executor"]["statusRules"], moved);
+        assert_eq!(spec["executor"]["grant"], json!({"namespaces": ["shop"]}));
     }
 
     #[test]

@@ -194,7 +194,8 @@ impl WorkSpec {
             created_namespace = Some(config.resource_identifier.clone());
             view.manifest_configs.insert(0, config);
         }
-        if view.executor.as_ref().is_some_and(|executor| executor.grant.is_some()) {
+        if let Some(executor) = view.executor.as_mut().filter(|executor| executor.grant.is_some()) {
+            view.manifest_configs.append(&mut executor.status_rules);
             let namespaces = manifests.iter().filter(|manifest| manifest.identity.kind == "Namespace");
             let plain =
                 namespaces.filter(|manifest| manifest.parse().is_ok_and(|json| is_plain_namespace(&json)));
