@@ -40,11 +40,6 @@ pub enum Limit {
 }
 
 impl Error {
-    /// Whether compiling failed only because the object's expressions together are too large.
-    pub fn is_over_compile_limit(&self) -> bool {
-        matches!(self, Self::Compile(message) if *message == Limit::Size.to_string())
-    }
-
     pub(crate) fn runtime(message: impl Into<String>) -> Self {
         Self::Runtime(message.into())
     }

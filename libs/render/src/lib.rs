@@ -5,6 +5,7 @@
 //! the shares depend on other clusters, and [`Renderer::render_all`] computes them. A [`RenderedRevision`] holds the
 //! result for all of a rollout's clusters.
 
+mod config_limits;
 mod facts;
 mod overrides;
 mod rendered;
@@ -17,6 +18,7 @@ mod split;
 mod tests;
 mod values;
 
+pub use config_limits::check_config_limits;
 pub use facts::ClusterFacts;
 pub use rendered::{RenderedWork, RenderedWorks, UNBOUND_MESSAGE};
 pub use rendered_revision::{ClustersWithFacts, Grants, RenderedRevision};

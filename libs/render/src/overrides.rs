@@ -11,6 +11,7 @@ use crate::selector::{ClusterMatcher, describe, target_positions};
 #[derive(Debug)]
 pub(crate) struct CompiledOverride {
     pub clusters: ClusterMatcher,
+    pub is_for_every_cluster: bool,
     /// The positions of the manifests to patch.
     pub targets: Vec<usize>,
     merge: Option<Value>,
@@ -30,6 +31,7 @@ impl CompiledOverride {
         Ok(Self {
             clusters: ClusterMatcher::compile(spec.cluster_selector.as_ref())
                 .map_err(at(".clusterSelector"))?,
+            is_for_every_cluster: spec.cluster_selector.is_none(),
             targets: target_positions(spec.target.as_ref(), manifests).map_err(at(".target"))?,
             merge: spec.merge_patch.clone(),
             operations: operations.collect::<Result<_, _>>()?,

@@ -46,10 +46,7 @@ impl Renderer {
     pub fn new(revision: &Revision) -> Result<Self, FieldError> {
         let template: Value = serde_json::from_str(revision.template.get())
             .map_err(|error| field_error("manifestWorkTemplate")(error.to_string()))?;
-        let list =
-            |pointer| template.pointer(pointer).and_then(Value::as_array).map_or(&[][..], Vec::as_slice);
-        let manifests = list(MANIFESTS);
-        let targets = [manifests, list(HOOKS)].concat();
+        let targets = override_targets(&template);
         let mut rules = Vec::new();
         let mut target_count = 0;
         for (index, spec) in revision.overrides.iter().enumerate() {
@@ -74,9 +71,36 @@ impl Renderer {
             split: revision
                 .split
                 .as_ref()
-                .map(|split| CompiledSplit::compile(split, manifests))
+                .map(|split| CompiledSplit::compile(split, list_at(&template, MANIFESTS)))
                 .transpose()?,
             template,
+        })
+    }
+
+    /// Finds, with no cluster at hand, overrides or values that would pass the limit on a work's growth wherever they
+    /// apply. Rendering enforces that limit too, for what only some clusters combine.
+    pub fn check_growth(&self) -> Result<(), FieldError> {
+        let all = 0..self.overrides.len();
+        if let Some((suspect, _)) = self.first_past_limit(all.clone()) {
+            let with_it = all.filter(|&at| at == suspect || self.overrides[at].is_for_every_cluster);
+            if let Some((at, problem)) = self.first_past_limit(with_it) {
+                return Err(field_error(format!("overrides[{at}]"))(problem));
+            }
+        }
+        let defaults = self.values.defaults();
+        let substituted =
+            self.values.substitute(&mut self.template.clone(), &defaults, &mut SizeBudget::default());
+        substituted.map_err(field_error("clusterValues"))
+    }
+
+    /// Applies the overrides at these positions until one passes the limit. Any other failure may depend on which
+    /// overrides come together, and is left to rendering.
+    fn first_past_limit(&self, mut positions: impl Iterator<Item = usize>) -> Option<(usize, String)> {
+        let mut manifests = override_targets(&self.template);
+        let mut budget = SizeBudget::default();
+        positions.find_map(|at| {
+            let problem = self.overrides[at].apply(&mut manifests, &mut budget).err()?;
+            budget.is_spent().then_some((at, problem))
         })
     }
 
@@ -118,6 +142,14 @@ impl Renderer {
     }
 }
 
+fn list_at<'a>(template: &'a Value, pointer: &str) -> &'a [Value] {
+    template.pointer(pointer).and_then(Value::as_array).map_or(&[], Vec::as_slice)
+}
+
+fn override_targets(template: &Value) -> Vec<Value> {
+    [list_at(template, MANIFESTS), list_at(template, HOOKS)].concat()
+}
+
 /// Makes a function that turns a problem into an error about `field`, for `map_err`.
 pub(crate) fn field_error(field: impl Into<String>) -> impl FnOnce(String) -> FieldError {
     let field = field.into();
@@ -136,9 +168,13 @@ impl SizeBudget {
     /// its work.
     const DEPTH: usize = 100;
 
+    fn is_spent(&self) -> bool {
+        self.spent > Self::BYTES
+    }
+
     pub(crate) fn spend(&mut self, bytes: usize) -> Result<(), String> {
         self.spent = self.spent.saturating_add(bytes);
-        (self.spent <= Self::BYTES)
+        (!self.is_spent())
             .then_some(())
             .ok_or_else(|| "overrides and values add more than 1 MiB to the work".to_owned())
     }

@@ -196,3 +196,28 @@ fn overrides_together_have_a_limited_number_of_targets() {
         assert_eq!(Renderer::new(&revision(&Value::Null, &spec)).is_ok(), is_valid, "{count}");
     }
 }
+
+#[test]
+fn growth_that_no_cluster_could_take_is_found_without_a_cluster() {
+    let refused_field = |data: Value, more: Value| {
+        Renderer::new(&revision(&data, &more)).unwrap().check_growth().err().map(|error| error.field)
+    };
+    let adding = |selector: Value| json!({"clusterSelector": selector, "mergePatch": {"data": {"a": "x".repeat(300_000)}}});
+    let [for_a, for_b] = ["a", "b"].map(|name| adding(json!({"names": [name]})));
+    assert_eq!(refused_field(json!({}), json!({"overrides": [for_a, for_b]})), None);
+    let with_all = json!({"overrides": [adding(Value::Null), for_b]});
+    assert_eq!(refused_field(json!({}), with_all).unwrap(), "overrides[1]");
+
+    let copies = (0..30).map(|n| json!({"op": "copy", "from": "/data", "path": format!("/data/{n}")}));
+    let doubling = json!({"clusterSelector": {"names": ["c"]}, "target": {"kind": "ConfigMap"},
+        "jsonPatch": copies.collect::<Vec<_>>()});
+    let failing = json!({"jsonPatch": [{"op": "remove", "path": "/absent"}]});
+    let overrides = json!({"overrides": [failing, doubling]});
+    assert_eq!(refused_field(json!({"a": "b"}), overrides).unwrap(), "overrides[1]");
+
+    let long =
+        json!({"clusterValues": [{"name": "v", "from": "Label", "key": "v", "default": "x".repeat(1000)}]});
+    let uses = |count| json!({"a": "{{values.v}}".repeat(count)});
+    assert_eq!(refused_field(uses(1000), long.clone()), None);
+    assert_eq!(refused_field(uses(1100), long).unwrap(), "clusterValues");
+}

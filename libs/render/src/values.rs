@@ -52,6 +52,12 @@ impl DeclaredValues {
         self.0.iter().map(find).collect()
     }
 
+    /// Each value's default, or else the shortest text of its type.
+    pub(crate) fn defaults(&self) -> ResolvedValues {
+        let shortest = |value: &ClusterValue| if value.r#type == ValueType::Boolean { "true" } else { "0" };
+        self.0.iter().map(|value| Some(value.default.as_deref().unwrap_or(shortest(value)).into())).collect()
+    }
+
     /// A value that is missing is an error only where it is used.
     pub(crate) fn substitute(
         &self,

@@ -6,11 +6,13 @@ use windrose_api::work::{FieldValue, FieldValueType, ManifestStatus, ManifestWor
 use windrose_grpc_server::{Resources, StoredResource, convert, errors};
 use windrose_hub_cache::ObjectName;
 use windrose_proto::v1;
+use windrose_render::check_config_limits;
 
 pub(crate) const WORKS: Resources<ManifestWork, v1::Work> = Resources::new(to_message);
 
 pub(crate) fn validate(work: &Value) -> Result<(), Status> {
     check_manifests(&work["spec"])
+        .and_then(|()| check_config_limits(&work["spec"]))
         .map_err(|error| errors::invalid(&format!("spec.{}", error.field), error.problem))
 }
 

@@ -61,6 +61,23 @@ pub struct ServerSideApply {
     pub ignore_fields: Vec<IgnoreFields>,
 }
 
+impl IgnoreFields {
+    /// Each expression has its own cost limit, so this bounds what one manifest can cost.
+    const MAX_EXPRESSIONS: usize = 64;
+
+    /// Checks the number of expressions in all the `ignoreFields` of one manifest.
+    pub fn check_count(all: &[Self]) -> Result<(), String> {
+        let count = |fields: &Self| fields.json_paths.len() + fields.jq_path_expressions.len();
+        if all.iter().map(count).sum::<usize>() > Self::MAX_EXPRESSIONS {
+            return Err(format!(
+                "there are more than {} JSONPaths and jq expressions",
+                Self::MAX_EXPRESSIONS
+            ));
+        }
+        Ok(())
+    }
+}
+
 fn default_field_manager() -> String {
     "work-agent".to_owned()
 }

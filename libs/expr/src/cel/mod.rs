@@ -19,7 +19,7 @@ use self::ast::Expr;
 pub use self::library::ParsedQuantity;
 use self::value::Value;
 use crate::limits::{self, Meter};
-use crate::{Error, Result};
+use crate::{Error, Limit, Result};
 
 /// Kubernetes' limit on the length of an expression.
 const MAX_SOURCE_BYTES: usize = 100_000;
@@ -60,6 +60,11 @@ impl Compiler {
     pub fn compile(&mut self, source: &str) -> Result<Program> {
         limits::check_length(source, MAX_SOURCE_BYTES)?;
         parser::parse(self.dialect, source, &mut self.meter)
+    }
+
+    /// Fails once the object's expressions together have passed the limit.
+    pub fn check_limit(&self) -> Result<()> {
+        if self.meter.left() == 0 { Err(Error::Compile(Limit::Size.to_string())) } else { Ok(()) }
     }
 }
 

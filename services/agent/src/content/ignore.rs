@@ -9,15 +9,9 @@ use windrose_expr::{jq, jsonpath, pointer};
 
 use crate::json;
 
-/// Each expression has its own cost limit, so this bounds what one manifest can cost.
-const MAX_EXPRESSIONS: usize = 64;
-
 /// The manifest without the fields that are sent only at creation.
 pub(super) fn strip(manifest: &Value, ignored: &[IgnoreFields]) -> Result<Value, String> {
-    let count = |fields: &IgnoreFields| fields.json_paths.len() + fields.jq_path_expressions.len();
-    if ignored.iter().map(count).sum::<usize>() > MAX_EXPRESSIONS {
-        return Err(format!("there are more than {MAX_EXPRESSIONS} JSONPaths and jq expressions"));
-    }
+    IgnoreFields::check_count(ignored)?;
     let mut stripped = manifest.clone();
     for fields in ignored.iter().filter(|fields| fields.condition == IgnoreCondition::OnSpokePresent) {
         for path in &fields.json_paths {

@@ -31,12 +31,11 @@ pub(super) fn is_from_rule(condition: &Condition) -> bool {
 
 impl ConditionRules {
     pub(crate) fn new(rules: Vec<ConditionRule>, compiler: &mut Compiler) -> Self {
-        let mut program = |source: &String| compiler.compile(source);
         let compile = |rule: ConditionRule| CompiledConditionRule {
             expressions: (rule.r#type == ConditionRuleType::Cel)
-                .then(|| rule.cel_expressions.iter().map(&mut program).collect()),
+                .then(|| compile_all(&rule.cel_expressions, compiler)),
             message_expression: (!rule.message_expression.is_empty())
-                .then(|| program(&rule.message_expression)),
+                .then(|| compiler.compile(&rule.message_expression)),
             condition: rule.condition,
             message: rule.message,
         };
@@ -96,6 +95,12 @@ impl ConditionRules {
     }
 }
 
+/// A rule that is too large to compile has only that error, so it says so even while its first expression is false.
+fn compile_all(sources: &[String], compiler: &mut Compiler) -> Vec<Compiled> {
+    let compiled = sources.iter().map(|source| compiler.compile(source)).collect();
+    compiler.check_limit().map_or_else(|error| vec![Err(error)], |()| compiled)
+}
+
 fn program(compiled: &Compiled) -> windrose_expr::Result<&Program> {
     compiled.as_ref().map_err(Clone::clone)
 }
@@ -105,12 +110,6 @@ fn all_hold(
     input: &InputObject,
     budget: &mut CostBudget,
 ) -> windrose_expr::Result<bool> {
-    // A rule that is too large to compile says so, even while one of its first expressions is false.
-    if let Some(Err(error)) = expressions.last()
-        && error.is_over_compile_limit()
-    {
-        return Err(error.clone());
-    }
     for compiled in expressions {
         if !program(compiled)?.eval_bool(&Variables::manifest(input), budget)? {
             return Ok(false);

@@ -9,7 +9,7 @@ use windrose_api::work::{Dependency, ManifestWorkReplicaSet, check_manifests};
 use windrose_controller::{Key, Objects};
 use windrose_grpc_server::{Caller, errors};
 use windrose_hub_cache::CachedReplicaSet;
-use windrose_render::Renderer;
+use windrose_render::{Renderer, check_config_limits};
 use windrose_rollout::CycleSearch;
 
 /// The most replica sets to read in search of a cycle. The controller finds a longer cycle.
@@ -17,7 +17,8 @@ const MAX_READS: usize = 200;
 
 pub(crate) fn validate(replica_set: &Value) -> Result<(), Status> {
     let spec = &replica_set["spec"];
-    check_manifests(&spec["manifestWorkTemplate"]).map_err(|fault| {
+    let template = &spec["manifestWorkTemplate"];
+    check_manifests(template).and_then(|()| check_config_limits(template)).map_err(|fault| {
         errors::invalid(&format!("spec.manifestWorkTemplate.{}", fault.field), fault.problem)
     })?;
     let replica_set =
@@ -32,12 +33,9 @@ pub(crate) fn validate(replica_set: &Value) -> Result<(), Status> {
         }
     }
     replica_set.failover.map_err(|problem| errors::invalid("spec.failover.maxRemovals", problem))?;
-    let renderer = replica_set
-        .content
-        .filter(|revision| !revision.is_uniform())
-        .map(|revision| Renderer::new(&revision))
-        .transpose();
-    renderer.map(drop).map_err(|fault| errors::invalid(&format!("spec.{}", fault.field), fault.problem))
+    let Some(revision) = replica_set.content.filter(|revision| !revision.is_uniform()) else { return Ok(()) };
+    let checked = Renderer::new(&revision).and_then(|renderer| renderer.check_growth());
+    checked.map_err(|fault| errors::invalid(&format!("spec.{}", fault.field), fault.problem))
 }
 
 /// Follows `dependsOn` from a new spec through the stored replica sets that the caller may read.
