@@ -67,3 +67,31 @@ async fn the_agent_offers_only_what_its_tls_flags_allow() {
         assert_eq!(suites.chunks(2).any(|suite| suite[0] >= 0xc0), offers_tls_12, "{suites:x?}");
     }
 }
+
+#[tokio::test]
+async fn tls_flags_are_refused_where_the_connection_would_be_plain_text() {
+    let folder = tempfile::tempdir().unwrap();
+    let unserved = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let address = unserved.local_addr().unwrap();
+    let kubeconfig = json!({"current-context": "a", "contexts": [{"name": "a", "context": {"cluster": "a"}}],
+        "clusters": [{"name": "a", "cluster": {"server": format!("https://{address}")}}]});
+    std::fs::write(folder.path().join("kubeconfig"), kubeconfig.to_string()).unwrap();
+    std::fs::write(folder.path().join("grpc"), format!("url: {address}")).unwrap();
+    for line in [
+        "agent work --spoke-cluster-name=a --disable-leader-election --workload-source-driver=grpc \
+         --workload-source-config=grpc",
+        "serve broker --work-driver=grpc --work-driver-config=grpc",
+        "serve placement --listen=127.0.0.1:0",
+    ] {
+        let mut process = tokio::process::Command::new(BINARY);
+        process.args(line.split_whitespace()).current_dir(folder.path()).kill_on_drop(true);
+        process.args([
+            "--kubeconfig=kubeconfig",
+            "--admin-listen=127.0.0.1:0",
+            "--tls-min-version=VersionTLS13",
+        ]);
+        let output = tokio::time::timeout(WAIT_TIMEOUT, process.output()).await.unwrap().unwrap();
+        let said = String::from_utf8_lossy(&output.stderr);
+        assert!(!output.status.success() && said.contains("plain text"), "{line}: {said}");
+    }
+}

@@ -118,8 +118,13 @@ impl Command {
             reason = "ring lacks only post-quantum key exchange, and builds far faster than aws-lc"
         )]
         let mut provider = rustls::crypto::ring::default_provider();
-        if let Self::Agent(agent) = self {
-            agent.tls.restrict(&mut provider)?;
+        // These two dial servers. The other processes' TLS flags are for their listeners alone.
+        match self {
+            Self::Agent(agent) => agent.tls.restrict(&mut provider)?,
+            Self::Serve(command) if let serve::ServeCommand::Broker(broker) = &**command => {
+                broker.options.profile.restrict(&mut provider)?;
+            }
+            _ => {}
         }
         // This fails only if a provider is installed already.
         let _ = provider.install_default();

@@ -64,7 +64,7 @@ pub(crate) struct AgentCommand {
 #[derive(Debug, clap::Args)]
 pub(crate) struct ProcessOptions<O: clap::Args> {
     #[command(flatten)]
-    options: O,
+    pub options: O,
     /// Where to serve /healthz, /readyz and /metrics, in plain HTTP
     #[arg(long, value_name = "ADDR")]
     admin_listen: Option<SocketAddr>,
@@ -118,7 +118,10 @@ impl ServeCommand {
     }
 }
 
-pub(crate) async fn agent(agent: AgentCommand) -> Result<()> {
+pub(crate) async fn agent(mut agent: AgentCommand) -> Result<()> {
+    if agent.tls.is_set() {
+        agent.process.options.require_tls();
+    }
     agent.process.run("agent", windrose_agent::run).await
 }
 

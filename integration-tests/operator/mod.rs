@@ -153,7 +153,8 @@ pub(crate) async fn put_secret(plane: &ControlPlane, namespace: &str, name: &str
 }
 
 async fn put_tls_profile(rest: &Rest, namespace: &str) {
-    let data = json!({"minTLSVersion": "VersionTLS13", "cipherSuites": "A, B"});
+    let suites = "TLS_AES_128_GCM_SHA256, TLS_AES_256_GCM_SHA384";
+    let data = json!({"minTLSVersion": "VersionTLS13", "cipherSuites": suites});
     let profile = json!({"metadata": {"name": "ocm-tls-profile"}, "data": data});
     rest.create(&format!("/api/v1/namespaces/{namespace}/configmaps"), profile).await;
 }

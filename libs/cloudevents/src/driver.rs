@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use windrose_api::work::WorkDriver;
 use windrose_controller::{Backoff, RateLimit};
 
@@ -60,6 +60,20 @@ enum InboxTransport {
 }
 
 impl DriverConfig {
+    /// Fails unless the connection uses TLS. For a process whose flags say which TLS to use.
+    pub fn require_tls(&self) -> Result<()> {
+        let (certificates, (host, port)) = match self {
+            Self::Grpc(config) => (&config.certificates, config.address()?),
+            Self::Mqtt(config) => (&config.certificates, config.address()?),
+        };
+        ensure!(
+            certificates.is_enabled_for(host),
+            "--tls-min-version and --tls-cipher-suites need TLS, and {host}:{port} would be reached in plain text; \
+             give caFile or caData"
+        );
+        Ok(())
+    }
+
     /// Reads the file that describes the `driver`'s server.
     pub fn load(driver: WorkDriver, path: &Path) -> Result<Self> {
         match driver {

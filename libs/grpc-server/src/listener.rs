@@ -104,6 +104,10 @@ impl Listener {
             "callers' tokens would reach {address} in plain text: \
              give --tls-cert-file and --tls-private-key-file, or listen on loopback"
         );
+        ensure!(
+            tls.is_some() || !options.profile.is_set(),
+            "--tls-min-version and --tls-cipher-suites need --tls-cert-file, or {address} would serve plain text"
+        );
         Ok(Self { socket: bind(address)?, tls, drain_timeout: options.drain_timeout })
     }
 

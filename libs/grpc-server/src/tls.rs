@@ -14,7 +14,7 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
 use rustls::version::{TLS12, TLS13};
-use rustls::{ConfigBuilder, ServerConfig, WantsVerifier};
+use rustls::{CipherSuite, ConfigBuilder, ServerConfig, WantsVerifier};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
@@ -33,7 +33,7 @@ pub struct TlsProfile {
     pub min_version: Option<String>,
     #[arg(skip)]
     pub max_version: Option<String>,
-    /// The only cipher suites for TLS 1.2, by their IANA names
+    /// The only cipher suites to use, by their IANA names. TLS 1.3 keeps all its own unless one is listed
     #[arg(long = "tls-cipher-suites", value_name = "NAMES")]
     pub cipher_suites: Option<String>,
 }
@@ -50,6 +50,19 @@ impl TlsProfile {
         }
     }
 
+    pub fn is_set(&self) -> bool {
+        [&self.min_version, &self.max_version, &self.cipher_suites]
+            .into_iter()
+            .flatten()
+            .any(|setting| !setting.trim().is_empty())
+    }
+
+    /// Fails if a setting names a version or a cipher suite that does not exist.
+    pub fn check(&self) -> Result<()> {
+        self.versions()?;
+        self.suites().map(drop)
+    }
+
     /// The allowed minor versions: the x of TLS 1.x.
     pub fn versions(&self) -> Result<RangeInclusive<u8>> {
         let versions = minor_version(self.min_version.as_deref(), 2)?.max(2)
@@ -61,18 +74,22 @@ impl TlsProfile {
         Ok(versions)
     }
 
+    fn suites(&self) -> Result<Vec<CipherSuite>> {
+        let names = self.cipher_suites.iter().flat_map(|list| list.split(',')).map(str::trim);
+        names.filter(|name| !name.is_empty()).map(cipher_suite).collect()
+    }
+
     /// Keeps only the cipher suites that the profile allows. rustls offers no version for which it has no suite.
     pub fn restrict(&self, crypto: &mut CryptoProvider) -> Result<()> {
-        let names = self.cipher_suites.iter().flat_map(|list| list.split(',')).map(str::trim);
-        let names: Vec<_> = names.filter(|name| !name.is_empty()).collect();
+        let listed = self.suites()?;
         let versions = self.versions()?;
+        // Lists written for Go programs often leave TLS 1.3 out, since Go always offers all its suites.
+        let lists_tls13 = listed.iter().any(|&suite| is_tls13(suite));
         crypto.cipher_suites.retain(|suite| match suite.tls13() {
-            Some(_) => versions.contains(&3),
-            None => {
-                versions.contains(&2)
-                    && (names.is_empty() || suite.suite().as_str().is_some_and(|name| names.contains(&name)))
-            }
+            Some(_) => versions.contains(&3) && (!lists_tls13 || listed.contains(&suite.suite())),
+            None => versions.contains(&2) && (listed.is_empty() || listed.contains(&suite.suite())),
         });
+        ensure!(!crypto.cipher_suites.is_empty(), "none of the listed cipher suites is supported");
         Ok(())
     }
 
@@ -86,6 +103,23 @@ impl TlsProfile {
         let server = ServerConfig::builder_with_provider(crypto.into()).with_protocol_versions(&versions);
         server.context("none of the cipher suites can be served")
     }
+}
+
+/// Takes an IANA name, or Go's shorter one for a ChaCha20 suite. The suite need not be one that is supported.
+fn cipher_suite(name: &str) -> Result<CipherSuite> {
+    let is_named = |suite: &CipherSuite| {
+        let iana = suite.as_str().map(|known| known.replacen("TLS13_", "TLS_", 1));
+        iana.is_some_and(|iana| {
+            iana == name || (name.ends_with("POLY1305") && iana == format!("{name}_SHA256"))
+        })
+    };
+    (0..=u16::MAX).map(CipherSuite::from).find(is_named).with_context(|| {
+        format!("{name} is not the IANA name of a cipher suite, like TLS_ECDHE_RSA_WITH_AES_128_GCM_SHA256")
+    })
+}
+
+fn is_tls13(suite: CipherSuite) -> bool {
+    suite.as_str().is_some_and(|name| name.starts_with("TLS13_"))
 }
 
 /// The last digit of a name like VersionTLS12 or TLSv1.2.
@@ -181,6 +215,15 @@ mod tests {
 
     use super::*;
 
+    #[test]
+    fn a_misspelt_cipher_suite_is_refused() {
+        for name in ["TLS_ECDHE_RSA_WITH_AES_128_GCM", "ECDHE-RSA-AES128-GCM-SHA256"] {
+            let cipher_suites = Some(format!("TLS_AES_128_GCM_SHA256,{name}"));
+            let error = TlsProfile { cipher_suites, ..TlsProfile::default() }.check().unwrap_err();
+            assert!(error.to_string().starts_with(name), "{error}");
+        }
+    }
+
     #[tokio::test]
     async fn only_the_versions_and_suites_of_the_profile_are_served() {
         const CHACHA: &str = "TLS_ECDHE_ECDSA_WITH_CHACHA20_POLY1305_SHA256";
@@ -192,12 +235,15 @@ mod tests {
         let pair = Arc::new(CertifiedKey::from_der(vec![own.cert.der().clone()], key, &crypto).unwrap());
         let mut roots = rustls::RootCertStore::empty();
         roots.add(own.cert.der().clone()).unwrap();
-        let listed = format!("UNKNOWN, {CHACHA}");
+        const UNSUPPORTED: &str = "TLS_RSA_WITH_AES_128_CBC_SHA";
+        let listed = format!("{UNSUPPORTED}, {CHACHA}");
         for (settings, offered, agreed) in [
             (["", "", ""], &TLS12, "TLS_ECDHE_"),
             (["VersionTLS10", "", &listed], &TLS12, CHACHA),
             (["TLSv1.2", "", &listed], &TLS13, "TLS13_"),
-            (["", "", "UNKNOWN"], &TLS12, "none"),
+            (["", "", "TLS_ECDHE_ECDSA_WITH_CHACHA20_POLY1305"], &TLS12, CHACHA),
+            (["", "", "TLS_CHACHA20_POLY1305_SHA256"], &TLS13, "TLS13_CHACHA20"),
+            (["", "", UNSUPPORTED], &TLS12, "none"),
             (["VersionTLS13", "", ""], &TLS12, "none"),
             (["TLSv1.3", "", ""], &TLS12, "none"),
             (["", "VersionTLS12", ""], &TLS13, "none"),

@@ -66,6 +66,11 @@ enum Component {
 }
 
 impl Options {
+    /// Makes the agent refuse to receive its works in plain text.
+    pub fn require_tls(&mut self) {
+        self.work.requires_tls = true;
+    }
+
     /// The driver by which works arrive, and the path of its configuration file.
     fn work_source(&self) -> anyhow::Result<(WorkDriver, PathBuf)> {
         let by_broker = self.registration.uses_broker();

@@ -35,6 +35,8 @@ pub(crate) struct WorkOptions {
     /// The agent's name in its events and to an MQTT broker [default: <cluster>-work-agent]
     #[arg(long, value_name = "ID", value_parser = not_empty)]
     pub(crate) cloudevents_client_id: Option<String>,
+    #[arg(skip)]
+    pub(crate) requires_tls: bool,
     /// Identifies this agent [default: random in its certificate, and the hub hash in its AppliedManifestWorks]
     #[arg(long, value_name = "ID")]
     pub(crate) agent_id: Option<String>,

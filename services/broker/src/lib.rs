@@ -39,7 +39,7 @@ use std::sync::Arc;
 
 use futures::future::{LocalBoxFuture, OptionFuture};
 use tokio_util::sync::CancellationToken;
-use windrose_cloudevents::DataType;
+use windrose_cloudevents::{DataType, DriverConfig};
 use windrose_controller::PeerLease;
 use windrose_telemetry::Readiness;
 
@@ -67,6 +67,9 @@ async fn serve(options: Options, readiness: Readiness, shutdown: CancellationTok
     let settings = options.settings()?;
     let driver = options.outbound.driver()?;
     let listens = driver.is_none() || options.wants_listener(&settings);
+    if !listens && options.profile.is_set() {
+        driver.iter().try_for_each(DriverConfig::require_tls)?;
+    }
     let tls = listens.then(|| settings.tls.clone().watch()).transpose()?;
     let mut config = windrose_controller::load_config(options.kubeconfig.as_deref()).await?;
     config.default_namespace = options.namespace.clone().unwrap_or(config.default_namespace);

@@ -121,7 +121,7 @@ impl AgentReconciler<'_> {
             return Err(StageError::AwaitingTakeover(blocker));
         }
         let facts = AgentFacts {
-            environment: self.operator.environment(&propagated, self.agent.is_hosted()).await,
+            environment: self.operator.environment(&propagated, self.agent.is_hosted()).await?,
             agent_id: self.installation.meta.uid.clone().unwrap_or_default(),
             joined_cluster_name: credentials
                 .filter(|secret| secret_value(secret, self.agent.connection_key()).is_some())

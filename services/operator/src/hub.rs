@@ -88,7 +88,7 @@ impl HubReconciler<'_> {
         let propagated = self.operator.propagated_config().await?;
         self.prepare().await?;
         let facts = HubFacts {
-            environment: self.operator.environment(&propagated, self.hub.is_hosted()).await,
+            environment: self.operator.environment(&propagated, self.hub.is_hosted()).await?,
             hub_url: published_url(&self.targets.served().client).await?,
             cluster_ips: self.targets.local.objects_of::<Service>().filter_map(cluster_ip).collect(),
             load_balancers: self.targets.local.objects_of::<Service>().filter_map(load_balancer).collect(),

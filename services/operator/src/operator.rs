@@ -10,6 +10,7 @@ use kube::{Api, Client, Resource};
 use serde::de::DeserializeOwned;
 use windrose_api::object::{Object, meta};
 use windrose_controller::{Backoff, Key, Objects};
+use windrose_grpc_server::tls::TlsProfile;
 use windrose_install::operator::InstallKind;
 use windrose_install::{OperatorEnvironment, PULL_SECRET, TLS_PROFILE};
 
@@ -92,19 +93,16 @@ impl Operator {
         &self,
         propagated: &PropagatedConfig,
         is_hosted: bool,
-    ) -> OperatorEnvironment {
+    ) -> Result<OperatorEnvironment> {
         let profile = propagated.tls_profile.as_ref().and_then(|config_map| config_map.data.as_ref());
-        let flag = |(key, flag)| {
-            let value: String = profile?.get(key)?.split_whitespace().collect();
-            (!value.is_empty()).then(|| format!("--{flag}={value}"))
-        };
-        let flags = [("minTLSVersion", "tls-min-version"), ("cipherSuites", "tls-cipher-suites")];
-        OperatorEnvironment {
+        Ok(OperatorEnvironment {
             image: self.image.clone(),
             replicas: self.replicas(is_hosted).await,
             has_pull_secret: propagated.pull_secret.is_some(),
-            tls_flags: flags.into_iter().filter_map(flag).collect(),
-        }
+            tls_flags: (profile.map(tls_flags).transpose())
+                .with_context(|| format!("the ConfigMap {}/{TLS_PROFILE}", self.namespace()))?
+                .unwrap_or_default(),
+        })
     }
 
     async fn replicas(&self, is_hosted: bool) -> i32 {
@@ -138,6 +136,21 @@ pub(crate) fn copy_secret(source: &Secret, namespace: &str, name: &str) -> Objec
     let data = source.data.clone();
     let type_ = source.type_.clone();
     Object::of(&Secret { metadata: meta(namespace, name), data, type_, ..Secret::default() })
+}
+
+/// The flags for a TLS profile's data. They are checked here, since every pod that got a wrong one would fail to start.
+fn tls_flags(data: &BTreeMap<String, String>) -> Result<Vec<String>> {
+    let setting = |key: &str| {
+        Some(data.get(key)?.split_whitespace().collect::<String>()).filter(|value| !value.is_empty())
+    };
+    let profile = TlsProfile {
+        min_version: setting("minTLSVersion"),
+        max_version: None,
+        cipher_suites: setting("cipherSuites"),
+    };
+    profile.check()?;
+    let flags = [("tls-min-version", profile.min_version), ("tls-cipher-suites", profile.cipher_suites)];
+    Ok(flags.into_iter().filter_map(|(flag, value)| Some(format!("--{flag}={}", value?))).collect())
 }
 
 /// A live read, whose error names the object.
@@ -210,6 +223,14 @@ mod tests {
                 "{given} {nodes:?}"
             );
         }
+    }
+
+    #[test]
+    fn a_tls_profile_that_no_pod_could_start_with_is_refused() {
+        let flags = |key: &str, value: &str| tls_flags(&[(key.to_owned(), value.to_owned())].into());
+        assert_eq!(flags("minTLSVersion", " VersionTLS13\n").unwrap(), ["--tls-min-version=VersionTLS13"]);
+        assert!(flags("minTLSVersion", "1.3").is_err());
+        assert!(flags("cipherSuites", "AES128").is_err());
     }
 
     #[test]

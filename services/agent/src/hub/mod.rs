@@ -53,6 +53,9 @@ impl HubConnection {
             (api::server(config)?, HubTransport::Api(client))
         } else {
             let driver = DriverConfig::load(driver, config)?;
+            if options.requires_tls {
+                driver.require_tls()?;
+            }
             let client_id = options.cloudevents_client_id.clone().unwrap_or(format!("{cluster}-work-agent"));
             (driver.address().to_owned(), HubTransport::Events { driver, client_id })
         };
