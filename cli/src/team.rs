@@ -1,5 +1,7 @@
 //! `windrose team`: a team is a hub namespace, and its ManagedClusterSetBindings say what it may touch on the clusters.
 
+mod kinds;
+
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -127,6 +129,7 @@ impl Create {
             cluster.map_err(simplify_api_error).context("reading the hub's clusters")?.is_none(),
             "the namespace {name} holds the works of the cluster {name}; give the team another name"
         );
+        kinds::check(&client, &grant.kinds).await?;
         for object in &objects {
             let created = Objects::of_resource(&client, object.resource.clone());
             let outcome = created.create(object.namespace(), &object.body).await.map_err(simplify_api_error);
@@ -151,6 +154,7 @@ impl Create {
 impl EditGrant {
     async fn grant(self) -> Result<()> {
         let (client, bindings, added) = self.load().await?;
+        kinds::check(&client, &added.kinds).await?;
         for binding in &bindings {
             update_grant(&client, binding, |stored| stored.add(&added)).await?;
         }

@@ -42,6 +42,8 @@ pub(crate) async fn a_grant_is_widened_and_withdrawn(sandbox: &Sandbox) {
     let flags = "granted --target-namespace granted-jobs --kind ClusterRole.rbac.authorization.k8s.io \
                  --kind PriorityClass.scheduling.k8s.io";
     assert_refused(team.deploy("app", &wider).await, &format!("`windrose team grant {flags}`"));
+    let misspelt = administer(sandbox, "grant granted --kind PriorityClas.scheduling.k8s.io").await;
+    assert_refused(misspelt, "has no kind PriorityClas; it has PriorityClass");
     administer(sandbox, &format!("grant {flags}")).await.unwrap();
     eventually(async || team.deploy("app", &wider).await.map_err(anyhow::Error::msg)).await;
 

@@ -173,20 +173,7 @@ impl FailoverPolicy {
             undecided.extract_if(.., |cluster| cluster.copy.is_restored && !is_confirmed(cluster)),
         );
 
-        let (healthy, pending) = state.count_replacements(input);
-        let waits = self.keep_until_replaced != Some(false);
-        let replaced = healthy + if waits { pending } else { 0 };
-        let mut counted = undecided.clone();
-        if self.max_removals.is_none() {
-            // A cluster that came only to replace another is no loss when it leaves again.
-            let is_any_selected = input.selected().next().is_some();
-            counted.retain(|cluster| !(is_any_selected && state.is_replacement(cluster.name)));
-            // Copies that already count against the limit sort first, so that they are not swapped for others in
-            // a later reconcile. One loss would then count twice.
-            counted.sort_by_key(|cluster| !state.allowed.contains(cluster.name));
-            counted.truncate(counted.len().saturating_sub(replaced));
-        }
-        let counted = sorted_names(counted);
+        let counted = self.counted_against_limit(input, undecided.clone(), state);
         if let Err(block) = limit::check(self.max_removals, input, state, &counted) {
             let others = sorted_names(undecided).into_iter().filter(|name| !block.contains(name));
             return Removals {
@@ -198,6 +185,29 @@ impl FailoverPolicy {
         state.allow(&counted, now);
         let awaiting = self.remove_or_await(input, undecided, state, now);
         Removals { awaiting, block: RemovalBlock::of_restored(&restored), ..Removals::default() }
+    }
+
+    /// The names of those `clusters` that count against the limit on removals. With `maxRemovals` all do, and under the
+    /// default limit only those that no other cluster replaces.
+    fn counted_against_limit<'a>(
+        self,
+        input: &RemovalInput<'a, '_>,
+        mut clusters: Vec<DeselectedCluster<'a>>,
+        state: &RemovalState,
+    ) -> Vec<&'a str> {
+        if self.max_removals.is_none() {
+            // A cluster that came only to replace another is no loss when it leaves again.
+            let is_any_selected = input.selected().next().is_some();
+            clusters.retain(|cluster| !(is_any_selected && state.is_replacement(cluster.name)));
+            // Copies that already count against the limit sort first, so that they are not swapped for others in
+            // a later reconcile. One loss would then count twice.
+            clusters.sort_by_key(|cluster| !state.allowed.contains(cluster.name));
+            let (healthy, pending) = state.count_replacements(input);
+            let waits_for_pending = self.keep_until_replaced != Some(false);
+            let replaced = healthy + if waits_for_pending { pending } else { 0 };
+            clusters.truncate(clusters.len().saturating_sub(replaced));
+        }
+        sorted_names(clusters)
     }
 
     /// Keeps one copy for each replacement that is not healthy yet, and all copies while no selected cluster is

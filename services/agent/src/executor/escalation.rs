@@ -6,13 +6,13 @@ use super::BINDING_TIMEOUT;
 use super::team::{GRANTED_SUBRESOURCES, GRANTED_VERBS, TeamBinding};
 use crate::cluster::{Discovery, Result, TargetObject};
 
-/// One verb on one resource, which a role grants and its author does not have.
+/// The verbs on one resource that a role grants and its author does not have.
 #[derive(Debug, PartialEq, Eq)]
-struct MissingPermission<'a> {
+struct MissingPermissions<'a> {
     group: &'a str,
     /// With its subresource, if any.
     resource: &'a str,
-    verb: &'a str,
+    verbs: Vec<&'a str>,
 }
 
 /// The command that grants all that `refusal` lists, or why no grant can. `None` if it lists no permissions.
@@ -24,7 +24,7 @@ pub(super) async fn advice(
 ) -> Result<Option<String>> {
     let Some(permissions) = missing_permissions(refusal) else { return Ok(None) };
     let mut missing = Grant::default();
-    for MissingPermission { group, resource, verb } in permissions {
+    for MissingPermissions { group, resource, verbs } in permissions {
         let (plural, subresource) = resource.split_at(resource.find('/').unwrap_or(resource.len()));
         let kind = discovery.kind_of_resource(group, plural, BINDING_TIMEOUT).await?;
         if kind.is_none() && ![group, plural].contains(&"*") {
@@ -32,13 +32,15 @@ pub(super) async fn advice(
                 "the cluster does not serve {plural}.{group}, so no team can have it yet"
             )));
         }
+        let never_granted = verbs.iter().find(|verb| !GRANTED_VERBS.contains(verb));
         let kind = kind.filter(|kind| {
-            GRANTED_VERBS.contains(&verb)
+            never_granted.is_none()
                 && GRANTED_SUBRESOURCES.contains(&subresource)
                 && TeamBinding::for_kind(kind.clone(), &target.key.namespace).is_some()
         });
         let Some(kind) = kind else {
             let scope = if target.key.namespace.is_empty() { " on the whole cluster" } else { "" };
+            let verb = never_granted.or(verbs.first()).unwrap_or(&"use");
             return Ok(Some(format!(
                 "no grant lets a team {verb} {resource}{scope}, so only an administrator can deploy it"
             )));
@@ -50,7 +52,7 @@ pub(super) async fn advice(
 }
 
 /// The API server lists the rules only in its message. `None` if that has none, or one that is not about a resource.
-fn missing_permissions(refusal: &str) -> Option<Vec<MissingPermission<'_>>> {
+fn missing_permissions(refusal: &str) -> Option<Vec<MissingPermissions<'_>>> {
     let (_, rules) = refusal.split_once("not currently held:")?;
     let mut permissions = Vec::new();
     for rule in rules.split('{').skip(1) {
@@ -60,7 +62,7 @@ fn missing_permissions(refusal: &str) -> Option<Vec<MissingPermission<'_>>> {
         };
         for group in values("APIGroups")? {
             for resource in values("Resources")? {
-                permissions.extend(values("Verbs")?.map(|verb| MissingPermission { group, resource, verb }));
+                permissions.push(MissingPermissions { group, resource, verbs: values("Verbs")?.collect() });
             }
         }
     }
@@ -72,12 +74,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_refusal_is_read_as_one_permission_for_each_verb() {
+    fn a_refusal_is_read_as_the_verbs_on_each_resource() {
         let refusal = r#"user "a" (groups=["b"]) is attempting to grant RBAC permissions not currently held:
 {APIGroups:[""], Resources:["nodes"], ResourceNames:["n"], Verbs:["get" "list"]}
 {APIGroups:["x.io"], Resources:["things/status"], Verbs:["update"]}"#;
-        let expected = [("", "nodes", "get"), ("", "nodes", "list"), ("x.io", "things/status", "update")]
-            .map(|(group, resource, verb)| MissingPermission { group, resource, verb });
+        let expected = [("", "nodes", vec!["get", "list"]), ("x.io", "things/status", vec!["update"])]
+            .map(|(group, resource, verbs)| MissingPermissions { group, resource, verbs });
         assert_eq!(missing_permissions(refusal).unwrap(), expected);
         for other in
             ["exceeded quota", r#"not currently held: {NonResourceURLs:["/metrics"], Verbs:["get"]}"#]

@@ -111,68 +111,85 @@ impl AgentInventory {
         status_lost: bool,
     ) -> SendPlan {
         let mut plan = SendPlan::default();
-        let mut unmatched = self.entries.clone();
         plan.agent.is_windrose = resync.map_or(self.is_windrose, |request| request.request_id.is_some());
-        if let Some(SpecResync { known: agent_objects, confirm, .. }) = resync {
-            // The agent's list replaces what is known of the desired objects. The entries that remain were in transit
-            // while the agent made its list, and have been removed since.
-            objects.iter().for_each(|desired| drop(unmatched.remove(&desired.version.uid)));
-            unmatched.extend(agent_objects.iter().map(|listed| {
-                (listed.id.as_str().into(), KnownObject { version: listed.version, sent: None })
-            }));
-            // An agent that lists nothing may have restarted, with its objects still there.
-            plan.verify_if(*confirm || (agent_objects.is_empty() && !objects.is_empty()), VerifyScope::All);
-        }
+        let mut unmatched = resync.map_or_else(|| self.entries.clone(), |request| self.with_list(request, objects));
+        // An agent that lists nothing may have restarted, with its objects still there.
+        let is_in_doubt = |request: &SpecResync| request.confirm || (request.known.is_empty() && !objects.is_empty());
+        plan.verify_if(resync.is_some_and(is_in_doubt), VerifyScope::All);
+
         let action = |action| if resync.is_some() { Action::ResyncResponse } else { action };
         let mut unreported = Vec::new();
         for desired in objects {
             let ObjectVersion { uid, number: version, .. } = &desired.version;
-            let before = unmatched.remove(&desired.version.uid);
-            let agent_version = before.as_ref().map_or(0, |entry| entry.version);
-            // An agent can be ahead of a plan shard that was restored from a backup, and only its report shows that.
-            let is_unreported = (desired.lacks_status && agent_version >= *version)
-                || (desired.is_planned() && agent_version > *version);
+            let before = unmatched.remove(uid);
             let was_asked = self.status_requested.get(uid) == Some(version);
-            let is_asked = !was_asked && is_unreported && (resync.is_some() || status_lost);
+            let is_asked =
+                !was_asked && (resync.is_some() || status_lost) && is_unreported(desired, before.as_ref());
             unreported.extend(is_asked.then(|| uid.clone()));
             plan.agent.status_requested.extend((was_asked || is_asked).then(|| (uid.clone(), *version)));
-            // The cache may be behind the agent. A withheld work needs no verification yet: it is checked again when
-            // it is sent.
-            let may_be_stale =
-                before.as_ref().is_some_and(|entry| entry.sent.is_none() && agent_version == 0)
-                    || agent_version > *version;
+            // A withheld work needs no verification yet: it is checked again when it is sent.
+            let may_be_stale = before.as_ref().is_some_and(|known| known.may_be_ahead_of(desired));
             plan.verify_if(may_be_stale && (resync.is_some() || !is_withheld(desired)), VerifyScope::All);
             plan.add_object(desired, before, action);
         }
         plan.steps.extend((!unreported.is_empty()).then_some(SendStep::RequestStatus { uids: unreported }));
-        for (uid, KnownObject { version, sent }) in unmatched {
-            // A deleted planned work stays in its plan shard as a tombstone, so one that merely vanished means a lost
-            // shard. An agent that is not Windrose's would delete it at once.
-            let must_not_be_removed = !plan.agent.is_windrose && is_derived(&uid);
-            if !must_not_be_removed && !sent.as_ref().is_some_and(|sent| sent.is_work_deletion) {
-                let name = sent.map(|sent| sent.name);
-                let action = action(Action::Delete);
-                // Removals go first, or an agent could apply one to a successor of the same name.
-                plan.steps.insert(0, SendStep::Remove { uid, name, version, action });
-                plan.verify = VerifyScope::All;
-            }
+        for (uid, known) in unmatched {
+            plan.add_removal(uid, known, action(Action::Delete));
         }
-        plan.steps.extend(
-            resync
-                .and_then(|request| request.request_id.clone())
-                .map(|request_id| SendStep::End { request_id }),
-        );
-        if resync.is_some_and(|request| request.confirm) && !plan.withheld.is_empty() {
-            // The agent would act on a list that lacks the withheld objects. Without the end marker, it asks again.
-            plan.steps.retain(|step| matches!(step, SendStep::Send { .. } | SendStep::RequestStatus { .. }));
+        if let Some(request) = resync {
+            plan.end_response_to(request);
         }
         plan
     }
+
+    /// What the agent has, given the list in its resync request.
+    ///
+    /// That list replaces what is known of the desired objects. The other known objects stay: they were in transit
+    /// while the agent made its list, and have been removed since.
+    fn with_list(&self, request: &SpecResync, objects: &[Arc<SourceObject>]) -> HashMap<Arc<str>, KnownObject> {
+        let mut entries = self.entries.clone();
+        for desired in objects {
+            entries.remove(&desired.version.uid);
+        }
+        entries.extend(request.known.iter().map(|listed| {
+            (listed.id.as_str().into(), KnownObject { version: listed.version, sent: None })
+        }));
+        entries
+    }
+}
+
+/// Whether the source lacks the agent's report on the version that the agent has.
+fn is_unreported(desired: &SourceObject, known: Option<&KnownObject>) -> bool {
+    let agent_version = known.map_or(0, |known| known.version);
+    // An agent can be ahead of a plan shard that was restored from a backup, and only its report shows that.
+    (desired.lacks_status && agent_version >= desired.version.number)
+        || (desired.is_planned() && agent_version > desired.version.number)
 }
 
 impl SendPlan {
     fn verify_if(&mut self, is_risky: bool, scope: VerifyScope) {
         self.verify = self.verify.max(if is_risky { scope } else { VerifyScope::None });
+    }
+
+    /// Adds the event for an object that the agent has and the source does not.
+    fn add_removal(&mut self, uid: Arc<str>, KnownObject { version, sent }: KnownObject, action: Action) {
+        // A deleted planned work stays in its plan shard as a tombstone, so one that merely vanished means a lost
+        // shard. An agent that is not Windrose's would delete it at once.
+        let must_not_be_removed = !self.agent.is_windrose && is_derived(&uid);
+        if must_not_be_removed || sent.as_ref().is_some_and(|sent| sent.is_work_deletion) {
+            return;
+        }
+        // Removals go first, or an agent could apply one to a successor of the same name.
+        self.steps.insert(0, SendStep::Remove { uid, name: sent.map(|sent| sent.name), version, action });
+        self.verify = VerifyScope::All;
+    }
+
+    fn end_response_to(&mut self, request: &SpecResync) {
+        self.steps.extend(request.request_id.clone().map(|request_id| SendStep::End { request_id }));
+        if request.confirm && !self.withheld.is_empty() {
+            // The agent would act on a list that lacks the withheld objects. Without the end marker, it asks again.
+            self.steps.retain(|step| matches!(step, SendStep::Send { .. } | SendStep::RequestStatus { .. }));
+        }
     }
 
     /// Adds the events for one desired object, of which the agent has the version `before`.
@@ -244,6 +261,11 @@ fn is_reported(desired: &SourceObject) -> bool {
 }
 
 impl KnownObject {
+    /// Whether the source's cache may be behind the agent. A listed object with no version could be at any.
+    fn may_be_ahead_of(&self, desired: &SourceObject) -> bool {
+        (self.sent.is_none() && self.version == 0) || self.version > desired.version.number
+    }
+
     fn of(desired: &SourceObject) -> Self {
         let sent = LastSent {
             name: desired.name.clone(),

@@ -238,7 +238,7 @@ fn refuse_ignored(given: &DeployStrategy, r#type: RolloutType) -> Result<(), Sta
             && let Some(needed) = setting.needs_other_type(r#type)
         {
             let problem = format!("must be {needed} for the {} to have an effect", describe(named));
-            return Err(errors::invalid("strategy.pace", problem));
+            return Err(errors::invalid("strategy", problem));
         }
     }
     Ok(())
