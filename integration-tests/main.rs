@@ -16,6 +16,7 @@ mod faults;
 mod gateway;
 mod kube_client;
 mod mixed;
+mod network;
 mod operator;
 mod placement;
 mod registration;

@@ -6,12 +6,15 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
 use tonic::metadata::AsciiMetadataValue;
 use tonic::service::Interceptor;
 use tonic::service::interceptor::InterceptedService;
-use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint};
+use tonic::transport::{Channel, ClientTlsConfig, Endpoint};
 use tonic::{Code, Request, Status};
 use windrose_controller::root_cause;
+use windrose_dial::{Connector, Proxy, TrustStore, system_certificates};
 use windrose_proto::MAX_RESPONSE_BYTES;
 use windrose_proto::v1::addon_service_client::AddonServiceClient;
 use windrose_proto::v1::cluster_service_client::ClusterServiceClient;
@@ -97,23 +100,28 @@ pub(crate) const NO_HUB: &str = "set WINDROSE_SERVER to the gateway's host:port,
 pub(crate) async fn dial(HubContext { server, ca, .. }: &HubContext) -> Result<Channel> {
     let address = server.trim_start_matches("https://");
     ensure!(!address.contains("://"), "WINDROSE_SERVER must be host:port, and is always reached by TLS");
-    let tls = match ca {
-        Some(pem) => ClientTlsConfig::new().ca_certificate(Certificate::from_pem(pem)),
-        None => ClientTlsConfig::new().with_native_roots(),
+    let trusted = match ca {
+        Some(pem) => CertificateDer::pem_slice_iter(pem.as_bytes()).flatten().collect(),
+        None => system_certificates(),
     };
+    let verifier = TrustStore::new(trusted.clone()).context("give the gateway's CA, as PEM, with --ca")?;
     let endpoint = Endpoint::from_shared(format!("https://{address}"))
         .with_context(|| format!("WINDROSE_SERVER is {server:?}, which is not host:port"))?
-        .tls_config(tls)
+        .tls_config_with_verifier(ClientTlsConfig::new(), verifier)
         .context("setting up TLS")?
         .http2_keep_alive_interval(PING_INTERVAL)
         .keep_alive_timeout(PING_INTERVAL);
-    let message = match tokio::time::timeout(CONNECT_TIMEOUT, endpoint.connect()).await {
+    let proxy = Proxy::from_env(endpoint.uri())?;
+    let has_proxy = proxy.is_some();
+    let connecting = endpoint.connect_with_connector(Connector::new(proxy, &trusted)?);
+    let message = match tokio::time::timeout(CONNECT_TIMEOUT, connecting).await {
         Ok(Ok(channel)) => return Ok(channel),
         Ok(Err(error)) => root_cause(&error).to_string(),
         Err(_) => format!("no answer within {CONNECT_TIMEOUT:?}"),
     };
     let hint = match message.contains("certificate") {
         true => "give the gateway's CA with --ca, and reach it by a name that its certificate has",
+        false if has_proxy => "check the address and HTTPS_PROXY, or list the gateway in NO_PROXY",
         false => "check the address, and that the gateway, or the port-forward to it, is running",
     };
     Err(anyhow!(ErrorWithHint { message, hint: Some(hint) })

@@ -164,6 +164,10 @@ impl DoctorReport {
 fn check_cluster(cluster: &v1::Cluster) -> Option<FailedCheck> {
     let name = cluster.metadata().name;
     let hint = match cluster.state() {
+        _ if !cluster.unsigned_request.is_empty() => format!(
+            "a hub that signs no certificates, such as EKS, is joined through its broker: run `windrose install \
+             --broker` on the hub, and then the command from `windrose cluster token {name} --broker`"
+        ),
         ClusterState::Pending => format!("if you know it, run `windrose cluster accept {name}`"),
         ClusterState::Joining | ClusterState::Unreachable => {
             "check that its agent runs, and that it can reach the hub".to_owned()

@@ -45,6 +45,7 @@ windrose rollout approve shop --gate sign-off
 windrose render shop --cluster edge-1
 windrose diff -f shop.yaml
 windrose cluster token edge-1
+windrose cluster token edge-1 --broker
 windrose cluster token --list
 windrose cluster token --revoke x7k2p
 windrose cluster accept edge-1

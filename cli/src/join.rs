@@ -1,28 +1,24 @@
 //! `windrose join`.
 
-use std::path::PathBuf;
+mod bootstrap;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD;
-use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::Secret;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::ResourceExt;
-use kube::config::Kubeconfig;
 use serde_json::json;
 use windrose_api::cluster::check_cluster_name;
-use windrose_api::object::{Object, meta, namespace};
-use windrose_api::operator::{APPLIED, HUB_CONNECTION_DEGRADED, Klusterlet, KlusterletSpec};
-use windrose_certs::JoinToken;
+use windrose_api::object::{Object, namespace};
+use windrose_api::operator::{
+    APPLIED, AgentRegistrationConfiguration, HUB_CONNECTION_DEGRADED, Klusterlet, KlusterletSpec, ServerUrl,
+};
+use windrose_certs::{BrokerEndpoint, JoinToken};
 use windrose_install::agent::{AgentInstallation, BOOTSTRAP_SECRET, HUB_SECRET, NAMESPACE};
 use windrose_install::operator::{InstallKind, klusterlet};
 
+use self::bootstrap::{BROKER_ENTRY, Entries, RouteOptions};
 use crate::install::target::{InstallTarget, TargetOptions, tracing};
 use crate::output;
-
-/// The key, in the agent's Secrets, of the configuration of the `grpc` driver.
-const BROKER_ENTRY: &str = "config.yaml";
 
 #[derive(clap::Args)]
 pub(crate) struct Join {
@@ -38,17 +34,25 @@ pub(crate) struct Join {
     /// Where the operator and the agent send their spans, by OTLP over gRPC. '' unsets it [default: as before]
     #[arg(long, value_name = "URL")]
     otlp_endpoint: Option<String>,
-    /// Join through the hub's broker at this address, with no access to the hub's Kubernetes API
-    #[arg(long, value_name = "HOST:PORT", requires = "broker_ca")]
-    broker: Option<String>,
-    /// The PEM certificates of the CAs that signed the broker's
-    #[arg(long, value_name = "FILE", requires = "broker")]
-    broker_ca: Option<PathBuf>,
+    /// The URL at which the hub and its add-ons reach this cluster's API server. '' unsets it [default: as before]
+    #[arg(long, value_name = "URL")]
+    external_url: Option<String>,
     /// Store the join token for an agent that is installed some other way, and do no more
-    #[arg(long, conflicts_with_all = ["cluster_name", "image", "otlp_endpoint"])]
+    #[arg(long, conflicts_with_all = ["cluster_name", "image", "otlp_endpoint", "external_url"])]
     secret_only: bool,
     #[command(flatten)]
     target: TargetOptions,
+    #[command(flatten)]
+    route: RouteOptions,
+}
+
+/// What a cluster has stored of an earlier `join`.
+struct StoredAgent {
+    klusterlet: Option<Klusterlet>,
+    namespace: String,
+    uses_broker: bool,
+    bootstrap: Entries,
+    credentials: Entries,
 }
 
 impl std::fmt::Debug for Join {
@@ -63,43 +67,35 @@ impl Join {
         if let Some(name) = &self.cluster_name {
             check_cluster_name(name).map_err(|why| anyhow!("--cluster-name {name} {why}"))?;
         }
-        let broker_config = self.broker_config(&join_token)?;
+        ensure!(
+            self.external_url.iter().all(|url| url.is_empty() || url.starts_with("https://")),
+            "--external-url must begin with https://"
+        );
+        let broker = self.route.broker(&join_token)?;
         let target = self.target.connect().await?;
         if !self.secret_only {
+            target.check_version(InstallKind::Agent)?;
             target.check_no_other_operator(InstallKind::Agent).await?;
         }
-        let existing = existing_klusterlet(&target).await?;
-        let agent = existing.as_ref().map(|stored| AgentInstallation::new("klusterlet", &stored.spec));
-        ensure!(
-            self.broker.is_some() || !agent.as_ref().is_some_and(AgentInstallation::uses_broker),
-            "nothing was changed: this cluster's agent joins through a broker; give --broker and --broker-ca"
-        );
-        let home = agent.map_or(NAMESPACE, |agent| agent.namespace());
-        self.check_same_membership(&target, existing.as_ref(), home, &join_token).await?;
-        target.apply(&namespace(home, &[])).await?;
-        target.apply(&bootstrap_secret(home, &join_token, broker_config)).await?;
+        let stored = StoredAgent::read(&target).await?;
+        // A newer join token does not move a member to the broker.
+        let broker = broker.filter(|_| self.route.broker.is_some() || !stored.has_joined_by_api());
+        self.check_same_membership(&stored, &join_token, broker.as_ref())?;
+        let entries = self.route.entries(&join_token, broker.as_ref(), &stored.bootstrap)?;
+        output::line(match &broker {
+            Some(broker) => format!("Joining through the broker at {}.", broker.address),
+            None => format!("Joining the hub at {}.", join_token.server),
+        })?;
+        target.apply(&namespace(&stored.namespace, &[])).await?;
+        target.apply(&bootstrap::secret(&stored.namespace, entries)).await?;
         if self.secret_only {
             return Ok(());
         }
         let otlp_endpoint = self.otlp_endpoint.as_deref();
         let image = target.start_operator(InstallKind::Agent, self.image.as_deref(), otlp_endpoint).await?;
-        let mut wanted = klusterlet(KlusterletSpec {
-            image: Some(image),
-            cluster_name: self.cluster_name.clone(),
-            tracing: tracing(otlp_endpoint, existing.as_ref().and_then(|stored| stored.spec.tracing.clone())),
-            ..KlusterletSpec::default()
-        });
-        if self.broker.is_some() {
-            // Send the existing registration settings too, or their defaults would replace them.
-            let mut settings =
-                json!(existing.as_ref().and_then(|stored| stored.spec.registration_configuration.as_ref()));
-            settings["registrationDriver"] = json!({"authType": "grpc"});
-            wanted.spec.registration_configuration = serde_json::from_value(settings)?;
-        }
-        if let Some(Klusterlet { spec, .. }) = existing {
-            wanted.spec.image = self.image.or(spec.image);
-            wanted.spec.deploy_option = spec.deploy_option;
-            wanted.spec.cluster_name = self.cluster_name.clone().or(spec.cluster_name);
+        let mut wanted = self.klusterlet(stored.klusterlet.as_ref(), image);
+        if broker.is_some() {
+            wanted.spec.registration_configuration = Some(stored.settings_for_broker(&join_token)?);
         }
         target.apply(&Object::of(&wanted)).await?;
         let live = async || {
@@ -116,57 +112,59 @@ impl Join {
         }
     }
 
-    /// The file with which the agent first reaches the broker.
-    fn broker_config(&self, join_token: &JoinToken) -> Result<Option<String>> {
-        let (Some(url), Some(file)) = (&self.broker, &self.broker_ca) else { return Ok(None) };
-        let has_port =
-            url.rsplit_once(':').is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok());
-        ensure!(has_port && !url.contains(['/', '@']), "--broker {url} must be written as HOST:PORT");
-        let ca = std::fs::read(file).with_context(|| format!("reading {}", file.display()))?;
-        let ca = windrose_document::decode(&ca).with_context(|| format!("reading {}", file.display()))?;
-        ensure!(
-            ca.contains("BEGIN CERTIFICATE") && !ca.contains("PRIVATE KEY"),
-            "--broker-ca {} must hold PEM certificates, and no key",
-            file.display()
-        );
-        let config = json!({"url": url, "caData": BASE64_STANDARD.encode(&*ca), "token": join_token.token});
-        Ok(Some(config.to_string()))
+    /// The Klusterlet to apply. A flag that is left out keeps its value.
+    fn klusterlet(&self, existing: Option<&Klusterlet>, operator_image: String) -> Klusterlet {
+        let first =
+            || klusterlet(KlusterletSpec { image: Some(operator_image), ..KlusterletSpec::default() });
+        let stored = existing.cloned().unwrap_or_else(first).spec;
+        let mut wanted = klusterlet(KlusterletSpec {
+            image: self.image.clone().or(stored.image),
+            cluster_name: self.cluster_name.clone().or(stored.cluster_name),
+            tracing: tracing(self.otlp_endpoint.as_deref(), stored.tracing),
+            external_server_urls: match self.external_url.as_deref() {
+                None => stored.external_server_urls,
+                Some("") => Vec::new(),
+                Some(url) => vec![ServerUrl { url: url.to_owned(), ca_bundle: None }],
+            },
+            ..KlusterletSpec::default()
+        });
+        wanted.spec.deploy_option = stored.deploy_option;
+        wanted
     }
 
     /// Refuses a change of hub, broker or cluster name, after which the agent would evict all that it has applied.
-    async fn check_same_membership(
+    fn check_same_membership(
         &self,
-        target: &InstallTarget,
-        existing: Option<&Klusterlet>,
-        home: &str,
+        stored: &StoredAgent,
         join_token: &JoinToken,
+        broker: Option<&BrokerEndpoint>,
     ) -> Result<()> {
         const ADVICE: &str = "run `windrose uninstall agent` first";
-        let bootstrap = secret_entry(target, home, BOOTSTRAP_SECRET, "kubeconfig").await?;
-        let clusters =
-            bootstrap.and_then(|yaml| Kubeconfig::from_yaml(&yaml).ok()).unwrap_or_default().clusters;
-        let servers: Vec<_> = clusters.into_iter().filter_map(|named| named.cluster?.server).collect();
+        ensure!(
+            broker.is_some() || !stored.uses_broker,
+            "nothing was changed: this cluster's agent joins through a broker; make the join token with --broker, or \
+             give --broker and --broker-ca"
+        );
+        let servers: Vec<_> =
+            bootstrap::clusters_in(&stored.bootstrap).filter_map(|cluster| cluster.server).collect();
         let new_server = join_token.server.trim_end_matches('/');
         ensure!(
             servers.is_empty() || servers.iter().any(|server| server.trim_end_matches('/') == new_server),
             "nothing was changed: this cluster's hub is {}, not {new_server}; {ADVICE}",
             servers.join(", ")
         );
-        if let Some(broker) = &self.broker {
-            let joined = secret_entry(target, home, HUB_SECRET, BROKER_ENTRY).await?;
-            let is_same = match joined {
-                Some(config) => config.split(['"', '\'', ' ', '\n']).any(|word| word == broker),
-                None => secret_entry(target, home, HUB_SECRET, "tls.crt").await?.is_none(),
+        if let Some(BrokerEndpoint { address, .. }) = broker {
+            let is_same = match stored.credentials.get(BROKER_ENTRY) {
+                Some(config) => config.split(['"', '\'', ' ', '\n']).any(|word| word == address),
+                None => !stored.has_joined_by_api(),
             };
-            ensure!(is_same, "nothing was changed: this cluster has not joined through {broker}; {ADVICE}");
+            ensure!(is_same, "nothing was changed: this cluster has not joined through {address}; {ADVICE}");
         }
-        let name = match existing.and_then(|klusterlet| klusterlet.spec.cluster_name.clone()) {
-            Some(name) => Some(name),
-            None => secret_entry(target, home, HUB_SECRET, "cluster-name").await?,
-        };
-        if let (Some(name), Some(given)) = (name.filter(|name| !name.is_empty()), &self.cluster_name) {
+        let named = stored.klusterlet.as_ref().and_then(|klusterlet| klusterlet.spec.cluster_name.as_ref());
+        let name = named.or(stored.credentials.get("cluster-name")).filter(|name| !name.is_empty());
+        if let (Some(name), Some(given)) = (name, &self.cluster_name) {
             ensure!(
-                name == *given,
+                name == given,
                 "nothing was changed: this cluster is named {name}, not {given}; {ADVICE}"
             );
         }
@@ -174,22 +172,47 @@ impl Join {
     }
 }
 
-async fn existing_klusterlet(target: &InstallTarget) -> Result<Option<Klusterlet>> {
-    match target.get::<CustomResourceDefinition>("", &InstallKind::Agent.crd().name_any()).await? {
-        Some(_) => target.get("", &klusterlet(KlusterletSpec::default()).name_any()).await,
-        None => Ok(None),
+impl StoredAgent {
+    async fn read(target: &InstallTarget) -> Result<Self> {
+        let crd = target.get::<CustomResourceDefinition>("", &InstallKind::Agent.crd().name_any()).await?;
+        let klusterlet: Option<Klusterlet> = match crd {
+            Some(_) => target.get("", &klusterlet(KlusterletSpec::default()).name_any()).await?,
+            None => None,
+        };
+        let agent = klusterlet.as_ref().map(|stored| AgentInstallation::new("klusterlet", &stored.spec));
+        let uses_broker = agent.as_ref().is_some_and(AgentInstallation::uses_broker);
+        let namespace = agent.map_or(NAMESPACE, |agent| agent.namespace()).to_owned();
+        let bootstrap = secret_entries(target, &namespace, BOOTSTRAP_SECRET).await?;
+        let credentials = secret_entries(target, &namespace, HUB_SECRET).await?;
+        Ok(Self { klusterlet, namespace, uses_broker, bootstrap, credentials })
+    }
+
+    fn has_joined_by_api(&self) -> bool {
+        self.credentials.contains_key("tls.crt") && !self.credentials.contains_key(BROKER_ENTRY)
+    }
+
+    /// The existing registration settings are sent too, or their defaults would replace them.
+    fn settings_for_broker(&self, join_token: &JoinToken) -> Result<AgentRegistrationConfiguration> {
+        let mut settings = json!(
+            self.klusterlet.as_ref().and_then(|stored| stored.spec.registration_configuration.as_ref())
+        );
+        settings["registrationDriver"] = json!({"authType": "grpc"});
+        // The hub may sign no client certificates, and its add-ons then need tokens.
+        if join_token.broker.is_some() && !self.uses_broker {
+            let addon_driver = &mut settings["addOnKubeClientRegistrationDriver"]["authType"];
+            if addon_driver.is_null() {
+                *addon_driver = json!("token");
+            }
+        }
+        Ok(serde_json::from_value(settings)?)
     }
 }
 
-/// One entry of a Secret, as text.
-async fn secret_entry(
-    target: &InstallTarget,
-    namespace: &str,
-    name: &str,
-    key: &str,
-) -> Result<Option<String>> {
-    let secret = target.get::<Secret>(namespace, name).await?;
-    Ok(secret.and_then(|secret| String::from_utf8(secret.data?.remove(key)?.0).ok()))
+/// Empty if there is no such Secret.
+async fn secret_entries(target: &InstallTarget, namespace: &str, name: &str) -> Result<Entries> {
+    let data =
+        target.get::<Secret>(namespace, name).await?.and_then(|secret| secret.data).unwrap_or_default();
+    Ok(data.into_iter().map(|(key, value)| (key, String::from_utf8_lossy(&value.0).into_owned())).collect())
 }
 
 /// Why the agent cannot ask the hub to join yet. `None` once it can.
@@ -204,24 +227,4 @@ fn wait_reason(klusterlet: &Klusterlet) -> Option<String> {
             || condition.reason.starts_with("BootstrapSecretFunctional");
         (!is_good).then(|| condition.message.clone())
     })
-}
-
-/// Behind a broker, the kubeconfig only tells add-ons where the hub is.
-fn bootstrap_secret(namespace: &str, join_token: &JoinToken, broker_config: Option<String>) -> Object {
-    let JoinToken { server, ca, token } = join_token;
-    let kubeconfig = json!({
-        "apiVersion": "v1",
-        "kind": "Config",
-        "clusters": [{
-            "name": "hub",
-            "cluster": {"server": server, "certificate-authority-data": BASE64_STANDARD.encode(ca)},
-        }],
-        "users": [{"name": "bootstrap", "user": {"token": token}}],
-        "contexts": [{"name": "bootstrap", "context": {"cluster": "hub", "user": "bootstrap"}}],
-        "current-context": "bootstrap",
-    });
-    let entries = [("kubeconfig", Some(kubeconfig.to_string())), (BROKER_ENTRY, broker_config)];
-    let data = entries.into_iter().filter_map(|(key, text)| Some((key.to_owned(), ByteString(text?.into()))));
-    let data = Some(data.collect());
-    Object::of(&Secret { metadata: meta(namespace, BOOTSTRAP_SECRET), data, ..Secret::default() })
 }

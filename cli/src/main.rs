@@ -3,6 +3,7 @@
 mod addon;
 mod app;
 mod apply;
+mod ca_file;
 mod client;
 mod cluster;
 mod consent;

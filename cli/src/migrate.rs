@@ -26,6 +26,7 @@ pub(crate) struct Migrate {
 impl Migrate {
     pub(crate) async fn run(self) -> Result<()> {
         let target = self.consent.connect().await?;
+        target.check_version(self.side)?;
         let steps = self.steps(&target).await?;
         if !steps.is_empty() {
             self.describe(&target, &steps).await?;

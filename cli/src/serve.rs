@@ -31,7 +31,7 @@ pub(crate) enum ServeCommand {
         #[command(flatten)]
         process: ProcessOptions<ServiceOptions>,
         #[command(flatten)]
-        options: windrose_registration::Options,
+        options: Box<windrose_registration::Options>,
     },
     /// Installs a hub or an agent, or serves the API for that
     Operator {
@@ -95,7 +95,7 @@ impl ServeCommand {
             Self::Registration { process, options } => {
                 process
                     .run_service(HubService::Registration, async |runtime| {
-                        windrose_registration::run(runtime, options).await
+                        windrose_registration::run(runtime, *options).await
                     })
                     .await
             }

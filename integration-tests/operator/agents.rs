@@ -18,7 +18,7 @@ pub(super) async fn join_token(hub: &ControlPlane) -> String {
     let ca = String::from_utf8(BASE64_STANDARD.decode(cluster.certificate_authority_data.unwrap()).unwrap())
         .unwrap();
     let token = hub.kubectl(["-n", "hosted", "create", "token", "windrose-bootstrap"]).await.unwrap();
-    JoinToken { server: cluster.server.unwrap(), ca, token: token.trim().to_owned() }.encode()
+    JoinToken { server: cluster.server.unwrap(), ca, token: token.trim().to_owned(), broker: None }.encode()
 }
 
 /// Has the cluster's agent apply a ConfigMap.

@@ -11,6 +11,7 @@ mod failures;
 mod hosted;
 mod hub;
 mod migration;
+mod no_signer;
 mod removal;
 
 use std::path::Path;

@@ -2,6 +2,7 @@
 
 mod client;
 mod fleet;
+mod proxy;
 mod rest;
 pub(crate) mod snapshot;
 pub(crate) mod trial;
@@ -12,6 +13,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 pub(crate) use client::{Cli, Grpc};
 pub(crate) use fleet::{FAILED, Fleet, HEALTHY, Rollout, config_map, deployment, joined_status};
+pub(crate) use proxy::ForwardProxy;
 pub(crate) use rest::{Rest, condition};
 use tokio::sync::OnceCell;
 use windrose_sandbox::{Options, Sandbox};

@@ -12,11 +12,12 @@ use k8s_openapi::api::authentication::v1::TokenRequest;
 use k8s_openapi::api::core::v1::ServiceAccount;
 use kube::api::PostParams;
 use kube::client::{Body, ConfigExt};
-use kube::config::{KubeConfigOptions, Kubeconfig};
-use kube::{Api, Client, Config};
+use kube::config::Kubeconfig;
+use kube::{Api, Config};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tower::{BoxError, Layer, ServiceExt, service_fn};
+use windrose_controller::{config_of, connect_with, simplify_api_error};
 
 /// The token lives in one command's memory only, and must outlast a slow rollout that it follows.
 const TOKEN_SECONDS: i64 = 8 * 3600;
@@ -88,15 +89,14 @@ impl HubServiceAccount {
         let request: TokenRequest = serde_json::from_value(
             json!({"metadata": {}, "spec": {"audiences": [], "expirationSeconds": TOKEN_SECONDS}}),
         )?;
-        let accounts = Api::<ServiceAccount>::namespaced(Client::try_from(config)?, namespace);
+        let accounts = Api::<ServiceAccount>::namespaced(connect_with(config, None)?, namespace);
         let response = accounts.create_token_request(name, &PostParams::default(), &request).await;
         let response = response.map_err(|error| match error {
             kube::Error::Api(status) if status.code == 404 => anyhow!(
                 "{}; create it with `kubectl create serviceaccount {name} -n {namespace}`, and bind a role to it",
                 status.message
             ),
-            kube::Error::Api(status) => anyhow!("{}", status.message),
-            other => other.into(),
+            other => simplify_api_error(other),
         })?;
         let token = serde_json::to_value(response)?["status"]["token"].as_str().map(String::from);
         token.context("the answer holds no token")
@@ -122,8 +122,8 @@ async fn load(file: Option<&PathBuf>, context: Option<String>) -> Result<(String
         let kubeconfig = file.map_or_else(Kubeconfig::read, Kubeconfig::read_from)?;
         let context = context.or_else(|| kubeconfig.current_context.clone());
         let context = context.context("it has no current context; name one with --kube-context")?;
-        let options = KubeConfigOptions { context: Some(context.clone()), ..KubeConfigOptions::default() };
-        anyhow::Ok((context, Config::from_custom_kubeconfig(kubeconfig, &options).await?))
+        let config = config_of(Kubeconfig { current_context: Some(context.clone()), ..kubeconfig }).await?;
+        anyhow::Ok((context, config))
     };
     load.await.context("cannot use the kubeconfig")
 }

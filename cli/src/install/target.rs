@@ -3,8 +3,9 @@
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use k8s_openapi::api::apps::v1::Deployment;
+use k8s_openapi::apimachinery::pkg::version::Info;
 use kube::{Client, Resource};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -37,6 +38,9 @@ pub(crate) struct TargetOptions {
 pub(crate) struct InstallTarget {
     pub client: Client,
     pub server: String,
+    /// The CAs in the kubeconfig, as DER.
+    pub trusted: Vec<Vec<u8>>,
+    version: Info,
     timeout: Duration,
 }
 
@@ -44,13 +48,14 @@ impl TargetOptions {
     pub(crate) async fn connect(&self) -> Result<InstallTarget> {
         let config = load_config(self.kubeconfig.as_deref()).await?;
         let server = config.cluster_url.to_string().trim_end_matches('/').to_owned();
+        let trusted = config.root_cert.clone().unwrap_or_default();
         let client = connect_with(config, None)?;
-        client
+        let version = client
             .apiserver_version()
             .await
             .map_err(simplify_api_error)
             .with_context(|| format!("cannot reach {server}"))?;
-        Ok(InstallTarget { client, server, timeout: self.timeout })
+        Ok(InstallTarget { client, server, trusted, version, timeout: self.timeout })
     }
 }
 
@@ -71,6 +76,10 @@ impl InstallTarget {
         K: Resource<DynamicType = ()> + DeserializeOwned,
     {
         Objects::of::<K>(&self.client).get(&Key::new(namespace, name)).await.map_err(simplify_api_error)
+    }
+
+    pub(crate) fn check_version(&self, side: InstallKind) -> Result<()> {
+        side.check_kubernetes(&self.version).map_err(|why| anyhow!("nothing was changed: {why}"))
     }
 
     /// Open Cluster Management's operator acts on the same resources, and cleans up by its own rules.

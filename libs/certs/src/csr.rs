@@ -1,7 +1,12 @@
 //! Reads and writes the status of a CertificateSigningRequest.
 
+use std::time::Duration;
+
 use jiff::Timestamp;
 use k8s_openapi::api::certificates::v1::{CertificateSigningRequest, CertificateSigningRequestCondition};
+
+/// A signer takes well under a second. An approved request that has waited this long is reported as not signed.
+pub const SIGNING_DEADLINE: Duration = Duration::from_secs(10);
 
 /// What a CertificateSigningRequest's status says.
 #[derive(Clone, Debug, PartialEq, Eq)]

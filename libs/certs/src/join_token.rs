@@ -1,11 +1,13 @@
 //! The token that `windrose cluster token` prints.
 
 use std::fmt;
+use std::net::IpAddr;
 use std::str::FromStr;
 
 use anyhow::{Context, ensure};
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
+use http::Uri;
 use serde::{Deserialize, Serialize};
 
 /// The version of the format. JSON in URL-safe base64 follows it.
@@ -20,6 +22,33 @@ pub struct JoinToken {
     pub ca: String,
     /// The bearer token with which the agent sends its first signing request.
     pub token: String,
+    /// If it is set, the agent joins through the broker, and only its add-ons use `server`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub broker: Option<BrokerEndpoint>,
+}
+
+/// How an agent reaches the hub's broker.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct BrokerEndpoint {
+    /// As `host:port`.
+    pub address: String,
+    /// The CAs that may sign the broker's certificate, as PEM.
+    pub ca: String,
+}
+
+/// Whether this is an https URL that another cluster could reach: not on loopback, and not a Service's name.
+pub fn is_external_url(url: &str) -> bool {
+    let Some(url) = url.parse::<Uri>().ok().filter(|url| url.scheme_str() == Some("https")) else {
+        return false;
+    };
+    let host = url.host().unwrap_or_default().trim_matches(['[', ']', '.']).to_ascii_lowercase();
+    match host.parse::<IpAddr>() {
+        Ok(address) => !(address.is_loopback() || address.is_unspecified()),
+        Err(_) => {
+            let is_service = host.ends_with(".svc") || host.ends_with(".svc.cluster.local");
+            !(is_service || ["", "localhost", "kubernetes", "kubernetes.default"].contains(&host.as_str()))
+        }
+    }
 }
 
 impl JoinToken {
@@ -57,11 +86,26 @@ mod tests {
 
     #[test]
     fn a_join_token_survives_line_breaks_and_a_cut_one_is_refused() {
-        let join_token = JoinToken { server: "https://h".into(), ca: "c".into(), token: "t".into() };
+        let join_token =
+            JoinToken { server: "https://h".into(), ca: "c".into(), token: "t".into(), broker: None };
         let stored = "windrose1.eyJjYSI6ImMiLCJzZXJ2ZXIiOiJodHRwczovL2giLCJ0b2tlbiI6InQifQ";
         for text in [stored, &join_token.encode(), &stored.replace("ZX", "Z\r\n X")] {
             assert_eq!(text.parse::<JoinToken>().unwrap(), join_token);
         }
         assert!(stored[..30].parse::<JoinToken>().unwrap_err().to_string().contains("damaged"));
+    }
+
+    #[test]
+    fn another_cluster_reaches_neither_loopback_nor_a_service() {
+        for url in
+            ["https://hub.example:6443", "https://10.0.0.1", "https://[2001:db8::1]", "https://a.svc.example"]
+        {
+            assert!(is_external_url(url), "{url}");
+        }
+        for host in
+            ["", "[::1]:6443", "0.0.0.0", "localhost", "kubernetes.default.svc", "api.a.svc.cluster.local."]
+        {
+            assert!(!is_external_url(&format!("https://{host}")), "{host}");
+        }
     }
 }

@@ -9,9 +9,9 @@ mod requester;
 mod subject;
 
 pub use ca::CertificateAuthority;
-pub use csr::{CsrDecision, CsrState};
-pub use encoding::to_pem;
-pub use join_token::JoinToken;
+pub use csr::{CsrDecision, CsrState, SIGNING_DEADLINE};
+pub use encoding::{ca_bundle, to_pem};
+pub use join_token::{BrokerEndpoint, JoinToken, is_external_url};
 pub use key::PrivateKey;
 pub use requester::{REQUESTER_GROUPS_ANNOTATION, with_true_requester};
 pub use subject::{Certificate, SigningRequest, Subject};

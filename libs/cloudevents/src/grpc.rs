@@ -8,7 +8,6 @@ use anyhow::Context;
 use hyper_util::rt::TokioIo;
 use rustls::pki_types::ServerName;
 use serde::{Deserialize, Serialize};
-use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
@@ -17,6 +16,7 @@ use tonic::metadata::MetadataValue;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Request, Status, Streaming};
 use windrose_controller::root_cause;
+use windrose_dial::Stream;
 use windrose_proto::cloudevents::cloud_event_service_client::CloudEventServiceClient;
 use windrose_proto::cloudevents::{CloudEvent, PublishRequest, SubscriptionRequest};
 
@@ -54,15 +54,13 @@ pub struct Subscription {
 
 impl GrpcClient {
     pub fn new(config: Arc<GrpcConfig>) -> anyhow::Result<Self> {
-        let (host, port) = config.address()?;
-        let authority =
-            if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") };
-        let scheme = if config.certificates.is_enabled_for(host) { "https" } else { "http" };
+        let origin = config.origin()?;
+        let authority = origin.authority().context("the server has no host")?;
         let pings = &config.keep_alive_config;
         // The scheme that tonic dials is http, as the connector brings its own TLS. Pings are always
         // on: without them an agent would wait for ever on a server whose machine has gone.
         let endpoint = Endpoint::from_shared(format!("http://{authority}"))?
-            .origin(format!("{scheme}://{authority}").parse()?)
+            .origin(origin.clone())
             .connect_timeout(CONNECT_DEADLINE)
             .http2_keep_alive_interval(pings.time.unwrap_or(PING_INTERVAL).max(SHORTEST_PING_INTERVAL))
             .keep_alive_timeout(pings.timeout.unwrap_or(PING_TIMEOUT))
@@ -161,16 +159,15 @@ async fn with_deadline<T>(call: impl Future<Output = Result<T, Status>>) -> Resu
     timeout(CALL_DEADLINE, call).await.map_err(|_| Status::unavailable("the server does not answer"))?
 }
 
-async fn dial(config: &GrpcConfig) -> anyhow::Result<Either<TlsStream<TcpStream>, TcpStream>> {
-    let (host, port) = config.address()?;
+async fn dial(config: &GrpcConfig) -> anyhow::Result<Either<TlsStream<TokioIo<Stream>>, TokioIo<Stream>>> {
+    let (host, _) = config.address()?;
     let tls = config.certificates.client_config(host)?;
-    let tcp =
-        TcpStream::connect((host, port)).await.with_context(|| format!("connecting to {}", config.url))?;
-    tcp.set_nodelay(true)?;
-    let Some(mut tls) = tls else { return Ok(Either::Right(tcp)) };
+    let connected = config.connector()?.connect(config.origin()?).await;
+    let stream = TokioIo::new(connected.with_context(|| format!("connecting to {}", config.url))?);
+    let Some(mut tls) = tls else { return Ok(Either::Right(stream)) };
     tls.alpn_protocols = vec![b"h2".to_vec()];
     let name = ServerName::try_from(host.to_owned())?;
-    let secured = TlsConnector::from(Arc::new(tls)).connect(name, tcp).await;
+    let secured = TlsConnector::from(Arc::new(tls)).connect(name, stream).await;
     Ok(Either::Left(secured.with_context(|| format!("starting TLS with {}", config.url))?))
 }
 

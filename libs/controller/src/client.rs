@@ -7,18 +7,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use futures::future::BoxFuture;
 use http::header::{HeaderValue, USER_AGENT};
 use http::{Method, Request, Response, Uri};
 use kube::client::Body;
 use kube::client::retry::RetryPolicy;
-use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
 use tower::{BoxError, ServiceBuilder};
 
 use self::attempt::{RequestAttempt, resource_of};
-use crate::RateLimit;
 use crate::transport::{Transport, is_watch};
+use crate::{RateLimit, load_config};
 
 /// How long the API server may take to begin its response. Its own timeout is 60 s, which it reports as an error.
 const RESPONSE_TIMEOUT: Duration = Duration::from_secs(65);
@@ -26,18 +24,6 @@ const RESPONSE_TIMEOUT: Duration = Duration::from_secs(65);
 /// Connects with a kubeconfig file or, without one, as `kubectl` or a pod would.
 pub async fn connect(kubeconfig: Option<&Path>) -> anyhow::Result<Client> {
     connect_with(load_config(kubeconfig).await?, None)
-}
-
-pub fn load_config(kubeconfig: Option<&Path>) -> BoxFuture<'_, anyhow::Result<Config>> {
-    Box::pin(async move {
-        let Some(path) = kubeconfig else {
-            return Config::infer().await.context("not in a pod, and found no kubeconfig");
-        };
-        let load = async {
-            Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &KubeConfigOptions::default()).await
-        };
-        load.await.with_context(|| format!("reading the kubeconfig {}", path.display()))
-    })
 }
 
 /// Builds a client whose requests carry the current trace, are counted in metrics, time out, and back off when the

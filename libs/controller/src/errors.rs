@@ -2,10 +2,12 @@
 
 use std::error::Error;
 
-/// Reduces an API error to the API server's message, without kube's dump of the whole response.
+/// Reduces an API error to the API server's message, without kube's dump of the whole response, and a failed
+/// connection to its cause.
 pub fn simplify_api_error(error: kube::Error) -> anyhow::Error {
     match error {
         kube::Error::Api(status) => anyhow::Error::msg(status.message),
+        kube::Error::Service(cause) => anyhow::Error::from_boxed(cause),
         other => other.into(),
     }
 }

@@ -78,10 +78,9 @@ impl Callers {
             config.cluster_url
         );
         config.auth_info = kube::config::AuthInfo::default();
-        // Callers retry for themselves. This is kube's HTTP/1.1 client on purpose: the API server
+        // Callers retry for themselves. This client speaks HTTP/1.1 on purpose: the API server
         // closes an HTTP/2 connection that carries a bad token, with everyone's requests on it.
-        config.default_retry = false;
-        let anonymous = Client::try_from(config)?;
+        let anonymous = windrose_controller::connect_http1(&config)?;
         Ok(Self(Arc::new(CallerContext {
             anonymous,
             reviews: AccessReviews::default(),

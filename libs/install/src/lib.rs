@@ -9,6 +9,7 @@ pub mod hub;
 mod kustomize;
 pub mod operator;
 mod supporting;
+mod version;
 mod workload;
 
 pub use crate::feature_gates::FeatureGateSet;

@@ -8,18 +8,18 @@ use http::{HeaderMap, Request, Response};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::client::legacy::Client;
-use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::TokioExecutor;
 use opentelemetry_http::HttpError;
 use parking_lot::Mutex;
 use rustls::ClientConfig;
+use windrose_dial::Connector;
 
 /// The limit that OTLP recommends.
 const MAX_RESPONSE_BYTES: usize = 4 << 20;
 
 #[derive(Debug)]
 pub(super) struct HttpClient {
-    client: Client<HttpsConnector<HttpConnector>, Full<Bytes>>,
+    client: Client<HttpsConnector<Connector>, Full<Bytes>>,
     headers: HeaderMap,
     /// Why the last request failed, or nothing if it was answered.
     last_error: Arc<Mutex<Option<anyhow::Error>>>,
@@ -27,12 +27,16 @@ pub(super) struct HttpClient {
 
 impl HttpClient {
     pub(super) fn new(
+        connector: Connector,
         tls: ClientConfig,
         headers: HeaderMap,
         last_error: Arc<Mutex<Option<anyhow::Error>>>,
     ) -> Self {
-        let connector =
-            HttpsConnectorBuilder::new().with_tls_config(tls).https_or_http().enable_http1().build();
+        let connector = HttpsConnectorBuilder::new()
+            .with_tls_config(tls)
+            .https_or_http()
+            .enable_http1()
+            .wrap_connector(connector);
         Self { client: Client::builder(TokioExecutor::new()).build(connector), headers, last_error }
     }
 

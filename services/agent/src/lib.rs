@@ -147,6 +147,7 @@ async fn serve(options: Options, readiness: Readiness, shutdown: CancellationTok
         let while_joined = async |member: &Membership| {
             let addons = AddonController {
                 options: addons,
+                driver: addons.driver(&options.registration),
                 member,
                 cluster: &cluster,
                 host: &host,

@@ -15,6 +15,7 @@ use kube::{Client, Config, ResourceExt};
 use windrose_api::HubService;
 use windrose_api::object::namespace;
 use windrose_api::operator::ClusterManager;
+use windrose_certs::is_external_url;
 use windrose_controller::{Key, Requeue};
 use windrose_install::hub::{HubFacts, HubInstallation, KUBECONFIG_DIR};
 use windrose_install::operator::InstallKind;
@@ -25,7 +26,7 @@ use crate::hosted_kubeconfig::ensure_kubeconfig_secret;
 use crate::installation::{InstallationState, ReconcileStage, StageError, StageResult};
 use crate::kubeconfig::{KUBECONFIG, connect_remote};
 use crate::ocm::{check_no_ocm_operator, observe_workloads};
-use crate::operator::{Operator, read};
+use crate::operator::{Operator, check_kubernetes, read};
 use crate::storage_migration::migrate;
 use crate::target::{InstallTarget, InstallTargets};
 use crate::{leftovers, spans};
@@ -152,6 +153,7 @@ impl HubReconciler<'_> {
             return Err(anyhow!(problem).into());
         }
         self.connect().await?;
+        check_kubernetes(&self.targets.served().client, InstallKind::Hub).await?;
         check_no_ocm_operator(&self.targets.served().client, InstallKind::Hub).await?;
         self.keep_previous_driver().await?;
         if self.hub.is_hosted() {
@@ -219,5 +221,5 @@ async fn published_url(hub: &Client) -> anyhow::Result<Option<String>> {
         published.and_then(|config_map| Kubeconfig::from_yaml(config_map.data?.get(KUBECONFIG)?).ok());
     Ok(config
         .and_then(|kubeconfig| kubeconfig.clusters.into_iter().next()?.cluster?.server)
-        .filter(|url| url.starts_with("https://")))
+        .filter(|url| is_external_url(url)))
 }

@@ -1,22 +1,19 @@
 //! Connects to a cluster with a kubeconfig from a Secret.
 
-use std::time::Duration;
-
 use anyhow::{Context, Result, anyhow, ensure};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use k8s_openapi::api::core::v1::Secret;
-use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::config::Kubeconfig;
 use kube::{Client, Config};
 use serde_json::{Value, json};
-use windrose_controller::connect_with;
+use windrose_controller::{config_of, connect_with};
 
 use crate::operator::read;
 use crate::owner::Owner;
 use crate::target::InstallTarget;
 
 pub(crate) const KUBECONFIG: &str = "kubeconfig";
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Connects to the cluster that hosted pods serve. Also returns its client configuration.
 pub(crate) async fn connect_remote(
@@ -38,10 +35,8 @@ pub(crate) fn secret_value<'a>(secret: &'a Secret, key: &str) -> Option<&'a [u8]
 }
 
 pub(crate) async fn config_from_secret(secret: &Secret) -> Result<Config> {
-    let mut config =
-        Config::from_custom_kubeconfig(self_contained(secret)?, &KubeConfigOptions::default()).await?;
+    let config = config_of(self_contained(secret)?).await?;
     ensure!(config.cluster_url.scheme_str() == Some("https"), "its server must begin with https://");
-    config.connect_timeout = Some(CONNECT_TIMEOUT);
     Ok(config)
 }
 

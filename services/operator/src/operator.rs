@@ -153,6 +153,12 @@ fn tls_flags(data: &BTreeMap<String, String>) -> Result<Vec<String>> {
     Ok(flags.into_iter().filter_map(|(flag, value)| Some(format!("--{flag}={}", value?))).collect())
 }
 
+/// Says that a cluster is too old, before a later stage fails for want of some API.
+pub(crate) async fn check_kubernetes(client: &Client, side: InstallKind) -> Result<()> {
+    let version = client.apiserver_version().await.context("reading the cluster's version")?;
+    side.check_kubernetes(&version).map_err(anyhow::Error::msg)
+}
+
 /// A live read, whose error names the object.
 pub(crate) async fn read<K>(client: &Client, namespace: &str, name: &str) -> Result<Option<K>>
 where

@@ -150,7 +150,7 @@ mod tests {
     use crate::testing::{FakeHub, cache_of, cluster};
 
     fn action_for(requester: &str, cluster: &ManagedCluster) -> &'static str {
-        let csr = AgentCsr::open(csr_for(requester, "~a:x", &["~a"]), "hub").unwrap();
+        let csr = AgentCsr::new(csr_for(requester, "~a:x", &["~a"]), "hub").unwrap();
         match decide(&csr, cluster, &["trusted".into()], Timestamp::UNIX_EPOCH) {
             ApprovalAction::Ignore => "leave",
             ApprovalAction::ApproveRenewal => "renew",
@@ -191,7 +191,7 @@ mod tests {
 
     #[test]
     fn an_automatic_acceptance_says_when_it_was_given() {
-        let csr = AgentCsr::open(csr_for("trusted", "~a:x", &["~a"]), "hub").unwrap();
+        let csr = AgentCsr::new(csr_for("trusted", "~a:x", &["~a"]), "hub").unwrap();
         let action = decide(&csr, &cluster(false, ""), &["trusted".into()], Timestamp::constant(1, 5));
         let ApprovalAction::AcceptCluster(patch) = action else { panic!("{action:?}") };
         assert_eq!(
@@ -207,7 +207,7 @@ mod tests {
             let mut object = csr_for("~a:x", "~a:x", &["~a"]);
             object.metadata.name = Some("r".into());
             let cache = cache_of(cluster(true, ""));
-            let csr = AgentCsr::open(object, "hub").unwrap();
+            let csr = AgentCsr::new(object, "hub").unwrap();
             cache.lock().open_csrs.insert("r".into(), csr.into());
             let hub = FakeHub::new(move |_, _| json!({"spec": {}, "status": {"allowed": allowed}}));
             reconcile(&hub.client, &cache, &Settings::default(), "r".into()).await.unwrap();

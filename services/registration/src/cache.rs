@@ -13,6 +13,7 @@ use windrose_api::cluster::{
     ADDON_NAME_LABEL, AgentIdentity, CLUSTER_LEASE, CLUSTER_NAME_LABEL, ClusterProfile, ManagedCluster,
     ManagedClusterSet, ManagedClusterSetBinding,
 };
+use windrose_certs::{CsrState, SIGNING_DEADLINE};
 use windrose_controller::{Key, Queue, Watch, WatchEvent};
 use windrose_hub_cache::ClusterSetRule;
 use windrose_telemetry::Readiness;
@@ -51,6 +52,8 @@ pub(crate) struct Cache {
     pub open_csrs: BTreeMap<Arc<str>, Arc<AgentCsr>>,
     /// The agent of each approved CSR. The key's namespace is the cluster, and its name is the CSR's.
     pub approved_agents: BTreeMap<Key, AgentIdentity>,
+    /// The names of those approved CSRs that have no certificate yet.
+    pub unsigned_csrs: HashSet<Arc<str>>,
     pub cluster_sets: BTreeMap<Arc<str>, ClusterSetEntry>,
     pub bindings: BTreeMap<Key, Arc<ManagedClusterSetBinding>>,
     pub profiles: BTreeMap<Key, Arc<ClusterProfile>>,
@@ -65,40 +68,38 @@ pub(crate) fn without_managed_fields<K: Resource>(mut object: K) -> Arc<K> {
 
 impl Cache {
     pub(crate) fn new(queues: Queues) -> Self {
-        let (
-            clusters,
-            deleted_clusters,
-            heartbeats,
-            access_objects,
-            open_csrs,
-            approved_agents,
-            cluster_sets,
-            bindings,
-            profiles,
-        ) = Default::default();
-        let outage = HubOutage::until(Instant::now());
         Self {
-            clusters,
-            deleted_clusters,
-            heartbeats,
-            outage,
-            access_objects,
-            open_csrs,
-            approved_agents,
-            cluster_sets,
-            bindings,
-            profiles,
+            clusters: BTreeMap::new(),
+            deleted_clusters: HashSet::new(),
+            heartbeats: HashMap::new(),
+            outage: HubOutage::until(Instant::now()),
+            access_objects: HashMap::new(),
+            open_csrs: BTreeMap::new(),
+            approved_agents: BTreeMap::new(),
+            unsigned_csrs: HashSet::new(),
+            cluster_sets: BTreeMap::new(),
+            bindings: BTreeMap::new(),
+            profiles: BTreeMap::new(),
             queues,
         }
     }
 
     /// The agent of the cluster's most recently approved CSR, among those that Kubernetes has not deleted yet.
     pub(crate) fn last_approved_agent(&self, cluster: &str) -> Option<AgentIdentity> {
-        let own = self
-            .approved_agents
-            .range(Key::new(cluster, "")..)
-            .take_while(|(key, _)| *key.namespace == *cluster);
-        own.map(|(_, identity)| identity).max_by_key(|identity| identity.since).cloned()
+        self.last_approval(cluster).map(|(_, identity)| identity.clone())
+    }
+
+    /// The name of that CSR, if its signer is overdue.
+    pub(crate) fn unsigned_csr(&self, cluster: &str, now: Timestamp) -> Option<&str> {
+        let (Key { name, .. }, identity) = self.last_approval(cluster)?;
+        (self.unsigned_csrs.contains(name) && identity.since < now - SIGNING_DEADLINE).then_some(name)
+    }
+
+    fn last_approval(&self, cluster: &str) -> Option<(&Key, &AgentIdentity)> {
+        let from_first = self.approved_agents.range(Key::new(cluster, "")..);
+        from_first
+            .take_while(|(key, _)| *key.namespace == *cluster)
+            .max_by_key(|(_, identity)| identity.since)
     }
 
     /// Every key of the cluster queue: existing clusters, deleted ones that have left objects behind, and
@@ -234,8 +235,12 @@ impl Cache {
             WatchEvent::Synced | WatchEvent::Interrupted(_) => return,
         };
         self.open_csrs.remove(&name);
+        self.unsigned_csrs.remove(&name);
         let Some(csr) = csr else { return };
         if let Some(identity) = csr.approved_agent() {
+            if CsrState::of(&csr.object) == CsrState::Approved {
+                self.unsigned_csrs.insert(name.clone());
+            }
             self.approved_agents.insert(Key::new(csr.cluster.as_str(), name), identity);
             self.queues.clusters.add(csr.cluster.into());
         } else if csr.is_open() {

@@ -19,11 +19,6 @@ pub(crate) struct AgentCsr {
 }
 
 impl AgentCsr {
-    /// Like [`AgentCsr::new`], but `None` if the CSR is already approved or denied.
-    pub(crate) fn open(object: CertificateSigningRequest, namespace: &str) -> Option<Self> {
-        Self::new(object, namespace).filter(Self::is_open)
-    }
-
     /// `None` if the CSR is an add-on's, or asks for anything but the identity of an agent of the cluster that its
     /// label names. `namespace` is the one that the hub's services run in.
     pub(crate) fn new(object: CertificateSigningRequest, namespace: &str) -> Option<Self> {
@@ -132,7 +127,7 @@ pub(crate) mod tests {
             ("admin", &["~a"], false),
         ] {
             assert_eq!(
-                AgentCsr::open(csr_for("me", user, groups), "hub").is_some(),
+                AgentCsr::new(csr_for("me", user, groups), "hub").is_some(),
                 is_considered,
                 "{user} {groups:?}"
             );
@@ -150,7 +145,7 @@ pub(crate) mod tests {
         for change in changes {
             let mut object = csr_for("me", "~a:x", &["~a"]);
             change(&mut object);
-            assert!(AgentCsr::open(object, "hub").is_none());
+            assert!(AgentCsr::new(object, "hub").is_none_or(|csr| !csr.is_open()));
         }
     }
 }

@@ -24,9 +24,15 @@ pub struct Options {
     /// The CA certificates of that URL, as PEM [default: those that the service trusts]
     #[arg(long, value_name = "FILE")]
     pub(crate) hub_ca_file: Option<PathBuf>,
+    /// The address at which agents reach the broker, for join tokens
+    #[arg(long, value_name = "HOST:PORT", requires = "broker_ca_file")]
+    pub(crate) broker_address: Option<String>,
+    /// The CA certificates of that address, as PEM
+    #[arg(long, value_name = "FILE", requires = "broker_address")]
+    pub(crate) broker_ca_file: Option<PathBuf>,
     /// How agents prove who they are: csr, and grpc for those that come through the broker
     #[arg(long, value_name = "DRIVERS", value_delimiter = ',', default_value = "csr")]
-    enabled_registration_drivers: Vec<String>,
+    pub(crate) enabled_registration_drivers: Vec<String>,
     /// With the feature gate ManagedClusterAutoApproval, these users' new clusters are accepted automatically
     #[arg(long, value_name = "USERS", value_delimiter = ',')]
     auto_approved_csr_users: Vec<String>,

@@ -17,8 +17,7 @@ use crate::layer::Layer;
 use crate::program::Program;
 pub use crate::reference::Reference;
 
-/// The image's user and group. They are numeric, because `runAsNonRoot` cannot verify a name. The Dockerfile has the
-/// same ones.
+/// The image's user and group. They are numeric, because `runAsNonRoot` cannot verify a name.
 const USER: &str = "65532:65532";
 const BIN_DIR: &str = "/usr/local/bin";
 const CA_BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";
@@ -76,7 +75,5 @@ fn read(path: &Path) -> Result<Vec<u8>> {
     std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))
 }
 
-#[cfg(test)]
-mod dockerfile;
 #[cfg(test)]
 mod tests;

@@ -47,6 +47,9 @@ pub struct ClusterManagerSpec {
     #[serde(rename = "hubURL")]
     #[schemars(pattern("^https://.+$"))]
     pub hub_url: Option<String>,
+    /// The CA certificates of that URL, as PEM. By default they are those that the hub's pods trust.
+    #[serde(rename = "hubCA")]
+    pub hub_ca: Option<String>,
     /// How clients reach the gRPC API.
     pub gateway: Option<Gateway>,
     /// Settings by service: gateway, placement, fanout, status, addon, registration, webhook, broker, operator.

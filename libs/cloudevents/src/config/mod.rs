@@ -7,9 +7,11 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use http::Uri;
 use serde::de::{DeserializeOwned, Error as _};
 use serde::{Deserialize, Deserializer};
 use serde_json::{Value, json};
+use windrose_dial::{Connector, Proxy};
 
 pub use self::tls::ClientTls;
 pub use self::topics::Topics;
@@ -29,6 +31,12 @@ pub struct GrpcConfig {
     #[serde(deserialize_with = "duration")]
     pub server_healthiness_timeout: Option<Duration>,
     pub keep_alive_config: KeepAlive,
+    /// A Windrose extension: the proxy to use, whatever `HTTPS_PROXY` and `NO_PROXY` say.
+    #[serde(rename = "windroseProxyURL")]
+    pub proxy_url: Option<String>,
+    /// A Windrose extension: what an HTTPS proxy is verified against beside the system's CAs, as PEM in base64.
+    #[serde(rename = "windroseProxyCAData")]
+    pub proxy_ca_data: Option<String>,
 }
 
 /// The HTTP/2 pings of a gRPC connection.
@@ -71,6 +79,7 @@ impl GrpcConfig {
         load(path, |config: &Self| {
             let (host, _) = config.address()?;
             config.certificates.check()?;
+            config.connector()?;
             let has_token = config.token.is_some() || config.token_file.is_some();
             ensure!(
                 !has_token || config.certificates.is_enabled_for(host),
@@ -84,6 +93,23 @@ impl GrpcConfig {
         // The schemes by which Go's gRPC is told how to resolve a name.
         let url = ["dns:///", "passthrough:///"].iter().find_map(|scheme| self.url.strip_prefix(scheme));
         host_and_port(url.unwrap_or(&self.url), 443).context("url")
+    }
+
+    /// The server, with the scheme that says whether it has TLS.
+    pub(crate) fn origin(&self) -> Result<Uri> {
+        let (host, port) = self.address()?;
+        let scheme = if self.certificates.is_enabled_for(host) { "https" } else { "http" };
+        let host = if host.contains(':') { format!("[{host}]") } else { host.to_owned() };
+        Ok(format!("{scheme}://{host}:{port}").parse()?)
+    }
+
+    pub(crate) fn connector(&self) -> Result<Connector> {
+        let proxy = match &self.proxy_url {
+            Some(url) => Some(url.parse().context("windroseProxyURL")?),
+            None => Proxy::from_env(&self.origin()?)?,
+        };
+        let proxy_ca = tls::read(self.proxy_ca_data.as_deref(), None).context("windroseProxyCAData")?;
+        Connector::new(proxy, &tls::chain(&proxy_ca.unwrap_or_default()).context("windroseProxyCAData")?)
     }
 
     /// Whether the configuration in `file` names the same server and trusts the same CA.
@@ -100,6 +126,8 @@ impl GrpcConfig {
             "url": self.url,
             "caData": self.certificates.ca_base64()?,
             "windroseFetchedCAFile": self.certificates.fetched_ca_file,
+            "windroseProxyURL": self.proxy_url,
+            "windroseProxyCAData": self.proxy_ca_data,
             "clientCertFile": certificate,
             "clientKeyFile": key,
             "serverHealthinessTimeout": text(self.server_healthiness_timeout),

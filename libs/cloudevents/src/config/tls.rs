@@ -1,15 +1,15 @@
 //! The TLS settings that both drivers share.
 
-use std::net::IpAddr;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use rustls::ClientConfig;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use rustls::{ClientConfig, RootCertStore};
 use serde::Deserialize;
+use windrose_dial::{TrustStore, is_loopback, system_certificates};
 
 /// The CA and the client certificate of a connection. Each is PEM, given as a file or as base64 data. Data wins.
 #[derive(Clone, Default, Deserialize)]
@@ -45,9 +45,7 @@ impl ClientTls {
     }
 
     pub(crate) fn is_enabled_for(&self, host: &str) -> bool {
-        let is_loopback =
-            host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback());
-        self.has_ca() || self.has_certificate() || !(self.insecure || is_loopback)
+        self.has_ca() || self.has_certificate() || !(self.insecure || is_loopback(host))
     }
 
     pub(super) fn check(&self) -> Result<()> {
@@ -74,17 +72,15 @@ impl ClientTls {
         if !self.is_enabled_for(host) {
             return Ok(None);
         }
-        let chain = |pem: &[u8]| CertificateDer::pem_slice_iter(pem).collect::<Result<Vec<_>, _>>();
-        let mut roots = RootCertStore::empty();
-        roots.add_parsable_certificates(match self.ca_pem()? {
+        let mut trusted = match self.ca_pem()? {
             Some(pem) => chain(&pem).context("the CA")?,
-            None => rustls_native_certs::load_native_certs().certs,
-        });
-        let fetched = self.fetched_ca_file.iter().flat_map(CertificateDer::pem_file_iter).flatten();
-        roots.add_parsable_certificates(fetched.flatten());
-        ensure!(!roots.is_empty(), "there is no CA to trust; give caFile or caData");
-        #[allow(deprecated, reason = "it takes the process's provider, which the TLS flags restrict")]
-        let builder = ClientConfig::builder().with_root_certificates(roots);
+            None => system_certificates(),
+        };
+        trusted
+            .extend(self.fetched_ca_file.iter().flat_map(CertificateDer::pem_file_iter).flatten().flatten());
+        let builder = TrustStore::new(trusted)
+            .map_err(|error| anyhow!("{error}; give caFile or caData"))?
+            .client_config()?;
         let certificate = read(self.client_cert_data.as_deref(), self.client_cert_file.as_ref());
         let key = read(self.client_key_data.as_deref(), self.client_key_file.as_ref());
         let pair = certificate.context("the client certificate")?.zip(key.context("the client key")?);
@@ -96,7 +92,11 @@ impl ClientTls {
     }
 }
 
-fn read(data: Option<&str>, file: Option<&PathBuf>) -> Result<Option<Vec<u8>>> {
+pub(super) fn chain(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>> {
+    Ok(CertificateDer::pem_slice_iter(pem).collect::<Result<_, _>>()?)
+}
+
+pub(super) fn read(data: Option<&str>, file: Option<&PathBuf>) -> Result<Option<Vec<u8>>> {
     match (data, file) {
         (Some(data), _) => {
             let word: String = data.split_whitespace().collect();

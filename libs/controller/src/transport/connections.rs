@@ -12,7 +12,6 @@ use http_body_util::BodyExt;
 use http_body_util::combinators::UnsyncBoxBody;
 use hyper::body::Bytes;
 use hyper_rustls::HttpsConnector;
-use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::client::legacy::{Client, Error};
 use hyper_util::rt::{TokioExecutor, TokioTimer};
 use kube::client::Body;
@@ -23,7 +22,7 @@ const WATCHES_PER_CONNECTION: usize = 80;
 /// A silent connection is pinged this often, so a watch notices a dead peer within twice this time.
 const PING_INTERVAL: Duration = Duration::from_secs(15);
 
-type Connector = HttpsConnector<HttpConnector>;
+type Connector = HttpsConnector<windrose_dial::Connector>;
 /// Dials on first use, and again after a failure.
 type Connection = Client<Connector, Body>;
 
@@ -97,9 +96,7 @@ fn connection(connector: Connector, is_http2: bool) -> Arc<Connection> {
 
 #[cfg(test)]
 mod tests {
-    use hyper_rustls::HttpsConnectorBuilder;
     use kube::Config;
-    use kube::client::ConfigExt;
 
     use super::*;
 
@@ -107,8 +104,7 @@ mod tests {
     fn connections_are_added_as_watches_fill_them_and_dropped_once_empty() {
         let mut config = Config::new(Uri::from_static("https://127.0.0.1"));
         config.root_cert = Some(Vec::new());
-        let tls = HttpsConnectorBuilder::new().with_tls_config(config.rustls_client_config().unwrap());
-        let connections = ConnectionPool::new(tls.https_only().enable_http2().build());
+        let connections = ConnectionPool::new(crate::transport::connector(&config, true).unwrap());
         for (watches, expected) in [(1, 1), (80, 1), (81, 2), (500, 7), (3, 1)] {
             let _open: Vec<_> = (0..watches).map(|_| connections.for_watch()).collect();
             assert_eq!(connections.for_watches.lock().len(), expected, "{watches} watches");

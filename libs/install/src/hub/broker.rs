@@ -1,13 +1,16 @@
 //! Configures the broker, which the registration driver `grpc` and direct delivery need, and the signer of its agents'
 //! certificates.
 
+use windrose_api::HubService;
 use windrose_api::operator::{
     AuthType, Endpoint, EndpointExposure, EndpointType, HubDriver, Protocol, ServiceType,
 };
 use windrose_api::work::WorkDriver;
 
 use super::runtime::CA_DIR;
-use super::{CA_BUNDLE, CA_BUNDLE_KEY, HubInstallation, SIGNER_SECRET, WORK_DRIVER_SECRET};
+use super::{
+    CA_BUNDLE, CA_BUNDLE_KEY, HubFacts, HubInstallation, SERVICE_PORT, SIGNER_SECRET, WORK_DRIVER_SECRET,
+};
 use crate::workload::{MountSource, WorkloadParams, list_flag};
 
 const BROKER_PORT: i32 = 8090;
@@ -47,7 +50,7 @@ impl HubInstallation<'_> {
     }
 
     /// Gives the registration service the signer's key. The broker is exposed to the network, and never gets it.
-    pub(super) fn configure_signer(&self, workload: &mut WorkloadParams) {
+    pub(super) fn configure_signer(&self, workload: &mut WorkloadParams, facts: &HubFacts) {
         // The work driver `broker` is of no use unless agents can join by gRPC.
         if !self.has_driver(AuthType::Grpc) && self.broker_driver() != WorkDriver::Broker {
             return;
@@ -63,6 +66,22 @@ impl HubInstallation<'_> {
         ]);
         workload.args.extend(list_flag("auto-approved-grpc-users", trusted));
         workload.mounts.push((SIGNER_DIR.to_owned(), MountSource::Secret(SIGNER_SECRET.to_owned())));
+        if let Some(address) = self.broker_address(facts) {
+            workload.args.push(format!("--broker-address={address}"));
+            workload.args.push(format!("--broker-ca-file={CA_DIR}/{CA_BUNDLE_KEY}"));
+            workload.mounts.push((CA_DIR.to_owned(), MountSource::ConfigMap(CA_BUNDLE.to_owned())));
+        }
+    }
+
+    /// The address for join tokens: the spec's first host, or else that of the load balancer.
+    fn broker_address(&self, facts: &HubFacts) -> Option<String> {
+        let balanced = facts.load_balancers.get(&HubService::Broker.object_name()).into_iter().flatten();
+        let host = self.broker_hosts().chain(balanced.cloned()).next()?;
+        Some(if host.contains(':') {
+            format!("[{host}]:{SERVICE_PORT}")
+        } else {
+            format!("{host}:{SERVICE_PORT}")
+        })
     }
 
     pub(super) fn configure_broker(&self, workload: &mut WorkloadParams) {

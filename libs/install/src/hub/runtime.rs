@@ -1,6 +1,6 @@
 //! The Deployments and Services that run a hub, on the cluster that the operator runs on.
 
-use k8s_openapi::api::core::v1::{HostAlias, ServiceAccount};
+use k8s_openapi::api::core::v1::{ConfigMap, HostAlias, ServiceAccount};
 use windrose_api::HubService;
 use windrose_api::object::{Object, meta};
 use windrose_api::operator::ServiceType;
@@ -16,6 +16,9 @@ const GRPC_PORT: i32 = 8443;
 const WEBHOOK_PORT: i32 = 9443;
 const TLS_DIR: &str = "/var/run/secrets/tls";
 pub(super) const CA_DIR: &str = "/var/run/secrets/ca";
+/// The ConfigMap that holds the spec's `hubCA` for the registration service, and where that mounts it.
+const HUB_CA: &str = "windrose-hub-ca";
+const HUB_CA_DIR: &str = "/var/run/secrets/hub-ca";
 const POD_CA_FILE: &str = "/var/run/secrets/kubernetes.io/serviceaccount/ca.crt";
 
 impl HubInstallation<'_> {
@@ -33,7 +36,10 @@ impl HubInstallation<'_> {
 
     /// Each component's Deployment and supporting objects, except its Service.
     pub fn runtime(&self, facts: &HubFacts) -> Vec<Object> {
-        let mut objects = Vec::new();
+        let mut objects = Vec::from_iter(self.spec.hub_ca.clone().map(|pem| {
+            let data = Some([(CA_BUNDLE_KEY.to_owned(), pem)].into());
+            Object::of(&ConfigMap { metadata: meta(self.namespace, HUB_CA), data, ..ConfigMap::default() })
+        }));
         let gateway = HubService::Gateway.object_name();
         for component in self.components() {
             let namespace = self.namespace;
@@ -143,15 +149,21 @@ impl HubInstallation<'_> {
         let settings = self.spec.registration_configuration.clone().unwrap_or_default();
         let trusted = settings.registration_drivers.into_iter().filter_map(|driver| driver.csr);
         let gates = ["DefaultClusterSet", "ResourceCleanup", "ManagedClusterAutoApproval", "ClusterProfile"];
+        let ca_file = if self.spec.hub_ca.is_some() {
+            workload.mounts.push((HUB_CA_DIR.to_owned(), MountSource::ConfigMap(HUB_CA.to_owned())));
+            Some(format!("{HUB_CA_DIR}/{CA_BUNDLE_KEY}"))
+        } else {
+            (!self.is_hosted()).then(|| POD_CA_FILE.to_owned())
+        };
         let flags = [
             list_flag("hub-url", self.spec.hub_url.as_ref().or(facts.hub_url.as_ref())),
-            (!self.is_hosted()).then(|| format!("--hub-ca-file={POD_CA_FILE}")),
+            list_flag("hub-ca-file", ca_file),
             list_flag("cluster-auto-approval-users", settings.auto_approve_users),
             list_flag("auto-approved-csr-users", trusted.flat_map(|csr| csr.auto_approved_identities)),
             self.feature_gates.flag(&gates),
         ];
         workload.args.extend(flags.into_iter().flatten());
-        self.configure_signer(workload);
+        self.configure_signer(workload, facts);
     }
 
     fn configure_webhook(&self, workload: &mut WorkloadParams) {

@@ -9,6 +9,7 @@ fn rendered(spec: &Value) -> String {
     let facts = HubFacts {
         hub_url: Some("https://published".into()),
         cluster_ips: [("windrose-fanout".into(), "2001:db8::2".into())].into(),
+        load_balancers: [("windrose-broker".into(), vec!["2001:db8::3".into()])].into(),
         ..HubFacts::default()
     };
     let objects = [hub.rbac(), hub.services(), hub.runtime(&facts), hub.webhooks("")].concat();
@@ -42,6 +43,8 @@ fn the_spec_decides_the_objects() {
             "--backend=broker",
         ),
         (json!({}), "--hub-url=https://published", "--feature-gates"),
+        (json!({"hubCA": "given"}), r#"{"ca-bundle.crt":"given"}"#, "serviceaccount/ca.crt"),
+        (json!({"registrationConfiguration": grpc}), "--broker-address=[2001:db8::3]:443", "hub-ca/"),
         (json!({}), "2001:db8::2", "NetworkPolicy"),
         (json!({}), "16Mi", "\"replicas\""),
         (json!({"hubURL": "https://given"}), "--hub-url=https://given", "published"),

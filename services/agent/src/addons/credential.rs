@@ -18,7 +18,7 @@ use windrose_certs::{Certificate, Subject};
 use windrose_controller::{Key, Watch};
 
 use super::{AddonTask, InstallLocation, RETRY, token};
-use crate::registration::certificate::{AFTER_DENIAL, CsrParams, CsrRefused, sleep_until};
+use crate::registration::certificate::{AFTER_DENIAL, CsrNotSigned, CsrParams, CsrRefused, sleep_until};
 use crate::registration::store::{CERTIFICATE, KEY, KUBECONFIG, SecretData, SecretStore};
 
 /// One entry of an add-on's `status.registrations`, with the defaults filled in.
@@ -128,7 +128,7 @@ impl AddonTask<'_> {
                 Err(error) => {
                     failures += 1;
                     // The first failures are expected: the add-on's namespace usually does not exist yet.
-                    if failures > 3 || error.is::<CsrRefused>() {
+                    if failures > 3 || error.is::<CsrRefused>() || error.is::<CsrNotSigned>() {
                         tracing::warn!(addon = %self.key.name, "cannot obtain credentials: {error:#}");
                         self.set_condition(Condition::new(r#type, false, failed, format!("{error:#}"))).await;
                     }

@@ -29,19 +29,28 @@ use windrose_controller::{Backoff, Key, Objects, Preconditions, Watch, WatchEven
 
 use self::credential::Credential;
 use self::secrets::DesiredSecrets;
-use crate::registration::Membership;
+use crate::registration::{Membership, RegistrationOptions};
 
 const RETRY: Backoff = Backoff { first: Duration::from_millis(250), limit: Duration::from_secs(10) };
 
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Add-ons")]
 pub(crate) struct AddonOptions {
-    /// Whether add-ons reach the hub with a certificate or with a service account's token
-    #[arg(long = "addon-kubeclient-registration-auth", value_name = "csr|token", default_value = "csr", value_parser = driver)]
-    driver: KubeClientDriver,
+    /// Whether add-ons reach the hub with a certificate or with a service account's token [default: csr, or token if
+    /// the join token names a broker]
+    #[arg(long = "addon-kubeclient-registration-auth", value_name = "csr|token", value_parser = driver)]
+    driver: Option<KubeClientDriver>,
     /// The lifetime to ask for in an add-on's token: at least 600, or 0 for a year
     #[arg(long = "addon-token-expiration-seconds", value_name = "N", default_value_t = 0, value_parser = token_seconds)]
     token_seconds: u32,
+}
+
+impl AddonOptions {
+    /// A hub that is joined through its broker may sign no client certificates.
+    pub(crate) fn driver(&self, registration: &RegistrationOptions) -> KubeClientDriver {
+        let by_broker = registration.join_token_names_broker();
+        self.driver.unwrap_or(if by_broker { KubeClientDriver::Token } else { KubeClientDriver::Csr })
+    }
 }
 
 fn driver(text: &str) -> Result<KubeClientDriver, &'static str> {
@@ -59,6 +68,7 @@ fn token_seconds(text: &str) -> Result<u32, &'static str> {
 /// Watches this cluster's ManagedClusterAddOns, and runs an [`AddonTask`] for each.
 pub(crate) struct AddonController<'a> {
     pub options: &'a AddonOptions,
+    pub driver: KubeClientDriver,
     pub member: &'a Membership,
     /// The managed cluster.
     pub cluster: &'a Client,
@@ -148,7 +158,7 @@ impl AddonController<'_> {
     fn desired_secrets(&self, addons: impl Iterator<Item = Arc<ManagedClusterAddOn>>) -> DesiredSecrets {
         let mut desired = DesiredSecrets::default();
         for addon in addons {
-            let credentials = Credential::all(&addon, self.options.driver);
+            let credentials = Credential::all(&addon, self.driver);
             desired.secrets.extend(
                 credentials.iter().map(|credential| (credential.location.is_hosted, credential.secret())),
             );
@@ -167,7 +177,7 @@ impl AddonController<'_> {
 
 impl AddonTask<'_> {
     async fn run(self) {
-        let driver = self.controller.options.driver;
+        let driver = self.controller.driver;
         let credentials = self.restart_on_change(
             |addon| Credential::all(addon, driver),
             async |all| {

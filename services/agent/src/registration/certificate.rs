@@ -12,7 +12,7 @@ use serde_json::json;
 use tokio::time::{Instant, sleep};
 use windrose_api::cluster::WINDROSE_AGENT_ANNOTATION;
 use windrose_api::hash;
-use windrose_certs::{Certificate, CsrState, PrivateKey, Subject};
+use windrose_certs::{Certificate, CsrState, PrivateKey, SIGNING_DEADLINE, Subject};
 use windrose_controller::{Backoff, Key, Objects};
 
 use super::store::{CERTIFICATE, KEY, PENDING_KEY, SecretData, SecretStore};
@@ -42,6 +42,14 @@ pub(crate) struct CsrParams {
 pub(crate) struct CsrRefused {
     pub request: String,
     pub why: String,
+}
+
+/// The request is approved, and its signer is overdue. A retry waits for the same request.
+#[derive(Debug, thiserror::Error)]
+#[error("the request {request} is approved, but the hub has not signed it as {signer}")]
+pub(crate) struct CsrNotSigned {
+    request: String,
+    pub signer: String,
 }
 
 impl CsrParams {
@@ -78,6 +86,7 @@ impl CsrParams {
         let requests = Objects::of::<CertificateSigningRequest>(hub);
         let began = Instant::now();
         let mut has_logged = false;
+        let mut approved_at = None;
         loop {
             match requests.get(&Key::new("", name.as_str())).await.context("reading the signing request")? {
                 None => drop(
@@ -88,11 +97,16 @@ impl CsrParams {
                 ),
                 Some(request) => match issued_certificate(&request, key) {
                     Ok(Some(certificate)) => return Ok(certificate),
+                    Ok(None) if CsrState::of(&request) == CsrState::Approved => {
+                        if approved_at.get_or_insert_with(Instant::now).elapsed() > SIGNING_DEADLINE {
+                            bail!(CsrNotSigned { request: name, signer: self.signer.clone() });
+                        }
+                    }
                     Ok(None) => {}
                     Err(why) => bail!(CsrRefused { request: name, why }),
                 },
             }
-            if !std::mem::replace(&mut has_logged, true) {
+            if approved_at.is_none() && !std::mem::replace(&mut has_logged, true) {
                 tracing::info!(
                     request = name,
                     key = key.fingerprint(),

@@ -6,12 +6,13 @@ use std::sync::Arc;
 use anyhow::{Context, ensure};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use kube::config::{KubeConfigOptions, Kubeconfig};
-use kube::{Client, Config};
+use kube::Client;
+use kube::config::Kubeconfig;
 use serde_json::{Value, json};
 use windrose_api::cluster::{CLIENT_SIGNER, GRPC_SIGNER};
-use windrose_certs::JoinToken;
-use windrose_cloudevents::config::GrpcConfig;
+use windrose_certs::{BrokerEndpoint, JoinToken};
+use windrose_cloudevents::config::{ClientTls, GrpcConfig};
+use windrose_controller::{config_of, connect_with};
 
 use super::bridge;
 use super::store::{BROKER_CA_BUNDLE, BROKER_CONFIG, CERTIFICATE, KEY, KUBECONFIG, SecretData};
@@ -39,12 +40,23 @@ impl HubConfig {
         read.with_context(|| format!("reading the bootstrap kubeconfig {}", path.display()))
     }
 
-    pub(super) fn of_join_token(JoinToken { server, ca, token }: &JoinToken) -> anyhow::Result<Self> {
+    /// `dir` is where the credentials will be.
+    pub(super) fn of_join_token(join_token: &JoinToken, dir: &Path) -> anyhow::Result<Self> {
+        let JoinToken { server, ca, token, broker } = join_token;
         let cluster = json!({"server": server, "certificate-authority-data": BASE64_STANDARD.encode(ca)});
-        Self::new(serde_json::from_value(kubeconfig(
-            &json!({"name": "hub", "cluster": cluster}),
-            &json!({"token": token}),
-        ))?)
+        let bootstrap = kubeconfig(&json!({"name": "hub", "cluster": cluster}), &json!({"token": token}));
+        let mut hub = Self::new(serde_json::from_value(bootstrap)?)?;
+        if let Some(BrokerEndpoint { address, ca }) = broker {
+            let certificates = ClientTls {
+                ca_data: Some(BASE64_STANDARD.encode(ca)),
+                fetched_ca_file: Some(dir.join(BROKER_CA_BUNDLE)),
+                ..ClientTls::default()
+            };
+            let token = Some(token.clone());
+            let config = GrpcConfig { url: address.clone(), certificates, token, ..GrpcConfig::default() };
+            hub.endpoint = BootstrapEndpoint::Broker(config.into());
+        }
+        Ok(hub)
     }
 
     /// `dir` is where the credentials will be.
@@ -81,10 +93,7 @@ impl HubConfig {
     pub(super) async fn bootstrap_client(&self, cluster: &str) -> anyhow::Result<Client> {
         match &self.endpoint {
             BootstrapEndpoint::Api(kubeconfig) => {
-                let config =
-                    Config::from_custom_kubeconfig((**kubeconfig).clone(), &KubeConfigOptions::default())
-                        .await?;
-                windrose_controller::connect_with(config, None)
+                connect_with(config_of((**kubeconfig).clone()).await?, None)
             }
             BootstrapEndpoint::Broker(config) => bridge::client(config.clone(), cluster),
         }
@@ -182,11 +191,15 @@ pub(super) mod tests {
     use super::*;
 
     pub(in crate::registration) fn hub() -> HubConfig {
-        HubConfig::of_join_token(&JoinToken {
-            server: "https://hub".into(),
-            ca: "ca".into(),
-            token: "secret".into(),
-        })
+        HubConfig::of_join_token(
+            &JoinToken {
+                server: "https://hub".into(),
+                ca: "ca".into(),
+                token: "secret".into(),
+                broker: None,
+            },
+            Path::new(""),
+        )
         .unwrap()
     }
 

@@ -1,18 +1,19 @@
 //! Obtains a certificate for a hub, resuming from whatever an earlier run has stored.
 
-use anyhow::{Context, anyhow, bail};
+use anyhow::{Context, anyhow, bail, ensure};
 use jiff::Timestamp;
 use k8s_openapi::ByteString;
 use kube::{Client, ResourceExt};
 use tokio::time::sleep;
 use windrose_api::cluster::{
-    AGENT_ANNOTATION_PREFIX, ALL_AGENTS_GROUP, CLUSTER_NAME_LABEL, ClientConfig, ManagedCluster,
-    ManagedClusterSpec, WINDROSE_AGENT_ANNOTATION, agent_group, agent_user, check_cluster_name,
+    AGENT_ANNOTATION_PREFIX, ALL_AGENTS_GROUP, CLIENT_SIGNER, CLUSTER_NAME_LABEL, ClientConfig,
+    ManagedCluster, ManagedClusterSpec, WINDROSE_AGENT_ANNOTATION, agent_group, agent_user,
+    check_cluster_name,
 };
 use windrose_certs::{Certificate, Subject, to_pem};
 use windrose_controller::{Key, Objects};
 
-use super::certificate::{AFTER_DENIAL, CsrParams, CsrRefused, pending_key};
+use super::certificate::{AFTER_DENIAL, CsrNotSigned, CsrParams, CsrRefused, pending_key};
 use super::store::{
     self, AGENT_NAME, BROKER_CA_BUNDLE, BROKER_CONFIG, CERTIFICATE, CLUSTER_NAME, KEY, SecretData,
 };
@@ -76,6 +77,23 @@ pub(super) fn is_access_denied(error: &kube::Error) -> bool {
     matches!(error, kube::Error::Api(status) if [401, 403].contains(&status.code))
 }
 
+/// Why an attempt to join has failed, and what would help.
+fn explain(error: &anyhow::Error) -> String {
+    let has_expired = matches!(error.downcast_ref(), Some(kube::Error::Api(status)) if status.code == 401);
+    let advice = match error.downcast_ref::<CsrNotSigned>() {
+        Some(unsigned) if unsigned.signer == CLIENT_SIGNER => {
+            "; a hub that signs no client certificates, such as EKS, must be joined through its broker"
+        }
+        _ if has_expired => "; the join token may have expired, or been revoked",
+        _ => "",
+    };
+    // kube's own error only repeats its source, with a dump of the response.
+    let causes = error
+        .chain()
+        .filter(|cause| !matches!(cause.downcast_ref(), Some(kube::Error::Api(_) | kube::Error::Service(_))));
+    causes.map(ToString::to_string).collect::<Vec<_>>().join(": ") + advice
+}
+
 impl Registration<'_> {
     /// Retries until the agent has a certificate. Fails only if the credentials cannot be written to local files.
     pub(super) async fn join(&self) -> anyhow::Result<JoinResult<'_>> {
@@ -93,14 +111,7 @@ impl Registration<'_> {
                 if error.is::<CsrRefused>() { (&mut denials, AFTER_DENIAL) } else { (&mut failures, RETRY) };
             *count += 1;
             let delay = backoff.after(*count);
-            let has_expired =
-                matches!(error.downcast_ref(), Some(kube::Error::Api(status)) if status.code == 401);
-            let advice = if has_expired { "; the join token may have expired, or been revoked" } else { "" };
-            // kube's own error only repeats its source, with a dump of the response.
-            let causes =
-                error.chain().filter(|cause| !matches!(cause.downcast_ref(), Some(kube::Error::Api(_))));
-            let causes = causes.map(ToString::to_string).collect::<Vec<_>>().join(": ");
-            tracing::warn!("cannot join: {causes}{advice}; trying again in {delay:.0?}");
+            tracing::warn!("cannot join: {}; trying again in {delay:.0?}", explain(&error));
             sleep(delay).await;
         }
     }
@@ -174,24 +185,27 @@ impl Registration<'_> {
         if let Some(hub) = self.hubs.iter().find(is_current) {
             // Try the certificate first, as this hub's bootstrap credentials may have expired long ago.
             store::write_files(stored, &self.options.hub_kubeconfig_dir)?;
-            if self.may_join(&self.member_client(&identity.cluster).await?, identity).await {
+            if self.check_may_join(&self.member_client(&identity.cluster).await?, identity).await.is_ok() {
                 return Ok(hub);
             }
         }
         let (current, others): (Vec<_>, Vec<_>) = self.hubs.iter().partition(is_current);
+        let mut reasons = Vec::new();
         for hub in current.into_iter().chain(others) {
-            if self.may_join(&hub.bootstrap_client(&identity.cluster).await?, identity).await {
-                return Ok(hub);
+            match self.check_may_join(&hub.bootstrap_client(&identity.cluster).await?, identity).await {
+                Ok(()) => return Ok(hub),
+                Err(error) => reasons.push(format!("{}: {}", hub.server(), explain(&error))),
             }
         }
-        bail!("each hub is out of reach, refuses the bootstrap credentials, or has denied the cluster")
+        bail!("no hub can be joined ({})", reasons.join("; "))
     }
 
-    /// Whether the hub answers and has not denied the cluster. A ManagedCluster that the hub has never decided on is
+    /// Passes if the hub answers and has not denied the cluster. A ManagedCluster that the hub has never decided on is
     /// one that we created before a restart.
-    async fn may_join(&self, hub: &Client, identity: &JoinIdentity) -> bool {
-        let found = Objects::of::<ManagedCluster>(hub).get::<ManagedCluster>(&identity.key()).await;
-        found.is_ok_and(|found| !found.as_ref().is_some_and(super::member::is_denied))
+    async fn check_may_join(&self, hub: &Client, identity: &JoinIdentity) -> anyhow::Result<()> {
+        let found = Objects::of::<ManagedCluster>(hub).get::<ManagedCluster>(&identity.key()).await?;
+        ensure!(!found.as_ref().is_some_and(super::member::is_denied), "it has denied the cluster");
+        Ok(())
     }
 
     /// A 401 or a 403 is not an error, as a hub may prefer to create its ManagedClusters itself.

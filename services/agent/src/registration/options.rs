@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
 use windrose_api::cluster::check_cluster_name;
+use windrose_certs::JoinToken;
 use windrose_controller::parse_period;
 
 use super::HubConfig;
@@ -109,7 +110,12 @@ impl RegistrationOptions {
     }
 
     pub(crate) fn uses_broker(&self) -> bool {
-        self.registration_auth == "grpc"
+        self.registration_auth == "grpc" || self.join_token_names_broker()
+    }
+
+    pub(crate) fn join_token_names_broker(&self) -> bool {
+        let join_token = self.join.as_ref().and_then(|text| text.parse::<JoinToken>().ok());
+        join_token.is_some_and(|join_token| join_token.broker.is_some())
     }
 
     pub(super) fn member_grpc_config(&self) -> PathBuf {
@@ -117,9 +123,10 @@ impl RegistrationOptions {
     }
 
     pub(super) fn hubs(&self, multiple: bool) -> anyhow::Result<Vec<HubConfig>> {
-        if self.uses_broker() {
+        let config = self.grpc_bootstrap_config.as_ref().or(self.grpc_config.as_ref());
+        let is_by_token = self.join_token_names_broker() && self.grpc_bootstrap_config.is_none();
+        if self.uses_broker() && !is_by_token {
             ensure!(!multiple, "the feature gate MultipleHubs cannot be used with --registration-auth=grpc");
-            let config = self.grpc_bootstrap_config.as_ref().or(self.grpc_config.as_ref());
             let config = config.context("--registration-auth=grpc needs --grpc-bootstrap-config")?;
             let kubeconfig = self.bootstrap_kubeconfig.as_deref().filter(|file| file.exists());
             return Ok(vec![HubConfig::of_broker(config, kubeconfig, &self.hub_kubeconfig_dir)?]);
@@ -130,9 +137,10 @@ impl RegistrationOptions {
             }
             (_, _, files) if multiple => files.iter().map(|file| HubConfig::of_file(file)).collect(),
             (_, _, [_, ..]) => bail!("--bootstrap-kubeconfigs needs --feature-gates=MultipleHubs=true"),
-            (Some(join_token), ..) => {
-                Ok(vec![HubConfig::of_join_token(&join_token.parse().context("--join")?)?])
-            }
+            (Some(join_token), ..) => Ok(vec![HubConfig::of_join_token(
+                &join_token.parse().context("--join")?,
+                &self.hub_kubeconfig_dir,
+            )?]),
             (_, Some(file), _) => Ok(vec![HubConfig::of_file(file)?]),
             _ => bail!(
                 "give --join with a join token from `windrose cluster token`, or --bootstrap-kubeconfig"

@@ -78,7 +78,8 @@ pub(super) fn identity() -> JoinIdentity {
 
 /// Parses the flags, and adds a join token unless they name a bootstrap file.
 pub(super) fn options(flags: &str) -> Options {
-    let join_token = JoinToken { server: "https://hub.invalid".into(), ca: "c".into(), token: "t".into() };
+    let join_token =
+        JoinToken { server: "https://hub.invalid".into(), ca: "c".into(), token: "t".into(), broker: None };
     let join = (!flags.contains("--bootstrap")).then(|| format!("--join={}", join_token.encode()));
     let command = Options::augment_args(clap::Command::new("").no_binary_name(true));
     let matches = command.try_get_matches_from(flags.split_whitespace().chain(join.as_deref()));

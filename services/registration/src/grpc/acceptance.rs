@@ -24,8 +24,8 @@ pub(super) async fn accept(
     if cluster.metadata.deletion_timestamp.is_some() {
         return Err(Status::failed_precondition(format!("{} is being removed", request.name)));
     }
-    let open = list_open_csrs(caller, &request.name, namespace).await?;
-    let csr = choose_csr(&cluster, &open, &request.request)?;
+    let csrs = list_csrs(caller, &request.name, namespace).await?;
+    let csr = choose_csr(&cluster, &csrs, &request.request)?;
     let approve = async |dry_run| match csr {
         Some(csr) => csr.decide(caller.client(), CsrDecision::Approved, "AcceptedWithCluster", dry_run).await,
         None => Ok(()),
@@ -51,7 +51,8 @@ pub(super) async fn deny(
     let patch = json!({"metadata": {"annotations": annotations}, "spec": {"hubAcceptsClient": false}});
     // Cutting the agent off is urgent, so it does not depend on the permission to deny CSRs.
     let denied = update(caller, &request.name, request.validate_only, |_| Ok(patch.clone())).await?;
-    let open = list_open_csrs(caller, &request.name, namespace).await?;
+    let mut open = list_csrs(caller, &request.name, namespace).await?;
+    open.retain(AgentCsr::is_open);
     for csr in &open {
         let decision =
             csr.decide(caller.client(), CsrDecision::Denied, "DeniedWithCluster", request.validate_only);
@@ -61,13 +62,13 @@ pub(super) async fn deny(
 }
 
 /// Skips renewals: the service approves those by itself while the cluster is accepted.
-async fn list_open_csrs(caller: &Caller, cluster: &str, namespace: &str) -> Result<Vec<AgentCsr>, Status> {
+async fn list_csrs(caller: &Caller, cluster: &str, namespace: &str) -> Result<Vec<AgentCsr>, Status> {
     let csrs = Objects::of::<CertificateSigningRequest>(caller.client());
     let labels = format!("{CLUSTER_NAME_LABEL}={cluster}");
     let all = csrs.list("", &labels).await.map_err(errors::from_kubernetes)?;
     Ok(all
         .into_iter()
-        .filter_map(|object| AgentCsr::open(object, namespace))
+        .filter_map(|object| AgentCsr::new(object, namespace))
         .filter(|csr| !csr.is_renewal())
         .collect())
 }
@@ -76,21 +77,27 @@ async fn list_open_csrs(caller: &Caller, cluster: &str, namespace: &str) -> Resu
 /// one is picked only if no other agent asks for this name or has had it.
 fn choose_csr<'a>(
     cluster: &ManagedCluster,
-    open: &'a [AgentCsr],
+    csrs: &'a [AgentCsr],
     named: &str,
 ) -> Result<Option<&'a AgentCsr>, Status> {
     let name = cluster.name_any();
+    let open: Vec<_> = csrs.iter().filter(|csr| csr.is_open()).collect();
     if !named.is_empty() {
-        let found = open.iter().find(|csr| csr.object.name_any() == named);
+        let found = open.into_iter().find(|csr| csr.object.name_any() == named);
         return found
             .map(Some)
             .ok_or_else(|| errors::invalid("request", format!("{name} has no open request {named}")));
     }
     let approved = cluster.annotations().get(metadata::APPROVED_REQUEST_ANNOTATION);
     let is_taken = status::is_true(cluster, CLUSTER_JOINED) || approved.is_some();
-    let problem = match open {
+    // An agent whose request was never signed keeps its key when it asks another signer.
+    let has_approved_key = |asking: &AgentCsr| {
+        csrs.iter()
+            .any(|csr| approved == csr.object.metadata.uid.as_ref() && csr.fingerprint == asking.fingerprint)
+    };
+    let problem = match open[..] {
         [] => return Ok(None),
-        [only] if !is_taken || approved == only.object.metadata.uid.as_ref() => return Ok(Some(only)),
+        [only] if !is_taken || has_approved_key(only) => return Ok(Some(only)),
         [_] => "an agent has been given this name before, and another asks for it",
         _ => "several agents ask for this name",
     };

@@ -49,6 +49,11 @@ impl StoredCluster {
             lease_age_seconds: renewed.map(|at| now.duration_since(at).as_secs()),
         };
         let (state, message) = state_and_message(object, activity);
+        let is_waiting = matches!(state, ClusterState::Joining | ClusterState::Unreachable);
+        let unsigned_request = cache.unsigned_csr(&name, now).filter(|_| is_waiting);
+        let message = unsigned_request.map_or(message, |request| {
+            format!("its request {request} is approved, but the hub has not signed it")
+        });
         let reported = object.status.clone().unwrap_or_default();
         let taints = object.spec.taints.iter();
         v1::Cluster {
@@ -66,6 +71,7 @@ impl StoredCluster {
                 .collect(),
             keeps_data: reported.agent_features.iter().any(|feature| feature == KEEPS_DATA_FEATURE),
             orphans: super::orphans::messages(object),
+            unsigned_request: unsigned_request.unwrap_or_default().to_owned(),
             document: self.stored.document,
         }
     }

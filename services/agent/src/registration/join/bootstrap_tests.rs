@@ -20,7 +20,7 @@ async fn a_hub_may_refuse_to_let_the_agent_create_its_cluster() {
 async fn a_hub_that_refuses_the_bootstrap_credentials_is_passed_over() {
     let options = options("");
     let hub = Server::new(|_, _| Some(403));
-    assert!(!hub.registration(&options).unwrap().may_join(&hub.client, &identity()).await);
+    assert!(hub.registration(&options).unwrap().check_may_join(&hub.client, &identity()).await.is_err());
 }
 
 #[test]

@@ -1,3 +1,8 @@
+use windrose_api::addon::KubeClientDriver;
+use windrose_api::cluster::GRPC_SIGNER;
+use windrose_api::work::WorkDriver;
+use windrose_certs::{BrokerEndpoint, JoinToken};
+
 use crate::options::Feature;
 use crate::registration::testing::{Server, options};
 
@@ -9,7 +14,8 @@ fn the_defaults_are_those_of_open_cluster_management() {
     assert_eq!(own.hub_kubeconfig_dir.to_str(), Some("/spoke/hub-kubeconfig"));
     assert_eq!((own.max_custom_cluster_claims, own.hub_connection_timeout_seconds), (20, 600));
     assert!(own.certificate_seconds().is_none() && !own.uses_broker());
-    assert!(addons.contains("driver: Csr") && addons.contains("token_seconds: 31536000"), "{addons}");
+    assert_eq!(all.addons.driver(own), KubeClientDriver::Csr);
+    assert!(addons.contains("token_seconds: 31536000"), "{addons}");
     assert!(
         [Feature::ClusterClaim, Feature::AddonManagement].iter().all(|&feature| all.work.is_enabled(feature))
     );
@@ -35,4 +41,16 @@ async fn a_bad_flag_is_named() {
         let error = Server::new(|_, _| None).registration(&options(flags)).err().unwrap().to_string();
         assert!(error.contains(says), "{flags}: {error}");
     }
+}
+
+#[test]
+fn a_join_token_that_names_a_broker_needs_no_other_flag() {
+    let broker = Some(BrokerEndpoint { address: "broker.invalid:443".into(), ca: "b".into() });
+    let join_token =
+        JoinToken { server: "https://hub.invalid".into(), ca: "c".into(), token: "t".into(), broker };
+    let mut all = options("");
+    all.registration.join = Some(join_token.encode());
+    assert_eq!(all.registration.hubs(false).unwrap()[0].signer(), GRPC_SIGNER);
+    assert_eq!(all.work_source().unwrap().0, WorkDriver::Grpc);
+    assert_eq!(all.addons.driver(&all.registration), KubeClientDriver::Token);
 }
