@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
 use windrose_api::cluster::{PLACEMENT_MISCONFIGURED, PLACEMENT_SATISFIED};
-use windrose_proto::v1::explain_placement_request::Placement as Asked;
+use windrose_proto::v1::explain_placement_request::Placement as RequestedPlacement;
 use windrose_proto::v1::{
     ClusterExplanation, ClusterOutcome, ConditionStatus, ExplainPlacementRequest, ExplainPlacementResponse,
     Prioritizer,
@@ -42,12 +42,12 @@ impl Command {
     pub(crate) async fn run(self) -> Result<()> {
         let Self::Placement(args) = self;
         let request = args.request()?;
-        let response = read_all(&args.scope.connect().await?, request).await?;
+        let response = read_all_pages(&args.scope.connect().await?, request).await?;
         let condition = |name| response.conditions.iter().find(|condition| condition.r#type == name);
-        if let Some(fault) =
-            condition(PLACEMENT_MISCONFIGURED).filter(|found| found.status() == ConditionStatus::True)
+        if let Some(misconfigured) =
+            condition(PLACEMENT_MISCONFIGURED).filter(|condition| condition.status() == ConditionStatus::True)
         {
-            bail!("the placement is misconfigured, and keeps its last decisions: {}", fault.message);
+            bail!("the placement is misconfigured, and keeps its last decisions: {}", misconfigured.message);
         }
         if let Some(cluster) = &args.cluster {
             ensure!(!response.clusters.is_empty(), "there is no cluster {cluster} that you may see");
@@ -87,16 +87,19 @@ impl ExplainPlacement {
                         && self.name.as_ref().is_none_or(|name| *name == resource.name)
                 });
                 match (found.as_slice(), &self.name) {
-                    ([only], _) => (only.namespace.clone(), Asked::Document(only.value.to_string())),
+                    ([only], _) => {
+                        (only.namespace.clone(), RequestedPlacement::Document(only.value.to_string()))
+                    }
                     ([], None) => bail!("the file holds no Placement"),
                     ([], Some(name)) => bail!("the file holds no Placement named {name}"),
                     (_, None) => bail!("the file holds {} placements; name the one to explain", found.len()),
                     (_, Some(name)) => bail!("the file holds a Placement named {name} in several namespaces"),
                 }
             }
-            None => {
-                (self.scope.namespace(Kind::Placement)?, Asked::Name(self.name.clone().unwrap_or_default()))
-            }
+            None => (
+                self.scope.namespace(Kind::Placement)?,
+                RequestedPlacement::Name(self.name.clone().unwrap_or_default()),
+            ),
         };
         Ok(ExplainPlacementRequest {
             namespace,
@@ -109,7 +112,7 @@ impl ExplainPlacement {
 }
 
 /// The last page of the response, with the clusters of all pages.
-async fn read_all(
+async fn read_all_pages(
     client: &GatewayClient,
     mut request: ExplainPlacementRequest,
 ) -> Result<ExplainPlacementResponse> {

@@ -88,7 +88,8 @@ impl Login {
         let mut hub = given.hub()?.context(NO_HUB)?;
         match saved {
             Some(saved) if saved.server == hub.server => {
-                (hub.ca, hub.credential) = (hub.ca.or(saved.ca), hub.credential.or(saved.credential));
+                hub.ca = hub.ca.or(saved.ca);
+                hub.credential = hub.credential.or(saved.credential);
                 hub.namespace = saved.namespace;
             }
             Some(saved) if self.connection.context.is_none() => {

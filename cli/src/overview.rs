@@ -71,18 +71,17 @@ impl Overview {
         let lines = [
             (
                 "Clusters:",
-                fleet
-                    .clusters
-                    .as_ref()
-                    .map(|all| count_by_state(all.iter().map(|cluster| format!("{:?}", cluster.state())))),
+                fleet.clusters.as_ref().map(|clusters| {
+                    count_by_state(clusters.iter().map(|cluster| format!("{:?}", cluster.state())))
+                }),
             ),
             (
                 "Rollouts:",
-                fleet.rollouts.as_ref().map(|all| {
-                    count_by_state(all.iter().map(|rollout| ListedState::of(rollout).to_string()))
+                fleet.rollouts.as_ref().map(|rollouts| {
+                    count_by_state(rollouts.iter().map(|rollout| ListedState::of(rollout).to_string()))
                 }),
             ),
-            ("Add-ons:", fleet.addons.as_ref().map(|all| count_by_state(all.iter().map(addon_state)))),
+            ("Add-ons:", fleet.addons.as_ref().map(|addons| count_by_state(addons.iter().map(addon_state)))),
             ("Failures:", fleet.failures.as_ref().map(|response| response.total_size.to_string())),
         ];
         let mut errors = lines.iter().filter_map(|(_, line)| line.as_ref().err());

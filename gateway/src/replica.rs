@@ -88,7 +88,8 @@ impl Replica {
         self.version.lock().clone()
     }
 
-    /// Lower is better. Open watches do not count: they are idle most of the time.
+    /// The key by which a replica is chosen for a call, lowest first: its health, then how many calls await a response.
+    /// Open watches do not count: they are idle most of the time.
     pub(crate) fn rank(&self) -> (ReplicaHealth, usize) {
         (self.health(), Arc::strong_count(&self.waiting))
     }

@@ -148,14 +148,18 @@ fn joining_clusters() -> PolicyWithBinding {
 /// An agent may not change its ManagedCluster's labels, taints, finalizers, owners or lease duration, nor others'
 /// annotations. Labels and taints decide which workloads, and so which secrets, a cluster gets.
 fn restrict_agent_cluster_updates() -> PolicyWithBinding {
-    let covers = |a, b| {
-        let [a, b] = [a, b].map(|object| format!("{object}.metadata.?annotations.orValue({{}})"));
+    let keeps_annotations = |from, to| {
+        let [from, to] = [from, to].map(|object| format!("{object}.metadata.?annotations.orValue({{}})"));
         format!(
-            "{a}.all(key, key.startsWith('{AGENT_ANNOTATION_PREFIX}') || key in {b} && {a}[key] == {b}[key])"
+            "{from}.all(key, key.startsWith('{AGENT_ANNOTATION_PREFIX}') || key in {to} && {from}[key] == {to}[key])"
         )
     };
     let annotations = forbidden_unless(
-        format!("{} && {}", covers("object", "oldObject"), covers("oldObject", "object")),
+        format!(
+            "{} && {}",
+            keeps_annotations("object", "oldObject"),
+            keeps_annotations("oldObject", "object")
+        ),
         format!("'metadata.annotations: an agent may change only those under {AGENT_ANNOTATION_PREFIX}'"),
     );
     let read_only = ["labels", "finalizers", "ownerReferences"].map(|field| format!("metadata.{field}"));
@@ -175,13 +179,13 @@ fn restrict_agent_work_updates() -> PolicyWithBinding {
 /// An agent may request certificates for its own cluster only. It is recognized by its cluster's group, since it could
 /// leave the group of all agents out of a renewal.
 fn restrict_agent_csrs() -> PolicyWithBinding {
-    let [system, plain] = agent_groups("");
+    let [system_prefix, plain_prefix] = agent_groups("");
     let cluster = format!("object.metadata.?labels[?'{CLUSTER_NAME_LABEL}'].orValue('')");
     PolicyBuilder::on("agents-on-requests", CERTIFICATES, "certificatesigningrequests", &["CREATE"])
         .only_if(match_condition(
             "is-an-agent",
             format!(
-                "request.userInfo.?groups.orValue([]).exists(name, name.matches('^({system}|{plain})[^:]+$'))"
+                "request.userInfo.?groups.orValue([]).exists(name, name.matches('^({system_prefix}|{plain_prefix})[^:]+$'))"
             ),
         ))
         .variable("cluster", cluster)
@@ -195,9 +199,9 @@ fn restrict_agent_csrs() -> PolicyWithBinding {
 }
 
 fn is_agent_of(cluster: &str) -> String {
-    let [system, plain] = agent_groups("");
+    let [system_prefix, plain_prefix] = agent_groups("");
     format!(
-        "request.userInfo.?groups.orValue([]).exists(name, name in ['{system}' + {cluster}, '{plain}' + {cluster}])"
+        "request.userInfo.?groups.orValue([]).exists(name, name in ['{system_prefix}' + {cluster}, '{plain_prefix}' + {cluster}])"
     )
 }
 

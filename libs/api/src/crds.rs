@@ -72,13 +72,14 @@ fn definition<K: CustomResourceExt>() -> CustomResourceDefinition {
 fn with_beta<K: CustomResourceExt, Beta: CustomResourceExt>() -> CustomResourceDefinition {
     let mut crd = definition::<K>();
     for mut version in definition::<Beta>().spec.versions {
-        (version.name, version.storage) = ("v1beta1".to_owned(), false);
+        version.name = "v1beta1".to_owned();
+        version.storage = false;
         crd.spec.versions.push(version);
     }
     crd
 }
 
-/// Open Cluster Management stores these kinds without a spec, so we must too.
+/// Makes `spec` optional, since Open Cluster Management accepts objects of these kinds that have none.
 fn optional_spec(mut crd: CustomResourceDefinition) -> CustomResourceDefinition {
     schemas(&mut crd).for_each(|schema| schema.required = None);
     crd

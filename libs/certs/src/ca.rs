@@ -100,7 +100,9 @@ impl CertificateAuthority {
             x509_parser::parse_x509_certificate(&der).context("the new CA is not a certificate")?;
         let is_ca = yasna::construct_der(|der| der.write_sequence(|fields| fields.next().write_bool(true)));
         let extensions = |der: DERWriter<'_>| {
-            der.write_sequence(|all| write_entry(all.next(), &[2, 5, 29, 19], |der| der.write_bytes(&is_ca)));
+            der.write_sequence(|sequence| {
+                write_entry(sequence.next(), &[2, 5, 29, 19], |der| der.write_bytes(&is_ca));
+            });
         };
         let validity = [now.checked_sub(BACKDATING)?, now.checked_add(lifetime)?];
         self.sign(successor.subject().as_raw(), successor.public_key().raw, validity, extensions)
@@ -173,8 +175,8 @@ impl CertificateAuthority {
         let signature_and_encipherment =
             yasna::construct_der(|der| der.write_bitvec_bytes(&[0b1010_0000], 3));
         let purposes = yasna::construct_der(|der| {
-            der.write_sequence(|all| {
-                CLIENT_AND_SERVER.iter().for_each(|purpose| write_oid(all.next(), purpose));
+            der.write_sequence(|sequence| {
+                CLIENT_AND_SERVER.iter().for_each(|purpose| write_oid(sequence.next(), purpose));
             });
         });
         let not_a_ca = yasna::construct_der(|der| der.write_sequence(|_| {}));
@@ -186,11 +188,11 @@ impl CertificateAuthority {
         ];
         // The subjectAltName extension (17) may not be empty.
         let extensions = extensions.into_iter().filter(|(id, _)| *id != 17 || !hosts.is_empty());
-        der.write_sequence(|all| {
+        der.write_sequence(|sequence| {
             for (id, value) in
                 extensions.chain(self.key_id.as_ref().map(|key_id| (35, tagged(&[(0, key_id.clone())]))))
             {
-                write_entry(all.next(), &[2, 5, 29, id], |der| der.write_bytes(&value));
+                write_entry(sequence.next(), &[2, 5, 29, id], |der| der.write_bytes(&value));
             }
         });
     }

@@ -45,7 +45,8 @@ impl PrivateKey {
         hash::of_bytes(self.0.subject_public_key_info())
     }
 
-    /// A PKCS #10 signing request, as PEM. rcgen's own writer holds one organization only.
+    /// A PKCS #10 signing request, as PEM. It is encoded here because rcgen allows only one organization in a subject,
+    /// and each group needs one.
     pub fn request(&self, subject: &Subject, dns_names: &[String]) -> Result<String> {
         ensure!(dns_names.iter().all(|name| name.is_ascii()), "a DNS name must be ASCII");
         let info = yasna::construct_der(|der| {
@@ -88,7 +89,9 @@ fn write_attributes(der: DERWriter<'_>, dns_names: &[String]) {
         });
     });
     let extensions = |der: DERWriter<'_>| {
-        der.write_sequence(|all| write_entry(all.next(), ALTERNATIVE_NAMES, |der| der.write_bytes(&names)));
+        der.write_sequence(|sequence| {
+            write_entry(sequence.next(), ALTERNATIVE_NAMES, |der| der.write_bytes(&names));
+        });
     };
     der.write_set(|attributes| {
         if !dns_names.is_empty() {

@@ -22,7 +22,8 @@ pub fn with_true_requester(
         spec.username = annotation(REQUESTER_ANNOTATION).cloned();
         spec.groups =
             annotation(REQUESTER_GROUPS_ANNOTATION).and_then(|groups| serde_json::from_str(groups).ok());
-        (spec.uid, spec.extra) = (None, None);
+        spec.uid = None;
+        spec.extra = None;
     }
     request
 }

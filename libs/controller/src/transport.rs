@@ -57,7 +57,8 @@ impl Transport {
                 && certificate != latest.certificate
                 && let Ok(client) = connect(&self.config)
             {
-                (latest.client, latest.certificate) = (client, certificate);
+                latest.client = client;
+                latest.certificate = certificate;
             }
         }
         latest.client.clone()
@@ -88,7 +89,7 @@ fn connector(config: &Config, offers_http2: bool) -> anyhow::Result<HttpsConnect
     // As in client-go, a proxy is shown the client's certificate, and `insecure-skip-tls-verify` covers it.
     let mut proxy_tls = tls.clone();
     if !config.accept_invalid_certs {
-        // In a pod, kube's own verifier follows the CA's file.
+        // With a CA file, as in a pod, kube's own verifier stays: it reloads that file.
         if !trusted.is_empty() && config.root_cert_file.is_none() {
             tls.dangerous().set_certificate_verifier(TrustStore::new(trusted.clone())?);
         }

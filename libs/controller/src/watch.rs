@@ -150,7 +150,9 @@ impl Watch {
                 let events = tokio::select! {
                     Some(events) = self.next(&mut watcher, &mut state) => events,
                     request = refreshes.next() => {
-                        (watcher, refresh, state.failures) = (self.start_watcher(), Some(request), 0);
+                        watcher = self.start_watcher();
+                        refresh = Some(request);
+                        state.failures = 0;
                         continue;
                     }
                 };

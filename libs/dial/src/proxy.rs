@@ -89,7 +89,7 @@ pub(crate) fn port_of(server: &Uri) -> u16 {
     server.port_u16().unwrap_or(if server.scheme() == Some(&Scheme::HTTP) { 80 } else { 443 })
 }
 
-/// The name in capitals wins over that in lower case. An empty value counts as unset.
+/// Reads an environment variable by its upper-case name, or else its lower-case one. An empty value counts as unset.
 fn variable(name: &str) -> Option<String> {
     let read = |name: &str| std::env::var(name).ok().filter(|value| !value.trim().is_empty());
     read(name).or_else(|| read(&name.to_ascii_lowercase()))

@@ -10,7 +10,8 @@ pub fn without_elided(text: &str) -> (String, Vec<usize>) {
     for (line, number) in text.split_inclusive('\n').zip(1..) {
         match line.trim() {
             _ if line.starts_with("---") || line.starts_with("apiVersion:") => {
-                (end, is_cutting) = (None, false);
+                end = None;
+                is_cutting = false;
             }
             _ if is_cutting => {}
             _ if line.trim_end() == "..." => end = Some(number),

@@ -24,6 +24,7 @@ pub(crate) fn read(text: &str) -> Result<Vec<Node>> {
     Ok(roots)
 }
 
+/// What the [`LineCountingReader`] and the [`Builder`]s of one text share.
 #[derive(Default)]
 struct State {
     line_breaks: Cell<usize>,
@@ -41,12 +42,14 @@ struct LineCountingReader<'a> {
 impl io::Read for LineCountingReader<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let (Some(slot), [byte, rest @ ..]) = (buffer.first_mut(), self.rest) else { return Ok(0) };
-        (*slot, self.rest) = (*byte, rest);
+        *slot = *byte;
+        self.rest = rest;
         self.state.line_breaks.update(|count| count + usize::from(*byte == b'\n'));
         Ok(1)
     }
 }
 
+/// The serde visitor that builds the node for one JSON value, `depth` levels down.
 #[derive(Clone, Copy)]
 struct Builder<'a> {
     state: &'a State,

@@ -26,6 +26,7 @@ pub(crate) fn read(text: &str) -> Result<Vec<Node>> {
     }
 }
 
+/// Builds nodes from the parser's events, expanding aliases and enforcing the limits on size and depth.
 struct Reader<'a> {
     parser: Parser<'a, StrInput<'a>>,
     anchors: BTreeMap<usize, Node>,
@@ -86,7 +87,8 @@ impl<'a> Reader<'a> {
         }
     }
 
-    /// Refuses two accidents that are valid YAML, and that would turn a field into one of another name.
+    /// Refuses two mistakes that are valid YAML but change a field's name: indenting with no-break spaces, and a `//`
+    /// comment, which becomes part of the key below it.
     fn check_key(&self, key: &Event<'_>, line: usize, depth: usize) -> Result<()> {
         let Some((text, ScalarStyle::Plain)) = key.scalar() else { return Ok(()) };
         let cause = if depth == 1 && text.starts_with(NO_BREAK_SPACE) {

@@ -155,7 +155,7 @@ pub fn parse_single_document(text: &str) -> Result<Value, Status> {
     let invalid = |problem| errors::invalid("document", problem);
     let documents = windrose_document::parse(text).map_err(|error| invalid(error.to_string()))?;
     let [only] = <[_; 1]>::try_from(documents)
-        .map_err(|all| invalid(format!("holds {} resources, and must hold one", all.len())))?;
+        .map_err(|resources| invalid(format!("holds {} resources, and must hold one", resources.len())))?;
     Ok(only.value)
 }
 

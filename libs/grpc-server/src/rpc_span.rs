@@ -94,6 +94,7 @@ impl ObservedCall {
         Self { method: &method.name, span: span_of(method, headers), code: Code::Cancelled }
     }
 
+    /// Records the gRPC status code in these headers or trailers. Returns whether there was one.
     fn read_code(&mut self, headers: &HeaderMap) -> bool {
         let code = headers.get(Status::GRPC_STATUS).map(|code| Code::from_bytes(code.as_bytes()));
         self.code = code.unwrap_or(self.code);
@@ -116,7 +117,7 @@ impl Drop for ObservedCall {
     }
 }
 
-/// By OpenTelemetry's conventions. The other codes mean a mistake of the caller.
+/// Whether OpenTelemetry's conventions count the code as the server's error. The others are the caller's.
 fn is_server_fault(code: Code) -> bool {
     use Code::{DataLoss, DeadlineExceeded, Internal, Unavailable, Unimplemented, Unknown};
     matches!(code, Unknown | DeadlineExceeded | Unimplemented | Internal | Unavailable | DataLoss)

@@ -34,7 +34,8 @@ pub struct CachedReplicaSet {
     pub terminating: bool,
     pub finalizers: Vec<String>,
     labels: BTreeMap<String, String>,
-    /// Whether this is a part of a split app other than the last. See [`CachedReplicaSet::PART_OF_ANNOTATION`].
+    /// An app may be split into several replica sets, its parts. This is set on all but the last. See
+    /// [`CachedReplicaSet::PART_OF_ANNOTATION`].
     is_earlier_part: bool,
     /// The trace of this generation.
     pub trace: TraceParent,
@@ -154,8 +155,10 @@ struct Spec {
 
 impl From<RawReplicaSet> for CachedReplicaSet {
     fn from(RawReplicaSet { metadata, mut spec, status }: RawReplicaSet) -> Self {
-        let is_earlier_part =
-            metadata.annotations.as_ref().is_some_and(|all| all.contains_key(Self::PART_OF_ANNOTATION));
+        let is_earlier_part = metadata
+            .annotations
+            .as_ref()
+            .is_some_and(|annotations| annotations.contains_key(Self::PART_OF_ANNOTATION));
         if is_earlier_part {
             spec.abort_revision = None;
             spec.placement_refs
@@ -165,7 +168,8 @@ impl From<RawReplicaSet> for CachedReplicaSet {
         let uid = metadata.uid.unwrap_or_default();
         let generation = metadata.generation.unwrap_or_default();
         let stamp = metadata.annotations.as_ref().and_then(|annotations| annotations.get(TRACE_ANNOTATION));
-        let checkpoint = metadata.annotations.as_ref().and_then(|all| all.get(Checkpoint::ANNOTATION));
+        let checkpoint =
+            metadata.annotations.as_ref().and_then(|annotations| annotations.get(Checkpoint::ANNOTATION));
         let content =
             spec.manifest_work_template.filter(|template| has_manifests(template)).map(|template| Revision {
                 template: template.into(),
@@ -233,8 +237,8 @@ fn has_manifests(template: &RawValue) -> bool {
 pub struct ReplicaSetCache(BTreeMap<Key, Arc<CachedReplicaSet>>);
 
 impl ReplicaSetCache {
-    /// Returns the replica set that the event is about. One that is missing from the cache may still exist: only a live
-    /// read proves that it is gone.
+    /// Applies a watch event, and returns the key of the replica set that it is about. A replica set that is missing
+    /// from the cache may still exist: only a live read proves that it is gone.
     pub fn update(&mut self, change: WatchEvent<CachedReplicaSet>) -> Option<Key> {
         match change {
             WatchEvent::Seen(key, replica_set) => {

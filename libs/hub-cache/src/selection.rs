@@ -239,7 +239,8 @@ impl Selections {
         let entry = self.entries.entry(key.clone()).or_default();
         let changed = changes(entry);
         if changed {
-            (entry.changed, entry.selection) = (now, OnceLock::new());
+            entry.changed = now;
+            entry.selection = OnceLock::new();
         }
         if entry.placement.is_none() && entry.decisions.is_empty() {
             self.entries.remove(&key);

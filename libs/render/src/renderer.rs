@@ -32,6 +32,7 @@ pub struct RenderInputs {
     /// The positions of the overrides that apply to the cluster.
     rules: Vec<usize>,
     values: ResolvedValues,
+    /// The cluster's part of the replicas, if the revision splits them among clusters.
     share: u32,
 }
 
@@ -77,14 +78,15 @@ impl Renderer {
         })
     }
 
-    /// Finds, with no cluster at hand, overrides or values that would pass the limit on a work's growth wherever they
-    /// apply. Rendering enforces that limit too, for what only some clusters combine.
+    /// Fails if an override, or the values' defaults, would exceed the [`SizeBudget`] on any cluster that gets them. A
+    /// combination of overrides that only some clusters get is checked when their work is rendered.
     pub fn check_growth(&self) -> Result<(), FieldError> {
         let all = 0..self.overrides.len();
-        if let Some((suspect, _)) = self.first_past_limit(all.clone()) {
-            let with_it = all.filter(|&at| at == suspect || self.overrides[at].is_for_every_cluster);
-            if let Some((at, problem)) = self.first_past_limit(with_it) {
-                return Err(field_error(format!("overrides[{at}]"))(problem));
+        if let Some((suspect, _)) = self.first_over_budget(all.clone()) {
+            let applied_together =
+                all.filter(|&position| position == suspect || self.overrides[position].is_for_every_cluster);
+            if let Some((position, problem)) = self.first_over_budget(applied_together) {
+                return Err(field_error(format!("overrides[{position}]"))(problem));
             }
         }
         let defaults = self.values.defaults();
@@ -93,14 +95,14 @@ impl Renderer {
         substituted.map_err(field_error("clusterValues"))
     }
 
-    /// Applies the overrides at these positions until one passes the limit. Any other failure may depend on which
-    /// overrides come together, and is left to rendering.
-    fn first_past_limit(&self, mut positions: impl Iterator<Item = usize>) -> Option<(usize, String)> {
+    /// Applies the overrides at these positions, and returns the first that exceeds the [`SizeBudget`], with its error.
+    /// Any other failure may depend on which overrides come together, and is left to rendering.
+    fn first_over_budget(&self, mut positions: impl Iterator<Item = usize>) -> Option<(usize, String)> {
         let mut manifests = override_targets(&self.template);
         let mut budget = SizeBudget::default();
-        positions.find_map(|at| {
-            let problem = self.overrides[at].apply(&mut manifests, &mut budget).err()?;
-            budget.is_spent().then_some((at, problem))
+        positions.find_map(|position| {
+            let problem = self.overrides[position].apply(&mut manifests, &mut budget).err()?;
+            budget.is_spent().then_some((position, problem))
         })
     }
 
@@ -110,7 +112,7 @@ impl Renderer {
         let rules =
             self.overrides.iter().enumerate().filter(|(_, rule)| rule.clusters.matches(cluster, facts));
         RenderInputs {
-            rules: rules.map(|(at, _)| at).collect(),
+            rules: rules.map(|(position, _)| position).collect(),
             values: self.values.resolve(cluster, facts),
             share,
         }
@@ -125,8 +127,10 @@ impl Renderer {
         if let Some(Value::Array(manifests)) = spec.pointer_mut(MANIFESTS) {
             let count = manifests.len();
             manifests.append(&mut hooks);
-            for (at, rule) in inputs.rules.iter().filter_map(|&at| Some((at, self.overrides.get(at)?))) {
-                rule.apply(manifests, &mut budget).map_err(|why| format!("overrides[{at}]: {why}"))?;
+            for (position, rule) in
+                inputs.rules.iter().filter_map(|&position| Some((position, self.overrides.get(position)?)))
+            {
+                rule.apply(manifests, &mut budget).map_err(|why| format!("overrides[{position}]: {why}"))?;
             }
             hooks = manifests.split_off(count);
             self.split.iter().try_for_each(|split| split.assign(manifests, inputs.share))?;

@@ -74,13 +74,13 @@ impl RolloutDriver<'_> {
         PlacementPlan { plan, clusters }
     }
 
-    /// Whether no deselected cluster may lose its copy now.
+    /// Whether all removals of the workload from deselected clusters must wait.
     pub fn suspends_removals(&self) -> bool {
         self.paused || self.quiet_period_end().is_some()
     }
 
-    /// When the PlacementDecisions that have no `decisionDigest` will have been unchanged for long enough to base a
-    /// removal on. `None` if they have been already.
+    /// When the quiet period ends, or `None` if it has. PlacementDecisions without a `decisionDigest` may be partly
+    /// written, so they must stay unchanged for a while before a removal is based on them.
     pub fn quiet_period_end(&self) -> Option<Timestamp> {
         self.targets
             .0

@@ -39,7 +39,9 @@ impl DesiredRevision<'_> {
     pub fn begin(self, status: &mut ReplicaSetStatus, now: Timestamp) {
         let is_aborted = self.is_aborted(status);
         if self.is_new_attempt(status) {
-            (status.aborted_time, status.abort_cause, status.failing_since) = (None, None, None);
+            status.aborted_time = None;
+            status.abort_cause = None;
+            status.failing_since = None;
             status.gates.clear();
             status.unrendered.clear();
         }
@@ -50,7 +52,8 @@ impl DesiredRevision<'_> {
         }
         let aborted_time = status.aborted_time.take().unwrap_or(Time(whole_seconds(now)));
         status.aborted_time = is_aborted.then_some(aborted_time);
-        (status.update_revision, status.observed_retry) = (Some(self.revision.to_owned()), self.retry);
+        status.update_revision = Some(self.revision.to_owned());
+        status.observed_retry = self.retry;
     }
 
     /// Marks the revision as the last good one, or aborts it. Call after [`DesiredRevision::begin`], unless the rollout
@@ -66,7 +69,8 @@ impl DesiredRevision<'_> {
             // Only a revision that is stored can be rolled back to.
             RevisionProgress::Completed => {
                 let entry = status.history.last_mut().filter(|entry| entry.revision == self.revision)?;
-                (entry.completed, status.current_revision) = (true, Some(entry.revision.clone()));
+                entry.completed = true;
+                status.current_revision = Some(entry.revision.clone());
                 None
             }
             RevisionProgress::Failing(cause)
@@ -77,8 +81,8 @@ impl DesiredRevision<'_> {
                 match due {
                     Some(_) => status.failing_since = Some(since),
                     None => {
-                        (status.aborted_time, status.abort_cause) =
-                            (Some(Time(whole_seconds(now))), Some(cause));
+                        status.aborted_time = Some(Time(whole_seconds(now)));
+                        status.abort_cause = Some(cause);
                     }
                 }
                 due

@@ -15,11 +15,11 @@ use crate::{Shard, ShardContent, StoredShard};
 
 /// 2025-01-01. A generation on the wire has 31 bits, so seconds from then last until 2093.
 const GENERATION_EPOCH: i64 = 1_735_689_600;
-/// No cluster starts past this size. A ConfigMap holds 1 MiB, and the rest is reserved for turning every entry into a
-/// tombstone.
+/// A plan shard of this size takes no new work or revision. A ConfigMap holds 1 MiB, and the rest is reserved for
+/// turning every entry into a tombstone.
 const MAX_PLAN_BYTES: usize = 640 << 10;
 
-/// What each cluster in one bucket of a replica set should run.
+/// What a replica set should run on each cluster of one bucket. Clusters are put in buckets by a hash of their name.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct PlanShard {
     /// The highest generation that this shard has assigned.
@@ -84,7 +84,7 @@ impl ShardContent for PlanShard {
         if let Shard::Plan(_, stored) = shard { Some(stored) } else { None }
     }
 
-    /// Only a write that starts a cluster is ever refused.
+    /// Refuses only a write that gives a cluster a new work or revision, so deletions always succeed.
     fn check_size(&self, old: &Self) -> Result<(), String> {
         let is_new = |(cluster, assignment): (&Arc<str>, &WorkAssignment)| {
             old.works.0.get(cluster).is_none_or(|(previous, _)| {
@@ -145,11 +145,11 @@ impl PlanEditor<'_> {
         rendered: Option<Arc<RenderedWork>>,
     ) {
         let content = rendered.as_ref().map_or(&assignment.revision, |rendered| &rendered.content);
-        let is_plain = |old: &PlanEntry| {
+        let is_active = |old: &PlanEntry| {
             !old.assignment.released && old.assignment.on_delete.is_none() && old.assignment.deleted.is_none()
         };
         let same = self.get(cluster).filter(|old| {
-            old.content_hash() == content && old.assignment.grant == assignment.grant && is_plain(old)
+            old.content_hash() == content && old.assignment.grant == assignment.grant && is_active(old)
         });
         let generation = same.map_or(self.generation, |old| old.assignment.generation);
         self.put(cluster, WorkAssignment { generation, ..assignment }, rendered);
@@ -165,7 +165,8 @@ impl PlanEditor<'_> {
     pub fn set_released(&mut self, cluster: &Arc<str>, released: bool) {
         let generation = self.generation;
         self.update(cluster, |assignment| {
-            (assignment.generation, assignment.released) = (generation, released);
+            assignment.generation = generation;
+            assignment.released = released;
         });
     }
 
@@ -189,8 +190,9 @@ impl PlanEditor<'_> {
     pub fn delete(&mut self, cluster: &Arc<str>, trace: Option<String>) {
         let now = self.now;
         self.update(cluster, |assignment| {
-            (assignment.generation, assignment.deleted, assignment.trace) =
-                (assignment.generation.saturating_add(1), Some(now), trace);
+            assignment.generation = assignment.generation.saturating_add(1);
+            assignment.deleted = Some(now);
+            assignment.trace = trace;
         });
     }
 

@@ -130,8 +130,17 @@ impl ClusterReport {
     }
 
     fn with_state(state: ReportState, generation: i64, order: ReportOrder) -> Self {
-        let (flags, cause, feedback, trace) = Default::default();
-        Self(Arc::new(ReportSummary { generation, state, flags, cause, feedback, trace }), order)
+        Self(
+            Arc::new(ReportSummary {
+                generation,
+                state,
+                flags: Default::default(),
+                cause: Default::default(),
+                feedback: Default::default(),
+                trace: Default::default(),
+            }),
+            order,
+        )
     }
 }
 

@@ -1,4 +1,4 @@
-//! Which steps of a takeover are left, in their order.
+//! Which steps are left, and in what order, to take over an installation of Open Cluster Management (OCM).
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -40,13 +40,13 @@ impl Installations {
     /// The settings that will have no effect.
     pub fn ignored_settings(&self) -> Vec<String> {
         match self {
-            Self::Hubs(all) => all
+            Self::Hubs(managers) => managers
                 .iter()
                 .flat_map(|manager| {
                     HubInstallation::new(&manager.name_any(), &manager.spec).ignored_settings()
                 })
                 .collect(),
-            Self::Agents(all) => all
+            Self::Agents(klusterlets) => klusterlets
                 .iter()
                 .flat_map(|klusterlet| {
                     AgentInstallation::new(&klusterlet.name_any(), &klusterlet.spec).ignored_settings()
@@ -63,7 +63,7 @@ impl Installations {
         ]);
         match self {
             Self::Hubs(_) => names.extend([hub::NAMESPACE.to_owned()]),
-            Self::Agents(all) => names.extend(all.iter().map(agent_namespace)),
+            Self::Agents(klusterlets) => names.extend(klusterlets.iter().map(agent_namespace)),
         }
         names
     }
@@ -138,14 +138,16 @@ pub fn plan(snapshot: &ClusterSnapshot, image: Option<&str>) -> Result<Vec<Takeo
     let install_kind = snapshot.installations.install_kind();
     let workloads = &snapshot.workloads;
     let rest = match &snapshot.installations {
-        Installations::Hubs(all) => match &all[..] {
+        Installations::Hubs(managers) => match &managers[..] {
             [manager] => hub_steps(manager, snapshot)?,
-            all => return Err(format!("a hub has one ClusterManager, and this cluster has {}", all.len())),
+            _ => {
+                return Err(format!("a hub has one ClusterManager, and this cluster has {}", managers.len()));
+            }
         },
-        Installations::Agents(all) if all.is_empty() => {
+        Installations::Agents(klusterlets) if klusterlets.is_empty() => {
             return Err("this cluster has no Klusterlet".to_owned());
         }
-        Installations::Agents(all) => agent_steps(all, workloads)?,
+        Installations::Agents(klusterlets) => agent_steps(klusterlets, workloads)?,
     };
     let (namespace, name) = install_kind.ocm_operator();
     let our_operator = workloads.deployment(&install_kind.operator_name(), &install_kind.operator_name());

@@ -40,6 +40,7 @@ impl Settings {
     }
 }
 
+/// Parses the environment variables, and collects a warning for each value that it ignores.
 struct Reader<'a> {
     lookup: &'a dyn Fn(&str) -> Option<String>,
     warnings: Vec<String>,
@@ -48,7 +49,7 @@ struct Reader<'a> {
 impl Reader<'_> {
     fn settings(&mut self) -> Option<Settings> {
         let (variable, endpoint) = self.values("ENDPOINT").into_iter().next()?;
-        // The specification prefers HTTP, and lets a program that was released with gRPC keep that.
+        // OpenTelemetry recommends HTTP as the default, but allows gRPC for backward compatibility.
         let protocols = [("grpc", Protocol::Grpc), ("http/protobuf", Protocol::HttpProtobuf)];
         let protocol = self.choice("PROTOCOL", &protocols).unwrap_or(Protocol::Grpc);
         let is_insecure = self.choice("INSECURE", &[("true", true), ("false", false)]).unwrap_or(false);

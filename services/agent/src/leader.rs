@@ -114,7 +114,8 @@ impl LeaderElector {
             }
         };
         if outcome != WriteOutcome::Stale {
-            (self.renewed, self.other_holder) = (sent, None);
+            self.renewed = sent;
+            self.other_holder = None;
         }
         Ok(outcome != WriteOutcome::Stale)
     }

@@ -1,5 +1,5 @@
-//! The registry of open streams, through which sources and agents' requests reach a cluster's feeds. Nothing here
-//! ever waits.
+//! The registry of the streams that are open to agents. Each stream has a *feed*, which produces its events, and is
+//! notified here of changed objects and of the agent's requests. Nothing here ever waits.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, LazyLock, OnceLock};
@@ -39,17 +39,17 @@ pub(crate) struct SubscriberId {
 pub(crate) struct Subscription {
     pub cluster: Arc<str>,
     pub data: DataType,
-    /// `None` for an outbound feed, which [`Subscriptions::of_subscriber`] then never returns.
+    /// `None` if the events are published to an external server. [`Subscriptions::of_subscriber`] leaves those out.
     subscriber: Option<SubscriberId>,
     pub changed: Notify,
     pub mailbox: Mutex<Mailbox>,
 }
 
-/// What a subscription's feed has yet to handle.
+/// The requests and responses that a subscription's stream has yet to handle.
 #[derive(Default)]
 pub(crate) struct Mailbox {
     pub resync: Option<SpecResync>,
-    /// The source has lost the status of some work.
+    /// The hub lacks the status of some work, so the agent must be asked to report again.
     pub status_lost: bool,
     pub responses: VecDeque<Event>,
 }
@@ -67,9 +67,13 @@ impl Subscriptions {
         data: DataType,
         subscriber: Option<SubscriberId>,
     ) -> SubscriptionGuard {
-        let (changed, mailbox) = Default::default();
-        let subscription =
-            Arc::new(Subscription { cluster: cluster.into(), data, subscriber, changed, mailbox });
+        let subscription = Arc::new(Subscription {
+            cluster: cluster.into(),
+            data,
+            subscriber,
+            changed: Notify::new(),
+            mailbox: Mutex::default(),
+        });
         self.open.lock().entry(subscription.cluster.clone()).or_default().push(subscription.clone());
         STREAMS.get_or_create(&[("type", data.name())]).inc();
         SubscriptionGuard { subscription, subscriptions: self.clone() }

@@ -299,7 +299,7 @@ fn desired_work(
     WorkView { mut metadata, spec, status }: WorkView,
 ) -> serde_json::Result<SourceObject> {
     metadata.managed_fields = None;
-    metadata.annotations.iter_mut().for_each(|all| drop(all.remove(LAST_APPLIED)));
+    metadata.annotations.iter_mut().for_each(|annotations| drop(annotations.remove(LAST_APPLIED)));
     let version = version_of(&metadata);
     let mut hasher = DefaultHasher::new();
     (version.number, version.deleting, &metadata.labels, &metadata.annotations).hash(&mut hasher);

@@ -180,7 +180,7 @@ fn number_of(revision: &ObjectMeta) -> Option<i64> {
 /// Whether the Secret was stored for this replica set. A history entry may come from an annotation that the replica
 /// set's author wrote, and name another team's revision.
 fn belongs_to(revision: &ObjectMeta, replica_set: &Key) -> bool {
-    revision.annotations.as_ref().and_then(|all| all.get(REPLICA_SET_ANNOTATION))
+    revision.annotations.as_ref().and_then(|annotations| annotations.get(REPLICA_SET_ANNOTATION))
         == Some(&replica_set.to_string())
 }
 

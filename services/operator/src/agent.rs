@@ -191,7 +191,8 @@ impl AgentReconciler<'_> {
     async fn connect(&mut self) -> anyhow::Result<()> {
         let InstallTarget { client, owner, .. } = &self.targets.local;
         let (target, config) = connect_remote(client, self.agent.namespace(), MANAGED_SECRET, owner).await?;
-        (self.targets.remote, self.remote_config) = (Some(target), Some(config));
+        self.targets.remote = Some(target);
+        self.remote_config = Some(config);
         Ok(())
     }
 

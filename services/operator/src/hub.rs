@@ -175,7 +175,8 @@ impl HubReconciler<'_> {
         if self.hub.is_hosted() {
             let InstallTarget { client, owner, .. } = &self.targets.local;
             let (target, config) = connect_remote(client, self.hub.namespace, EXTERNAL_SECRET, owner).await?;
-            (self.targets.remote, self.remote_config) = (Some(target), Some(config));
+            self.targets.remote = Some(target);
+            self.remote_config = Some(config);
         }
         Ok(())
     }

@@ -76,8 +76,9 @@ impl Owner {
         self.identifying_labels().iter().all(|&(key, value)| object["metadata"]["labels"][key] == value)
     }
 
-    /// Fails if `claim`, an object of `kind`, belongs to another `K`: one that still exists on the `local` cluster, or
-    /// one on any other cluster.
+    /// `claim` is the object of `kind` that serves as the lock on a hub or on an agent's namespace. Fails if its labels
+    /// name another ClusterManager or Klusterlet `K`: one that still exists on the `local` cluster, or one on any other
+    /// cluster.
     pub(crate) async fn check_claim<K: Resource<DynamicType = ()>>(
         &self,
         local: &Client,
@@ -87,10 +88,10 @@ impl Owner {
     ) -> Result<()> {
         let label = |name: &str| claim["metadata"]["labels"][name].as_str();
         let Some(holder) = label(owner_label(self.install_kind)) else { return Ok(()) };
-        let taken = format!("{description} belongs to the {} {holder}", K::kind(&()));
+        let conflict = format!("{description} belongs to the {} {holder}", K::kind(&()));
         if label(OPERATOR_CLUSTER_LABEL).is_some_and(|cluster_id| cluster_id != self.cluster_id) {
             bail!(
-                "{taken} of an operator on another cluster; if that is gone for good, take the label \
+                "{conflict} of an operator on another cluster; if that is gone for good, take the label \
                  {OPERATOR_CLUSTER_LABEL} off the {kind} {}",
                 key(claim)
             );
@@ -98,7 +99,7 @@ impl Owner {
         if holder != self.name
             && Objects::of::<K>(local).get::<IgnoredAny>(&Key::new("", holder)).await?.is_some()
         {
-            bail!(taken);
+            bail!(conflict);
         }
         Ok(())
     }

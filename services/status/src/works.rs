@@ -22,7 +22,7 @@ pub(crate) fn require_cluster(document: &str, cluster: &str) -> Result<(), Statu
         parsed.value["metadata"]["namespace"].as_str().is_none_or(str::is_empty)
     };
     match cluster.is_empty()
-        && windrose_document::parse(document).is_ok_and(|all| all.iter().any(lacks_namespace))
+        && windrose_document::parse(document).is_ok_and(|resources| resources.iter().any(lacks_namespace))
     {
         true => Err(errors::invalid("metadata.namespace", "must name the work's cluster")),
         false => Ok(()),

@@ -17,6 +17,7 @@ const CONFIG: &str = "application/vnd.oci.image.config.v1+json";
 /// Not compressed: the tools that push an image do that.
 const LAYER: &str = "application/vnd.oci.image.layer.v1.tar";
 
+/// Describes one content-addressed file under `blobs/`: a layer, the image's config or its manifest.
 struct Blob {
     media_type: &'static str,
     sha256: String,

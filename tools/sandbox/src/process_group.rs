@@ -57,8 +57,13 @@ impl ProcessGroup {
             (None, None) => scratch.path().join("home"),
         })?;
         let guard = CleanupGuard::start(scratch.path(), Some(home.lock()))?;
-        let (etcd, ports) = Default::default();
-        Ok(Self(Arc::new(Inner { etcd, cleanup: guard, home, ports, scratch: scratch.keep() })))
+        Ok(Self(Arc::new(Inner {
+            etcd: OnceCell::default(),
+            cleanup: guard,
+            home,
+            ports: Mutex::default(),
+            scratch: scratch.keep(),
+        })))
     }
 
     /// A private folder that is removed with the process group.

@@ -25,6 +25,7 @@ pub enum Traffic {
     Cut,
 }
 
+/// What a [`TcpProxy`] tells its connections.
 #[derive(Clone, Copy)]
 struct State {
     traffic: Traffic,

@@ -53,20 +53,18 @@ impl Agent {
     pub fn start(cluster: &str, driver: DriverConfig, time_to_healthy: Duration, observer: Observer) -> Self {
         let name = cluster.to_owned();
         let client_id = format!("{cluster}-work-agent");
-        let (inventory, is_stalled, is_synced, is_health_blocked, status_changed, resync_is_due) =
-            Default::default();
         let cluster = SimulatedCluster {
             name,
             client_id,
             driver,
             time_to_healthy,
             observer,
-            inventory,
-            is_stalled,
-            is_synced,
-            is_health_blocked,
-            status_changed,
-            resync_is_due,
+            inventory: Mutex::default(),
+            is_stalled: watch::Sender::default(),
+            is_synced: AtomicBool::default(),
+            is_health_blocked: AtomicBool::default(),
+            status_changed: Notify::default(),
+            resync_is_due: Notify::default(),
         };
         let agent = Self { cluster: cluster.into(), task: Mutex::default() };
         agent.restart();
@@ -163,7 +161,7 @@ impl SimulatedCluster {
             self.resync_is_due.notify_one();
             return Ok(());
         }
-        ensure!(event.cluster() == self.name, "the event is for another cluster");
+        ensure!(event.cluster() == self.name, "the agent of {} got an event for another cluster", self.name);
         if event.kind.action == Action::ResyncEnd {
             self.is_synced.store(true, Ordering::Relaxed);
             self.emit(AgentEvent::Synced);
@@ -200,7 +198,8 @@ impl SimulatedCluster {
             }
             failures = if has_failed { failures + 1 } else { 0 };
             let change = self.inventory.lock().next_change().filter(|_| !is_health_blocked);
-            let change = change.map(|at| at.duration_since(Timestamp::now()).try_into().unwrap_or_default());
+            let change =
+                change.map(|time| time.duration_since(Timestamp::now()).try_into().unwrap_or_default());
             let retry = has_failed.then(|| RECONNECT.after(failures));
             let pause = change.into_iter().chain(retry).min().unwrap_or(Duration::MAX);
             let _ = timeout(pause, self.status_changed.notified()).await;

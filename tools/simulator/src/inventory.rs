@@ -125,7 +125,9 @@ impl WorkInventory {
     pub(crate) fn mark_healthy(&mut self, now: Timestamp) -> Vec<AgentEvent> {
         let due = self.0.iter_mut().filter(|(_, work)| work.is_progressing() && work.healthy_at <= now);
         let settle = |(name, work): (&String, &mut SimulatedWork)| {
-            (work.phase, work.since, work.send_state) = (WorkPhase::Healthy, now, StatusSendState::Unsent);
+            work.phase = WorkPhase::Healthy;
+            work.since = now;
+            work.send_state = StatusSendState::Unsent;
             AgentEvent::BecameHealthy(name.clone(), work.bundle.clone())
         };
         due.map(settle).collect()

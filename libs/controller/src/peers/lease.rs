@@ -157,7 +157,8 @@ impl PeerLease {
                 match self.renew().await {
                     Ok(()) if lapses.is_some_and(|lapses: Instant| lapses <= Instant::now()) => {
                         self.readiness_check.refresh_caches().await;
-                        (due, lapses) = (Instant::now(), Some(Instant::now() + renew_deadline));
+                        due = Instant::now();
+                        lapses = Some(Instant::now() + renew_deadline);
                     }
                     Ok(()) => return Some((sent, (due, Some(sent + renew_deadline)))),
                     Err(error) => {

@@ -57,14 +57,14 @@ impl HubInstallation<'_> {
         }
         let only_grpc = self.has_driver(AuthType::Grpc) && !self.has_driver(AuthType::Csr);
         let enabled = if only_grpc { "grpc" } else { "csr,grpc" };
-        let trusted = self.drivers().filter_map(|driver| driver.grpc.as_ref());
-        let trusted = trusted.flat_map(|grpc| &grpc.auto_approved_identities);
+        let auto_approved = self.drivers().filter_map(|driver| driver.grpc.as_ref());
+        let auto_approved = auto_approved.flat_map(|grpc| &grpc.auto_approved_identities);
         workload.args.extend([
             format!("--enabled-registration-drivers={enabled}"),
             format!("--grpc-ca-file={SIGNER_DIR}/tls.crt"),
             format!("--grpc-key-file={SIGNER_DIR}/tls.key"),
         ]);
-        workload.args.extend(list_flag("auto-approved-grpc-users", trusted));
+        workload.args.extend(list_flag("auto-approved-grpc-users", auto_approved));
         workload.mounts.push((SIGNER_DIR.to_owned(), MountSource::Secret(SIGNER_SECRET.to_owned())));
         if let Some(address) = self.broker_address(facts) {
             workload.args.push(format!("--broker-address={address}"));
@@ -75,8 +75,9 @@ impl HubInstallation<'_> {
 
     /// The address for join tokens: the spec's first host, or else that of the load balancer.
     fn broker_address(&self, facts: &HubFacts) -> Option<String> {
-        let balanced = facts.load_balancers.get(&HubService::Broker.object_name()).into_iter().flatten();
-        let host = self.broker_hosts().chain(balanced.cloned()).next()?;
+        let load_balancer_hosts =
+            facts.load_balancers.get(&HubService::Broker.object_name()).into_iter().flatten();
+        let host = self.broker_hosts().chain(load_balancer_hosts.cloned()).next()?;
         Some(if host.contains(':') {
             format!("[{host}]:{SERVICE_PORT}")
         } else {

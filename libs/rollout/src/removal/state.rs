@@ -1,4 +1,7 @@
 //! What is remembered of removals from one reconcile to the next. It is stored as a [`RemovalStatus`].
+//!
+//! A *copy* is the workload on one cluster, and a *removal* deletes the copy of a cluster that is no longer selected.
+//! The *limit* is how many removals are allowed within the [`REMOVAL_WINDOW`].
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -23,7 +26,7 @@ pub(super) struct RemovalState {
     /// The removed clusters that are selected again. A cache may still show their old copy, or its deletion may be in
     /// flight, so they count as having none until they have one from this time or later.
     reselected: BTreeMap<String, Timestamp>,
-    /// The clusters that were selected and had no copy while an old one was yet to go.
+    /// The clusters that were selected and had no copy while a deselected cluster still had one.
     replacements: BTreeSet<String>,
     used_confirmation: Option<RemovalConfirmation>,
 }
@@ -59,7 +62,7 @@ impl RemovalState {
             let copy = input.cluster(name).and_then(|member| member.copy);
             !has_ended && copy.is_none_or(|copy| copy.started < *since)
         });
-        // A cluster that returns makes up for its own removal or replaces another copy, and never both.
+        // A cluster that is selected again either stops counting against the limit or replaces another, never both.
         let has_returned = |member: &WorkloadCluster<'_>| {
             let may_replace = member.copy.is_none()
                 || state.reselected.contains_key(member.name)
@@ -101,13 +104,13 @@ impl RemovalState {
         }
     }
 
-    /// While a copy has yet to go, each selected cluster that has none is taken for a replacement.
-    pub(super) fn track_replacements(&mut self, input: &RemovalInput<'_, '_>, is_any_undecided: bool) {
-        self.replacements.retain(|name| is_any_undecided && !self.removed.contains(name));
+    /// While a deselected cluster still has its copy, each selected cluster that has none counts as a replacement.
+    pub(super) fn track_replacements(&mut self, input: &RemovalInput<'_, '_>, has_pending_removals: bool) {
+        self.replacements.retain(|name| has_pending_removals && !self.removed.contains(name));
         let lacks_copy = |member: &&WorkloadCluster<'_>| {
             member.copy.is_none() || self.reselected.contains_key(member.name)
         };
-        let new = input.selected().filter(|_| is_any_undecided).filter(lacks_copy);
+        let new = input.selected().filter(|_| has_pending_removals).filter(lacks_copy);
         self.replacements.extend(new.map(|member| member.name.to_owned()));
         self.count_clusters(input);
     }
@@ -133,7 +136,7 @@ impl RemovalState {
         &mut self,
         input: &RemovalInput<'_, '_>,
         removed: &[&str],
-        is_any_awaited: bool,
+        awaits_replacements: bool,
     ) {
         let healthy =
             input.selected().filter(|member| self.is_replacement(member.name) && self.is_healthy(member));
@@ -145,7 +148,7 @@ impl RemovalState {
                 self.allowed.extend(uncounted.pop().map(|&replaced| replaced.to_owned()));
             }
         }
-        if !is_any_awaited {
+        if !awaits_replacements {
             self.replacements.clear();
         }
     }

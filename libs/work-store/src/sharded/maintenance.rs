@@ -1,4 +1,5 @@
-//! Applies the entry actions of a replica set's planned works, and deletes the shards that are no longer needed.
+//! Updates a replica set's plan shards for removed clusters and for agents' reports, and deletes the shards and
+//! revision Secrets that are no longer needed.
 
 use std::sync::Arc;
 
@@ -16,15 +17,16 @@ use crate::RolloutCache;
 
 /// How many clusters one reconcile reads at once.
 const CONCURRENT_READS: usize = 8;
-/// How long a status shard is kept without its plan shard. A restore from a backup may bring it back first, and keeping
-/// it saves asking every agent to report again.
+/// How long a status shard is kept without its plan shard. A restore from a backup may bring the status shard back
+/// first, and keeping it saves asking every agent to report again.
 const ORPHAN_TIMEOUT: SignedDuration = SignedDuration::from_hours(1);
 
 /// A cluster, the generation of its entry, and the action on that entry.
 type PendingEntryAction = (Arc<str>, i64, EntryAction);
 
 impl ShardedWorks {
-    /// Returns the time at which a shard can be deleted, if that is later.
+    /// Updates the replica set's plan entries, and deletes what is unused. Returns when to run again, if an unused
+    /// shard cannot be deleted yet.
     pub(crate) async fn maintain(
         &self,
         replica_set: &Key,
@@ -139,15 +141,15 @@ impl ShardedWorks {
                 .created
                 .checked_add(ORPHAN_TIMEOUT)
                 .ok()
-                .filter(|&at| at > now && !shard.content.can_be_deleted())
+                .filter(|&expiry| expiry > now && !shard.content.can_be_deleted())
             {
-                Some(at) => requeue_times.push(at),
+                Some(expiry) => requeue_times.push(expiry),
                 None => due.push((*bucket, shard)),
             }
         }
         if !due.is_empty() {
-            // This read is newer than the cached status shards. A report on a plan shard that is newer still changes
-            // its status shard, so the conditional delete leaves that shard.
+            // A plan shard may be created after this read. Any report on it changes the status shard's
+            // resourceVersion, so the conditional delete then leaves that shard.
             let live = self.shards.plans_of(replica_set).await?;
             for (bucket, shard) in due {
                 if live.of(replica_set).is_none_or(|live_shards| {

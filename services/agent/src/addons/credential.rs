@@ -36,7 +36,7 @@ enum AuthMethod {
     Certificate(Subject),
     /// A token for the ServiceAccount with this uid.
     Token(String),
-    /// The hub has not yet acted on the agent's choice of driver. An existing Secret is kept.
+    /// The hub has not yet acted on the agent's choice between a certificate and a token. An existing Secret is kept.
     Pending,
 }
 
@@ -95,7 +95,7 @@ impl AddonTask<'_> {
     pub(super) async fn rotate_credential(&self, credential: &Credential) {
         let client = self.controller.client_for(credential.location.is_hosted);
         let secret = credential.secret();
-        let (r#type, updated, failed) = match credential.auth {
+        let (r#type, success_reason, failure_reason) = match credential.auth {
             AuthMethod::Pending => return,
             AuthMethod::Token(_) => ("TokenRefreshed", "TokenRefreshed", "TokenRefreshFailed"),
             AuthMethod::Certificate(_) => {
@@ -114,7 +114,7 @@ impl AddonTask<'_> {
                     self.set_condition(Condition::new(
                         r#type,
                         true,
-                        updated,
+                        success_reason,
                         "the add-on has valid credentials",
                     ))
                     .await;
@@ -130,7 +130,13 @@ impl AddonTask<'_> {
                     // The first failures are expected: the add-on's namespace usually does not exist yet.
                     if failures > 3 || error.is::<CsrRefused>() || error.is::<CsrNotSigned>() {
                         tracing::warn!(addon = %self.key.name, "cannot obtain credentials: {error:#}");
-                        self.set_condition(Condition::new(r#type, false, failed, format!("{error:#}"))).await;
+                        self.set_condition(Condition::new(
+                            r#type,
+                            false,
+                            failure_reason,
+                            format!("{error:#}"),
+                        ))
+                        .await;
                     }
                     sleep(if error.is::<CsrRefused>() { AFTER_DENIAL } else { RETRY }.after(failures)).await;
                 }
@@ -158,7 +164,7 @@ impl AddonTask<'_> {
     ) -> Result<Timestamp> {
         let member = self.controller.member;
         let Key { namespace: cluster, name } = &self.key;
-        let due = |stored: &SecretData| {
+        let renewal_time = |stored: &SecretData| {
             let certificate =
                 Certificate::parse(stored.get(CERTIFICATE).filter(|_| stored.contains_key(KEY))?).ok()?;
             (sorted(&certificate.subject) == sorted(subject)).then(|| certificate.renew_at())
@@ -167,7 +173,7 @@ impl AddonTask<'_> {
         let is_client = signer == CLIENT_SIGNER;
         let is_for_this_hub = !is_client
             || stored.get(KUBECONFIG).is_some_and(|kubeconfig| member.hub.matches_kubeconfig(kubeconfig));
-        if !is_for_this_hub || due(&stored).is_none_or(|due| due <= Timestamp::now()) {
+        if !is_for_this_hub || renewal_time(&stored).is_none_or(|due| due <= Timestamp::now()) {
             let csr_params = CsrParams {
                 name_prefix: format!("addon-{cluster}-{name}-"),
                 labels: [(CLUSTER_NAME_LABEL, cluster.to_string()), (ADDON_NAME_LABEL, name.to_string())]
@@ -188,8 +194,8 @@ impl AddonTask<'_> {
         let issued = stored
             .get(CERTIFICATE)
             .and_then(|pem| Certificate::parse(pem).ok())
-            .context("the add-on's Secret has no readable certificate")?;
-        match due(&stored) {
+            .with_context(|| format!("the Secret of the add-on {name} has no readable certificate"))?;
+        match renewal_time(&stored) {
             Some(due) => Ok(due),
             None => Err(CsrRefused {
                 request: format!("to {signer}"),

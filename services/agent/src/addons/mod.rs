@@ -180,8 +180,8 @@ impl AddonTask<'_> {
         let driver = self.controller.driver;
         let credentials = self.restart_on_change(
             |addon| Credential::all(addon, driver),
-            async |all| {
-                join_all(all.iter().map(|credential| self.rotate_credential(credential))).await;
+            async |credentials| {
+                join_all(credentials.iter().map(|credential| self.rotate_credential(credential))).await;
             },
         );
         let announce_driver = self.restart_on_change(

@@ -217,7 +217,8 @@ impl Registration<'_> {
             };
             match outcome {
                 Ok(renewed) => {
-                    (stored, failures) = (renewed, 0);
+                    stored = renewed;
+                    failures = 0;
                     tracing::info!("renewed the certificate");
                     // A signer that is itself about to expire issues certificates that are due at once.
                     sleep(POLL.1).await;

@@ -184,7 +184,8 @@ impl<'a> ClusterReporter<'a> {
     async fn write(&self, cluster: &ManagedCluster, namespace_label: &str) -> anyhow::Result<()> {
         let old = cluster.status.clone().unwrap_or_default();
         let mut wanted = old.managed_namespaces.clone();
-        let marked = self.observed.lock().namespaces.synced().map(|all| all.keys().cloned().collect());
+        let marked =
+            self.observed.lock().namespaces.synced().map(|namespaces| namespaces.keys().cloned().collect());
         let kept = match marked {
             Some(marked) => {
                 namespaces::reconcile(&self.registration.cluster, namespace_label, &marked, &mut wanted).await

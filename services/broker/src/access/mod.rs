@@ -112,14 +112,13 @@ pub(crate) struct AgentAuthorizer {
 
 impl AgentAuthorizer {
     pub(crate) fn new(client: Client, always_reviews: bool) -> Self {
-        let (unknown_token_limiter, known_caller_limiter, tokens, access_reviews, rbac) = Default::default();
         Self {
             client,
-            unknown_token_limiter,
-            known_caller_limiter,
-            tokens,
-            access_reviews,
-            rbac,
+            unknown_token_limiter: Default::default(),
+            known_caller_limiter: Default::default(),
+            tokens: Default::default(),
+            access_reviews: Default::default(),
+            rbac: Default::default(),
             always_reviews,
         }
     }

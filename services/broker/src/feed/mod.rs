@@ -106,7 +106,8 @@ impl Feed {
                 .iter()
                 .for_each(|desired| source.prepare(&self.guard.subscription.cluster, desired));
         }
-        (self.agent, self.steps) = (plan.agent, plan.steps.into_iter());
+        self.agent = plan.agent;
+        self.steps = plan.steps.into_iter();
     }
 
     fn event(&self, step: SendStep) -> Option<Event> {
@@ -155,8 +156,10 @@ impl Feed {
 fn in_form(mut work: Delivery, form: WorkForm) -> Delivery {
     work.status = work.status.filter(|_| form == WorkForm::WithStatus);
     if form == WorkForm::BeforeDeletion {
-        (work.presence, work.generation) = (WorkPresence::Live, work.generation - 1);
-        (work.metadata.deletion_timestamp, work.metadata.deletion_grace_period_seconds) = (None, None);
+        work.presence = WorkPresence::Live;
+        work.generation -= 1;
+        work.metadata.deletion_timestamp = None;
+        work.metadata.deletion_grace_period_seconds = None;
     }
     work
 }

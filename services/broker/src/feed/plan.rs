@@ -112,9 +112,11 @@ impl AgentInventory {
     ) -> SendPlan {
         let mut plan = SendPlan::default();
         plan.agent.is_windrose = resync.map_or(self.is_windrose, |request| request.request_id.is_some());
-        let mut unmatched = resync.map_or_else(|| self.entries.clone(), |request| self.with_list(request, objects));
+        let mut unmatched =
+            resync.map_or_else(|| self.entries.clone(), |request| self.with_list(request, objects));
         // An agent that lists nothing may have restarted, with its objects still there.
-        let is_in_doubt = |request: &SpecResync| request.confirm || (request.known.is_empty() && !objects.is_empty());
+        let is_in_doubt =
+            |request: &SpecResync| request.confirm || (request.known.is_empty() && !objects.is_empty());
         plan.verify_if(resync.is_some_and(is_in_doubt), VerifyScope::All);
 
         let action = |action| if resync.is_some() { Action::ResyncResponse } else { action };
@@ -146,14 +148,20 @@ impl AgentInventory {
     ///
     /// That list replaces what is known of the desired objects. The other known objects stay: they were in transit
     /// while the agent made its list, and have been removed since.
-    fn with_list(&self, request: &SpecResync, objects: &[Arc<SourceObject>]) -> HashMap<Arc<str>, KnownObject> {
+    fn with_list(
+        &self,
+        request: &SpecResync,
+        objects: &[Arc<SourceObject>],
+    ) -> HashMap<Arc<str>, KnownObject> {
         let mut entries = self.entries.clone();
         for desired in objects {
             entries.remove(&desired.version.uid);
         }
-        entries.extend(request.known.iter().map(|listed| {
-            (listed.id.as_str().into(), KnownObject { version: listed.version, sent: None })
-        }));
+        entries.extend(
+            request.known.iter().map(|listed| {
+                (listed.id.as_str().into(), KnownObject { version: listed.version, sent: None })
+            }),
+        );
         entries
     }
 }

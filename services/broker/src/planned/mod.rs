@@ -47,13 +47,12 @@ impl PlannedWorks {
     ) -> (Arc<Self>, QueueRunner<ShardKey>) {
         let (status_batcher, runner) = StatusBatcher::new();
         let store = ShardStore::new(client, client.default_namespace());
-        let (shards, live_reads) = Default::default();
         (
             Arc::new(Self {
                 store,
-                shards,
+                shards: Default::default(),
                 status_batcher,
-                live_reads,
+                live_reads: Default::default(),
                 subscriptions: subscriptions.clone(),
             }),
             runner,

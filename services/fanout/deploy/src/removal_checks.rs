@@ -19,7 +19,8 @@ const CONFIRMATION_LIFETIME: SignedDuration = SignedDuration::from_mins(10);
 
 /// What a deploy needs from the hub's cache: where rollouts run, and what teams are granted.
 pub trait FleetView: Sync {
-    /// All that the team `namespace` has on some cluster. `None` unless a rollout with this spec runs as that team.
+    /// Everything that the team `namespace` is granted on at least one cluster. `None` unless a rollout with this spec
+    /// runs as that team.
     fn team_grant(&self, namespace: &str, spec: &Value) -> Option<Grant>;
 
     /// The clusters that the `rollout` would gain, keep and lose with the given spec, and with its placement changed if
@@ -44,13 +45,13 @@ pub(crate) async fn forecast(
     reselection: Option<&Reselection>,
     references: &[PlacementRef],
 ) -> Result<ClusterImpact, Status> {
-    let mut whole = ClusterImpact::default();
+    let mut impact = ClusterImpact::default();
     for replica_set in stored.replica_sets() {
         let mut replica_set = replica_set.clone();
         replica_set.data["spec"]["placementRefs"] = json!(references);
-        whole.extend(fleet.cluster_impact(&replica_set, reselection).await?);
+        impact.extend(fleet.cluster_impact(&replica_set, reselection).await?);
     }
-    Ok(whole)
+    Ok(impact)
 }
 
 /// What a deploy removes: objects from the app, and the app from clusters.
@@ -121,7 +122,7 @@ impl DeployRemovals {
         self.pruned.deleted_with_data().into_iter().map(AppObjectId::reference).collect()
     }
 
-    /// For an app that runs as a team from this deploy on.
+    /// Sets the team's grant, for an app that runs as a team from this deploy on.
     pub(crate) fn confine_to(&mut self, grant: Grant) {
         self.impact.grant = Some(grant);
     }
@@ -130,9 +131,9 @@ impl DeployRemovals {
         let pruned = (!self.pruned.is_empty())
             .then(|| format!("no longer in the app: {}", abbreviate(self.pruned.all())));
         let extra = self.impact.extra_objects_on(&self.impact.staying);
-        pruned
-            .into_iter()
-            .chain(extra.map(|extra| format!("a new version also prunes what it lacks of the {extra}")))
+        pruned.into_iter().chain(
+            extra.map(|extra| format!("a new version also prunes, unless it includes them, the {extra}")),
+        )
     }
 
     pub(crate) fn pruned(&self, app: &ResourceName) -> Option<Removal> {

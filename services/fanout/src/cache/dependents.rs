@@ -21,7 +21,11 @@ impl Dependents {
             names.map(|name| Key::new(key.namespace.clone(), name.clone())).collect()
         };
         for dependency in named(old) {
-            if self.0.get_mut(&dependency).is_some_and(|all| all.remove(key) && all.is_empty()) {
+            if self
+                .0
+                .get_mut(&dependency)
+                .is_some_and(|dependents| dependents.remove(key) && dependents.is_empty())
+            {
                 self.0.remove(&dependency);
             }
         }

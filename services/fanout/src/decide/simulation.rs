@@ -76,8 +76,15 @@ impl RolloutSimulation {
             None => json!({"type": "ProgressivePerGroup", "progressivePerGroup": limits}),
         });
         hub.edit(&json!({"failover": {"maxRemovals": "100%", "keepUntilReplaced": false}}));
-        let (replicas, reports, passed, churned) = Default::default();
-        Self { random, settings, hub, replicas, reports, passed, churned }
+        Self {
+            random,
+            settings,
+            hub,
+            replicas: Default::default(),
+            reports: BTreeMap::new(),
+            passed: BTreeSet::new(),
+            churned: BTreeSet::new(),
+        }
     }
 
     fn step(&mut self) {

@@ -23,7 +23,8 @@ use super::edit::{parse_replica_set, set_field};
 use crate::cache::Cache;
 use crate::decide::{Planner, removals};
 
-const MAX_REMOVALS: usize = 100;
+/// How many removals one response lists. The rest are only counted.
+const MAX_LISTED_REMOVALS: usize = 100;
 
 impl FleetView for RolloutApi {
     fn team_grant(&self, namespace: &str, spec: &Value) -> Option<Grant> {
@@ -93,7 +94,7 @@ impl RolloutApi {
             {
                 continue;
             }
-            if response.removals.len() == MAX_REMOVALS {
+            if response.removals.len() == MAX_LISTED_REMOVALS {
                 response.omitted_count += 1;
                 continue;
             }

@@ -46,7 +46,7 @@ impl StoredCluster {
                     && csr.object.metadata.uid.as_ref()
                         != object.annotations().get(metadata::APPROVED_REQUEST_ANNOTATION)
             }),
-            lease_age_seconds: renewed.map(|at| now.duration_since(at).as_secs()),
+            lease_age_seconds: renewed.map(|renew_time| now.duration_since(renew_time).as_secs()),
         };
         let (state, message) = state_and_message(object, activity);
         let is_waiting = matches!(state, ClusterState::Joining | ClusterState::Unreachable);

@@ -27,8 +27,8 @@ pub(crate) fn on_cluster<'a>(
     cache.works.on_cluster(cluster).map(move |(key, entry)| row(cache, key, entry, now))
 }
 
-/// The works that have failed, are degraded or contested, have lost their rollout, or cannot be deleted, in the order
-/// of [`failure_order`].
+/// The works that have failed, are degraded, have the condition `Contested`, have lost their rollout, or cannot be
+/// deleted. They are grouped by cause, in the order of [`failure_order`].
 pub(crate) fn failures(cache: &Cache, scope: &Scope, now: Timestamp) -> Vec<Failure> {
     let mut by_cause = BTreeMap::<_, Vec<_>>::new();
     for (key, entry) in works_in_scope(cache, scope) {
@@ -57,7 +57,7 @@ pub(crate) fn failure_order(failure: &Failure) -> String {
     format!("{:010} {}", i32::MAX - failure.work_count, hash::of_bytes(format!("{:?}", failure.cause)))
 }
 
-/// One feedback reading, and the key of the work that it is from.
+/// One status feedback value that an agent has read from an object, and the key of the work that has the object.
 pub(crate) struct WorkFeedback<'a>(&'a Key, &'a ObjectFeedbackValue);
 
 impl WorkFeedback<'_> {

@@ -172,12 +172,14 @@ fn rows<'a>(
         let row = rows.entry(&failure.cluster).or_insert_with(|| waiting(&failure.cluster));
         if !matches!(row.state, WorkState::Succeeded | WorkState::Failed) {
             let cause = (!failure.cause.is_empty()).then_some(failure.cause.as_str().into());
-            (row.state, row.cause) = (WorkState::Failed, cause);
+            row.state = WorkState::Failed;
+            row.cause = cause;
         }
     }
     for unrendered in replica_set.unrendered_clusters() {
         if let Some(row) = rows.get_mut(unrendered.cluster.as_str()) {
-            (row.state, row.cause) = (WorkState::Failed, Some(unrendered.cause.as_str().into()));
+            row.state = WorkState::Failed;
+            row.cause = Some(unrendered.cause.as_str().into());
         }
     }
     rows.into_values().collect()

@@ -96,8 +96,15 @@ impl ReplicaSlot {
                 let suffix = if number == 1 { String::new() } else { format!("-{number}") };
                 let name = format!("{}{suffix}", service.name());
                 let address = group.reserve_address()?;
-                let (process, baseline) = Default::default();
-                slots.push(Self { process, service, name, address, proxy, kubeconfig, baseline });
+                slots.push(Self {
+                    process: Default::default(),
+                    service,
+                    name,
+                    address,
+                    proxy,
+                    kubeconfig,
+                    baseline: Default::default(),
+                });
             }
         }
         Ok(slots)
