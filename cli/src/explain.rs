@@ -90,9 +90,11 @@ impl ExplainPlacement {
                     ([only], _) => {
                         (only.namespace.clone(), RequestedPlacement::Document(only.value.to_string()))
                     }
-                    ([], None) => bail!("the file holds no Placement"),
-                    ([], Some(name)) => bail!("the file holds no Placement named {name}"),
-                    (_, None) => bail!("the file holds {} placements; name the one to explain", found.len()),
+                    ([], None) => bail!("{} has no Placement", file.display()),
+                    ([], Some(name)) => bail!("{} has no Placement named {name}", file.display()),
+                    (_, None) => {
+                        bail!("{} has {} placements; name the one to explain", file.display(), found.len())
+                    }
                     (_, Some(name)) => bail!("the file holds a Placement named {name} in several namespaces"),
                 }
             }

@@ -234,7 +234,8 @@ impl MemoryReservation<'_> {
                 let reason = "the gateway is receiving too many large requests";
                 return Err(refuse("request_memory", reason, Some(CAPACITY_RETRY_DELAY)));
             }
-            (usage.request_bytes, self.reserved) = (total, arrived);
+            usage.request_bytes = total;
+            self.reserved = arrived;
         }
         Ok(())
     }

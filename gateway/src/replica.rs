@@ -105,15 +105,15 @@ impl Replica {
         let origin = &self.target.origin;
         let mut logged = String::new();
         loop {
-            let (health, trouble, pause) = match self.watch_while_serving().await {
+            let (health, problem, pause) = match self.watch_while_serving().await {
                 Ok(()) => (ReplicaHealth::Unready, "it is not ready".to_owned(), RECHECK_UNREADY),
                 Err(status) => {
                     (ReplicaHealth::Unreachable, root_cause(&status).to_string(), RECHECK_UNREACHABLE)
                 }
             };
-            if self.set_health(health) != health || trouble != logged {
-                tracing::info!(service, %origin, trouble, "avoiding a replica");
-                logged = trouble;
+            if self.set_health(health) != health || problem != logged {
+                tracing::info!(service, %origin, problem, "avoiding a replica");
+                logged = problem;
             }
             tokio::time::sleep(pause).await;
         }

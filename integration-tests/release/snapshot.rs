@@ -76,7 +76,7 @@ impl Snapshot {
 
 fn key(plane: &ControlPlane, object: &Value) -> String {
     let [kind, namespace, name] =
-        ["/kind", "/metadata/namespace", "/metadata/name"].map(|at| text(object, at));
+        ["/kind", "/metadata/namespace", "/metadata/name"].map(|pointer| text(object, pointer));
     // A revision is named by its rollout's uid.
     let rollout = object["metadata"]["annotations"]["windrose.dev/replica-set"].as_str();
     let rollout = rollout.map(|rollout| format!(" of {rollout}")).unwrap_or_default();

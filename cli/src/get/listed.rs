@@ -194,9 +194,9 @@ impl Listed for v1::Work {
                 .filter(|condition| condition.status() == status)
         };
         let when_true = |r#type| when(r#type, ConditionStatus::True);
-        let trouble = when_true(DELETING).or(when(APPLIED, ConditionStatus::False)).or(when_true(DEGRADED));
+        let problem = when_true(DELETING).or(when(APPLIED, ConditionStatus::False)).or(when_true(DEGRADED));
         message(
-            trouble
+            problem
                 .or(when_true(PROGRESSING))
                 .or(when(APPLIED, ConditionStatus::Unknown))
                 .or(when_true(PRUNE_PENDING))

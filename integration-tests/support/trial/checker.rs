@@ -107,7 +107,8 @@ impl Checker {
     fn mark_removable(&mut self, concerns: impl Fn(&str, &Work) -> bool) {
         for ((cluster, _), work) in &mut self.works {
             if concerns(cluster, work) {
-                (work.is_removable, work.holds_slot) = (true, false);
+                work.is_removable = true;
+                work.holds_slot = false;
             }
         }
     }
@@ -127,7 +128,8 @@ impl Checker {
                 return Err(format!("version {version} of {rollout} went over {} on {cluster}", old.version));
             }
             Some(old) if version == old.version => {
-                (old.healthy, old.holds_slot) = (healthy, old.holds_slot && !healthy);
+                old.healthy = healthy;
+                old.holds_slot = old.holds_slot && !healthy;
                 return Ok(());
             }
             Some(old) => old.is_removable,

@@ -81,7 +81,9 @@ impl CertificateAuthority {
         lifetime: SignedDuration,
     ) -> Result<String> {
         ensure!(now < self.not_after, "the CA expired at {}", self.not_after);
-        ensure!(hosts.iter().all(|host| host.is_ascii()), "a DNS name must be ASCII");
+        for host in hosts {
+            ensure!(host.is_ascii(), "the DNS name {host} is not ASCII");
+        }
         let subject = SigningRequest::parse(request)?.subject;
         let der = first_pem_block(request)?;
         let (_, request) =

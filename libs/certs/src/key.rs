@@ -48,7 +48,9 @@ impl PrivateKey {
     /// A PKCS #10 signing request, as PEM. It is encoded here because rcgen allows only one organization in a subject,
     /// and each group needs one.
     pub fn request(&self, subject: &Subject, dns_names: &[String]) -> Result<String> {
-        ensure!(dns_names.iter().all(|name| name.is_ascii()), "a DNS name must be ASCII");
+        for name in dns_names {
+            ensure!(name.is_ascii(), "the DNS name {name} is not ASCII");
+        }
         let info = yasna::construct_der(|der| {
             der.write_sequence(|info| {
                 info.next().write_u8(0);

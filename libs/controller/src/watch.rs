@@ -256,7 +256,7 @@ impl WatchState {
 
     fn back_off(&mut self) {
         let recovered =
-            self.last_failure.replace(Instant::now()).is_none_or(|at| at.elapsed() > RECOVERED_AFTER);
+            self.last_failure.replace(Instant::now()).is_none_or(|failed| failed.elapsed() > RECOVERED_AFTER);
         self.failures = if recovered { 1 } else { self.failures.saturating_add(1) };
         self.wait = Some(RECONNECT_BACKOFF.after(self.failures));
     }

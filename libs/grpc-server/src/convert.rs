@@ -39,8 +39,8 @@ pub(crate) fn metadata(meta: ObjectMeta) -> v1::Metadata {
         uid: meta.uid.unwrap_or_default(),
         generation: meta.generation.unwrap_or_default(),
         labels: meta.labels.unwrap_or_default(),
-        create_time: meta.creation_timestamp.map(|at| time(at.0)),
-        delete_time: meta.deletion_timestamp.map(|at| time(at.0)),
+        create_time: meta.creation_timestamp.map(|stamp| time(stamp.0)),
+        delete_time: meta.deletion_timestamp.map(|stamp| time(stamp.0)),
     }
 }
 

@@ -130,6 +130,7 @@ impl Listener {
         self.serve_boxed(BoxHandler::new(service), shutdown).await
     }
 
+    /// Neither generic nor `async`, so that the server is compiled once, here, and not in each service.
     fn serve_boxed(
         self,
         service: BoxHandler,

@@ -96,6 +96,7 @@ impl ServiceRuntime {
         self.run_boxed(S::NAME, routes, Box::pin(controller)).await
     }
 
+    /// Neither generic nor `async`, so that this is compiled once, here, and not in each service.
     fn run_boxed<'a>(
         self,
         api_name: &'static str,

@@ -118,7 +118,8 @@ impl<'a> TrackedCluster<'a> {
         now: Timestamp,
     ) -> Self {
         // A report from before the start time is about an earlier rollout of the same revision.
-        cluster.report = cluster.report.filter(|report| start_time.is_none_or(|at| report.started >= at));
+        cluster.report =
+            cluster.report.filter(|report| start_time.is_none_or(|start| report.started >= start));
         let is_skipped = cluster.connectivity.is_offline()
             && match cluster.role {
                 ClusterRolloutRole::Own(group) | ClusterRolloutRole::Shared(group) => {

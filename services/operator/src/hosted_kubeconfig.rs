@@ -106,7 +106,8 @@ mod tests {
     #[test]
     fn a_pods_kubeconfig_has_the_server_and_its_ca_and_nothing_of_the_administrators() {
         let mut config = Config::new("https://hub:6443".parse().unwrap());
-        (config.root_cert, config.auth_info.token) = (Some(vec![vec![1]]), Some("secret".to_owned().into()));
+        config.root_cert = Some(vec![vec![1]]);
+        config.auth_info.token = Some("secret".to_owned().into());
         let written: serde_json::Value = serde_json::from_str(&kubeconfig(&config, "/in").unwrap()).unwrap();
         let cluster = &written["clusters"][0]["cluster"];
         let ca = BASE64_STANDARD.decode(cluster["certificate-authority-data"].as_str().unwrap()).unwrap();

@@ -109,7 +109,8 @@ pub(crate) mod tests {
         object.labels_mut().insert(CLUSTER_NAME_LABEL.into(), "a".into());
         object.spec.request =
             ByteString(PrivateKey::generate().unwrap().request(&subject, &[]).unwrap().into());
-        (object.spec.signer_name, object.spec.username) = (CLIENT_SIGNER.into(), Some(full(requester)));
+        object.spec.signer_name = CLIENT_SIGNER.into();
+        object.spec.username = Some(full(requester));
         object
     }
 

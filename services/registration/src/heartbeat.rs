@@ -96,7 +96,7 @@ impl Heartbeat {
             self.last_seen = now;
             // A renewal that reaches us after an outage is old, whatever the agent's clock says.
             let renewed = lease.spec.renew_time.filter(|_| now >= outage.until);
-            self.skew = renewed.map(|at| clock.duration_since(at).unsigned_abs()).or(self.skew);
+            self.skew = renewed.map(|time| clock.duration_since(time).unsigned_abs()).or(self.skew);
         }
         is_renewed
     }

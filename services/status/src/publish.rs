@@ -110,7 +110,7 @@ fn next_deadline(
         .filter_map(|(name, work)| next_change(work, replica_set, cache.connectivity(&name.namespace), now))
         .min();
     let aggregate = cache.aggregates.get_mut(key)?;
-    if std::mem::replace(&mut aggregate.recheck, deadline).is_some_and(|at| at <= now) {
+    if std::mem::replace(&mut aggregate.recheck, deadline).is_some_and(|due| due <= now) {
         cache.notifier.notify_all();
     }
     deadline

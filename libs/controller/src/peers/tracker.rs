@@ -61,7 +61,7 @@ impl PeerTracker {
         // The first list may show a Lease that was abandoned long ago. Only its `renewTime` says so, which is
         // evidence enough to take over its keys but not to delete it.
         let renewed = spec.and_then(|spec| spec.renew_time.as_ref()).filter(|_| !self.is_synced);
-        let age = renewed.and_then(|at| clock.duration_since(at.0).try_into().ok()).unwrap_or_default();
+        let age = renewed.and_then(|time| clock.duration_since(time.0).try_into().ok()).unwrap_or_default();
         let replica = PeerReplica {
             uid: uid.to_owned(),
             resource_version: resource_version.to_owned(),

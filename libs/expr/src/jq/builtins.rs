@@ -180,7 +180,10 @@ fn index(input: &Value, wanted: &[Item<'_>], meter: &mut Meter) -> Result<Value>
         Value::Array(items) => items,
         _ => {
             let text = read(input, meter)?;
-            return Ok(text.find(read(&wanted[0], meter)?).map(|at| text[..at].chars().count()).into());
+            return Ok(text
+                .find(read(&wanted[0], meter)?)
+                .map(|offset| text[..offset].chars().count())
+                .into());
         }
     };
     // An array is looked for as a run of items.

@@ -69,7 +69,7 @@ impl<'a> Item<'a> {
         let found = match *self {
             Self::Part(value) => lookup(value, key)?,
             Self::Slice(items, _) if key.is_number() => {
-                position(key, items.len()).and_then(|at| items.get(at))
+                position(key, items.len()).and_then(|index| items.get(index))
             }
             Self::Absent => None,
             _ => return copy(lookup(self, key)?.unwrap_or(&Value::Null), meter).map(Self::computed),
@@ -112,7 +112,7 @@ fn lookup<'v>(value: &'v Value, key: &Value) -> Result<Option<&'v Value>> {
         (Value::Null, Value::String(_) | Value::Number(_)) => Ok(None),
         (Value::Object(fields), Value::String(key)) => Ok(fields.get(key)),
         (Value::Array(items), Value::Number(_)) => {
-            Ok(position(key, items.len()).and_then(|at| items.get(at)))
+            Ok(position(key, items.len()).and_then(|index| items.get(index)))
         }
         (_, Value::String(key)) => {
             Err(Error::Runtime(format!("cannot index {} with {}", type_name(value), quote(key))))

@@ -93,7 +93,7 @@ fn select<'a>(step: &Step, value: &'a Value, next: &mut Vec<&'a Value>, meter: &
     let out_of_range = || Error::Runtime(format!("index out of range in an array of {}", items.len()));
     match step {
         Step::Index(index) => {
-            next.push(position(*index).and_then(|at| items.get(at)).ok_or_else(out_of_range)?);
+            next.push(position(*index).and_then(|offset| items.get(offset)).ok_or_else(out_of_range)?);
         }
         Step::Slice { start, end, stride } => {
             let start = start.map_or(Some(0), position);

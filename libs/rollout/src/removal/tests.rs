@@ -21,7 +21,7 @@ struct FakeFleet {
 }
 
 fn clusters(letters: &str) -> impl Iterator<Item = &'static str> {
-    (0..ALL.len()).map(|at| &ALL[at..=at]).filter(move |name| letters.contains(name))
+    (0..ALL.len()).map(|index| &ALL[index..=index]).filter(move |name| letters.contains(name))
 }
 
 impl FakeFleet {

@@ -80,14 +80,14 @@ impl ShardedWorks {
             }
         }
         let checks = stream::iter(unconfirmed).map(|(cluster, assignment)| async move {
-            let live = self.clusters.get::<ClusterFacts>(&Key::new("", cluster.clone())).await?;
+            let live = self.clusters.get::<ClusterFacts>(&Key::new("", cluster.clone())).await;
+            let live = live.with_context(|| format!("reading the ManagedCluster {cluster}"))?;
             anyhow::Ok(
                 EntryAction::of(&assignment, live.as_ref(), set_uid)
                     .map(|action| (cluster, assignment.generation, action)),
             )
         });
-        let checked: Vec<_> =
-            checks.buffer_unordered(CONCURRENT_READS).try_collect().await.context("reading a cluster")?;
+        let checked: Vec<_> = checks.buffer_unordered(CONCURRENT_READS).try_collect().await?;
         Ok(actions.into_iter().chain(checked.into_iter().flatten()).collect())
     }
 

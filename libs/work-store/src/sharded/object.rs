@@ -17,8 +17,8 @@ pub(super) fn as_manifest_work(planned: &PlannedWork) -> Result<DynamicObject, S
         Progress::Failed => work.started,
     };
     let condition = |(r#type, holds): (&str, bool)| {
-        let is_trouble = holds == [PROGRESSING, DEGRADED].contains(&r#type);
-        let message = work.cause.as_deref().filter(|_| is_trouble).map_or("", Cause::text);
+        let is_problem = holds == [PROGRESSING, DEGRADED].contains(&r#type);
+        let message = work.cause.as_deref().filter(|_| is_problem).map_or("", Cause::text);
         let condition = Condition::new(r#type, holds, "Reported", message).observed(work.generation);
         Condition { last_transition_time: since, ..condition }
     };

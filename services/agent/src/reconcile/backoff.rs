@@ -104,8 +104,9 @@ mod tests {
 
     #[test]
     fn a_lasting_error_is_retried_with_backoff() {
-        let tries = std::iter::successors(Some(Duration::ZERO), |at| Some(*at + retry_after(*at)));
-        let tries: Vec<_> = tries.take_while(|at| at.as_secs() < 600).collect();
+        let tries =
+            std::iter::successors(Some(Duration::ZERO), |elapsed| Some(*elapsed + retry_after(*elapsed)));
+        let tries: Vec<_> = tries.take_while(|elapsed| elapsed.as_secs() < 600).collect();
         assert_eq!(tries[1], RETRY.first);
         assert!((20..50).contains(&tries.len()), "{} tries in ten minutes", tries.len());
     }

@@ -87,7 +87,7 @@ impl ObjectState {
                 }
                 Err(error) => {
                     if earlier.is_none() {
-                        tracing::warn!(object = %self.tracked.target, trouble = %error, "cannot apply the manifest");
+                        tracing::warn!(object = %self.tracked.target, %error, "cannot apply the manifest");
                     }
                     ApplyFailure::new(error, earlier.as_ref().map(|(_, failure)| failure), Instant::now())
                 }
@@ -207,7 +207,8 @@ impl ObjectState {
                 live.parse(&kind)
                     .map(|object| Observation::new(&kind, &object, feedback, rules.as_deref(), now))
             };
-            (self.observation, self.observed) = (evaluate(has_expressions, observe).await??, observed);
+            self.observation = evaluate(has_expressions, observe).await??;
+            self.observed = observed;
         }
         Ok(())
     }

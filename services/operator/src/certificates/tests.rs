@@ -36,7 +36,8 @@ fn for_three_years_every_certificate_is_valid_and_trusted_by_the_bundle_before()
         );
         signers.insert(current.key.clone());
         leaves.insert(served.key.clone());
-        (ca, leaf) = (Some(current), Some(served));
+        ca = Some(current);
+        leaf = Some(served);
     }
     assert_eq!(signers.len(), 4);
     assert!((40..=46).contains(&leaves.len()), "{}", leaves.len());

@@ -122,6 +122,6 @@ fn to_message(csr: &AgentCsr) -> JoinRequest {
         requester: csr.requester().to_owned(),
         agent: csr.agent.clone(),
         fingerprint: csr.fingerprint.clone(),
-        create_time: csr.object.creation_timestamp().map(|at| convert::time(at.0)),
+        create_time: csr.object.creation_timestamp().map(|created| convert::time(created.0)),
     }
 }
