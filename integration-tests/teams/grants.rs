@@ -96,7 +96,15 @@ async fn a_grant_goes_with_its_binding() {
 
     sandbox.hub().kubectl(["delete", "managedclustersetbindings", "--all", "-n", "unbound"]).await.unwrap();
     team.until_described("app app", "is not granted to the team unbound").await;
-    assert_eq!(cluster(sandbox).get(&abroad[0]).await["data"]["value"], "1");
+    let cluster = cluster(sandbox);
+    let is_owned = |live: &Value| live["metadata"]["ownerReferences"][0].is_object();
+    cluster.until(&abroad[0], |live| live["data"]["value"] == "1" && !is_owned(live)).await;
+
+    // Granted again, the object is the team's to delete again.
+    administer(sandbox, "create unbound --set sandbox --target-namespace unbound-jobs").await.unwrap();
+    cluster.until(&abroad[0], is_owned).await;
+    team.windrose("delete app app --wait", &[]).await.unwrap();
+    assert_eq!(cluster.get(&abroad[0]).await, Value::Null);
 }
 
 #[tokio::test]

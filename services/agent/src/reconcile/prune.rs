@@ -39,6 +39,8 @@ impl ApplyContext<'_> {
             match RemovalPolicy::from_spec(spec, target) {
                 // Some kinds are served in two groups, and this is one object under its other name.
                 _ if current.contains(uid) => RemovalPolicy::Forget,
+                // Released at once, since an agent that knows no grants would delete it by its owner reference.
+                _ if spec.check_grant(&id, &target.kind.name).is_err() => RemovalPolicy::Orphan,
                 _ if may_be_meant => RemovalPolicy::Keep,
                 policy if policy.deletes() && wait_reason.is_some() => RemovalPolicy::Keep,
                 // A rollback restores an old spec, whose `allowDataLoss` was about another change.
