@@ -57,10 +57,10 @@ impl TlsProfile {
             .any(|setting| !setting.trim().is_empty())
     }
 
-    /// Fails if a setting names a version or a cipher suite that does not exist.
+    /// Fails if a setting names a version or a cipher suite that does not exist, or leaves none to use.
     pub fn check(&self) -> Result<()> {
-        self.versions()?;
-        self.suites().map(drop)
+        #[allow(deprecated, reason = "ring is the one provider that this workspace builds")]
+        self.restrict(&mut rustls::crypto::ring::default_provider())
     }
 
     /// The allowed minor versions: the x of TLS 1.x.
@@ -89,7 +89,11 @@ impl TlsProfile {
             Some(_) => versions.contains(&3) && (!lists_tls13 || listed.contains(&suite.suite())),
             None => versions.contains(&2) && (listed.is_empty() || listed.contains(&suite.suite())),
         });
-        ensure!(!crypto.cipher_suites.is_empty(), "none of the listed cipher suites is supported");
+        ensure!(
+            listed.is_empty() || crypto.cipher_suites.iter().any(|suite| listed.contains(&suite.suite())),
+            "none of the listed cipher suites can be used; list one of TLS 1.3, or an ECDHE suite with GCM or \
+             CHACHA20 if TLS 1.2 is allowed"
+        );
         Ok(())
     }
 
@@ -224,6 +228,18 @@ mod tests {
         }
     }
 
+    #[test]
+    fn a_list_of_cipher_suites_that_has_no_effect_is_refused() {
+        for settings in [
+            ["", "TLS_ECDHE_RSA_WITH_AES_128_CBC_SHA256"],
+            ["VersionTLS13", "TLS_ECDHE_RSA_WITH_AES_128_GCM_SHA256"],
+        ] {
+            let [min_version, cipher_suites] = settings.map(|setting| Some(setting.to_owned()));
+            let error = TlsProfile { min_version, cipher_suites, max_version: None }.check().unwrap_err();
+            assert!(error.to_string().starts_with("none of the listed"), "{error}");
+        }
+    }
+
     #[tokio::test]
     async fn only_the_versions_and_suites_of_the_profile_are_served() {
         const CHACHA: &str = "TLS_ECDHE_ECDSA_WITH_CHACHA20_POLY1305_SHA256";
@@ -243,7 +259,6 @@ mod tests {
             (["TLSv1.2", "", &listed], &TLS13, "TLS13_"),
             (["", "", "TLS_ECDHE_ECDSA_WITH_CHACHA20_POLY1305"], &TLS12, CHACHA),
             (["", "", "TLS_CHACHA20_POLY1305_SHA256"], &TLS13, "TLS13_CHACHA20"),
-            (["", "", UNSUPPORTED], &TLS12, "none"),
             (["VersionTLS13", "", ""], &TLS12, "none"),
             (["TLSv1.3", "", ""], &TLS12, "none"),
             (["", "VersionTLS12", ""], &TLS13, "none"),

@@ -200,12 +200,12 @@ mod tests {
 
         let file = "{max_concurrent_streams: 4294967295, max_receive_message_size: 2, \
             max_send_message_size: 3, connection_timeout: 4s, server_ping_interval: 5000000000, \
-            server_ping_timeout: 6s, tls_max_version: TLSv1.2, tls_cert_file: c, cipher_suites: TLS_AES_128_GCM_SHA256, \
+            server_ping_timeout: 6s, tls_max_version: TLSv1.2, tls_cert_file: c, cipher_suites: TLS_ECDHE_RSA_WITH_AES_128_GCM_SHA256, \
             cert_watch_interval: 1s, write_buffer_size: 1, client_min_ping_interval: 5s, \
             permit_ping_without_stream: true}";
         let parsed = settings(Some(file), "").unwrap();
         assert!(
-            parsed.tls.profile.cipher_suites.as_deref() == Some("TLS_AES_128_GCM_SHA256")
+            parsed.tls.profile.cipher_suites.as_deref() == Some("TLS_ECDHE_RSA_WITH_AES_128_GCM_SHA256")
                 && parsed.tls.certificate == Path::new("c")
         );
         assert_eq!(limits(parsed), (u32::MAX, 2, 3, [4, 5, 6], 2..=2));
