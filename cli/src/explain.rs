@@ -95,7 +95,9 @@ impl ExplainPlacement {
                     (_, None) => {
                         bail!("{} has {} placements; name the one to explain", file.display(), found.len())
                     }
-                    (_, Some(name)) => bail!("the file holds a Placement named {name} in several namespaces"),
+                    (_, Some(name)) => {
+                        bail!("{} has a Placement named {name} in several namespaces", file.display())
+                    }
                 }
             }
             None => (
