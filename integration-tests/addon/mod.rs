@@ -29,7 +29,8 @@ async fn the_hub_manages_add_ons() {
         start(&process_group, &hub, HubService::Placement),
         start(&process_group, &hub, HubService::Addon)
     );
-    let watches = open_watches(&hub).await;
+    // A service is ready once it has listed, which is just before it watches.
+    let watches = eventually(async || open_watches(&hub).await).await;
     tokio::join!(
         Box::pin(installs::placements_decide_and_a_missing_one_removes_nothing(&hub)),
         Box::pin(installs::each_level_of_configs_replaces_or_extends_the_one_below(&hub)),
@@ -46,7 +47,7 @@ async fn the_hub_manages_add_ons() {
     );
     rollouts::a_rollout_keeps_its_strategy_through_restarts_and_halts(&hub, &service).await;
     eventually(async || {
-        let now = open_watches(&hub).await;
+        let now = open_watches(&hub).await?;
         ensure!(now == watches, "{now} watches for a dozen add-ons, and {watches} for none");
         Ok(())
     })
@@ -66,15 +67,15 @@ async fn start(process_group: &ProcessGroup, hub: &ControlPlane, service: HubSer
 }
 
 /// The API server's count of open watches on the kinds that only the add-on service watches here.
-async fn open_watches(hub: &ControlPlane) -> u32 {
+async fn open_watches(hub: &ControlPlane) -> Result<u32> {
     let metrics = hub.kubectl(["get", "--raw", "/metrics"]).await.unwrap();
     let lines = metrics.lines().filter(|line| line.starts_with("apiserver_longrunning_requests{"));
     let lines = lines.filter(|line| {
         [GROUP, "manifestworks", "certificatesigningrequests"].iter().any(|word| line.contains(word))
     });
     let count = lines.map(|line| line.rsplit(' ').next().unwrap().parse::<u32>().unwrap()).sum();
-    assert!(count >= 6, "the API server shows {count} watches");
-    count
+    ensure!(count >= 6, "the API server shows {count} watches");
+    Ok(count)
 }
 
 /// One add-on. Its templates are `<name>-<version>`, and its deployment configs are in `default`.

@@ -3,9 +3,10 @@
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Weak};
 
 use serde_json::{Value, json};
-use tokio::sync::OnceCell;
+use tokio::sync::Mutex;
 use windrose_api::{HubService, crds};
 use windrose_rbac::ServiceIdentity;
 use windrose_sandbox::{
@@ -29,8 +30,13 @@ pub(crate) struct SharedServers {
     _processes: [Process; 2],
 }
 
-async fn shared_servers() -> &'static SharedServers {
-    static SHARED: OnceCell<SharedServers> = OnceCell::const_new();
+/// They stop with the last case that uses them, since idle API servers would slow all later tests.
+async fn shared_servers() -> Arc<SharedServers> {
+    static SHARED: Mutex<Weak<SharedServers>> = Mutex::const_new(Weak::new());
+    let mut shared = SHARED.lock().await;
+    if let Some(running) = shared.upgrade() {
+        return running;
+    }
     let start = async || {
         let process_group = ProcessGroup::new()?;
         let hub_crds = crds::hub();
@@ -63,7 +69,9 @@ async fn shared_servers() -> &'static SharedServers {
         let _processes = [brokers.mosquitto(relays[1]).await?, replica.start().await?];
         anyhow::Ok(SharedServers { process_group, hub, cluster, agent, broker, brokers, relays, _processes })
     };
-    SHARED.get_or_init(async || start().await.unwrap()).await
+    let started = Arc::new(start().await.unwrap());
+    *shared = Arc::downgrade(&started);
+    started
 }
 
 /// A ClusterRole and its binding to a service account.
@@ -81,7 +89,7 @@ pub(crate) struct Case {
     /// The name of the ManagedCluster on the hub, and of the test's namespace on the managed cluster.
     pub(crate) name: &'static str,
     pub(crate) driver: Driver,
-    pub(crate) world: &'static SharedServers,
+    pub(crate) world: Arc<SharedServers>,
     pub(crate) hub: Server,
     pub(crate) cluster: Server,
     pub(crate) on_hub: Credentials,
