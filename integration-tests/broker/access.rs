@@ -56,7 +56,7 @@ async fn over_grpc_an_agent_sees_and_reports_for_its_own_cluster_only() {
         let refusal = stranger.subscribe(&agent_of(own.name), DataType::Works).await.err().unwrap();
         assert_eq!(refusal.code(), Code::Unauthenticated);
     }
-    let listing = SpecResync::new(vec![KnownVersion { id: forged.uid.clone(), version: 0 }], false);
+    let listing = SpecResync::new(vec![KnownVersion::new(&forged.uid, 0)], false);
     for event in
         [forged.event(Action::Update, "me", other.name), listing.event(DataType::Works, "me", other.name)]
     {

@@ -21,7 +21,7 @@ const PASSWORD_HASH: &str = "$6$d2luZHJvc2VzYWx0$lgkc3D3pv96+0+yXwBwsAUbwgoRKZY1
                              cI5iGcm7s6/E8qK8Ope55wKGrw02zVC2dmEZj8Il0yEtKb7whTK3SKg==";
 
 /// A replica with no certificate, which only dials.
-fn source(case: &Case, name: &str, driver: &str, config: &str) -> ProcessSpec {
+pub(super) fn source(case: &Case, name: &str, driver: &str, config: &str) -> ProcessSpec {
     let process_spec =
         case.world.process_group.windrose(&format!("{}-{name}", case.name), BINARY, ["serve", "broker"]);
     (process_spec.unwrap().flag("--kubeconfig", case.world.broker.kubeconfig()))
@@ -73,8 +73,7 @@ async fn behind_a_grpc_server_one_replica_publishes_and_the_next_catches_up() {
     let grpc = client(&route);
     let stored = case.hub.get(&kept.object).await;
     let mut events = grpc.subscribe(&agent_of(case.name), DataType::Works).await.unwrap();
-    let known =
-        ["of-another-source", uid(&stored)].map(|id| KnownVersion { id: id.into(), version: 1 }).into();
+    let known = ["of-another-source", uid(&stored)].map(|id| KnownVersion::new(id, 1)).into();
     let request = SpecResync { known, ..SpecResync::default() };
     grpc.publish(request.event(DataType::Works, "other", case.name)).await.unwrap();
     let answer = timeout(WAIT_TIMEOUT, events.next()).await.unwrap().unwrap();

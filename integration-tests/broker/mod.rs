@@ -8,6 +8,7 @@ mod faults;
 pub(crate) mod foreign;
 mod joining;
 mod limits;
+mod losses;
 pub(crate) mod relay;
 mod rotation;
 

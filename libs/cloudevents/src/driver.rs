@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
+use tonic::Code;
 use windrose_api::work::WorkDriver;
 use windrose_controller::{Backoff, RateLimit};
 
@@ -32,6 +33,11 @@ pub enum PeerRole {
         client_id: String,
     },
 }
+
+/// The server takes no event of this size. The connection stays usable, and sending the event again cannot help.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct EventTooLarge(pub String);
 
 /// How to reach the CloudEvents server of a [`WorkDriver`].
 #[derive(Clone)]
@@ -114,13 +120,14 @@ impl DriverConfig {
 }
 
 impl Publisher {
-    /// Returns once the server has acted on the event (gRPC), or once the event is queued (MQTT).
+    /// Returns once the server has acted on the event (gRPC), or once the event is queued (MQTT). The error may be an
+    /// [`EventTooLarge`].
     pub async fn publish(&self, event: Event) -> Result<()> {
         if let Some(limit) = &self.limit {
             limit.acquire().await;
         }
         match &self.transport {
-            PublisherTransport::Grpc(client) => client.publish(event).await.map_err(status_to_error),
+            PublisherTransport::Grpc(client) => client.publish(event).await.map_err(publish_error),
             PublisherTransport::Mqtt(client) => client.publish(event).await,
         }
     }
@@ -144,4 +151,35 @@ impl Inbox {
 #[allow(clippy::needless_pass_by_value, reason = "it is passed to map_err")]
 fn status_to_error(status: tonic::Status) -> anyhow::Error {
     anyhow::Error::msg(crate::to_kube_status(&status).message)
+}
+
+/// tonic refuses a large message as `OutOfRange`. Go's gRPC uses `ResourceExhausted`, which rate limits use too.
+fn publish_error(status: tonic::Status) -> anyhow::Error {
+    let message = status.message();
+    match status.code() {
+        Code::OutOfRange | Code::ResourceExhausted
+            if message.contains("too large") || message.contains("larger than max") =>
+        {
+            EventTooLarge(format!("the gRPC server says: {message}")).into()
+        }
+        _ => status_to_error(status),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tonic::Status;
+
+    use super::*;
+
+    #[test]
+    fn a_grpc_servers_size_limit_is_told_from_its_rate_limit() {
+        for (status, is_too_large) in [
+            (Status::resource_exhausted("grpc: received message larger than max (9 vs. 8)"), true),
+            (Status::out_of_range("Error, decoded message length too large: found 9 bytes"), true),
+            (Status::resource_exhausted("too many requests"), false),
+        ] {
+            assert_eq!(publish_error(status).is::<EventTooLarge>(), is_too_large);
+        }
+    }
 }

@@ -27,7 +27,7 @@ pub mod resync;
 mod wire_tests;
 pub mod work;
 
-pub use driver::{DriverConfig, Inbox, PeerRole, Publisher, RECONNECT};
+pub use driver::{DriverConfig, EventTooLarge, Inbox, PeerRole, Publisher, RECONNECT};
 pub use event::{Event, MalformedEvent};
 pub use grpc::{
     CA_BUNDLE_HEADER, CONNECT_DEADLINE, GrpcClient, MARKS_ENDS_HEADER, SUBSCRIPTION_HEADER, Subscription,

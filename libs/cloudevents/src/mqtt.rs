@@ -1,5 +1,7 @@
 //! The client of an MQTT 5 broker. Events travel in binary mode.
 
+mod limits;
+
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,6 +16,7 @@ use tokio::sync::mpsc;
 use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 
+pub(crate) use self::limits::RefusedPayload;
 use crate::config::{MqttConfig, Topics};
 use crate::event::JSON;
 use crate::{Event, PeerRole};
@@ -28,6 +31,8 @@ pub(crate) struct Publisher {
     client: AsyncClient,
     config: Arc<MqttConfig>,
     role: PeerRole,
+    /// The largest packet that the broker has said it takes, and that an agent does.
+    max_packet_bytes: u32,
 }
 
 /// The receiving side of an MQTT connection. It owns the task that drives the connection, so dropping it ends sending
@@ -45,31 +50,42 @@ pub(crate) async fn connect(config: &Arc<MqttConfig>, role: &PeerRole) -> Result
         .await?;
     // Events that arrive before the subscription is confirmed are dropped. The resync that follows sends them again.
     let subscribing = async {
+        let mut max_packet_bytes = MAX_PACKET_BYTES;
         loop {
-            if let v5::Event::Incoming(Packet::SubAck(answer)) = connection.poll().await? {
-                let is_granted = |code: &SubscribeReasonCode| matches!(code, SubscribeReasonCode::Success(_));
-                ensure!(
-                    answer.return_codes.iter().all(is_granted),
-                    "the MQTT broker refuses the topics {filters:?}"
-                );
-                return Ok(());
+            match connection.poll().await? {
+                v5::Event::Incoming(Packet::ConnAck(answer)) => {
+                    let announced = answer.properties.and_then(|properties| properties.max_packet_size);
+                    max_packet_bytes = announced.unwrap_or(u32::MAX).min(MAX_PACKET_BYTES);
+                }
+                v5::Event::Incoming(Packet::SubAck(answer)) => {
+                    let is_granted =
+                        |code: &SubscribeReasonCode| matches!(code, SubscribeReasonCode::Success(_));
+                    ensure!(
+                        answer.return_codes.iter().all(is_granted),
+                        "the MQTT broker refuses the topics {filters:?}"
+                    );
+                    return Ok(max_packet_bytes);
+                }
+                _ => {}
             }
         }
     };
     let subscribed = timeout(config.dial_timeout.unwrap_or(DIAL_TIMEOUT), subscribing).await;
-    subscribed
+    let max_packet_bytes = subscribed
         .context("no answer")
         .flatten()
         .with_context(|| format!("connecting to {}", config.broker_host))?;
 
     let (sender, events) = mpsc::channel(BACKLOG);
     let is_source = matches!(role, PeerRole::Source { .. });
+    let refused_payload = config.refused_payload.clone();
     let task = tokio::spawn(async move {
-        if let Err(error) = receive(connection, is_source, &sender).await {
+        if let Err(error) = receive(&mut connection, is_source, &sender).await {
+            let error = refused_payload.learn_from(error, &connection.pending);
             let _ = sender.send(Err(error)).await;
         }
     });
-    let publisher = Publisher { client, config: config.clone(), role: role.clone() };
+    let publisher = Publisher { client, config: config.clone(), role: role.clone(), max_packet_bytes };
     Ok((publisher, Inbox { events, _connection: AbortOnDropHandle::new(task) }))
 }
 
@@ -77,13 +93,13 @@ impl Publisher {
     pub(crate) async fn publish(&self, event: Event) -> Result<()> {
         let topic = self.config.topics.destination(&self.role, &event)?;
         let user_properties = event.properties();
-        // A longer property would be written with a wrong length, and break the connection for all other works too.
-        let fits = |(_, value): &(String, String)| value.len() <= usize::from(u16::MAX);
-        ensure!(user_properties.iter().all(fits), "the work's metadata is too long for MQTT");
         let content_type = event.data.is_some().then(|| JSON.to_owned());
         let properties = PublishProperties { user_properties, content_type, ..PublishProperties::default() };
         let level = qos_level(self.config.publish_qos);
         let payload = event.data.unwrap_or_default();
+        let packet = Publish::new(topic.as_str(), level, payload.clone(), Some(properties.clone()));
+        limits::check_packet(packet, self.max_packet_bytes)?;
+        self.config.refused_payload.check(payload.len())?;
         let queued = self.client.publish_with_properties(topic, level, false, payload, properties).await;
         queued.ok().context("the connection to the MQTT broker is lost")
     }
@@ -97,7 +113,7 @@ impl Inbox {
 
 /// Drives the connection until it fails. Reconnecting is left to the caller, who must resync afterwards.
 async fn receive(
-    mut connection: EventLoop,
+    connection: &mut EventLoop,
     is_source: bool,
     events: &mpsc::Sender<Result<Event>>,
 ) -> Result<()> {

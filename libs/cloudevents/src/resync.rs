@@ -1,13 +1,20 @@
 //! How two peers catch up. No events are buffered for a disconnected peer, so each asks for a resync after subscribing.
+//! A third party's server may also drop events for a connected peer, so behind one they resync on a [`ResyncSchedule`].
+
+mod parts;
+mod schedule;
 
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
+pub use self::parts::ResyncParts;
+pub use self::schedule::ResyncSchedule;
 use crate::event::missing;
 use crate::{Action, DataType, Event, MalformedEvent};
 
 const REQUEST_ID: &str = "windroseticket";
 const CONFIRM: &str = "windroseconfirm";
+const CHANGE_HASH: &str = "windrosechange";
 
 /// An agent's request for every object whose version differs from the one that it has.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -20,13 +27,34 @@ pub struct SpecResync {
 }
 
 /// The version of one object that an agent already has.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct KnownVersion {
     #[serde(rename = "resourceID")]
     pub id: String,
     /// A work's generation, or another object's resource version. With 0 the object is always sent.
     #[serde(rename = "resourceVersion")]
     pub version: i64,
+    /// The [`change_hash`] that came with the work. Labels and annotations change it, and not the version.
+    #[serde(rename = "windroseChange", skip_serializing_if = "Option::is_none")]
+    pub change_hash: Option<u64>,
+    /// The sequence id of the agent's latest report on the work, if that has been sent and may have been lost.
+    #[serde(rename = "windroseReport", skip_serializing_if = "Option::is_none")]
+    pub last_report: Option<i64>,
+}
+
+impl KnownVersion {
+    pub fn new(id: impl Into<String>, version: i64) -> Self {
+        Self { id: id.into(), version, ..Self::default() }
+    }
+}
+
+/// Marks a work's event with a hash that differs whenever the agent should get the work again.
+pub fn with_change_hash(event: Event, hash: u64) -> Event {
+    event.with_text(CHANGE_HASH, hash.to_string())
+}
+
+pub fn change_hash(event: &Event) -> Option<u64> {
+    event.text(CHANGE_HASH)?.parse().ok()
 }
 
 /// The data of a [`SpecResync`] event, as it is on the wire.
@@ -96,6 +124,15 @@ impl StatusResync {
         Self { hashes: Some(known.into_iter().map(|(id, hash)| KnownStatus { id, hash }).collect()) }
     }
 
+    /// Asks for these works whatever their status, as no status has an empty hash.
+    pub fn for_works(uids: impl IntoIterator<Item = String>) -> Self {
+        Self::new(uids.into_iter().map(|uid| (uid, String::new())))
+    }
+
+    pub fn uids(&self) -> impl Iterator<Item = &str> {
+        self.hashes.iter().flatten().map(|status| status.id.as_str())
+    }
+
     /// An empty `cluster` addresses all clusters.
     pub fn event(&self, source: &str, cluster: &str) -> Event {
         Event::new(DataType::Works.status(Action::Resync), source, cluster).with_data(self)
@@ -115,7 +152,7 @@ mod tests {
 
     #[test]
     fn a_request_for_specs_lists_numeric_versions() {
-        let request = SpecResync::new(vec![KnownVersion { id: "a".into(), version: 2 }], true);
+        let request = SpecResync::new(vec![KnownVersion::new("a", 2)], true);
         let event = request.event(DataType::Works, "agent", "edge");
         let expected = json!({"resourceVersions": [{"resourceID": "a", "resourceVersion": 2}]});
         assert_eq!(event.data::<Value>().unwrap(), expected);

@@ -46,7 +46,7 @@ impl WorkInventory {
         let version = |work: &SimulatedWork| {
             if work.send_state == StatusSendState::Unknown { 0 } else { work.generation }
         };
-        self.0.values().map(|work| KnownVersion { id: work.uid.clone(), version: version(work) }).collect()
+        self.0.values().map(|work| KnownVersion::new(&work.uid, version(work))).collect()
     }
 
     /// Keeps what a cluster would keep when its agent ends.

@@ -15,6 +15,7 @@ use windrose_dial::{Connector, Proxy};
 
 pub use self::tls::ClientTls;
 pub use self::topics::Topics;
+use crate::mqtt::RefusedPayload;
 
 /// The configuration file of the `grpc` driver.
 #[derive(Clone, Default, Deserialize)]
@@ -72,6 +73,9 @@ pub struct MqttConfig {
     pub(crate) publish_qos: Option<u8>,
     #[serde(rename = "subQoS")]
     pub(crate) subscribe_qos: Option<u8>,
+    /// Outlasts a connection, since finding it out ends one.
+    #[serde(skip)]
+    pub(crate) refused_payload: RefusedPayload,
 }
 
 impl GrpcConfig {

@@ -92,6 +92,16 @@ impl ManifestBundle {
             .unwrap_or_default()
     }
 
+    #[must_use]
+    pub fn without_manifests(&self) -> Self {
+        Self { manifests: None, ..self.clone() }
+    }
+
+    /// Whether the work's deletion is to leave some of its objects, or all.
+    pub fn orphans_objects(&self) -> bool {
+        matches!(self.delete_option["propagationPolicy"].as_str(), Some("Orphan" | "SelectivelyOrphan"))
+    }
+
     pub fn manifests(&self) -> &[Box<RawValue>] {
         self.manifests.as_deref().unwrap_or_default()
     }

@@ -15,10 +15,13 @@ use windrose_api::work::{
 
 use super::{metadata, with_metadata};
 use crate::event::{ORIGINAL_SOURCE, RESOURCE_ID, RESOURCE_VERSION};
-use crate::{Action, DataType, Event, MalformedEvent};
+use crate::{Action, DataType, Event, EventTooLarge, MalformedEvent};
 
 /// Condition: the work's objects are gone, and the source may drop it.
 pub const DELETED: &str = "Deleted";
+
+/// Condition: the status of the work's manifests was too large to send, and is left out.
+const STATUS_TRUNCATED: &str = "StatusTruncated";
 
 const SEQUENCE: &str = "sequenceid";
 const STATUS_HASH: &str = "statushash";
@@ -101,6 +104,17 @@ impl StatusReport {
         })
     }
 
+    /// The report with only the work's own conditions, and one that says `why`.
+    #[must_use]
+    pub fn truncated(mut self, why: &EventTooLarge) -> Self {
+        let message = format!("the status of the manifests is left out: {why}");
+        let condition = Condition::new(STATUS_TRUNCATED, true, "EventTooLarge", message);
+        self.status.conditions.set(condition.observed(self.generation), Timestamp::now());
+        self.status.resource_status = ResourceStatus::default();
+        self.metadata.annotations = None;
+        self
+    }
+
     pub fn is_deleted(&self) -> bool {
         self.status.conditions.is_true(DELETED)
     }
@@ -109,7 +123,7 @@ impl StatusReport {
 /// Whether an agent owns this condition of a work. A report replaces such conditions, and leaves the others.
 pub fn is_agent_condition(condition: &Condition) -> bool {
     condition.reason.starts_with("ConditionRule")
-        || [APPLIED, AVAILABLE, PROGRESSING, DEGRADED, DELETING, PRUNE_PENDING, "Contested"]
+        || [APPLIED, AVAILABLE, PROGRESSING, DEGRADED, DELETING, PRUNE_PENDING, "Contested", STATUS_TRUNCATED]
             .contains(&&*condition.r#type)
 }
 

@@ -3,6 +3,8 @@
 //! Receiving no event does not prove that a work is gone. A work counts as missing only once its source has said that
 //! it lacks the work, or has marked the end of a resync.
 
+mod publish;
+
 use std::collections::HashMap;
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -11,9 +13,9 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 use windrose_api::work::ManifestWorkStatus;
-use windrose_cloudevents::resync::{self, KnownVersion, SpecResync, StatusResync};
+use windrose_cloudevents::resync::{self, KnownVersion, ResyncSchedule, SpecResync, StatusResync};
 use windrose_cloudevents::work::{Delivery, WorkPresence, status_hash};
 use windrose_cloudevents::{
     Action, DataType, DriverConfig, Event, HUB_SOURCE, MalformedEvent, PeerRole, Publisher, RECONNECT,
@@ -43,6 +45,7 @@ pub(crate) struct EventHub {
     /// Notifies after each event has been handled.
     event_handled: watch::Sender<()>,
     resync_is_due: Notify,
+    schedule_changed: Notify,
     report_queue: Queue<Arc<str>>,
     work_queue: Queue<WorkKey>,
 }
@@ -59,6 +62,8 @@ struct EventHubState {
     confirm_from: u64,
     /// The latest request whose response is complete.
     last_answered: u64,
+    /// Each new version of a work leads to a report, so sending one is the activity that this follows.
+    schedule: ResyncSchedule,
 }
 
 impl EventHub {
@@ -71,7 +76,7 @@ impl EventHub {
     ) -> Self {
         let cluster = cluster.to_owned();
         let nonce = format!("{}/", uuid::Uuid::new_v4());
-        let (state, event_handled, resync_is_due) = Default::default();
+        let (state, event_handled, resync_is_due, schedule_changed) = Default::default();
         Self {
             driver,
             cluster,
@@ -81,6 +86,7 @@ impl EventHub {
             state,
             event_handled,
             resync_is_due,
+            schedule_changed,
             report_queue,
             work_queue,
         }
@@ -181,15 +187,22 @@ impl EventHub {
         let (publisher, mut inbox) = self.driver.connect(&role).await?;
         let publisher = Arc::new(publisher);
         self.state.lock().publisher = Some(publisher.clone());
-        // A third-party server acknowledges a report without storing it, so reports that were sent are sent again.
-        self.resend_reports(|_, _| !inbox.is_windrose_broker());
+        // A third-party server acknowledges an event without storing it, and may drop it.
+        let is_lossy = !inbox.is_windrose_broker();
+        self.resend_reports(|_, _| is_lossy);
+        self.state.lock().schedule = ResyncSchedule::default();
         self.resync_is_due.notify_one();
         let asking = async {
             loop {
-                self.resync_is_due.notified().await;
-                let request =
-                    self.next_resync_request().event(DataType::Works, &self.client_id, &self.cluster);
-                publisher.publish(request).await.context("asking for the works")?;
+                // A request for status leads to a resync. If that listed reports too, the two could loop.
+                let lists_reports = tokio::select! {
+                    () = self.resync_is_due.notified() => false,
+                    () = self.next_scheduled_resync(), if is_lossy => true,
+                };
+                let request = self.next_resync_request(lists_reports);
+                let published =
+                    publish::request(&publisher, &request, is_lossy, &self.client_id, &self.cluster);
+                published.await.context("asking for the works")?;
                 synced.set_ready();
             }
         };
@@ -208,21 +221,26 @@ impl EventHub {
         }
     }
 
+    async fn next_scheduled_resync(&self) {
+        loop {
+            let due = self.state.lock().schedule.due();
+            tokio::select! {
+                () = sleep_until(due) => return self.state.lock().schedule.record_resync(),
+                () = self.schedule_changed.notified() => {}
+            }
+        }
+    }
+
     /// A work that is known only from its AppliedManifestWork is listed at version 0, so that the source sends it again
     /// or says that it has vanished.
-    fn next_resync_request(&self) -> SpecResync {
+    fn next_resync_request(&self, lists_reports: bool) -> SpecResync {
         let applied = self.applied_works.delivered_works();
         let mut state = self.state.lock();
         state.last_request += 1;
-        let known = state.works.0.values().map(|received| KnownVersion {
-            id: received.work.uid.clone(),
-            version: received.work.generation,
-        });
+        let known = state.works.0.values().map(|received| received.known_version(lists_reports));
         let applied = applied.into_iter().filter(|(name, _)| !state.works.0.contains_key(name));
         SpecResync {
-            known: known
-                .chain(applied.map(|(_, delivered)| KnownVersion { id: delivered.uid.clone(), version: 0 }))
-                .collect(),
+            known: known.chain(applied.map(|(_, delivered)| KnownVersion::new(&delivered.uid, 0))).collect(),
             request_id: Some(format!("{}{}", self.nonce, state.last_request)),
             confirm: state.last_answered < state.confirm_from,
         }
@@ -254,6 +272,9 @@ impl EventHub {
                     let delivered = self.applied_works.delivered_work(&name);
                     let mut state = self.state.lock();
                     if state.works.insert(delivery, &event.source, delivered.as_deref()) {
+                        if let Some(received) = state.works.0.get_mut(&name) {
+                            received.change_hash = resync::change_hash(event);
+                        }
                         state.vanished.remove(&name);
                         self.work_queue.add(WorkKey::Work(name));
                     }
@@ -330,16 +351,22 @@ impl EventHub {
             let Some((publisher, received)) = publisher.zip(received) else { return Ok(Requeue::OnChange) };
             // Marked before publishing, so that a status which changes meanwhile stays `Unsent`.
             received.send_state = SendState::Sent;
+            received.published = None;
             (publisher, received.work.clone(), received.report())
         };
-        let outcome = publisher.publish(report.event(Action::Update, &self.client_id, &self.cluster)).await;
+        let outcome = publish::report(&publisher, &report, &self.client_id, &self.cluster).await;
         let mut state = self.state.lock();
+        if outcome.is_ok() {
+            state.schedule.record_activity();
+            self.schedule_changed.notify_one();
+        }
         match state.works.get_mut(&work) {
             Some(received) if outcome.is_err() => received.send_state = SendState::Unsent,
             Some(received) if received.is_released && report.is_deleted() => {
                 drop(state.works.0.remove(&name));
             }
-            _ => {}
+            Some(received) => received.published = Some(report.sequence),
+            None => {}
         }
         outcome.context("sending the status").map(|()| Requeue::OnChange)
     }

@@ -10,6 +10,7 @@ use windrose_api::condition::Condition;
 use windrose_api::selector::is_label_value;
 use windrose_api::work::{MAX_MANIFEST_BYTES, ManifestWorkStatus};
 use windrose_cloudevents::DataType;
+use windrose_cloudevents::resync::KnownVersion;
 use windrose_cloudevents::work::{DELETED, Delivery, ManifestBundle, StatusReport, WorkPresence, is_derived};
 
 use crate::delivered_work::DeliveredWork;
@@ -31,6 +32,10 @@ pub(super) struct ReceivedWork {
     pub send_state: SendState,
     /// The work's objects are gone, and the source is to be told so.
     pub is_released: bool,
+    /// The hash that the source sent with this version.
+    pub change_hash: Option<u64>,
+    /// The sequence id of the latest report, once that has left.
+    pub published: Option<i64>,
 }
 
 /// Whether a work's status has been sent to its source.
@@ -79,6 +84,7 @@ impl ReceivedWorks {
         let trace = annotations.get(TRACE_ANNOTATION).cloned();
         let version = version_of(&uid, generation, annotations);
         let hub_namespace = hub_namespace_of(annotations);
+        let published = before.as_ref().and_then(|received| received.published);
         let (status, send_state) = match before {
             Some(received) => (received.status, received.send_state),
             None => {
@@ -108,7 +114,15 @@ impl ReceivedWorks {
         };
         self.0.insert(
             name,
-            ReceivedWork { work: Arc::new(work), metadata, status, send_state, is_released: false },
+            ReceivedWork {
+                work: Arc::new(work),
+                metadata,
+                status,
+                send_state,
+                is_released: false,
+                change_hash: None,
+                published,
+            },
         );
         true
     }
@@ -134,6 +148,16 @@ impl ReceivedWork {
             // A late deletion, from before the work was recreated with the same uid. Only Windrose sends a spec with a
             // deletion, and its generations keep rising.
             _ => is_older && delivery.bundle.is_some() && is_derived(&delivery.uid),
+        }
+    }
+
+    /// The work's entry in a resync request.
+    pub(super) fn known_version(&self, lists_report: bool) -> KnownVersion {
+        KnownVersion {
+            id: self.work.uid.clone(),
+            version: self.work.generation,
+            change_hash: self.change_hash,
+            last_report: self.published.filter(|_| lists_report && self.send_state == SendState::Sent),
         }
     }
 

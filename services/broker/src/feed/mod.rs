@@ -55,6 +55,11 @@ impl Feed {
         &self.guard.subscription
     }
 
+    /// Whether the agent is known to be Windrose's.
+    pub(crate) fn is_for_windrose(&self) -> bool {
+        self.agent.is_windrose
+    }
+
     /// Waits for the next event. Cancel safe.
     pub(crate) async fn next(&mut self) -> Event {
         loop {
@@ -127,16 +132,14 @@ impl Feed {
                 if is_new {
                     span::record_send(&mut work, cluster, source);
                 }
-                work.event(action, source, cluster)
+                resync::with_change_hash(work.event(action, source, cluster), desired.change_hash)
             }
             SendStep::Remove { uid, name, version, action } if *data == DataType::Works => {
                 Delivery::vanished(&uid, name.as_deref(), version).event(action, source, cluster)
             }
             SendStep::Remove { uid, action, .. } => object::removal(data.spec(action), source, cluster, &uid),
-            // No status has an empty hash, so the agent sends each of these again.
             SendStep::RequestStatus { uids } => {
-                StatusResync::new(uids.iter().map(|uid| (uid.to_string(), String::new())))
-                    .event(source, cluster)
+                StatusResync::for_works(uids.iter().map(ToString::to_string)).event(source, cluster)
             }
             SendStep::End { request_id } => resync::end(*data, source, cluster, &request_id),
         })

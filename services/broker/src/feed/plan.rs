@@ -26,13 +26,15 @@ pub(super) struct AgentInventory {
     /// requesting it twice would loop for ever.
     status_requested: HashMap<Arc<str>, i64>,
     /// Whether the agent is Windrose's, and not Open Cluster Management's.
-    is_windrose: bool,
+    pub is_windrose: bool,
 }
 
 /// One object that the agent has.
 #[derive(Clone)]
 struct KnownObject {
     version: i64,
+    /// `None` if the agent has not said, and this feed has not sent that version.
+    change_hash: Option<u64>,
     /// `None` if the object is known only from the list in a resync request.
     sent: Option<LastSent>,
 }
@@ -41,7 +43,6 @@ struct KnownObject {
 #[derive(Clone)]
 struct LastSent {
     name: Arc<str>,
-    change_hash: u64,
     /// The event was the deletion of a work, so the removal that follows need not be sent.
     is_work_deletion: bool,
 }
@@ -157,11 +158,12 @@ impl AgentInventory {
         for desired in objects {
             entries.remove(&desired.version.uid);
         }
-        entries.extend(
-            request.known.iter().map(|listed| {
-                (listed.id.as_str().into(), KnownObject { version: listed.version, sent: None })
-            }),
-        );
+        entries.extend(request.known.iter().map(|listed| {
+            let earlier =
+                self.entries.get(listed.id.as_str()).filter(|known| known.version == listed.version);
+            let change_hash = listed.change_hash.or(earlier.and_then(|known| known.change_hash));
+            (listed.id.as_str().into(), KnownObject { version: listed.version, change_hash, sent: None })
+        }));
         entries
     }
 }
@@ -180,7 +182,7 @@ impl SendPlan {
     }
 
     /// Adds the event for an object that the agent has and the source does not.
-    fn add_removal(&mut self, uid: Arc<str>, KnownObject { version, sent }: KnownObject, action: Action) {
+    fn add_removal(&mut self, uid: Arc<str>, KnownObject { version, sent, .. }: KnownObject, action: Action) {
         // A deleted planned work stays in its plan shard as a tombstone, so one that merely vanished means a lost
         // shard. An agent that is not Windrose's would delete it at once.
         let must_not_be_removed = !self.agent.is_windrose && is_derived(&uid);
@@ -229,9 +231,13 @@ impl SendPlan {
             });
             agent_version = 0;
         }
-        let has_changed = match before.as_ref().and_then(|entry| entry.sent.as_ref()) {
-            Some(sent) => sent.change_hash != desired.change_hash,
-            None => deleting || version == 0 || version > agent_version,
+        let differs = |known: &KnownObject| known.change_hash.is_some_and(|hash| hash != desired.change_hash);
+        let has_changed = match &before {
+            Some(known) if known.sent.is_some() => differs(known),
+            Some(known) if known.version == version && differs(known) => true,
+            // The agent has cleaned up, and the work waits for someone else's finalizer.
+            None if self.agent.is_windrose && is_released(desired) => false,
+            _ => deleting || version == 0 || version > agent_version,
         };
         if !has_changed {
             return;
@@ -264,6 +270,10 @@ fn is_withheld(desired: &SourceObject) -> bool {
     !desired.is_deliverable && !desired.version.deleting
 }
 
+fn is_released(desired: &SourceObject) -> bool {
+    desired.version.deleting && !desired.is_deliverable && desired.work_metadata().is_some()
+}
+
 fn is_reported(desired: &SourceObject) -> bool {
     matches!(&desired.payload, Payload::Work(work) if work.status.is_some())
 }
@@ -275,12 +285,8 @@ impl KnownObject {
     }
 
     fn of(desired: &SourceObject) -> Self {
-        let sent = LastSent {
-            name: desired.name.clone(),
-            change_hash: desired.change_hash,
-            is_work_deletion: Self::is_work_deletion(desired),
-        };
-        Self { version: desired.version.number, sent: Some(sent) }
+        let sent = LastSent { name: desired.name.clone(), is_work_deletion: Self::is_work_deletion(desired) };
+        Self { version: desired.version.number, change_hash: Some(desired.change_hash), sent: Some(sent) }
     }
 
     fn is_work_deletion(desired: &SourceObject) -> bool {

@@ -28,7 +28,7 @@ fn parse_works(text: &str) -> Vec<Arc<SourceObject>> {
         Arc::new(SourceObject {
             name: name.into(),
             change_hash: version.unsigned_abs(),
-            is_deliverable: !word.ends_with('?'),
+            is_deliverable: !word.contains('?'),
             lacks_status: word.ends_with('~'),
             payload: match uid == name {
                 true => Payload::Work(work.into()),
@@ -99,10 +99,9 @@ impl Fixture {
     }
 
     async fn resync(&mut self, agent_has: &str, is_windrose: bool) -> String {
-        let agent_has = parse_works(agent_has).into_iter().map(|desired| KnownVersion {
-            id: desired.version.uid.to_string(),
-            version: desired.version.number,
-        });
+        let agent_has = parse_works(agent_has)
+            .into_iter()
+            .map(|desired| KnownVersion::new(&*desired.version.uid, desired.version.number));
         self.1.subscription().resync(SpecResync {
             known: agent_has.collect(),
             request_id: is_windrose.then(String::new),
@@ -146,6 +145,20 @@ async fn a_resync_brings_what_is_terminating_unlisted_newer_or_gone() {
     let all = "a1 b2 c2- d1 e1";
     assert_eq!(Fixture::new(all, Some(all)).resync("a1 b1 c2 e0 f1", true).await, "f! b2 c2- d1 e1 end");
     assert_eq!(Fixture::new(all, Some(all)).resync("a1 b2 c2 d1 e1", false).await, "c2-");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_resync_brings_a_change_of_labels_that_was_lost() {
+    let mut fixture = Fixture::new("a1 b1", None);
+    let listed = |uid, hash| KnownVersion { change_hash: Some(hash), ..KnownVersion::new(uid, 1) };
+    fixture.1.subscription().resync(SpecResync::new(vec![listed("a", 1), listed("b", 7)], false));
+    assert_eq!(fixture.drain().await, "b1 end");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_deletion_that_only_waits_for_another_finalizer_is_not_sent_at_each_resync() {
+    let mut fixture = Fixture::new("a1 b2?-", None);
+    assert_eq!(fixture.resync("a1", true).await, "end");
 }
 
 #[tokio::test(start_paused = true)]

@@ -3,6 +3,9 @@
 //! One replica dials at a time, or their events would overtake each other. A replica that takes over starts as after
 //! a restart: it asks the agents what they have. The external server decides who may publish for a cluster.
 
+mod cluster_feed;
+mod oversized;
+mod received;
 mod reports;
 mod session;
 
@@ -114,6 +117,7 @@ impl OutboundSource {
 
     async fn dial(&self, works: &Arc<dyn WorkSource>) {
         let (reports, runner) = ReportWriter::new(works.clone());
+        let reports = Arc::new(reports);
         let connecting = async {
             let mut failures = 0;
             loop {

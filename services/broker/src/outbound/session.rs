@@ -10,14 +10,16 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
 use jiff::Timestamp;
+use parking_lot::Mutex;
 use tokio::task::JoinSet;
-use tokio::time::sleep;
 use windrose_api::cluster::check_cluster_name;
-use windrose_cloudevents::resync::{SpecResync, StatusResync};
+use windrose_cloudevents::resync::{ResyncParts, SpecResync, StatusResync};
 use windrose_cloudevents::work::StatusReport;
-use windrose_cloudevents::{Action, DataType, Event, OUTBOUND_SOURCE, Publisher, RECONNECT, Subresource};
+use windrose_cloudevents::{Action, DataType, Event, OUTBOUND_SOURCE, Publisher, Subresource};
 
 use super::OutboundSource;
+use super::cluster_feed::{ClusterFeed, publish};
+use super::received::ReceivedReports;
 use super::reports::ReportWriter;
 use crate::feed::Feed;
 use crate::source::WorkSource;
@@ -25,22 +27,28 @@ use crate::subscriptions::Subscription;
 
 /// How long an agent gets to list the works that it has, before it is sent everything.
 const RESYNC_GRACE_PERIOD: Duration = Duration::from_secs(2);
-/// How often one event is tried before the feed goes on to the cluster's other works.
-const ATTEMPTS: u32 = 4;
 
 /// The feeds and the agents' state that last as long as one connection.
 pub(super) struct OutboundSession<'a> {
     outbound: &'a OutboundSource,
     works: &'a Arc<dyn WorkSource>,
-    reports: &'a ReportWriter,
+    reports: &'a Arc<ReportWriter>,
     publisher: Arc<Publisher>,
     subscriptions: HashMap<String, Arc<Subscription>>,
-    /// When each agent last asked for a resync, as it does on connecting, or else sent its first event.
-    epochs: HashMap<String, i64>,
+    agents: HashMap<String, AgentState>,
     /// The clusters that have been asked for their status. `None` if one broadcast has asked them all.
     status_requested: Option<HashSet<Arc<str>>>,
     /// Events are published only in these tasks, because publishing can block until the inbox is read.
     tasks: JoinSet<()>,
+}
+
+/// What one cluster's agent has sent over this connection.
+#[derive(Default)]
+struct AgentState {
+    /// When it last asked for a resync, as it does on connecting, or else sent its first event.
+    epoch: Option<i64>,
+    request: ResyncParts,
+    received: Arc<Mutex<ReceivedReports>>,
 }
 
 impl<'a> OutboundSession<'a> {
@@ -48,7 +56,7 @@ impl<'a> OutboundSession<'a> {
     pub(super) async fn run(
         outbound: &'a OutboundSource,
         works: &'a Arc<dyn WorkSource>,
-        reports: &'a ReportWriter,
+        reports: &'a Arc<ReportWriter>,
     ) -> Result<Infallible> {
         let (publisher, mut inbox) = outbound.driver.connect(&outbound.role).await?;
         let broadcast = publisher.publish(StatusResync::new([]).event(OUTBOUND_SOURCE, "")).await;
@@ -64,7 +72,7 @@ impl<'a> OutboundSession<'a> {
             reports,
             publisher: Arc::new(publisher),
             subscriptions: HashMap::new(),
-            epochs: HashMap::new(),
+            agents: HashMap::new(),
             status_requested: broadcast.is_err().then(HashSet::new),
             tasks: JoinSet::new(),
         };
@@ -86,26 +94,28 @@ impl<'a> OutboundSession<'a> {
         let cluster = event.cluster();
         let now = || Timestamp::now().as_millisecond();
         check_cluster_name(cluster).map_err(|why| anyhow!("the cluster's name {why}"))?;
+        let agent = self.agents.entry(cluster.to_owned()).or_default();
         match (event.kind.data, event.kind.part, event.kind.action) {
             (DataType::Works, Subresource::Spec, Action::Resync) => {
-                let mut request = SpecResync::of(event)?;
+                let Some(mut request) = agent.request.add(event)? else { return Ok(()) };
+                let works = self.works.list_cached(cluster);
+                let ours: HashSet<_> = works.iter().map(|desired| &*desired.version.uid).collect();
                 if request.request_id.is_none() {
                     // The agent's list includes other sources' works, and an agent that is not Windrose's would
                     // delete any that we report as missing.
-                    let ours: HashSet<_> = self
-                        .works
-                        .list_cached(cluster)
-                        .iter()
-                        .map(|desired| desired.version.uid.clone())
-                        .collect();
                     request.known.retain(|listed| ours.contains(listed.id.as_str()));
                 }
-                self.epochs.insert(cluster.to_owned(), now());
+                agent.epoch = Some(now());
+                let lost = agent.received.lock().lost(&request, &ours);
                 self.ensure_feed(cluster, Some(request));
+                if let Some((lost, subscription)) = lost.zip(self.subscriptions.get(cluster)) {
+                    subscription.respond(lost.event(OUTBOUND_SOURCE, cluster));
+                }
             }
             (DataType::Works, Subresource::Status, Action::Update | Action::ResyncResponse) => {
-                let epoch = *self.epochs.entry(cluster.to_owned()).or_insert_with(now);
-                self.reports.add(cluster, StatusReport::of(event)?, epoch);
+                let report = StatusReport::of(event)?;
+                agent.received.lock().add(&report);
+                self.reports.add(cluster, report, *agent.epoch.get_or_insert_with(now));
                 self.ensure_feed(cluster, None);
             }
             _ => bail!("an agent cannot send {}", event.kind),
@@ -136,34 +146,20 @@ impl<'a> OutboundSession<'a> {
             return request.into_iter().for_each(|request| subscription.resync(request));
         }
         let guard = self.outbound.subscriptions.open(cluster, DataType::Works, None);
-        let mut feed = Feed::new(Some(self.works.clone()), OUTBOUND_SOURCE, guard);
+        let feed = Feed::new(Some(self.works.clone()), OUTBOUND_SOURCE, guard);
         let delay = if request.is_some() { Duration::ZERO } else { RESYNC_GRACE_PERIOD };
-        let publisher = self.publisher.clone();
         // An agent that has not asked for a resync may have missed anything. If it asks in time, its request replaces
         // this empty one.
         feed.subscription().resync(request.unwrap_or_default());
         self.subscriptions.insert(cluster.to_owned(), feed.subscription().clone());
-        self.tasks.spawn(async move {
-            sleep(delay).await;
-            loop {
-                if publish(&publisher, feed.next().await).await.is_err() {
-                    feed.subscription().resync(SpecResync::default());
-                }
-            }
-        });
+        let cluster_feed = ClusterFeed {
+            feed,
+            works: self.works.clone(),
+            publisher: self.publisher.clone(),
+            reports: self.reports.clone(),
+            received: self.agents.entry(cluster.to_owned()).or_default().received.clone(),
+            oversized_since: HashMap::new(),
+        };
+        self.tasks.spawn(cluster_feed.run(delay));
     }
-}
-
-/// Publishes the event, with a few retries. If the connection is lost, the inbox fails too, which ends the session.
-async fn publish(publisher: &Publisher, event: Event) -> Result<()> {
-    let mut attempts = 1;
-    while let Err(error) = Box::pin(publisher.publish(event.clone())).await {
-        tracing::warn!(cluster = event.cluster(), ?event, %error, "cannot publish an event");
-        if attempts == ATTEMPTS {
-            return Err(error);
-        }
-        sleep(RECONNECT.after(attempts)).await;
-        attempts += 1;
-    }
-    Ok(())
 }

@@ -1,0 +1,75 @@
+//! What becomes of a work whose event is too large for the external server. No I/O.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use windrose_api::condition::Condition;
+use windrose_api::work::{APPLIED, ManifestWorkStatus};
+use windrose_cloudevents::resync;
+use windrose_cloudevents::work::{Delivery, StatusReport, WorkPresence};
+use windrose_cloudevents::{Event, EventTooLarge, OUTBOUND_SOURCE};
+
+/// The event without what the agent can do without: the stored status, and the manifests of a deletion.
+pub(super) fn smaller(event: &Event, is_for_windrose: bool) -> Option<Event> {
+    let mut work = Delivery::of(event).ok()?;
+    let had_status = work.status.take().is_some();
+    if work.presence == WorkPresence::Terminating {
+        let bundle = work.bundle?;
+        // Other agents read no spec from a deletion, and may have missed the one that says to keep the objects.
+        if !is_for_windrose && bundle.orphans_objects() {
+            return None;
+        }
+        work.bundle = Some(Arc::new(bundle.without_manifests()));
+    } else if !had_status {
+        return None;
+    }
+    let smaller = work.event(event.kind.action, &event.source, event.cluster());
+    Some(resync::with_change_hash(smaller, resync::change_hash(event)?))
+}
+
+/// The report that the hub makes in the agent's place. Any of the agent's own on this generation has a later sequence id.
+pub(super) fn failure(work: Delivery, why: &EventTooLarge, since: Timestamp) -> StatusReport {
+    let Delivery { uid, generation, metadata, .. } = work;
+    let message = format!("the work is too large to send to the cluster: {why}");
+    let mut status = ManifestWorkStatus::default();
+    status
+        .conditions
+        .set(Condition::new(APPLIED, false, "EventTooLarge", message).observed(generation), since);
+    StatusReport { uid, generation, metadata, source: OUTBOUND_SOURCE.to_owned(), sequence: 0, status }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+    use serde_json::value::RawValue;
+    use windrose_cloudevents::Action;
+    use windrose_cloudevents::work::ManifestBundle;
+
+    use super::*;
+
+    #[test]
+    fn only_a_deletion_goes_without_its_manifests_and_never_without_its_policy() {
+        let spec = json!({"workload": {"manifests": [{}]}, "deleteOption": {"propagationPolicy": "Orphan"}});
+        let bundle = Arc::new(ManifestBundle::of_spec(&spec.to_string()).unwrap());
+        for (presence, has_status, is_for_windrose, manifests) in [
+            (WorkPresence::Live, false, true, None),
+            (WorkPresence::Live, true, true, Some(1)),
+            (WorkPresence::Terminating, false, true, Some(0)),
+            (WorkPresence::Terminating, false, false, None),
+        ] {
+            let status = has_status.then(|| RawValue::from_string("{}".into()).unwrap().into());
+            let work = Delivery {
+                presence,
+                status,
+                bundle: Some(bundle.clone()),
+                ..Delivery::vanished("u", None, 1)
+            };
+            let event = resync::with_change_hash(work.event(Action::Update, "s", "c"), 1);
+            let sent = smaller(&event, is_for_windrose).map(|event| Delivery::of(&event).unwrap());
+            assert!(sent.iter().all(|work| work.status.is_none()));
+            let bundle = sent.and_then(|work| work.bundle);
+            assert!(bundle.iter().all(|bundle| bundle.orphans_objects()));
+            assert_eq!(bundle.map(|bundle| bundle.manifests().len()), manifests, "{presence:?}");
+        }
+    }
+}
