@@ -52,7 +52,7 @@ async fn placement_decisions_status_and_events_follow_the_fleet() {
     let labels = json!({PLACEMENT_LABEL: "app", GROUP_NAME_LABEL: "", GROUP_INDEX_LABEL: "1"});
     assert_eq!(placement_decisions[1]["metadata"]["labels"], labels);
     let entry = &placement_decisions[0]["status"]["decisions"][0];
-    assert!(entry["reason"] == "" && entry["score"].is_i64(), "{entry}");
+    assert!(entry["reason"] == "" && entry.get("score").is_none(), "{entry}");
     let groups = json!([
         {"decisionGroupIndex": 0, "decisionGroupName": "canary", "decisions": ["app-decision-1"],
          "clusterCount": 1},

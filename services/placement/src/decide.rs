@@ -34,7 +34,8 @@ pub(crate) struct SchedulePlan {
     pub status: PlacementStatus,
     /// What the placement's checkpoint annotation should hold. `None` if it should have none.
     pub checkpoint: Option<SelectionCheckpoint>,
-    /// The note for a ScoreUpdate Event: the best clusters with their scores. `None` unless the recorded scores change.
+    /// The note for a ScoreUpdate Event: the best clusters with their scores. `None` unless the selection or the
+    /// recorded scores change.
     pub score_update_note: Option<String>,
     /// When time alone calls for another reconcile.
     pub recheck: Timestamp,
@@ -51,7 +52,7 @@ pub(crate) fn decide(
             let ranking = cache.lock().rank_and_assume(policy, snapshot, filtered);
             SchedulePlan::new(policy, snapshot, &ranking, decisions)
         }
-        (Err(invalid), _) | (_, Err(invalid)) => SchedulePlan::misconfigured(snapshot, invalid),
+        (Err(invalid), _) | (_, Err(invalid)) => SchedulePlan::misconfigured(snapshot, invalid, decisions),
     }
 }
 
@@ -61,18 +62,23 @@ impl SchedulePlan {
         self.recheck.min(now.checked_add(RESYNC_INTERVAL).unwrap_or(Timestamp::MAX))
     }
 
-    /// Leaves the PlacementDecisions, and what the status says of them, as they are.
-    fn misconfigured(snapshot: &SchedulingSnapshot, invalid: &Misconfiguration) -> Self {
+    /// Leaves the PlacementDecisions, and what the status says of them, as they are. A placement that has never been
+    /// scheduled gets an empty one. One that has lost its decisions does not: other readers would remove its workloads.
+    fn misconfigured(
+        snapshot: &SchedulingSnapshot,
+        invalid: &Misconfiguration,
+        stored: &StoredDecisions,
+    ) -> Self {
+        let SchedulingSnapshot { placement, decided, .. } = snapshot;
         let mut status = status_after(snapshot, Err(invalid));
-        status.number_of_selected_clusters.get_or_insert(count(snapshot.decided.clusters().len()));
-        let checkpoint = snapshot.placement.checkpoint.clone();
-        Self {
-            write_batches: Vec::new(),
-            status,
-            checkpoint,
-            score_update_note: None,
-            recheck: Timestamp::MAX,
+        let selected = *status.number_of_selected_clusters.get_or_insert(count(decided.clusters().len()));
+        let checkpoint = placement.checkpoint.clone();
+        let mut write_batches = Vec::new();
+        if stored.is_empty() && selected == 0 && checkpoint.is_none() {
+            let groups = [GroupEntries { name: "", entries: Vec::new() }];
+            (write_batches, status.decision_groups) = store_groups(snapshot, &groups, stored);
         }
+        Self { write_batches, status, checkpoint, score_update_note: None, recheck: Timestamp::MAX }
     }
 
     fn new(
@@ -91,16 +97,21 @@ impl SchedulePlan {
                 members.iter().map(move |member| (&*member.cluster.name, index, *name))
             })));
 
-        let present = |ranked_cluster: &RankedCluster<'_>| {
-            (!policy.prioritizers.is_empty()).then_some(ranked_cluster.settled_total)
-        };
+        // Argo CD up to 3.2 panics on a decision with a number in it, so scores are recorded only to sort by.
+        let has_scores = !policy.prioritizers.is_empty();
+        let records_scores = has_scores && policy.sort_by == SortBy::Score;
+        let present =
+            |ranked_cluster: &RankedCluster<'_>| records_scores.then_some(ranked_cluster.settled_total);
         let recorded =
             |ranked_cluster: &RankedCluster<'_>| ranked_cluster.decided.and_then(|decided| decided.score);
         let scores_differ =
             ranking.selected().any(|ranked_cluster| present(ranked_cluster) != recorded(ranked_cluster));
         let scores_due = scores_due(policy, snapshot, &status);
-        let defers_scores = scores_differ && *now < scores_due;
-        let rescores = scores_differ && !defers_scores;
+        let defers_scores = records_scores && scores_differ && *now < scores_due;
+        let rescores = records_scores && scores_differ && !defers_scores;
+        let reselects = has_scores
+            && !ranking.clusters.is_empty()
+            && status.decision_digest != placement.status.decision_digest;
         if rescores {
             status.last_score_update_time = Timestamp::from_second(now.as_second()).ok().map(Time);
         }
@@ -117,23 +128,34 @@ impl SchedulePlan {
             GroupEntries { name, entries }
         });
         let groups: Vec<_> = groups.collect();
-        let decisions = lay_out(placement, &groups, &snapshot.decided);
-        status.decision_groups = (groups.iter().zip(&decisions).zip(0..))
-            .map(|((group, decisions), index)| DecisionGroupStatus {
-                decision_group_index: Some(index),
-                decision_group_name: Some(group.name.to_owned()),
-                decisions: decisions.iter().map(|(name, _)| name.to_string()).collect(),
-                cluster_count: count(group.entries.len()),
-            })
-            .collect();
+        let write_batches;
+        (write_batches, status.decision_groups) = store_groups(snapshot, &groups, stored);
         Self {
-            write_batches: plan(&placement.key.name, stored, &decisions.into_iter().flatten().collect()),
+            write_batches,
             status,
             checkpoint: policy.wanted.and_then(|wanted| checkpoint(snapshot, ranking, wanted)),
-            score_update_note: rescores.then(|| best_scores(ranking)),
+            score_update_note: (rescores || reselects).then(|| best_scores(ranking)),
             recheck: if defers_scores { ranking.recheck.min(scores_due) } else { ranking.recheck },
         }
     }
+}
+
+/// The writes that store the groups in PlacementDecisions, and what the status says of them.
+fn store_groups(
+    SchedulingSnapshot { placement, decided, .. }: &SchedulingSnapshot,
+    groups: &[GroupEntries<'_>],
+    stored: &StoredDecisions,
+) -> (Vec<Vec<DecisionWrite>>, Vec<DecisionGroupStatus>) {
+    let decisions = lay_out(placement, groups, decided);
+    let statuses = (groups.iter().zip(&decisions).zip(0..))
+        .map(|((group, decisions), index)| DecisionGroupStatus {
+            decision_group_index: Some(index),
+            decision_group_name: Some(group.name.to_owned()),
+            decisions: decisions.iter().map(|(name, _)| name.to_string()).collect(),
+            cluster_count: count(group.entries.len()),
+        })
+        .collect();
+    (plan(&placement.key.name, stored, &decisions.into_iter().flatten().collect()), statuses)
 }
 
 /// The checkpoint to store after this ranking. A cluster stays in it until another takes its place. A restored

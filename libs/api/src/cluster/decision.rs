@@ -63,7 +63,7 @@ pub struct ClusterDecision {
     pub cluster_name: String,
     /// Why it was selected. May be empty.
     pub reason: String,
-    /// Its total over the placement's prioritizers.
+    /// Its total over the placement's prioritizers, if the placement sorts by Score.
     pub score: Option<i64>,
 }
 

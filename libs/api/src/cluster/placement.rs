@@ -62,7 +62,7 @@ pub struct PlacementSpec {
     pub spread_policy: Option<SpreadPolicy>,
     /// How the selection is divided into groups for rollouts.
     pub decision_strategy: Option<DecisionStrategy>,
-    /// The order of clusters in the decisions: by ClusterName, or by Score with the highest first.
+    /// The order of clusters in the decisions: by ClusterName, or by Score with the highest first. Only Score writes scores into them.
     #[serde(default)]
     pub sort_by: SortBy,
     /// The least time between rewrites of the decisions that change scores alone, such as 30s.

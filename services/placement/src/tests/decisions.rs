@@ -106,3 +106,23 @@ fn a_surplus_decision_with_a_finalizer_is_emptied() {
         matches!(&steps[..], [DecisionWrite::Put(name, decision)] if name.ends_with('2') && decision.entries.is_empty())
     );
 }
+
+#[test]
+fn a_misconfigured_placement_gets_an_empty_decision_only_if_it_has_selected_nothing() {
+    let mut model = hub([cluster("a")]);
+    let invalid = json!({"numberOfClusters": -1});
+    model.place("app", invalid.clone());
+    assert_eq!(outline(&model), "0:=");
+    let status = model.status("app");
+    assert_eq!(
+        (&status.decision_groups[0].decisions[..], status.decision_digest),
+        (&["app-decision-1".to_owned()][..], None)
+    );
+    assert_eq!(model.schedule("app").unwrap(), 0);
+
+    assert_eq!(model.place("app", json!({})), "a");
+    assert_eq!(model.place("app", invalid), "a");
+    let lost = WatchEvent::Gone(Key::new(NAMESPACE, "app-decision-1"));
+    model.cache.get_mut().update_decision(lost, model.now);
+    assert!(model.decide("app").unwrap().write_batches.is_empty());
+}

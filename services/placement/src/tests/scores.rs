@@ -6,6 +6,10 @@ fn exactly(configurations: &[Value]) -> Value {
     json!({"prioritizerPolicy": {"mode": "Exact", "configurations": configurations}})
 }
 
+fn by_score(spec: Value) -> Value {
+    with(spec, "sortBy", "Score".into())
+}
+
 fn taking(count: usize, spec: Value) -> Value {
     with(spec, "numberOfClusters", count.into())
 }
@@ -28,8 +32,8 @@ fn balance_counts_the_decisions_of_other_placements() {
     for count in 1..=3 {
         model.place(&format!("other-{count}"), taking(count, exactly(&[])));
     }
-    model.place("app", exactly(&[built_in("Balance", 1)]));
-    assert_eq!(model.recorded("app"), "a:-100 b:-32 c:32 d:100");
+    model.place("app", by_score(exactly(&[built_in("Balance", 1)])));
+    assert_eq!(model.recorded("app"), "d:100 c:32 b:-32 a:-100");
     assert_eq!(model.plan("app").unwrap(), 0, "its own decisions do not count");
 }
 
@@ -64,12 +68,12 @@ fn resources_are_scaled_over_the_clusters_that_passed() {
         json!({"labelSelector": {"matchExpressions": [{"key": "skip", "operator": "DoesNotExist"}]}});
     let spec = |weight| {
         let predicates = requiring(&unskipped)["predicates"].take();
-        with(exactly(&[built_in("ResourceAllocatableCPU", weight)]), "predicates", predicates)
+        by_score(with(exactly(&[built_in("ResourceAllocatableCPU", weight)]), "predicates", predicates))
     };
     model.place("app", spec(1));
-    assert_eq!(model.recorded("app"), "a:-100 b:-33 c:100 d:0");
+    assert_eq!(model.recorded("app"), "c:100 d:0 b:-33 a:-100");
     model.place("app", spec(-2));
-    assert_eq!(model.recorded("app"), "a:200 b:66 c:-200 d:0");
+    assert_eq!(model.recorded("app"), "a:200 b:66 d:0 c:-200");
 }
 
 #[test]
@@ -82,7 +86,7 @@ fn equal_resources_all_score_100() {
         )
     };
     let mut model = hub([("a", "1Gi"), ("b", "1024Mi")].map(sized));
-    model.place("app", exactly(&[built_in("ResourceAllocatableMemory", 1)]));
+    model.place("app", by_score(exactly(&[built_in("ResourceAllocatableMemory", 1)])));
     assert_eq!(model.recorded("app"), "a:100 b:100");
 }
 
@@ -98,7 +102,10 @@ fn the_total_adds_the_defaults_unless_the_mode_is_exact() {
         ("Exact", json!([{"scoreCoordinate": {"builtIn": "Balance"}}]), "a:100"),
         ("Exact", json!([]), "a:null"),
     ] {
-        model.place("app", json!({"prioritizerPolicy": {"mode": mode, "configurations": configurations}}));
+        model.place(
+            "app",
+            by_score(json!({"prioritizerPolicy": {"mode": mode, "configurations": configurations}})),
+        );
         assert_eq!(model.recorded("app"), expected, "{mode} {configurations}");
     }
 }
@@ -109,7 +116,7 @@ fn an_add_on_score_counts_until_it_expires() {
     model.score("a", "usage", -5, None);
     model.score("b", "other", 100, None);
     model.score("c", "usage", 90, Some(60));
-    assert_eq!(model.place("app", taking(1, by_usage())), "c");
+    assert_eq!(model.place("app", taking(1, by_score(by_usage()))), "c");
     assert_eq!(model.decide("app").unwrap().recheck, at(60));
     model.now = at(60);
     model.reschedule("app");
@@ -162,4 +169,21 @@ fn the_note_of_scores_is_cut_between_clusters() {
     model.put_placement("app", json!({})).unwrap();
     let note = model.decide("app").unwrap().score_update_note.unwrap();
     assert!(note.starts_with("c000:200 c001:200") && note.ends_with("c110:200"), "{note}");
+}
+
+#[test]
+fn scores_are_recorded_only_to_sort_by_and_those_of_an_earlier_version_go_at_once() {
+    let mut model = hub([cluster("a")]);
+    model.place("app", by_usage());
+    assert_eq!(
+        (model.recorded("app").as_str(), model.status("app").last_score_update_time),
+        ("a:null", None)
+    );
+    model.score("a", "usage", 5, None);
+    assert_eq!(model.schedule("app").unwrap(), 0);
+
+    model.place("app", by_score(by_usage()));
+    assert_eq!(model.recorded("app"), "a:5");
+    model.place("app", by_usage());
+    assert_eq!(model.recorded("app"), "a:null");
 }
