@@ -28,6 +28,11 @@ async fn the_cluster_follows_a_work_through_its_life(driver: Driver) {
     let b = with(&case.map("b", "1"), json!({"metadata": {"uid": "elsewhere"}}));
     let work = case.applied(&[&b, &a], json!({})).await;
     let status = work.until("Available", "True ResourcesAvailable").await;
+    let managed = case.cluster.get(&a).await["metadata"]["managedFields"].take();
+    assert_eq!(
+        Vec::from_iter(managed.as_array().unwrap().iter().map(|entry| &entry["manager"])),
+        ["work-agent"]
+    );
     assert_eq!(
         status["metadata"]["finalizers"],
         json!(["cluster.open-cluster-management.io/manifest-work-cleanup"])

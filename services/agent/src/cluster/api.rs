@@ -13,8 +13,9 @@ use windrose_api::work::ServerSideApply;
 use super::{Error, LiveObject, Result, TargetObject};
 use crate::json;
 
-/// The field manager of every write except a server-side apply.
-pub(crate) const FIELD_MANAGER: &str = "windrose-agent";
+/// The field manager of every write except a server-side apply. Tools that ignore what Open Cluster Management's agent
+/// writes know it by this name.
+pub(crate) const FIELD_MANAGER: &str = "work-agent";
 
 const JSON: &str = "application/json";
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');

@@ -14,7 +14,8 @@ use crate::cluster::FIELD_MANAGER;
 use crate::json;
 
 /// The field managers of the agents that record no fields: our first release, and Open Cluster Management's.
-pub(super) const AGENT_MANAGERS: [&str; 4] = [FIELD_MANAGER, "work", "work-agent", "registration-operator"];
+pub(super) const AGENT_MANAGERS: [&str; 4] =
+    [FIELD_MANAGER, "windrose-agent", "work", "registration-operator"];
 /// The API server lists these maps without their keys, as only one manager can own them.
 const ATOMIC_MAPS: [&str; 2] = ["nodeSelector", "selector"];
 
