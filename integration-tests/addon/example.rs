@@ -161,7 +161,7 @@ async fn mistakes_are_named_before_they_reach_a_cluster() {
         cli.ok("addon lint -f examples/addon.yaml -f examples/addon-role.yaml").await.contains("no problem")
     );
     for (from, to, expected) in [
-        ("name: TAG", "name: TAB", "Deployment greeter: the variable TAG is not defined"),
+        ("name: TAG", "name: TAB", "no config defines {{TAG}}"),
         ("value: \"1\"", "value: one", "the value of the variable REPLICAS is not a valid integer"),
         ("minSuccessTime: 2s", "minSuccessTime: soon", "progressive.minSuccessTime"),
         ("  defaultConfigs:", "  dependsOn: [greeter]\n  defaultConfigs:", "cycle: greeter -> greeter"),
@@ -210,7 +210,7 @@ async fn an_add_on_is_paused_and_approved_from_the_command_line() {
     cli.ok("addon pause approved").await;
     cli.ok("addon enable approved --placement approved/grouped").await;
     cli.run("apply -f -", &document("second")).await.unwrap();
-    addon.until_rollout_condition(0, "False Paused").await;
+    addon.until_rollout_condition(0, "True Paused").await;
 
     // A team's approver may regroup the clusters of the team's own rollouts, but not those of an add-on.
     let binding = "create rolebinding lead -n approved --clusterrole=windrose-approver --user=lead";

@@ -24,7 +24,7 @@ pub(super) async fn a_pause_and_each_gate_stop_the_rollout_until_they_are_lifted
     spec["paused"] = true.into();
     addon.define(&[addon.template("1", &[config_map("app", "1")], Value::Null).await], spec).await;
 
-    addon.until_rollout_condition(0, "False Paused").await;
+    addon.until_rollout_condition(0, "True Paused").await;
     addon.until_condition("gated-1", "Configured", "the add-on is paused").await;
     addon.hub.ensure_absent(&canary).await.unwrap();
     addon.hub.merge(&addon.path(), json!({"spec": {"paused": null}})).await;

@@ -59,7 +59,7 @@ pub(super) async fn placements_decide_and_a_missing_one_removes_nothing(hub: &Co
 
     let before = addon.hub.get(&addon.on("placed-2")).await.unwrap();
     addon.hub.delete(&fleet.placement("all")).await;
-    addon.until_rollout_condition(0, "False Blocked: the placement placed/all does not exist").await;
+    addon.until_rollout_condition(0, "True Blocked: the placement placed/all does not exist").await;
     // Once the service has seen this later change, it has also seen the loss of the placement.
     addon.enable("placed-1").await;
     addon
@@ -126,6 +126,8 @@ pub(super) async fn nothing_is_rendered_from_what_is_missing(hub: &ControlPlane)
     let work = addon.work(cluster, "deploy-0");
     let settings = format!("{ADDONS}/namespaces/default/addondeploymentconfigs/missing-late");
     let template = addon.template("1", &[config_map("app", "{{A}}")], Value::Null).await;
+    let strict = json!({"spec": {"strictVariables": true}});
+    addon.hub.merge(&format!("{ADDONS}/addontemplates/{}", template["name"].as_str().unwrap()), strict).await;
     addon.define(&[template, addon.settings_named("late")], json!({})).await;
     addon.enable(cluster).await;
     addon
@@ -134,7 +136,7 @@ pub(super) async fn nothing_is_rendered_from_what_is_missing(hub: &ControlPlane)
     addon.settings("late", json!({})).await;
     let undefined = "False ManifestWorkApplyFailed: ConfigMap app: the variable A is not defined";
     addon.until_condition(cluster, "ManifestApplied", undefined).await;
-    addon.until_condition(cluster, "Progressing", "False Failed").await;
+    addon.until_condition(cluster, "Progressing", "True Failed").await;
     addon.hub.ensure_absent(&work).await.unwrap();
 
     addon.hub.merge(&settings, json!({"spec": variables(&[("A", "a")])})).await;
@@ -143,6 +145,42 @@ pub(super) async fn nothing_is_rendered_from_what_is_missing(hub: &ControlPlane)
     addon.hub.delete(&settings).await;
     addon.until_condition(cluster, "Configured", "False").await;
     assert_eq!(addon.hub.get(&work).await.unwrap().pointer(VALUE).unwrap(), "a");
+}
+
+pub(super) async fn an_undefined_variable_is_named_and_defining_it_moves_nothing(hub: &ControlPlane) {
+    const NAMESPACE: &str = "/spec/workload/manifests/0/metadata/namespace";
+    let addon = Addon::new(hub, "lenient");
+    let cluster = &Fleet::new(hub, "lenient", 1).await.cluster(1);
+    let work = addon.work(cluster, "deploy-0");
+    let mut manifest = config_map("app", "a{{A}}");
+    manifest["metadata"]["namespace"] = "own".into();
+    let template = addon.template("1", &[manifest], Value::Null).await;
+    addon.define(&[template, addon.settings("all", json!({})).await], json!({})).await;
+    addon.enable(cluster).await;
+    addon
+        .until_condition(cluster, "VariablesDefined", "False UndefinedVariables: no config defines {{A}}")
+        .await;
+    addon.until_field(&work, VALUE, "a").await;
+    addon.report(&work, true, Value::Null).await;
+    addon.until_condition(cluster, "Progressing", "False Completed").await;
+
+    let settings = format!("{ADDONS}/namespaces/default/addondeploymentconfigs/lenient-all");
+    let set = async |value| addon.hub.merge(&settings, json!({"spec": variables(&[("A", value)])})).await;
+    set("b").await;
+    assert_eq!(addon.until_field(&work, VALUE, "ab").await.pointer(NAMESPACE).unwrap(), "own");
+    let instance =
+        addon.hub.get(&format!("{ADDONS}/namespaces/{cluster}/managedclusteraddons/lenient")).await.unwrap();
+    assert!(!instance["status"].to_string().contains("VariablesDefined"), "{instance}");
+
+    // The works of an earlier manager lack this annotation, and it has put their objects in the default namespace.
+    addon
+        .hub
+        .merge(&work, json!({"metadata": {"annotations": {"windrose.dev/addon-namespace": null}}}))
+        .await;
+    addon.until_field(&work, NAMESPACE, "open-cluster-management-agent-addon").await;
+    set("c").await;
+    let kept = addon.until_field(&work, VALUE, "ac").await;
+    assert_eq!(kept.pointer(NAMESPACE).unwrap(), "open-cluster-management-agent-addon");
 }
 
 pub(super) async fn an_earlier_managers_work_is_adopted_and_a_stray_one_ignored(hub: &ControlPlane) {

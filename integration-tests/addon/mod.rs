@@ -35,6 +35,7 @@ async fn the_hub_manages_add_ons() {
         Box::pin(installs::placements_decide_and_a_missing_one_removes_nothing(&hub)),
         Box::pin(installs::each_level_of_configs_replaces_or_extends_the_one_below(&hub)),
         Box::pin(installs::nothing_is_rendered_from_what_is_missing(&hub)),
+        Box::pin(installs::an_undefined_variable_is_named_and_defining_it_moves_nothing(&hub)),
         Box::pin(installs::an_earlier_managers_work_is_adopted_and_a_stray_one_ignored(&hub)),
         Box::pin(installs::a_dependency_comes_first_and_a_cycle_never(&hub)),
         Box::pin(rollouts::another_managers_add_on_is_rolled_out_and_not_rendered(&hub)),
@@ -217,7 +218,7 @@ impl Addon {
     }
 }
 
-/// Like `False Failed: the message`, of any generation.
+/// Like `True Failed: the message`, of any generation.
 fn describe(status: &Value, r#type: &str) -> String {
     let found =
         status["conditions"].as_array().into_iter().flatten().find(|condition| condition["type"] == r#type);

@@ -69,7 +69,7 @@ pub(super) async fn a_rollout_keeps_its_strategy_through_restarts_and_halts(
     addon.until_field(&work(2), IMAGE, "app:2").await;
     addon.report(&work(2), false, pods(1, 1)).await;
     let halted = addon
-        .until_rollout_condition(0, "False Failed: 1 of 3 clusters have completed; more clusters have failed")
+        .until_rollout_condition(0, "True Failed: 1 of 3 clusters have completed; more clusters have failed")
         .await;
     assert_eq!(halted["configReferences"][0]["lastKnownGoodConfig"], first["desiredConfig"]);
 

@@ -12,6 +12,7 @@ mod roles;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
+use windrose_api::addon::DEFAULT_INSTALL_NAMESPACE;
 use windrose_controller::Key;
 
 pub(crate) use self::assignments::{Assignment, AssignmentStore, Assignments, ConfigAction, StartTime};
@@ -22,6 +23,7 @@ use self::placements::PlacementStore;
 use self::roles::RoleStore;
 use crate::configs::ConfigCache;
 use crate::permissions::{CachedRbacObject, RbacPurpose};
+use crate::render::{RenderTarget, deploy_work_index};
 use crate::signing::AddonCsr;
 use crate::view::{AddonWork, CachedAddon, LabelledCluster};
 
@@ -64,5 +66,26 @@ impl Cache {
     pub(crate) fn assignment_for(&self, instance: &Key) -> Option<(&CachedAddon, &Assignment)> {
         let addon = self.addons.get(&instance.name).filter(|addon| addon.is_managed)?;
         Some((addon, self.assignments.get(addon, &instance.namespace)?))
+    }
+
+    pub(crate) fn render_target<'a>(&'a self, instance: &'a Key) -> RenderTarget<'a> {
+        // A restore from a backup may have lost the status.
+        let is_in_default_namespace = || {
+            let namespace = self.instances.get(instance).map(|instance| instance.status().state.namespace);
+            namespace.is_none_or(|namespace| namespace.is_empty() || namespace == DEFAULT_INSTALL_NAMESPACE)
+        };
+        let mut deployed = self.works.of(instance).iter().filter(|(key, _)| {
+            key.namespace == instance.namespace && deploy_work_index(&instance.name, &key.name).is_some()
+        });
+        RenderTarget {
+            addon: &instance.name,
+            cluster: &instance.namespace,
+            registries: self
+                .clusters
+                .get(&instance.namespace)
+                .and_then(|known| known.cluster.registries.as_deref()),
+            was_moved_by_default: deployed.any(|(_, work)| work.follows_default_namespace)
+                && is_in_default_namespace(),
+        }
     }
 }

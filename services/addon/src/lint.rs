@@ -117,10 +117,15 @@ impl LintInput {
         }
         if addon.is_template() {
             for (whose, configs) in self.combinations(addon) {
-                let target = RenderTarget { addon: &addon.name, cluster: "cluster", registries: None };
-                problems.extend(
-                    render(&self.configs, &configs, &target).err().map(|why| format!("with {whose}: {why}")),
-                );
+                let target = RenderTarget {
+                    addon: &addon.name,
+                    cluster: "cluster",
+                    registries: None,
+                    was_moved_by_default: false,
+                };
+                let problem = render(&self.configs, &configs, &target)
+                    .map_or_else(Some, |rendered| rendered.undefined_variables());
+                problems.extend(problem.map(|why| format!("with {whose}: {why}")));
             }
         }
         problems

@@ -22,7 +22,7 @@ const QUANTITY_PATTERN: &str = r"^(\+|-)?(([0-9]+(\.[0-9]*)?)|(\.[0-9]+))(([KMGT
 )]
 #[serde(rename_all = "camelCase")]
 pub struct AddOnDeploymentConfigSpec {
-    /// The namespace for all of the add-on's objects. An empty string keeps the template's.
+    /// The namespace for all of the add-on's objects. An empty string keeps the template's, and so does the default.
     #[serde(default = "super::default_install_namespace")]
     #[schemars(length(max = 63), pattern("^([a-z0-9]([-a-z0-9]*[a-z0-9])?)?$"))]
     pub agent_install_namespace: String,

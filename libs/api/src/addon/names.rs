@@ -21,6 +21,8 @@ pub const CONFIGURED: &str = "Configured";
 pub const PROGRESSING: &str = "Progressing";
 /// Condition: the add-on's works are applied.
 pub const MANIFEST_APPLIED: &str = "ManifestApplied";
+/// Condition, present only while False: the template names a variable that has no value.
+pub const VARIABLES_DEFINED: &str = "VariablesDefined";
 /// Condition: the add-on has its permissions on the hub.
 pub const REGISTRATION_APPLIED: &str = "RegistrationApplied";
 /// Condition: the add-on's service account exists. Agents read its uid from the message.

@@ -24,6 +24,9 @@ pub struct AddOnTemplateSpec {
     /// The credentials that the add-on is given on each cluster.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub registration: Vec<TemplateRegistration>,
+    /// Makes a variable that is not defined an error. Otherwise it is empty, and the condition VariablesDefined names it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub strict_variables: bool,
 }
 
 #[skip_serializing_none]

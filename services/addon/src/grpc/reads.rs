@@ -17,7 +17,7 @@ use windrose_rollout::Progress;
 use crate::cache::{Cache, Name};
 use crate::configs::{self, PinnedConfig};
 use crate::instance::live_works;
-use crate::render::{RenderTarget, RenderedAddon, hook_work};
+use crate::render::{RenderedAddon, hook_work};
 use crate::rollout::PlacementConfigs;
 use crate::view::{AddonInstance, CachedAddon};
 
@@ -187,10 +187,9 @@ fn rendering_for(
     key: &Key,
 ) -> Result<(Vec<PinnedConfig>, Result<RenderedAddon, String>), Status> {
     let addon = find(cache, &key.name)?;
-    let cluster = cache
-        .clusters
-        .get(&key.namespace)
-        .ok_or_else(|| Status::not_found(format!("there is no cluster {}", key.namespace)))?;
+    if !cache.clusters.contains_key(&key.namespace) {
+        return Err(Status::not_found(format!("there is no cluster {}", key.namespace)));
+    }
     if !addon.is_template() {
         return Err(Status::failed_precondition(format!(
             "{} has no template: its own manager renders it",
@@ -206,11 +205,6 @@ fn rendering_for(
         cache.instances.get(key).map_or(&[], |instance| &instance.configs),
         &[],
     );
-    let target = RenderTarget {
-        addon: &key.name,
-        cluster: &key.namespace,
-        registries: cluster.cluster.registries.as_deref(),
-    };
-    let rendering = crate::render::render(&cache.configs, &configs, &target);
+    let rendering = crate::render::render(&cache.configs, &configs, &cache.render_target(key));
     Ok((configs, rendering))
 }

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use serde_json::{Map, Value, json};
 use windrose_api::addon::{
     AVAILABLE, CONFIGURED, ConfigKind, HealthCheck, HealthMode, KEEP_WORKS_FINALIZER, KubeClientDriver,
-    ManagedClusterAddOnStatus,
+    ManagedClusterAddOnStatus, VARIABLES_DEFINED,
 };
 use windrose_api::cluster::CLIENT_SIGNER;
 use windrose_api::condition::{Condition, ConditionStatus};
@@ -17,7 +17,7 @@ use super::rbac::DesiredRbac;
 use crate::cache::Cache;
 use crate::configs::{self, PinnedConfig};
 use crate::permissions;
-use crate::render::{PRE_DELETE, RenderTarget, RenderedAddon, render};
+use crate::render::{PRE_DELETE, RenderedAddon, render};
 use crate::view::{AddonInstance, AddonWork};
 
 /// What one reconcile of an instance should write.
@@ -98,14 +98,10 @@ fn decide_as_accepted(
         state.supported_configs =
             [ConfigKind::DEPLOYMENT_CONFIGS, ConfigKind::TEMPLATES].map(ConfigKind::in_addon_group).into();
         state.health_check = Some(HealthCheck { mode: HealthMode::Customized });
-        if let Some((configs, cluster)) = in_force.zip(cluster.filter(|cluster| !cluster.terminating)) {
-            let target = RenderTarget {
-                addon: &key.name,
-                cluster: &key.namespace,
-                registries: cluster.registries.as_deref(),
-            };
-            delivery = match render(&cache.configs, &configs, &target) {
+        if let Some(configs) = in_force.filter(|_| cluster.is_some_and(|cluster| !cluster.terminating)) {
+            delivery = match render(&cache.configs, &configs, &cache.render_target(key)) {
                 Ok(rendering) => {
+                    decision.report_variables(&rendering, instance.generation, now);
                     decision.register(&context, &configs);
                     let trace = trace_of(&context, &earlier, &configs, assignment.traced);
                     decision.deliver(&context, &works, rendering, trace)
@@ -128,6 +124,17 @@ fn decide_as_accepted(
 }
 
 impl InstanceDecision {
+    fn report_variables(&mut self, rendering: &RenderedAddon, generation: i64, now: Timestamp) {
+        let conditions = &mut self.status.state.conditions;
+        match rendering.undefined_variables() {
+            Some(message) => {
+                let condition = Condition::new(VARIABLES_DEFINED, false, "UndefinedVariables", message);
+                conditions.set(condition.observed(generation), now);
+            }
+            None => conditions.retain(|condition| condition.r#type != VARIABLES_DEFINED),
+        }
+    }
+
     fn register(
         &mut self,
         InstanceContext { cache, key, instance, .. }: &InstanceContext<'_>,

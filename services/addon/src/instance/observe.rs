@@ -63,7 +63,7 @@ impl WorkObservation {
                 reference.last_applied_config = reference.desired_config.clone();
             }
         }
-        // Soak time counts from `lastTransitionTime`, which must move although Failed and Completed have one status.
+        // Soak time counts from `lastTransitionTime`, which must move although other reasons are False too.
         let conditions = &mut status.state.conditions;
         conditions.retain(|condition| {
             condition.r#type != PROGRESSING
@@ -110,6 +110,8 @@ impl WorkObservation {
 
     fn progressing(&self, status: &ManagedClusterAddOnStatus) -> Condition {
         let not_progressing = |reason, message: &str| Condition::new(PROGRESSING, false, reason, message);
+        // Scripts take False for finished. It is left only where Open Cluster Management's manager says it.
+        let unfinished = |reason, message: &str| Condition::new(PROGRESSING, true, reason, message);
         let conditions = &status.state.conditions;
         let given = configs::from_status(status);
         let kinds = self
@@ -127,10 +129,18 @@ impl WorkObservation {
             .get(MANIFEST_APPLIED)
             .filter(|condition| self.is_template && condition.reason == NOT_WRITTEN)
         {
-            return not_progressing(FAILED, &fault.message);
+            return unfinished(FAILED, &fault.message);
         }
         if conditions.get(MANIFEST_APPLIED).is_none() {
-            return not_progressing("WaitingForManifestApplied", "waiting for the works to be applied");
+            let is_upgrade =
+                status.config_references.iter().any(|named| named.reference.last_applied_config.is_some());
+            let message = "waiting for the works to be applied";
+            return Condition::new(
+                PROGRESSING,
+                is_upgrade && self.is_template,
+                "WaitingForManifestApplied",
+                message,
+            );
         }
         if self.is_hosted && conditions.get("HostingManifestApplied").is_none() {
             return not_progressing(
@@ -144,18 +154,13 @@ impl WorkObservation {
             && given.iter().all(|config| !config.version.spec_hash.is_empty())
             && self.works.iter().all(|work| *work.hashes == hashes && !work.terminating);
         if !is_current {
-            return Condition::new(
-                PROGRESSING,
-                true,
-                PROGRESSING,
-                "waiting for works with the current configs",
-            );
+            return unfinished(PROGRESSING, "waiting for works with the current configs");
         }
         if let Some(work) = self.works.iter().find(|work| work.progress == Progress::Failed) {
-            return not_progressing(FAILED, &work.cause);
+            return unfinished(FAILED, &work.cause);
         }
         match self.unfinished(status) {
-            Some(why) => Condition::new(PROGRESSING, true, PROGRESSING, why),
+            Some(why) => unfinished(PROGRESSING, why),
             None => not_progressing(COMPLETED, "the add-on runs with the current configs"),
         }
     }

@@ -12,9 +12,7 @@ use windrose_controller::{Key, Requeue};
 
 use super::{InstanceReconciler, condition_message, live_works};
 use crate::configs;
-use crate::render::{
-    HOOK_ANNOTATION, PRE_DELETE, RenderTarget, STAMP_ANNOTATION, hook_work, hook_work_name, render,
-};
+use crate::render::{HOOK_ANNOTATION, PRE_DELETE, STAMP_ANNOTATION, hook_work, hook_work_name, render};
 use crate::view::AddonInstance;
 
 pub(crate) const HOOK_COMPLETED: &str = "HookManifestCompleted";
@@ -131,10 +129,7 @@ impl InstanceReconciler<'_> {
         if cache.configs.template(&given).is_some_and(|template| *template.addon_name != *key.name) {
             anyhow::bail!("the AddOnTemplate in the status belongs to another add-on");
         }
-        let registries =
-            cache.clusters.get(&key.namespace).and_then(|known| known.cluster.registries.as_deref());
-        let target = RenderTarget { addon: &key.name, cluster: &key.namespace, registries };
-        Ok(render(&cache.configs, &given, &target).map_err(anyhow::Error::msg)?.hook)
+        Ok(render(&cache.configs, &given, &cache.render_target(key)).map_err(anyhow::Error::msg)?.hook)
     }
 
     /// Deletes the RBAC objects and the finished hook's work of an instance that is gone. RoleBindings in other

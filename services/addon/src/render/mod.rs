@@ -1,5 +1,6 @@
 //! Turns a template and a cluster's settings into the specs of works. Nothing here does I/O.
 
+mod namespace;
 mod pack;
 mod pods;
 mod rules;
@@ -7,18 +8,20 @@ mod rules;
 mod tests;
 mod variables;
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 
 use serde::Deserialize;
 use serde_json::{Value, json};
 use windrose_api::addon::{
     AddOnDeploymentConfigSpec, AddOnTemplateSpec, DEFAULT_INSTALL_NAMESPACE, ImageMirror,
 };
-use windrose_api::hash;
 use windrose_api::work::{MAX_MANIFEST_BYTES, ManifestWorkSpec, ResourceIdentifier};
+use windrose_api::{hash, message};
 
+use self::namespace::{InstallNamespace, namespace_of, relocate};
 pub(crate) use self::pack::{
-    HASHES_ANNOTATION, HOOK_ANNOTATION, STAMP_ANNOTATION, deploy_work_index, hook_work, hook_work_name,
+    HASHES_ANNOTATION, HOOK_ANNOTATION, NAMESPACE_ANNOTATION, STAMP_ANNOTATION, deploy_work_index, hook_work,
+    hook_work_name,
 };
 use self::pods::PodOverrides;
 use self::rules::with_rules;
@@ -35,6 +38,9 @@ const MAX_HOOK_BYTES: usize = 200 << 10;
 pub(crate) struct RenderedAddon {
     /// Where the add-on runs.
     pub namespace: String,
+    /// It is there only because it [was moved by default](RenderTarget::was_moved_by_default).
+    is_moved_by_default: bool,
+    undefined_variables: BTreeSet<String>,
     /// The spec with all manifests but the hooks, before they are packed into works.
     pub deploy: ManifestWorkSpec,
     /// The spec of the pre-delete hook's work.
@@ -44,12 +50,26 @@ pub(crate) struct RenderedAddon {
     pub hash: String,
 }
 
+impl RenderedAddon {
+    /// Names the variables that were left empty, if there are any.
+    pub(crate) fn undefined_variables(&self) -> Option<String> {
+        let names: Vec<_> =
+            self.undefined_variables.iter().take(10).map(|name| format!("{{{{{name:.64}}}}}")).collect();
+        let list = message::truncated_list(&names, names.len(), self.undefined_variables.len());
+        (!names.is_empty())
+            .then(|| format!("no config defines {list}, so the template gets an empty string there"))
+    }
+}
+
 /// The add-on and the cluster to render for.
 pub(crate) struct RenderTarget<'a> {
     pub addon: &'a str,
     pub cluster: &'a str,
     /// The cluster's `image-registries` annotation.
     pub registries: Option<&'a str>,
+    /// Open Cluster Management or our first release has put the add-on in the default namespace, for a config that
+    /// named none. It stays there.
+    pub was_moved_by_default: bool,
 }
 
 /// The kinds whose status decides whether an add-on is healthy or its hook has run.
@@ -103,16 +123,26 @@ fn from_parts(
     config_hashes: StringMap,
     target: &RenderTarget<'_>,
 ) -> Result<RenderedAddon, String> {
-    let variables = variables_of(template, settings, target.cluster);
-    let mut substitution = variables::Substitution::new(&variables);
+    let mut variables = variables_of(template, settings, target.cluster);
+    let install_namespace = InstallNamespace::of(settings, target);
+    if install_namespace == InstallNamespace::Unset {
+        let own = namespace::of_template(&template.agent_spec.workload.manifests, &variables);
+        variables.insert("INSTALL_NAMESPACE".to_owned(), own);
+    }
+    let mut substitution = variables::Substitution::new(&variables, template.strict_variables);
     let mut spec = template.agent_spec.clone();
     for manifest in &mut spec.workload.manifests {
         *manifest = substitution.apply(manifest).map_err(|why| format!("{}: {why}", describe(manifest)))?;
     }
-    if !settings.agent_install_namespace.is_empty() {
-        relocate(&mut spec, &settings.agent_install_namespace);
-    }
-    let namespace = namespace_of(&spec.workload.manifests, settings);
+    let namespace = match install_namespace {
+        InstallNamespace::Named(namespace) => {
+            relocate(&mut spec, namespace);
+            namespace.to_owned()
+        }
+        InstallNamespace::Empty | InstallNamespace::Unset => {
+            namespace_of(&spec.workload.manifests).to_owned()
+        }
+    };
 
     let mirrors = mirrors_of(settings, target)?;
     let mut overrides = PodOverrides::new(settings, &mirrors);
@@ -146,7 +176,17 @@ fn from_parts(
     }
     let deploy = with_rules(&spec, others, [WorkloadKind::Deployment, WorkloadKind::DaemonSet]);
     let hash = hash::of_json(json!([deploy, hook, config_hashes]));
-    Ok(RenderedAddon { namespace, deploy, hook, config_hashes, hash })
+    let is_moved_by_default = install_namespace == InstallNamespace::Named(DEFAULT_INSTALL_NAMESPACE);
+    let undefined_variables = substitution.undefined;
+    Ok(RenderedAddon {
+        namespace,
+        is_moved_by_default,
+        undefined_variables,
+        deploy,
+        hook,
+        config_hashes,
+        hash,
+    })
 }
 
 fn variables_of(
@@ -181,52 +221,6 @@ fn mirrors_of(
         },
         (own, _) => Ok(own.clone().unwrap_or_default()),
     }
-}
-
-/// Moves the manifests to `namespace`, and the orphaning rules and manifest configs with them. An orphaning rule that
-/// no longer matched its object would let it be deleted.
-fn relocate(spec: &mut ManifestWorkSpec, namespace: &str) {
-    for manifest in &mut spec.workload.manifests {
-        let place = match text(manifest, "/kind") {
-            "Namespace" => "/metadata/name",
-            "RoleBinding" | "ClusterRoleBinding" => {
-                let subjects =
-                    manifest.get_mut("subjects").and_then(Value::as_array_mut).into_iter().flatten();
-                for subject in subjects.filter_map(Value::as_object_mut) {
-                    subject.insert("namespace".to_owned(), namespace.into());
-                }
-                "/metadata/namespace"
-            }
-            _ => "/metadata/namespace",
-        };
-        if let Some(name) = manifest.pointer_mut(place).filter(|name| *name != "") {
-            *name = namespace.into();
-        }
-    }
-    let orphans = spec.delete_option.iter_mut().flat_map(|option| &mut option.selectively_orphans);
-    let configured = spec.manifest_configs.iter_mut().map(|config| &mut config.resource_identifier);
-    for object in orphans.flat_map(|orphans| &mut orphans.orphaning_rules).chain(configured) {
-        let name = if object.resource == "namespaces" { &mut object.name } else { &mut object.namespace };
-        if !name.is_empty() {
-            namespace.clone_into(name);
-        }
-    }
-}
-
-fn namespace_of(manifests: &[Value], settings: &AddOnDeploymentConfigSpec) -> String {
-    let first = |kind| {
-        manifests
-            .iter()
-            .find(|manifest| WorkloadKind::of(manifest) == Some(kind))
-            .map_or("", |manifest| text(manifest, "/metadata/namespace"))
-    };
-    let choices =
-        [&settings.agent_install_namespace, first(WorkloadKind::Deployment), first(WorkloadKind::DaemonSet)];
-    choices
-        .into_iter()
-        .find(|namespace| !namespace.is_empty())
-        .unwrap_or(DEFAULT_INSTALL_NAMESPACE)
-        .to_owned()
 }
 
 fn check(manifests: &[Value]) -> Result<(), String> {

@@ -14,6 +14,8 @@ use crate::view::RenderingStamp;
 pub(crate) const HASHES_ANNOTATION: &str = "open-cluster-management.io/config-spec-hash";
 /// Holds a [`RenderingStamp`].
 pub(crate) const STAMP_ANNOTATION: &str = "windrose.dev/addon-rendering";
+/// Where the add-on runs. Absent from the works of one that [was moved by default](super::RenderTarget::was_moved_by_default).
+pub(crate) const NAMESPACE_ANNOTATION: &str = "windrose.dev/addon-namespace";
 /// On the first work: the spec of the hook's work. So the hook that runs is that of the installed
 /// version, and it runs even if the template has been deleted.
 pub(crate) const HOOK_ANNOTATION: &str = "windrose.dev/pre-delete";
@@ -98,6 +100,7 @@ impl RenderedAddon {
             ];
             let annotations = annotations
                 .into_iter()
+                .chain((!self.is_moved_by_default).then(|| (NAMESPACE_ANNOTATION, self.namespace.clone())))
                 .chain(hook.take().map(|hook| (HOOK_ANNOTATION, json!(hook).to_string())));
             work.annotations_mut().extend(annotations.map(|(key, value)| (key.to_owned(), value)));
             work.metadata.generation = Some(generation);
@@ -146,6 +149,8 @@ mod tests {
         let deploy = spec(vec![named("a", json!({"n": 1})), named("b", Value::Null)]);
         let hashes = [("config".to_owned(), "1".to_owned())].into();
         let rendering = RenderedAddon {
+            is_moved_by_default: false,
+            undefined_variables: [].into(),
             namespace: "n".into(),
             deploy,
             hook: None,

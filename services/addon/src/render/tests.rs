@@ -33,7 +33,7 @@ fn rendered(
         &template,
         &settings.unwrap_or_default(),
         StringMap::new(),
-        &RenderTarget { addon: "a", cluster: "c", registries },
+        &RenderTarget { addon: "a", cluster: "c", registries, was_moved_by_default: false },
     )
 }
 
@@ -73,10 +73,7 @@ fn pods_get_their_names_credentials_and_proxy() {
     assert_eq!(pod["volumes"][1]["secret"]["secretName"], "a-a.io-b.c-client-cert");
     assert_eq!(pod["containers"][0]["volumeMounts"][1]["mountPath"], "/managed/a.io-b.c");
     assert_eq!(pod["initContainers"], deployment()["spec"]["template"]["spec"]["initContainers"]);
-    assert_eq!(
-        manifests[1]["metadata"],
-        json!({"name": "a-proxy-ca", "namespace": DEFAULT_INSTALL_NAMESPACE})
-    );
+    assert_eq!(manifests[1]["metadata"], json!({"name": "a-proxy-ca", "namespace": "own"}));
     assert_eq!(manifests[1]["data"], json!({"ca-bundle.crt": "ca"}));
 }
 
@@ -124,7 +121,7 @@ fn tolerations_need_no_node_selector() {
 }
 
 #[test]
-fn the_install_namespace_moves_everything_unless_it_is_empty() {
+fn the_install_namespace_moves_everything_only_if_it_is_set() {
     let mut binding = object("ClusterRoleBinding", json!({"name": "b"}));
     binding["subjects"] = json!([{"name": "s", "namespace": "own"}]);
     let manifests = [deployment(), object("Namespace", json!({"name": "own"})), binding];
@@ -132,7 +129,7 @@ fn the_install_namespace_moves_everything_unless_it_is_empty() {
         (json!(null), "own"),
         (json!({"agentInstallNamespace": ""}), "own"),
         (json!({"agentInstallNamespace": "n"}), "n"),
-        (json!({}), DEFAULT_INSTALL_NAMESPACE),
+        (json!({"customizedVariables": [{"name": "A"}]}), "own"),
     ] {
         let RenderedAddon { namespace, deploy, .. } =
             rendered(&manifests, &json!([]), &settings, None).unwrap();
@@ -173,7 +170,7 @@ fn hooks_get_their_own_work_and_orphans_get_a_rule() {
 
 #[test]
 fn what_cannot_be_rendered_says_why() {
-    let undefined = object("ConfigMap", json!({"name": "m", "labels": {"a": "{{A}}"}}));
+    let undefined = object("ConfigMap", json!({"name": "m", "labels": {"a": "{{A:integer}}"}}));
     for (manifests, registries, expected) in [
         (vec![undefined], None, "ConfigMap m: the variable A is not defined"),
         (vec![deployment(), deployment()], None, "Deployment web is in the template twice"),
@@ -300,4 +297,48 @@ fn the_templates_own_rules_stay_beside_the_well_known_ones() {
     let spec = with_rules(&base, vec![deployment()], [WorkloadKind::Deployment, WorkloadKind::DaemonSet]);
     assert_eq!(spec.manifest_configs.len(), 1);
     assert_eq!(json!(spec.manifest_configs[0].feedback_rules), json!([own, {"type": "WellKnownStatus"}]));
+}
+
+#[test]
+fn an_undefined_variable_is_empty_and_named_unless_the_template_is_strict() {
+    let role =
+        object("ClusterRole", json!({"name": "agent{{INSTALL_NAMESPACE}}", "labels": {"a": "{{ A }}"}}));
+    let rendering = rendered(std::slice::from_ref(&role), &json!([]), &json!(null), None).unwrap();
+    assert_eq!(
+        rendering.deploy.workload.manifests[0]["metadata"],
+        json!({"name": "agent", "labels": {"a": ""}})
+    );
+    assert!(
+        rendering
+            .undefined_variables()
+            .unwrap()
+            .starts_with("no config defines {{ A }}, {{INSTALL_NAMESPACE}},")
+    );
+
+    let template =
+        json!({"addonName": "a", "strictVariables": true, "agentSpec": {"workload": {"manifests": [role]}}});
+    let target = RenderTarget { addon: "a", cluster: "c", registries: None, was_moved_by_default: false };
+    let strict = from_parts(
+        &Deserialize::deserialize(template).unwrap(),
+        &AddOnDeploymentConfigSpec::default(),
+        StringMap::new(),
+        &target,
+    );
+    assert!(strict.unwrap_err().starts_with("ClusterRole agent{{INSTALL_NAMESPACE}}: "));
+}
+
+#[test]
+fn where_a_config_names_no_namespace_the_variable_says_where_the_add_on_runs() {
+    let settings = json!({"customizedVariables": [{"name": "N", "value": "n"}]});
+    for (declared, expected) in
+        [("own", "own"), ("{{N}}", "n"), ("{{INSTALL_NAMESPACE}}", DEFAULT_INSTALL_NAMESPACE)]
+    {
+        let mut workload = deployment();
+        workload["metadata"] = json!({"name": "{{INSTALL_NAMESPACE}}", "namespace": declared});
+        let rendering = rendered(&[workload], &json!([]), &settings, None).unwrap();
+        assert_eq!(
+            rendering.deploy.workload.manifests[0]["metadata"],
+            json!({"name": expected, "namespace": expected})
+        );
+    }
 }

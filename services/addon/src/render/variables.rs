@@ -1,5 +1,7 @@
 //! Variables, replaced inside the strings of a parsed manifest so that a value can only be a value.
 
+use std::collections::BTreeSet;
+
 use serde_json::Value;
 
 use crate::view::StringMap;
@@ -10,12 +12,16 @@ const MAX_ADDED_BYTES: usize = 1 << 20;
 /// Replaces the variables in the manifests of one rendering.
 pub(super) struct Substitution<'a> {
     variables: &'a StringMap,
+    /// A variable that is not defined is an error. Otherwise it is empty, as in Open Cluster Management.
+    is_strict: bool,
     added_bytes: usize,
+    /// The variables that were left empty.
+    pub undefined: BTreeSet<String>,
 }
 
 impl<'a> Substitution<'a> {
-    pub(super) fn new(variables: &'a StringMap) -> Self {
-        Self { variables, added_bytes: 0 }
+    pub(super) fn new(variables: &'a StringMap, is_strict: bool) -> Self {
+        Self { variables, is_strict, added_bytes: 0, undefined: BTreeSet::new() }
     }
 
     /// Replaces each `{{NAME}}`. A string that is all `{{NAME:integer}}` or `{{NAME:boolean}}` becomes a
@@ -37,7 +43,7 @@ impl<'a> Substitution<'a> {
         })
     }
 
-    fn in_text(&mut self, mut text: &str) -> Result<String, String> {
+    pub(super) fn in_text(&mut self, mut text: &str) -> Result<String, String> {
         let mut done = String::new();
         while let Some(start) = text.find("{{") {
             let (before, from) = text.split_at(start);
@@ -47,7 +53,13 @@ impl<'a> Substitution<'a> {
                     return Err(format!("{{{{{name}:{type}}}}} has a type, so it must be the whole value"));
                 }
                 Some((VariableReference { name, .. }, rest)) => {
-                    let value = look_up(name, self.variables)?;
+                    let value = match look_up(name, self.variables) {
+                        Err(_) if !self.is_strict => {
+                            self.undefined.insert(name.to_owned());
+                            ""
+                        }
+                        value => value?,
+                    };
                     self.added_bytes += value.len();
                     if self.added_bytes > MAX_ADDED_BYTES {
                         return Err("the variables add more than 1 MiB to the template".to_owned());
@@ -128,7 +140,7 @@ mod tests {
             (json!("{{Q:integer}}"), Err("the value of the variable Q is not a valid integer")),
             (json!("{{N:integer}}s"), Err("{{N:integer}} has a type, so it must be the whole value")),
         ] {
-            assert_eq!(Substitution::new(&variables).apply(&manifest), expected.map_err(str::to_owned));
+            assert_eq!(Substitution::new(&variables, true).apply(&manifest), expected.map_err(str::to_owned));
         }
     }
 }

@@ -59,8 +59,8 @@ impl PlacementPhase {
         let Self { phase, message } = self;
         // Open Cluster Management spells this reason differently for add-ons.
         let reason = if phase == RolloutPhase::Complete { COMPLETED } else { phase.reason() };
-        let is_progressing = matches!(phase, RolloutPhase::Progressing | RolloutPhase::Waiting);
-        Condition::new(PROGRESSING, is_progressing, reason, message)
+        // Scripts take False for finished, so a rollout that has failed, is blocked or is paused stays True.
+        Condition::new(PROGRESSING, phase != RolloutPhase::Complete, reason, message)
     }
 }
 

@@ -6,6 +6,7 @@ use kube::ResourceExt;
 use serde::Deserialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
+use windrose_api::addon::ConfigKind;
 use windrose_api::cluster::ADDON_NAME_LABEL;
 use windrose_api::condition::Condition;
 use windrose_api::hash;
@@ -15,7 +16,10 @@ use windrose_hub_cache::{CachedWork, Feedback, TrueConditions};
 use windrose_rollout::Progress;
 
 use super::{AddonInstance, CachedAddon, StringMap};
-use crate::render::{HASHES_ANNOTATION, STAMP_ANNOTATION, WorkloadKind, deploy_work_index, hook_work_name};
+use crate::render::{
+    HASHES_ANNOTATION, NAMESPACE_ANNOTATION, STAMP_ANNOTATION, WorkloadKind, deploy_work_index,
+    hook_work_name,
+};
 
 /// On a work in a hosting cluster: the cluster that it serves.
 const SERVED_CLUSTER_LABEL: &str = "open-cluster-management.io/addon-namespace";
@@ -35,6 +39,8 @@ pub(crate) struct AddonWork {
     pub stamp: Option<RenderingStamp>,
     /// A hash of the config hashes that the work was rendered from.
     pub hashes: Box<str>,
+    /// It was rendered with a deployment config, by a manager that took the default namespace in one for a choice.
+    pub follows_default_namespace: bool,
     pub flags: TrueConditions,
     /// The agent has said that it could not apply this generation.
     pub refused: bool,
@@ -127,6 +133,11 @@ impl TryFrom<Box<RawValue>> for AddonWork {
             is_hook: work.name_any().starts_with(&hook_work_name(addon)),
             stamp: (annotations.get(STAMP_ANNOTATION).and_then(|text| RenderingStamp::parse(text)))
                 .filter(|stamp| stamp.generation >= generation),
+            follows_default_namespace: !annotations.contains_key(NAMESPACE_ANNOTATION)
+                && hashes
+                    .iter()
+                    .flatten()
+                    .any(|(config, _)| config.starts_with(ConfigKind::DEPLOYMENT_CONFIGS)),
             hashes: hash::of_json(serde_json::json!(hashes.unwrap_or_default())).into(),
             flags,
             refused: status.conditions.current(APPLIED, generation).is_some_and(Condition::is_false),

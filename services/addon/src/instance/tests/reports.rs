@@ -88,8 +88,8 @@ fn a_failure_to_apply_says_on_which_side_it_lies() {
     for (agent, delivery, expected) in [
         ("", DeliveryState::Current, ["", "False WaitingForManifestApplied"]),
         (HEALTHY, DeliveryState::Current, ["True AddonManifestApplied", "False Completed"]),
-        ("Applied=False", DeliveryState::Current, ["False AddonManifestAppliedFailed", "False Failed"]),
-        (HEALTHY, DeliveryState::Failed("refused".into()), ["False ManifestWorkApplyFailed", "False Failed"]),
+        ("Applied=False", DeliveryState::Current, ["False AddonManifestAppliedFailed", "True Failed"]),
+        (HEALTHY, DeliveryState::Failed("refused".into()), ["False ManifestWorkApplyFailed", "True Failed"]),
     ] {
         let status =
             reported(&WorkObservation { delivery, ..observed(&[work("Secret", agent, "")]) }, "h", "");
