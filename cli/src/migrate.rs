@@ -53,6 +53,7 @@ impl Migrate {
         if !ignored.is_empty() {
             output::line(format!("Windrose ignores {}.", ignored.join(", ")))?;
         }
+        survey.installations.warnings().into_iter().try_for_each(output::line)?;
         if self.side == InstallKind::Hub {
             describe_permissions(target).await?;
         }

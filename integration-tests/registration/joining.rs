@@ -2,7 +2,7 @@
 
 use std::os::unix::fs::PermissionsExt;
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use k8s_openapi::ByteString;
 use serde_json::{Value, json};
 use windrose_certs::{Certificate, JoinToken, PrivateKey, Subject};
@@ -21,6 +21,51 @@ pub(super) fn signing_request(name: &str, label: &str, cluster: &str) -> Value {
         "spec": {"request": ByteString(pem.into()), "signerName": "kubernetes.io/kube-apiserver-client",
             "usages": ["client auth"]},
     })
+}
+
+/// Makes the requests of `clusteradm get token`, `join` and `accept`.
+#[tokio::test]
+async fn a_cluster_joins_with_clusteradms_account_and_is_accepted_its_way() {
+    let member = Member { sandbox: sandbox().await, name: "clusteradm" };
+    let hub = member.sandbox.hub();
+    let user = "system:serviceaccount:open-cluster-management:agent-registration-bootstrap";
+    for (request, is_allowed) in [
+        ("get configmaps/cluster-info -n kube-public", true),
+        ("get configmaps/kube-root-ca.crt -n kube-public", true),
+        ("watch managedclusters.cluster.open-cluster-management.io", true),
+        ("list certificatesigningrequests", true),
+        ("get configmaps/other -n kube-public", false),
+    ] {
+        let answer = hub.kubectl(["auth", "can-i", "--as", user].into_iter().chain(request.split(' '))).await;
+        assert_eq!(answer.is_ok(), is_allowed, "{request}");
+    }
+    let labelled = json!({"apiVersion": "cluster.open-cluster-management.io/v1", "kind": "ManagedCluster",
+        "metadata": {"name": "labelled", "labels": {"env": "prod"}}, "spec": {"hubAcceptsClient": false}});
+    let file = member.sandbox.process_group().scratch().join("labelled-cluster.json");
+    std::fs::write(&file, labelled.to_string()).unwrap();
+    let refusal = hub.kubectl(["create", "--as", user, "-f", file.to_str().unwrap()]).await.unwrap_err();
+    assert!(format!("{refusal:#}").contains("invited-clusters"), "{refusal:#}");
+
+    let account =
+        hub.service_account("open-cluster-management", "agent-registration-bootstrap").await.unwrap();
+    let cluster = member.sandbox.clusters().last().unwrap();
+    cluster.kubectl(["create", "namespace", member.name]).await.unwrap();
+    let _agent = (member.sandbox.process_group().program("clusteradm-agent", BINARY))
+        .args(["agent", "--cluster-name", member.name, "--namespace", member.name])
+        .env("KUBECONFIG", cluster.kubeconfig())
+        .flag("--bootstrap-kubeconfig", account.kubeconfig())
+        .flag("--hub-kubeconfig-dir", "clusteradm-credentials")
+        .spawn()
+        .unwrap();
+    member.wait_for_state("Pending", "awaiting acceptance").await;
+    let requests = format!("{CSRS}?labelSelector=open-cluster-management.io/cluster-name={}", member.name);
+    let request = eventually(async || member.hub().list(&requests).await?.pop().context("no request")).await;
+    assert_eq!(request["spec"]["username"], user);
+    hub.kubectl(["certificate", "approve", request["metadata"]["name"].as_str().unwrap()]).await.unwrap();
+    let accepted = r#"{"spec":{"hubAcceptsClient":true}}"#;
+    hub.kubectl(["patch", "managedcluster", member.name, "--type=merge", "-p", accepted]).await.unwrap();
+    member.wait_for_state("Available", "").await;
+    member.command("remove --yes").await.unwrap();
 }
 
 #[tokio::test]

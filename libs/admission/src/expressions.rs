@@ -1,6 +1,6 @@
 //! The CEL that several policies and webhooks share. Each function's parameters are CEL expressions too.
 
-use windrose_api::cluster::BOOTSTRAP_ACCOUNT;
+use windrose_api::cluster::{BOOTSTRAP_ACCOUNT, CLUSTERADM_ACCOUNT, CLUSTERADM_NAMESPACE};
 use windrose_api::groups::{ADDON, WORK};
 use windrose_api::work::{AGENT_EXECUTOR, APPROVE_VERB, ManifestWorkReplicaSetSpec};
 
@@ -54,6 +54,12 @@ pub(super) fn may_approve_addon(name: &str) -> String {
 /// True if the request is made with a join token.
 pub(super) fn uses_join_token() -> String {
     format!("request.userInfo.username.matches('^system:serviceaccount:[^:]+:{BOOTSTRAP_ACCOUNT}$')")
+}
+
+pub(super) fn uses_clusteradm_token() -> String {
+    format!(
+        "request.userInfo.username == 'system:serviceaccount:{CLUSTERADM_NAMESPACE}:{CLUSTERADM_ACCOUNT}'"
+    )
 }
 
 /// True of the operator and of Kubernetes' own controllers, which can delete every rollout anyway.

@@ -16,7 +16,7 @@ use windrose_api::cluster::{
 };
 use windrose_api::groups::{CERTIFICATES, CLUSTER, WORK};
 
-use super::expressions::{changes, may_execute_as_agent, uses_join_token};
+use super::expressions::{changes, may_execute_as_agent, uses_clusteradm_token, uses_join_token};
 use super::{match_condition, strings};
 
 const WRITES: &[&str] = &["CREATE", "UPDATE"];
@@ -127,7 +127,10 @@ fn joining_clusters() -> PolicyWithBinding {
     };
     let absent = |field: &str| rule(field, format!("!has(object.{field})"));
     PolicyBuilder::on("invited-clusters", CLUSTER, "managedclusters", &["CREATE"])
-        .only_if(match_condition("is-invited", uses_join_token()))
+        .only_if(match_condition(
+            "is-invited",
+            format!("{} || {}", uses_join_token(), uses_clusteradm_token()),
+        ))
         .build([
             keys("labels", format!("key == '{CLUSTER_SET_LABEL}'")),
             keys(

@@ -10,6 +10,7 @@ use std::collections::BTreeMap;
 use k8s_openapi::ByteString;
 use k8s_openapi::api::admissionregistration::v1::{ServiceReference, WebhookClientConfig};
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1 as extensions;
+use windrose_api::cluster::CLUSTERADM_NAMESPACE;
 use windrose_api::object::{Object, namespace};
 use windrose_api::operator::{
     AuthType, BindConfiguration, ClusterManagerSpec, HostedWebhook, HubMode, Protocol,
@@ -196,13 +197,15 @@ impl<'a> HubInstallation<'a> {
         ServiceIdentity::of_bootstrap(self.namespace).objects()
     }
 
-    /// Each service's account and permissions, and the roles for users. Applied to the hub.
+    /// Each service's account and permissions, the roles for users, and `clusteradm`'s account. Applied to the hub.
     pub fn rbac(&self) -> Vec<Object> {
         let services = self.components().into_iter().filter(|service| service.has_hub_permissions());
         let identities =
             services.flat_map(|service| ServiceIdentity::of_service(service, self.namespace).objects());
         let revisions = namespace(&windrose_api::revisions_namespace(self.namespace), &[]);
-        [revisions].into_iter().chain(identities).chain(roles::all()).collect()
+        let namespaces = [revisions, namespace(CLUSTERADM_NAMESPACE, &[])];
+        let clusteradm = ServiceIdentity::of_clusteradm().objects();
+        namespaces.into_iter().chain(identities).chain(roles::all()).chain(clusteradm).collect()
     }
 
     /// The admission policies, applied to the hub. The policy on clusters comes last, so that once it is enforced, the

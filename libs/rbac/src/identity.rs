@@ -5,7 +5,7 @@ use k8s_openapi::api::rbac::v1::{
     ClusterRole, ClusterRoleBinding, PolicyRule, Role, RoleBinding, RoleRef, Subject,
 };
 use kube::ResourceExt;
-use windrose_api::cluster::BOOTSTRAP_ACCOUNT;
+use windrose_api::cluster::{BOOTSTRAP_ACCOUNT, CLUSTERADM_ACCOUNT, CLUSTERADM_NAMESPACE};
 use windrose_api::groups::RBAC;
 use windrose_api::object::{Object, meta};
 use windrose_api::operator::WorkPermissions;
@@ -40,6 +40,17 @@ impl ServiceIdentity {
         Self::new(BOOTSTRAP_ACCOUNT, namespace, rules::of_bootstrap(), Vec::new())
     }
 
+    /// For the holders of `clusteradm`'s tokens. Its role and binding have a name of ours, since a hub that Open Cluster
+    /// Management installed may have a binding with the account's name, and a binding's role cannot change.
+    pub fn of_clusteradm() -> Self {
+        let account = ServiceAccount {
+            metadata: meta(CLUSTERADM_NAMESPACE, CLUSTERADM_ACCOUNT),
+            ..ServiceAccount::default()
+        };
+        Self::of_account(account)
+            .with_cluster_wide_rules("windrose-clusteradm-bootstrap", rules::of_clusteradm())
+    }
+
     /// For a work agent that uses a token instead of registering. It reaches its cluster's works only.
     pub fn of_agent_on_hub(cluster: &str) -> Self {
         Self::new("windrose-agent", cluster, Vec::new(), rules::of_agent_on_hub())
@@ -70,18 +81,26 @@ impl ServiceIdentity {
         own_namespace_rules: Vec<PolicyRule>,
     ) -> Self {
         let account = ServiceAccount { metadata: meta(namespace, name), ..ServiceAccount::default() };
-        let mut identity = Self { account, cluster_wide: None, namespaced: Vec::new() };
-        if !cluster_wide.is_empty() {
-            let role =
-                ClusterRole { metadata: meta("", name), rules: Some(cluster_wide), aggregation_rule: None };
+        Self::of_account(account)
+            .with_cluster_wide_rules(name, cluster_wide)
+            .with_namespaced_rules(namespace, own_namespace_rules)
+    }
+
+    fn of_account(account: ServiceAccount) -> Self {
+        Self { account, cluster_wide: None, namespaced: Vec::new() }
+    }
+
+    fn with_cluster_wide_rules(mut self, name: &str, rules: Vec<PolicyRule>) -> Self {
+        if !rules.is_empty() {
+            let role = ClusterRole { metadata: meta("", name), rules: Some(rules), aggregation_rule: None };
             let binding = ClusterRoleBinding {
                 metadata: meta("", name),
                 role_ref: role_ref("ClusterRole", name),
-                subjects: Some(vec![subject(&identity.account)]),
+                subjects: Some(vec![subject(&self.account)]),
             };
-            identity.cluster_wide = Some((role, binding));
+            self.cluster_wide = Some((role, binding));
         }
-        identity.with_namespaced_rules(namespace, own_namespace_rules)
+        self
     }
 
     fn with_namespaced_rules(mut self, namespace: &str, rules: Vec<PolicyRule>) -> Self {

@@ -3,8 +3,8 @@
 use k8s_openapi::api::core::v1::ServiceAccount;
 use k8s_openapi::api::rbac::v1::{ClusterRole, PolicyRule, RoleBinding, Subject};
 use windrose_api::cluster::{
-    BOOTSTRAP_ACCOUNT, CLIENT_SIGNER, GRPC_SIGNER, ManagedClusterSetBinding, ManagedClusterSetBindingSpec,
-    REGISTER_GROUP,
+    BOOTSTRAP_ACCOUNT, CLIENT_SIGNER, CLUSTERADM_ACCOUNT, GRPC_SIGNER, ManagedClusterSetBinding,
+    ManagedClusterSetBindingSpec, REGISTER_GROUP,
 };
 use windrose_api::groups::{ADDON, CERTIFICATES, CLUSTER, RBAC, WORK};
 use windrose_api::object::{Object, meta, namespace};
@@ -47,6 +47,7 @@ fn administrator() -> Vec<PolicyRule> {
         named(CLIENT_SIGNER, rule(CERTIFICATES, &["signers"], &["approve"])),
         named(GRPC_SIGNER, rule(CERTIFICATES, &["signers"], &["approve"])),
         named(BOOTSTRAP_ACCOUNT, rule("", &["serviceaccounts/token"], &["create"])),
+        named(CLUSTERADM_ACCOUNT, rule("", &["serviceaccounts/token"], &["create"])),
         rule("", &["namespaces", "serviceaccounts"], &["create"]),
         rule(RBAC, &["rolebindings"], &["create"]),
     ]);

@@ -211,6 +211,18 @@ pub(crate) fn of_bootstrap() -> Vec<PolicyRule> {
     ]
 }
 
+/// `clusteradm join` reads the hub's CAs, and installs Open Cluster Management's agent, which lists what it creates.
+pub(crate) fn of_clusteradm() -> Vec<PolicyRule> {
+    let mut rules = of_bootstrap();
+    rules.extend([
+        rule(CERTIFICATES, &["certificatesigningrequests"], &["list", "watch"]),
+        rule(CLUSTER, &["managedclusters"], &["list", "watch"]),
+    ]);
+    let cas = ["cluster-info", "kube-root-ca.crt", "ca-bundle-configmap"];
+    rules.extend(cas.map(|name| named(name, rule("", &["configmaps"], &["get"]))));
+    rules
+}
+
 pub(crate) fn of_agent_on_hub() -> Vec<PolicyRule> {
     vec![
         rule(WORK, &["manifestworks"], &["get", "list", "watch", "patch"]),

@@ -55,6 +55,19 @@ impl Installations {
         }
     }
 
+    /// A sentence for each setting that will have less effect than it has had.
+    pub fn warnings(&self) -> Vec<&'static str> {
+        let Self::Hubs(all) = self else { return Vec::new() };
+        let approves = all.iter().any(|manager| {
+            let name = manager.name_any();
+            HubInstallation::new(&name, &manager.spec).feature_gates.is_enabled("ManagedClusterAutoApproval")
+        });
+        Vec::from_iter(approves.then_some(
+            "ManagedClusterAutoApproval will accept only a name that has never had an agent or been denied. A cluster \
+             that joins again, as after its certificate has expired, will need `windrose cluster accept`.",
+        ))
+    }
+
     /// The namespaces whose [`ObservedWorkloads`] a plan depends on.
     pub fn namespaces(&self) -> BTreeSet<String> {
         let mut names = BTreeSet::from([

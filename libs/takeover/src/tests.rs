@@ -193,3 +193,12 @@ fn an_agents_pod_is_in_the_way_until_it_has_ended_and_our_own_agent_never_is() {
     workloads.pods[0].status.get_or_insert_default().phase = Some("Failed".into());
     assert_eq!(workloads.first_blocker(&ocm_deployments), None);
 }
+
+#[test]
+fn a_hub_that_approves_clusters_by_itself_is_warned() {
+    for (mode, count) in [("Enable", 1), ("Disable", 0)] {
+        let gates = json!([{"feature": "ManagedClusterAutoApproval", "mode": mode}]);
+        let hub = installed(InstallKind::Hub, &json!({"registrationConfiguration": {"featureGates": gates}}));
+        assert_eq!(hub.installations.warnings().len(), count);
+    }
+}

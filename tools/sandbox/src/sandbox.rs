@@ -164,6 +164,7 @@ impl Sandbox {
             let hub = ControlPlane::start(group, "hub", &hub_crds, controllers).await?;
             hub.apply(fleet::objects()).await?;
             hub.install_identity(&ServiceIdentity::of_bootstrap(SYSTEM_NAMESPACE)).await?;
+            hub.install_identity(&ServiceIdentity::of_clusteradm()).await?;
             report(StartupStep::ControlPlane("hub"));
             Ok(hub)
         };

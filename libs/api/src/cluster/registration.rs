@@ -30,6 +30,9 @@ pub const AGENT_IDENTITY_ANNOTATION: &str = "windrose.dev/agent-identity";
 pub const REGISTRATION_LABEL: &str = "windrose.dev/registration";
 /// The ServiceAccount, in the hub's namespace, whose tokens are embedded in join tokens.
 pub const BOOTSTRAP_ACCOUNT: &str = "windrose-bootstrap";
+/// The ServiceAccount that `clusteradm get token` asks a token of, and whose requests `clusteradm accept` approves.
+pub const CLUSTERADM_ACCOUNT: &str = "agent-registration-bootstrap";
+pub const CLUSTERADM_NAMESPACE: &str = "open-cluster-management";
 
 /// The API group of the permissions to accept a cluster and to renew its certificate.
 pub const REGISTER_GROUP: &str = "register.open-cluster-management.io";
