@@ -265,6 +265,9 @@ spec:
                     - LoadBalancer
                     type: string
                 type: object
+              hubCA:
+                description: The CA certificates of that URL, as PEM. By default they are those that the hub's pods trust.
+                type: string
               hubURL:
                 description: The URL at which agents reach the hub's API server. By default it is that in kube-public/cluster-info.
                 pattern: ^https://.+$
