@@ -59,7 +59,9 @@ pub(super) async fn uninstall_asks_and_keeps_the_order(plane: &ControlPlane, res
         "manifestworks.work.open-cluster-management.io",
         "1 manifestworkreplicasets, 1 manifestworks",
         "open-cluster-management-hub/windrose-status-0",
-        "namespaces: adopted, open-cluster-management-hub, open-cluster-management-hub-revisions, unused, used",
+        "open-cluster-management/agent-registration-bootstrap",
+        "namespaces: adopted, open-cluster-management, open-cluster-management-hub, open-cluster-management-hub-revisions,",
+        "-revisions, unused, used",
         "WARNING",
         "give --yes",
     ] {
