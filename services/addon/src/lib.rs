@@ -30,6 +30,7 @@ mod rollout;
 mod signing;
 #[cfg(test)]
 mod testing;
+mod unknown_fields;
 mod view;
 mod watches;
 

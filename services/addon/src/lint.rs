@@ -9,10 +9,10 @@ use windrose_api::addon::{
 use windrose_controller::Key;
 
 use crate::configs::{CachedConfig, ConfigCache, PinnedConfig};
-use crate::permissions;
 use crate::render::{RenderTarget, render};
 use crate::rollout::{dependency_cycle, parse_strategies};
 use crate::view::CachedAddon;
+use crate::{permissions, unknown_fields};
 
 /// A mistake in one of the linted resources.
 #[derive(Debug, PartialEq, Eq)]
@@ -26,12 +26,15 @@ pub struct LintFinding {
 pub fn lint(resources: &[Value]) -> Vec<LintFinding> {
     let mut input = LintInput::default();
     let mut findings = Vec::new();
+    let crds = windrose_api::crds::hub();
     let ours = resources.iter().enumerate().filter(|(_, resource)| {
         resource["apiVersion"].as_str().is_some_and(|version| version.starts_with(GROUP))
     });
     for (resource, value) in ours {
         let read = convert(value.clone(), ALPHA).and_then(|converted| {
-            check(&converted).and_then(|()| input.add(resource, converted).map_err(|error| error.to_string()))
+            check(&converted)?;
+            input.add(resource, converted).map_err(|error| error.to_string())?;
+            unknown_fields::check(value, &crds)
         });
         findings.extend(read.err().map(|problem| LintFinding { resource, problem }));
     }

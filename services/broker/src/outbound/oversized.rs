@@ -5,9 +5,8 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use windrose_api::condition::Condition;
 use windrose_api::work::{APPLIED, ManifestWorkStatus};
-use windrose_cloudevents::resync;
 use windrose_cloudevents::work::{Delivery, StatusReport, WorkPresence};
-use windrose_cloudevents::{Event, EventTooLarge, OUTBOUND_SOURCE};
+use windrose_cloudevents::{Event, EventTooLarge, OUTBOUND_SOURCE, resync};
 
 /// The event without what the agent can do without: the stored status, and the manifests of a deletion.
 pub(super) fn smaller(event: &Event, is_for_windrose: bool) -> Option<Event> {
