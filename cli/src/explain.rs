@@ -12,8 +12,8 @@ use windrose_proto::v1::{
 
 use crate::client::{GatewayClient, rpc_error};
 use crate::kind::Kind;
-use crate::output;
 use crate::scope::ScopeOptions;
+use crate::{files, output};
 
 const PAGE_SIZE: i32 = 1000;
 
@@ -86,18 +86,15 @@ impl ExplainPlacement {
                     resource.kind == Kind::Placement
                         && self.name.as_ref().is_none_or(|name| *name == resource.name)
                 });
+                let source = files::display_name(file);
                 match (found.as_slice(), &self.name) {
                     ([only], _) => {
                         (only.namespace.clone(), RequestedPlacement::Document(only.value.to_string()))
                     }
-                    ([], None) => bail!("{} has no Placement", file.display()),
-                    ([], Some(name)) => bail!("{} has no Placement named {name}", file.display()),
-                    (_, None) => {
-                        bail!("{} has {} placements; name the one to explain", file.display(), found.len())
-                    }
-                    (_, Some(name)) => {
-                        bail!("{} has a Placement named {name} in several namespaces", file.display())
-                    }
+                    ([], None) => bail!("{source} holds no Placement"),
+                    ([], Some(name)) => bail!("{source} holds no Placement named {name}"),
+                    (_, None) => bail!("{source} holds {} placements; name the one to explain", found.len()),
+                    (_, Some(name)) => bail!("{source} holds a Placement named {name} in several namespaces"),
                 }
             }
             None => (

@@ -159,8 +159,6 @@ pub(crate) fn load(
     is_recursive: bool,
     read: fn(SourceFile) -> Result<ParsedFile>,
 ) -> Result<Vec<ParsedFile>> {
-    let name =
-        |path: &Path| if path == "-" { "standard input".to_owned() } else { path.display().to_string() };
     let mut files = Vec::new();
     let mut size = 0;
     for path in paths {
@@ -170,8 +168,8 @@ pub(crate) fn load(
         } else {
             vec![path.clone()]
         } {
-            let bytes = read_bytes(&file).with_context(|| format!("cannot read {}", name(&file)))?;
-            let source = SourceFile::new(name(&file), &bytes)?;
+            let bytes = read_bytes(&file).with_context(|| format!("cannot read {}", display_name(&file)))?;
+            let source = SourceFile::new(display_name(&file), &bytes)?;
             size += bytes.len();
             ensure!(
                 size <= MAX_BYTES,
@@ -182,9 +180,14 @@ pub(crate) fn load(
             count += documents.len();
             files.push((source, documents));
         }
-        ensure!(count > 0, "{} holds no resource", name(path));
+        ensure!(count > 0, "{} holds no resource", display_name(path));
     }
     Ok(files)
+}
+
+/// What messages call the file at `path`.
+pub(crate) fn display_name(path: &Path) -> String {
+    if path == "-" { "standard input".to_owned() } else { path.display().to_string() }
 }
 
 /// The YAML and JSON files of a folder, sorted by name. Hidden entries and symlinks to folders are left out.

@@ -63,7 +63,9 @@ impl OperatorService for OperatorApi {
         let ApplyResult { resource, action, .. } =
             MANAGERS.apply_object(&caller, desired, request.validate_only, validate).await?;
         let after = spec_of(&serde_json::from_str(&resource.document).unwrap_or_default())?;
-        let changes = changes(&name, before.as_ref(), &after);
+        // Rendering every object twice would hold up the service's one thread, and with it the gateway's pings.
+        let changes = tokio::task::spawn_blocking(move || changes(&name, before.as_ref(), &after)).await;
+        let changes = changes.map_err(|error| Status::internal(error.to_string()))?;
         Ok(Response::new(v1::ApplyInstallationResponse {
             installation: Some(resource),
             action: action.into(),
