@@ -53,6 +53,9 @@ async fn take_over(fleet: &Fleet) {
     fleet.log_stage("OCM joins the clusters, and populates them");
     fleet.join().await;
     let behind = ocm_rolls_out_to_one_cluster(fleet).await;
+    // Kubernetes does this after an hour. A cluster that joined since is tied to its agent, which renews its add-ons'
+    // certificates.
+    fleet.hub.plane.kubectl(["delete", "certificatesigningrequests", "--all"]).await.unwrap();
     let before = FleetSnapshot::of(fleet).await;
     before.assert_complete();
 
