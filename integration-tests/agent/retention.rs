@@ -159,6 +159,31 @@ async fn claims_outlive_the_objects_that_own_them() {
 }
 
 #[tokio::test]
+async fn a_claim_that_changes_while_its_owner_is_removed_outlives_it() {
+    let (case, _agent) = Case::start(Driver::Kube, "busy-claim").await;
+    let widget = case.widget("operated");
+    let work = case.applied(&[&widget], json!({})).await;
+    let owner = json!({"apiVersion": "example.com/v1", "kind": "Widget", "name": "operated",
+                       "uid": uid(&case.cluster.get(&widget).await)});
+    let claims: Vec<_> = (0..10).map(|index| claim(&case, &format!("data-{index}"))).collect();
+    for claim in &claims {
+        case.cluster.create(&with(claim, json!({"metadata": {"ownerReferences": [owner]}}))).await;
+    }
+
+    // The agent lists the claims and then writes them in order, so it finds the last one changed.
+    case.hub.delete(&work.object).await;
+    let mut changes = 0;
+    while owners(&case.cluster.get(&claims[7]).await) == 1 {
+        changes += 1;
+        case.cluster.merge(&claims[9], json!({"metadata": {"labels": {"n": changes.to_string()}}})).await;
+    }
+    work.until_matches(Value::is_null).await;
+    for claim in &claims {
+        assert_stays(&case, claim).await;
+    }
+}
+
+#[tokio::test]
 async fn what_an_earlier_agent_tied_to_its_work_is_untied() {
     let (case, agent) = Case::start(Driver::Kube, "untied").await;
     let [running, deleted] = ["running", "deleted"].map(|name| claim(&case, name));
