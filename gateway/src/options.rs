@@ -1,4 +1,3 @@
-use std::net::IpAddr;
 use std::path::PathBuf;
 use std::str::FromStr;
 
@@ -56,7 +55,7 @@ impl FromStr for BackendFlag {
         let host = match (origin.scheme_str(), origin.host()) {
             (Some("http" | "https"), _) if origin.path() != "/" => Err(format!("{url} must have no path")),
             (Some("https"), Some(host)) => Ok(host),
-            (Some("http"), Some(host)) if is_loopback(host) => Ok(host),
+            (Some("http"), Some(host)) if windrose_dial::is_loopback(host) => Ok(host),
             (Some("http"), _) => Err(format!("callers' tokens would reach {url} in plain text; use https")),
             _ => Err(format!("{url} must begin with https://, or with http:// on loopback")),
         }?;
@@ -64,10 +63,6 @@ impl FromStr for BackendFlag {
             .map_err(|_| format!("{host} is neither a host name nor an address"))?;
         Ok(Self { service, target: ReplicaAddress { origin, server_name } })
     }
-}
-
-fn is_loopback(host: &str) -> bool {
-    host == "localhost" || host.trim_matches(['[', ']']).parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
 }
 
 #[cfg(test)]

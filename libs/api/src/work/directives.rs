@@ -108,6 +108,10 @@ impl Hook {
             .iter()
             .any(|event| [PreInstall, PostInstall, PreUpgrade, PostUpgrade, Sync].contains(event))
     }
+
+    pub fn runs_on_delete(&self) -> bool {
+        self.events.iter().any(|event| matches!(event, HookEvent::PreDelete | HookEvent::PostDelete))
+    }
 }
 
 impl HookEvent {

@@ -7,6 +7,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use serde_json::value::RawValue;
+use windrose_api::work::Directives;
 
 use super::{METADATA, metadata, with_metadata};
 use crate::event::{DELETION, RESOURCE_ID, RESOURCE_VERSION};
@@ -92,9 +93,15 @@ impl ManifestBundle {
             .unwrap_or_default()
     }
 
+    /// Drops the manifests that are not hooks of a deletion.
     #[must_use]
-    pub fn without_manifests(&self) -> Self {
-        Self { manifests: None, ..self.clone() }
+    pub fn with_only_delete_hooks(&self) -> Self {
+        let is_hook = |manifest: &&Box<RawValue>| {
+            serde_json::from_str(manifest.get()).is_ok_and(|manifest| {
+                Directives::of_manifest(&manifest).hook.is_some_and(|hook| hook.runs_on_delete())
+            })
+        };
+        Self { manifests: Some(self.manifests().iter().filter(is_hook).cloned().collect()), ..self.clone() }
     }
 
     /// Whether the work's deletion is to leave some of its objects, or all.

@@ -62,6 +62,7 @@ impl ClusterFeed {
     async fn repair_losses(&mut self) {
         let subscription = self.feed.subscription().clone();
         let works = self.works.list_cached(&subscription.cluster);
+        self.oversized_since.retain(|uid, _| works.iter().any(|work| *work.version.uid == **uid));
         let request = {
             let mut received = self.received.lock();
             received.retain(&works);

@@ -8,7 +8,7 @@ use windrose_api::work::{APPLIED, ManifestWorkStatus};
 use windrose_cloudevents::work::{Delivery, StatusReport, WorkPresence};
 use windrose_cloudevents::{Event, EventTooLarge, OUTBOUND_SOURCE, resync};
 
-/// The event without what the agent can do without: the stored status, and the manifests of a deletion.
+/// The event without what the agent can do without: the stored status and, in a deletion, all but its hooks.
 pub(super) fn smaller(event: &Event, is_for_windrose: bool) -> Option<Event> {
     let mut work = Delivery::of(event).ok()?;
     let had_status = work.status.take().is_some();
@@ -18,7 +18,7 @@ pub(super) fn smaller(event: &Event, is_for_windrose: bool) -> Option<Event> {
         if !is_for_windrose && bundle.orphans_objects() {
             return None;
         }
-        work.bundle = Some(Arc::new(bundle.without_manifests()));
+        work.bundle = Some(Arc::new(bundle.with_only_delete_hooks()));
     } else if !had_status {
         return None;
     }
@@ -47,13 +47,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_a_deletion_goes_without_its_manifests_and_never_without_its_policy() {
-        let spec = json!({"workload": {"manifests": [{}]}, "deleteOption": {"propagationPolicy": "Orphan"}});
+    fn only_a_deletion_goes_without_its_manifests_and_never_without_its_policy_or_its_hooks() {
+        let hook = json!({"metadata": {"annotations": {"helm.sh/hook": "pre-upgrade,pre-delete"}}});
+        let spec =
+            json!({"workload": {"manifests": [{}, hook]}, "deleteOption": {"propagationPolicy": "Orphan"}});
         let bundle = Arc::new(ManifestBundle::of_spec(&spec.to_string()).unwrap());
         for (presence, has_status, is_for_windrose, manifests) in [
             (WorkPresence::Live, false, true, None),
-            (WorkPresence::Live, true, true, Some(1)),
-            (WorkPresence::Terminating, false, true, Some(0)),
+            (WorkPresence::Live, true, true, Some(2)),
+            (WorkPresence::Terminating, false, true, Some(1)),
             (WorkPresence::Terminating, false, false, None),
         ] {
             let status = has_status.then(|| RawValue::from_string("{}".into()).unwrap().into());
