@@ -74,7 +74,7 @@ async fn over_grpc_an_agent_sees_and_reports_for_its_own_cluster_only() {
         received.extend(
             Delivery::of(&event)
                 .ok()
-                .map(|delivery| (delivery.uid, delivery.presence, delivery.bundle.is_some())),
+                .map(|delivery| (delivery.uid, delivery.presence, delivery.spec.is_some())),
         );
     }
     assert_eq!(

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use tokio::time::timeout;
 use windrose_cloudevents::resync::StatusResync;
-use windrose_cloudevents::work::{Delivery, ManifestBundle, StatusReport, WorkPresence};
+use windrose_cloudevents::work::{Delivery, StatusReport, WireSpec, WorkPresence};
 use windrose_cloudevents::{Action, DataType, PeerRole, Subscription};
 
 use super::relay::Relay;
@@ -17,10 +17,10 @@ const SOURCE: &str = "library";
 
 /// A work with no name. Without manifests it is a deletion, which carries no data.
 pub(crate) fn bare_work(uid: &str, manifests: &[Value]) -> Delivery {
-    let spec = json!({"workload": {"manifests": manifests}}).to_string();
-    let bundle = (!manifests.is_empty()).then(|| ManifestBundle::of_spec(&spec).unwrap().into());
-    let presence = if bundle.is_some() { WorkPresence::Live } else { WorkPresence::Terminating };
-    Delivery { presence, bundle, ..Delivery::vanished(uid, None, 0) }
+    let json = json!({"workload": {"manifests": manifests}}).to_string();
+    let spec = (!manifests.is_empty()).then(|| WireSpec::of_spec(&json).unwrap().into());
+    let presence = if spec.is_some() { WorkPresence::Live } else { WorkPresence::Terminating };
+    Delivery { presence, spec, ..Delivery::vanished(uid, None, 0) }
 }
 
 /// The next report on the work that has this condition.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use prost::Message;
 use serde_json::Value;
-use windrose_cloudevents::work::ManifestBundle;
+use windrose_cloudevents::work::WireSpec;
 use windrose_sandbox::EtcdWrite;
 use windrose_simulator::AgentEvent;
 
@@ -14,13 +14,13 @@ use super::history::content;
 /// The event for a simulated agent's action, if there is one.
 pub(super) fn of_action(cluster: &str, deed: AgentEvent) -> Option<Event> {
     let cluster = cluster.to_owned();
-    let work = |cluster, name, bundle: &ManifestBundle, healthy| {
-        let (rollout, version) = content(&serde_json::from_str::<Value>(&bundle.to_spec()).unwrap());
+    let work = |cluster, name, spec: &WireSpec, healthy| {
+        let (rollout, version) = content(&serde_json::from_str::<Value>(&spec.to_spec()).unwrap());
         Event::Work { cluster, name, rollout, version, healthy }
     };
     match deed {
-        AgentEvent::Applied(name, bundle) => Some(work(cluster, name, &bundle, false)),
-        AgentEvent::BecameHealthy(name, bundle) => Some(work(cluster, name, &bundle, true)),
+        AgentEvent::Applied(name, spec) => Some(work(cluster, name, &spec, false)),
+        AgentEvent::BecameHealthy(name, spec) => Some(work(cluster, name, &spec, true)),
         AgentEvent::Removed(name) => Some(Event::WorkRemoved { cluster, name }),
         _ => None,
     }

@@ -10,7 +10,7 @@
 //!
 //! - A *source*, such as the hub, sends specs. An *agent* applies them on its cluster, and sends status.
 //! - A *work* is a ManifestWork, whether or not its source stores it as a Kubernetes object. A *delivery* carries one
-//!   version of it to the agent, with its spec as a *bundle*. A *report* carries its status back.
+//!   version of it to the agent, with its spec. A *report* carries its status back.
 //! - A *resync* is one side's request for what it has missed: specs for an agent, status for a source.
 //! - A *request id* names an agent's resync request. A Windrose source repeats it in the event that ends the
 //!   response, so the agent knows that the response is complete.

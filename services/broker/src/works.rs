@@ -19,7 +19,7 @@ use tokio::sync::Semaphore;
 use tracing::{Instrument, Span};
 use windrose_api::work::{ManifestWork, ManifestWorkStatus, WORK_FINALIZER};
 use windrose_cloudevents::DataType;
-use windrose_cloudevents::work::{Delivery, ManifestBundle, StatusReport, WorkPresence, is_agent_condition};
+use windrose_cloudevents::work::{Delivery, StatusReport, WireSpec, WorkPresence, is_agent_condition};
 use windrose_controller::{
     Key, Objects, Preconditions, Queue, QueueRunner, Requeue, Watch, WatchEvent, WriteOutcome,
 };
@@ -308,7 +308,7 @@ fn desired_work(
         uid: version.uid.to_string(),
         generation: version.number,
         presence: if version.deleting { WorkPresence::Terminating } else { WorkPresence::Live },
-        bundle: Some(ManifestBundle::of_spec(spec.as_ref().map_or("{}", |spec| spec.get()))?.into()),
+        spec: Some(WireSpec::of_spec(spec.as_ref().map_or("{}", |spec| spec.get()))?.into()),
         status: status.map(Arc::from),
         metadata,
     };

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use windrose_cloudevents::resync::KnownVersion;
-use windrose_cloudevents::work::{Delivery, ManifestBundle, StatusReport, WorkPresence};
+use windrose_cloudevents::work::{Delivery, StatusReport, WireSpec, WorkPresence};
 
 use crate::AgentEvent;
 use crate::status::{self, WorkPhase};
@@ -23,7 +23,7 @@ struct SimulatedWork {
     generation: i64,
     metadata: ObjectMeta,
     source: String,
-    bundle: Arc<ManifestBundle>,
+    spec: Arc<WireSpec>,
     phase: WorkPhase,
     /// When the work entered its phase.
     since: Timestamp,
@@ -91,8 +91,8 @@ impl WorkInventory {
             }
             _ => {}
         }
-        let Delivery { uid, generation, metadata, bundle, .. } = delivery;
-        let bundle = bundle.unwrap_or_default();
+        let Delivery { uid, generation, metadata, spec, .. } = delivery;
+        let spec = spec.unwrap_or_default();
         let source = source.to_owned();
         let phase = if is_live { WorkPhase::Progressing } else { WorkPhase::Deleted };
         let since = now;
@@ -102,7 +102,7 @@ impl WorkInventory {
             generation,
             metadata,
             source,
-            bundle: bundle.clone(),
+            spec: spec.clone(),
             phase,
             since,
             healthy_at,
@@ -111,7 +111,7 @@ impl WorkInventory {
         let had_objects =
             self.0.insert(name.clone(), work).is_some_and(|old| old.phase != WorkPhase::Deleted);
         if is_live {
-            Some(AgentEvent::Applied(name, bundle))
+            Some(AgentEvent::Applied(name, spec))
         } else {
             had_objects.then_some(AgentEvent::Removed(name))
         }
@@ -128,7 +128,7 @@ impl WorkInventory {
             work.phase = WorkPhase::Healthy;
             work.since = now;
             work.send_state = StatusSendState::Unsent;
-            AgentEvent::BecameHealthy(name.clone(), work.bundle.clone())
+            AgentEvent::BecameHealthy(name.clone(), work.spec.clone())
         };
         due.map(settle).collect()
     }
@@ -182,7 +182,7 @@ impl SimulatedWork {
             metadata: self.metadata.clone(),
             source: self.source.clone(),
             sequence: StatusReport::next_sequence(),
-            status: status::of(&self.bundle, self.generation, self.phase, self.since),
+            status: status::of(&self.spec, self.generation, self.phase, self.since),
         }
     }
 }

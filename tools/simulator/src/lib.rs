@@ -13,7 +13,7 @@ mod status;
 use std::sync::Arc;
 use std::time::Duration;
 
-use windrose_cloudevents::work::ManifestBundle;
+use windrose_cloudevents::work::WireSpec;
 
 pub use crate::agent::{Agent, Observer};
 pub use crate::counter::{EventCounter, EventCounts};
@@ -29,9 +29,9 @@ pub enum AgentEvent {
     /// The agent was sent a work or a deletion, whether or not that changed anything.
     Received,
     /// The agent has applied a generation that it did not have.
-    Applied(String, Arc<ManifestBundle>),
+    Applied(String, Arc<WireSpec>),
     /// The agent is about to report the work healthy.
-    BecameHealthy(String, Arc<ManifestBundle>),
+    BecameHealthy(String, Arc<WireSpec>),
     /// The source has acknowledged a status.
     Reported,
     /// The source has deleted the work, or has denied having it.

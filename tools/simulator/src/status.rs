@@ -7,7 +7,7 @@ use windrose_api::condition::{Condition, Conditions};
 use windrose_api::work::{
     APPLIED, AVAILABLE, ManifestStatus, ManifestWorkStatus, PROGRESSING, ResourceMeta, ResourceStatus,
 };
-use windrose_cloudevents::work::{DELETED, ManifestBundle};
+use windrose_cloudevents::work::{DELETED, WireSpec};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum WorkPhase {
@@ -32,12 +32,7 @@ struct ManifestMetadata {
 }
 
 /// `since` is when the work entered this phase.
-pub(crate) fn of(
-    bundle: &ManifestBundle,
-    generation: i64,
-    phase: WorkPhase,
-    since: Timestamp,
-) -> ManifestWorkStatus {
+pub(crate) fn of(spec: &WireSpec, generation: i64, phase: WorkPhase, since: Timestamp) -> ManifestWorkStatus {
     let progress = match phase {
         WorkPhase::Progressing => Condition::new(PROGRESSING, true, "ResourceProgressing", "it is starting"),
         _ => Condition::new(PROGRESSING, false, "AsExpected", "every object is healthy"),
@@ -50,7 +45,7 @@ pub(crate) fn of(
     ] {
         conditions.set(condition.observed(generation), since);
     }
-    let manifests = (0..).zip(bundle.manifests()).map(|(ordinal, manifest)| ManifestStatus {
+    let manifests = (0..).zip(spec.manifests()).map(|(ordinal, manifest)| ManifestStatus {
         resource_meta: resource_meta(ordinal, manifest),
         conditions: conditions.clone(),
         status_feedback: Default::default(),

@@ -23,8 +23,8 @@ pub struct Delivery {
     /// Any field may be missing, even the name.
     pub metadata: ObjectMeta,
     pub presence: WorkPresence,
-    /// Sources other than Windrose send no bundle with a deletion.
-    pub bundle: Option<Arc<ManifestBundle>>,
+    /// Sources other than Windrose send no spec with a deletion.
+    pub spec: Option<Arc<WireSpec>>,
     /// The work's status as the source has it, for an agent that has lost its own. Only Windrose sends it.
     pub status: Option<Arc<RawValue>>,
 }
@@ -39,10 +39,10 @@ pub enum WorkPresence {
     Vanished,
 }
 
-/// A work's spec, as it is on the wire.
+/// A work's spec, as it is on the wire. Open Cluster Management calls it a manifest bundle.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct ManifestBundle {
+pub struct WireSpec {
     manifests: Option<Vec<Box<RawValue>>>,
     #[serde(skip_serializing_if = "Value::is_null")]
     delete_option: Value,
@@ -54,7 +54,7 @@ pub struct ManifestBundle {
     lifecycle: Option<Box<RawValue>>,
 }
 
-/// The fields of a [`ManifestBundle`], under the names that a ManifestWork's spec gives them.
+/// The fields of a [`WireSpec`], under the names that a ManifestWork's spec gives them.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct RawWorkSpec {
@@ -73,7 +73,7 @@ struct Workload {
     manifests: Vec<Box<RawValue>>,
 }
 
-impl ManifestBundle {
+impl WireSpec {
     /// Parses the JSON of a ManifestWork's spec.
     pub fn of_spec(json: &str) -> serde_json::Result<Self> {
         let RawWorkSpec { workload, delete_option, manifest_configs, executor, lifecycle } =
@@ -119,7 +119,7 @@ impl Delivery {
     pub fn vanished(uid: &str, name: Option<&str>, generation: i64) -> Self {
         let metadata = ObjectMeta { name: name.map(str::to_owned), ..ObjectMeta::default() };
         let presence = WorkPresence::Vanished;
-        Self { uid: uid.to_owned(), generation, metadata, presence, bundle: None, status: None }
+        Self { uid: uid.to_owned(), generation, metadata, presence, spec: None, status: None }
     }
 
     pub fn event(&self, action: Action, source: &str, cluster: &str) -> Event {
@@ -127,7 +127,7 @@ impl Delivery {
         #[serde(rename_all = "camelCase")]
         struct Data<'a> {
             #[serde(flatten)]
-            bundle: &'a ManifestBundle,
+            spec: &'a WireSpec,
             #[serde(skip_serializing_if = "Option::is_none")]
             windrose_status: Option<&'a RawValue>,
         }
@@ -136,8 +136,8 @@ impl Delivery {
             with_metadata(Event::new(DataType::Works.spec(action), source, cluster), &self.metadata)
                 .with_text(RESOURCE_ID, &self.uid)
                 .with_integer(RESOURCE_VERSION, self.generation);
-        if let Some(bundle) = &self.bundle {
-            event = event.with_data(&Data { bundle, windrose_status: self.status.as_deref() });
+        if let Some(spec) = &self.spec {
+            event = event.with_data(&Data { spec, windrose_status: self.status.as_deref() });
         }
         let deleted = self.metadata.deletion_timestamp.as_ref().map_or_else(Timestamp::now, |time| time.0);
         match self.presence {
@@ -161,7 +161,7 @@ impl Delivery {
             true if is_bare || event.has(VANISHED) => WorkPresence::Vanished,
             true => WorkPresence::Terminating,
         };
-        let (bundle, status) = match presence == WorkPresence::Live || event.data.is_some() {
+        let (spec, status) = match presence == WorkPresence::Live || event.data.is_some() {
             true => (Some(Arc::new(event.data()?)), event.data::<Extra>()?.windrose_status.map(Arc::from)),
             false => (None, None),
         };
@@ -170,6 +170,6 @@ impl Delivery {
             generation => generation?,
         };
         let uid = event.resource_id()?.to_owned();
-        Ok(Self { uid, generation, metadata: metadata(event)?, presence, bundle, status })
+        Ok(Self { uid, generation, metadata: metadata(event)?, presence, spec, status })
     }
 }

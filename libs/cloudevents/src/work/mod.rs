@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use uuid::Uuid;
 
-pub use self::delivery::{Delivery, ManifestBundle, WorkPresence};
+pub use self::delivery::{Delivery, WireSpec, WorkPresence};
 pub use self::report::{DELETED, StatusReport, is_agent_condition, status_hash};
 use crate::{Event, MalformedEvent};
 

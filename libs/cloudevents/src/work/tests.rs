@@ -19,7 +19,7 @@ fn delivery(annotations: &Value) -> Delivery {
     Delivery {
         metadata: serde_json::from_value(json!({"name": "web", "annotations": annotations})).unwrap(),
         presence: WorkPresence::Live,
-        bundle: Some(Arc::new(ManifestBundle::of_spec(&spec.to_string()).unwrap())),
+        spec: Some(Arc::new(WireSpec::of_spec(&spec.to_string()).unwrap())),
         ..Delivery::vanished("u", None, 3)
     }
 }
@@ -39,7 +39,7 @@ fn a_spec_travels_under_the_names_of_the_wire() {
     assert_eq!(event.text(LOG_TRACING), Some(r#"{"logging.open-cluster-management.io/id":"1"}"#));
     let read = Delivery::of(&event).unwrap();
     assert_eq!((&*read.uid, read.generation, read.metadata.name.as_deref()), ("u", 3, Some("web")));
-    let spec: Value = serde_json::from_str(&read.bundle.unwrap().to_spec()).unwrap();
+    let spec: Value = serde_json::from_str(&read.spec.unwrap().to_spec()).unwrap();
     assert_eq!((&spec["executor"], &spec["workload"]["manifests"]), (&data["executer"], &data["manifests"]));
 }
 
@@ -123,7 +123,7 @@ fn a_spec_needs_an_id_a_version_and_data_and_may_bring_annotations_for_logs() {
     let logging = json!({"logging.open-cluster-management.io/id": "1", "other": "2"}).to_string();
     let read = Delivery::of(&event("u", "1").with_data(&data).with_text(LOG_TRACING, logging)).unwrap();
     assert!(read.metadata.annotations.unwrap().keys().eq(["logging.open-cluster-management.io/id"]));
-    assert!(!read.bundle.unwrap().to_spec().contains("propagationPolicy"));
+    assert!(!read.spec.unwrap().to_spec().contains("propagationPolicy"));
 }
 
 #[test]

@@ -11,7 +11,7 @@ use windrose_api::selector::is_label_value;
 use windrose_api::work::{MAX_MANIFEST_BYTES, ManifestWorkStatus};
 use windrose_cloudevents::DataType;
 use windrose_cloudevents::resync::KnownVersion;
-use windrose_cloudevents::work::{DELETED, Delivery, ManifestBundle, StatusReport, WorkPresence, is_derived};
+use windrose_cloudevents::work::{DELETED, Delivery, StatusReport, WireSpec, WorkPresence, is_derived};
 
 use crate::delivered_work::DeliveredWork;
 use crate::status;
@@ -69,9 +69,9 @@ impl ReceivedWorks {
         // A uid that is derived from the name is the same for a work that was deleted and has come back.
         let is_back = !deleting && before.as_ref().is_some_and(|received| received.work.deleting);
         let (before, saved_work) = if is_back { (None, None) } else { (before, saved_work) };
-        let Delivery { uid, generation, mut metadata, bundle, status, .. } = delivery;
-        let spec = match (bundle, &before) {
-            (Some(bundle), _) => parse_spec(&bundle, deleting),
+        let Delivery { uid, generation, mut metadata, spec, status, .. } = delivery;
+        let spec = match (spec, &before) {
+            (Some(spec), _) => parse_spec(&spec, deleting),
             (None, Some(received)) if received.work.spec.is_ok() => received.work.spec.clone(),
             // Objects that are to stay have no owner, so removing the rest needs no spec.
             (None, _) => WorkSpec::parse("{}").map(Arc::new),
@@ -147,7 +147,7 @@ impl ReceivedWork {
             WorkPresence::Live => is_older || is_deleted,
             // A late deletion, from before the work was recreated with the same uid. Only Windrose sends a spec with a
             // deletion, and its generations keep rising.
-            _ => is_older && delivery.bundle.is_some() && is_derived(&delivery.uid),
+            _ => is_older && delivery.spec.is_some() && is_derived(&delivery.uid),
         }
     }
 
@@ -180,13 +180,13 @@ impl ReceivedWork {
 }
 
 /// Validates the spec too: an event passes no admission control, and an empty work would remove every object.
-fn parse_spec(bundle: &ManifestBundle, deleting: bool) -> Result<Arc<WorkSpec>, String> {
-    match bundle.manifests().iter().map(|manifest| manifest.get().len()).sum() {
+fn parse_spec(spec: &WireSpec, deleting: bool) -> Result<Arc<WorkSpec>, String> {
+    match spec.manifests().iter().map(|manifest| manifest.get().len()).sum() {
         0 if !deleting => Err("the work has no manifests".to_owned()),
         size if !deleting && size > MAX_MANIFEST_BYTES => {
             Err(format!("the manifests come to {size} bytes, and the limit is {MAX_MANIFEST_BYTES}"))
         }
-        _ => WorkSpec::parse(&bundle.to_spec()).map(Arc::new),
+        _ => WorkSpec::parse(&spec.to_spec()).map(Arc::new),
     }
 }
 
@@ -201,11 +201,11 @@ mod tests {
         let uid = &word[..1];
         let deleting = word.ends_with('-');
         let created = Timestamp::from_second(word.as_bytes()[0].into()).unwrap();
-        let spec = json!({"workload": {"manifests": [{"kind": word}]}}).to_string();
+        let json = json!({"workload": {"manifests": [{"kind": word}]}}).to_string();
         Delivery {
             metadata: serde_json::from_value(json!({"name": "w", "creationTimestamp": created})).unwrap(),
             presence: if deleting { WorkPresence::Terminating } else { WorkPresence::Live },
-            bundle: (!deleting).then(|| ManifestBundle::of_spec(&spec).unwrap().into()),
+            spec: (!deleting).then(|| WireSpec::of_spec(&json).unwrap().into()),
             ..Delivery::vanished(uid, None, word[1..2].parse().unwrap())
         }
     }
@@ -250,8 +250,7 @@ mod tests {
         ] {
             let mut works = ReceivedWorks::default();
             works.insert(Delivery { uid: uid.into(), ..delivery("a3") }, "s", None);
-            let deletion =
-                Delivery { uid: uid.into(), bundle: has_spec.then(Arc::default), ..delivery(word) };
+            let deletion = Delivery { uid: uid.into(), spec: has_spec.then(Arc::default), ..delivery(word) };
             assert_eq!(works.insert(deletion, "s", None), is_taken, "{uid} {word} {has_spec}");
         }
     }
@@ -264,7 +263,7 @@ mod tests {
             works.0["w"].work.spec.clone().map(|spec| spec.manifests.len())
         };
         assert_eq!([manifests(delivery("a1")), manifests(delivery("a2-"))], [Ok(1), Ok(1)]);
-        assert!(manifests(Delivery { bundle: Some(Arc::default()), ..delivery("b1") }).is_err());
+        assert!(manifests(Delivery { spec: Some(Arc::default()), ..delivery("b1") }).is_err());
         assert_eq!(manifests(delivery("b2-")), Ok(0));
     }
 
@@ -272,9 +271,9 @@ mod tests {
     fn manifests_past_the_limit_are_not_applied() {
         for (size, is_applied) in [(512_000, true), (512_001, false)] {
             let manifest = json!({"kind": "x".repeat(size - r#"{"kind":""}"#.len())});
-            let bundle =
-                ManifestBundle::of_spec(&json!({"workload": {"manifests": [manifest]}}).to_string()).unwrap();
-            assert_eq!(parse_spec(&bundle, false).is_ok(), is_applied);
+            let spec =
+                WireSpec::of_spec(&json!({"workload": {"manifests": [manifest]}}).to_string()).unwrap();
+            assert_eq!(parse_spec(&spec, false).is_ok(), is_applied);
         }
     }
 

@@ -22,7 +22,7 @@ fn parse_works(text: &str) -> Vec<Arc<SourceObject>> {
         let presence = if deleting { WorkPresence::Terminating } else { WorkPresence::Live };
         let work = Delivery {
             presence,
-            bundle: Some(Arc::default()),
+            spec: Some(Arc::default()),
             ..Delivery::vanished(&uid, Some(name), version)
         };
         Arc::new(SourceObject {

@@ -13,12 +13,12 @@ pub(super) fn smaller(event: &Event, is_for_windrose: bool) -> Option<Event> {
     let mut work = Delivery::of(event).ok()?;
     let had_status = work.status.take().is_some();
     if work.presence == WorkPresence::Terminating {
-        let bundle = work.bundle?;
+        let spec = work.spec?;
         // Other agents read no spec from a deletion, and may have missed the one that says to keep the objects.
-        if !is_for_windrose && bundle.orphans_objects() {
+        if !is_for_windrose && spec.orphans_objects() {
             return None;
         }
-        work.bundle = Some(Arc::new(bundle.with_only_delete_hooks()));
+        work.spec = Some(Arc::new(spec.with_only_delete_hooks()));
     } else if !had_status {
         return None;
     }
@@ -42,7 +42,7 @@ mod tests {
     use serde_json::json;
     use serde_json::value::RawValue;
     use windrose_cloudevents::Action;
-    use windrose_cloudevents::work::ManifestBundle;
+    use windrose_cloudevents::work::WireSpec;
 
     use super::*;
 
@@ -51,7 +51,7 @@ mod tests {
         let hook = json!({"metadata": {"annotations": {"helm.sh/hook": "pre-upgrade,pre-delete"}}});
         let spec =
             json!({"workload": {"manifests": [{}, hook]}, "deleteOption": {"propagationPolicy": "Orphan"}});
-        let bundle = Arc::new(ManifestBundle::of_spec(&spec.to_string()).unwrap());
+        let spec = Arc::new(WireSpec::of_spec(&json.to_string()).unwrap());
         for (presence, has_status, is_for_windrose, manifests) in [
             (WorkPresence::Live, false, true, None),
             (WorkPresence::Live, true, true, Some(2)),
@@ -59,18 +59,14 @@ mod tests {
             (WorkPresence::Terminating, false, false, None),
         ] {
             let status = has_status.then(|| RawValue::from_string("{}".into()).unwrap().into());
-            let work = Delivery {
-                presence,
-                status,
-                bundle: Some(bundle.clone()),
-                ..Delivery::vanished("u", None, 1)
-            };
+            let work =
+                Delivery { presence, status, spec: Some(spec.clone()), ..Delivery::vanished("u", None, 1) };
             let event = resync::with_change_hash(work.event(Action::Update, "s", "c"), 1);
             let sent = smaller(&event, is_for_windrose).map(|event| Delivery::of(&event).unwrap());
             assert!(sent.iter().all(|work| work.status.is_none()));
-            let bundle = sent.and_then(|work| work.bundle);
-            assert!(bundle.iter().all(|bundle| bundle.orphans_objects()));
-            assert_eq!(bundle.map(|bundle| bundle.manifests().len()), manifests, "{presence:?}");
+            let spec = sent.and_then(|work| work.spec);
+            assert!(spec.iter().all(|spec| spec.orphans_objects()));
+            assert_eq!(spec.map(|spec| spec.manifests().len()), manifests, "{presence:?}");
         }
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use kube::api::ObjectMeta;
 use windrose_cloudevents::OUTBOUND_SOURCE;
-use windrose_cloudevents::work::{Delivery, ManifestBundle, WorkPresence, derived_uid};
+use windrose_cloudevents::work::{Delivery, WireSpec, WorkPresence, derived_uid};
 use windrose_shards::PlannedWork;
 
 use crate::source::{ObjectVersion, Payload, SourceObject};
@@ -64,12 +64,10 @@ fn delivery(uid: String, work: &PlannedWork) -> Result<Delivery, String> {
     // An agent that has applied the last spec needs none to clean up.
     let has_last_spec =
         assignment.deleted.is_some() && work.reported_generation() == Some(assignment.generation - 1);
-    let bundle = match work.spec() {
+    let spec = match work.spec() {
         Err(_) if has_last_spec => None,
         spec => Some(
-            ManifestBundle::of_spec(spec?.get())
-                .map_err(|_| "its spec is not a valid ManifestWork spec")?
-                .into(),
+            WireSpec::of_spec(spec?.get()).map_err(|_| "its spec is not a valid ManifestWork spec")?.into(),
         ),
     };
     Ok(Delivery {
@@ -77,7 +75,7 @@ fn delivery(uid: String, work: &PlannedWork) -> Result<Delivery, String> {
         uid,
         generation: assignment.generation,
         presence: if assignment.deleted.is_some() { WorkPresence::Terminating } else { WorkPresence::Live },
-        bundle,
+        spec,
         status: None,
     })
 }
