@@ -8,6 +8,7 @@
 mod addon;
 mod agent;
 mod broker;
+mod bundles;
 mod chart;
 mod cli;
 mod deploy;

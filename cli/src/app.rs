@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 use tonic::{Code, Status};
-use windrose_deploy::{APP_LABEL, is_part};
+use windrose_api::work::{APP_LABEL, is_part};
 use windrose_proto::v1::{self, DeleteRolloutRequest, Removal, Rollout, View, WorkState};
 
 use crate::client::{GatewayClient, all_pages};

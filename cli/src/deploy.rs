@@ -1,6 +1,7 @@
 //! `windrose deploy`.
 
 pub(crate) mod follow;
+mod preview;
 mod report;
 mod strategy;
 
@@ -8,12 +9,15 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use windrose_proto::v1::{ClusterList, DeployRequest, DeployResponse, DeploySetting, ManifestFile};
+use windrose_proto::v1::{
+    ClusterList, DeployRequest, DeployResponse, DeploySetting, DeployValue, DeployValueSource, ManifestFile,
+};
 
 use self::follow::AppWatcher;
 use self::report::{DeployOutcome, DeployReport};
 use self::strategy::{StrategyFlags, UnsetArg, proto_duration};
 use crate::client::{GatewayClient, rpc_error};
+use crate::diff_output::DiffFormat;
 use crate::kind::Kind;
 use crate::output::{ProgressBars, counted};
 use crate::scope::ScopeOptions;
@@ -45,6 +49,19 @@ pub(crate) struct Deploy {
     /// or for a new app never
     #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
     failover_after: Option<Duration>,
+    /// What stands in for {{values.NAME}}: name, label:KEY or claim:NAME, and after another colon a default. May be
+    /// given several times
+    #[arg(long = "value", value_name = "NAME=SOURCE", value_parser = parse_value)]
+    values: Vec<DeployValue>,
+    /// A file with the app's Placement, its ManifestWorkReplicaSet or both, each with only the fields to set
+    #[arg(long, value_name = "FILE")]
+    settings: Option<PathBuf>,
+    /// For the history: why the change is made
+    #[arg(short, long, value_name = "TEXT")]
+    message: Option<String>,
+    /// For the history: where the files came from, such as a commit
+    #[arg(long, value_name = "TEXT", default_value = "windrose deploy")]
+    source: String,
     /// Take these settings off the app. `predicates` and `placements` are those that were added by other means
     #[arg(long, value_enum, value_name = "SETTING,...", value_delimiter = ',')]
     unset: Vec<UnsetArg>,
@@ -69,30 +86,40 @@ pub(crate) struct Deploy {
     /// Say what would be done, and write nothing
     #[arg(long)]
     dry_run: bool,
+    /// Show what would change on which clusters, and in which waves. Writes nothing
+    #[arg(long, conflicts_with = "print")]
+    diff: bool,
+    /// With --diff: exit with 3 if there is a difference
+    #[arg(long, requires = "diff")]
+    exit_code: bool,
+    /// Print the placement and the rollout, to be committed and applied. Stores only the app's bundle, if it has one
+    #[arg(long, conflicts_with = "output")]
+    print: bool,
     /// Return once the app is stored, and do not follow it
     #[arg(long)]
     no_wait: bool,
     /// Stop following after this long, such as 90s or 5m. 0 waits for ever. The rollout goes on
     #[arg(long, value_name = "DURATION", default_value = "0", value_parser = humantime::parse_duration)]
     timeout: Duration,
-    /// Print the outcome as JSON, and all else to standard error
-    #[arg(short, long, value_enum, value_name = "FORMAT")]
-    output: Option<DeployFormat>,
+    /// Print the outcome as JSON, and all else to standard error. Markdown is for --diff
+    #[arg(short, long, value_enum, value_name = "FORMAT", requires_if("markdown", "diff"))]
+    output: Option<DiffFormat>,
     #[command(flatten)]
     strategy: StrategyFlags,
     #[command(flatten)]
     scope: ScopeOptions,
 }
 
-#[derive(Clone, Copy, Debug, clap::ValueEnum)]
-enum DeployFormat {
-    Json,
-}
-
 impl Deploy {
     pub(crate) async fn run(self) -> Result<()> {
         let namespace = self.scope.namespace(Kind::App)?;
         let app = Kind::App.describe(&namespace, &self.name);
+        if self.diff {
+            return self.print_diff(&namespace, &app).await;
+        }
+        if self.print {
+            return self.print_resources(&namespace, &app).await;
+        }
         let mut stored = None;
         let report = self.deploy(&namespace, &app, &mut stored).await;
         if self.output.is_some() {
@@ -120,49 +147,30 @@ impl Deploy {
     ) -> Result<DeployReport> {
         let request = self.request(namespace)?;
         let client = self.scope.connect().await?;
-        let response = stored.insert(send(&client, request.clone()).await.with_context(|| app.to_owned())?);
+        let response = stored.insert(send(&client, request).await.with_context(|| app.to_owned())?);
         self.print_summary(app, response)?;
         if self.dry_run || self.no_wait {
             let outcome = if self.dry_run { DeployOutcome::DryRun } else { DeployOutcome::Stored };
             return Ok(DeployReport { outcome, ..DeployReport::default() });
         }
         let watcher = AppWatcher { client: &client, namespace, name: &self.name, timeout: self.timeout };
-        let follow = async |response: &DeployResponse| {
-            let bars =
-                if self.output.is_some() { ProgressBars::on_standard_error() } else { ProgressBars::new() };
-            watcher.wait(Some(response), bars).await.with_context(|| app.to_owned())
-        };
-        let mut report = follow(response).await?;
+        let bars =
+            if self.output.is_some() { ProgressBars::on_standard_error() } else { ProgressBars::new() };
+        let mut report = watcher.wait(response, bars).await.with_context(|| app.to_owned())?;
         if self.confirm_removal && leaves_no_cluster(response) && report.outcome == DeployOutcome::Blocked {
             report.outcome = DeployOutcome::Complete;
             report.message = "being removed from all its clusters".to_owned();
-            return Ok(report);
         }
-        // A cluster that has failed or is offline may still need the leftovers. The next deploy removes them.
-        let is_everywhere =
-            report.status.as_ref().is_some_and(|status| status.succeeded_count == status.cluster_count);
-        if !response.has_leftovers || report.outcome != DeployOutcome::Complete || !is_everywhere {
-            return Ok(report);
-        }
-        self.print_line("removing what only the earlier version needed")?;
-        let DeployRequest { namespace, name, files, allow_unknown_fields, .. } = request;
-        let again =
-            DeployRequest { namespace, name, files, allow_unknown_fields, ..DeployRequest::default() };
-        follow(&send(&client, again).await.with_context(|| app.to_owned())?).await
+        Ok(report)
     }
 
     fn print_summary(&self, app: &str, response: &DeployResponse) -> Result<()> {
-        response.warnings.iter().for_each(|warning| output::note(format!("warning: {warning}")));
-        response.pruned.iter().for_each(|pruned| removal::print_pruning(app, pruned));
-        response.deselected.iter().for_each(|deselected| removal::print_cluster_removal(app, deselected));
-        let mut summary = format!(
+        print_warnings(app, response);
+        let summary = format!(
             "{app} {}: {}",
             apply::action_name(response.action()),
             counted(response.object_count, "object")
         );
-        if response.rollouts.len() > 1 {
-            summary += &format!(" in {} parts", response.rollouts.len());
-        }
         self.print_line(if self.dry_run {
             format!("{summary} (dry run)")
         } else {
@@ -183,13 +191,18 @@ impl Deploy {
         if !self.recursive {
             self.files.iter().try_for_each(|path| refuse_inner_folders(path))?;
         }
-        let files = files::load(&self.files, self.recursive, files::SourceFile::parse_strict)?.into_iter();
+        if let Some(path) = &self.settings {
+            ensure!(!path.is_dir(), "--settings takes one file, and {} is a folder", path.display());
+        }
         Ok(DeployRequest {
             namespace: namespace.to_owned(),
             name: self.name.clone(),
-            files: files
-                .map(|(source, _)| ManifestFile { name: source.name, content: source.text })
-                .collect(),
+            files: read_files(&self.files, self.recursive)?,
+            settings: read_files(self.settings.as_slice(), false)?.pop(),
+            values: self.values.clone(),
+            source: self.source.clone(),
+            message: self.message.clone().unwrap_or_default(),
+            store_bundle_only: self.print,
             selector: self.selector.clone(),
             strategy: self.strategy.to_proto()?,
             unset: self.unset.iter().map(|&setting| DeploySetting::from(setting).into()).collect(),
@@ -202,9 +215,39 @@ impl Deploy {
             create_namespace: self.create_namespace,
             force_prune: self.force_prune,
             retry: self.retry,
-            validate_only: self.dry_run,
+            validate_only: self.dry_run || self.diff,
         })
     }
+}
+
+/// Prints to standard error.
+fn print_warnings(app: &str, response: &DeployResponse) {
+    response.warnings.iter().for_each(|warning| output::note(format!("warning: {warning}")));
+    response.pruned.iter().for_each(|pruned| removal::print_pruning(app, pruned));
+    response.deselected.iter().for_each(|deselected| removal::print_cluster_removal(app, deselected));
+}
+
+fn read_files(paths: &[PathBuf], is_recursive: bool) -> Result<Vec<ManifestFile>> {
+    let files = files::load(paths, is_recursive, files::SourceFile::check_strict)?.into_iter();
+    Ok(files.map(|(source, _)| ManifestFile { name: source.name, content: source.text }).collect())
+}
+
+fn parse_value(text: &str) -> Result<DeployValue, &'static str> {
+    const USAGE: &str = "write NAME=name, NAME=label:KEY or NAME=claim:NAME, such as region=label:region";
+    let (name, source) = text.split_once('=').ok_or(USAGE)?;
+    let mut words = source.splitn(3, ':');
+    let (source, key) = match (words.next(), words.next()) {
+        (Some("name"), None) => (DeployValueSource::Name, ""),
+        (Some("label"), Some(key)) => (DeployValueSource::Label, key),
+        (Some("claim"), Some(key)) => (DeployValueSource::Claim, key),
+        _ => return Err(USAGE),
+    };
+    Ok(DeployValue {
+        name: name.to_owned(),
+        source: source.into(),
+        key: key.to_owned(),
+        default_text: words.next().map(str::to_owned),
+    })
 }
 
 fn leaves_no_cluster(response: &DeployResponse) -> bool {

@@ -80,6 +80,17 @@ impl SourceFile {
         Ok((self, documents))
     }
 
+    /// Like [`Self::parse_strict`], for a caller that sends the text on. The resources' values are dropped.
+    pub(crate) fn check_strict(self) -> Result<ParsedFile> {
+        let documents = windrose_document::parse_as(&self.text, |document| Document {
+            value: Value::Null,
+            export: None,
+            ..document
+        });
+        let documents = documents.map_err(|error| anyhow!(error.in_file(&self.name)))?;
+        Ok((self, documents))
+    }
+
     /// Accepts a resource that `...` cuts short, as kubectl does, but prints a warning.
     fn parse_allowing_truncation(self) -> Result<ParsedFile> {
         let (text, cuts) = windrose_document::without_elided(&self.text);

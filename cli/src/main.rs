@@ -16,6 +16,7 @@ mod deploy;
 mod describe;
 #[cfg(feature = "sandbox")]
 mod dev;
+mod diff_output;
 mod doctor;
 mod explain;
 mod files;
@@ -181,6 +182,9 @@ fn main() -> ExitCode {
         });
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
+        Err(error) if error.is::<diff_output::DifferenceFound>() => {
+            diff_output::DifferenceFound::EXIT_CODE.into()
+        }
         Err(error) => {
             output::print_error(&error, client::hint_of(&error));
             ExitCode::FAILURE

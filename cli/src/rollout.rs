@@ -5,23 +5,22 @@ mod wait;
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use jiff::Timestamp;
 use tonic::Code;
 use windrose_proto::v1::{
-    AbortRolloutRequest, ApproveRolloutRequest, ConfirmRemovalRequest, ListRolloutRevisionsRequest,
-    PauseRolloutRequest, ResumeRolloutRequest, RevisionState, Rollout, RolloutRevision, UndoRolloutRequest,
-    View,
+    AbortRolloutRequest, ApproveRolloutRequest, ConfirmRemovalRequest, DiffRolloutRevisionsRequest,
+    ListRolloutRevisionsRequest, PauseRolloutRequest, ResumeRolloutRequest, RevisionState, Rollout,
+    RolloutRevision, UndoRolloutRequest, View,
 };
 
-pub(crate) use self::preview::{Diff, Render};
+pub(crate) use self::preview::{Diff, Render, selection_of};
 pub(crate) use self::wait::{describe_work, wait};
 use crate::client::{GatewayClient, rpc_error};
-use crate::deploy::follow::AppWatcher;
+use crate::diff_output::{DiffOptions, DiffReport};
 use crate::get::Listed;
 use crate::kind::Kind;
-use crate::output::ProgressBars;
 use crate::scope::ScopeOptions;
 use crate::{app, output, removal};
 
@@ -37,6 +36,19 @@ pub(crate) enum Command {
     },
     /// List the revisions that a rollout can go back to
     History(RolloutArgs),
+    /// Compare two revisions in a rollout's history
+    Diff {
+        /// The earlier one's number. Without it: the one before the later
+        #[arg(long, value_name = "NUMBER", value_parser = clap::value_parser!(i64).range(1..))]
+        from: Option<i64>,
+        /// The later one's number. Without it: the latest
+        #[arg(long, value_name = "NUMBER", value_parser = clap::value_parser!(i64).range(1..))]
+        to: Option<i64>,
+        #[command(flatten)]
+        printing: DiffOptions,
+        #[command(flatten)]
+        target: RolloutArgs,
+    },
     /// Put an earlier revision back into the spec, and roll it out by the rollout's strategy
     Undo {
         /// Its number in the history. Without it: the latest other one that was rolled out to the end
@@ -96,8 +108,22 @@ impl Command {
         let mut rollouts = client.rollouts();
         let trace = |id: &str| if validate_only { String::new() } else { format!(", trace {id}") };
         let done = match self {
-            Self::Status { timeout, .. } => return status(&client, &namespace, &name, timeout).await,
+            Self::Status { timeout, .. } => return wait(&client, &namespace, &name, timeout).await.map(drop),
             Self::History(_) => return history(&client, &namespace, &name).await,
+            Self::Diff { from, to, printing, .. } => {
+                let request = DiffRolloutRevisionsRequest {
+                    namespace,
+                    name,
+                    from_number: from.unwrap_or(0),
+                    to_number: to.unwrap_or(0),
+                };
+                let found = rollouts.diff_rollout_revisions(request).await.map_err(rpc_error)?.into_inner();
+                return printing.print(&[DiffReport::of_revisions(
+                    &rollout,
+                    [found.from_number, found.to_number],
+                    &found.objects,
+                )]);
+            }
             Self::Undo { to_revision, .. } => {
                 let request = UndoRolloutRequest {
                     namespace,
@@ -158,7 +184,7 @@ impl Command {
     /// The rollout that the command names, and whether the command must write nothing.
     fn target(&self) -> (&RolloutArgs, bool) {
         match self {
-            Self::Status { target, .. } | Self::History(target) => (target, true),
+            Self::Status { target, .. } | Self::Diff { target, .. } | Self::History(target) => (target, true),
             Self::Undo { change, .. }
             | Self::Approve { change, .. }
             | Self::Confirm(change)
@@ -187,19 +213,6 @@ async fn parts_if_split(client: &GatewayClient, namespace: &str, name: &str) -> 
         Err(status) if matches!(status.code(), Code::NotFound | Code::PermissionDenied) => Ok(None),
         parts => Ok(Some(parts.map_err(rpc_error)?).filter(|parts| parts.len() > 1)),
     }
-}
-
-async fn status(client: &GatewayClient, namespace: &str, name: &str, timeout: Duration) -> Result<()> {
-    // While fanout is down, the status service still answers for one rollout.
-    if !matches!(parts_if_split(client, namespace, name).await, Ok(Some(_))) {
-        return wait(client, namespace, name, timeout).await.map(drop);
-    }
-    let app = Kind::App.describe(namespace, name);
-    let watcher = AppWatcher { client, namespace, name, timeout };
-    let report = watcher.wait(None, ProgressBars::new()).await.with_context(|| app.clone())?;
-    let has_failures = report.status.as_ref().is_some_and(|status| status.failed_count > 0);
-    ensure!(report.is_success() && !has_failures, "{app}: {}", report.message);
-    output::line(format!("{app} is complete"))
 }
 
 /// A revision belongs to one rollout. Without `revision`, approves every part of the app that awaits the gate.
@@ -278,7 +291,19 @@ pub(crate) async fn history(client: &GatewayClient, namespace: &str, name: &str)
         };
         let time = revision.create_time.and_then(|time| Timestamp::from_second(time.seconds).ok());
         let time = time.map(|time| time.to_string()).unwrap_or_default();
-        vec![revision.number.to_string(), state.to_owned(), time, revision.revision, revision.trace_id]
+        vec![
+            revision.number.to_string(),
+            state.to_owned(),
+            time,
+            revision.revision,
+            revision.trace_id,
+            revision.author,
+            revision.source,
+            revision.message,
+        ]
     };
-    output::table(&["NUMBER", "STATE", "BEGAN", "REVISION", "TRACE"], response.revisions.into_iter().map(row))
+    output::table(
+        &["NUMBER", "STATE", "BEGAN", "REVISION", "TRACE", "AUTHOR", "SOURCE", "MESSAGE"],
+        response.revisions.into_iter().map(row),
+    )
 }

@@ -47,8 +47,8 @@ pub(crate) struct Limits {
     #[arg(value_parser = value_parser!(u32).range(1..=30_000))]
     max_streams: u32,
     /// The size of the largest request message
-    #[arg(long, value_name = "N", default_value_t = 17 << 20)]
-    #[arg(value_parser = value_parser!(u32).range(1..=64 << 20))]
+    #[arg(long, value_name = "N", default_value_t = 65 << 20)]
+    #[arg(value_parser = value_parser!(u32).range(1..=128 << 20))]
     max_request_bytes: u32,
 }
 

@@ -5,6 +5,7 @@ mod examples;
 mod files;
 mod habits;
 mod login;
+mod preview;
 mod removals;
 mod unchanged;
 
@@ -40,6 +41,7 @@ async fn outcome(command: &mut Command) -> Result<String, String> {
 
 struct Streams {
     succeeded: bool,
+    code: Option<i32>,
     stdout: String,
     stderr: String,
 }
@@ -53,7 +55,7 @@ async fn streams(args: &str, input: &str) -> Streams {
     child.stdin.take().unwrap().write_all(input.as_bytes()).await.unwrap();
     let output = child.wait_with_output().await.unwrap();
     let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-    Streams { succeeded: output.status.success(), stdout, stderr }
+    Streams { succeeded: output.status.success(), code: output.status.code(), stdout, stderr }
 }
 
 /// Spaces count as one, so that the width of a column does not matter.

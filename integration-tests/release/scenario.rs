@@ -1,5 +1,6 @@
 //! The workloads that the release rolls out, and what today's code must then be able to do with them.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::ensure;
@@ -129,6 +130,33 @@ impl Scenario<'_> {
         let after = self.snapshot().await;
         before.assert_same(&after, may_change);
         before.assert_same_uids(&after);
+        self.merge_split_app().await;
+    }
+
+    /// Deploys the app that the release has split, less one object. It becomes one rollout, and the rest stay.
+    async fn merge_split_app(&self) {
+        let today = Path::new(BINARY);
+        let uids = async || {
+            let mut uids = BTreeMap::new();
+            for cluster in self.clusters {
+                for object in list(cluster, "configmaps").await {
+                    let name = format!("{} {}", cluster.name(), text(&object, "/metadata/name"));
+                    uids.insert(name, object["metadata"]["uid"].clone());
+                }
+            }
+            uids
+        };
+        let mut expected = uids().await;
+        expected.retain(|name, _| !name.ends_with("split-first-probe"));
+        let files = APPS[2].1.split_once("---").unwrap().1.replace("${FILLER}", &filler());
+        self.cli_with_file(today, "deploy split --timeout 3m", &files).await;
+        eventually(async || {
+            let rollouts = self.cli(today, "get rollouts -l windrose.dev/app=split -o name").await;
+            ensure!(rollouts == "rollout/split\n", "{rollouts}");
+            Ok(())
+        })
+        .await;
+        assert_eq!(uids().await, expected);
     }
 
     async fn approve_and_finish(&self, binary: &Path) {

@@ -11,13 +11,12 @@ use tokio::time::{Instant, interval, sleep};
 use tonic::{Code, Status};
 use windrose_api::cluster::PLACEMENT_SATISFIED;
 use windrose_proto::v1::{
-    DeployResponse, GetPlacementRequest, GroupProgress, RolloutState, RolloutStatus, View,
+    DeployResponse, GetPlacementRequest, GetRolloutRequest, GroupProgress, RolloutState, RolloutStatus,
     WatchRolloutStatusRequest, WatchRolloutStatusResponse, WorkState, WorkStatus,
 };
 
-use self::decide::{WaitDecision, decide, merge, timeout_outcome};
+use self::decide::{WaitDecision, decide, timeout_outcome};
 use super::report::{DeployOutcome, DeployReport};
-use crate::app;
 use crate::client::{GatewayClient, RECONNECT_DELAY, is_transient, rpc_error};
 use crate::output::{BarState, ProgressBars};
 use crate::rollout::describe_work;
@@ -28,10 +27,10 @@ const FAILURE_GRACE: Duration = Duration::from_secs(3);
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// How often to print a cluster that is still in progress, with what it is waiting for.
 const REMINDER_INTERVAL: Duration = Duration::from_secs(10);
-/// The most clusters to follow by name in each part. The failed ones come first.
+/// The most clusters to follow by name. The failed ones come first.
 const NAMED_CLUSTERS: i32 = 20;
 
-/// Watches the rollouts of one app, and prints their progress until there is an outcome.
+/// Watches the rollout of an app, and prints its progress until there is an outcome.
 pub(crate) struct AppWatcher<'a> {
     pub client: &'a GatewayClient,
     pub namespace: &'a str,
@@ -40,13 +39,9 @@ pub(crate) struct AppWatcher<'a> {
     pub timeout: Duration,
 }
 
-/// The latest known state of one of the app's rollouts.
-#[derive(Default)]
-struct PartProgress {
-    name: String,
+/// The latest known state of the app's rollout.
+struct RolloutProgress {
     generation: i64,
-    /// The revision that this command deployed. `None` accepts any revision.
-    revision: Option<String>,
     /// The latest status for `generation` or a later one.
     status: Option<RolloutStatus>,
     /// The first cluster in that status that is in progress, still removing an earlier work, or offline.
@@ -54,18 +49,26 @@ struct PartProgress {
 }
 
 impl AppWatcher<'_> {
-    /// If `deployed` is given, the wait ends as `Overtaken` when the app is at any other revision.
+    /// The wait ends as `Overtaken` when the app is at any other revision than the `deployed` one.
     pub(crate) async fn wait(
         &self,
-        deployed: Option<&DeployResponse>,
+        deployed: &DeployResponse,
         mut bars: ProgressBars,
     ) -> Result<DeployReport> {
-        let (mut parts, placements) = self.parts(deployed).await?;
-        let streams = parts.iter().enumerate().map(|(index, part)| {
-            let reports = status_updates(self.client.clone(), self.namespace.to_owned(), part.name.clone());
-            reports.map(move |report| (index, report))
-        });
-        let mut reports = stream::select_all(streams);
+        let request = GetRolloutRequest { namespace: self.namespace.to_owned(), name: self.name.to_owned() };
+        let stored = self.client.rollouts().get_rollout(request).await.map_err(rpc_error)?.into_inner();
+        let stored = stored.rollout.unwrap_or_default();
+        let placements = stored.placements;
+        let generation = stored.metadata.unwrap_or_default().generation;
+        let mut progress = RolloutProgress { generation, status: None, slowest: None };
+        let revision = deployed.revisions.last().map_or("", String::as_str);
+        let unreported = RolloutStatus {
+            message: "the status service has not reported".to_owned(),
+            revision: revision.to_owned(),
+            ..Default::default()
+        };
+        let mut reports =
+            status_updates(self.client.clone(), self.namespace.to_owned(), self.name.to_owned());
         let mut ticks = interval(POLL_INTERVAL);
         let began = Instant::now();
         let mut reminded = began;
@@ -73,8 +76,8 @@ impl AppWatcher<'_> {
         let app = format!("{} -n {}", self.name, self.namespace);
         loop {
             tokio::select! {
-                Some((index, report)) = reports.next() => match report {
-                    Ok(report) => parts[index].update(report, &mut bars)?,
+                Some(report) = reports.next() => match report {
+                    Ok(report) => progress.update(report, &mut bars)?,
                     Err(error) if is_transient(&error) => bars.print_if_changed("connection", format!("  {}; trying again", rpc_error(error)))?,
                     Err(gone) if gone.code() == Code::NotFound => {
                         return Ok(DeployReport { outcome: DeployOutcome::Deleted, message: gone.message().to_owned(), status: None });
@@ -83,66 +86,46 @@ impl AppWatcher<'_> {
                 },
                 _ = ticks.tick() => {}
             }
-            let merged = merge(&parts);
+            let status = progress.status.as_ref().unwrap_or(&unreported);
             bars.show(
-                &merged.groups.iter().map(|group| progress_bar(group, &merged.groups)).collect::<Vec<_>>(),
+                &status.groups.iter().map(|group| progress_bar(group, &status.groups)).collect::<Vec<_>>(),
             )?;
-            let end = |outcome, message| Ok(DeployReport { outcome, message, status: Some(merged.clone()) });
+            let end = |outcome, message| Ok(DeployReport { outcome, message, status: Some(status.clone()) });
             let earlier_failure = failing_since.take();
-            match decide(&app, &parts, &merged) {
+            match decide(&app, revision, status) {
                 WaitDecision::Ended(outcome, message) => return end(outcome, message),
                 WaitDecision::EndedIfScheduled(outcome, message)
-                    if self.is_scheduled(&merged, &placements).await? =>
+                    if self.is_scheduled(status, &placements).await? =>
                 {
                     return end(outcome, message);
                 }
                 WaitDecision::EndedAfterGrace(outcome, message) => {
                     let since = failing_since.insert(earlier_failure.unwrap_or_else(Instant::now));
-                    if since.elapsed() > FAILURE_GRACE && self.is_scheduled(&merged, &placements).await? {
+                    if since.elapsed() > FAILURE_GRACE && self.is_scheduled(status, &placements).await? {
                         return end(outcome, message);
                     }
                 }
-                WaitDecision::PausedOrWaiting if self.is_scheduled(&merged, &placements).await? => {
-                    bars.print_if_changed("state", format!("  {}", merged.message))?;
+                WaitDecision::PausedOrWaiting if self.is_scheduled(status, &placements).await? => {
+                    bars.print_if_changed("state", format!("  {}", status.message))?;
                 }
                 _ => {}
             }
-            let wait_reason = parts.iter().find_map(|part| part.slowest.as_ref()).map(describe_work);
+            let wait_reason = progress.slowest.as_ref().map(describe_work);
             if let Some(wait_reason) = wait_reason.as_ref().filter(|_| reminded.elapsed() > REMINDER_INTERVAL)
             {
                 bars.print_if_changed("obstacle", format!("  {wait_reason}"))?;
                 reminded = Instant::now();
             }
             if !self.timeout.is_zero() && began.elapsed() > self.timeout {
-                let cause = wait_reason.filter(|_| merged.state() == RolloutState::Progressing);
-                let cause = cause.unwrap_or_else(|| merged.message.clone());
+                let cause = wait_reason.filter(|_| status.state() == RolloutState::Progressing);
+                let cause = cause.unwrap_or_else(|| status.message.clone());
                 let timeout = humantime::format_duration(self.timeout);
                 return end(
-                    timeout_outcome(&merged),
+                    timeout_outcome(status),
                     format!("it is not complete after {timeout}, and goes on: {cause}"),
                 );
             }
         }
-    }
-
-    /// The parts as they are stored now, and the names of their placements.
-    async fn parts(&self, deployed: Option<&DeployResponse>) -> Result<(Vec<PartProgress>, Vec<String>)> {
-        let stored =
-            app::parts(self.client, self.namespace, self.name, View::Basic).await.map_err(rpc_error)?;
-        let placements = stored.last().map(|last| last.placements.clone()).unwrap_or_default();
-        let revision_of = |part: &str| {
-            let mut revisions = deployed?.rollouts.iter().zip(&deployed?.revisions);
-            revisions.find(|(name, _)| *name == part).map(|(_, revision)| revision.clone())
-        };
-        let parts = (stored.into_iter().filter_map(|part| part.metadata))
-            .filter(|metadata| metadata.delete_time.is_none() || metadata.name == self.name)
-            .map(|metadata| PartProgress {
-                revision: revision_of(&metadata.name),
-                name: metadata.name,
-                generation: metadata.generation,
-                ..PartProgress::default()
-            });
-        Ok((parts.collect(), placements))
     }
 
     /// Whether the app's own placement has observed its latest spec, and `status` is about that selection. Until then,
@@ -173,7 +156,7 @@ impl AppWatcher<'_> {
     }
 }
 
-impl PartProgress {
+impl RolloutProgress {
     fn update(&mut self, report: WatchRolloutStatusResponse, bars: &mut ProgressBars) -> Result<()> {
         self.status = report.status.filter(|status| status.generation >= self.generation);
         let current = report.clusters.into_iter().filter(|_| self.status.is_some());
@@ -182,7 +165,7 @@ impl PartProgress {
         self.slowest = others.into_iter().min_by_key(|work| work.state() == WorkState::Offline);
         for failed in failures {
             bars.print_if_changed(
-                &format!("{}/{}", self.name, failed.cluster),
+                &format!("cluster/{}", failed.cluster),
                 format!("  {}", describe_work(&failed)),
             )?;
         }

@@ -40,7 +40,7 @@ pub(crate) struct DeployReport {
     pub outcome: DeployOutcome,
     /// Printed after the app's name and a colon, unless the outcome is a success.
     pub message: String,
-    /// The merged status of the app's parts, if the app was followed.
+    /// The status of the app's rollout, if the app was followed.
     pub status: Option<RolloutStatus>,
 }
 

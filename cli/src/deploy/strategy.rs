@@ -32,6 +32,12 @@ pub(super) struct StrategyFlags {
     /// A cluster that is not healthy by then has failed. For a new app: 10m
     #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
     progress_deadline: Option<Duration>,
+    /// Return every cluster to the last good revision once the rollout has failed
+    #[arg(long)]
+    auto_rollback: bool,
+    /// Wait for `rollout approve` after these groups. The canary's is named canary
+    #[arg(long, value_name = "GROUP,...", value_delimiter = ',')]
+    approve_after: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
@@ -58,6 +64,9 @@ pub(super) enum UnsetArg {
     CreateNamespace,
     Predicates,
     Placements,
+    AutoRollback,
+    ApproveAfter,
+    Values,
 }
 
 impl StrategyFlags {
@@ -81,6 +90,8 @@ impl StrategyFlags {
             min_success_time: proto_duration(self.min_success_time)?,
             progress_deadline: proto_duration(self.progress_deadline)?,
             canary_soak: proto_duration(self.canary_soak)?,
+            auto_rollback: self.auto_rollback,
+            approve_after: self.approve_after.clone(),
             groups: canary.into_iter().chain(self.groups.clone()).collect(),
         };
         Ok((message != DeployStrategy::default()).then_some(message))
@@ -100,6 +111,9 @@ impl From<UnsetArg> for DeploySetting {
             UnsetArg::CreateNamespace => Self::CreateNamespace,
             UnsetArg::Predicates => Self::Predicates,
             UnsetArg::Placements => Self::Placements,
+            UnsetArg::AutoRollback => Self::AutoRollback,
+            UnsetArg::ApproveAfter => Self::ApproveAfter,
+            UnsetArg::Values => Self::Values,
         }
     }
 }

@@ -4,8 +4,7 @@ use std::collections::BTreeMap;
 
 use futures::{StreamExt, TryStreamExt, future};
 use tonic::Status;
-use windrose_api::work::RolloutPhase;
-use windrose_deploy::{APP_LABEL, is_part};
+use windrose_api::work::{APP_LABEL, RolloutPhase, is_part};
 use windrose_proto::v1::{Metadata, ResourceName, Rollout, RolloutSummary, View};
 
 use super::ListedState;

@@ -6,24 +6,21 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail};
 use serde_json::Value;
 use windrose_api::cluster::PLACEMENT_MISCONFIGURED;
-use windrose_api::message::truncated_list;
 use windrose_proto::v1::diff_rollout_request::Rollout;
 use windrose_proto::v1::explain_placement_request::Placement;
 use windrose_proto::v1::{
-    AssumedCluster, AssumedPlacement, ClusterDiff, ClusterOutcome, ConditionStatus, DiffAction,
-    DiffRolloutRequest, DiffRolloutResponse, ExplainPlacementRequest, FieldDiff, ListRolloutsRequest,
-    RenderRolloutRequest,
+    AssumedCluster, AssumedPlacement, ClusterOutcome, ConditionStatus, DiffRolloutRequest,
+    ExplainPlacementRequest, ListRolloutsRequest, RenderRolloutRequest,
 };
 
 use super::RolloutArgs;
 use crate::client::{GatewayClient, all_pages, rpc_error};
+use crate::diff_output::{DiffOptions, DiffReport};
 use crate::files::FileResource;
 use crate::kind::Kind;
 use crate::output;
 use crate::scope::ScopeOptions;
 
-const NAMED_CLUSTERS: usize = 10;
-const SHOWN_WAVES: usize = 20;
 const PAGE_SIZE: i32 = 1000;
 
 #[derive(Debug, clap::Args)]
@@ -62,6 +59,8 @@ pub(crate) struct Diff {
     #[arg(long)]
     all: bool,
     #[command(flatten)]
+    printing: DiffOptions,
+    #[command(flatten)]
     scope: ScopeOptions,
 }
 
@@ -77,7 +76,7 @@ impl Diff {
                     rollouts.insert((namespace, name.clone()), Rollout::Document(value.to_string()));
                 }
                 Kind::Placement => {
-                    let selection = selection_of(&client, resource).await;
+                    let selection = selection_of(&client, namespace, name, value.to_string()).await;
                     let selection = selection.with_context(|| format!("{}: {resource}", resource.origin))?;
                     assumed.entry(namespace).or_default().push(selection);
                     for user in users_of(&client, resource).await? {
@@ -89,9 +88,10 @@ impl Diff {
                 }
             }
         }
-        if rollouts.is_empty() {
+        if rollouts.is_empty() && self.printing.output.is_none() {
             return output::line("no rollout is concerned");
         }
+        let mut reports = Vec::new();
         for ((namespace, name), rollout) in rollouts {
             let placements = assumed.get(namespace).cloned().unwrap_or_default();
             let request =
@@ -99,20 +99,25 @@ impl Diff {
             let title = format!("rollout {namespace}/{name}");
             let response =
                 client.rollouts().diff_rollout(request).await.map_err(rpc_error).context(title.clone())?;
-            lines(&title, &response.into_inner(), self.all).iter().try_for_each(output::line)?;
+            reports.push(DiffReport::of_rollout(&title, &response.into_inner(), self.all));
         }
-        Ok(())
+        self.printing.print(&reports)
     }
 }
 
-/// What the placement would select if it were applied.
-async fn selection_of(client: &GatewayClient, placement: &FileResource) -> Result<AssumedPlacement> {
+/// What the placement in `document` would select if it were applied.
+pub(crate) async fn selection_of(
+    client: &GatewayClient,
+    namespace: &str,
+    name: &str,
+    document: String,
+) -> Result<AssumedPlacement> {
     let mut clusters = Vec::new();
     let mut page_token = String::new();
     loop {
         let request = ExplainPlacementRequest {
-            namespace: placement.namespace.clone(),
-            placement: Some(Placement::Document(placement.value.to_string())),
+            namespace: namespace.to_owned(),
+            placement: Some(Placement::Document(document.clone())),
             page_size: PAGE_SIZE,
             page_token,
             ..ExplainPlacementRequest::default()
@@ -135,7 +140,7 @@ async fn selection_of(client: &GatewayClient, placement: &FileResource) -> Resul
         }));
         page_token = page.next_page_token;
         if page_token.is_empty() {
-            return Ok(AssumedPlacement { name: placement.name.clone(), clusters });
+            return Ok(AssumedPlacement { name: name.to_owned(), clusters });
         }
     }
 }
@@ -155,54 +160,4 @@ async fn users_of(client: &GatewayClient, placement: &FileResource) -> Result<Ve
         .into_iter()
         .filter(|rollout| rollout.placements.contains(&placement.name));
     Ok(users.filter_map(|rollout| Some(rollout.metadata?.name)).collect())
-}
-
-fn lines(title: &str, response: &DiffRolloutResponse, shows_all: bool) -> Vec<String> {
-    let [most_clusters, most_waves] = if shows_all { [usize::MAX; 2] } else { [NAMED_CLUSTERS, SHOWN_WAVES] };
-    let named = |clusters: &[String]| truncated_list(clusters, most_clusters, clusters.len());
-    let unchanged = output::counted(response.unchanged_cluster_count, "cluster");
-    let mut lines = vec![format!("{title}, revision {}: {unchanged} unchanged", response.revision)];
-    for diff in &response.diffs {
-        let verb = match diff.action() {
-            DiffAction::Add => "gain it",
-            DiffAction::Remove => "lose it",
-            DiffAction::Fail => "fail",
-            DiffAction::Change | DiffAction::Unspecified => "change",
-        };
-        let count = output::counted(diff.clusters.len(), "cluster");
-        lines.extend([String::new(), format!("{count} would {verb}: {}", named(&diff.clusters))]);
-        lines.extend(details(diff));
-    }
-    if response.omitted_cluster_count > 0 {
-        let count = output::counted(response.omitted_cluster_count, "more cluster");
-        lines.extend([String::new(), format!("{count} would change in other ways; see `windrose render`")]);
-    }
-    lines.extend((!response.waves.is_empty() || !response.notes.is_empty()).then(String::new));
-    for wave in response.waves.iter().take(most_waves) {
-        let gates = wave.gates.iter().map(|gate| format!(", after gate {gate}")).collect::<String>();
-        lines.push(format!("wave {} of {}{gates}: {}", wave.number, wave.placement, named(&wave.clusters)));
-    }
-    if response.waves.len() > most_waves {
-        lines.push(format!("and {}", output::counted(response.waves.len() - most_waves, "more wave")));
-    }
-    lines.extend(response.notes.iter().map(|note| format!("note: {note}")));
-    lines
-}
-
-fn details(diff: &ClusterDiff) -> Vec<String> {
-    let mut lines = Vec::from_iter((!diff.failure.is_empty()).then(|| format!("  ! {}", diff.failure)));
-    for object in &diff.objects {
-        let sign = match object.action() {
-            DiffAction::Add => '+',
-            DiffAction::Remove => '-',
-            _ => '~',
-        };
-        let name = object.object.as_ref().map_or("the work's settings".to_owned(), output::object);
-        lines.push(format!("  {sign} {name}"));
-        for FieldDiff { path, before, after } in &object.fields {
-            let [before, after] = [before, after].map(|value| value.as_deref().unwrap_or("(none)"));
-            lines.push(format!("      {path}: {before} -> {after}"));
-        }
-    }
-    lines
 }

@@ -7,7 +7,7 @@ mod webhooks;
 use k8s_openapi::api::admissionregistration::v1::MatchCondition;
 pub use policies::policies;
 pub use webhooks::{
-    MUTATE_CLUSTER, MUTATE_REPLICA_SET, VALIDATE_CLUSTER, VALIDATE_JOIN, VALIDATE_PLACEMENT,
+    MUTATE_CLUSTER, MUTATE_REPLICA_SET, RECORD_CHANGE, VALIDATE_CLUSTER, VALIDATE_JOIN, VALIDATE_PLACEMENT,
     VALIDATE_REPLICA_SET, VALIDATE_WORK, webhooks,
 };
 

@@ -8,6 +8,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use windrose_api::HubService;
 use windrose_api::cluster::CLUSTER_SET_LABEL;
 use windrose_api::groups::{CERTIFICATES, CLUSTER, WORK};
+use windrose_api::work::CHANGE_ANNOTATION;
 
 use super::expressions::{
     changes, changes_revision, deletes_crds, may_approve, may_approve_addon, may_execute_as_agent,
@@ -18,6 +19,7 @@ use super::{match_condition, strings};
 pub const MUTATE_CLUSTER: &str = "/mutate-cluster-open-cluster-management-io-v1-managedcluster";
 pub const MUTATE_REPLICA_SET: &str =
     "/mutate-work-open-cluster-management-io-v1alpha1-manifestworkreplicaset";
+pub const RECORD_CHANGE: &str = "/record-change";
 pub const VALIDATE_JOIN: &str = "/validate-join";
 pub const VALIDATE_PLACEMENT: &str = "/validate-cluster-open-cluster-management-io-v1beta1-placement";
 pub const VALIDATE_CLUSTER: &str = "/validate-cluster-open-cluster-management-io-v1-managedcluster";
@@ -104,6 +106,11 @@ pub fn webhooks(
         changes_revision(),
         may_execute_as_agent("''")
     );
+    let needs_an_author = format!(
+        "{} || {}",
+        changes_revision(),
+        differs(&format!("metadata.?annotations[?'{CHANGE_ANNOTATION}']"))
+    );
     let mutating = [
         webhook(
             CLUSTER,
@@ -112,6 +119,10 @@ pub fn webhooks(
             &format!("{} || {has_no_cluster_set}", differs("spec.?taints")),
         ),
         webhook(WORK, "manifestworkreplicasets", MUTATE_REPLICA_SET, &by_a_team),
+        ValidatingWebhook {
+            name: "changes.admission.windrose.dev".to_owned(),
+            ..webhook(WORK, "manifestworkreplicasets", RECORD_CHANGE, &needs_an_author)
+        },
     ];
     let metadata = ObjectMeta { name: Some("windrose".to_owned()), ..ObjectMeta::default() };
     (

@@ -69,9 +69,7 @@ impl LabelSelector {
 /// Refuses a key or a value that no label can have. Such a selector is a typo, and must not count as selecting
 /// nothing.
 fn check_label_syntax(key: &str, test: &LabelTest) -> Result<(), String> {
-    let (prefix, name) = key.rsplit_once('/').unwrap_or(("x", key));
-    let in_domain = |c: u8| c.is_ascii_lowercase() || c.is_ascii_digit() || b"-.".contains(&c);
-    if prefix.is_empty() || !prefix.bytes().all(in_domain) || name.is_empty() || !is_label_value(name) {
+    if !is_label_key(key) {
         return Err(format!("{key:?} is not a valid label key"));
     }
     let (LabelTest::In(values) | LabelTest::NotIn(values)) = test else { return Ok(()) };
@@ -79,6 +77,13 @@ fn check_label_syntax(key: &str, test: &LabelTest) -> Result<(), String> {
         Some(value) => Err(format!("{value:?} is not a valid value for the label {key}")),
         None => Ok(()),
     }
+}
+
+/// Whether Kubernetes accepts the text as the key of a label.
+pub fn is_label_key(key: &str) -> bool {
+    let (prefix, name) = key.rsplit_once('/').unwrap_or(("x", key));
+    let in_domain = |c: u8| c.is_ascii_lowercase() || c.is_ascii_digit() || b"-.".contains(&c);
+    !prefix.is_empty() && prefix.bytes().all(in_domain) && !name.is_empty() && is_label_value(name)
 }
 
 /// Whether Kubernetes accepts the text as the value of a label.

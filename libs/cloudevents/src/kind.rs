@@ -58,6 +58,9 @@ named!(Action, "a known action" {
     ResyncResponse = "resync_response",
     /// A Windrose extension: the response to a resync is complete. It is sent only to a peer that asks for it.
     ResyncEnd = "resync_end",
+    /// A Windrose extension: an agent asks for a slice of a bundle that one of its works names.
+    BundleRequest = "bundle_request",
+    BundleResponse = "bundle_response",
 });
 
 /// The `type` attribute of an event: `<data type>.<spec or status>.<action>`.

@@ -53,6 +53,12 @@ pub enum WriteOutcome {
     Stale,
 }
 
+impl WriteOutcome {
+    pub fn is_written(&self) -> bool {
+        *self != Self::Stale
+    }
+}
+
 impl Objects {
     pub fn of<K: Resource<DynamicType = ()>>(client: &Client) -> Self {
         Self::of_resource(client, ApiResource::erase::<K>(&()))
@@ -199,6 +205,13 @@ impl Objects {
             &PatchParams::default(),
             &preconditions.add_to(patch),
         );
+        self.write(request, is_conflict_or_absent).await
+    }
+
+    /// Like [`Objects::merge`], whatever the object's version. Only for content that its name determines.
+    pub async fn overwrite(&self, key: &Key, patch: Value) -> Result<WriteOutcome> {
+        let request =
+            self.collection(&key.namespace).patch(&key.name, &PatchParams::default(), &Patch::Merge(patch));
         self.write(request, is_conflict_or_absent).await
     }
 

@@ -1,6 +1,8 @@
 //! What can be wrong with a file.
 
-use crate::limits::{MAX_ALIAS_BYTES, MAX_ALIAS_NODES, MAX_BYTES, MAX_DEPTH, MAX_NODES};
+use crate::limits::{
+    MAX_ALIAS_BYTES, MAX_ALIAS_NODES, MAX_BYTES, MAX_DEPTH, MAX_DOCUMENT_NODES, MAX_DOCUMENTS, MAX_NODES,
+};
 
 /// The outcome of reading or writing a file.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -45,7 +47,11 @@ pub enum Problem {
     WrongType { field: &'static str, expected: &'static str, found: &'static str },
     #[error("the file is larger than {} MiB; split it", MAX_BYTES >> 20)]
     TooLarge,
-    #[error("the file has more than {MAX_NODES} keys and values; split it")]
+    #[error("the file has more than {MAX_DOCUMENTS} documents; split it")]
+    TooManyDocuments,
+    #[error(
+        "the file has more than {MAX_NODES} keys and values, or {MAX_DOCUMENT_NODES} in one document; split it"
+    )]
     TooManyValues,
     #[error("values are nested more than {MAX_DEPTH} deep")]
     TooDeep,

@@ -12,14 +12,14 @@ use crate::tree::Node;
 use crate::{Error, Problem, Result, scalar};
 
 /// The root of each value in `text`.
-pub(crate) fn read(text: &str) -> Result<Vec<Node>> {
+pub(crate) fn read<T>(text: &str, convert: impl Fn(&Node) -> T) -> Result<Vec<T>> {
     let state = State::default();
     let mut json =
         serde_json::Deserializer::from_reader(LineCountingReader { rest: text.as_bytes(), state: &state });
     let mut roots = Vec::new();
     while json.end().is_err() {
         let root = Builder { state: &state, depth: 0 }.deserialize(&mut json);
-        roots.push(root.map_err(|error| state.refusal.take().unwrap_or_else(|| syntax(&error)))?);
+        roots.push(convert(&root.map_err(|error| state.refusal.take().unwrap_or_else(|| syntax(&error)))?));
     }
     Ok(roots)
 }

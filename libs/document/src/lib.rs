@@ -49,10 +49,15 @@ pub struct Export {
 /// Empty documents are skipped, lists are replaced by their items, and the fields that only a server sets
 /// are dropped.
 pub fn parse(text: &str) -> Result<Vec<Document>> {
+    parse_as(text, |document| document)
+}
+
+/// Like [`parse`], but converts each resource as soon as it is read. A large file then takes the memory of the results,
+/// and not that of all its values.
+pub fn parse_as<T>(text: &str, convert: impl Fn(Document) -> T) -> Result<Vec<T>> {
     limits::check_size(text.len())?;
     let text = encoding::without_byte_order_marks(text);
-    let documents = documents(&text).map_err(|error| hint::explain(error, &text))?;
-    Ok(documents.into_iter().map(|(document, _)| document).collect())
+    documents(&text, |(document, _)| convert(document)).map_err(|error| hint::explain(error, &text))
 }
 
 /// The line of a field, such as `spec.ports[0].name`, in the resource that [`parse`] returns at `index`.
@@ -60,28 +65,31 @@ pub fn parse(text: &str) -> Result<Vec<Document>> {
 ///
 /// This reads `text` again, so that only an error pays for knowing the line of every field.
 pub fn locate(text: &str, index: usize, field: &str) -> Option<usize> {
-    let documents = documents(&encoding::without_byte_order_marks(text)).ok()?;
-    Some(documents.get(index)?.1.line_of(field))
+    let lines = documents(&encoding::without_byte_order_marks(text), |(_, node)| node.line_of(field)).ok()?;
+    lines.get(index).copied()
 }
 
-fn documents(text: &str) -> Result<Vec<(Document, tree::Node)>> {
-    let mut documents = Vec::new();
-    for root in read(text)? {
-        resource::collect(&root, &mut documents)?;
-    }
-    Ok(documents)
+/// A fault in the syntax comes before any in a resource, wherever it is.
+fn documents<T>(text: &str, convert: impl Fn((Document, tree::Node)) -> T) -> Result<Vec<T>> {
+    let resources = |root: &tree::Node| {
+        let mut documents = Vec::new();
+        resource::collect(root, &mut documents)?;
+        Ok(documents.into_iter().map(&convert).collect::<Vec<_>>())
+    };
+    let by_root: Result<Vec<_>> = read(text, resources)?.into_iter().collect();
+    Ok(by_root?.into_iter().flatten().collect())
 }
 
 /// Text that opens with a brace is JSON, unless it turns out to be YAML in flow style.
-fn read(text: &str) -> Result<Vec<tree::Node>> {
-    let Some(inside) = text.trim_start().strip_prefix('{') else { return yaml::read(text) };
-    let as_json = match json::read(text) {
+fn read<T>(text: &str, convert: impl Fn(&tree::Node) -> T) -> Result<Vec<T>> {
+    let Some(inside) = text.trim_start().strip_prefix('{') else { return yaml::read(text, convert) };
+    let as_json = match json::read(text, &convert) {
         Err(error @ Error { problem: Problem::Syntax(_), .. }) => error,
         outcome => return outcome,
     };
     // When neither syntax fits, report the one that the author meant.
     let looks_like_json = inside.trim_start().starts_with('"') && !text.contains("\n---");
-    yaml::read(text).map_err(|as_yaml| match as_yaml.problem {
+    yaml::read(text, convert).map_err(|as_yaml| match as_yaml.problem {
         Problem::Syntax(_) if looks_like_json => as_json,
         _ if as_json.line > as_yaml.line => as_json,
         _ => as_yaml,

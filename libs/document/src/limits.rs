@@ -3,9 +3,12 @@
 use crate::{Problem, Result};
 
 /// The largest file that is read. A caller need not read further than one byte past it.
-pub const MAX_BYTES: usize = 16 << 20;
+pub const MAX_BYTES: usize = 64 << 20;
 /// Small values cost far more memory than text, so their number has a limit of its own.
-pub(crate) const MAX_NODES: usize = 500_000;
+pub(crate) const MAX_NODES: usize = 4_000_000;
+/// One document is in memory twice while it is read.
+pub(crate) const MAX_DOCUMENT_NODES: usize = 500_000;
+pub(crate) const MAX_DOCUMENTS: usize = 100_000;
 /// serde_json reads 128 levels. The rest is room for the resources that wrap a manifest.
 pub(crate) const MAX_DEPTH: usize = 100;
 pub(crate) const MAX_ALIAS_NODES: usize = 100_000;
@@ -26,7 +29,10 @@ pub(crate) struct ExpandedSize {
 /// How much of each limit a file has used so far, over all its documents.
 #[derive(Default)]
 pub(crate) struct LimitUsage {
+    documents: usize,
     nodes: usize,
+    /// The nodes of the present document.
+    document_nodes: usize,
     alias_nodes: usize,
     alias_bytes: usize,
 }
@@ -34,10 +40,17 @@ pub(crate) struct LimitUsage {
 impl LimitUsage {
     /// Counts a key or value that lies within `depth` collections.
     pub(crate) fn node(&mut self, depth: usize) -> Result<(), Problem> {
+        if depth == 0 {
+            self.documents += 1;
+            self.document_nodes = 0;
+        }
         self.nodes += 1;
+        self.document_nodes += 1;
         if depth > MAX_DEPTH {
             Err(Problem::TooDeep)
-        } else if self.nodes > MAX_NODES {
+        } else if self.documents > MAX_DOCUMENTS {
+            Err(Problem::TooManyDocuments)
+        } else if self.nodes > MAX_NODES || self.document_nodes > MAX_DOCUMENT_NODES {
             Err(Problem::TooManyValues)
         } else {
             Ok(())

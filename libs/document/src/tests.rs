@@ -226,7 +226,7 @@ fn size_is_limited() {
     assert_eq!(decode(&vec![b' '; MAX_BYTES + 1]).unwrap_err().problem, Problem::TooLarge);
     assert_eq!(problem(&" ".repeat(MAX_BYTES + 1)), Problem::TooLarge);
     assert_eq!(problem(&"- 0\n".repeat(500_000)), Problem::TooManyValues);
-    assert_eq!(problem(&"{}".repeat(500_001)), Problem::TooManyValues);
+    assert_eq!(problem(&"{}".repeat(100_001)), Problem::TooManyDocuments);
 }
 
 #[test]

@@ -10,8 +10,8 @@ use crate::limits::LimitUsage;
 use crate::tree::{Content, Node};
 use crate::{Error, Problem, Result, scalar};
 
-/// The root of each document in `text`.
-pub(crate) fn read(text: &str) -> Result<Vec<Node>> {
+/// What `convert` makes of the root of each document in `text`.
+pub(crate) fn read<T>(text: &str, convert: impl Fn(&Node) -> T) -> Result<Vec<T>> {
     let mut options = Options::default();
     options.emit_comments = false;
     let parser = Parser::new_from_str_with_options(text, options);
@@ -21,7 +21,7 @@ pub(crate) fn read(text: &str) -> Result<Vec<Node>> {
         match reader.next()? {
             (Event::StreamEnd, _) => return Ok(roots),
             (Event::StreamStart | Event::DocumentStart(..) | Event::DocumentEnd, _) => reader.anchors.clear(),
-            (event, line) => roots.push(reader.node(event, line, 0)?),
+            (event, line) => roots.push(convert(&reader.node(event, line, 0)?)),
         }
     }
 }

@@ -16,6 +16,7 @@
 //! - **Part**: one of the replica sets of an app, which `windrose deploy` splits if it is too large for one work.
 
 mod blocked_removals;
+mod bundle_store;
 mod checkpoint;
 mod cluster_sets;
 mod feedback;
@@ -30,6 +31,9 @@ mod selection;
 mod work;
 
 pub use blocked_removals::BlockedRemovals;
+pub use bundle_store::{
+    BUNDLE_OWNER_LABEL, BundleStore, BundleStoreError, UNUSED_SINCE_ANNOTATION, read_chunk,
+};
 pub use checkpoint::Checkpoint;
 pub use cluster_sets::{ClusterSetRule, ClusterSets};
 pub use feedback::{Feedback, ObjectFeedbackValue};
@@ -39,4 +43,4 @@ pub use outcome::{Cause, ObjectName, TrueConditions, WorkOutcome, has_health_rul
 pub use replica_set::{CachedReplicaSet, ParsedPlacementRef, ReplicaSetCache};
 pub use revision_secrets::RevisionSecrets;
 pub use selection::{CachedDecision, DecisionConsistency, PlacementState, Selection, Selections, Targets};
-pub use work::{CachedWork, WorkReport};
+pub use work::{CachedWork, SealedBundle, WorkReport};

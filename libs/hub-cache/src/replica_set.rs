@@ -11,7 +11,7 @@ use windrose_api::TRACE_ANNOTATION;
 use windrose_api::cluster::placement_label_value;
 use windrose_api::work::{
     self, Approval, CascadeDeletionPolicy, ClusterValue, Dependency, Override, PLACEMENT_ROLLED_OUT,
-    PlacementRef, RemovalConfirmation, ReplicaSetStatus, ReplicaSplit,
+    PlacementRef, RemovalConfirmation, ReplicaSetStatus, ReplicaSplit, RevisionOrigin,
 };
 use windrose_controller::{Key, Preconditions, WatchEvent};
 use windrose_render::Revision;
@@ -34,15 +34,16 @@ pub struct CachedReplicaSet {
     pub terminating: bool,
     pub finalizers: Vec<String>,
     labels: BTreeMap<String, String>,
-    /// An app may be split into several replica sets, its parts. This is set on all but the last. See
-    /// [`CachedReplicaSet::PART_OF_ANNOTATION`].
-    is_earlier_part: bool,
+    /// See [`CachedReplicaSet::PART_OF_ANNOTATION`].
+    pub is_earlier_part: bool,
     /// The trace of this generation.
     pub trace: TraceParent,
     /// The revision that the spec describes. `None` if the template has no manifest.
     pub content: Option<Arc<Revision>>,
     /// The id of `content`.
     pub revision_id: Arc<str>,
+    /// Who has made that revision, if admission has recorded it.
+    pub origin: Option<RevisionOrigin>,
     /// Each placement once, in the order of the spec.
     pub placements: Vec<ParsedPlacementRef>,
     pub cascade: CascadeDeletionPolicy,
@@ -69,8 +70,8 @@ pub struct ParsedPlacementRef {
 }
 
 impl CachedReplicaSet {
-    /// On every part of a split app but the last: the app's name. Such a replica set is never aborted, since its last
-    /// good revision lacks the objects that have moved into it, and rolling back would delete them.
+    /// On each [earlier part](work::is_part) of an app: the app's name. Such a replica set is never aborted, since its
+    /// last good revision lacks the objects that have moved into it, and rolling back would delete them.
     pub const PART_OF_ANNOTATION: &str = "windrose.dev/part-of";
 
     pub fn preconditions(&self) -> Preconditions<'_> {
@@ -155,10 +156,11 @@ struct Spec {
 
 impl From<RawReplicaSet> for CachedReplicaSet {
     fn from(RawReplicaSet { metadata, mut spec, status }: RawReplicaSet) -> Self {
-        let is_earlier_part = metadata
-            .annotations
-            .as_ref()
-            .is_some_and(|annotations| annotations.contains_key(Self::PART_OF_ANNOTATION));
+        let app =
+            metadata.annotations.as_ref().and_then(|annotations| annotations.get(Self::PART_OF_ANNOTATION));
+        let is_earlier_part = app
+            .zip(metadata.name.as_ref())
+            .is_some_and(|(app, name)| app != name && work::is_part(app, name));
         if is_earlier_part {
             spec.abort_revision = None;
             spec.placement_refs
@@ -170,6 +172,8 @@ impl From<RawReplicaSet> for CachedReplicaSet {
         let stamp = metadata.annotations.as_ref().and_then(|annotations| annotations.get(TRACE_ANNOTATION));
         let checkpoint =
             metadata.annotations.as_ref().and_then(|annotations| annotations.get(Checkpoint::ANNOTATION));
+        let origin =
+            metadata.annotations.as_ref().and_then(|annotations| annotations.get(work::CHANGE_ANNOTATION));
         let content =
             spec.manifest_work_template.filter(|template| has_manifests(template)).map(|template| Revision {
                 template: template.into(),
@@ -189,6 +193,7 @@ impl From<RawReplicaSet> for CachedReplicaSet {
             is_earlier_part,
             revision_id: content.as_ref().map(Revision::id).unwrap_or_default().into(),
             content: content.map(Arc::new),
+            origin: origin.and_then(|json| serde_json::from_str(json).ok()),
             placements: parse_placement_refs(spec.placement_refs),
             cascade: spec.cascade_deletion_policy,
             depends_on: spec.depends_on.into_iter().map(|dependency| dependency.name.into()).collect(),
@@ -268,6 +273,16 @@ impl ReplicaSetCache {
         self.0.range(Key::new(namespace, "")..).take_while(move |(key, _)| *key.namespace == *namespace)
     }
 
+    /// The replica sets in the namespace of `prefix` whose names begin with its name.
+    pub fn with_name_prefix<'a>(
+        &'a self,
+        prefix: &'a Key,
+    ) -> impl Iterator<Item = (&'a Key, &'a Arc<CachedReplicaSet>)> {
+        self.0
+            .range(prefix..)
+            .take_while(|(key, _)| key.namespace == prefix.namespace && key.name.starts_with(&*prefix.name))
+    }
+
     /// The replica sets that use a placement. `placement` is its namespace and its name as a label value.
     pub fn using<'a>(&'a self, placement: &'a Key) -> impl Iterator<Item = &'a Key> {
         let uses = |replica_set: &CachedReplicaSet| {
@@ -291,7 +306,7 @@ mod tests {
             let placement = json!({"name": "a", "rolloutStrategy": {"failureStrategy": "AbortAll"}});
             // A replica set with no template has the revision "".
             let spec = json!({"abortRevision": "", "placementRefs": [placement]});
-            let replica_set = json!({"metadata": {"annotations": {annotation: "shop"}}, "spec": spec});
+            let replica_set = json!({"metadata": {"name": "shop-0123abcd", "annotations": {annotation: "shop"}}, "spec": spec});
             let replica_set: CachedReplicaSet = serde_json::from_str(&replica_set.to_string()).unwrap();
             assert_eq!(replica_set.desired_revision().aborts, aborts);
             assert_eq!(replica_set.placements[0].strategy.as_ref().unwrap().aborts_on_failure, aborts);

@@ -7,7 +7,9 @@ use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 use windrose_api::TRACE_ANNOTATION;
-use windrose_api::work::{DeliveryMode, ManifestWorkStatus, REPLICA_SET_LABEL, WORK_PLACEMENT_LABEL};
+use windrose_api::work::{
+    BUNDLE_LABEL, BundleRef, DeliveryMode, ManifestWorkStatus, REPLICA_SET_LABEL, WORK_PLACEMENT_LABEL,
+};
 use windrose_controller::Key;
 use windrose_rollout::Progress;
 use windrose_telemetry::TraceParent;
@@ -38,6 +40,8 @@ pub struct CachedWork {
     pub content_hash: Arc<str>,
     /// The hash of its grant, if it is a team's work.
     pub grant_hash: Option<Box<str>>,
+    /// Set if it names a bundle in place of manifests.
+    pub bundle: Option<Box<SealedBundle>>,
     /// The uid and generation of the replica set that wrote it, unless it was merely adopted.
     pub written_by: Option<(Box<str>, i64)>,
     /// It was created long after it was written, as when a hub is restored from a backup.
@@ -54,6 +58,14 @@ pub struct CachedWork {
     /// For rollout gates: a JSON list of the objects that have feedback values, kept as text to save memory. `None` for
     /// a work of no replica set, and in a [`WorkReport`].
     pub feedback: Option<Box<str>>,
+}
+
+/// The bundle that a work names.
+#[derive(Clone, Debug, PartialEq)]
+pub struct SealedBundle {
+    pub name: Box<str>,
+    /// The public key to which the work's copy of the bundle's key is sealed.
+    pub recipient: Box<str>,
 }
 
 /// A work, with what only the status service keeps.
@@ -192,6 +204,7 @@ impl RawWork<'_> {
                 .annotation(ownership::GRANT_ANNOTATION)
                 .filter(|hash| !hash.is_empty())
                 .map(Box::from),
+            bundle: self.bundle().map(Box::new),
             written_by: meta
                 .annotation(ownership::REPLICA_SET_UID_ANNOTATION)
                 .map(Box::from)
@@ -206,6 +219,13 @@ impl RawWork<'_> {
             flags,
             feedback: None,
         }
+    }
+
+    /// The label saves parsing the large specs, which name no bundle.
+    fn bundle(&self) -> Option<SealedBundle> {
+        self.metadata.labels.get(BUNDLE_LABEL)?;
+        let BundleRef { name, sealed_key, .. } = BundleRef::of(&self.spec?.get().parse().ok()?)?;
+        Some(SealedBundle { name: name.into(), recipient: sealed_key?.recipient.into() })
     }
 
     /// The revision and the content hash.

@@ -52,3 +52,9 @@ pub fn work_crd() -> Vec<PolicyRule> {
     let crds = rule("apiextensions.k8s.io", &["customresourcedefinitions"], &["get"]);
     vec![named(ManifestWork::crd_name(), crds)]
 }
+
+/// Every agent's rules in the namespace of the bundles. It cannot list them, and can open only those whose key is
+/// sealed to it.
+pub fn bundles() -> Vec<PolicyRule> {
+    vec![rule("", &["configmaps"], &["get"])]
+}

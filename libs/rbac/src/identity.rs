@@ -5,13 +5,13 @@ use k8s_openapi::api::rbac::v1::{
     ClusterRole, ClusterRoleBinding, PolicyRule, Role, RoleBinding, RoleRef, Subject,
 };
 use kube::ResourceExt;
-use windrose_api::cluster::{BOOTSTRAP_ACCOUNT, CLUSTERADM_ACCOUNT, CLUSTERADM_NAMESPACE};
+use windrose_api::cluster::{ALL_AGENTS_GROUP, BOOTSTRAP_ACCOUNT, CLUSTERADM_ACCOUNT, CLUSTERADM_NAMESPACE};
 use windrose_api::groups::RBAC;
 use windrose_api::object::{Object, meta};
 use windrose_api::operator::WorkPermissions;
 use windrose_api::{HubService, revisions_namespace};
 
-use crate::rules;
+use crate::{cluster_agent, rules};
 
 /// A ServiceAccount with the roles and bindings that give it its permissions.
 #[derive(Clone, Debug)]
@@ -26,13 +26,18 @@ pub struct ServiceIdentity {
 impl ServiceIdentity {
     /// For a hub service that runs in `namespace`.
     pub fn of_service(service: HubService, namespace: &str) -> Self {
-        Self::new(
+        let mut identity = Self::new(
             &service.object_name(),
             namespace,
             rules::of_service(service),
             rules::in_own_namespace(service),
         )
-        .with_namespaced_rules(&revisions_namespace(namespace), rules::on_revisions(service))
+        .with_namespaced_rules(&revisions_namespace(namespace), rules::on_revisions(service));
+        // Whoever stores the bundles needs the agents to read them.
+        if service == HubService::Fanout {
+            identity.namespaced.push(bundle_readers(&revisions_namespace(namespace)));
+        }
+        identity
     }
 
     /// For the holders of join tokens, on the hub whose services run in `namespace`.
@@ -114,6 +119,23 @@ impl ServiceIdentity {
         }
         self
     }
+}
+
+fn bundle_readers(namespace: &str) -> (Role, RoleBinding) {
+    const NAME: &str = "windrose-bundle-reader";
+    let role = Role { metadata: meta(namespace, NAME), rules: Some(cluster_agent::bundles()) };
+    let agents = Subject {
+        api_group: Some(RBAC.to_owned()),
+        kind: "Group".to_owned(),
+        name: ALL_AGENTS_GROUP.to_owned(),
+        namespace: None,
+    };
+    let binding = RoleBinding {
+        metadata: role.metadata.clone(),
+        role_ref: role_ref("Role", NAME),
+        subjects: Some(vec![agents]),
+    };
+    (role, binding)
 }
 
 pub(crate) fn role_ref(kind: &str, name: &str) -> RoleRef {

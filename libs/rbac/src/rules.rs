@@ -5,6 +5,7 @@ use windrose_api::HubService;
 use windrose_api::cluster::{BOOTSTRAP_ACCOUNT, CLIENT_SIGNER, REGISTER_GROUP};
 use windrose_api::groups::{ADDON, CERTIFICATES, CLUSTER, RBAC, WORK};
 use windrose_api::operator::WorkPermissions;
+use windrose_api::work::APPROVE_VERB;
 
 use crate::cluster_agent;
 
@@ -29,6 +30,9 @@ pub(crate) fn of_service(service: HubService) -> Vec<PolicyRule> {
             rule(CLUSTER, CLUSTER_RESOURCES, READ),
             rule(CLUSTER, &["placements", "placementdecisions"], READ),
             rule(WORK, &["manifestworkreplicasets"], &["get", "list", "watch", "patch"]),
+            // For the parts into which version 0.1.0 has split an app, once they are replaced. Deleting one that has
+            // an approval gate needs `approve`.
+            rule(WORK, &["manifestworkreplicasets"], &["delete", APPROVE_VERB]),
             rule(WORK, &["manifestworkreplicasets/status"], &["patch"]),
             rule(WORK, &["manifestworks"], &["get", "list", "watch", "create", "patch", "delete"]),
             // Admission has already checked that the template's author has this permission.
@@ -87,13 +91,17 @@ pub(crate) fn in_own_namespace(service: HubService) -> Vec<PolicyRule> {
     [on_peer_leases(), own].concat()
 }
 
-/// A service's rules in the namespace that holds the revision Secrets.
+/// A service's rules in the namespace that holds the revision Secrets and the bundles.
 pub(crate) fn on_revisions(service: HubService) -> Vec<PolicyRule> {
     match service {
-        HubService::Fanout => vec![rule("", &["secrets"], &["get", "list", "watch", "create", "delete"])],
-        // Under direct delivery, only the revision Secrets say which objects a work has.
-        HubService::Registration | HubService::Status => vec![rule("", &["secrets"], &["get"])],
-        HubService::Broker => vec![rule("", &["secrets"], &["list", "watch"])],
+        HubService::Fanout => vec![
+            rule("", &["secrets"], &["get", "list", "watch", "create", "patch", "delete"]),
+            rule("", &["configmaps"], &["get", "list", "create", "patch", "delete"]),
+        ],
+        // Only a revision Secret or a bundle may say which objects a work has.
+        HubService::Registration => vec![rule("", &["secrets", "configmaps"], &["get"])],
+        HubService::Status => vec![rule("", &["secrets"], &["get"])],
+        HubService::Broker => [vec![rule("", &["secrets"], READ)], cluster_agent::bundles()].concat(),
         HubService::Placement
         | HubService::Addon
         | HubService::Webhook

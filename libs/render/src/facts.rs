@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::Value;
-use windrose_api::cluster::{Claim, Connectivity, KEEPS_DATA_FEATURE, TEAMS_FEATURE, Taint};
+use windrose_api::cluster::{
+    BUNDLES_FEATURE, CLUSTER_JOINED, Claim, Connectivity, KEEPS_DATA_FEATURE, TEAMS_FEATURE, Taint,
+};
 use windrose_api::condition::Conditions;
 
 /// The parts of a ManagedCluster that decide what its works contain, and whether it gets any.
@@ -26,6 +28,18 @@ pub struct ClusterFacts {
     pub keeps_data: bool,
     /// Its agent says that it keeps a team's works within their grant.
     pub supports_teams: bool,
+    pub bundle_support: BundleSupport,
+}
+
+/// Whether a cluster's agent can open bundles.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum BundleSupport {
+    /// No agent has reported yet.
+    #[default]
+    Unknown,
+    Unsupported,
+    /// The agent's public key.
+    Key(Box<str>),
 }
 
 /// Keys and values. There are too few to be worth a map.
@@ -84,6 +98,7 @@ struct Annotations {
 #[serde(default, rename_all = "camelCase")]
 struct Status {
     agent_features: Vec<String>,
+    agent_public_key: Option<Box<str>>,
     conditions: Conditions,
     cluster_claims: Vec<Claim>,
     allocatable: BTreeMap<Box<str>, Value>,
@@ -92,13 +107,20 @@ struct Status {
 impl From<RawCluster> for ClusterFacts {
     fn from(RawCluster { metadata, spec, status }: RawCluster) -> Self {
         let text = |amount: Value| amount.as_str().map_or_else(|| amount.to_string().into(), Box::from);
+        let has_feature = |name| status.agent_features.iter().any(|feature| feature == name);
+        let bundle_support = match status.agent_public_key {
+            Some(key) if has_feature(BUNDLES_FEATURE) => BundleSupport::Key(key),
+            _ if status.conditions.is_true(CLUSTER_JOINED) => BundleSupport::Unsupported,
+            _ => BundleSupport::Unknown,
+        };
         Self {
+            bundle_support,
             terminating: metadata.deletion_timestamp.is_some(),
             is_released: metadata.annotations.released.is_some(),
             removes_workloads: metadata.annotations.remove_workloads.is_some_and(|value| value == "true"),
             connectivity: Connectivity::of(&spec.taints, &status.conditions),
-            keeps_data: status.agent_features.iter().any(|feature| feature == KEEPS_DATA_FEATURE),
-            supports_teams: status.agent_features.iter().any(|feature| feature == TEAMS_FEATURE),
+            keeps_data: has_feature(KEEPS_DATA_FEATURE),
+            supports_teams: has_feature(TEAMS_FEATURE),
             labels: metadata.labels.into_iter().collect(),
             claims: status
                 .cluster_claims

@@ -4,7 +4,12 @@
 //! matter, and renders a work from those alone: first the overrides, then the share of replicas, then the values. Only
 //! the shares depend on other clusters, and [`Renderer::render_all`] computes them. A [`RenderedRevision`] holds the
 //! result for all of a rollout's clusters.
+//!
+//! Where a revision's manifests are in a bundle, the hub renders only to check and to hash. A work then names the
+//! bundle, and [`expand`] makes the same changes to its contents, usually in the agent.
 
+mod bundled_spec;
+mod bundled_works;
 mod config_limits;
 mod facts;
 mod overrides;
@@ -18,9 +23,12 @@ mod split;
 mod tests;
 mod values;
 
+pub use bundled_spec::{bundled_spec, expand};
+pub use bundled_works::{BundleForm, OpenBundle};
 pub use config_limits::check_config_limits;
-pub use facts::ClusterFacts;
+pub use facts::{BundleSupport, ClusterFacts};
 pub use rendered::{RenderedWork, RenderedWorks, UNBOUND_MESSAGE};
 pub use rendered_revision::{ClustersWithFacts, Grants, RenderedRevision};
 pub use renderer::{RenderInputs, Renderer};
 pub use revision::{Revision, content_hash};
+pub use values::first_placeholder;

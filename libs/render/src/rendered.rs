@@ -4,24 +4,28 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use windrose_api::work::SealedKey;
 
 use crate::split::divide;
-use crate::{ClusterFacts, RenderInputs, Renderer, content_hash};
+use crate::{BundleForm, ClusterFacts, RenderInputs, Renderer, content_hash};
 
 /// The error for a cluster that the replica set's namespace may not use.
 pub const UNBOUND_MESSAGE: &str = "it is in no cluster set bound to this namespace";
 
 /// The inputs and the hash of one cluster's work. The spec is rendered again when it is written. Plan shards store this
 /// type.
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RenderedWork {
     pub inputs: RenderInputs,
     /// The [`content_hash`] of the work's spec.
     pub content: Arc<str>,
+    /// Set if the revision's manifests are in a bundle.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bundle: Option<BundleForm>,
 }
 
 /// A cluster's work, or why it cannot be rendered.
-type RenderResult = Result<Arc<RenderedWork>, Arc<str>>;
+pub(crate) type RenderResult = Result<Arc<RenderedWork>, Arc<str>>;
 
 /// The result of rendering one revision for each of its target clusters.
 #[derive(Debug, Default)]
@@ -30,11 +34,22 @@ pub struct RenderedWorks {
     by_inputs: HashMap<RenderInputs, RenderResult>,
 }
 
+impl RenderedWork {
+    pub fn sealed_key(&self) -> Option<&SealedKey> {
+        let Some(BundleForm::Sealed(key)) = &self.bundle else { return None };
+        Some(key)
+    }
+}
+
 impl RenderedWorks {
     /// A cluster that was not rendered counts as one that the replica set may not use.
     pub fn of(&self, cluster: &str) -> Result<&Arc<RenderedWork>, &str> {
         let outcome = self.by_cluster.get(cluster).ok_or(UNBOUND_MESSAGE)?;
         outcome.as_ref().map_err(|why| &**why)
+    }
+
+    pub(crate) fn set(&mut self, cluster: &Arc<str>, outcome: RenderResult) {
+        self.by_cluster.insert(cluster.clone(), outcome);
     }
 }
 
@@ -54,7 +69,7 @@ impl Renderer {
             let outcome = by_inputs.entry(inputs).or_insert_with_key(|inputs| {
                 earlier.by_inputs.get(inputs).cloned().unwrap_or_else(|| {
                     let content = content_hash(self.render(inputs)?).into();
-                    Ok(Arc::new(RenderedWork { inputs: inputs.clone(), content }))
+                    Ok(Arc::new(RenderedWork { inputs: inputs.clone(), content, bundle: None }))
                 })
             });
             outcome.clone()

@@ -13,7 +13,7 @@ const MANIFESTS: &str = "/workload/manifests";
 /// The JSON pointer to a template's hooks. Overrides apply to hooks too, as if they came after the manifests.
 const HOOKS: &str = "/lifecycle/hooks";
 /// Values are not substituted in the executor, because admission has authorized it as it is written.
-const EXECUTOR: &str = "executor";
+pub(crate) const EXECUTOR: &str = "executor";
 /// The limit on the targets of all overrides together. An override that names no target counts every manifest.
 const MAX_TARGETS: usize = 100_000;
 
@@ -30,10 +30,10 @@ pub struct Renderer {
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct RenderInputs {
     /// The positions of the overrides that apply to the cluster.
-    rules: Vec<usize>,
-    values: ResolvedValues,
+    pub(crate) rules: Vec<usize>,
+    pub(crate) values: ResolvedValues,
     /// The cluster's part of the replicas, if the revision splits them among clusters.
-    share: u32,
+    pub(crate) share: u32,
 }
 
 impl RenderInputs {

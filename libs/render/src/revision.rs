@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use serde_json::value::RawValue;
 use windrose_api::hash;
-use windrose_api::work::{ClusterValue, Executor, Override, ReplicaSplit};
+use windrose_api::work::{BundleRef, ClusterValue, Executor, Override, ReplicaSplit};
 
 /// A version of a replica set's template, with all that is needed to render it. It serializes to the spec's
 /// `REVISION_FIELDS`.
@@ -26,9 +26,18 @@ pub struct Revision {
 }
 
 impl Revision {
-    /// Whether every cluster gets the template as it is.
+    /// Whether every cluster runs the same manifests.
     pub fn is_uniform(&self) -> bool {
         self.overrides.is_empty() && self.values.is_empty() && self.split.is_none()
+    }
+
+    /// The bundle that has the template's manifests, if they are not inline.
+    pub fn bundle(&self) -> Option<BundleRef> {
+        #[derive(Deserialize)]
+        struct Template {
+            bundle: Option<BundleRef>,
+        }
+        serde_json::from_str::<Template>(self.template.get()).ok()?.bundle
     }
 
     /// Whether the template's executor is the team of the hub namespace `team`.

@@ -121,6 +121,11 @@ impl DeclaredValues {
     }
 }
 
+/// The name in the first `{{values.NAME}}` of the text.
+pub fn first_placeholder(text: &str) -> Option<&str> {
+    text.contains("{{").then(|| next_placeholder(text))?.map(|(_, name, _)| name)
+}
+
 /// The text before the first placeholder, its name, and the text after it.
 fn next_placeholder(text: &str) -> Option<(&str, &str, &str)> {
     text.match_indices('{').find_map(|(at, _)| {

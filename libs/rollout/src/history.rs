@@ -106,6 +106,7 @@ impl DesiredRevision<'_> {
             trace_id,
             completed: status.history.iter().any(|entry| entry.revision == self.revision && entry.completed),
             stored_under: None,
+            origin: None,
         })
     }
 

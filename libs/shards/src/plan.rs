@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use windrose_api::work::Grant;
+use windrose_api::work::{Grant, SealedKey};
 use windrose_hub_cache::OnDelete;
-use windrose_render::RenderedWork;
+use windrose_render::{BundleForm, RenderedWork};
 
 use crate::grouped::Grouped;
 use crate::shard::json_size;
@@ -149,7 +149,10 @@ impl PlanEditor<'_> {
             !old.assignment.released && old.assignment.on_delete.is_none() && old.assignment.deleted.is_none()
         };
         let same = self.get(cluster).filter(|old| {
-            old.content_hash() == content && old.assignment.grant == assignment.grant && is_active(old)
+            old.content_hash() == content
+                && old.assignment.grant == assignment.grant
+                && recipient(old.rendered.as_deref()) == recipient(rendered.as_deref())
+                && is_active(old)
         });
         let generation = same.map_or(self.generation, |old| old.assignment.generation);
         self.put(cluster, WorkAssignment { generation, ..assignment }, rendered);
@@ -176,6 +179,20 @@ impl PlanEditor<'_> {
             assignment.generation = generation;
             assignment.grant = Some(grant.clone());
         });
+    }
+
+    /// Does nothing unless the cluster's work has a sealed key.
+    pub fn set_sealed_key(&mut self, cluster: &Arc<str>, key: &SealedKey) {
+        if let Some(PlanEntry { assignment, rendered: Some(rendered) }) = self.get(cluster)
+            && rendered.sealed_key().is_some()
+            && assignment.deleted.is_none()
+        {
+            let bundle = Some(BundleForm::Sealed(key.clone()));
+            let rendered = RenderedWork { bundle, ..Arc::unwrap_or_clone(rendered) };
+            let assignment =
+                WorkAssignment { generation: self.generation, ..Arc::unwrap_or_clone(assignment) };
+            self.put(cluster, assignment, Some(rendered.into()));
+        }
     }
 
     pub fn set_on_delete(&mut self, cluster: &Arc<str>, on_delete: OnDelete) {
@@ -234,6 +251,10 @@ impl PlanEditor<'_> {
         self.plan.highest = self.plan.highest.max(assignment.generation);
         self.plan.works.0.insert(cluster.clone(), (Arc::new(assignment), rendered));
     }
+}
+
+fn recipient(work: Option<&RenderedWork>) -> Option<&str> {
+    Some(&work?.sealed_key()?.recipient)
 }
 
 fn generation_at(now: Timestamp) -> i64 {

@@ -6,8 +6,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use serde_json::value::{RawValue, to_raw_value};
 use windrose_api::work::FieldError;
+use windrose_bundle::BundleContents;
 use windrose_hub_cache::OnDelete;
-use windrose_render::{Renderer, Revision, content_hash};
+use windrose_render::{BundleForm, RenderedWork, Renderer, Revision, bundled_spec, content_hash, expand};
 
 use crate::{PlanEntry, Shard, ShardContent, StoredShard};
 
@@ -20,6 +21,11 @@ pub struct RevisionTemplate {
     renderer: OnceLock<Result<Renderer, String>>,
     #[serde(skip)]
     has_health_rule: OnceLock<bool>,
+    #[serde(skip)]
+    bundle_name: OnceLock<Option<String>>,
+    /// The contents of its bundle, once an agent that knows no bundles needs them.
+    #[serde(skip)]
+    contents: OnceLock<BundleContents>,
 }
 
 impl ShardContent for RevisionTemplate {
@@ -32,7 +38,21 @@ impl ShardContent for RevisionTemplate {
 
 impl RevisionTemplate {
     pub(crate) fn new(revision: Arc<Revision>) -> Self {
-        Self { revision, renderer: OnceLock::new(), has_health_rule: OnceLock::new() }
+        let (renderer, has_health_rule, bundle_name, contents) = Default::default();
+        Self { revision, renderer, has_health_rule, bundle_name, contents }
+    }
+
+    pub fn bundle_name(&self) -> Option<&str> {
+        self.bundle_name.get_or_init(|| self.revision.bundle().map(|bundle| bundle.name)).as_deref()
+    }
+
+    /// Until this is called, a work that should have the bundle's manifests inline only names the bundle.
+    pub fn set_contents(&self, contents: BundleContents) {
+        self.contents.get_or_init(|| contents);
+    }
+
+    pub(crate) fn has_contents(&self) -> bool {
+        self.contents.get().is_some()
     }
 
     pub fn has_health_rule(&self) -> bool {
@@ -48,9 +68,11 @@ impl RevisionTemplate {
                 return Ok(self.revision.template.clone());
             }
             None => serde_json::from_str(self.revision.template.get()).map_err(|error| error.to_string())?,
+            Some(rendered) if rendered.bundle.is_some() => self.spec_with_bundle(rendered)?,
             Some(rendered) => self.renderer()?.render(&rendered.inputs)?,
         };
-        if *content_hash(spec.clone()) != **entry.content_hash() {
+        // The hash of a work with a bundle covers the bundle's key, which is not read here.
+        if self.bundle_name().is_none() && *content_hash(spec.clone()) != **entry.content_hash() {
             return Err(format!(
                 "revision {} does not render to the planned spec",
                 entry.assignment.revision
@@ -63,6 +85,16 @@ impl RevisionTemplate {
             grant.write_into(&mut spec);
         }
         to_raw_value(&spec).map(Arc::from).map_err(|error| error.to_string())
+    }
+
+    fn spec_with_bundle(&self, rendered: &RenderedWork) -> Result<Value, String> {
+        let spec = bundled_spec(&self.revision, rendered)?;
+        match self.contents.get().filter(|_| rendered.bundle == Some(BundleForm::Inline)) {
+            Some(contents) => {
+                expand(&spec, contents.clone())?.parse().map_err(|_| "the bundle cannot be read".to_owned())
+            }
+            None => Ok(spec),
+        }
     }
 
     fn renderer(&self) -> Result<&Renderer, String> {

@@ -304,7 +304,11 @@ fn a_spec_is_rendered_as_it_was_planned_or_not_at_all() {
     };
     assert_eq!(spec(false, rendered.clone()).unwrap()["workload"]["manifests"][0]["metadata"]["name"], "a");
     assert_eq!(spec(true, rendered.clone()).unwrap()["deleteOption"]["propagationPolicy"], "Orphan");
-    let other = windrose_render::RenderedWork { inputs: rendered.inputs.clone(), content: "other".into() };
+    let other = windrose_render::RenderedWork {
+        inputs: rendered.inputs.clone(),
+        content: "other".into(),
+        bundle: None,
+    };
     assert!(spec(false, other.into()).is_err());
 }
 

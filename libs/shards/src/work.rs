@@ -8,7 +8,8 @@ use serde_json::value::RawValue;
 use windrose_api::TRACE_ANNOTATION;
 use windrose_api::work::DeliveryMode;
 use windrose_controller::Key;
-use windrose_hub_cache::{CachedWork, Feedback, TrueConditions, WorkReport, ownership};
+use windrose_hub_cache::{CachedWork, Feedback, SealedBundle, TrueConditions, WorkReport, ownership};
+use windrose_render::BundleForm;
 use windrose_rollout::Progress;
 use windrose_telemetry::TraceParent;
 
@@ -100,6 +101,18 @@ impl PlannedWork {
         })
     }
 
+    fn sealed_bundle(&self) -> Option<SealedBundle> {
+        let recipient = self.entry.rendered.as_ref()?.sealed_key()?.recipient.as_str().into();
+        Some(SealedBundle { name: self.template.as_ref()?.content.bundle_name()?.into(), recipient })
+    }
+
+    /// The revision, if the work needs its bundle's manifests inline and nobody has
+    /// [given it those](RevisionTemplate::set_contents).
+    pub fn lacks_contents(&self) -> Option<&RevisionTemplate> {
+        let is_inline = self.entry.rendered.as_ref()?.bundle == Some(BundleForm::Inline);
+        Some(&self.template.as_ref()?.content).filter(|revision| is_inline && !revision.has_contents())
+    }
+
     fn last_report(&self) -> Option<(&ReportSummary, ReportOrder)> {
         let (summary, order) = self.status.as_ref()?.content.works.0.get(&self.key.namespace)?;
         Some((summary, *order))
@@ -129,6 +142,7 @@ impl PlannedWork {
             revision: assignment.revision.clone(),
             content_hash: self.entry.content_hash().clone(),
             grant_hash: assignment.grant.as_ref().map(|grant| grant.content_hash().into()),
+            bundle: self.sealed_bundle().map(Box::new),
             written_by: Some((assignment.set_uid.clone(), assignment.set_generation)),
             is_from_backup: CachedWork::is_from_backup(self.plan.created, assignment.started),
             is_released: assignment.released,

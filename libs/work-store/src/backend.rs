@@ -8,7 +8,7 @@ use windrose_hub_cache::OnDelete;
 use windrose_telemetry::TraceParent;
 
 use crate::{
-    ClusterWork, DesiredState, GrantUpdate, KeyedWorks, PendingRelease, ReleaseConfirmation, StoreError,
+    AccessUpdate, ClusterWork, DesiredState, KeyedWorks, PendingRelease, ReleaseConfirmation, StoreError,
     WorkWrite, WriteObserver,
 };
 
@@ -30,7 +30,7 @@ pub(crate) trait Backend {
 
     async fn apply(&self, desired: DesiredState<'_>, writes: Vec<WorkWrite>, observer: &impl WriteObserver);
 
-    async fn set_grants(&self, replica_set: &Key, updates: Vec<GrantUpdate>) -> Result<()>;
+    async fn set_access(&self, replica_set: &Key, updates: Vec<AccessUpdate>) -> Result<()>;
 
     async fn advance_deletions(
         &self,

@@ -19,5 +19,6 @@ pub use manifest_works::payload;
 pub use read::{ClusterWork, PendingRelease, ReleaseConfirmation, ReleaseStage, StoreError, WorkEvent};
 pub use store::{WorkList, WorkStore};
 pub use write::{
-    DesiredState, GrantUpdate, KeyedWorks, RolloutCache, WorkChange, WorkWrite, WriteAttempt, WriteObserver,
+    AccessUpdate, DesiredState, KeyedWorks, RolloutCache, WorkAccess, WorkChange, WorkWrite, WriteAttempt,
+    WriteObserver,
 };

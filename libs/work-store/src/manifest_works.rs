@@ -20,7 +20,7 @@ use crate::backend::{Backend, Listing, refusal_of};
 use crate::limit::WriteLimit;
 use crate::read::has_orphan_policy;
 use crate::{
-    ClusterWork, DesiredState, GrantUpdate, KeyedWorks, PendingRelease, ReleaseConfirmation, ReleaseStage,
+    AccessUpdate, ClusterWork, DesiredState, KeyedWorks, PendingRelease, ReleaseConfirmation, ReleaseStage,
     StoreError, WorkChange, WorkEvent, WorkWrite, WriteAttempt, WriteObserver,
 };
 
@@ -180,10 +180,12 @@ impl Backend for ManifestWorks {
         self.limit.for_each(writes, apply).await;
     }
 
-    async fn set_grants(&self, _: &Key, updates: Vec<GrantUpdate>) -> Result<()> {
-        let patch = async |GrantUpdate { key, work, grant }| {
-            let patched = self.works.patch(&key, &payload::regrant(&work, &grant)).await;
-            patched.map(drop).with_context(|| format!("changing the grant in the work {key}"))
+    async fn set_access(&self, _: &Key, updates: Vec<AccessUpdate>) -> Result<()> {
+        let patch = async |AccessUpdate { key, work, access }| {
+            let patched = self.works.patch(&key, &payload::set_access(&work, &access)).await;
+            patched
+                .map(drop)
+                .with_context(|| format!("changing the grant or the sealed key in the work {key}"))
         };
         self.limit.try_each(updates, patch).await
     }

@@ -31,7 +31,7 @@ use windrose_telemetry::{Readiness, TraceParent};
 use crate::backend::{Backend, Listing, refusal_of};
 use crate::limit::WriteLimit;
 use crate::{
-    ClusterWork, DesiredState, GrantUpdate, KeyedWorks, PendingRelease, ReleaseConfirmation, ReleaseStage,
+    AccessUpdate, ClusterWork, DesiredState, KeyedWorks, PendingRelease, ReleaseConfirmation, ReleaseStage,
     StoreError, WorkChange, WorkEvent, WorkWrite, WriteObserver,
 };
 
@@ -218,10 +218,10 @@ impl Backend for ShardedWorks {
         self.limit.for_each(by_shard(desired.key, writes, |write| &write.work.namespace), apply).await;
     }
 
-    async fn set_grants(&self, replica_set: &Key, updates: Vec<GrantUpdate>) -> Result<()> {
-        self.edit_entries(replica_set, updates, |update| &update.key.namespace, edits::set_grant)
+    async fn set_access(&self, replica_set: &Key, updates: Vec<AccessUpdate>) -> Result<()> {
+        self.edit_entries(replica_set, updates, |update| &update.key.namespace, edits::set_access)
             .await
-            .context("changing a team's grant in a plan shard")
+            .context("changing a grant or a sealed key in a plan shard")
     }
 
     async fn advance_deletions(

@@ -15,7 +15,7 @@ use crate::limit::WriteLimit;
 use crate::manifest_works::ManifestWorks;
 use crate::sharded::ShardedWorks;
 use crate::{
-    ClusterWork, DesiredState, GrantUpdate, KeyedWorks, PendingRelease, ReleaseConfirmation, RolloutCache,
+    AccessUpdate, ClusterWork, DesiredState, KeyedWorks, PendingRelease, ReleaseConfirmation, RolloutCache,
     StoreError, WorkEvent, WorkWrite, WriteObserver,
 };
 
@@ -159,11 +159,11 @@ impl WorkStore {
         );
     }
 
-    /// Gives each work another grant, and leaves it at its revision. A work that has changed meanwhile is skipped.
-    pub async fn set_grants(&self, replica_set: &Key, updates: Vec<GrantUpdate>) -> Result<()> {
+    /// Gives each work another grant or sealed key, and leaves it at its revision. A work that has changed meanwhile is skipped.
+    pub async fn set_access(&self, replica_set: &Key, updates: Vec<AccessUpdate>) -> Result<()> {
         let (manifest_works, sharded) = by_backend(updates, |update| update.work.delivery);
-        self.sharded.set_grants(replica_set, sharded).await?;
-        self.manifest_works.set_grants(replica_set, manifest_works).await
+        self.sharded.set_access(replica_set, sharded).await?;
+        self.manifest_works.set_access(replica_set, manifest_works).await
     }
 
     /// Takes the next step in deleting each work: writes the delete option that `on_delete` asks for or, if the work

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use tracing::Span;
-use windrose_api::work::{DeliveryMode, Grant};
+use windrose_api::work::{DeliveryMode, Grant, SealedKey};
 use windrose_controller::Key;
 use windrose_hub_cache::{CachedReplicaSet, CachedWork};
 use windrose_render::{ClusterFacts, RenderedRevision};
@@ -75,11 +75,17 @@ impl<'a> DesiredState<'a> {
     }
 }
 
-/// A work whose grant is out of date, with the grant that it should have.
-pub struct GrantUpdate {
+/// A work whose access is out of date. Setting that right is no rollout.
+pub struct AccessUpdate {
     pub key: Key,
     pub work: Arc<CachedWork>,
-    pub grant: Arc<Grant>,
+    pub access: WorkAccess,
+}
+
+/// What a work may touch, or what lets its agent read it.
+pub enum WorkAccess {
+    Grant(Arc<Grant>),
+    SealedKey(SealedKey),
 }
 
 /// Observes each request that [`WorkStore::apply`](crate::WorkStore::apply) sends. One request may carry many writes.

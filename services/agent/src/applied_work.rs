@@ -4,6 +4,7 @@
 //! everything that may need removing. An AppliedManifestWork cannot be created with a status, so it carries its first
 //! inventory in an annotation to save a request.
 
+pub(crate) mod overflow;
 mod store;
 
 use std::collections::BTreeMap;
@@ -26,9 +27,6 @@ use crate::work::Work;
 
 /// `appliedResources` as JSON. It counts only until the AppliedManifestWork has a status.
 const PLANNED_ANNOTATION: &str = "windrose.dev/planned-resources";
-/// On the AppliedManifestWork of an earlier part of a split app: the last `lifecycle.part.hash` that was applied and
-/// healthy, as JSON.
-const APPLIED_PART_ANNOTATION: &str = "windrose.dev/applied-part";
 /// On the AppliedManifestWork of a work that the hub no longer has. The value is the cluster's name, by which the
 /// registration agent selects it.
 pub(crate) const ORPHANED_LABEL: &str = "windrose.dev/orphaned";
@@ -60,7 +58,6 @@ pub(crate) struct AppliedWork {
     pub(crate) applied_manifests: Option<AppliedManifests>,
     pub(crate) operation: Option<Operation>,
     pub(crate) finished_runs: FinishedRuns,
-    pub(crate) applied_part: Option<String>,
     delivered_work: Option<Arc<DeliveredWork>>,
     resource_version: String,
     finalizers: Vec<String>,
@@ -103,7 +100,6 @@ impl From<View> for AppliedWork {
             applied_manifests: metadata.annotation(APPLIED_MANIFESTS_ANNOTATION),
             operation: metadata.annotation(OPERATION_ANNOTATION),
             finished_runs: metadata.annotation(FINISHED_RUNS_ANNOTATION).unwrap_or_default(),
-            applied_part: metadata.annotation(APPLIED_PART_ANNOTATION),
             delivered_work: metadata.annotation(DELIVERED_WORK_ANNOTATION),
             is_orphaned: metadata.annotations.contains_key(ORPHANED_SINCE_ANNOTATION),
             owner: Owner {
@@ -112,7 +108,7 @@ impl From<View> for AppliedWork {
                 created: metadata.creation_timestamp,
             },
             spec,
-            inventory: inventory_of(status.applied_resources),
+            inventory: inventory_of(overflow::all_entries(&status)),
             eviction_start: status.eviction_start_time.map(|time| time.0),
             work_version: status.work_version,
             deleting: metadata.deletion_timestamp.is_some(),

@@ -8,6 +8,7 @@
 mod addons;
 mod applied_manifests;
 mod applied_work;
+mod bundles;
 mod cluster;
 mod content;
 mod delivered_work;
@@ -38,6 +39,7 @@ use windrose_controller::{Key, connect, connect_with, load_config};
 use windrose_telemetry::{Readiness, ReadinessCheck};
 
 use crate::addons::{AddonController, AddonOptions};
+use crate::bundles::BundleCache;
 use crate::hub::HubConnection;
 use crate::leader::LeaderElector;
 use crate::options::{Feature, WorkOptions};
@@ -133,11 +135,11 @@ async fn serve(options: Options, readiness: Readiness, shutdown: CancellationTok
 
     let agent = async {
         let registration = match mode {
-            RunMode::Work(name) => return run_work_agent(shared, name, &source, &cluster, &synced).await,
+            RunMode::Work(name) => return run_work_agent(&options, name, &source, &cluster, &synced).await,
             RunMode::Join(registration) => registration,
         };
         let work_agent = async |member: &Membership| match component {
-            None => run_work_agent(shared, &member.identity.cluster, &source, &cluster, &synced).await,
+            None => run_work_agent(&options, &member.identity.cluster, &source, &cluster, &synced).await,
             Some(_) => {
                 synced.set_ready();
                 std::future::pending().await
@@ -189,14 +191,15 @@ enum RunMode<'a> {
 
 /// Runs the work agent. Returns only if it cannot start.
 async fn run_work_agent(
-    options: &WorkOptions,
+    options: &Options,
     name: &str,
     (driver, config): &(WorkDriver, PathBuf),
     cluster: &Client,
     synced: &ReadinessCheck,
 ) -> anyhow::Result<()> {
-    let connection = HubConnection::new(options, name, *driver, config).await?;
-    reconcile::run(options, name, connection, cluster.clone(), || synced.set_ready()).await;
+    let connection = HubConnection::new(&options.work, name, *driver, config).await?;
+    let bundles = BundleCache::new(options.registration.hub_kubeconfig_dir.join(store::AGENT_KEY));
+    reconcile::run(&options.work, name, connection, bundles, cluster.clone(), || synced.set_ready()).await;
     Ok(())
 }
 

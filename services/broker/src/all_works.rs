@@ -34,13 +34,7 @@ impl Source for AllWorks {
 
     fn prepare(&self, cluster: &str, desired: &SourceObject) {
         match desired.payload {
-            Payload::Planned(_) => {
-                tracing::warn!(
-                    cluster,
-                    work = &*desired.name,
-                    "holding back a work: its plan shard or its revision cannot be read"
-                );
-            }
+            Payload::Planned(_) => self.planned.prepare(cluster, desired),
             _ => self.manifest_works.prepare(cluster, desired),
         }
     }

@@ -20,6 +20,7 @@
 
 mod access;
 mod all_works;
+mod bundles;
 mod feed;
 mod handshake_limiter;
 mod listener;
@@ -41,10 +42,12 @@ use futures::future::{LocalBoxFuture, OptionFuture};
 use tokio_util::sync::CancellationToken;
 use windrose_cloudevents::{DataType, DriverConfig};
 use windrose_controller::PeerLease;
+use windrose_hub_cache::BundleStore;
 use windrose_telemetry::Readiness;
 
 use crate::access::AgentAuthorizer;
 use crate::all_works::AllWorks;
+use crate::bundles::BundleServer;
 use crate::objects::ObjectSource;
 pub use crate::options::Options;
 use crate::outbound::OutboundSource;
@@ -86,14 +89,19 @@ async fn serve(options: Options, readiness: Readiness, shutdown: CancellationTok
     // dials.
     let service = if driver.is_some() { "broker-source" } else { "broker" };
     let lease = PeerLease::new(lease_client, service, address, options.lease.clone(), &readiness);
-    let outbound =
-        driver.map(|driver| OutboundSource::new(&options.outbound, driver, lease.peers(), &subscriptions));
     let authorizer = AgentAuthorizer::new(client.clone(), options.always_review_access);
     let (works, finalizer_runner) = ManifestWorkSource::new(&client, &subscriptions);
-    let (planned, status_runner) = PlannedWorks::new(&client, &subscriptions);
+    let (planned, planned_runners) = PlannedWorks::new(&client, &subscriptions);
     let object_source = |data| ObjectSource::new(&client, &subscriptions, data);
+    let all_works = Arc::new(AllWorks { manifest_works: works.clone(), planned: planned.clone() });
+    let bundles =
+        Arc::new(BundleServer::new(BundleStore::new(&client, client.default_namespace()), all_works.clone()));
+    let outbound = driver.map(|driver| {
+        OutboundSource::new(&options.outbound, driver, lease.peers(), &subscriptions, bundles.clone())
+    });
     let broker = Arc::new(Broker {
-        works: Arc::new(AllWorks { manifest_works: works.clone(), planned: planned.clone() }),
+        works: all_works,
+        bundles,
         clusters: object_source(DataType::Clusters),
         signing_requests: object_source(DataType::SigningRequests),
         leases: object_source(DataType::Leases),
@@ -106,7 +114,7 @@ async fn serve(options: Options, readiness: Readiness, shutdown: CancellationTok
     let object_sources = [&broker.clusters, &broker.signing_requests, &broker.leases, &broker.addons];
     let watches = futures::future::join4(
         works.run(finalizer_runner, &synced),
-        planned.run(status_runner, &synced),
+        planned.run(planned_runners, &synced),
         broker.authorizer.run(&synced),
         futures::future::join_all(object_sources.map(|source| source.run(&synced))),
     );

@@ -108,6 +108,7 @@ impl ObjectSource {
             version,
             is_deliverable: true,
             lacks_status: false,
+            bundle: None,
             payload: content,
         })
     }

@@ -22,6 +22,7 @@ use windrose_proto::cloudevents::{CloudEvent, PublishRequest, SubscriptionReques
 use windrose_telemetry::metrics;
 
 use crate::access::{AgentAuthorizer, AgentPermission, CallerCredentials, CallerIdentity};
+use crate::bundles::BundleServer;
 use crate::feed::Feed;
 use crate::listener::ConnectionInfo;
 use crate::objects::ObjectSource;
@@ -41,6 +42,7 @@ pub(crate) struct Broker {
     pub authorizer: AgentAuthorizer,
     pub subscriptions: Arc<Subscriptions>,
     pub works: Arc<dyn WorkSource>,
+    pub bundles: Arc<BundleServer>,
     pub clusters: Arc<ObjectSource>,
     pub signing_requests: Arc<ObjectSource>,
     pub leases: Arc<ObjectSource>,
@@ -191,6 +193,13 @@ impl Broker {
             (DataType::Works, Subresource::Status, Action::Update | Action::ResyncResponse) => {
                 let report = StatusReport::of(event).map_err(invalid)?;
                 self.works.report(cluster, &report, epoch).await.map_err(status_from_kube_error)?;
+            }
+            (DataType::Works, Subresource::Spec, Action::BundleRequest) => {
+                let subscriptions = subscriptions()?;
+                let response = self.bundles.respond(cluster, event.data().map_err(invalid)?).await?;
+                subscriptions
+                    .iter()
+                    .for_each(|subscription| subscription.respond(response.event(HUB_SOURCE, cluster)));
             }
             (DataType::Tokens, Subresource::Spec, Action::Create) => {
                 let request = object.map_err(invalid)?;

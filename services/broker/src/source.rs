@@ -63,10 +63,12 @@ pub(crate) struct SourceObject {
     /// Differs whenever the agent should get the object again.
     pub change_hash: u64,
     /// Whether the object may be sent yet. A ManifestWork needs its finalizer, which keeps it until the agent has
-    /// cleaned up. A planned work needs its revision.
+    /// cleaned up. A planned work needs its revision and, for an agent that knows no bundles, its bundle's contents.
     pub is_deliverable: bool,
     /// The source has no status of this version, and may have lost it.
     pub lacks_status: bool,
+    /// The bundle that the work names, which its agent may fetch.
+    pub bundle: Option<Box<str>>,
     pub payload: Payload,
 }
 

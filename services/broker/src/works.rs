@@ -318,6 +318,7 @@ fn desired_work(
         change_hash: hasher.finish(),
         is_deliverable,
         lacks_status: false,
+        bundle: work.spec.as_ref().and_then(|spec| spec.bundle_name()).map(Box::from),
         payload: Payload::Work(work.into()),
     })
 }

@@ -18,7 +18,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use windrose_api::selector::is_label_value;
-use windrose_api::work::RevisionHistoryEntry;
+use windrose_api::work::{BUNDLE_LABEL, RevisionHistoryEntry};
 use windrose_controller::{Key, Objects, Preconditions, Watch};
 use windrose_hub_cache::ownership::{REPLICA_SET_ANNOTATION, REPLICA_SET_UID_ANNOTATION};
 use windrose_hub_cache::{Checkpoint, RevisionSecrets};
@@ -53,7 +53,12 @@ impl RevisionArchive {
         entry: &RevisionHistoryEntry,
         data: &Revision,
     ) -> kube::Result<()> {
-        self.create(metadata(replica_set, uid, name_of(uid, entry)), entry.number, data).await
+        let mut metadata = metadata(replica_set, uid, name_of(uid, entry));
+        metadata
+            .labels
+            .get_or_insert_default()
+            .extend(data.bundle().map(|bundle| (BUNDLE_LABEL.to_owned(), bundle.name)));
+        self.create(metadata, entry.number, data).await
     }
 
     /// `None` if the Secret is missing, or holds another revision than `entry` names.

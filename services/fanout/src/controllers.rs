@@ -1,5 +1,6 @@
 //! The service's controllers, each with its own queue.
 
+pub(crate) mod bundle_gc;
 pub(crate) mod expiry;
 pub(crate) mod migration;
 pub(crate) mod replica_set;

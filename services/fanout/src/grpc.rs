@@ -1,11 +1,13 @@
 //! The gRPC service `RolloutService`.
 
+mod bundles;
 mod control;
 mod delete;
 mod diff;
 mod edit;
 mod preview;
 mod removal;
+mod revisions;
 mod validate;
 
 use std::sync::Arc;
@@ -22,6 +24,7 @@ use windrose_deploy::{FleetView, check_grant};
 use windrose_grpc_server::{
     ApplyResult, Callers, ResourceChange, Resources, ResponseStream, RpcResult, StoredResource, convert,
 };
+use windrose_hub_cache::BundleStore;
 use windrose_proto::v1::rollout_service_server::RolloutService;
 use windrose_proto::v1::watch_rollouts_response::Change;
 use windrose_proto::v1::{
@@ -41,9 +44,10 @@ const ROLLOUTS: Resources<ManifestWorkReplicaSet, Rollout> = Resources::new(to_m
 pub(crate) struct RolloutApi {
     pub callers: Callers,
     pub cache: Arc<Mutex<Cache>>,
-    // These three have the service's own permissions, so they are used only for a caller who has been authorized.
+    // These have the service's own permissions, so they are used only for a caller who has been authorized.
     pub works: WorkStore,
     pub archive: RevisionArchive,
+    pub bundles: BundleStore,
     pub replica_sets: Objects,
 }
 
@@ -55,10 +59,15 @@ impl RolloutService for RolloutApi {
             Resources::<ManifestWorkReplicaSet, Rollout>::read(&request.document, &request.namespace)?;
         refuse_cycle(&caller, &Key::of(&replica_set.metadata), &replica_set.data["spec"]).await?;
         let namespace = replica_set.namespace().unwrap_or_default();
+        let contents = self.bundle_of(&caller, &replica_set).await?;
         let check = |replica_set: &Value| {
-            validate(replica_set)?;
+            validate(replica_set, contents.as_ref())?;
             let spec = &replica_set["spec"];
-            self.team_grant(&namespace, spec).map_or(Ok(()), |grant| check_grant(&namespace, &grant, [spec]))
+            let template = &spec["manifestWorkTemplate"];
+            let lists = [&template["workload"]["manifests"], &template["lifecycle"]["hooks"]];
+            let manifests = lists.into_iter().filter_map(Value::as_array).flatten();
+            self.team_grant(&namespace, spec)
+                .map_or(Ok(()), |grant| check_grant(&namespace, &grant, spec, manifests))
         };
         let ApplyResult { resource, action, trace_id } =
             ROLLOUTS.apply_object(&caller, replica_set, request.validate_only, check).await?;
@@ -97,7 +106,9 @@ impl RolloutService for RolloutApi {
 
     async fn deploy(&self, request: Request<v1::DeployRequest>) -> RpcResult<v1::DeployResponse> {
         let (caller, request) = self.callers.authenticate(request).await?;
-        windrose_deploy::deploy(&caller, self, request, validate).await.map(Response::new)
+        windrose_deploy::deploy(&caller, self, &self.bundles, request, validate)
+            .await
+            .map(|app| Response::new(app.response))
     }
 
     async fn list_rollout_revisions(
@@ -178,6 +189,14 @@ impl RolloutService for RolloutApi {
     ) -> RpcResult<v1::DiffRolloutResponse> {
         let (caller, request) = self.callers.authenticate(request).await?;
         self.diff(&caller, request).await.map(Response::new)
+    }
+
+    async fn diff_rollout_revisions(
+        &self,
+        request: Request<v1::DiffRolloutRevisionsRequest>,
+    ) -> RpcResult<v1::DiffRolloutRevisionsResponse> {
+        let (caller, request) = self.callers.authenticate(request).await?;
+        self.diff_revisions(&caller, &request).await.map(Response::new)
     }
 
     type WatchRolloutsStream = ResponseStream<WatchRolloutsResponse>;

@@ -19,7 +19,7 @@
 //!   compare-and-swap before the works are written.
 //! - **Facts**: what is cached of a ManagedCluster, such as its labels, its claims and whether it is online.
 //! - **Grant**: the namespaces and kinds that a team may use on a cluster. A team is a namespace on the hub.
-//! - **Part**: one of the replica sets of an app. See [`windrose_deploy`].
+//! - **Bundle**: a revision's manifests, stored once and encrypted. See [`windrose_bundle`].
 
 mod archive;
 mod cache;
@@ -38,11 +38,13 @@ use parking_lot::Mutex;
 use windrose_api::work::ManifestWorkReplicaSet;
 use windrose_controller::{Objects, Queue};
 use windrose_grpc_server::ServiceRuntime;
+use windrose_hub_cache::BundleStore;
 use windrose_proto::v1::rollout_service_server::RolloutServiceServer;
 use windrose_work_store::WorkStore;
 
 use crate::archive::RevisionArchive;
 use crate::cache::Cache;
+use crate::controllers::bundle_gc::BundleCollector;
 use crate::controllers::expiry::ExpiryController;
 use crate::controllers::migration;
 use crate::controllers::replica_set::Reconciler;
@@ -58,17 +60,21 @@ async fn serve(mut runtime: ServiceRuntime, options: Options) -> anyhow::Result<
     let cache = Arc::new(Mutex::new(Cache::new(options.delivery())));
     let works = WorkStore::new(&client, &runtime.config.default_namespace);
     let archive = RevisionArchive::new(&client, &runtime.config.default_namespace);
+    let bundles = BundleStore::new(&client, &runtime.config.default_namespace);
 
     let (queue, runner) = Queue::new("replica-sets");
     let watches = cache::watches::run(&client, &runtime.readiness, &works, &cache, &queue);
     let peers = runtime.join_peers("fanout")?;
-    let reconciler = Reconciler::new(&client, &cache, &works, &archive);
+    let reconciler = Reconciler::new(&client, &cache, &works, &archive, &bundles);
+    let collector =
+        BundleCollector::new(&client, &runtime.config.default_namespace, options.bundle_grace_period);
     let expiry = options.expires_works()?.then(|| ExpiryController::new(&client).run(&peers));
     let controllers = async {
         tokio::join!(
             watches,
             reconciler.run(runner, &peers),
             migration::run(&archive, &works),
+            collector.run(&peers),
             OptionFuture::from(expiry),
         );
     };
@@ -78,6 +84,7 @@ async fn serve(mut runtime: ServiceRuntime, options: Options) -> anyhow::Result<
         cache: cache.clone(),
         works: works.clone(),
         archive: archive.clone(),
+        bundles: bundles.clone(),
         replica_sets: Objects::of::<ManifestWorkReplicaSet>(&client),
     };
     let api =

@@ -1,3 +1,5 @@
+use std::time::Duration;
+
 use anyhow::ensure;
 use windrose_api::operator::WORK_FEATURE_GATES;
 use windrose_api::work::{DeliveryMode, WorkDriver};
@@ -10,8 +12,17 @@ pub struct Options {
     /// connect to (broker), or through a server that the broker dials (mqtt, grpc)
     #[arg(long, value_name = "DRIVER", default_value = "kube")]
     work_driver: WorkDriver,
+    /// How long a bundle stays on the hub once no rollout, revision or work names it
+    #[arg(long, value_name = "DURATION", default_value = "7d", value_parser = at_least_a_second)]
+    pub(crate) bundle_grace_period: Duration,
     #[command(flatten)]
     feature_gates: FeatureGates,
+}
+
+fn at_least_a_second(text: &str) -> anyhow::Result<Duration> {
+    let duration = humantime::parse_duration(text)?;
+    ensure!(duration.as_secs() > 0, "must be at least 1s");
+    Ok(duration)
 }
 
 impl Options {

@@ -3,26 +3,46 @@
 use std::sync::Arc;
 
 use windrose_controller::Key;
-use windrose_render::{ClustersWithFacts, Grants, RenderedRevision, Revision};
+use windrose_hub_cache::{BundleStore, BundleStoreError};
+use windrose_render::{ClustersWithFacts, Grants, OpenBundle, RenderedRevision, Revision};
 
 /// A revision's id and content.
 pub(crate) type RevisionWithId = (Arc<str>, Arc<Revision>);
 
-/// Like [`RenderedRevision::new`], but on a blocking thread unless the revision is uniform.
+/// Whether the works of a revision depend on the clusters' facts.
+pub(crate) fn needs_facts(replica_set: &Key, revision: &Revision) -> bool {
+    !revision.is_uniform() || revision.runs_as(&replica_set.namespace) || revision.bundle().is_some()
+}
+
+/// The revision's bundle, unless it has none or `earlier` has all that rendering needs of it.
+pub(crate) async fn open_bundle(
+    bundles: &BundleStore,
+    replica_set: &Key,
+    (id, revision): &RevisionWithId,
+    earlier: Option<&RenderedRevision>,
+) -> Result<Option<OpenBundle>, BundleStoreError> {
+    match revision.bundle().filter(|_| earlier.is_none_or(|earlier| earlier.id != *id)) {
+        Some(bundle) => bundles.open(&replica_set.namespace, &bundle.name).await.map(Some),
+        None => Ok(None),
+    }
+}
+
+/// Like [`RenderedRevision::new`], but on a blocking thread unless every cluster gets the template as it is.
 pub(crate) async fn render(
     replica_set: &Key,
     source: RevisionWithId,
+    bundle: Option<OpenBundle>,
     clusters: ClustersWithFacts,
     grants: Option<Grants>,
     earlier: Option<Arc<RenderedRevision>>,
 ) -> Result<Arc<RenderedRevision>, String> {
     let replica_set = replica_set.clone();
-    let is_uniform = source.1.is_uniform();
+    let is_copy = source.1.is_uniform() && source.1.bundle().is_none();
     let render = move || {
-        let rendered = RenderedRevision::new(&replica_set, source, &clusters, earlier.as_deref())?;
+        let rendered = RenderedRevision::new(&replica_set, source, bundle, &clusters, earlier.as_deref())?;
         Ok(Arc::new(rendered.with_grants(grants)))
     };
-    if is_uniform {
+    if is_copy {
         render()
     } else {
         tokio::task::spawn_blocking(render).await.map_err(|error| error.to_string())?

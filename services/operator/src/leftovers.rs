@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 use windrose_api::SHARD_LABEL;
 use windrose_api::addon::{KEEP_WORKS_FINALIZER, ManagedClusterAddOn};
 use windrose_api::cluster::{CLUSTER_LEASE, CLUSTER_NAME_LABEL, ManagedCluster, REGISTRATION_LABEL};
+use windrose_api::work::BUNDLE_LABEL;
 use windrose_controller::{Key, Objects, Preconditions, WriteOutcome, simplify_api_error};
 use windrose_install::agent::{AgentInstallation, BOOTSTRAP_SECRET, HUB_SECRET, LEADER_ELECTION_LEASES};
 
@@ -32,7 +33,7 @@ pub(crate) fn of_hub() -> Vec<Leftover> {
     SHARED_ROLES.map(|name| (kind::<ClusterRole>(), Key::new("", name))).into()
 }
 
-/// The shards, revision Secrets, join tokens and agent identities that the services store. Once the hub's custom
+/// The shards, revision Secrets, bundles, join tokens and agent identities that the services store. Once the hub's custom
 /// resources are gone, they would only keep the namespaces from being deleted.
 pub(crate) async fn of_services(hub: &Client, namespace: &str) -> Result<Vec<Leftover>> {
     let revisions = windrose_api::revisions_namespace(namespace);
@@ -42,6 +43,8 @@ pub(crate) async fn of_services(hub: &Client, namespace: &str) -> Result<Vec<Lef
         (kind::<ConfigMap>(), namespace, REGISTRATION_LABEL),
         (kind::<Secret>(), namespace, REGISTRATION_LABEL),
         (kind::<Secret>(), &revisions, SHARD_LABEL),
+        (kind::<Secret>(), &revisions, BUNDLE_LABEL),
+        (kind::<ConfigMap>(), &revisions, BUNDLE_LABEL),
     ] {
         let found = Objects::of_resource(hub, kind.clone()).list_metadata(namespace, label).await;
         let found = found.map_err(simplify_api_error).with_context(|| format!("listing {}", kind.plural))?;

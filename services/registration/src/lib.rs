@@ -83,8 +83,14 @@ async fn serve(mut host: ServiceRuntime, options: Options) -> anyhow::Result<()>
     };
     let join_tokens = grpc::JoinTokenHandler::new(&client, &host.config, &options);
     let works = WorkStore::new(&client, client.default_namespace());
-    let api =
-        grpc::RegistrationApi { callers: host.callers.clone(), cache: cache.clone(), join_tokens, works };
+    let bundles = windrose_hub_cache::BundleStore::new(&client, client.default_namespace());
+    let api = grpc::RegistrationApi {
+        callers: host.callers.clone(),
+        cache: cache.clone(),
+        join_tokens,
+        works,
+        bundles,
+    };
     host.run(ClusterServiceServer::new(api), async {
         tokio::join!(watches, OptionFuture::from(profile_watch), controllers);
     })

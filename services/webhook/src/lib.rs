@@ -2,6 +2,7 @@
 //!
 //! `libs/admission` says which writes are sent here. Those of Windrose's own services never are.
 
+mod change;
 mod clusters;
 mod convert;
 mod join_tokens;
@@ -22,7 +23,7 @@ use kube::Client;
 use serde_json::Value;
 use tonic::body::Body;
 use windrose_admission::{
-    MUTATE_CLUSTER, MUTATE_REPLICA_SET, VALIDATE_CLUSTER, VALIDATE_JOIN, VALIDATE_PLACEMENT,
+    MUTATE_CLUSTER, MUTATE_REPLICA_SET, RECORD_CHANGE, VALIDATE_CLUSTER, VALIDATE_JOIN, VALIDATE_PLACEMENT,
     VALIDATE_REPLICA_SET, VALIDATE_WORK,
 };
 use windrose_api::crds::CONVERSION_PATH;
@@ -102,6 +103,16 @@ impl Webhook {
             }),
             MUTATE_REPLICA_SET => review()
                 .map(|review| review.to_response(Ok(teams::run_as_team(&review.object, &review.namespace)))),
+            RECORD_CHANGE => review().map(|review| {
+                let user = review.user_info.username.as_deref().unwrap_or_default();
+                let manager = review.options["fieldManager"].as_str().unwrap_or_default();
+                review.to_response(Ok(Some(change::record(
+                    &review.object,
+                    &review.old_object,
+                    user,
+                    manager,
+                ))))
+            }),
             VALIDATE_CLUSTER => self.run_live_check(&review()?, check_namespace).await,
             VALIDATE_JOIN => self.run_live_check(&review()?, join_tokens::check).await,
             VALIDATE_PLACEMENT => self.run_live_check(&review()?, placements::check).await,

@@ -26,6 +26,9 @@ pub(crate) struct AdmissionRequest {
     /// Null on creation.
     #[serde(default)]
     pub old_object: Value,
+    /// The CreateOptions or UpdateOptions.
+    #[serde(default)]
+    pub options: Value,
 }
 
 impl AdmissionRequest {

@@ -135,6 +135,8 @@ pub struct ManagedClusterStatus {
     /// What the cluster's agent does that not every agent does, such as KeepsData.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub agent_features: Vec<String>,
+    /// The X25519 key, in base64, to which the hub seals the keys of bundles. It counts only with the feature Bundles.
+    pub agent_public_key: Option<String>,
 }
 
 /// A work that still runs on the cluster although the hub no longer has it.

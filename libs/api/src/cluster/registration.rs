@@ -20,6 +20,8 @@ pub const REMOVE_ORPHANS_ANNOTATION: &str = "windrose.dev/remove-orphans";
 pub const KEEPS_DATA_FEATURE: &str = "KeepsData";
 /// In `status.agentFeatures`: the agent keeps a team's works within their [`Grant`](crate::work::Grant).
 pub const TEAMS_FEATURE: &str = "Teams";
+/// In `status.agentFeatures`: the agent fetches and opens the bundle that a [`BundleRef`](crate::work::BundleRef) names.
+pub const BUNDLES_FEATURE: &str = "Bundles";
 /// The message of a true `Available` condition from an agent that writes `status.agentFeatures`. Any other agent leaves
 /// that field as it finds it, so the hub removes the field when it sees another message.
 pub const AVAILABLE_MESSAGE: &str = "the cluster's API server answers its agent";

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use serde_json::Value;
 
-use super::{Directives, MASK, masked_field};
+use super::{BundleRef, Directives, MASK, masked_field};
 
 /// The most JSON that the manifests of one work may come to, unless the hub is set otherwise.
 pub const MAX_MANIFEST_BYTES: usize = 512_000;
@@ -42,6 +42,9 @@ pub fn check_manifests(spec: &Value) -> Result<(), FieldError> {
     if manifests.is_empty() {
         return manifests_error("", "must hold at least one manifest".to_owned());
     }
+    if spec["bundle"].is_object() {
+        return check_beside_bundle(spec);
+    }
     let mut seen = HashMap::new();
     for (index, manifest) in manifests.iter().enumerate() {
         let text = |pointer| manifest.pointer(pointer).and_then(Value::as_str).unwrap_or_default();
@@ -72,6 +75,18 @@ pub fn check_manifests(spec: &Value) -> Result<(), FieldError> {
     }
 }
 
+/// An agent would ignore any object that a spec lists beside its bundle.
+fn check_beside_bundle(spec: &Value) -> Result<(), FieldError> {
+    let problem = "cannot be given beside a bundle; add it to the app's files, and deploy them".to_owned();
+    match manifests(spec).iter().position(|manifest| !BundleRef::is_placeholder(manifest)) {
+        Some(index) => manifests_error(&format!("[{index}]"), problem),
+        None if spec["lifecycle"]["hooks"][0].is_object() => {
+            Err(FieldError { field: "lifecycle.hooks[0]".to_owned(), problem })
+        }
+        None => Ok(()),
+    }
+}
+
 /// The error message for a manifest that has a [`masked_field`].
 pub fn masked_value_message() -> String {
     format!("has the mask {MASK} in place of a value; deploy the original, or `windrose get --show-secrets`")
@@ -82,6 +97,17 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn only_placeholders_stand_beside_a_bundle() {
+        let mut spec =
+            json!({"bundle": {"name": "a"}, "workload": {"manifests": BundleRef::placeholders(["apps"])}});
+        assert_eq!(check_manifests(&spec), Ok(()));
+        spec["lifecycle"] = json!({"hooks": [{}]});
+        assert_eq!(check_manifests(&spec).unwrap_err().field, "lifecycle.hooks[0]");
+        spec["workload"]["manifests"][1] = json!({"kind": "ConfigMap", "metadata": {"name": "a"}});
+        assert_eq!(check_manifests(&spec).unwrap_err().field, "workload.manifests[1]");
+    }
 
     #[test]
     fn each_fault_names_its_field() {

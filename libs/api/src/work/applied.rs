@@ -1,3 +1,4 @@
+use k8s_openapi::ByteString;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::CustomResource;
 use schemars::JsonSchema;
@@ -35,6 +36,9 @@ pub struct AppliedManifestWorkStatus {
     /// The objects. One that left the work stays listed until it is gone.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub applied_resources: Vec<AppliedResource>,
+    /// For a work with thousands of objects: the rest of that list, as gzipped JSON.
+    #[schemars(with = "Option<String>", extend("format" = "byte"))]
+    pub further_resources: Option<ByteString>,
     /// When the agent found the work missing from its hub, if it has a grace period after which it removes
     /// the objects.
     pub eviction_start_time: Option<Time>,

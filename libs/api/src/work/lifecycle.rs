@@ -6,7 +6,7 @@ use serde_with::skip_serializing_none;
 /// On an app's placement, replica sets and works: the app's name. An agent runs the hooks and sync waves of a
 /// work that has it, and prunes that work only while it is healthy.
 pub const APP_LABEL: &str = "windrose.dev/app";
-/// On the works of every part of a split app but the last. They run no hooks, and are deleted after the last.
+/// On the works of an earlier part: see [`is_part`]. They run no hooks, and are deleted after the app's own work.
 pub const EARLIER_PART_LABEL: &str = "windrose.dev/earlier-part";
 /// On a work whose spec was written by an undo or an abort.
 pub const ROLLBACK_LABEL: &str = "windrose.dev/rollback";
@@ -43,19 +43,18 @@ pub struct Lifecycle {
     /// effect on the deletion of the work, which an explicit deleteOption governs.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub allow_data_loss: Vec<ObjectReference>,
-    /// Set on each part of a split app, so that a cluster changes all of them in one operation.
-    pub part: Option<AppPart>,
+    /// The replica sets into which version 0.1.0 has split the app. The hub deletes them once every cluster runs this
+    /// revision in their place.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub replaces_parts: Vec<String>,
 }
 
-/// Ties together the works of an app that is split into parts.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-pub struct AppPart {
-    /// The hash of this part's manifests or, in the last part, of the whole app's.
-    pub hash: String,
-    /// In the last part, the hashes of the others. Each of those creates its missing namespaces and CRDs at once, and
-    /// applies the rest only after the pre hooks of a last part that lists it.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub earlier: Vec<String>,
+/// Version 0.1.0 has split a large app into several replica sets, its parts. The last has the app's name, and depends
+/// on the earlier ones. This says whether a replica set is named like a part of `app`.
+pub fn is_part(app: &str, replica_set: &str) -> bool {
+    let hash = replica_set.strip_prefix(app).and_then(|rest| rest.strip_prefix('-'));
+    replica_set == app
+        || hash.is_some_and(|hash| hash.len() == 8 && hash.bytes().all(|byte| byte.is_ascii_hexdigit()))
 }
 
 /// An object on the cluster, as its manifest names it.

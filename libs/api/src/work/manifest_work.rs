@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use serde_with::skip_serializing_none;
 
-use super::{Grant, Lifecycle, ManifestConfig, ManifestWorkStatus};
+use super::{BundleRef, Grant, Lifecycle, ManifestConfig, ManifestWorkStatus};
 
 /// The agent's finalizer on a work. It stays until the work's objects are gone.
 pub const WORK_FINALIZER: &str = "cluster.open-cluster-management.io/manifest-work-cleanup";
@@ -38,6 +38,9 @@ pub struct ManifestWorkSpec {
     /// The objects.
     #[serde(default, skip_serializing_if = "Workload::is_empty")]
     pub workload: Workload,
+    /// The bundle that has the objects. The workload then has only placeholders, which keep an agent that knows no
+    /// bundles from deleting anything.
+    pub bundle: Option<BundleRef>,
     /// Settings for single objects: how to update them and what to report about them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub manifest_configs: Vec<ManifestConfig>,
@@ -52,7 +55,7 @@ pub struct ManifestWorkSpec {
 impl ManifestWorkSpec {
     /// The fields that decide what the cluster runs. Admission checks the permissions of whoever changes them. The only
     /// other field, `deleteOption`, is set by whoever may delete the work.
-    pub const CONTENT_FIELDS: [&str; 4] = ["workload", "manifestConfigs", "lifecycle", "executor"];
+    pub const CONTENT_FIELDS: [&str; 5] = ["workload", "bundle", "manifestConfigs", "lifecycle", "executor"];
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

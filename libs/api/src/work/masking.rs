@@ -27,10 +27,13 @@ pub fn mask_secrets(value: &mut Value) -> bool {
             }
         }
     }
-    if value.get("manifestWorkTemplate").is_some_and(has_secret) {
+    if value.get("manifestWorkTemplate").is_some_and(may_have_secret) {
         for patch in items(value.get_mut("overrides")) {
             is_masked |= mask_override(patch);
         }
+    }
+    for patch in items(value.pointer_mut("/bundle/customization/overrides")) {
+        is_masked |= mask_override(patch);
     }
     if is_masked {
         value.pointer_mut(LAST_APPLIED).map(mask);
@@ -63,9 +66,14 @@ pub fn masked_field(manifest: &Value) -> Option<&'static str> {
     DATA_FIELDS.into_iter().filter(|_| manifest["kind"] == "Secret").find(has_mask)
 }
 
-fn has_secret(template: &Value) -> bool {
+fn may_have_secret(template: &Value) -> bool {
     let lists = [&template["workload"]["manifests"], &template["lifecycle"]["hooks"]];
-    lists.into_iter().filter_map(Value::as_array).flatten().any(|manifest| manifest["kind"] == "Secret")
+    template["bundle"].is_object()
+        || lists
+            .into_iter()
+            .filter_map(Value::as_array)
+            .flatten()
+            .any(|manifest| manifest["kind"] == "Secret")
 }
 
 fn mask_override(patch: &mut Value) -> bool {

@@ -2,12 +2,14 @@
 
 mod admission;
 mod applied;
+mod bundle;
 mod config;
 mod directives;
 mod driver;
 mod lifecycle;
 mod manifest_work;
 mod masking;
+mod origin;
 mod per_cluster;
 mod phase;
 mod removal;
@@ -20,12 +22,14 @@ mod team;
 
 pub use admission::*;
 pub use applied::*;
+pub use bundle::*;
 pub use config::*;
 pub use directives::*;
 pub use driver::*;
 pub use lifecycle::*;
 pub use manifest_work::*;
 pub use masking::*;
+pub use origin::*;
 pub use per_cluster::*;
 pub use phase::*;
 pub use removal::*;

@@ -5,7 +5,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-use super::{MandatoryGroup, RolloutStrategy};
+use super::{MandatoryGroup, RevisionOrigin, RolloutStrategy};
 
 /// The RBAC verb on a replica set or an add-on that adding an approval needs.
 pub const APPROVE_VERB: &str = "approve";
@@ -104,6 +104,8 @@ pub struct RevisionHistoryEntry {
     pub completed: bool,
     /// The uid that the replica set had when it stored this revision. A restore gives it another.
     pub stored_under: Option<String>,
+    /// Who has made it, from what, and why.
+    pub origin: Option<RevisionOrigin>,
 }
 
 /// The state of a rollout gate that the rollout has reached.

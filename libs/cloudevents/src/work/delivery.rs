@@ -7,7 +7,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use serde_json::value::RawValue;
-use windrose_api::work::Directives;
+use windrose_api::work::{BundleRef, Directives};
 
 use super::{METADATA, metadata, with_metadata};
 use crate::event::{DELETION, RESOURCE_ID, RESOURCE_VERSION};
@@ -52,6 +52,8 @@ pub struct WireSpec {
     executor: Option<Box<RawValue>>,
     #[serde(rename = "windroseLifecycle", skip_serializing_if = "Option::is_none")]
     lifecycle: Option<Box<RawValue>>,
+    #[serde(rename = "windroseBundle", skip_serializing_if = "Option::is_none")]
+    bundle: Option<Box<BundleRef>>,
 }
 
 /// The fields of a [`WireSpec`], under the names that a ManifestWork's spec gives them.
@@ -65,6 +67,8 @@ struct RawWorkSpec {
     executor: Option<Box<RawValue>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     lifecycle: Option<Box<RawValue>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    bundle: Option<Box<BundleRef>>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -76,21 +80,36 @@ struct Workload {
 impl WireSpec {
     /// Parses the JSON of a ManifestWork's spec.
     pub fn of_spec(json: &str) -> serde_json::Result<Self> {
-        let RawWorkSpec { workload, delete_option, manifest_configs, executor, lifecycle } =
+        let RawWorkSpec { workload, delete_option, manifest_configs, executor, lifecycle, bundle } =
             serde_json::from_str(json)?;
-        Ok(Self { manifests: Some(workload.manifests), delete_option, manifest_configs, executor, lifecycle })
+        Ok(Self {
+            manifests: Some(workload.manifests),
+            delete_option,
+            manifest_configs,
+            executor,
+            lifecycle,
+            bundle,
+        })
     }
 
     /// The JSON of a ManifestWork's spec.
     pub fn to_spec(&self) -> String {
-        let Self { manifests, mut delete_option, manifest_configs, executor, lifecycle } = self.clone();
+        let Self { manifests, mut delete_option, manifest_configs, executor, lifecycle, bundle } =
+            self.clone();
         // A source with no API server behind it fills in no defaults, and sends an unset policy as "".
         if let Some(fields) = delete_option.as_object_mut() {
             fields.retain(|_, value| value != "");
         }
         let workload = Workload { manifests: manifests.unwrap_or_default() };
-        serde_json::to_string(&RawWorkSpec { workload, delete_option, manifest_configs, executor, lifecycle })
-            .unwrap_or_default()
+        serde_json::to_string(&RawWorkSpec {
+            workload,
+            delete_option,
+            manifest_configs,
+            executor,
+            lifecycle,
+            bundle,
+        })
+        .unwrap_or_default()
     }
 
     /// Drops the manifests that are not hooks of a deletion.
@@ -107,6 +126,10 @@ impl WireSpec {
     /// Whether the work's deletion is to leave some of its objects, or all.
     pub fn orphans_objects(&self) -> bool {
         matches!(self.delete_option["propagationPolicy"].as_str(), Some("Orphan" | "SelectivelyOrphan"))
+    }
+
+    pub fn bundle_name(&self) -> Option<&str> {
+        Some(&self.bundle.as_ref()?.name)
     }
 
     pub fn manifests(&self) -> &[Box<RawValue>] {

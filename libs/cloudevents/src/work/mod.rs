@@ -1,5 +1,6 @@
 //! The events about works: specs from a source, and status from an agent.
 
+mod bundle;
 mod delivery;
 mod report;
 
@@ -8,6 +9,7 @@ use std::collections::BTreeMap;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use uuid::Uuid;
 
+pub use self::bundle::{SliceRequest, SliceResponse};
 pub use self::delivery::{Delivery, WireSpec, WorkPresence};
 pub use self::report::{DELETED, StatusReport, is_agent_condition, status_hash};
 use crate::{Event, MalformedEvent};

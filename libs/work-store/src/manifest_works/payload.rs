@@ -9,13 +9,13 @@ use serde::Serialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use windrose_api::TRACE_ANNOTATION;
-use windrose_api::work::{Grant, ManifestWork, WORK_PLACEMENT_LABEL};
+use windrose_api::work::{BUNDLE_LABEL, ManifestWork, WORK_PLACEMENT_LABEL};
 use windrose_controller::Key;
 use windrose_hub_cache::{CachedReplicaSet, CachedWork, ownership};
 use windrose_render::RenderedRevision;
 use windrose_telemetry::TraceParent;
 
-use crate::DesiredState;
+use crate::{DesiredState, WorkAccess};
 
 /// The ManifestWork that one cluster should have, from which a create or an update is built.
 pub struct DesiredWork<'a> {
@@ -26,6 +26,8 @@ pub struct DesiredWork<'a> {
     spec: Arc<RawValue>,
     /// The hash of the grant in the spec.
     grant: Option<String>,
+    /// The name of the bundle, if the spec has its sealed key.
+    bundle: Option<&'a str>,
     placement: &'a str,
     started: Timestamp,
     trace: Option<TraceParent>,
@@ -61,7 +63,9 @@ impl<'a> DesiredWork<'a> {
         let content = rendered.content_hash(cluster)?;
         let spec = rendered.spec(cluster)?;
         let grant = rendered.grant(cluster)?.map(|grant| grant.content_hash());
+        let is_sealed = rendered.rendered_work(cluster)?.is_some_and(|work| work.sealed_key().is_some());
         Ok(Self {
+            bundle: rendered.bundle_name().filter(|_| is_sealed),
             replica_set_key: key,
             replica_set,
             revision: &rendered.id,
@@ -86,8 +90,10 @@ impl<'a> DesiredWork<'a> {
     /// A JSON patch from `old` to this work. It tests the generation and not the resource version, so it conflicts with
     /// a newer template, but not with a report from the agent.
     pub fn update(&self, old: &CachedWork) -> impl Serialize {
-        let is_changed =
-            *old.content_hash != *self.content_hash || old.grant_hash.as_deref() != self.grant.as_deref();
+        // A key is sealed anew for each revision, and differs each time.
+        let is_changed = *old.content_hash != *self.content_hash
+            || old.grant_hash.as_deref() != self.grant.as_deref()
+            || self.bundle.is_some();
         let mut annotations = self.annotations(old.generation + i64::from(is_changed));
         if old.grant_hash.is_some() {
             annotations.entry(ownership::GRANT_ANNOTATION).or_default();
@@ -104,12 +110,9 @@ impl<'a> DesiredWork<'a> {
     }
 
     fn labels(&self) -> BTreeMap<String, String> {
-        ownership::labels(
-            self.replica_set_key,
-            &self.replica_set.work_labels(),
-            self.placement,
-            self.revision,
-        )
+        let mut inherited = self.replica_set.work_labels();
+        inherited.extend(self.bundle.map(|name| (BUNDLE_LABEL.to_owned(), name.to_owned())));
+        ownership::labels(self.replica_set_key, &inherited, self.placement, self.revision)
     }
 
     fn annotations(&self, work_generation: i64) -> BTreeMap<&'static str, String> {
@@ -141,12 +144,17 @@ pub fn relabel(old: &CachedWork, placement: &str, set_uid: &str) -> impl Seriali
     operations
 }
 
-/// A JSON patch that gives a team's work another grant, and leaves it at its revision.
-pub(super) fn regrant(old: &CachedWork, grant: &Grant) -> impl Serialize {
+/// A JSON patch that gives a work another grant or sealed key, and leaves it at its revision.
+pub(super) fn set_access(old: &CachedWork, access: &WorkAccess) -> impl Serialize {
     let stamp = ownership::revision_stamp(&old.revision, &old.content_hash, old.generation + 1);
     let mut operations = preconditions(old);
-    operations.push(add("/spec/executor/grant", grant));
-    operations.push(add(&path("annotations", ownership::GRANT_ANNOTATION), &grant.content_hash()));
+    match access {
+        WorkAccess::Grant(grant) => operations.extend([
+            add("/spec/executor/grant", grant),
+            add(&path("annotations", ownership::GRANT_ANNOTATION), &grant.content_hash()),
+        ]),
+        WorkAccess::SealedKey(key) => operations.push(add("/spec/bundle/sealedKey", key)),
+    }
     operations.push(add(&path("annotations", ownership::REVISION_ANNOTATION), &stamp));
     operations
 }

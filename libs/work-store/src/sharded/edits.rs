@@ -7,7 +7,7 @@ use windrose_hub_cache::{CachedWork, OnDelete};
 use windrose_shards::{PlanEditor, WorkAssignment};
 use windrose_telemetry::TraceParent;
 
-use crate::{DesiredState, GrantUpdate, WorkChange, WorkWrite};
+use crate::{AccessUpdate, DesiredState, WorkAccess, WorkChange, WorkWrite};
 
 pub(super) fn apply(
     editor: &mut PlanEditor<'_>,
@@ -56,9 +56,12 @@ pub(super) fn apply(
     }
 }
 
-pub(super) fn set_grant(editor: &mut PlanEditor<'_>, GrantUpdate { key, work, grant }: &GrantUpdate) {
+pub(super) fn set_access(editor: &mut PlanEditor<'_>, AccessUpdate { key, work, access }: &AccessUpdate) {
     if editor.get(&key.namespace).is_some_and(|entry| entry.assignment.generation == work.generation) {
-        editor.set_grant(&key.namespace, grant);
+        match access {
+            WorkAccess::Grant(grant) => editor.set_grant(&key.namespace, grant),
+            WorkAccess::SealedKey(sealed) => editor.set_sealed_key(&key.namespace, sealed),
+        }
     }
 }
 

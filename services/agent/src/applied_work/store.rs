@@ -16,8 +16,8 @@ use windrose_controller::{Queue, Watch, WatchEvent};
 use windrose_telemetry::Readiness;
 
 use super::{
-    APPLIED_PART_ANNOTATION, AppliedWork, Inventory, ORPHANED_LABEL, ORPHANED_SINCE_ANNOTATION,
-    PLANNED_ANNOTATION, inventory_of,
+    AppliedWork, Inventory, ORPHANED_LABEL, ORPHANED_SINCE_ANNOTATION, PLANNED_ANNOTATION, inventory_of,
+    overflow,
 };
 use crate::applied_manifests::{APPLIED_MANIFESTS_ANNOTATION, AppliedManifests};
 use crate::cluster::{ClusterApi, Error, Kind, LiveObject, Result, TargetObject, WriteMode};
@@ -168,15 +168,6 @@ impl AppliedWorkStore {
         if applied_work.operation.as_ref() != Some(operation) {
             *applied_work = self.annotate(applied_work, OPERATION_ANNOTATION, Some(operation)).await?;
         }
-        Ok(())
-    }
-
-    pub(crate) async fn save_applied_part(
-        &self,
-        applied_work: &mut Arc<AppliedWork>,
-        hash: &String,
-    ) -> Result<()> {
-        *applied_work = self.annotate(applied_work, APPLIED_PART_ANNOTATION, Some(hash)).await?;
         Ok(())
     }
 
@@ -431,7 +422,8 @@ impl AppliedWorkStore {
 fn status_patch(inventory: &Inventory, eviction_start: Option<Timestamp>) -> Value {
     let mut listed: Vec<_> = inventory.values().collect();
     listed.sort();
-    json!({"status": {"appliedResources": listed, "evictionStartTime": eviction_start.map(Time)}})
+    let further = overflow::compress(&listed.split_off(listed.len().min(overflow::MAX_LISTED)));
+    json!({"status": {"appliedResources": listed, "furtherResources": further, "evictionStartTime": eviction_start.map(Time)}})
 }
 
 #[cfg(test)]

@@ -5,6 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Context;
+use k8s_openapi::api::core::v1::ConfigMap;
 use kube::Client;
 use kube::config::Kubeconfig;
 use parking_lot::Mutex;
@@ -13,10 +14,12 @@ use serde::de::IgnoredAny;
 use serde_json::json;
 use serde_json::value::RawValue;
 use windrose_api::TRACE_ANNOTATION;
-use windrose_api::work::{ManifestWork, ManifestWorkStatus, WORK_FINALIZER};
+use windrose_api::work::{BundleRef, ManifestWork, ManifestWorkStatus, WORK_FINALIZER};
+use windrose_bundle::{BundleSlice, CHUNK_BYTES};
 use windrose_controller::{
     Key, Objects, Preconditions, Queue, QueueRunner, Requeue, Watch, WatchEvent, WriteOutcome,
 };
+use windrose_hub_cache::read_chunk;
 use windrose_telemetry::Readiness;
 
 use super::{READ_DEADLINE, WorkLookup};
@@ -127,6 +130,18 @@ impl ApiHub {
         let key = Key::new(self.namespace.clone(), name);
         let found = tokio::time::timeout(READ_DEADLINE, self.objects.get::<IgnoredAny>(&key)).await;
         Ok(found.context("the hub does not answer")?.context("reading the work from the hub")?.is_some())
+    }
+
+    pub(super) async fn bundle_slice(
+        &self,
+        bundle: &BundleRef,
+        offset: usize,
+    ) -> anyhow::Result<Option<BundleSlice>> {
+        let namespace =
+            bundle.storage_namespace.as_deref().context("the work has no bundle.storageNamespace")?;
+        let chunk =
+            read_chunk(&Objects::of::<ConfigMap>(&self.client), namespace, &bundle.name, offset).await?;
+        Ok(chunk.map(|chunk| BundleSlice::of_chunk(&chunk, offset, CHUNK_BYTES)))
     }
 
     pub(super) async fn is_deleted_in_bulk(&self, work: &Work) -> anyhow::Result<bool> {

@@ -4,6 +4,7 @@
 //! it lacks the work, or has marked the end of a resync.
 
 mod publish;
+mod slices;
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -14,9 +15,10 @@ use anyhow::{Context, Result};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
-use windrose_api::work::ManifestWorkStatus;
+use windrose_api::work::{BundleRef, ManifestWorkStatus};
+use windrose_bundle::BundleSlice;
 use windrose_cloudevents::resync::{self, KnownVersion, ResyncSchedule, SpecResync, StatusResync};
-use windrose_cloudevents::work::{Delivery, WorkPresence, status_hash};
+use windrose_cloudevents::work::{Delivery, SliceRequest, WorkPresence, status_hash};
 use windrose_cloudevents::{
     Action, DataType, DriverConfig, Event, HUB_SOURCE, MalformedEvent, PeerRole, Publisher, RECONNECT,
     Subresource,
@@ -24,6 +26,7 @@ use windrose_cloudevents::{
 use windrose_controller::{Queue, QueueRunner, Requeue};
 use windrose_telemetry::{Readiness, ReadinessCheck};
 
+use self::slices::PendingSlices;
 use super::work_cache::{ReceivedWorks, SendState, name_of};
 use super::{READ_DEADLINE, WorkLookup};
 use crate::applied_work::AppliedWorkStore;
@@ -42,6 +45,7 @@ pub(crate) struct EventHub {
     nonce: String,
     applied_works: Arc<AppliedWorkStore>,
     state: Mutex<EventHubState>,
+    pending_slices: PendingSlices,
     /// Notifies after each event has been handled.
     event_handled: watch::Sender<()>,
     resync_is_due: Notify,
@@ -84,6 +88,7 @@ impl EventHub {
             nonce,
             applied_works,
             state,
+            pending_slices: PendingSlices::default(),
             event_handled,
             resync_is_due,
             schedule_changed,
@@ -159,6 +164,21 @@ impl EventHub {
             }
         };
         timeout(READ_DEADLINE, answer).await.context("the hub does not say whether it has the work")
+    }
+
+    pub(super) async fn bundle_slice(
+        &self,
+        work: &Work,
+        bundle: &BundleRef,
+        offset: usize,
+    ) -> Result<Option<BundleSlice>> {
+        let publisher =
+            self.state.lock().publisher.clone().context("the agent is not connected to the hub")?;
+        let request = SliceRequest { bundle: bundle.name.clone(), offset };
+        let event = request.event(&self.client_id, &self.cluster, work.source.as_deref().unwrap_or_default());
+        let response = self.pending_slices.expect(request);
+        publisher.publish(event).await?;
+        response.await
     }
 
     pub(super) fn last_report(&self, work: &Work) -> Arc<ManifestWorkStatus> {
@@ -262,6 +282,9 @@ impl EventHub {
             }
             (DataType::Works, Subresource::Spec, Action::ResyncEnd) => {
                 self.on_resync_end(resync::request_id(event)?);
+            }
+            (DataType::Works, Subresource::Spec, Action::BundleResponse) => {
+                self.pending_slices.receive(&event.data()?)
             }
             (DataType::Works, Subresource::Spec, _) => match Delivery::of(event)? {
                 Delivery { presence: WorkPresence::Vanished, uid, .. } => {

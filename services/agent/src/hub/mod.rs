@@ -11,10 +11,12 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::Context;
 use futures::future::Either;
 use kube::Client;
 use sha2::{Digest, Sha256};
-use windrose_api::work::{ManifestWorkStatus, WorkDriver};
+use windrose_api::work::{BundleRef, ManifestWorkStatus, WorkDriver};
+use windrose_bundle::BundleSlice;
 use windrose_cloudevents::DriverConfig;
 use windrose_controller::{Queue, QueueRunner, connect_with, load_config};
 use windrose_telemetry::Readiness;
@@ -28,6 +30,9 @@ use crate::work::Work;
 
 /// Short, because a read from the hub occupies a worker that repairs may need.
 const READ_DEADLINE: Duration = Duration::from_secs(5);
+
+/// Lets a chunk through a link of 300 kbit/s.
+const SLICE_DEADLINE: Duration = Duration::from_secs(30);
 
 /// How to reach a hub's works. [`HubClient::new`] consumes it.
 pub(crate) struct HubConnection {
@@ -136,6 +141,22 @@ impl HubClient {
     /// Asks the hub whether it has the work, bypassing the cache.
     pub(crate) async fn has(&self, name: &str) -> anyhow::Result<bool> {
         either!(self, hub => hub.has(name).await)
+    }
+
+    /// Some of the bundle's bytes from `offset` on. `None` if the hub lacks them.
+    pub(crate) async fn bundle_slice(
+        &self,
+        work: &Work,
+        bundle: &BundleRef,
+        offset: usize,
+    ) -> anyhow::Result<Option<BundleSlice>> {
+        let reading = async {
+            match self {
+                Self::Api(hub) => hub.bundle_slice(bundle, offset).await,
+                Self::Events(hub) => hub.bundle_slice(work, bundle, offset).await,
+            }
+        };
+        tokio::time::timeout(SLICE_DEADLINE, reading).await.context("the hub does not answer")?
     }
 
     /// Whether the work is being deleted only because its namespace or its CRD is.

@@ -37,8 +37,6 @@ pub(crate) enum OperationKind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) enum Stage {
     PreHooks,
-    /// The other parts of a split app update their objects.
-    EarlierParts,
     /// A deletion has the one wave 0, in which its objects are removed.
     Wave(i32),
     PostHooks,

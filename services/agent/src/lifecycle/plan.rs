@@ -63,9 +63,6 @@ impl OperationPlan {
             }
         }
         let mut steps = vec![hooks_only(Stage::PreHooks, before)];
-        if kind != OperationKind::Delete && !spec.earlier_parts().is_empty() {
-            steps.push(OperationStep { stage: Stage::EarlierParts, ..empty_wave(0) });
-        }
         steps.extend(waves.into_values());
         steps.push(hooks_only(Stage::PostHooks, after));
         Self { steps, on_failure: hooks_only(Stage::Done, HookEvent::SyncFail) }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use tokio::time::Instant;
 use tracing::Instrument;
+use windrose_api::condition::Condition;
 use windrose_api::work::{APPLIED, ManifestWorkStatus, Retention};
 
 use super::backoff::RequeueTimer;
@@ -134,15 +135,10 @@ impl<'a> ApplyContext<'a> {
         match self.operation().await? {
             Some(operation) => runs.extend(self.run_stages(operation).await?),
             None => {
-                let awaits_last_part = self.awaits_last_part();
                 for position in self.spec.apply_order() {
-                    let result = match awaits_last_part {
-                        true => self.apply_or_defer(position).await,
-                        false => self.apply_manifest(position, self.job_run(position)).await,
-                    };
+                    let result = self.apply_manifest(position, self.job_run(position)).await;
                     self.results.insert(position, result);
                 }
-                self.finish_part().await?;
             }
         }
         let applied_manifests = self.can_complete.then(|| self.update_applied_manifests());
@@ -328,7 +324,7 @@ impl<'a> ApplyContext<'a> {
             takes_ownership: self.spec.take_ownership && may_delete,
             is_reported_applied: reported
                 .and_then(|status| status.conditions.current(APPLIED, self.work.generation))
-                .is_some_and(|applied| applied.is_true() && applied.reason != status::DEFERRED),
+                .is_some_and(Condition::is_true),
             is_finished: false,
             run: None,
             awaits_webhooks: self.has_webhooks,

@@ -3,6 +3,7 @@
 mod action;
 mod apply;
 mod backoff;
+mod bundle;
 mod claims;
 mod completion;
 mod diagnose;
@@ -11,7 +12,6 @@ mod failure;
 mod finalize;
 mod hooks;
 mod object_state;
-mod parts;
 mod prune;
 mod removal_policy;
 mod remove;
@@ -43,6 +43,7 @@ use self::diagnose::RelatedInformers;
 use self::object_state::ObjectState;
 use self::remove::PendingRemoval;
 use crate::applied_work::AppliedWorkStore;
+use crate::bundles::BundleCache;
 use crate::cluster::{ClusterApi, Discovery, Error, ObjectTracker};
 use crate::executor::ExecutorAuthorizer;
 use crate::hub::{HubClient, HubConnection, WorkLookup};
@@ -68,8 +69,8 @@ struct Reconciler {
     sync_interval: Duration,
     eviction_grace: Option<Duration>,
     raw_feedback_limit: Option<usize>,
-    queue: Queue<WorkKey>,
     hub: HubClient,
+    bundles: BundleCache,
     api: ClusterApi,
     applied_works: Arc<AppliedWorkStore>,
     discovery: Discovery,
@@ -88,6 +89,7 @@ struct WorkState {
     deleting_since: Option<Instant>,
     /// Since when the hub has lacked the work.
     missing_since: Option<Instant>,
+    bundle_failing_since: Option<Instant>,
     objects: HashMap<ResourceIdentifier, ObjectState>,
     /// Objects that have left the work and are not removed yet.
     pending_removals: HashMap<ResourceIdentifier, PendingRemoval>,
@@ -103,6 +105,7 @@ pub(crate) async fn run(
     options: &WorkOptions,
     cluster_name: &str,
     route: HubConnection,
+    bundles: BundleCache,
     cluster: Client,
     synced: impl Fn(),
 ) {
@@ -117,8 +120,8 @@ pub(crate) async fn run(
         sync_interval: options.status_sync_interval,
         eviction_grace: options.eviction_grace(),
         raw_feedback_limit: options.raw_feedback_limit(),
-        queue: queue.clone(),
         hub,
+        bundles,
         applied_works,
         discovery: Discovery::new(api.clone()),
         tracker: ObjectTracker::new(
@@ -194,7 +197,10 @@ impl Reconciler {
         let work = match lookup {
             WorkLookup::Found(work) => work,
             WorkLookup::Unknown => return Ok(()),
-            WorkLookup::Missing => return self.evict(key, work_state, requeue).await,
+            WorkLookup::Missing => {
+                self.bundles.forget(key.name());
+                return self.evict(key, work_state, requeue).await;
+            }
         };
         if work_state.work_uid != work.uid || (work_state.deleting_since.is_some() && !work.deleting) {
             *work_state = WorkState { work_uid: work.uid.clone(), ..WorkState::default() };
@@ -203,6 +209,7 @@ impl Reconciler {
         if work.deleting && self.release_if_deleted_in_bulk(&work, work_state).await? {
             return Ok(());
         }
+        let Some(work) = self.with_bundle(work, work_state, requeue).await else { return Ok(()) };
         match (&work.spec, self.applied_works.get(key)) {
             // Not even deletion goes ahead, as the spec may ask to keep the objects.
             (Err(cause), _) => self.report_failure(&work, cause),
@@ -229,6 +236,7 @@ impl WorkState {
             && self.unresolved.is_none()
             && self.deleting_since.is_none()
             && self.missing_since.is_none()
+            && self.bundle_failing_since.is_none()
     }
 }
 

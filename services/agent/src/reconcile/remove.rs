@@ -242,7 +242,7 @@ impl Reconciler {
 
     /// A Namespace or a CRD whose objects cannot all be listed counts as in use. Waiting for the list would block the
     /// deletion for as long as some unrelated API is down.
-    async fn is_in_use(&self, target: &TargetObject, object: &Value) -> bool {
+    pub(super) async fn is_in_use(&self, target: &TargetObject, object: &Value) -> bool {
         match self.api.find_contained_object(target, object).await {
             Ok(None) => return false,
             Ok(Some(occupant)) => {

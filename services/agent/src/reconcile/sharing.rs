@@ -118,13 +118,27 @@ impl Reconciler {
             return None;
         };
         let WorkLookup::Found(work) = self.hub.work(&name) else { return None };
-        Some(work)
+        Some(self.bundles.expanded(work))
+    }
+
+    /// Whether `work` is an earlier part of an app whose own work declares the object now. The two would otherwise
+    /// revert each other's writes until the hub has deleted the part.
+    pub(super) fn has_moved_out_of(&self, work: &Work, target: &TargetObject) -> bool {
+        let declares_it = |whole: Arc<Work>| {
+            let spec = &self.bundles.expanded(whole).spec;
+            spec.as_ref().map_or(true, |spec| spec.manifest_of(&target.id(), &target.kind.name).is_some())
+        };
+        let is_whole =
+            |other: &Arc<Work>| other.is_of_same_app(work) && !other.is_earlier_part() && !other.deleting;
+        work.is_earlier_part() && self.hub.works().into_iter().filter(is_whole).any(declares_it)
     }
 }
 
 fn conflicts(task: &ApplyTask<'_>, other: &Work, target: &TargetObject) -> bool {
     let id = target.id();
-    let Ok(spec) = &other.spec else { return false };
+    let is_rival = !other.deleting && !task.work.may_take_objects_of(other);
+    // A work whose manifests are not known, as before its bundle is loaded, keeps what it has.
+    let Ok(spec) = &other.spec else { return is_rival };
     let settings = spec.settings(&id);
     let is_team = task.work.is_of_a_team();
     let overwrites =
@@ -138,8 +152,7 @@ fn conflicts(task: &ApplyTask<'_>, other: &Work, target: &TargetObject) -> bool 
     let has_own_manager =
         !is_team && task.settings.field_manager().is_some_and(|ours| Some(ours) != settings.field_manager());
     let manifest = spec.manifest_of(&id, &target.kind.name);
-    !other.deleting
-        && !task.work.may_take_objects_of(other)
+    is_rival
         && overwrites
         && other_keeps_content
         && !has_own_manager

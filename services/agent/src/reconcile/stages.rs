@@ -1,7 +1,6 @@
 //! Takes an app through an install, an upgrade or a rollback: hooks, each sync wave, and hooks again.
 
 use std::collections::HashSet;
-use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::Value;
@@ -23,8 +22,6 @@ enum OperationProgress<'p> {
     Done,
     /// This step waits for the manifest at this position.
     Waiting(&'p OperationStep, usize),
-    /// This step waits for the earlier part that has this name.
-    WaitingForPart(&'p OperationStep, Arc<str>),
     /// The manifest at this position comes next, and an earlier step may just have installed its kind.
     NeedsDiscovery(usize),
 }
@@ -53,10 +50,6 @@ impl ApplyContext<'_> {
     pub(super) async fn run_stages(&mut self, mut operation: Operation) -> Result<Vec<String>> {
         let plan = OperationPlan::new(self.spec, &operation);
         self.create_prerequisites(&plan, operation.stage).await;
-        if operation.stage > Stage::EarlierParts && !self.spec.earlier_parts().is_empty() {
-            // Objects may move between the parts of one version.
-            self.update_earlier_parts();
-        }
         let mut due = HashSet::new();
         let mut has_failed = false;
         match self.advance_operation(&plan, &mut operation).await? {
@@ -76,10 +69,6 @@ impl ApplyContext<'_> {
                     due.extend(self.run_failure_hooks(&plan.on_failure, &operation).await);
                 }
                 self.report_waiting(&plan, step, &format!("waits for {}", self.resolved[blocker].meta)).await;
-            }
-            OperationProgress::WaitingForPart(step, work) => {
-                let cause = format!("waits for an earlier part of the app, the work {work}");
-                self.report_waiting(&plan, step, &cause).await;
             }
         }
         self.clean_up_hooks(&due, operation.stage, has_failed).await;
@@ -104,11 +93,6 @@ impl ApplyContext<'_> {
             }
             if step.stage < operation.stage {
                 continue;
-            }
-            if step.stage == Stage::EarlierParts
-                && let Some(work) = self.update_earlier_parts()
-            {
-                return Ok(OperationProgress::WaitingForPart(step, work));
             }
             let next = plan.after(step.stage);
             let unfinished_hook = self.run_hooks(step, operation).await;
@@ -260,7 +244,7 @@ impl ApplyContext<'_> {
 }
 
 /// Whether objects of the kind are created before the hooks, which may need them. They affect nothing that runs.
-pub(super) fn is_prerequisite(kind: &Kind) -> bool {
+fn is_prerequisite(kind: &Kind) -> bool {
     matches!(&*kind.name, "Namespace" | "CustomResourceDefinition")
 }
 

@@ -14,7 +14,7 @@ use super::object_state::{ApplyEffect, ObjectState};
 use super::task::{ApplyTask, hash_of};
 use super::write::ObjectWriter;
 use crate::applied_work::AppliedWork;
-use crate::cluster::{Error, LiveObject};
+use crate::cluster::{Error, LiveObject, TargetObject};
 use crate::content::{DesiredObject, Fingerprint, MarkState, OwnershipMarks};
 
 /// The object as it was when it last matched its [`ApplyTask`].
@@ -119,8 +119,21 @@ impl ObjectState {
             };
             Ok::<_, Error>(ExistingObject { action, live, object, marks: state })
         };
-        let found = live.map(assess).transpose()?;
+        let mut found = live.map(assess).transpose()?;
+        let mut keeps_schema = false;
+        if let Some(found) = &mut found
+            && found.action != SyncAction::None
+            && reconciler.is_crd_in_use_during_rollback(task, &target, &found.object).await
+        {
+            found.action = SyncAction::None;
+            keeps_schema = true;
+        }
         let needs_a_write = found.as_ref().is_none_or(|found| found.action != SyncAction::None);
+        if needs_a_write && reconciler.has_moved_out_of(task.work, &target) {
+            // The part must write again if the app's work is rolled back.
+            requeue.within(reconciler.sync_interval);
+            return Ok(ApplyEffect::None);
+        }
         let object = found.as_ref().map(|found| &found.object);
         let is_applied = current_sync.is_some() || (self.last_sync.is_none() && task.is_reported_applied);
         if needs_a_write
@@ -144,7 +157,7 @@ impl ObjectState {
         let marks = OwnershipMarks { owner: &owner, state };
         let writer = ObjectWriter { reconciler, task, applied_work, tracked: &self.tracked, marks };
         let (live, object) = self.write(writer, &desired, found.as_ref(), assumes_absent).await?;
-        if let Some(field) = desired.dropped_field(&object) {
+        if let Some(field) = desired.dropped_field(&object).filter(|_| !keeps_schema) {
             // Each retry is then a dry run, until the server would keep the field.
             self.last_sync = None;
             return Err(ApplyError::Dropped(field));
@@ -209,6 +222,20 @@ impl ObjectState {
             object = live.parse(&self.tracked.target.kind)?;
         }
         Ok((live, object))
+    }
+}
+
+impl Reconciler {
+    /// An older schema would prune the fields that stored objects have gained, and may lack their storage version.
+    async fn is_crd_in_use_during_rollback(
+        &self,
+        task: &ApplyTask<'_>,
+        target: &TargetObject,
+        object: &Value,
+    ) -> bool {
+        task.work.is_rollback()
+            && target.kind.group_kind() == ("apiextensions.k8s.io", "CustomResourceDefinition")
+            && self.is_in_use(target, object).await
     }
 }
 

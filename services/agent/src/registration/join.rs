@@ -10,6 +10,7 @@ use windrose_api::cluster::{
     ManagedCluster, ManagedClusterSpec, WINDROSE_AGENT_ANNOTATION, agent_group, agent_user,
     check_cluster_name,
 };
+use windrose_bundle::AgentKey;
 use windrose_certs::{Certificate, Subject, to_pem};
 use windrose_controller::{Key, Objects};
 
@@ -94,16 +95,21 @@ fn explain(error: &anyhow::Error) -> String {
     causes.map(ToString::to_string).collect::<Vec<_>>().join(": ") + advice
 }
 
+pub(super) fn agent_key(entries: &SecretData) -> Option<AgentKey> {
+    AgentKey::from_bytes(entries.get(store::AGENT_KEY)?)
+}
+
 impl Registration<'_> {
-    /// Retries until the agent has a certificate. Fails only if the credentials cannot be written to local files.
-    pub(super) async fn join(&self) -> anyhow::Result<JoinResult<'_>> {
+    /// Retries until the agent has a certificate, and returns the Secret's content too. Fails only if the credentials cannot be written to local files.
+    pub(super) async fn join(&self) -> anyhow::Result<(JoinResult<'_>, SecretData)> {
         let mut failures = 0;
         let mut denials = 0;
         store::write_files(&SecretData::new(), &self.options.hub_kubeconfig_dir)?;
         loop {
             let error = match self.try_join().await {
                 Ok((joined, entries)) => {
-                    return store::write_files(&entries, &self.options.hub_kubeconfig_dir).map(|()| joined);
+                    return store::write_files(&entries, &self.options.hub_kubeconfig_dir)
+                        .map(|()| (joined, entries));
                 }
                 Err(error) => error,
             };
@@ -125,7 +131,12 @@ impl Registration<'_> {
         let names = [(CLUSTER_NAME, &identity.cluster), (AGENT_NAME, &identity.agent)];
         let stored = self
             .store
-            .update(|entries| entries.extend(names.map(|(key, name)| (key.into(), name.clone().into()))))
+            .update(|entries| {
+                entries.extend(names.map(|(key, name)| (key.into(), name.clone().into())));
+                if agent_key(entries).is_none() {
+                    entries.insert(store::AGENT_KEY.to_owned(), AgentKey::generate());
+                }
+            })
             .await?;
 
         let hub = self.choose_hub(&identity, &stored).await?;

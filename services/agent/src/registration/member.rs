@@ -94,9 +94,10 @@ impl Registration<'_> {
         &self,
         member: &Membership,
         seen: &watch::Sender<ObservedCluster>,
+        public_key: Option<String>,
         is_new: bool,
     ) -> &'static str {
-        let reporter = ClusterReporter::new(self, member);
+        let reporter = ClusterReporter::new(self, member, public_key);
         let connection_timeout = Duration::from_secs(self.options.hub_connection_timeout_seconds.into());
         let has_choice = self.hubs.len() > 1;
         let follow = async {

@@ -87,7 +87,8 @@ impl<'a> Registration<'a> {
         let rounds = async {
             let mut short_rounds = 0;
             loop {
-                let JoinResult { identity, hub, is_new } = self.join().await?;
+                let (JoinResult { identity, hub, is_new }, stored) = self.join().await?;
+                let public_key = join::agent_key(&stored).map(|key| key.public_key());
                 let (seen, cluster) = watch::channel(None);
                 let membership = Membership::connect(self, identity, hub, cluster).await?;
                 credentials.set_ready();
@@ -101,7 +102,7 @@ impl<'a> Registration<'a> {
                     while_joined(&membership).await
                 };
                 tokio::select! {
-                    why = self.serve(&membership, &seen, is_new) => tracing::warn!("joining again, as {why}"),
+                    why = self.serve(&membership, &seen, public_key, is_new) => tracing::warn!("joining again, as {why}"),
                     ended = others => return ended,
                 }
                 credentials.set_unready();

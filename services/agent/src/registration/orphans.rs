@@ -27,7 +27,10 @@ impl From<AppliedManifestWork> for Orphan {
     fn from(applied: AppliedManifestWork) -> Self {
         let uid = applied.uid().unwrap_or_default();
         let since = applied.annotations().get(ORPHANED_SINCE_ANNOTATION).cloned().unwrap_or_default();
-        let objects = applied.status.as_ref().map_or(0, |status| status.applied_resources.len());
+        let objects = applied
+            .status
+            .as_ref()
+            .map_or(0, |status| crate::applied_work::overflow::all_entries(status).len());
         Self {
             key: Key::of(&applied.metadata),
             resource_version: applied.resource_version().unwrap_or_default(),

@@ -17,8 +17,8 @@ use serde_json::{Value, json};
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout};
 use windrose_api::cluster::{
-    AVAILABLE_MESSAGE, CLOCK_SYNCED, CLUSTER_AVAILABLE, CLUSTER_JOINED, ClusterClaim, ClusterProperty,
-    KEEPS_DATA_FEATURE, ManagedCluster, ManagedClusterStatus, TEAMS_FEATURE,
+    AVAILABLE_MESSAGE, BUNDLES_FEATURE, CLOCK_SYNCED, CLUSTER_AVAILABLE, CLUSTER_JOINED, ClusterClaim,
+    ClusterProperty, KEEPS_DATA_FEATURE, ManagedCluster, ManagedClusterStatus, TEAMS_FEATURE,
 };
 use windrose_api::condition::{Condition, Conditions};
 use windrose_api::work::AppliedManifestWork;
@@ -64,13 +64,19 @@ struct ObservedState {
 pub(super) struct ClusterReporter<'a> {
     registration: &'a Registration<'a>,
     member: &'a Membership,
+    /// The public half of the agent's key for bundles.
+    public_key: Option<String>,
     observed: Mutex<ObservedState>,
     changed: Notify,
 }
 
 impl<'a> ClusterReporter<'a> {
-    pub(super) fn new(registration: &'a Registration<'a>, member: &'a Membership) -> Self {
-        Self { registration, member, observed: Mutex::default(), changed: Notify::new() }
+    pub(super) fn new(
+        registration: &'a Registration<'a>,
+        member: &'a Membership,
+        public_key: Option<String>,
+    ) -> Self {
+        Self { registration, member, public_key, observed: Mutex::default(), changed: Notify::new() }
     }
 
     pub(super) fn set_condition(&self, condition: Condition) {
@@ -222,8 +228,9 @@ impl<'a> ClusterReporter<'a> {
             .cloned()
             .chain([joined])
             .for_each(|condition| conditions.set(condition, Timestamp::now()));
+        let features = [KEEPS_DATA_FEATURE, TEAMS_FEATURE, BUNDLES_FEATURE];
         let mut fields =
-            json!({"conditions": conditions, "agentFeatures": [KEEPS_DATA_FEATURE, TEAMS_FEATURE]});
+            json!({"conditions": conditions, "agentFeatures": features, "agentPublicKey": self.public_key});
         if let Some(all) = observed.orphans.synced() {
             let reported = all.values().take(orphans::MAX_REPORTED).map(|orphan| &orphan.report);
             fields["orphanedWorks"] = json!(reported.collect::<Vec<_>>());

@@ -24,6 +24,8 @@ pub(crate) const CERTIFICATE: &str = "tls.crt";
 pub(crate) const KEY: &str = "tls.key";
 pub(crate) const CLUSTER_NAME: &str = "cluster-name";
 pub(crate) const AGENT_NAME: &str = "agent-name";
+/// The [`AgentKey`](windrose_bundle::AgentKey), to which the hub seals the keys of bundles.
+pub(crate) const AGENT_KEY: &str = "bundle.key";
 /// The private key of a signing request that is still pending.
 pub(crate) const PENDING_KEY: &str = "pending.key";
 
@@ -98,8 +100,16 @@ fn secret_data(secret: Option<&Secret>) -> SecretData {
 pub(super) fn write_files(entries: &SecretData, dir: &Path) -> anyhow::Result<()> {
     let write = || -> std::io::Result<()> {
         fs::DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
-        for name in [KEY, CERTIFICATE, CLUSTER_NAME, AGENT_NAME, KUBECONFIG, BROKER_CA_BUNDLE, BROKER_CONFIG]
-        {
+        for name in [
+            AGENT_KEY,
+            KEY,
+            CERTIFICATE,
+            CLUSTER_NAME,
+            AGENT_NAME,
+            KUBECONFIG,
+            BROKER_CA_BUNDLE,
+            BROKER_CONFIG,
+        ] {
             let path = dir.join(name);
             let draft = dir.join(format!(".{name}.new"));
             let Some(content) = entries.get(name).filter(|&new| fs::read(&path).ok().as_ref() != Some(new))

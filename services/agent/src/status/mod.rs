@@ -16,7 +16,7 @@ pub(crate) use feedback::FeedbackRules;
 pub(crate) use health::{HealthAssessment, ObjectHealth, assess, true_condition};
 pub(crate) use observation::Observation;
 pub(crate) use report::{
-    ApplyState, DEFERRED, ManifestResult, ObjectPresence, PreviousStatus, deleting, failed, report,
+    ApplyState, ManifestResult, ObjectPresence, PreviousStatus, deleting, failed, report,
 };
 pub(crate) use rules::ConditionRules;
 pub(crate) use windrose_cloudevents::work::is_agent_condition as is_ours;

@@ -14,9 +14,6 @@ use super::rules::is_from_rule;
 use super::truncate::truncate_to_limit;
 use super::{CONTESTED, Observation, summary};
 
-/// The condition reason for [`ApplyState::Deferred`].
-pub(crate) const DEFERRED: &str = "AppliedManifestDeferred";
-
 /// The result of reconciling one manifest.
 pub(crate) struct ManifestResult {
     pub(crate) meta: ResourceMeta,
@@ -33,9 +30,6 @@ pub(crate) struct ManifestResult {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum ApplyState {
     Yes,
-    /// The manifest is in an earlier part of a split app. It is reported as applied, or the hub would never send the
-    /// last part.
-    Deferred,
     /// Something else must happen first, and the text says what.
     Waiting(String),
     Failed(String),
@@ -49,8 +43,6 @@ pub(crate) enum ObjectPresence {
     Absent,
     /// A hook that is not running, or a Job that has finished.
     NotNeeded,
-    /// The object is yet to be created. See [`ApplyState::Deferred`].
-    Deferred,
     Unreadable(String),
     /// The manifest names no object that the cluster could have.
     Unresolved,
@@ -246,9 +238,6 @@ fn applied_condition(applied: ApplyState) -> Condition {
         ApplyState::Yes => {
             Condition::new(APPLIED, true, "AppliedManifestComplete", "the manifest is applied")
         }
-        ApplyState::Deferred => {
-            Condition::new(APPLIED, true, DEFERRED, "the manifest is applied with the app's last part")
-        }
         ApplyState::Waiting(cause) => {
             Condition::new(APPLIED, ConditionStatus::Unknown, "AppliedManifestWaiting", cause)
         }
@@ -266,7 +255,6 @@ fn available_condition(presence: ObjectPresence) -> Condition {
         ObjectPresence::NotNeeded => {
             Condition::new(AVAILABLE, true, "ResourceAvailable", "the object is needed only while it runs")
         }
-        ObjectPresence::Deferred => Condition::new(AVAILABLE, true, DEFERRED, "the object is not needed yet"),
         ObjectPresence::Absent => {
             Condition::new(AVAILABLE, false, "ResourceNotAvailable", "the object does not exist")
         }

@@ -9,12 +9,12 @@ use std::sync::{Arc, OnceLock};
 pub(crate) use config::ObjectSettings;
 pub(crate) use manifest::{Manifest, ManifestIdentity};
 use serde::Deserialize;
-use serde_json::json;
 use serde_json::value::{RawValue, to_raw_value};
+use serde_json::{Value, json};
 use windrose_api::cluster::ADDON_NAME_LABEL;
 use windrose_api::hash;
 use windrose_api::work::{
-    APP_LABEL, AppPart, COMPLETE, DeleteOption, EARLIER_PART_LABEL, Executor, ManifestConfig,
+    APP_LABEL, BundleRef, COMPLETE, DeleteOption, EARLIER_PART_LABEL, Executor, ManifestConfig,
     ObjectReference, PropagationPolicy, REPLICA_SET_LABEL, ROLLBACK_LABEL, ResourceIdentifier,
     UpdateStrategy, UpdateStrategyType, WorkVersion, is_plain_namespace,
 };
@@ -64,7 +64,7 @@ impl Work {
         self.labels.get(APP_LABEL).map(String::as_str)
     }
 
-    /// Whether the work's app is split, and another work has the app's workloads and hooks.
+    /// Whether this is an [earlier part](windrose_api::work::is_part) of an app.
     pub(crate) fn is_earlier_part(&self) -> bool {
         self.labels.contains_key(EARLIER_PART_LABEL)
     }
@@ -81,21 +81,14 @@ impl Work {
     }
 
     /// Whether an object may move from `other` to this work, because both come from one rollout, add-on or split app.
-    /// A team sets its rollouts' labels freely, so its work is a part of an app only if the app's last part says so.
+    /// A team sets its rollouts' labels freely, and version 0.1.0 had no teams.
     pub(crate) fn may_take_objects_of(&self, other: &Self) -> bool {
         let same =
             |label: &str| self.labels.get(label).is_some_and(|ours| other.labels.get(label) == Some(ours));
-        let is_part_of_other = || match (&self.spec, &other.spec) {
-            _ if !self.is_of_a_team() => true,
-            (Ok(spec), Ok(last)) => {
-                spec.part.as_ref().is_some_and(|part| last.earlier_parts().contains(&part.hash))
-            }
-            _ => false,
-        };
         same(REPLICA_SET_LABEL)
             || (same(ADDON_NAME_LABEL) && !self.is_of_a_team())
             || (self.is_of_same_app(other)
-                && (other.is_earlier_part() || (self.is_earlier_part() && is_part_of_other())))
+                && (other.is_earlier_part() || (self.is_earlier_part() && !self.is_of_a_team())))
     }
 
     /// The name by which its author knows the work, such as "the app web".
@@ -124,7 +117,9 @@ pub(crate) struct WorkSpec {
     pub(crate) force_prune: bool,
     pub(crate) retry: i64,
     pub(crate) take_ownership: bool,
-    pub(crate) part: Option<AppPart>,
+    /// The bundle that it names, and its own JSON. `manifests` then has only placeholders, until
+    /// [`BundleCache`](crate::bundles::BundleCache) replaces the whole spec.
+    pub(crate) bundle: Option<(BundleRef, Value)>,
     allow_data_loss: Vec<ObjectReference>,
     /// The namespace of `lifecycle.createNamespace`, unless a manifest declares it.
     created_namespace: Option<ResourceIdentifier>,
@@ -146,6 +141,7 @@ impl WorkSpec {
             delete_option: Option<DeleteOption>,
             executor: Option<Executor>,
             lifecycle: Option<Lifecycle>,
+            bundle: Option<BundleRef>,
         }
         #[derive(Default, Deserialize)]
         #[serde(default, rename_all = "camelCase")]
@@ -156,7 +152,6 @@ impl WorkSpec {
             retry: i64,
             take_ownership: bool,
             allow_data_loss: Vec<ObjectReference>,
-            part: Option<AppPart>,
         }
         #[derive(Default, Deserialize)]
         struct Workload {
@@ -211,7 +206,7 @@ impl WorkSpec {
             force_prune: lifecycle.force_prune,
             retry: lifecycle.retry,
             take_ownership: lifecycle.take_ownership,
-            part: lifecycle.part,
+            bundle: view.bundle.map(|bundle| (bundle, json.parse().unwrap_or_default())),
             allow_data_loss: lifecycle.allow_data_loss,
             created_namespace,
             has_lifecycle_hooks,
@@ -221,27 +216,20 @@ impl WorkSpec {
         })
     }
 
-    /// A hash that changes with the workload's manifests, in any part of the app, and with nothing else.
+    /// A hash that changes with the workload's manifests, and with nothing else.
     pub(crate) fn version(&self) -> &str {
         self.version.get_or_init(|| {
             let mut hashes: Vec<_> =
                 self.manifests[..self.workload_len].iter().map(Manifest::content_hash).collect();
             hashes.sort_unstable();
-            hashes.extend(self.part.as_ref().map(|part| part.hash.as_str()));
             hash::of_bytes(hashes.concat()).chars().take(12).collect()
         })
     }
 
-    /// The hashes of the parts that come before this one, if it is the last of a split app.
-    pub(crate) fn earlier_parts(&self) -> &[String] {
-        self.part.as_ref().map_or(&[], |part| &part.earlier)
-    }
-
-    /// Whether some manifest is a hook, is in a sync wave of its own, or is in an earlier part.
+    /// Whether some manifest is a hook, or is in a sync wave of its own.
     pub(crate) fn has_stages(&self) -> bool {
         let mut workload = self.manifests[..self.workload_len].iter();
         self.has_lifecycle_hooks
-            || !self.earlier_parts().is_empty()
             || workload.any(|manifest| manifest.hook().is_some() || manifest.directives.wave != 0)
     }
 

@@ -37,9 +37,16 @@ impl AgentPermission {
         };
         match kind.action {
             Action::Resync => Self::to_read("list", kind.data, cluster),
+            Action::BundleRequest if kind.data == DataType::Works => {
+                Self::to_read("list", kind.data, cluster)
+            }
             Action::Create => vec![permission("create")],
             Action::Delete => vec![permission("delete")],
-            Action::Update | Action::ResyncResponse | Action::ResyncEnd => {
+            Action::Update
+            | Action::ResyncResponse
+            | Action::ResyncEnd
+            | Action::BundleRequest
+            | Action::BundleResponse => {
                 vec![permission("update"), permission("patch")]
             }
         }

@@ -30,6 +30,7 @@ fn parse_works(text: &str) -> Vec<Arc<SourceObject>> {
             change_hash: version.unsigned_abs(),
             is_deliverable: !word.contains('?'),
             lacks_status: word.ends_with('~'),
+            bundle: None,
             payload: match uid == name {
                 true => Payload::Work(work.into()),
                 false => Payload::Planned(Box::new(move || Ok(work.clone()))),

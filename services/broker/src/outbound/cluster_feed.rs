@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::time::{sleep, sleep_until};
 use windrose_cloudevents::resync::{ResyncSchedule, SpecResync, StatusResync};
-use windrose_cloudevents::work::Delivery;
+use windrose_cloudevents::work::{Delivery, SliceResponse};
 use windrose_cloudevents::{Action, Event, EventTooLarge, OUTBOUND_SOURCE, Publisher, RECONNECT};
 
 use super::oversized;
@@ -88,6 +88,10 @@ impl ClusterFeed {
         let cluster = event.cluster();
         if event.kind.action == Action::Resync {
             return publish(&self.publisher, StatusResync::new([]).event(OUTBOUND_SOURCE, cluster)).await;
+        }
+        if event.kind.action == Action::BundleResponse {
+            let smaller = event.data::<SliceResponse>()?.halved().ok_or(why)?;
+            return Box::pin(self.send(smaller.event(OUTBOUND_SOURCE, cluster))).await;
         }
         if let Some(smaller) = oversized::smaller(&event, self.feed.is_for_windrose()) {
             let Err(error) = publish(&self.publisher, smaller).await else { return Ok(()) };

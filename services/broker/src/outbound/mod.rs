@@ -23,6 +23,7 @@ use windrose_controller::Peers;
 
 use self::reports::ReportWriter;
 use self::session::OutboundSession;
+use crate::bundles::BundleServer;
 use crate::source::WorkSource;
 use crate::subscriptions::Subscriptions;
 
@@ -45,6 +46,7 @@ pub(crate) struct OutboundSource {
     role: PeerRole,
     peers: Peers,
     subscriptions: Arc<Subscriptions>,
+    bundles: Arc<BundleServer>,
     clusters: Arc<KnownClusters>,
 }
 
@@ -86,6 +88,7 @@ impl OutboundSource {
         driver: DriverConfig,
         peers: Peers,
         subscriptions: &Arc<Subscriptions>,
+        bundles: Arc<BundleServer>,
     ) -> Self {
         let client_id = options.cloudevents_client_id.clone().filter(|id| !id.is_empty());
         let client_id =
@@ -98,6 +101,7 @@ impl OutboundSource {
             role: PeerRole::Source { id: OUTBOUND_SOURCE.to_owned(), client_id },
             peers,
             subscriptions: subscriptions.clone(),
+            bundles,
             clusters,
         }
     }

@@ -118,6 +118,20 @@ impl<'a> OutboundSession<'a> {
                 self.reports.add(cluster, report, *agent.epoch.get_or_insert_with(now));
                 self.ensure_feed(cluster, None);
             }
+            (DataType::Works, Subresource::Spec, Action::BundleRequest) => {
+                let request = event.data()?;
+                let bundles = self.outbound.bundles.clone();
+                let Some(subscription) = self.subscriptions.get(cluster).cloned() else { return Ok(()) };
+                self.tasks.spawn(async move {
+                    let cluster = &*subscription.cluster;
+                    match bundles.respond(cluster, request).await {
+                        Ok(response) => subscription.respond(response.event(OUTBOUND_SOURCE, cluster)),
+                        Err(refusal) => {
+                            tracing::warn!(cluster, why = refusal.message(), "cannot send a bundle")
+                        }
+                    }
+                });
+            }
             _ => bail!("an agent cannot send {}", event.kind),
         }
         Ok(())

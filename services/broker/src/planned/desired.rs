@@ -31,7 +31,7 @@ pub(super) fn placeholder_version(cluster: &str, name: &str) -> ObjectVersion {
 /// A work whose revision is missing is not deliverable, so the agent keeps what it has.
 pub(super) fn desired_work(work: PlannedWork) -> SourceObject {
     let assignment = &work.entry.assignment;
-    let is_deliverable = work.template.is_some();
+    let is_deliverable = work.template.is_some() && work.lacks_contents().is_none();
     let mut hasher = DefaultHasher::new();
     (assignment.generation, &assignment.revision, &assignment.placement, &assignment.labels, is_deliverable)
         .hash(&mut hasher);
@@ -42,6 +42,7 @@ pub(super) fn desired_work(work: PlannedWork) -> SourceObject {
         change_hash: hasher.finish(),
         is_deliverable,
         lacks_status: !work.is_reported(),
+        bundle: work.template.as_ref().and_then(|revision| revision.content.bundle_name()).map(Box::from),
         payload: Payload::Planned(Box::new(move || delivery(uid.clone(), &work))),
     }
 }
@@ -55,6 +56,7 @@ pub(super) fn placeholder(cluster: &str, name: &Arc<str>) -> SourceObject {
         change_hash: 0,
         is_deliverable: false,
         lacks_status: false,
+        bundle: None,
         payload: Payload::Planned(Box::new(|| Err("its plan shard cannot be read".to_owned()))),
     }
 }

@@ -14,8 +14,9 @@ use parking_lot::RwLock;
 use tonic::Status;
 use windrose_cloudevents::DataType;
 use windrose_cloudevents::work::{StatusReport, is_derived};
-use windrose_controller::{QueueRunner, WatchEvent};
+use windrose_controller::{Queue, QueueRunner, Requeue, WatchEvent};
 use windrose_grpc_server::SharedReads;
+use windrose_hub_cache::BundleStore;
 use windrose_shards::{ClusterReport, ReportOrder, Shard, ShardIndex, ShardKey, ShardStore, bucket_of};
 use windrose_telemetry::Readiness;
 
@@ -37,15 +38,22 @@ pub(crate) struct PlannedWorks {
     /// read at once.
     live_reads: SharedReads<u8, Arc<ShardIndex>>,
     subscriptions: Arc<Subscriptions>,
+    bundles: BundleStore,
+    /// The clusters that wait for a bundle's manifests inline.
+    inline_queue: Queue<Arc<str>>,
+}
+
+/// The receiving ends of the queues of [`PlannedWorks`].
+pub(crate) struct PlannedRunners {
+    status: QueueRunner<ShardKey>,
+    inline: QueueRunner<Arc<str>>,
 }
 
 impl PlannedWorks {
-    /// Pass the runner to [`PlannedWorks::run`].
-    pub(crate) fn new(
-        client: &Client,
-        subscriptions: &Arc<Subscriptions>,
-    ) -> (Arc<Self>, QueueRunner<ShardKey>) {
-        let (status_batcher, runner) = StatusBatcher::new();
+    /// Pass the runners to [`PlannedWorks::run`].
+    pub(crate) fn new(client: &Client, subscriptions: &Arc<Subscriptions>) -> (Arc<Self>, PlannedRunners) {
+        let (status_batcher, status) = StatusBatcher::new();
+        let (inline_queue, inline) = Queue::new("inline-bundles");
         let store = ShardStore::new(client, client.default_namespace());
         (
             Arc::new(Self {
@@ -54,17 +62,42 @@ impl PlannedWorks {
                 status_batcher,
                 live_reads: Default::default(),
                 subscriptions: subscriptions.clone(),
+                bundles: BundleStore::new(client, client.default_namespace()),
+                inline_queue,
             }),
-            runner,
+            PlannedRunners { status, inline },
         )
     }
 
     /// Runs the watch and the status writes. `synced` is unready from this call until the initial list is cached.
-    pub(crate) fn run(&self, runner: QueueRunner<ShardKey>, synced: &Readiness) -> impl Future + use<'_> {
+    pub(crate) fn run(&self, runners: PlannedRunners, synced: &Readiness) -> impl Future + use<'_> {
         let watching = self.store.feed(synced, |event| self.index(event));
-        let writing = runner
+        let writing = runners
+            .status
             .run(STATUS_WORKERS, |shard_key| self.status_batcher.write(&self.store, &self.shards, shard_key));
-        futures::future::join(watching, writing)
+        // With one worker, the clusters that wait for a bundle share one read.
+        let inlining = runners.inline.run(1, |cluster| self.load_inline_bundles(cluster));
+        futures::future::join3(watching, writing, inlining)
+    }
+
+    async fn load_inline_bundles(&self, cluster: Arc<str>) -> anyhow::Result<Requeue> {
+        let works: Vec<_> = self.shards.read().on_cluster(&cluster).collect();
+        let mut outcome = Ok(Requeue::OnChange);
+        for work in &works {
+            let Some(revision) = work.lacks_contents() else { continue };
+            match self
+                .bundles
+                .open(&work.replica_set.namespace, revision.bundle_name().unwrap_or_default())
+                .await
+            {
+                Ok(bundle) => revision.set_contents(bundle.contents),
+                Err(error) => outcome = Err(error.into()),
+            }
+        }
+        if outcome.is_ok() {
+            self.subscriptions.mark_dirty(&cluster, DataType::Works);
+        }
+        outcome
     }
 
     /// The name of the work that the report is about, if that is a planned work. The work may not be in this
@@ -162,5 +195,17 @@ impl Source for PlannedWorks {
 
     fn list_live<'a>(&'a self, cluster: &'a str) -> BoxFuture<'a, anyhow::Result<Vec<ObjectVersion>>> {
         Box::pin(self.read_live(cluster))
+    }
+
+    fn prepare(&self, cluster: &str, desired: &SourceObject) {
+        if desired.bundle.is_some() {
+            self.inline_queue.add(cluster.into());
+        } else {
+            tracing::warn!(
+                cluster,
+                work = &*desired.name,
+                "not sending a work: its plan shard or its revision cannot be read"
+            );
+        }
     }
 }

@@ -4,29 +4,24 @@
 use serde_json::Value;
 use tonic::Status;
 use windrose_api::groups::RBAC;
-use windrose_api::work::{Grant, ObjectReference, is_plain_namespace};
+use windrose_api::work::{BundleRef, Grant, ObjectReference, is_plain_namespace};
 
 use crate::json::items;
 
 /// The core group's resources that can be granted on the whole cluster.
 const GRANTABLE_CORE_RESOURCES: [&str; 3] = ["componentstatuses", "nodes", "persistentvolumes"];
 
-/// Refuses the objects that are outside the team's grant. The error names one command that grants all that the `specs`
-/// of the team's replica sets lack.
+/// Refuses the `manifests` of a team's replica set that are outside its grant. The error names one command that grants
+/// all that they lack.
 pub fn check_grant<'a>(
     team: &str,
     grant: &Grant,
-    specs: impl IntoIterator<Item = &'a Value>,
+    spec: &Value,
+    manifests: impl IntoIterator<Item = &'a Value>,
 ) -> Result<(), Status> {
     // An override may move an object to another namespace, as a value may rename a Namespace.
-    let templates = specs
-        .into_iter()
-        .filter(|spec| spec["overrides"].is_null())
-        .map(|spec| &spec["manifestWorkTemplate"]);
-    let manifests: Vec<_> = templates
-        .flat_map(|template| [&template["workload"]["manifests"], &template["lifecycle"]["hooks"]])
-        .flat_map(items)
-        .collect();
+    let is_checked = |manifest: &&Value| spec["overrides"].is_null() && !BundleRef::is_placeholder(manifest);
+    let manifests: Vec<_> = manifests.into_iter().filter(is_checked).collect();
     // This comes first, so that nobody grants a team the rest of a chart that it can never deploy.
     manifests.iter().try_for_each(|manifest| check_cluster_role(manifest))?;
     let mut refusals = manifests
@@ -73,22 +68,22 @@ mod tests {
         {
             let role = json!({"apiVersion": format!("{RBAC}/v1"), "kind": "ClusterRole", "metadata": {"name": "a"},
                 "rules": [{"apiGroups": [""], "resources": [resource], "verbs": ["list"]}]});
-            let spec = json!({"manifestWorkTemplate": {"workload": {"manifests": [role]}}});
-            let refusal = check_grant("shop", &Grant::of_team("shop", []), [&spec]).unwrap_err();
+            let refusal = check_grant("shop", &Grant::of_team("shop", []), &json!({}), [&role]).unwrap_err();
             assert!(refusal.message().contains(advice), "{refusal}");
         }
     }
 
     #[test]
-    fn one_command_grants_all_that_any_part_lacks() {
+    fn one_command_grants_all_that_is_lacking() {
         let object = |api: &str, kind: &str, namespace: &str| json!({"apiVersion": api, "kind": kind, "metadata": {"name": "shop", "namespace": namespace}});
-        let specs = [
-            [object("v1", "Namespace", ""), object("v1", "Secret", "bank")],
-            [object("v1", "Secret", "shop"), object("storage.k8s.io/v1", "StorageClass", "")],
-        ]
-        .map(|manifests| json!({"manifestWorkTemplate": {"workload": {"manifests": manifests}}}));
+        let manifests = [
+            object("v1", "Namespace", ""),
+            object("v1", "Secret", "bank"),
+            object("v1", "Secret", "shop"),
+            object("storage.k8s.io/v1", "StorageClass", ""),
+        ];
         assert_eq!(
-            check_grant("shop", &Grant::of_team("shop", []), &specs).unwrap_err().message(),
+            check_grant("shop", &Grant::of_team("shop", []), &json!({}), &manifests).unwrap_err().message(),
             "Secret bank/shop and 1 more are not granted to the team shop; an administrator can allow that with \
              `windrose team grant shop --target-namespace bank --kind StorageClass.storage.k8s.io`"
         );

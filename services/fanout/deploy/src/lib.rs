@@ -1,30 +1,29 @@
-//! Wraps ordinary manifests in a placement and replica sets, with the caller's own permissions.
+//! Wraps ordinary manifests in a placement and a replica set, with the caller's own permissions.
 //!
-//! An app is nothing but those resources, tied together by a label. `manifests` reads the files, `stored` reads what an
-//! earlier call left into the types of `specs`, and `strategy` and `placement` merge the request into that. `parts`
-//! decides which replica set carries which object, `removal_checks` and `guards` refuse what would do harm, and
-//! `render` builds the resources. Only this file and `writes` do I/O.
+//! An app is nothing but those two resources, tied together by a label. `manifests` reads the files, `stored` reads
+//! what an earlier call left into the types of `specs`, and `settings`, `strategy`, `placement` and `values` merge the request into that.
+//! `content` decides whether the objects go into a bundle, `removal_checks` and `guards` refuse what would do harm, and
+//! `render` builds the resources. Only this file, `content` and `writes` do I/O.
 //!
 //! # Terms
 //!
-//! - **Part**: one of an app's replica sets, with the objects that it carries. An app that is too large for one work is
-//!   **split** into several. Each depends on those before it, and the **last** has the app's name.
-//! - **Leftover**: an object that has left the app, but stays in a part other than the last, since the old workloads
-//!   may still use it. A later deploy drops it once every selected cluster runs every part.
 //! - **Stored**: on the hub before this call.
 //! - **Pruned**: said of an object that a change takes out of the works of clusters that stay selected. A
 //!   **deselected** cluster loses the whole app. In both cases some objects may be kept, such as those that hold data.
-//! - **Revision**: one version of a part's template. Its id is a hash, and its number is its place in the history.
+//! - **Revision**: one version of the replica set's template. Its id is a hash, and its number is its place in the history.
 //! - **Grant**: the namespaces and kinds that a team may use on a cluster. A team is a namespace on the hub.
 
+mod content;
 mod exports;
 mod fields;
+mod gates;
 mod grant;
 mod guards;
 mod json;
 mod lifecycle;
 mod manifests;
-mod parts;
+mod names;
+mod object;
 mod placement;
 mod removal;
 mod removal_checks;
@@ -32,116 +31,142 @@ mod render;
 mod request;
 mod reselection;
 mod selector;
+mod settings;
 mod specs;
 mod stored;
 mod strategy;
+mod values;
 mod writes;
 
 use std::sync::OnceLock;
 
 use jiff::Timestamp;
 use kube::api::ListParams;
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 use tonic::Status;
 use windrose_api::cluster::Placement;
 pub use windrose_api::work::APP_LABEL;
-use windrose_api::work::{MAX_MANIFEST_BYTES, ManifestWorkReplicaSet};
-use windrose_grpc_server::{Caller, Permission, Resources, Validate, convert, errors};
+use windrose_api::work::{BundleRef, ManifestWorkReplicaSet, is_part};
+use windrose_bundle::{BundleContents, MAX_BUNDLE_BYTES};
+use windrose_controller::Key;
+use windrose_grpc_server::{Caller, Permission, Resources, convert, errors};
+use windrose_hub_cache::{BundleStore, BundleStoreError, CachedReplicaSet};
 use windrose_proto::v1::{ApplyAction, DeployRequest, DeployResponse, ManifestFile, ResourceName};
+use windrose_render::OpenBundle;
 
+use crate::content::AppContent;
+pub use crate::content::to_status as bundle_status;
 pub use crate::fields::check_embedded_manifests;
 pub use crate::grant::check_grant;
 pub use crate::guards::{app_of, check_abort, check_undo, earlier_parts, pruned_by_abort};
-use crate::parts::AppObject;
+use crate::manifests::AppFiles;
 pub use crate::removal::{ClusterImpact, ClusterNames, RemovedObjects};
 use crate::removal_checks::DeployRemovals;
 pub use crate::removal_checks::{FleetView, confirmation};
-use crate::render::{App, PartSettings};
+use crate::render::{App, RolloutChanges};
 pub use crate::reselection::Reselection;
+use crate::settings::SettingsFile;
 use crate::stored::StoredApp;
 use crate::strategy::AppStrategy;
-use crate::writes::AppWrites;
+use crate::writes::PendingApp;
 
 /// The largest total size of an app's files.
-pub const MAX_APP_BYTES: usize = windrose_document::MAX_BYTES;
+pub const MAX_APP_BYTES: usize = MAX_BUNDLE_BYTES;
 /// The largest `DeployRequest`: its files, and room for the rest.
 pub const MAX_REQUEST_BYTES: usize = MAX_APP_BYTES + (1 << 20);
-
-/// The annotation on a replica set that counts the manifests at the end of its list which have left the app.
-const LEFTOVERS_ANNOTATION: &str = "windrose.dev/leftovers";
 
 /// On a replica set: the namespace that objects without one were given.
 const TARGET_NAMESPACE_ANNOTATION: &str = "windrose.dev/target-namespace";
 
-/// On the only part of an app that has had several: the number of the first revision that is the whole app.
+/// On the replica set of an app that has had several parts: the number of the first revision that is the whole app.
 const SPLIT_UNTIL_ANNOTATION: &str = "windrose.dev/split-until";
 
 /// Limits how many apps are parsed at once. A large app takes a thread for seconds, and many times its size in memory.
 static PARSE_PERMITS: Semaphore = Semaphore::const_new(2);
 
-/// Whether a replica set that has the app's label is a part of it, and not a copy that someone has made.
-pub fn is_part(app: &str, replica_set: &str) -> bool {
-    let hash = replica_set.strip_prefix(app).and_then(|rest| rest.strip_prefix('-'));
-    replica_set == app
-        || hash.is_some_and(|hash| hash.len() == 8 && hash.bytes().all(|byte| byte.is_ascii_hexdigit()))
+/// The result of [`deploy`].
+pub struct DeployedApp {
+    pub key: Key,
+    pub response: DeployResponse,
+    /// As it is stored, or would be.
+    pub replica_set: Option<CachedReplicaSet>,
+    /// Its bundle, unless it has none or the hub had that already.
+    pub new_bundle: Option<OpenBundle>,
 }
 
-/// Creates or updates an app. `validate` checks each replica set.
+/// Creates or updates an app. `validate` checks the replica set, with the contents of its bundle if it has one.
 ///
-/// Nothing is written unless every resource would be accepted. The resources are written in the order in which clusters
-/// get them, so an interrupted call leaves a state that is safe, and that the next call repairs.
+/// Nothing is written unless both resources would be accepted. The bundle is written first and the replica set last, so
+/// an interrupted call leaves a state that is safe, and that the next call repairs.
 pub async fn deploy(
     caller: &Caller,
     fleet: &impl FleetView,
+    bundles: &BundleStore,
     mut request: DeployRequest,
-    validate: impl Validate,
-) -> Result<DeployResponse, Status> {
+    validate: fn(&Value, Option<&BundleContents>) -> Result<(), Status>,
+) -> Result<DeployedApp, Status> {
     let files = std::mem::take(&mut request.files);
     let app = App::new(&request)?;
     caller.require_and_wait_ready(&Permission::to::<ManifestWorkReplicaSet>("list", app.namespace)).await?;
-    let stored = read_stored(caller, &app).await?;
-    let strategy = AppStrategy::merge(&request, &stored)?;
-    let placement = placement::spec(&request, &stored, &strategy.groups)?;
-    let references = placement::references(&request, &stored, strategy.rollout);
-    let (objects, mut warnings) =
+    let stored = read_stored(caller, bundles, &app).await?;
+    let base =
+        stored.with_settings(&SettingsFile::read(request.settings.as_ref(), app.name, app.namespace)?)?;
+    let strategy = AppStrategy::merge(&request, &base)?;
+    let placement = placement::spec(&request, &base, &strategy.groups)?;
+    let references = placement::references(&request, &base, strategy.rollout);
+    let values = values::merge(&request, base.spec().and_then(|spec| spec.cluster_values.clone()))?;
+    let AppFiles { objects, contents, mut warnings } =
         read_files(files, app.target_namespace(&stored).to_owned(), !request.allow_unknown_fields).await?;
-    let object_count = convert::count(objects.len());
+    if values.as_ref().is_none_or(Vec::is_empty) {
+        warnings.extend(values::undeclared_placeholder(&contents));
+    }
+    let content = AppContent::new((&objects, contents), &stored, bundles, app.namespace).await?;
 
-    let before = stored.parts();
     let reselection = Reselection::new(app.name, stored.placement_spec(), &placement);
     let impact = removal_checks::forecast(fleet, &stored, reselection.as_ref(), &references).await?;
     let template = stored.template();
-    let mut removals = DeployRemovals::new(&request, impact, template, &before, &objects);
+    let options = base.spec().map_or(Value::Null, |spec| json!(spec.manifest_work_template));
+    let mut removals = DeployRemovals::new(&request, impact, &options, &stored.objects(), &objects);
     removals.check(&request, reselection.is_some() || placement::drops_any(&stored, &references))?;
     warnings.extend(removals.warnings());
-
-    let plan = parts::plan(app.name, objects, &before, stored.is_complete(), MAX_MANIFEST_BYTES);
-    guards::check_split(&plan.parts, &before, &stored)?;
+    if stored.has_lost_objects() && !content.is_same_version {
+        warnings.push("the stored version's bundle is lost, so what this prunes cannot be listed".to_owned());
+    }
     warnings.extend(strategy.warnings);
     warnings.extend(placement::other_selectors(&request, &placement, &references));
 
-    let changes = PartSettings {
+    let changes = RolloutChanges {
         placements: references,
+        values,
         confirmation: removals.confirmed(&request).map(|clusters| confirmation(clusters, Timestamp::now())),
         allowed_data_loss: removals.allowed_data_loss(),
     };
-    let replica_sets = app.replica_sets(&plan.parts, &stored, &changes)?;
-    let writes = AppWrites { placement: app.placement(&placement), replica_sets, plan: &plan };
+    let resources = (app.placement(&placement), app.replica_set(&content, &base, changes));
+    let is_deployed = !request.validate_only && !request.store_bundle_only;
+    let documents =
+        [&resources.0, &resources.1].into_iter().filter(|_| !is_deployed).map(render::to_document).collect();
     // Admission sets the executor, so the grant can only be checked on the object as the hub would store it.
     let team_grant = OnceLock::new();
     let check = |admitted: &Value| {
-        validate(admitted)?;
+        validate(admitted, content.bundle.as_ref().map(|bundle| &bundle.contents))?;
         let Some(grant) = fleet.team_grant(app.namespace, &admitted["spec"]) else { return Ok(()) };
-        let specs = writes.replica_sets.iter().map(|replica_set| &replica_set.data["spec"]);
-        check_grant(app.namespace, team_grant.get_or_init(|| grant), specs)
+        let manifests = objects.iter().map(|object| &object.manifest);
+        check_grant(app.namespace, team_grant.get_or_init(|| grant), &admitted["spec"], manifests)
     };
-    let (preview, pending) = writes.dry_run(caller, &app, &stored, &check).await?;
-    let written = if request.validate_only { preview } else { pending.commit(caller, &app).await? };
-    let action = match (stored.generation_of(app.name), written.is_changed) {
-        (0, _) => ApplyAction::Created,
-        (_, true) => ApplyAction::Updated,
-        (_, false) => ApplyAction::Unchanged,
+    let (mut written, pending) = PendingApp::dry_run(caller, resources, &stored, &check).await?;
+    if let Some(packed) =
+        content.bundle.as_ref().and_then(|bundle| bundle.packed.as_ref()).filter(|_| !request.validate_only)
+    {
+        bundles.store(app.namespace, packed).await.map_err(bundle_status)?;
+    }
+    if is_deployed {
+        written = pending.commit().await?;
+    }
+    let action = match (stored.exists(), written.is_changed) {
+        (false, _) => ApplyAction::Created,
+        (true, true) => ApplyAction::Updated,
+        (true, false) => ApplyAction::Unchanged,
     };
     if let Some(grant) = team_grant.into_inner() {
         if template.is_object() && template["executor"].is_null() {
@@ -151,25 +176,44 @@ pub async fn deploy(
         removals.confine_to(grant);
     }
     let name = ResourceName { namespace: app.namespace.to_owned(), name: app.name.to_owned() };
-    Ok(DeployResponse {
+    let response = DeployResponse {
         action: action.into(),
-        rollouts: plan.parts.iter().map(|part| part.name.clone()).collect(),
-        revisions: written.revisions,
-        object_count,
+        rollouts: vec![app.name.to_owned()],
+        revisions: written
+            .replica_set
+            .iter()
+            .map(|replica_set| replica_set.revision_id.to_string())
+            .collect(),
+        object_count: convert::count(objects.len()),
         trace_id: written.trace_id,
         warnings,
-        has_leftovers: plan.has_leftovers,
+        has_leftovers: false,
         pruned: removals.pruned(&name),
         deselected: removals.deselected(&name, &request),
+        documents,
+    };
+    let new_bundle = content.bundle.and_then(|bundle| {
+        let packed = bundle.packed?;
+        Some(OpenBundle {
+            name: packed.name,
+            storage_namespace: String::new(),
+            key: packed.key,
+            contents: bundle.contents,
+        })
+    });
+    Ok(DeployedApp {
+        key: Key::new(app.namespace, app.name),
+        response,
+        replica_set: written.replica_set,
+        new_bundle,
     })
 }
 
-/// The objects, and warnings about the files.
 async fn read_files(
     files: Vec<ManifestFile>,
     target_namespace: String,
     is_strict: bool,
-) -> Result<(Vec<AppObject>, Vec<String>), Status> {
+) -> Result<AppFiles, Status> {
     let permit = PARSE_PERMITS.acquire().await;
     let read = tokio::task::spawn_blocking(move || {
         let _permit = permit;
@@ -178,7 +222,7 @@ async fn read_files(
     read.await.map_err(|_| Status::internal("parsing the app's files was interrupted"))?
 }
 
-async fn read_stored(caller: &Caller, app: &App<'_>) -> Result<StoredApp, Status> {
+async fn read_stored(caller: &Caller, bundles: &BundleStore, app: &App<'_>) -> Result<StoredApp, Status> {
     let placements = Resources::<Placement, ()>::api(caller, app.namespace);
     let replica_sets = Resources::<ManifestWorkReplicaSet, ()>::api(caller, app.namespace);
     let ours = ListParams::default().labels(&format!("{APP_LABEL}={}", app.name));
@@ -193,5 +237,12 @@ async fn read_stored(caller: &Caller, app: &App<'_>) -> Result<StoredApp, Status
     replica_sets
         .items
         .retain(|replica_set| is_part(app.name, replica_set.metadata.name.as_deref().unwrap_or_default()));
-    StoredApp::new(app.name, placement, replica_sets.items)
+    let stored = StoredApp::new(app.name, placement, replica_sets.items)?;
+    let Some(bundle) = BundleRef::of(stored.template()) else { return Ok(stored) };
+    match bundles.open(app.namespace, &bundle.name).await {
+        Ok(bundle) => Ok(stored.with_contents(bundle.contents)),
+        // A deploy is how such a bundle is repaired.
+        Err(BundleStoreError::Unusable(..)) => Ok(stored),
+        Err(error) => Err(bundle_status(error)),
+    }
 }

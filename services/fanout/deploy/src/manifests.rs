@@ -3,16 +3,21 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use serde_json::Value;
+use serde_json::value::{RawValue, to_raw_value};
 use tonic::Status;
-use windrose_api::work::{HookStyle, MAX_MANIFEST_BYTES, ignored_directives};
+use windrose_api::work::{FieldError, HookStyle, ObjectReference, ignored_directives};
+use windrose_bundle::{BundleContents, outline};
 use windrose_document::Document;
 use windrose_grpc_server::errors;
 use windrose_proto::v1::ManifestFile;
 
-use crate::parts::{AppObject, AppObjectId};
-use crate::{MAX_APP_BYTES, exports, fields};
+use crate::content::without_empty_metadata;
+use crate::object::{AppObject, AppObjectId};
+use crate::{MAX_APP_BYTES, exports, fields, names};
 
-const MAX_OBJECTS: usize = 5_000;
+const MAX_OBJECTS: usize = 10_000;
+/// What etcd stores by default.
+const MAX_OBJECT_BYTES: usize = 1536 << 10;
 
 /// The kinds of Kubernetes itself that have no namespace. Agents ignore a namespace on any other such kind.
 const CLUSTER_KINDS: &str = "APIService CSIDriver CSINode CertificateSigningRequest ClusterRole \
@@ -22,36 +27,49 @@ const CLUSTER_KINDS: &str = "APIService CSIDriver CSINode CertificateSigningRequ
     ServiceCIDR StorageClass ValidatingAdmissionPolicy ValidatingAdmissionPolicyBinding \
     ValidatingWebhookConfiguration VolumeAttachment VolumeAttributesClass";
 
-/// The objects in the order of the files, and a warning for whatever is left out.
-pub(crate) fn read(
-    files: &[ManifestFile],
-    namespace: &str,
-    is_strict: bool,
-) -> Result<(Vec<AppObject>, Vec<String>), Status> {
+/// What an app's files hold.
+pub(crate) struct AppFiles {
+    /// In the order of the files. Each has only as much of its manifest as the checks need.
+    pub objects: Vec<AppObject>,
+    pub contents: BundleContents,
+    /// One for whatever is left out.
+    pub warnings: Vec<String>,
+}
+
+/// One resource of a file. It is kept as text, since an app's values would take ten times its size.
+struct FileResource {
+    line: usize,
+    json: Box<RawValue>,
+    cluster_kind: Option<(String, String)>,
+    /// The fields of an export that are left for each cluster to assign.
+    dropped: Vec<String>,
+}
+
+pub(crate) fn read(files: &[ManifestFile], namespace: &str, is_strict: bool) -> Result<AppFiles, Status> {
     objects(files, namespace, is_strict).map_err(|problem| errors::invalid("files", problem))
 }
 
-fn objects(
-    files: &[ManifestFile],
-    namespace: &str,
-    is_strict: bool,
-) -> Result<(Vec<AppObject>, Vec<String>), String> {
+fn objects(files: &[ManifestFile], namespace: &str, is_strict: bool) -> Result<AppFiles, String> {
     let mut warnings = Vec::new();
-    let manifests = parse(files, is_strict, &mut warnings)?;
+    let resources = parse(files, is_strict, &mut warnings)?;
     let cluster_kinds: HashSet<_> =
-        manifests.iter().filter_map(|(_, manifest)| cluster_kind(manifest)).collect();
+        resources.iter().filter_map(|(_, resource)| resource.cluster_kind.clone()).collect();
     let mut objects = Vec::new();
+    let mut contents = BundleContents::default();
     let mut origins = HashMap::new();
+    let mut hooks = HashSet::new();
     let mut ignored = BTreeMap::<String, (String, usize)>::new();
-    for (origin, mut manifest) in manifests {
+    for (origin, resource) in resources {
+        let mut manifest: Value =
+            resource.json.get().parse().map_err(|_| format!("{origin}: cannot be read"))?;
         set_namespace(&mut manifest, namespace, &cluster_kinds);
         // An export names its owner by a uid that no other cluster has, and would be collected as garbage.
         if let Some(Value::Object(metadata)) = manifest.get_mut("metadata") {
             metadata.remove("ownerReferences");
         }
-        let object = AppObject::new(manifest);
+        let object = AppObject::new(without_empty_metadata(manifest));
         // The very same hook twice is a file that was given twice.
-        let is_repeated = object.directives.hook.is_some() && objects.contains(&object);
+        let is_repeated = object.directives.hook.is_some() && !hooks.insert(object.manifest.to_string());
         let object = if is_repeated { object } else { with_free_name(object, &origins) };
         let AppObjectId([_, kind, _, name]) = &object.identity;
         if let Some(reason) = why_it_never_runs(&object) {
@@ -61,16 +79,14 @@ fn objects(
         for annotation in ignored_directives(&object.manifest) {
             ignored.entry(annotation).or_insert_with(|| (format!("{origin}: {kind} {name}"), 0)).1 += 1;
         }
-        if object.bytes > MAX_MANIFEST_BYTES {
-            return Err(format!(
-                "{origin}: {kind} {name} is {} bytes of JSON, and the limit for one object is \
-                 {MAX_MANIFEST_BYTES}",
-                object.bytes
-            ));
-        }
         if let Some(first) = origins.insert(object.identity.clone(), origin.clone()) {
             return Err(format!("{origin}: {kind} {name} is given at {first} too"));
         }
+        let json = to_raw_value(&object.manifest).map_err(|_| format!("{origin}: cannot be read"))?;
+        // A team's grant is checked against the whole of these two kinds.
+        let is_kept_whole = matches!(kind.as_str(), "ClusterRole" | "Namespace");
+        let object = if is_kept_whole { object } else { AppObject { manifest: outline(&json), ..object } };
+        if object.is_deferred_hook() { &mut contents.hooks } else { &mut contents.manifests }.push(json);
         objects.push(object);
     }
     warnings.extend(ignored.into_iter().map(|(annotation, (first, count))| {
@@ -80,7 +96,7 @@ fn objects(
     match objects.iter().all(AppObject::is_deferred_hook) {
         // This happens when `helm template` fails at the other end of a pipe, which must not empty the app.
         true => Err("hold no object to deploy".to_owned()),
-        false => Ok((objects, warnings)),
+        false => Ok(AppFiles { objects, contents, warnings }),
     }
 }
 
@@ -89,20 +105,21 @@ fn parse(
     files: &[ManifestFile],
     is_strict: bool,
     warnings: &mut Vec<String>,
-) -> Result<Vec<(String, Value)>, String> {
+) -> Result<Vec<(String, FileResource)>, String> {
     if files.iter().map(|file| file.content.len()).sum::<usize>() > MAX_APP_BYTES {
         return Err(format!("come to more than {} MiB; deploy them as several apps", MAX_APP_BYTES >> 20));
     }
     let mut manifests = Vec::new();
     let mut bytes = 0;
     for ManifestFile { name, content } in files {
-        let documents = windrose_document::parse(content).map_err(|error| error.in_file(name))?;
-        for (index, Document { mut value, line, export }) in documents.into_iter().enumerate() {
-            if let Err(fault) = fields::check(&value, is_strict) {
+        let resources =
+            windrose_document::parse_as(content, |document| FileResource::new(document, is_strict));
+        for (index, resource) in resources.map_err(|error| error.in_file(name))?.into_iter().enumerate() {
+            let resource = resource.map_err(|(line, fault)| {
                 let line = windrose_document::locate(content, index, &fault.field).unwrap_or(line);
-                return Err(format!("{name}:{line}: {}: {}", fault.field, fault.problem));
-            }
-            let dropped = export.map(|export| exports::clean(&mut value, &export)).unwrap_or_default();
+                format!("{name}:{line}: {}: {}", fault.field, fault.problem)
+            })?;
+            let FileResource { line, json, dropped, .. } = &resource;
             if !dropped.is_empty() {
                 warnings.push(format!(
                     "{name}:{line}: this is an export, so each cluster assigns its own {}; to keep yours, \
@@ -111,17 +128,45 @@ fn parse(
                 ));
             }
             // The limits on aliases hold for each file, and there may be many.
-            bytes += value.to_string().len();
+            let size = json.get().len();
+            if size > MAX_OBJECT_BYTES {
+                let ObjectReference { kind, name: object, .. } = ObjectReference::of(&outline(json));
+                return Err(format!(
+                    "{name}:{line}: {kind} {object} is {size} bytes of JSON, and the limit for one object is {MAX_OBJECT_BYTES}"
+                ));
+            }
+            bytes += size;
             if manifests.len() == MAX_OBJECTS || bytes > MAX_APP_BYTES {
                 return Err(format!(
                     "hold more than {MAX_OBJECTS} objects or {} MiB of JSON; deploy them as several apps",
                     MAX_APP_BYTES >> 20
                 ));
             }
-            manifests.push((format!("{name}:{line}"), value));
+            manifests.push((format!("{name}:{line}"), resource));
         }
     }
     Ok(manifests)
+}
+
+impl FileResource {
+    /// Fails with the resource's line, and the field that is wrong.
+    fn new(
+        Document { mut value, line, export }: Document,
+        is_strict: bool,
+    ) -> Result<Self, (usize, FieldError)> {
+        fields::check(&value, is_strict)
+            .and_then(|()| names::check(&value))
+            .map_err(|fault| (line, fault))?;
+        let dropped = export.map(|export| exports::clean(&mut value, &export)).unwrap_or_default();
+        let unreadable =
+            |_| (line, FieldError { field: "kind".to_owned(), problem: "cannot be read".to_owned() });
+        Ok(Self {
+            line,
+            json: to_raw_value(&value).map_err(unreadable)?,
+            cluster_kind: cluster_kind(&value),
+            dropped: dropped.iter().map(ToString::to_string).collect(),
+        })
+    }
 }
 
 /// The group and kind that a CRD defines, if it has no namespace.
@@ -190,7 +235,7 @@ mod tests {
             content: (*content).into(),
         };
         match objects(&contents.iter().enumerate().map(file).collect::<Vec<_>>(), "shop", true) {
-            Ok((objects, warnings)) => {
+            Ok(AppFiles { objects, warnings, .. }) => {
                 let names = objects.iter().map(|object| object.identity.0[1..].join("/"));
                 names.chain(warnings).collect::<Vec<_>>().join(", ")
             }
@@ -248,7 +293,7 @@ spec: {group: example.com, scope: Cluster, names: {kind: Wide}}";
 
     #[test]
     fn each_problem_names_its_file_and_line() {
-        let large = format!("{CONFIG}data: {{a: {}}}", "x".repeat(MAX_MANIFEST_BYTES));
+        let large = format!("{CONFIG}data: {{a: {}}}", "x".repeat(MAX_OBJECT_BYTES));
         for (contents, expected) in [
             (&["# nothing", ""][..], "hold no object to deploy"),
             (
@@ -258,7 +303,7 @@ spec: {group: example.com, scope: Cluster, names: {kind: Wide}}";
             (&[&format!("{CONFIG}kind: Secret")], "f0:4: duplicate key \"kind\""),
             (&[&format!("{CONFIG}---\n{CONFIG}dta:\n  a: b")], "f0:8: dta: unknown field"),
             (&[&CONFIG.replace("ConfigMap", "configmap")], "f0:2: kind: must be spelt v1 ConfigMap"),
-            (&[&large], "f0:1: ConfigMap a is 512"),
+            (&[&large], "f0:1: ConfigMap a is 1572"),
         ] {
             let outcome = outcome(contents);
             assert!(outcome.starts_with(expected), "{outcome}");

@@ -1,4 +1,4 @@
-//! An app's placement, and its rollouts' references to it: what is stored, with what a request changes.
+//! An app's placement, and its rollout's references to it: what is stored, with what a request changes.
 
 use tonic::Status;
 use windrose_api::cluster::{UNAVAILABLE_TAINT, UNREACHABLE_TAINT};
@@ -19,7 +19,7 @@ pub(crate) fn spec(
     groups: &[DecisionGroup],
 ) -> Result<PlacementSpec, Status> {
     let uses_own = stored.placement_references().iter().any(|reference| reference.name == request.name);
-    if uses_own && stored.placement_spec().is_none() && request.selector.is_none() {
+    if stored.exists() && uses_own && stored.placement_spec().is_none() && request.selector.is_none() {
         return Err(Status::failed_precondition(format!(
             "the placement {} has been deleted, and the app's selector with it; give --selector (selector in the \
              API) again, or '' for every cluster",
@@ -72,7 +72,7 @@ fn tolerations(request: &DeployRequest, mut stored: Vec<Toleration>) -> Result<V
     Ok(missing.chain(stored.iter().cloned()).collect())
 }
 
-/// The `placementRefs` of each part. `rollout_strategy` is that of the app's own placement.
+/// The `placementRefs`. `rollout_strategy` is that of the app's own placement.
 pub(crate) fn references(
     request: &DeployRequest,
     stored: &StoredApp,

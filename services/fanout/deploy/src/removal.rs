@@ -16,7 +16,7 @@ use windrose_grpc_server::convert::count;
 use windrose_proto::v1::{ClusterList, ObjectFate, ObjectGroup, ObjectName, Removal, ResourceName};
 
 use crate::json::items;
-use crate::parts::{AppObject, AppObjectId};
+use crate::object::{AppObject, AppObjectId};
 use crate::stored::manifests;
 
 /// The most clusters, or objects, in one list of a response.
@@ -51,22 +51,6 @@ pub struct ClusterImpact {
 }
 
 impl ClusterImpact {
-    /// Adds the impact on another part of the same app.
-    pub(crate) fn extend(&mut self, other: Self) {
-        self.leaving.extend(other.leaving);
-        self.staying.extend(other.staying);
-        self.arriving.extend(other.arriving);
-        self.blocked.extend(other.blocked);
-        self.unprotected.extend(other.unprotected);
-        self.earlier_templates.extend(other.earlier_templates);
-        self.extra_objects.extend(other.extra_objects);
-        self.grant = self.grant.take().or(other.grant);
-        self.needs_approval |= other.needs_approval;
-        if self.block_message.is_empty() {
-            self.block_message = other.block_message;
-        }
-    }
-
     /// Describes the `extra_objects` on these clusters. No revision on the hub has those objects, so they cannot be
     /// listed.
     pub(crate) fn extra_objects_on(&self, clusters: &ClusterNames) -> Option<String> {

@@ -8,7 +8,7 @@ use tonic::Status;
 use windrose_api::work::{Grant, ObjectReference, RemovalConfirmation};
 use windrose_proto::v1::{DeployRequest, Removal, ResourceName};
 
-use crate::parts::{AppObject, AppObjectId, Part};
+use crate::object::{AppObject, AppObjectId};
 use crate::removal::{ClusterImpact, RemovedObjects, abbreviate};
 use crate::reselection::Reselection;
 use crate::specs::PlacementRef;
@@ -45,13 +45,9 @@ pub(crate) async fn forecast(
     reselection: Option<&Reselection>,
     references: &[PlacementRef],
 ) -> Result<ClusterImpact, Status> {
-    let mut impact = ClusterImpact::default();
-    for replica_set in stored.replica_sets() {
-        let mut replica_set = replica_set.clone();
-        replica_set.data["spec"]["placementRefs"] = json!(references);
-        impact.extend(fleet.cluster_impact(&replica_set, reselection).await?);
-    }
-    Ok(impact)
+    let Some(mut replica_set) = stored.replica_set().cloned() else { return Ok(ClusterImpact::default()) };
+    replica_set.data["spec"]["placementRefs"] = json!(references);
+    fleet.cluster_impact(&replica_set, reselection).await
 }
 
 /// What a deploy removes: objects from the app, and the app from clusters.
@@ -64,19 +60,18 @@ pub(crate) struct DeployRemovals {
 }
 
 impl DeployRemovals {
-    /// `template` is that of the stored app's last part, whose options hold for every part.
+    /// `template` has the options that hold from now on, and `before` are the stored app's objects.
     pub(crate) fn new(
         request: &DeployRequest,
         impact: ClusterImpact,
         template: &Value,
-        before: &[Part],
+        before: &[AppObject],
         wanted: &[AppObject],
     ) -> Self {
         let earlier = impact.earlier_objects();
-        let stored = || before.iter().flat_map(|part| &part.objects).chain(&earlier);
-        let leaving = stored().filter(|object| !object.is_leftover);
+        let stored = || before.iter().chain(&earlier);
         Self {
-            pruned: RemovedObjects::pruned(leaving, wanted, template, request.allow_data_loss),
+            pruned: RemovedObjects::pruned(stored(), wanted, template, request.allow_data_loss),
             deselected: RemovedObjects::pruned(stored(), &[], template, false),
             impact,
         }

@@ -1,40 +1,36 @@
-//! The placement and the replica sets of an app.
+//! The placement and the replica set of an app.
 
-use kube::Resource;
 use kube::api::{ApiResource, DynamicObject};
-use serde::{Deserialize, Serialize};
+use kube::{Resource, ResourceExt};
+use serde::Serialize;
 use serde_json::{Value, json};
 use tonic::Status;
 use windrose_api::cluster::Placement;
-use windrose_api::selector::is_label_value;
 use windrose_api::work::{
-    DeleteOption, Lifecycle, ManifestWorkReplicaSet, ObjectReference, RemovalConfirmation, Workload,
+    Lifecycle, MESSAGE_ANNOTATION, ManifestWorkReplicaSet, ManifestWorkReplicaSetSpec, ObjectReference,
+    RemovalConfirmation, RevisionOrigin, SOURCE_ANNOTATION, Workload, is_part,
 };
 use windrose_grpc_server::errors;
-use windrose_hub_cache::CachedReplicaSet;
 use windrose_proto::v1::DeployRequest;
 
-use crate::parts::Part;
+use crate::content::AppContent;
 use crate::request::check_unset;
-use crate::specs::{Dependency, PlacementRef, PlacementSpec, ReplicaSetSpec, WorkTemplate};
+use crate::settings::MOMENTARY_FIELDS;
+use crate::specs::{PlacementRef, PlacementSpec};
 use crate::stored::StoredApp;
-use crate::{
-    APP_LABEL, LEFTOVERS_ANNOTATION, SPLIT_UNTIL_ANNOTATION, TARGET_NAMESPACE_ANNOTATION, is_part, lifecycle,
-};
+use crate::{APP_LABEL, SPLIT_UNTIL_ANNOTATION, TARGET_NAMESPACE_ANNOTATION, lifecycle, names};
 
-/// The last part depends on all others, and a replica set may depend on 32.
-const MAX_PARTS: usize = 33;
-
-/// What every part gets beside its manifests.
+/// What a deploy sets in the replica set beside its objects.
 #[derive(Default)]
-pub(crate) struct PartSettings {
+pub(crate) struct RolloutChanges {
     /// The `placementRefs`.
     pub placements: Vec<PlacementRef>,
+    pub values: Option<Vec<Value>>,
     pub confirmation: Option<RemovalConfirmation>,
     pub allowed_data_loss: Vec<ObjectReference>,
 }
 
-/// The app that a `DeployRequest` names. It builds the app's placement and replica sets.
+/// The app that a `DeployRequest` names. It builds the app's placement and replica set.
 pub(crate) struct App<'a> {
     pub namespace: &'a str,
     pub name: &'a str,
@@ -48,10 +44,18 @@ impl<'a> App<'a> {
         let app = Self { namespace, name: &request.name, request };
         for (field, name) in [("name", app.name), ("namespace", namespace), ("target_namespace", target)] {
             errors::require(field, name)?;
-            if !is_label_value(name) || name.contains(|c: char| c.is_ascii_uppercase() || "._".contains(c)) {
+            if !names::is_dns_label(name) {
                 return Err(errors::invalid(
                     field,
                     "must be up to 63 lower-case letters, digits and inner dashes",
+                ));
+            }
+        }
+        for (field, text) in [("source", &request.source), ("message", &request.message)] {
+            if text.len() > RevisionOrigin::MAX_FIELD_BYTES {
+                return Err(errors::invalid(
+                    field,
+                    format!("must be at most {} bytes", RevisionOrigin::MAX_FIELD_BYTES),
                 ));
             }
         }
@@ -65,124 +69,82 @@ impl<'a> App<'a> {
     }
 
     pub(crate) fn placement(&self, spec: &PlacementSpec) -> DynamicObject {
-        self.resource::<Placement>(self.name, spec)
+        self.resource::<Placement>(spec)
     }
 
-    pub(crate) fn replica_sets(
+    pub(crate) fn replica_set(
         &self,
-        parts: &[Part],
+        content: &AppContent,
         stored: &StoredApp,
-        changes: &PartSettings,
-    ) -> Result<Vec<DynamicObject>, Status> {
-        if parts.len() > MAX_PARTS {
-            let problem = format!("need more than {MAX_PARTS} works; deploy them as several apps");
-            return Err(errors::invalid("files", problem));
-        }
-        let is_same_version = lifecycle::is_same_version(parts, &stored.parts());
+        changes: RolloutChanges,
+    ) -> DynamicObject {
         let target = self.target_namespace(stored);
-        let settings = lifecycle::settings(
+        let is_same_version = content.is_same_version;
+        let mut lifecycle = lifecycle::settings(
             self.request,
             target,
             stored.lifecycle(),
             is_same_version,
-            changes.allowed_data_loss.clone(),
+            changes.allowed_data_loss,
         );
-        let hashes = lifecycle::part_hashes(parts, stored.lifecycle(), is_same_version);
-        let absent = ReplicaSetSpec::default();
-        let last = stored.spec_of(self.name).unwrap_or(&absent);
-        let replica_set = |(index, part): (usize, &Part)| {
-            let own = stored.spec_of(&part.name).cloned().unwrap_or_default();
-            let mut spec = with_shared(own, last);
-            // Depend on every earlier part: the previous one may be unchanged, and would then not make this one wait.
-            let earlier = parts[..index]
-                .iter()
-                .map(|part| Dependency { name: part.name.clone(), ..Dependency::default() });
-            let foreign =
-                spec.depends_on.into_iter().filter(|dependency| !is_part(self.name, &dependency.name));
-            spec.depends_on = earlier.chain(foreign).collect();
-            spec.placement_refs.clone_from(&changes.placements);
-            if let Some(confirmation) = &changes.confirmation {
-                spec.confirm_removal = Some(json!(confirmation));
-            }
-            let (hooks, manifests): (Vec<_>, Vec<_>) =
-                part.objects.iter().partition(|object| object.is_deferred_hook());
-            let [hooks, manifests] = [hooks, manifests]
-                .map(|objects| objects.into_iter().map(|object| object.manifest.clone()).collect());
-            let lifecycle = Lifecycle { hooks, part: hashes.get(index).cloned(), ..settings.clone() };
-            let template = spec.manifest_work_template.get_or_insert_default();
-            template.workload = Some(Workload { manifests });
-            template.lifecycle = (lifecycle != Lifecycle::default()).then_some(lifecycle);
-            if !is_same_version {
-                spec.rollback_revision = None;
-            }
+        if lifecycle.replaces_parts.is_empty() {
+            lifecycle.replaces_parts.extend(stored.earlier_parts());
+        }
 
-            let mut replica_set = self.resource::<ManifestWorkReplicaSet>(&part.name, &spec);
-            let leftovers = part.objects.iter().filter(|object| object.is_leftover).count();
-            let annotations = [
-                (TARGET_NAMESPACE_ANNOTATION, Some(target.to_owned())),
-                (LEFTOVERS_ANNOTATION, (leftovers > 0).then(|| leftovers.to_string())),
-                (
-                    CachedReplicaSet::PART_OF_ANNOTATION,
-                    (part.name != self.name).then(|| self.name.to_owned()),
-                ),
-                (
-                    SPLIT_UNTIL_ANNOTATION,
-                    stored.split_until().filter(|_| parts.len() == 1).map(|number| number.to_string()),
-                ),
-            ];
-            let annotations =
-                annotations.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?)));
-            replica_set.metadata.annotations = Some(annotations.collect());
-            replica_set
-        };
-        Ok(parts.iter().enumerate().map(replica_set).collect())
+        let mut spec = stored.spec().cloned().unwrap_or_default();
+        spec.depends_on.retain(|dependency| !is_part(self.name, &dependency.name));
+        spec.placement_refs = changes.placements;
+        spec.cluster_values = changes.values;
+        if let Some(confirmation) = changes.confirmation {
+            spec.confirm_removal = Some(json!(confirmation));
+        }
+        if !is_same_version {
+            spec.rollback_revision = None;
+        }
+        let template = spec.manifest_work_template.get_or_insert_default();
+        template.workload = Some(Workload { manifests: content.manifests.clone() });
+        template.bundle = content.bundle.as_ref().map(|bundle| json!(bundle.reference));
+        template.lifecycle = (lifecycle != Lifecycle::default()).then_some(lifecycle);
+
+        let mut replica_set = self.resource::<ManifestWorkReplicaSet>(&spec);
+        let annotations = replica_set.metadata.annotations.get_or_insert_default();
+        annotations.insert(TARGET_NAMESPACE_ANNOTATION.to_owned(), target.to_owned());
+        annotations.extend(
+            stored.split_until().map(|number| (SPLIT_UNTIL_ANNOTATION.to_owned(), number.to_string())),
+        );
+        // The same app from another commit is no change.
+        let is_unchanged =
+            stored.replica_set().filter(|old| is_same_version && is_same_revision(old, &replica_set));
+        let given = [(SOURCE_ANNOTATION, &self.request.source), (MESSAGE_ANNOTATION, &self.request.message)];
+        for (key, text) in given {
+            let text = is_unchanged
+                .map_or(Some(text), |old| old.annotations().get(key))
+                .filter(|text| !text.is_empty());
+            replica_set.annotations_mut().extend(text.map(|text| (key.to_owned(), text.clone())));
+        }
+        replica_set
     }
 
-    fn resource<K: Resource<DynamicType = ()>>(&self, name: &str, spec: &impl Serialize) -> DynamicObject {
-        let mut object = DynamicObject::new(name, &ApiResource::erase::<K>(&())).within(self.namespace);
+    fn resource<K: Resource<DynamicType = ()>>(&self, spec: &impl Serialize) -> DynamicObject {
+        let mut object = DynamicObject::new(self.name, &ApiResource::erase::<K>(&())).within(self.namespace);
         object.metadata.labels = Some([(APP_LABEL.to_owned(), self.name.to_owned())].into());
         object.data(json!({"spec": spec}))
     }
 }
 
-/// A part's stored spec, overridden by the `last` part's app-wide settings. Otherwise a Namespace in an earlier part
-/// would be removed while the workloads in it are paused, blocked or orphaned.
-fn with_shared(own: ReplicaSetSpec, last: &ReplicaSetSpec) -> ReplicaSetSpec {
-    let template = own.manifest_work_template.unwrap_or_default();
-    ReplicaSetSpec {
-        // The whole app's.
-        manifest_work_template: Some(with_shared_template(template, last.manifest_work_template.as_ref())),
-        cascade_deletion_policy: last.cascade_deletion_policy.clone().or(own.cascade_deletion_policy),
-        cluster_values: last.cluster_values.clone().or(own.cluster_values),
-        paused: last.paused.or(own.paused),
-        revision_history_limit: last.revision_history_limit.or(own.revision_history_limit),
-        // Consent to a loss ends for every part once it is taken off the last one.
-        failover: last.failover.clone(),
-        // Each part's own.
-        placement_refs: own.placement_refs,
-        overrides: own.overrides,
-        replica_split: own.replica_split,
-        depends_on: own.depends_on,
-        confirm_removal: own.confirm_removal,
-        abort_revision: own.abort_revision,
-        rollback_revision: own.rollback_revision,
-        retry: own.retry,
-        approvals: own.approvals,
-        other: own.other,
-    }
+fn is_same_revision(old: &DynamicObject, new: &DynamicObject) -> bool {
+    ManifestWorkReplicaSetSpec::REVISION_FIELDS
+        .iter()
+        .all(|field| old.data["spec"][field] == new.data["spec"][field])
 }
 
-/// All of a template is app-wide, but its objects and their `lifecycle`.
-fn with_shared_template(mut own: WorkTemplate, last: Option<&WorkTemplate>) -> WorkTemplate {
-    let deletes_data =
-        |option: &Value| DeleteOption::deserialize(option).is_ok_and(|option| option.deletes_data());
-    // Like `failover`, this consent to a loss holds only while the last part has it.
-    own.delete_option = own.delete_option.filter(|option| !deletes_data(option));
-    if let Some(last) = last {
-        own.delete_option = last.delete_option.clone().or(own.delete_option);
-        own.other.extend(last.other.clone());
+/// The resource as JSON, without what belongs to one moment of its rollout. Git would keep putting that back.
+pub(crate) fn to_document(resource: &DynamicObject) -> String {
+    let mut document = json!(resource);
+    if let Some(Value::Object(spec)) = document.get_mut("spec") {
+        spec.retain(|field, _| field != "paused" && !MOMENTARY_FIELDS.contains(&field.as_str()));
     }
-    own
+    document.to_string()
 }
 
 #[cfg(test)]
@@ -190,57 +152,47 @@ mod tests {
     use super::*;
     use crate::placement;
 
-    fn merged(own: &Value, last: &Value) -> Value {
-        let [own, last] = [own, last].map(|spec| ReplicaSetSpec::deserialize(spec).unwrap());
-        let mut spec = json!(with_shared(own, &last));
-        spec.as_object_mut().unwrap().remove("placementRefs");
-        spec
+    fn stored(replica_sets: &Value) -> StoredApp {
+        let placement =
+            serde_json::from_value(json!({"metadata": {}, "spec": {"clusterSets": ["eu"]}})).unwrap();
+        StoredApp::new("shop", Some(placement), serde_json::from_value(replica_sets.clone()).unwrap())
+            .unwrap()
+    }
+
+    fn redeployed(stored: &StoredApp) -> Value {
+        let request = DeployRequest { name: "shop".into(), ..DeployRequest::default() };
+        let content = AppContent { manifests: Vec::new(), bundle: None, is_same_version: false };
+        json!(App::new(&request).unwrap().replica_set(&content, stored, RolloutChanges::default()))
     }
 
     #[test]
     fn what_a_request_does_not_speak_of_stays() {
-        let placement = json!({"metadata": {}, "spec": {"clusterSets": ["eu"]}});
-        let replica_set = json!({
-            "metadata": {"name": "shop", "annotations": {TARGET_NAMESPACE_ANNOTATION: "web"}},
-            "spec": {"paused": true},
-        });
-        let [placement, replica_set] =
-            [placement, replica_set].map(|object| serde_json::from_value::<DynamicObject>(object).unwrap());
-        let stored = StoredApp::new("shop", Some(placement), vec![replica_set]).unwrap();
-        let request = DeployRequest { name: "shop".into(), ..DeployRequest::default() };
-        let app = App::new(&request).unwrap();
-
-        assert_eq!(app.target_namespace(&stored), "web");
-        assert_eq!(placement::spec(&request, &stored, &[]).unwrap().other["clusterSets"], json!(["eu"]));
-        assert_eq!(
-            app.replica_sets(&stored.parts(), &stored, &PartSettings::default()).unwrap()[0].data["spec"]["paused"],
-            true
-        );
-        assert_eq!(
-            ["shop", "shop-0123abcd", "shop-staging"].map(|replica_set| is_part("shop", replica_set)),
-            [true, true, false]
-        );
+        let metadata = json!({"name": "shop", "annotations": {TARGET_NAMESPACE_ANNOTATION: "web"}});
+        let stored = stored(&json!([{"metadata": metadata, "spec": {"paused": true}}]));
+        let written = redeployed(&stored);
+        assert_eq!(written["metadata"]["annotations"], metadata["annotations"]);
+        assert_eq!(written["spec"]["paused"], true);
+        let placement = placement::spec(&DeployRequest::default(), &stored, &[]).unwrap();
+        assert_eq!(placement.other["clusterSets"], json!(["eu"]));
     }
 
     #[test]
-    fn a_new_part_is_paused_and_orphaned_like_the_last() {
-        let template = json!({"deleteOption": {"propagationPolicy": "Orphan"}});
-        let shared =
-            json!({"paused": true, "failover": {"maxRemovals": 1}, "manifestWorkTemplate": template});
-        let mut last = shared.clone();
-        (last["approvals"], last["manifestWorkTemplate"]["workload"]) = (json!([1]), json!({}));
-        assert_eq!(merged(&json!({}), &last), shared);
-    }
-
-    #[test]
-    fn an_earlier_part_keeps_no_consent_to_a_loss_that_the_last_has_dropped() {
-        for (policy, stays) in [("Foreground", false), ("Orphan", true)] {
-            let template = json!({"deleteOption": {"propagationPolicy": policy}});
-            let own = json!({"failover": {"maxRemovals": "100%"}, "manifestWorkTemplate": template});
-            let spec = merged(&own, &json!({"manifestWorkTemplate": {"workload": {}}}));
-            assert_eq!(spec["failover"], Value::Null);
-            assert_eq!(spec["manifestWorkTemplate"] == template, stays, "{policy}");
-            assert_eq!(merged(&own, &own), own);
+    fn a_split_app_replaces_its_parts_and_remembers_its_first_whole_revision() {
+        let part = json!({"metadata": {"name": "shop-0123abcd"}, "spec": {}});
+        let last = json!({"metadata": {"name": "shop"}, "status": {"history": [{"number": 4}]},
+                          "spec": {"dependsOn": [{"name": "shop-0123abcd"}, {"name": "database"}]}});
+        let mut whole = redeployed(&stored(&json!([part, last])));
+        assert_eq!(whole["spec"]["dependsOn"], json!([{"name": "database"}]));
+        assert_eq!(
+            whole["spec"]["manifestWorkTemplate"]["lifecycle"]["replacesParts"],
+            json!(["shop-0123abcd"])
+        );
+        whole["status"] = json!({"history": [{"number": 5}]});
+        for replica_sets in [json!([part, whole]), json!([whole])] {
+            assert_eq!(
+                redeployed(&stored(&replica_sets))["metadata"]["annotations"][SPLIT_UNTIL_ANNOTATION],
+                "5"
+            );
         }
     }
 }

@@ -21,6 +21,11 @@ pub(crate) fn check_unset(request: &DeployRequest) -> Result<(), Status> {
             DeploySetting::Unspecified => return Err(errors::invalid("unset", "names an unknown setting")),
             DeploySetting::FailoverAfter => request.failover_after.is_some(),
             DeploySetting::CreateNamespace => request.create_namespace,
+            DeploySetting::Values => !request.values.is_empty(),
+            DeploySetting::AutoRollback => request.strategy.as_ref().is_some_and(|given| given.auto_rollback),
+            DeploySetting::ApproveAfter => {
+                request.strategy.as_ref().is_some_and(|given| !given.approve_after.is_empty())
+            }
             _ => StrategySetting::of(setting)
                 .zip(request.strategy.as_ref())
                 .is_some_and(|(setting, given)| setting.is_given(given)),

@@ -1,4 +1,4 @@
-//! The specs of an app's placement and replica sets, in the form in which a deploy edits them.
+//! The specs of an app's placement and replica set, in the form in which a deploy edits them.
 //!
 //! The types of `windrose_api` fill in defaults, and drop empty values and unknown fields. Writing one back would
 //! change what someone has set by other means, or what a later version has stored. So, like client-go's apply
@@ -13,7 +13,6 @@ use windrose_api::work::{Lifecycle, RolloutType, Workload};
 
 pub(crate) type OtherFields = Map<String, Value>;
 
-/// Names every field of the CRD, so that `render` must say for each whether an app's parts share it.
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -21,32 +20,23 @@ pub(crate) struct ReplicaSetSpec {
     pub manifest_work_template: Option<WorkTemplate>,
     #[serde(default)]
     pub placement_refs: Vec<PlacementRef>,
-    pub cascade_deletion_policy: Option<Value>,
-    pub overrides: Option<Vec<Value>>,
-    pub cluster_values: Option<Value>,
-    pub replica_split: Option<Value>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub depends_on: Vec<Dependency>,
-    pub failover: Option<Value>,
+    pub cluster_values: Option<Vec<Value>>,
     pub confirm_removal: Option<Value>,
-    pub revision_history_limit: Option<i64>,
-    pub paused: Option<bool>,
-    pub abort_revision: Option<String>,
     pub rollback_revision: Option<String>,
-    pub retry: Option<i64>,
-    pub approvals: Option<Value>,
     #[serde(flatten)]
     pub other: OtherFields,
 }
 
-/// Each deploy writes `workload` and `lifecycle` anew.
+/// Each deploy writes the named fields anew.
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct WorkTemplate {
     pub workload: Option<Workload>,
     pub lifecycle: Option<Lifecycle>,
-    pub delete_option: Option<Value>,
+    pub bundle: Option<Value>,
     #[serde(flatten)]
     pub other: OtherFields,
 }

@@ -1,41 +1,67 @@
 //! What earlier deploys of an app left on the hub.
 
+use std::sync::Arc;
+
 use kube::ResourceExt;
 use kube::api::{DynamicObject, ObjectMeta};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tonic::Status;
-use windrose_api::work::{Lifecycle, PLACEMENT_ROLLED_OUT};
+use windrose_api::work::Lifecycle;
+use windrose_bundle::{BundleContents, outline};
+use windrose_grpc_server::errors;
 
 use crate::json::items;
-use crate::parts::{AppObject, Part};
+use crate::object::AppObject;
+use crate::settings::SettingsFile;
 use crate::specs::{DecisionGroup, PlacementRef, PlacementSpec, ReplicaSetSpec, RolloutStrategy};
-use crate::{APP_LABEL, LEFTOVERS_ANNOTATION, SPLIT_UNTIL_ANNOTATION, TARGET_NAMESPACE_ANNOTATION};
+use crate::{APP_LABEL, SPLIT_UNTIL_ANNOTATION, TARGET_NAMESPACE_ANNOTATION};
 
-/// An app's placement and replica sets, as they are on the hub.
-#[derive(Default)]
+/// An app's placement and replica set, as they are on the hub.
+#[derive(Clone, Default)]
 pub(crate) struct StoredApp {
     app: String,
-    placement: Option<Stored<PlacementSpec>>,
-    /// Sorted so that each replica set comes after its dependencies.
-    replica_sets: Vec<Stored<ReplicaSetSpec>>,
+    placement: Stored<PlacementSpec>,
+    replica_set: Stored<ReplicaSetSpec>,
+    /// The contents of the replica set's bundle, if it names one that is intact.
+    contents: Option<Arc<BundleContents>>,
+    /// The replica sets of its [earlier parts](windrose_api::work::is_part).
+    earlier_parts: Vec<DynamicObject>,
 }
 
-/// A resource as it was read, and its parsed spec.
+/// A resource as it was read, and its parsed spec. Settings can give a spec to a resource that does not exist.
+#[derive(Clone, Default)]
 struct Stored<Spec> {
-    object: DynamicObject,
-    spec: Spec,
+    object: Option<DynamicObject>,
+    spec: Option<Spec>,
 }
 
 impl<Spec: DeserializeOwned> Stored<Spec> {
-    fn parse(kind: &str, object: DynamicObject) -> Result<Self, Status> {
-        let spec = Spec::deserialize(&object.data["spec"]).map_err(|error| {
-            Status::failed_precondition(format!(
-                "cannot read the spec of the {kind} {}: {error}",
-                object.name_any()
-            ))
-        })?;
-        Ok(Self { object, spec })
+    fn parse(kind: &str, object: Option<DynamicObject>) -> Result<Self, Status> {
+        let spec = object.as_ref().map(|object| {
+            Spec::deserialize(&object.data["spec"]).map_err(|error| {
+                Status::failed_precondition(format!(
+                    "cannot read the spec of the {kind} {}: {error}",
+                    object.name_any()
+                ))
+            })
+        });
+        Ok(Self { spec: spec.transpose()?, object })
+    }
+
+    fn merge(&mut self, kind: &str, patch: Option<&Value>) -> Result<(), Status> {
+        let Some(patch) = patch else { return Ok(()) };
+        let mut spec = self.object.as_ref().map_or(Value::Null, |object| object.data["spec"].clone());
+        json_patch::merge(&mut spec, patch);
+        let spec = Spec::deserialize(spec)
+            .map_err(|error| errors::invalid("settings", format!("the {kind}'s spec: {error}")))?;
+        self.spec = Some(spec);
+        Ok(())
+    }
+
+    /// 0 if the resource does not exist.
+    fn generation(&self) -> i64 {
+        self.object.as_ref().and_then(|object| object.metadata.generation).unwrap_or(0)
     }
 }
 
@@ -55,113 +81,111 @@ impl StoredApp {
     pub(crate) fn new(
         app: &str,
         placement: Option<DynamicObject>,
-        replica_sets: Vec<DynamicObject>,
+        mut replica_sets: Vec<DynamicObject>,
     ) -> Result<Self, Status> {
-        let placement = placement.map(|placement| Stored::parse("placement", placement)).transpose()?;
-        let live =
-            replica_sets.into_iter().filter(|replica_set| replica_set.metadata.deletion_timestamp.is_none());
-        let mut unsorted =
-            live.map(|replica_set| Stored::parse("rollout", replica_set)).collect::<Result<Vec<_>, _>>()?;
-        unsorted.sort_by_key(|replica_set| replica_set.object.name_any() == app);
-        let mut replica_sets = Vec::new();
-        while !unsorted.is_empty() {
-            let is_free = |replica_set: &Stored<ReplicaSetSpec>| {
-                !unsorted.iter().any(|other| depends_on(&replica_set.spec, &other.object))
-            };
-            // Only an edit by hand makes a cycle.
-            let next = unsorted.iter().position(is_free).unwrap_or(0);
-            replica_sets.push(unsorted.remove(next));
-        }
-        Ok(Self { app: app.to_owned(), placement, replica_sets })
+        replica_sets.retain(|replica_set| replica_set.metadata.deletion_timestamp.is_none());
+        let own = replica_sets.extract_if(.., |replica_set| replica_set.name_any() == app).last();
+        Ok(Self {
+            app: app.to_owned(),
+            placement: Stored::parse("placement", placement)?,
+            replica_set: Stored::parse("rollout", own)?,
+            contents: None,
+            earlier_parts: replica_sets,
+        })
+    }
+
+    pub(crate) fn with_contents(self, contents: BundleContents) -> Self {
+        Self { contents: Some(contents.into()), ..self }
+    }
+
+    /// The app as if its specs had been stored with these settings.
+    pub(crate) fn with_settings(&self, settings: &SettingsFile) -> Result<Self, Status> {
+        let mut app = self.clone();
+        app.placement.merge("placement", settings.placement.as_ref())?;
+        app.replica_set.merge("rollout", settings.replica_set.as_ref())?;
+        Ok(app)
+    }
+
+    pub(crate) fn contents(&self) -> Option<&BundleContents> {
+        self.contents.as_deref()
     }
 
     /// False for a new app.
     pub(crate) fn exists(&self) -> bool {
-        !self.replica_sets.is_empty()
+        self.replica_set.object.is_some()
     }
 
-    pub(crate) fn replica_sets(&self) -> impl Iterator<Item = &DynamicObject> {
-        self.replica_sets.iter().map(|replica_set| &replica_set.object)
+    pub(crate) fn replica_set(&self) -> Option<&DynamicObject> {
+        self.replica_set.object.as_ref()
     }
 
-    pub(crate) fn parts(&self) -> Vec<Part> {
-        let part = |replica_set: &DynamicObject| {
-            let manifests = manifests(&replica_set.data["spec"]["manifestWorkTemplate"]);
-            let leftovers =
-                replica_set.annotations().get(LEFTOVERS_ANNOTATION).and_then(|count| count.parse().ok());
-            let wanted = manifests.len().saturating_sub(leftovers.unwrap_or(0));
-            let objects = (manifests.iter().enumerate()).map(|(index, manifest)| AppObject {
-                is_leftover: index >= wanted,
-                ..AppObject::new(manifest.clone())
-            });
-            let hooks = deferred_hooks(&replica_set.data["spec"]["manifestWorkTemplate"])
-                .iter()
-                .cloned()
-                .map(AppObject::new);
-            Part { name: replica_set.name_any(), objects: objects.chain(hooks).collect() }
+    pub(crate) fn earlier_parts(&self) -> impl Iterator<Item = String> {
+        self.earlier_parts.iter().map(ResourceExt::name_any)
+    }
+
+    /// The objects that the clusters should have.
+    pub(crate) fn objects(&self) -> Vec<AppObject> {
+        let own: Vec<_> = match &self.contents {
+            Some(contents) => contents.manifests.iter().map(|manifest| outline(manifest)).collect(),
+            None if self.template()["bundle"].is_object() => Vec::new(),
+            None => manifests(self.template()).to_vec(),
         };
-        self.replica_sets().map(part).collect()
+        let in_parts =
+            self.earlier_parts.iter().flat_map(|part| manifests(&part.data["spec"]["manifestWorkTemplate"]));
+        own.into_iter().chain(in_parts.cloned()).map(AppObject::new).collect()
     }
 
-    /// Whether every selected cluster runs every part as it is stored.
-    pub(crate) fn is_complete(&self) -> bool {
-        self.replica_sets().all(|replica_set| {
-            items(&replica_set.data["status"]["conditions"]).iter().any(|condition| {
-                condition["type"] == PLACEMENT_ROLLED_OUT
-                    && condition["status"] == "True"
-                    && condition["observedGeneration"].as_i64() == replica_set.metadata.generation
-            })
-        })
+    /// Whether the replica set names a bundle that is missing or damaged, so that its objects are not known.
+    pub(crate) fn has_lost_objects(&self) -> bool {
+        self.contents.is_none() && self.template()["bundle"].is_object()
     }
 
-    /// 0 for a replica set that does not exist.
-    pub(crate) fn generation_of(&self, name: &str) -> i64 {
-        self.replica_set(name).and_then(|replica_set| replica_set.object.metadata.generation).unwrap_or(0)
+    /// 0 if the replica set does not exist.
+    pub(crate) fn generation(&self) -> i64 {
+        self.replica_set.generation()
     }
 
-    pub(crate) fn spec_of(&self, name: &str) -> Option<&ReplicaSetSpec> {
-        self.replica_set(name).map(|replica_set| &replica_set.spec)
+    pub(crate) fn spec(&self) -> Option<&ReplicaSetSpec> {
+        self.replica_set.spec.as_ref()
     }
 
-    /// The template of the part that has the app's name, as JSON. Null for a new app.
+    /// The template as JSON. Null for a new app.
     pub(crate) fn template(&self) -> &Value {
-        self.replica_set(&self.app)
-            .map_or(&Value::Null, |last| &last.object.data["spec"]["manifestWorkTemplate"])
+        self.replica_set()
+            .map_or(&Value::Null, |replica_set| &replica_set.data["spec"]["manifestWorkTemplate"])
     }
 
-    /// The `lifecycle` of the part that has the app's name.
     pub(crate) fn lifecycle(&self) -> Option<&Lifecycle> {
-        self.spec_of(&self.app)?.manifest_work_template.as_ref()?.lifecycle.as_ref()
+        self.spec()?.manifest_work_template.as_ref()?.lifecycle.as_ref()
     }
 
     pub(crate) fn placement_generation(&self) -> i64 {
-        self.placement.as_ref().and_then(|placement| placement.object.metadata.generation).unwrap_or(0)
+        self.placement.generation()
     }
 
     pub(crate) fn placement_spec(&self) -> Option<&PlacementSpec> {
-        self.placement.as_ref().map(|placement| &placement.spec)
+        self.placement.spec.as_ref()
     }
 
     pub(crate) fn target_namespace(&self) -> Option<&str> {
-        self.replica_sets.last()?.object.annotations().get(TARGET_NAMESPACE_ANNOTATION).map(String::as_str)
+        self.replica_set()?.annotations().get(TARGET_NAMESPACE_ANNOTATION).map(String::as_str)
     }
 
-    /// For an app that is one part from now on: the number of its first revision that is the whole app.
+    /// For an app that has been split: the number of its first revision that is the whole app, counting the one that
+    /// is about to be written.
     pub(crate) fn split_until(&self) -> Option<i64> {
-        match &self.replica_sets[..] {
-            [] => None,
-            [only] => split_until(&only.object),
-            [.., last] => items(&last.object.data["status"]["history"]).last()?["number"].as_i64(),
+        let replica_set = self.replica_set()?;
+        if self.earlier_parts.is_empty()
+            || self.lifecycle().is_some_and(|lifecycle| !lifecycle.replaces_parts.is_empty())
+        {
+            return split_until(replica_set);
         }
+        let latest = items(&replica_set.data["status"]["history"]).last();
+        Some(latest.and_then(|entry| entry["number"].as_i64()).unwrap_or(0) + 1)
     }
 
-    fn replica_set(&self, name: &str) -> Option<&Stored<ReplicaSetSpec>> {
-        self.replica_sets.iter().find(|replica_set| replica_set.object.name_any() == name)
-    }
-
-    /// The `placementRefs` of the last part, which apply to the whole app.
     pub(crate) fn placement_references(&self) -> &[PlacementRef] {
-        self.replica_sets.last().map_or(&[], |replica_set| &replica_set.spec.placement_refs)
+        self.spec().map_or(&[], |spec| &spec.placement_refs)
     }
 
     /// The rollout strategy of the app's own placement.
@@ -177,10 +201,6 @@ impl StoredApp {
     }
 }
 
-fn depends_on(spec: &ReplicaSetSpec, other: &DynamicObject) -> bool {
-    spec.depends_on.iter().any(|dependency| dependency.name == other.name_any())
-}
-
 pub(crate) fn split_until(replica_set: &DynamicObject) -> Option<i64> {
     replica_set.annotations().get(SPLIT_UNTIL_ANNOTATION)?.parse().ok()
 }
@@ -191,26 +211,4 @@ pub(crate) fn manifests(template: &Value) -> &[Value] {
 
 pub(crate) fn deferred_hooks(template: &Value) -> &[Value] {
     items(&template["lifecycle"]["hooks"])
-}
-
-#[cfg(test)]
-mod tests {
-    use serde_json::json;
-
-    use super::*;
-
-    #[test]
-    fn the_parts_keep_their_order_after_a_call_that_was_cut_short() {
-        // x and y were put before a, and the call ended before it had updated b.
-        let replica_sets: [(&str, &[&str]); 5] =
-            [("app", &["a", "b"]), ("b", &["a"]), ("a", &["x", "y"]), ("y", &["x"]), ("x", &[])];
-        let replica_sets = replica_sets.map(|(name, needs)| {
-            let needs: Vec<_> = needs.iter().map(|dependency| json!({"name": dependency})).collect();
-            json!({"metadata": {"name": name}, "spec": {"dependsOn": needs}})
-        });
-        let stored =
-            StoredApp::new("app", None, serde_json::from_value(json!(replica_sets)).unwrap()).unwrap();
-        let names: Vec<_> = stored.parts().into_iter().map(|part| part.name).collect();
-        assert_eq!(names, ["x", "y", "a", "b", "app"]);
-    }
 }

@@ -107,7 +107,7 @@ impl AppStrategy {
             old.section(new_type).take().or_else(|| old.section(old_type).take()).unwrap_or_default();
         let had_canary = !settings.canary().is_empty();
         if !stored.exists() {
-            settings.progress_deadline = Some(DEFAULT_PROGRESS_DEADLINE.to_owned());
+            settings.progress_deadline.get_or_insert_with(|| DEFAULT_PROGRESS_DEADLINE.to_owned());
         }
         for (setting, named) in StrategySetting::ALL {
             let is_obsolete = new_type != old_type && setting.needs_other_type(new_type).is_some();
@@ -141,6 +141,7 @@ impl AppStrategy {
             ..old
         };
         *rollout.section(new_type) = Some(settings);
+        crate::gates::merge(request, &merged.groups, &mut rollout)?;
         Ok(Self { rollout: Some(rollout), ..merged })
     }
 

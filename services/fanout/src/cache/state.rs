@@ -52,8 +52,8 @@ impl ReconcileState {
 
     /// When to repeat a request that has failed, or that the watch has not shown.
     pub(crate) fn next_retry(&self, now: Instant) -> Requeue {
-        let archive =
-            (self.archive.has_failed || self.archive.lacks_last_good).then_some(ARCHIVE_RETRY_INTERVAL);
+        let archive = (self.archive.has_failed || self.archive.lacks_last_good || self.archive.lacks_bundle)
+            .then_some(ARCHIVE_RETRY_INTERVAL);
         self.expectations
             .shortest_wait(now)
             .into_iter()
@@ -72,6 +72,8 @@ pub(crate) struct ArchiveProgress {
     pub has_failed: bool,
     /// The last good revision is needed, and is not in the archive. A restore may still bring it back.
     pub lacks_last_good: bool,
+    /// A bundle is missing or damaged. A deploy or a restore may repair it, with no change to the replica set.
+    pub lacks_bundle: bool,
 }
 
 /// The revisions as they were last rendered, and whether the desired one still holds.

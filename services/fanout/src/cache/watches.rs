@@ -113,9 +113,13 @@ impl Cache {
                 queue.add_within(replica_set.clone(), self.debounce(replica_set));
             }
         }
-        // The cluster's labels decide its cluster sets, and the cluster sets decide the teams' grants.
-        let team_works = self.works.on_cluster(&cluster).filter(|(_, work)| work.grant_hash.is_some());
-        for replica_set in team_works.filter_map(|(_, work)| work.owner.as_ref()) {
+        // The cluster's labels decide its cluster sets, and the cluster sets decide the teams' grants. Its
+        // agent's key decides the sealed keys.
+        let with_access = self
+            .works
+            .on_cluster(&cluster)
+            .filter(|(_, work)| work.grant_hash.is_some() || work.bundle.is_some());
+        for replica_set in with_access.filter_map(|(_, work)| work.owner.as_ref()) {
             queue.add_within(replica_set.clone(), self.debounce(replica_set));
         }
         self.enqueue_for_cluster_change(Some(&cluster), queue);

@@ -1,14 +1,15 @@
 //! The controller of ManifestWorkReplicaSets.
 //!
-//! Each reconcile keeps the works' grants up to date (`regrant`), and then does one of three things. A replica set that
+//! Each reconcile keeps the works' grants and sealed keys up to date (`access`), and then does one of three things. A replica set that
 //! is being deleted goes through `teardown`. One that has lost its status gets it back from `restore`. For any other,
 //! `prepare` takes a snapshot, and `execute` carries out the decision on it.
 
+mod access;
 mod client;
 mod execute;
 mod on_delete;
+mod parts;
 mod prepare;
-mod regrant;
 mod restore;
 mod teardown;
 mod writes;
@@ -17,6 +18,7 @@ use anyhow::Result;
 use kube::Client;
 use parking_lot::Mutex;
 use windrose_controller::{Key, Peers, QueueRunner, Requeue};
+use windrose_hub_cache::BundleStore;
 use windrose_work_store::WorkStore;
 
 use self::client::{ReplicaSetClient, has_finalizer};
@@ -34,6 +36,7 @@ pub(crate) struct Reconciler<'a> {
     cache: &'a Mutex<Cache>,
     works: &'a WorkStore,
     archive: &'a RevisionArchive,
+    bundles: &'a BundleStore,
     replica_sets: ReplicaSetClient,
     snapshots: SnapshotBuilder<'a>,
     executor: RolloutExecutor<'a>,
@@ -46,13 +49,15 @@ impl<'a> Reconciler<'a> {
         cache: &'a Mutex<Cache>,
         works: &'a WorkStore,
         archive: &'a RevisionArchive,
+        bundles: &'a BundleStore,
     ) -> Self {
         Self {
             cache,
             works,
             archive,
+            bundles,
             replica_sets: ReplicaSetClient::new(client),
-            snapshots: SnapshotBuilder { cache, archive },
+            snapshots: SnapshotBuilder { cache, archive, bundles },
             executor: RolloutExecutor::new(client, cache, works, archive),
             teardown: Teardown::new(client, cache, works, archive),
         }
@@ -74,10 +79,10 @@ impl<'a> Reconciler<'a> {
 
     async fn reconcile(&self, key: Key) -> Result<Requeue> {
         // A failure in one of these three steps does not skip the others.
-        let grants_updated = regrant::update_grants(self.cache, self.works, &key).await;
+        let access_updated = access::update(self.cache, self.works, self.bundles, &key).await;
         let maintained = self.works.maintain(&key, self.cache).await;
         let requeue = self.reconcile_rollout(&key).await?;
-        grants_updated?;
+        access_updated?;
         Ok(requeue.sooner(maintained?.map_or(Requeue::OnChange, Requeue::at)))
     }
 
@@ -95,6 +100,9 @@ impl<'a> Reconciler<'a> {
             return Ok(Requeue::WHEN_CAUGHT_UP);
         }
         let snapshot = self.snapshots.build(key, replica_set).await?;
-        self.executor.roll_out(&snapshot).await
+        let requeue = self.executor.roll_out(&snapshot).await?;
+        Ok(requeue.sooner(
+            parts::delete_replaced(self.cache, &self.replica_sets, key, &snapshot.replica_set).await?,
+        ))
     }
 }

@@ -175,7 +175,7 @@ impl Planner<'_> {
 
     /// A cluster whose values change while it is in flight keeps its concurrency slot, and its deadline starts again.
     fn reset_start_times(&self, step: &mut RolloutStep) {
-        for started in step.in_flight.iter_mut().filter(|_| !self.desired.revision.is_uniform()) {
+        for started in step.in_flight.iter_mut().filter(|_| self.desired.depends_on_facts()) {
             let target = position_of(&self.target_clusters, &started.cluster)
                 .map(|index| &self.target_clusters[index]);
             let outdated = target

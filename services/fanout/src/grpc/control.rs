@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use tonic::{Code, Status};
 use windrose_api::work::{
     APPROVE_VERB, Approval, ManifestWorkReplicaSet, ManifestWorkReplicaSetSpec, PLACEMENT_ROLLED_OUT,
-    RevisionHistoryEntry, RolloutPhase,
+    RevisionHistoryEntry, RevisionOrigin, RolloutPhase,
 };
 use windrose_controller::Key;
 use windrose_deploy::ClusterImpact;
@@ -17,7 +17,7 @@ use windrose_rollout::history::last_good;
 
 use super::RolloutApi;
 use super::edit::{SpecEditor, UNDO_MANAGER, parse_replica_set, set_field};
-use super::removal::current_impact;
+use super::removal::{current_impact, template_of};
 
 pub(super) async fn history(
     caller: &Caller,
@@ -39,16 +39,12 @@ pub(super) async fn undo(
     let seen = parse_replica_set(&live)?;
     check_can_go_back(&seen)?;
     let entry = undo_target(&seen, request.to_number)?;
-    let stored = api
-        .archive
-        .load((&Key::new(request.namespace.as_str(), request.name.as_str()), &seen.uid), entry)
-        .await;
-    let stored = stored
-        .map_err(|error| Status::unavailable(format!("cannot read revision {}: {error}", entry.number)))?;
-    let stored = stored.ok_or_else(|| Status::not_found(format!("revision {} is lost", entry.number)))?;
-    let stored = serde_json::to_value(stored).map_err(|error| Status::internal(error.to_string()))?;
+    let stored = api.revision_fields(&Key::of(&live.metadata), &seen, entry).await?;
+    let current = api.with_known_objects(&request.namespace, template_of(&seen)).await?;
+    let earlier = api.bundles.outlined(&request.namespace, stored["manifestWorkTemplate"].clone()).await;
+    let earlier = earlier.map_err(windrose_deploy::bundle_status)?;
     let impact = current_impact(&api.cache.lock(), &Key::of(&live.metadata));
-    let pruned = windrose_deploy::check_undo(&live, entry.number, &stored["manifestWorkTemplate"], &impact)?;
+    let pruned = windrose_deploy::check_undo(&live, entry.number, (&current, &earlier), &impact)?;
 
     editor.manager = UNDO_MANAGER;
     let restore = |replica_set: &CachedReplicaSet, spec: &mut Value| {
@@ -149,7 +145,7 @@ pub(super) struct EditedPart<T> {
     trace_id: String,
 }
 
-/// Edits a replica set and, if it is a part of a split app, the other parts. A part that went on alone could remove the
+/// Edits a replica set and, if version 0.1.0 has split its app, the other parts. A part that went on alone could remove the
 /// namespace of workloads that are paused or blocked.
 pub(super) async fn edit_all_parts<T>(
     caller: &Caller,
@@ -217,11 +213,13 @@ async fn pruned_by_abort(api: &RolloutApi, live: &DynamicObject) -> Option<v1::R
     let replica_set = parse_replica_set(live).ok()?;
     let key = Key::of(&live.metadata);
     let good = api.archive.load((&key, &replica_set.uid), last_good(&replica_set.status)?).await.ok()??;
+    let current = api.with_known_objects(&key.namespace, template_of(&replica_set)).await.ok()?;
+    let good = api.bundles.outlined(&key.namespace, good.template.get().parse().ok()?).await.ok()?;
     let cache = api.cache.lock();
     let given = cache.works.of_replica_set(&key).filter(|(_, work)| work.revision == replica_set.revision_id);
     let staying = given.map(|(work, _)| work.namespace.to_string()).collect();
     let impact = ClusterImpact { staying, ..current_impact(&cache, &key) };
-    windrose_deploy::pruned_by_abort(live, &good.template.get().parse().ok()?, &impact)
+    windrose_deploy::pruned_by_abort(live, (&current, &good), &impact)
 }
 
 pub(super) async fn approve(
@@ -276,7 +274,11 @@ fn to_message(replica_set: &CachedReplicaSet, entry: &RevisionHistoryEntry) -> v
         false if entry.completed => RevisionState::Superseded,
         false => RevisionState::Unfinished,
     };
+    let RevisionOrigin { author, source, message } = entry.origin.clone().unwrap_or_default();
     v1::RolloutRevision {
+        author,
+        source,
+        message,
         number: entry.number,
         revision: entry.revision.clone(),
         create_time: Some(convert::time(entry.time.0)),

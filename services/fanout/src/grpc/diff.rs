@@ -1,6 +1,6 @@
 //! What a change would do to each cluster, and in which order. No I/O.
 
-mod compare;
+pub(super) mod compare;
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -129,15 +129,19 @@ pub(crate) fn spec_of(rendered: &RenderedRevision, cluster: &str) -> Result<Valu
 }
 
 impl ClusterChange {
-    /// `old` is the spec of the sample.
-    pub(crate) fn describe(self, rendered: &RenderedRevision, old: &Value) -> ClusterDiff {
-        let new = match (self.diff.action(), self.diff.clusters.first()) {
+    /// The spec that the clusters would have. Null for none.
+    pub(crate) fn new_spec(&self, rendered: &RenderedRevision) -> Value {
+        match (self.diff.action(), self.diff.clusters.first()) {
             (DiffAction::Add | DiffAction::Change, Some(cluster)) => {
                 spec_of(rendered, cluster).unwrap_or_default()
             }
             _ => Value::Null,
-        };
-        ClusterDiff { objects: compare::objects(old, &new), ..self.diff }
+        }
+    }
+
+    /// Takes the JSON of the sample's spec and of the new one, each with inline manifests.
+    pub(crate) fn describe(self, old: &str, new: &str) -> ClusterDiff {
+        ClusterDiff { objects: compare::objects(old, new), ..self.diff }
     }
 }
 

@@ -9,19 +9,20 @@ use serde_json::Value;
 use tonic::Status;
 use windrose_api::work::{ManifestWorkReplicaSet, mask_for_export};
 use windrose_controller::Key;
-use windrose_grpc_server::{Caller, Permission, errors};
+use windrose_grpc_server::{Caller, Permission, Resources, errors};
 use windrose_hub_cache::{CachedReplicaSet, DecisionConsistency, Selection, Targets};
 use windrose_proto::v1::diff_rollout_request::Rollout;
 use windrose_proto::v1::{self};
-use windrose_render::{ClustersWithFacts, RenderedRevision};
+use windrose_render::{ClustersWithFacts, OpenBundle, RenderedRevision};
 use windrose_rollout::DecisionGroupId;
 use windrose_work_store::StoreError;
 
+use super::bundles::SpecExpander;
 use super::diff::{self, ClusterChange, DiffGroups, DiffOutline};
 use super::edit::SpecEditor;
 use super::validate::validate;
 use super::{ROLLOUTS, RolloutApi};
-use crate::render::render;
+use crate::render::{open_bundle, render};
 
 /// How many works one RPC reads at once.
 const CONCURRENT_READS: usize = 8;
@@ -55,9 +56,11 @@ impl RolloutApi {
             clusters.push((cluster.into(), facts.clone()));
             (clusters, selected)
         };
-        let spec = diff::spec_of(&*self.render_revision(&key, &replica_set, clusters).await?, cluster);
-        let mut spec =
+        let spec = diff::spec_of(&*self.render_revision(&key, &replica_set, None, clusters).await?, cluster);
+        let spec =
             spec.map_err(|why| Status::failed_precondition(format!("{cluster} can get no work: {why}")))?;
+        let spec = SpecExpander::new(&self.bundles, &key.namespace).expand(&spec).await?;
+        let mut spec: Value = spec.parse().map_err(|_| Status::internal("the work's spec cannot be read"))?;
         mask_for_export(&mut spec);
         let work_spec = spec.to_string();
         Ok(v1::RenderRolloutResponse { work_spec, revision: replica_set.revision_id.to_string(), selected })
@@ -68,47 +71,84 @@ impl RolloutApi {
         caller: &Caller,
         request: v1::DiffRolloutRequest,
     ) -> Result<v1::DiffRolloutResponse, Status> {
-        let rollout = match request.rollout {
-            Some(Rollout::Name(name)) => ROLLOUTS.get(caller, &request.namespace, &name).await?,
-            Some(Rollout::Document(text)) => {
-                ROLLOUTS.apply(caller, &text, &request.namespace, true, validate).await?.resource
-            }
-            None => return Err(errors::invalid("name", "give the name of a rollout, or a document")),
-        };
-        let replica_set = serde_json::from_str::<CachedReplicaSet>(&rollout.document);
-        let replica_set = replica_set
-            .map_err(|error| Status::failed_precondition(format!("the rollout cannot be read: {error}")))?;
-        let metadata = rollout.metadata.unwrap_or_default();
-        let key = admit(caller, &metadata.namespace, &metadata.name).await?;
+        let rollout = request
+            .rollout
+            .ok_or_else(|| errors::invalid("name", "give the name of a rollout, a document or an app"))?;
+        let (key, replica_set, new_bundle) =
+            self.rollout_to_diff(caller, &request.namespace, rollout).await?;
+        let key = admit(caller, &key.namespace, &key.name).await?;
+        let mut expander = SpecExpander::new(&self.bundles, &key.namespace);
+        new_bundle.iter().for_each(|bundle| expander.add(bundle));
 
         let mut targets = self.cache.lock().selections.targets(&key.namespace, &replica_set);
         apply_assumed_placements(&mut targets, &replica_set, &request.placements);
         let clusters = self.cache.lock().selected_clusters(&key.namespace, &targets);
-        let rendered = self.render_revision(&key, &replica_set, clusters).await?;
+        let rendered = self.render_revision(&key, &replica_set, new_bundle, clusters).await?;
         let snapshot = self.cache.lock().snapshot(&key, Arc::new(replica_set), targets, Ok(rendered.clone()));
         let outline = diff::outline(&snapshot, Timestamp::now()).map_err(Status::failed_precondition)?;
         let DiffOutline { changes, response } = outline;
 
-        let described =
-            stream::iter(changes).map(|change| self.describe(&rendered, change)).buffered(CONCURRENT_READS);
+        let described = stream::iter(changes)
+            .map(|change| self.describe(&rendered, &expander, change))
+            .buffered(CONCURRENT_READS);
         let groups = described
             .try_fold(DiffGroups::default(), |groups, diff| std::future::ready(Ok(groups.with(diff))));
         Ok(groups.await?.complete(response))
     }
 
+    /// The replica set as it is stored or would be, and its bundle if the hub does not have that.
+    async fn rollout_to_diff(
+        &self,
+        caller: &Caller,
+        namespace: &str,
+        rollout: Rollout,
+    ) -> Result<(Key, CachedReplicaSet, Option<OpenBundle>), Status> {
+        let unreadable =
+            |why: String| Status::failed_precondition(format!("the rollout cannot be read{why}"));
+        let rollout = match rollout {
+            Rollout::Name(name) => ROLLOUTS.get(caller, namespace, &name).await?,
+            Rollout::Document(text) => {
+                let desired = Resources::<ManifestWorkReplicaSet, v1::Rollout>::read(&text, namespace)?;
+                let contents = self.bundle_of(caller, &desired).await?;
+                let check = |admitted: &Value| validate(admitted, contents.as_ref());
+                ROLLOUTS.apply_object(caller, desired, true, check).await?.resource
+            }
+            Rollout::App(request) => {
+                let request = v1::DeployRequest { validate_only: true, ..request };
+                let app = windrose_deploy::deploy(caller, self, &self.bundles, request, validate).await?;
+                return Ok((
+                    app.key,
+                    app.replica_set.ok_or_else(|| unreadable(String::new()))?,
+                    app.new_bundle,
+                ));
+            }
+        };
+        let replica_set =
+            serde_json::from_str(&rollout.document).map_err(|error| unreadable(format!(": {error}")))?;
+        let metadata = rollout.metadata.unwrap_or_default();
+        Ok((Key::new(metadata.namespace, metadata.name), replica_set, None))
+    }
+
+    /// `new_bundle` is the revision's, if the hub does not have it.
     pub(super) async fn render_revision(
         &self,
         key: &Key,
         replica_set: &CachedReplicaSet,
+        new_bundle: Option<OpenBundle>,
         clusters: ClustersWithFacts,
     ) -> Result<Arc<RenderedRevision>, Status> {
         let content = replica_set.content.clone();
         let content =
             content.ok_or_else(|| Status::failed_precondition("manifestWorkTemplate has no manifest"))?;
         let grants = self.cache.lock().grants(key, &content, &clusters);
-        render(key, (replica_set.revision_id.clone(), content), clusters, grants, None)
-            .await
-            .map_err(Status::failed_precondition)
+        let source = (replica_set.revision_id.clone(), content);
+        let bundle = match new_bundle {
+            None => open_bundle(&self.bundles, key, &source, None)
+                .await
+                .map_err(windrose_deploy::bundle_status)?,
+            new => new,
+        };
+        render(key, source, bundle, clusters, grants, None).await.map_err(Status::failed_precondition)
     }
 
     /// The field-by-field diff of one change. The cache keeps no manifests, so one work stands in for all that have the
@@ -116,6 +156,7 @@ impl RolloutApi {
     async fn describe(
         &self,
         rendered: &RenderedRevision,
+        expander: &SpecExpander<'_>,
         change: ClusterChange,
     ) -> Result<v1::ClusterDiff, Status> {
         tokio::task::yield_now().await;
@@ -125,7 +166,8 @@ impl RolloutApi {
                 Status::unavailable(format!("cannot read the work on {}: {error}", work.namespace))
             })?,
         };
-        Ok(change.describe(rendered, &old))
+        let new = change.new_spec(rendered);
+        Ok(change.describe(&expander.expand(&old).await?, &expander.expand(&new).await?))
     }
 
     /// Null for a work that is gone.

@@ -74,7 +74,9 @@ impl RolloutApi {
             let revision = revision.map_err(|error| {
                 Status::unavailable(format!("cannot read revision {}: {error}", entry.number))
             })?;
-            templates.extend(revision.and_then(|revision| revision.template.get().parse().ok()));
+            if let Some(template) = revision.and_then(|revision| revision.template.get().parse().ok()) {
+                templates.push(self.with_known_objects(&key.namespace, template).await?);
+            }
         }
         Ok(templates)
     }
@@ -113,9 +115,11 @@ impl RolloutApi {
                     );
                 }
             }
-            let objects = RemovedObjects::of_template(&template_of(&replica_set));
+            let template = template_of(&replica_set);
             let impact = self.forecast(&key, replica_set, targets).await;
             if !impact.leaving.is_empty() {
+                let objects =
+                    RemovedObjects::of_template(&self.with_known_objects(&key.namespace, template).await?);
                 response.removals.push(impact.removal(convert::name(&key), &objects));
             }
         }
@@ -157,6 +161,7 @@ impl RolloutApi {
         for edited in edit_all_parts(caller, namespace, name, *validate_only, confirm).await? {
             let Some((confirmed, template)) = edited.output else { continue };
             let key = Key::new(namespace.as_str(), edited.name);
+            let template = self.with_known_objects(namespace, template).await?;
             let mut impact = current_impact(&self.cache.lock(), &key);
             impact.staying = &impact.staying - &confirmed;
             impact.leaving = confirmed;
@@ -186,7 +191,7 @@ impl RolloutApi {
         }
         let clusters = self.cache.lock().selected_clusters(&key.namespace, &targets);
         let desired = self
-            .render_revision(key, &replica_set, clusters)
+            .render_revision(key, &replica_set, None, clusters)
             .await
             .map_err(|refusal| refusal.message().to_owned());
         let snapshot = self.cache.lock().snapshot(key, replica_set, targets, desired);

@@ -6,6 +6,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tonic::{Code, Status};
 use windrose_api::work::{Dependency, ManifestWorkReplicaSet, check_manifests};
+use windrose_bundle::BundleContents;
 use windrose_controller::{Key, Objects};
 use windrose_grpc_server::{Caller, errors};
 use windrose_hub_cache::CachedReplicaSet;
@@ -15,7 +16,8 @@ use windrose_rollout::CycleSearch;
 /// The most replica sets to read in search of a cycle. The controller finds a longer cycle.
 const MAX_READS: usize = 200;
 
-pub(crate) fn validate(replica_set: &Value) -> Result<(), Status> {
+/// `contents` are those of the bundle that the replica set names.
+pub(crate) fn validate(replica_set: &Value, contents: Option<&BundleContents>) -> Result<(), Status> {
     let spec = &replica_set["spec"];
     let template = &spec["manifestWorkTemplate"];
     check_manifests(template).and_then(|()| check_config_limits(template)).map_err(|fault| {
@@ -34,7 +36,9 @@ pub(crate) fn validate(replica_set: &Value) -> Result<(), Status> {
     }
     replica_set.failover.map_err(|problem| errors::invalid("spec.failover.maxRemovals", problem))?;
     let Some(revision) = replica_set.content.filter(|revision| !revision.is_uniform()) else { return Ok(()) };
-    let checked = Renderer::new(&revision).and_then(|renderer| renderer.check_growth());
+    let checked = contents
+        .map_or_else(|| Renderer::new(&revision), |contents| Renderer::of_bundle(&revision, contents))
+        .and_then(|renderer| renderer.check_growth());
     checked.map_err(|fault| errors::invalid(&format!("spec.{}", fault.field), fault.problem))
 }
 

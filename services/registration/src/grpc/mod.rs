@@ -20,6 +20,7 @@ use tonic::{Code, Request, Response, Status};
 use tracing::Span;
 use windrose_api::cluster::ManagedCluster;
 use windrose_grpc_server::{Caller, Callers, ResourceChange, Resources, ResponseStream, RpcResult, errors};
+use windrose_hub_cache::BundleStore;
 use windrose_proto::v1::cluster_service_server::ClusterService;
 use windrose_proto::v1::watch_clusters_response::Change;
 use windrose_proto::v1::{self, View};
@@ -42,6 +43,7 @@ pub(crate) struct RegistrationApi {
     pub cache: Arc<Mutex<Cache>>,
     pub join_tokens: JoinTokenHandler,
     pub works: WorkStore,
+    pub bundles: BundleStore,
 }
 
 async fn read(caller: &Caller, name: &str) -> Result<StoredCluster, Status> {
@@ -215,7 +217,9 @@ impl ClusterService for RegistrationApi {
         request: Request<v1::RemoveClusterRequest>,
     ) -> RpcResult<v1::RemoveClusterResponse> {
         let (caller, request) = self.callers.authenticate(request).await?;
-        let workloads = remove::remove(&caller, &self.works.for_caller(caller.client()), &request).await?;
+        let workloads =
+            remove::remove(&caller, (&self.works.for_caller(caller.client()), &self.bundles), &request)
+                .await?;
         Ok(Response::new(v1::RemoveClusterResponse { workloads }))
     }
 

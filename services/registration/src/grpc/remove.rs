@@ -13,6 +13,7 @@ use windrose_api::cluster::{
 };
 use windrose_api::work::{DeleteOption, Retention};
 use windrose_grpc_server::{Caller, convert, errors};
+use windrose_hub_cache::BundleStore;
 use windrose_hub_cache::ownership::RELEASED_ANNOTATION;
 use windrose_proto::v1::{ObjectName, RemoveClusterRequest, Workload};
 use windrose_work_store::{
@@ -29,7 +30,7 @@ const RELEASE_POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// `store` must be the caller's.
 pub(super) async fn remove(
     caller: &Caller,
-    store: &WorkStore,
+    (store, bundles): (&WorkStore, &BundleStore),
     request: &RemoveClusterRequest,
 ) -> Result<Vec<Workload>, Status> {
     let RemoveClusterRequest { name, keep_workloads, force, validate_only } = request;
@@ -38,10 +39,13 @@ pub(super) async fn remove(
     let mut features = cluster.status.iter().flat_map(|status| &status.agent_features);
     let keeps_data = features.any(|feature| feature == KEEPS_DATA_FEATURE);
     let needs_agent = works.iter().any(|work| work.needs_agent);
-    let workloads = works
-        .iter()
-        .flat_map(|work| split_by_retention(describe(work, *keep_workloads), &work.spec, keeps_data))
-        .collect();
+    let mut workloads = Vec::new();
+    for work in &works {
+        let owner = work.owner.as_ref().map_or("", |owner| &owner.namespace);
+        // A work whose bundle cannot be read is listed with no objects.
+        let spec = bundles.outlined(owner, work.spec.clone()).await.unwrap_or_default();
+        workloads.extend(split_by_retention(describe(work, *keep_workloads), &spec, keeps_data));
+    }
     let delete = async |dry_run| {
         let same = Preconditions { uid: cluster.uid(), resource_version: None };
         let params = DeleteParams { dry_run, ..DeleteParams::background().preconditions(same) };

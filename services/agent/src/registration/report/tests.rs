@@ -14,7 +14,7 @@ async fn run_for(seconds: u64, conditions: &str, livez: fn(u64) -> u16) -> Serve
     let (member, _seen) = server.member(cluster(&json!({"hubAcceptsClient": true}), conditions));
     let options = options("");
     let registration = server.registration(&options).unwrap();
-    timeout(Duration::from_secs(seconds), ClusterReporter::new(&registration, &member).run())
+    timeout(Duration::from_secs(seconds), ClusterReporter::new(&registration, &member, None).run())
         .await
         .unwrap_err();
     server

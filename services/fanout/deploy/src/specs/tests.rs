@@ -28,13 +28,11 @@ fn full_spec<Spec: Serialize + DeserializeOwned>(kind: &str) -> Spec {
 }
 
 #[test]
-fn every_field_of_a_rollout_and_its_strategy_is_named() {
+fn every_field_of_a_rollout_is_kept_and_those_of_its_strategy_are_named() {
     let spec: ReplicaSetSpec = full_spec("ManifestWorkReplicaSet");
     let strategy = spec.placement_refs[0].rollout_strategy.clone().unwrap();
     let sections = [strategy.all, strategy.progressive, strategy.progressive_per_group];
-    for unnamed in
-        sections.map(|section| section.unwrap().other).into_iter().chain([spec.other, strategy.other])
-    {
+    for unnamed in sections.map(|section| section.unwrap().other).into_iter().chain([strategy.other]) {
         assert_eq!(unnamed, OtherFields::new(), "add these to their type in specs.rs");
     }
 }

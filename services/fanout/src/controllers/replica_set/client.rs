@@ -33,6 +33,11 @@ impl ReplicaSetClient {
             .context("reading the replica set's namespace and CRD")
     }
 
+    pub(super) async fn delete(&self, key: &Key, replica_set: &CachedReplicaSet) -> Result<()> {
+        let deleted = self.0.delete(key, &replica_set.uid, None).await;
+        deleted.map(drop).with_context(|| format!("deleting the replica set {key}"))
+    }
+
     pub(super) async fn add_finalizer(&self, key: &Key, replica_set: &CachedReplicaSet) -> Result<Requeue> {
         let finalizers = replica_set.finalizers.iter().map(String::as_str).chain([REPLICA_SET_FINALIZER]);
         self.set_finalizers(key, replica_set, finalizers.collect()).await

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 use windrose_api::work::RevisionHistoryEntry;
 use windrose_controller::Key;
-use windrose_hub_cache::{CachedReplicaSet, Targets};
+use windrose_hub_cache::{BundleStore, BundleStoreError, CachedReplicaSet, Targets};
 use windrose_render::RenderedRevision;
 use windrose_rollout::history;
 
@@ -16,12 +16,13 @@ use crate::archive::RevisionArchive;
 use crate::cache::Cache;
 use crate::cache::state::CachedRender;
 use crate::decide::snapshot::Snapshot;
-use crate::render::{RevisionWithId, render};
+use crate::render::{RevisionWithId, needs_facts, open_bundle, render};
 
 /// Gathers the input of a replica set's decision.
 pub(super) struct SnapshotBuilder<'a> {
     pub cache: &'a Mutex<Cache>,
     pub archive: &'a RevisionArchive,
+    pub bundles: &'a BundleStore,
 }
 
 impl SnapshotBuilder<'_> {
@@ -35,10 +36,11 @@ impl SnapshotBuilder<'_> {
             let state = cache.reconcile_state(key);
             state.reset_if_changed(&replica_set);
             state.archive.lacks_last_good = false;
+            state.archive.lacks_bundle = false;
             cache.selections.targets(&key.namespace, &replica_set)
         };
         let rendered = match self.desired_revision(key, &replica_set).await? {
-            Ok(source) => self.render_cached(key, source, &targets).await,
+            Ok(source) => self.render_cached(key, source, &targets).await?,
             Err(why) => Err(why),
         };
         let is_valid = rendered.is_ok() && targets.is_consistent();
@@ -64,7 +66,7 @@ impl SnapshotBuilder<'_> {
         let Some(source) = self.load_revision(key, replica_set, good, earlier.as_deref()).await? else {
             return Ok(None);
         };
-        let rendered = self.render(key, source, targets, earlier).await.ok();
+        let rendered = self.render(key, source, targets, earlier).await?.ok();
         self.cache.lock().reconcile_state(key).rendered.last_good.clone_from(&rendered);
         Ok(rendered)
     }
@@ -114,14 +116,16 @@ impl SnapshotBuilder<'_> {
         key: &Key,
         source: RevisionWithId,
         targets: &Targets,
-    ) -> Result<Arc<RenderedRevision>, String> {
+    ) -> anyhow::Result<Result<Arc<RenderedRevision>, String>> {
         let cached = self.cache.lock().reconcile_state(key).rendered.look_up_desired(&source.0, targets);
         let earlier = match cached {
-            CachedRender::Current(rendered) => return Ok(rendered),
+            CachedRender::Current(rendered) => return Ok(Ok(rendered)),
             CachedRender::Outdated { earlier } => earlier,
         };
         let rendered = self.render(key, source, targets, earlier).await?;
-        self.cache.lock().reconcile_state(key).rendered.set_desired(rendered.clone(), targets);
+        if let Ok(rendered) = &rendered {
+            self.cache.lock().reconcile_state(key).rendered.set_desired(rendered.clone(), targets);
+        }
         Ok(rendered)
     }
 
@@ -131,15 +135,21 @@ impl SnapshotBuilder<'_> {
         source: RevisionWithId,
         targets: &Targets,
         earlier: Option<Arc<RenderedRevision>>,
-    ) -> Result<Arc<RenderedRevision>, String> {
-        let needs_facts = !source.1.is_uniform() || source.1.runs_as(&key.namespace);
-        let clusters = if needs_facts {
+    ) -> anyhow::Result<Result<Arc<RenderedRevision>, String>> {
+        let bundle = match open_bundle(self.bundles, key, &source, earlier.as_deref()).await {
+            Err(unusable @ BundleStoreError::Unusable(..)) => {
+                self.cache.lock().reconcile_state(key).archive.lacks_bundle = true;
+                return Ok(Err(unusable.to_string()));
+            }
+            bundle => bundle?,
+        };
+        let clusters = if needs_facts(key, &source.1) {
             self.cache.lock().selected_clusters(&key.namespace, targets)
         } else {
             Vec::new()
         };
         let grants = self.cache.lock().grants(key, &source.1, &clusters);
-        render(key, source, clusters, grants, earlier).await
+        Ok(render(key, source, bundle, clusters, grants, earlier).await)
     }
 
     /// Stores the spec's revision if the history lacks it. The rollout goes on even if storing fails.
@@ -153,6 +163,7 @@ impl SnapshotBuilder<'_> {
             replica_set.trace.trace_id(),
             Timestamp::now(),
         );
+        let new = new.map(|entry| RevisionHistoryEntry { origin: replica_set.origin.clone(), ..entry });
         // A replica set may have been restored without its revisions.
         let restored = replica_set
             .status

@@ -101,7 +101,7 @@ impl FakeHub {
             let needs_facts =
                 |(name, _): &(&&str, &u32)| !source.1.is_uniform() && members.contains_key(**name);
             let clusters = self.tiers.iter().filter(needs_facts).map(facts).collect();
-            RenderedRevision::new(&key, source, &clusters, None).map(Arc::new)
+            RenderedRevision::new(&key, source, None, &clusters, None).map(Arc::new)
         };
         let desired = replica_set.abort_target_revision().unwrap_or(&replica_set.revision_id);
         let last_good = replica_set.status.current_revision.as_deref().filter(|good| *good != desired);

@@ -47,7 +47,8 @@ fn a_duplicate_is_never_given_a_job_that_may_have_run() {
         });
         let source =
             (snapshot.replica_set.revision_id.clone(), parse(&json!({"manifestWorkTemplate": template})));
-        snapshot.desired = RenderedRevision::new(&snapshot.key, source, &Vec::new(), None).map(Arc::new);
+        snapshot.desired =
+            RenderedRevision::new(&snapshot.key, source, None, &Vec::new(), None).map(Arc::new);
         assert_eq!(writes(&snapshot), expected);
     }
 }

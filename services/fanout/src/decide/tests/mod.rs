@@ -71,7 +71,7 @@ fn snapshot(placements: &[(Value, &str)], works: &[&str]) -> Snapshot {
     let verified =
         |(_, clusters): &(Value, &str)| selection(clusters, DecisionConsistency::Verified(String::new()));
     Snapshot {
-        desired: RenderedRevision::new(&key, source, &Vec::new(), None).map(Arc::new),
+        desired: RenderedRevision::new(&key, source, None, &Vec::new(), None).map(Arc::new),
         targets: Targets(placements.iter().map(verified).collect()),
         works: works.iter().copied().map(work).map(keyed).collect(),
         availability: clusters(works, placements),

@@ -3,57 +3,75 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;
-use windrose_api::work::mask_secrets;
+use serde_json::value::RawValue;
+use windrose_api::work::{ObjectReference, mask_secrets};
+use windrose_bundle::outline;
 use windrose_proto::v1::{DiffAction, FieldDiff, ObjectDiff, ObjectName};
 
 const MAX_VALUE_BYTES: usize = 1000;
 
-/// `old` and `new` are the specs of works, or null for none.
-pub(super) fn objects(old: &Value, new: &Value) -> Vec<ObjectDiff> {
-    let before = manifests(old);
-    let after = manifests(new);
-    let names: BTreeSet<_> = before.keys().chain(after.keys()).collect();
-    let diff = |name: &[&str; 4]| {
-        let (action, fields) = match (before.get(name), after.get(name)) {
+/// A work's spec. Its objects stay text, since most are the same on both sides and need no parsing.
+#[derive(Default)]
+struct SplitSpec<'a> {
+    /// The manifests and the hooks, by kind, group, namespace and name.
+    objects: BTreeMap<[String; 4], &'a RawValue>,
+    /// All other fields. `None` if there is no work.
+    settings: Option<Value>,
+}
+
+/// `old` and `new` are the JSON of works' specs, or of null for none.
+pub(crate) fn objects(old: &str, new: &str) -> Vec<ObjectDiff> {
+    let [before, after] = [old, new].map(|json| SplitSpec::parse(json).unwrap_or_default());
+    let names: BTreeSet<_> = before.objects.keys().chain(after.objects.keys()).collect();
+    let diff = |name: &[String; 4]| {
+        let (action, fields) = match (before.objects.get(name), after.objects.get(name)) {
+            (Some(old), Some(new)) if old.get() == new.get() => return None,
             (Some(old), Some(new)) => {
-                (DiffAction::Change, Some(fields(old, new)).filter(|diffs| !diffs.is_empty())?)
+                let [old, new] = [old, new].map(|manifest| manifest.get().parse().unwrap_or_default());
+                (DiffAction::Change, Some(fields(&old, &new)).filter(|diffs| !diffs.is_empty())?)
             }
             (Some(_), None) => (DiffAction::Remove, Vec::new()),
             (None, _) => (DiffAction::Add, Vec::new()),
         };
-        let [kind, group, namespace, name] = name.map(str::to_owned);
+        let [kind, group, namespace, name] = name.clone();
         Some(ObjectDiff {
             object: Some(ObjectName { group, kind, namespace, name }),
             action: action.into(),
             fields,
         })
     };
-    let settings = |spec: &Value| {
-        let fields = spec.as_object()?.iter().filter(|(name, _)| *name != "workload");
-        Some(fields.map(|(name, value)| (name.clone(), value.clone())).collect::<Value>())
-    };
-    let settings = settings(old)
-        .zip(settings(new))
-        .map(|(old, new)| fields(&old, &new))
-        .filter(|diffs| !diffs.is_empty());
-    let settings =
-        settings.map(|fields| ObjectDiff { object: None, action: DiffAction::Change.into(), fields });
-    names.into_iter().filter_map(diff).chain(settings).collect()
+    let both = before.settings.as_ref().zip(after.settings.as_ref());
+    names.into_iter().filter_map(diff).chain(both.and_then(|(old, new)| settings(old, new))).collect()
 }
 
-/// The spec's manifests, by kind, group, namespace and name.
-fn manifests(spec: &Value) -> BTreeMap<[&str; 4], &Value> {
-    fn name_of(manifest: &Value) -> [&str; 4] {
-        let text = |path| manifest.pointer(path).and_then(Value::as_str).unwrap_or_default();
-        let group = text("/apiVersion").split_once('/').map_or("", |(group, _)| group);
-        [text("/kind"), group, text("/metadata/namespace"), text("/metadata/name")]
+/// The change to fields that belong to no object, if there is one.
+pub(crate) fn settings(old: &Value, new: &Value) -> Option<ObjectDiff> {
+    let fields = fields(old, new);
+    (!fields.is_empty()).then(|| ObjectDiff { object: None, action: DiffAction::Change.into(), fields })
+}
+
+impl<'a> SplitSpec<'a> {
+    fn parse(json: &'a str) -> serde_json::Result<Self> {
+        type Fields<'a> = BTreeMap<&'a str, &'a RawValue>;
+        let mut spec: Fields<'a> = serde_json::from_str(json)?;
+        let mut section =
+            |name| serde_json::from_str::<Fields<'a>>(spec.remove(name).map_or("{}", RawValue::get));
+        let mut workload = section("workload")?;
+        let mut lifecycle = section("lifecycle")?;
+        let mut objects = BTreeMap::new();
+        for list in [workload.remove("manifests"), lifecycle.remove("hooks")].into_iter().flatten() {
+            for manifest in serde_json::from_str::<Vec<&RawValue>>(list.get())? {
+                let ObjectReference { group, kind, namespace, name } =
+                    ObjectReference::of(&outline(manifest));
+                objects.insert([kind, group, namespace, name], manifest);
+            }
+        }
+        let mut settings = serde_json::to_value(spec)?;
+        if !lifecycle.is_empty() {
+            settings["lifecycle"] = serde_json::to_value(lifecycle)?;
+        }
+        Ok(Self { objects, settings: Some(settings) })
     }
-    spec["workload"]["manifests"]
-        .as_array()
-        .into_iter()
-        .flatten()
-        .map(|manifest| (name_of(manifest), manifest))
-        .collect()
 }
 
 /// Compares the real values, so that a changed secret shows as a change, and quotes the masked ones.
@@ -100,7 +118,8 @@ mod tests {
     use super::*;
 
     fn lines(old: Value, new: Value) -> Vec<String> {
-        let [old, new] = [old, new].map(|manifests| json!({"workload": {"manifests": manifests}}));
+        let [old, new] =
+            [old, new].map(|manifests| json!({"workload": {"manifests": manifests}}).to_string());
         let describe = |diff: ObjectDiff| {
             let fields = diff.fields.iter().map(|field| {
                 format!(

@@ -1,0 +1,129 @@
+//! Chooses for each cluster the form in which it gets a bundle.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use windrose_api::hash;
+use windrose_api::work::{FieldError, MAX_MANIFEST_BYTES, SealedKey};
+use windrose_bundle::{BundleContents, BundleKey};
+
+use crate::rendered::RenderResult;
+use crate::{
+    BundleSupport, ClustersWithFacts, RenderedWork, RenderedWorks, Renderer, Revision, bundled_spec, expand,
+};
+
+/// A bundle that has been read from the hub and decrypted.
+#[derive(Clone, Debug)]
+pub struct OpenBundle {
+    pub name: String,
+    /// The hub namespace that stores its chunks.
+    pub storage_namespace: String,
+    pub key: BundleKey,
+    pub contents: BundleContents,
+}
+
+/// How one cluster's work carries a bundle.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum BundleForm {
+    /// The work names the bundle, and has its key.
+    Sealed(SealedKey),
+    /// The agent knows no bundles, so the work has the manifests.
+    Inline,
+}
+
+/// Renders the works of a revision that names a bundle.
+#[derive(Debug)]
+pub(crate) struct BundleRenderer {
+    /// It keeps its contents only if they can go inline.
+    bundle: OpenBundle,
+    /// Why an agent that knows no bundles can get no work.
+    inline_refusal: Option<&'static str>,
+    variable_objects: Renderer,
+}
+
+impl BundleRenderer {
+    pub(crate) fn new(revision: &Revision, mut bundle: OpenBundle) -> Result<Self, FieldError> {
+        let variable_objects = Renderer::of_bundle(revision, &bundle.contents)?;
+        let inline_refusal = if bundle.contents.bytes() > MAX_MANIFEST_BYTES {
+            Some("the app is too large for an agent that knows no bundles; upgrade the agent to Windrose's")
+        } else if bundle.contents.has_hooks() {
+            Some("the app has hooks, which its agent cannot run; upgrade the agent to Windrose's")
+        } else {
+            None
+        };
+        if inline_refusal.is_some() {
+            bundle.contents = BundleContents::default();
+        }
+        Ok(Self { bundle, inline_refusal, variable_objects })
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        &self.bundle.name
+    }
+
+    /// Like [`Renderer::render_all`]. A key that `earlier` has sealed to the same agent is reused.
+    pub(crate) fn render_all(
+        &self,
+        replica_set: &str,
+        clusters: &ClustersWithFacts,
+        earlier: &RenderedWorks,
+    ) -> RenderedWorks {
+        let forms: Vec<_> = clusters
+            .iter()
+            .map(|(name, facts)| self.form(&facts.bundle_support, earlier.of(name).ok()))
+            .collect();
+        // Only these clusters get a share of the replicas.
+        let served =
+            clusters.iter().zip(&forms).filter(|(_, form)| form.is_ok()).map(|(cluster, _)| cluster.clone());
+        let mut works = self.variable_objects.render_all(replica_set, &served.collect::<Vec<_>>(), earlier);
+        for ((name, _), form) in clusters.iter().zip(forms) {
+            let outcome = form.map_err(Arc::from).and_then(|form| self.in_form(works.of(name)?, form));
+            works.set(name, outcome);
+        }
+        works
+    }
+
+    fn form(
+        &self,
+        support: &BundleSupport,
+        earlier: Option<&Arc<RenderedWork>>,
+    ) -> Result<BundleForm, &'static str> {
+        match support {
+            // Inline manifests would show the app's Secrets, for an agent that is about to report its key.
+            BundleSupport::Unknown => Err("its agent has not reported to the hub yet"),
+            BundleSupport::Unsupported => self.inline_refusal.map_or(Ok(BundleForm::Inline), Err),
+            BundleSupport::Key(recipient) => {
+                let reused =
+                    earlier.and_then(|work| work.sealed_key()).filter(|key| *key.recipient == **recipient);
+                let sealed = reused.cloned().or_else(|| self.bundle.key.seal_to(recipient));
+                sealed.map(BundleForm::Sealed).ok_or("its status.agentPublicKey is no key")
+            }
+        }
+    }
+
+    /// The hash covers the bundle's key, or a reader could test guesses at a Secret against it. It covers no sealed
+    /// key, which can change with no rollout.
+    fn in_form(&self, work: &RenderedWork, form: BundleForm) -> RenderResult {
+        let is_inline = u8::from(form == BundleForm::Inline);
+        let content =
+            hash::of_bytes([self.bundle.key.as_bytes(), &[is_inline], work.content.as_bytes()].concat());
+        Ok(Arc::new(RenderedWork {
+            inputs: work.inputs.clone(),
+            content: content.into(),
+            bundle: Some(form),
+        }))
+    }
+
+    /// The spec of a ManifestWork.
+    pub(crate) fn spec(&self, revision: &Revision, work: &RenderedWork) -> Result<Value, String> {
+        let mut spec = bundled_spec(revision, work)?;
+        if work.bundle == Some(BundleForm::Inline) {
+            let inline = expand(&spec, self.bundle.contents.clone())?;
+            return serde_json::from_str(&inline).map_err(|error| error.to_string());
+        }
+        spec["bundle"]["storageNamespace"] = self.bundle.storage_namespace.as_str().into();
+        Ok(spec)
+    }
+}

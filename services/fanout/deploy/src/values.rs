@@ -1,0 +1,54 @@
+//! The values that a request declares for the placeholders in an app's files.
+
+use serde_json::{Value, json};
+use tonic::Status;
+use windrose_api::work::{ClusterValue, ValueSource, ValueType};
+use windrose_bundle::{BundleContents, outline};
+use windrose_grpc_server::errors;
+use windrose_proto::v1::{DeployRequest, DeploySetting, DeployValue, DeployValueSource};
+
+use crate::object::AppObject;
+use crate::request::is_unset;
+
+/// The `clusterValues`. Each value of the request replaces the stored one of its name.
+pub(crate) fn merge(
+    request: &DeployRequest,
+    stored: Option<Vec<Value>>,
+) -> Result<Option<Vec<Value>>, Status> {
+    if is_unset(request, DeploySetting::Values) {
+        // An empty list is written out. An apply that left the field out would keep it if kubectl owns it too.
+        return Ok(stored.map(|_| Vec::new()));
+    }
+    let mut values = stored;
+    for (index, given) in request.values.iter().enumerate() {
+        let DeployValue { name, key, default_text, .. } = given.clone();
+        let from = match given.source() {
+            DeployValueSource::Name => ValueSource::Name,
+            DeployValueSource::Label => ValueSource::Label,
+            DeployValueSource::Claim => ValueSource::Claim,
+            DeployValueSource::Unspecified => {
+                return Err(errors::invalid(&format!("values[{index}].source"), "is required"));
+            }
+        };
+        let values = values.get_or_insert_default();
+        let new = json!(ClusterValue { name, from, key, r#type: ValueType::String, default: default_text });
+        match values.iter_mut().find(|old| old["name"] == given.name) {
+            Some(old) => {
+                let r#type = old["type"].take();
+                *old = new;
+                old["type"] = r#type;
+            }
+            None => values.push(new),
+        }
+    }
+    Ok(values)
+}
+
+/// For an app that declares no values, whose placeholders would reach the clusters as text.
+pub(crate) fn undeclared_placeholder(contents: &BundleContents) -> Option<String> {
+    contents.all().find_map(|manifest| {
+        let name = windrose_render::first_placeholder(manifest.get())?;
+        let object = AppObject::new(outline(manifest)).identity;
+        Some(format!("{object} has {{{{values.{name}}}}}, which stays as it is; declare it with --value {name}=label:KEY"))
+    })
+}
