@@ -96,12 +96,15 @@ impl WireSpec {
     /// Drops the manifests that are not hooks of a deletion.
     #[must_use]
     pub fn with_only_delete_hooks(&self) -> Self {
-        let is_hook = |manifest: &&Box<RawValue>| {
+        let is_hook = |manifest: &RawValue| {
             serde_json::from_str(manifest.get()).is_ok_and(|manifest| {
                 Directives::of_manifest(&manifest).hook.is_some_and(|hook| hook.runs_on_delete())
             })
         };
-        Self { manifests: Some(self.manifests().iter().filter(is_hook).cloned().collect()), ..self.clone() }
+        Self {
+            manifests: Some(self.manifests().iter().filter(|manifest| is_hook(manifest)).cloned().collect()),
+            ..self.clone()
+        }
     }
 
     /// Whether the work's deletion is to leave some of its objects, or all.

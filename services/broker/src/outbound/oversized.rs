@@ -51,7 +51,7 @@ mod tests {
         let hook = json!({"metadata": {"annotations": {"helm.sh/hook": "pre-upgrade,pre-delete"}}});
         let spec =
             json!({"workload": {"manifests": [{}, hook]}, "deleteOption": {"propagationPolicy": "Orphan"}});
-        let spec = Arc::new(WireSpec::of_spec(&json.to_string()).unwrap());
+        let spec = Arc::new(WireSpec::of_spec(&spec.to_string()).unwrap());
         for (presence, has_status, is_for_windrose, manifests) in [
             (WorkPresence::Live, false, true, None),
             (WorkPresence::Live, true, true, Some(2)),
