@@ -12,6 +12,7 @@ use tokio::runtime::Handle;
 
 use self::client::Client;
 pub(crate) use self::settings::Settings;
+pub use self::settings::check_otlp_endpoint;
 
 mod client;
 mod http_client;
@@ -67,7 +68,7 @@ impl SpanExporter for Exporter {
     async fn export(&self, batch: Vec<SpanData>) -> OTelSdkResult {
         let size = batch.len();
         self.send(batch).await.map_err(|error| {
-            let error = format!("{error:#}");
+            let error = windrose_dial::explain_tls(&format!("{error:#}"));
             let lost_spans = self.losses.lock().record(size, Instant::now());
             if let Some(lost_spans) = lost_spans {
                 tracing::warn!(endpoint = self.settings.url, lost_spans, error, "cannot export spans");

@@ -9,7 +9,7 @@ use opentelemetry::KeyValue;
 use opentelemetry::trace::TracerProvider;
 use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::resource::{EnvResourceDetector, TelemetryResourceDetector};
-use opentelemetry_sdk::trace::{IdGenerator, RandomIdGenerator, SdkTracerProvider};
+use opentelemetry_sdk::trace::{BatchSpanProcessor, IdGenerator, RandomIdGenerator, SdkTracerProvider};
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use tracing::{Level, Metadata};
@@ -17,6 +17,7 @@ use tracing_subscriber::filter::{EnvFilter, FilterExt, LevelFilter, filter_fn};
 use tracing_subscriber::prelude::*;
 
 use crate::logs::LogFormat;
+use crate::sdk_settings::SdkSettings;
 use crate::trace::TraceIdGenerator;
 use crate::{metrics, otlp};
 
@@ -43,7 +44,9 @@ impl Telemetry {
     /// Must be called inside a Tokio runtime.
     pub fn install(service: &str) -> anyhow::Result<Self> {
         let is_disabled = is_set_to("OTEL_SDK_DISABLED", "true");
+        let (SdkSettings { sampler, batches }, sdk_warnings) = SdkSettings::read(&env_variable);
         let mut provider = SdkTracerProvider::builder()
+            .with_sampler(sampler)
             .with_id_generator(TraceIdGenerator::default())
             .with_resource(resource(service));
         let (settings, warnings) = if is_disabled || is_set_to("OTEL_TRACES_EXPORTER", "none") {
@@ -52,7 +55,9 @@ impl Telemetry {
             otlp::Settings::read(&env_variable)
         };
         if let Some(settings) = settings {
-            provider = provider.with_batch_exporter(otlp::Exporter::new(settings));
+            let processor =
+                BatchSpanProcessor::builder(otlp::Exporter::new(settings)).with_batch_config(batches);
+            provider = provider.with_span_processor(processor.build());
             EXPORTS_SPANS.store(true, Ordering::Relaxed);
         }
         let provider = provider.build();
@@ -77,7 +82,7 @@ impl Telemetry {
             // A filter with no level hint cancels the hint of `env_filter`, and every `trace!` would be evaluated.
             .with_filter(env_filter.and(events.with_max_level_hint(Level::TRACE)));
         tracing_subscriber::registry().with(spans).with(logs).try_init().context("setting up logging")?;
-        for warning in warnings {
+        for warning in warnings.into_iter().chain(sdk_warnings) {
             tracing::warn!("{warning}");
         }
 

@@ -61,12 +61,7 @@ impl Client {
                     .with_protocol(opentelemetry_otlp::Protocol::HttpBinary)
                     .with_endpoint(&settings.url)
                     .with_timeout(settings.timeout)
-                    .with_http_client(HttpClient::new(
-                        connector,
-                        tls,
-                        settings.headers.clone(),
-                        Arc::clone(&network_error),
-                    ))
+                    .with_http_client(HttpClient::new(connector, tls, settings, Arc::clone(&network_error)))
                     .build()?
             }
         };
@@ -127,7 +122,7 @@ impl Tls {
 }
 
 /// For a collector without TLS, whose connector needs a configuration all the same.
-fn trusting_nobody() -> Result<ClientConfig> {
+pub(super) fn trusting_nobody() -> Result<ClientConfig> {
     #[allow(deprecated, reason = "ring is the one provider that this workspace builds")]
     let provider = rustls::crypto::ring::default_provider();
     let config =

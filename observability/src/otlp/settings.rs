@@ -3,9 +3,13 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use http::header::AUTHORIZATION;
 use http::{HeaderMap, HeaderName, HeaderValue, Uri};
 use percent_encoding::percent_decode_str;
 
+const ENDPOINT_FORMS: &str = "http://HOST:PORT, https://HOST:PORT or HOST:PORT";
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 /// What a timeout of 0, which means no limit, stands for.
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(24 * 60 * 60);
@@ -22,12 +26,30 @@ pub(crate) struct Settings {
     pub(super) protocol: Protocol,
     /// Has a scheme, and no password or query, so it may be logged.
     pub(super) url: String,
+    /// The endpoint's query. It is kept as a sensitive value, since it may hold a key.
+    pub(super) query: Option<HeaderValue>,
     /// Marked as sensitive, so that `Debug` hides the values.
     pub(super) headers: HeaderMap,
     pub(super) timeout: Duration,
     pub(super) ca_file: Option<PathBuf>,
     pub(super) client_certificate_file: Option<PathBuf>,
     pub(super) client_key_file: Option<PathBuf>,
+}
+
+/// The parts of an endpoint.
+#[derive(Default)]
+struct Endpoint {
+    url: String,
+    query: Option<HeaderValue>,
+    /// The user and the password, as the value of a header.
+    authorization: Option<HeaderValue>,
+}
+
+/// Checks a value for `OTEL_EXPORTER_OTLP_ENDPOINT`.
+pub fn check_otlp_endpoint(text: &str) -> Result<(), String> {
+    endpoint_of(text.trim(), Protocol::Grpc, false)
+        .map(drop)
+        .ok_or_else(|| format!("it must be {ENDPOINT_FORMS}"))
 }
 
 impl Settings {
@@ -61,18 +83,26 @@ impl Reader<'_> {
                 millis => Some(Duration::from_millis(millis).min(LONGEST_TIMEOUT)),
             });
 
-        let Some(mut url) = url(&endpoint, protocol, is_insecure) else {
-            let forms = "http://HOST:PORT, https://HOST:PORT or HOST:PORT";
-            self.warnings.push(format!("no spans are exported: {variable} must be {forms}"));
+        let Some(Endpoint { mut url, query, authorization }) = endpoint_of(&endpoint, protocol, is_insecure)
+        else {
+            self.warnings.push(format!("no spans are exported: {variable} must be {ENDPOINT_FORMS}"));
             return None;
         };
         if protocol == Protocol::HttpProtobuf && !variable.contains("_TRACES_") {
             url = format!("{}/v1/traces", url.trim_end_matches('/'));
         }
+        if protocol == Protocol::Grpc && query.is_some() {
+            self.warnings.push(format!("the query of {variable} is ignored: gRPC has none"));
+        }
+        let mut headers = self.headers();
+        if let Some(authorization) = authorization {
+            headers.entry(AUTHORIZATION).or_insert(authorization);
+        }
         Some(Settings {
             protocol,
             url,
-            headers: self.headers(),
+            query,
+            headers,
             timeout: timeout.unwrap_or(DEFAULT_TIMEOUT),
             ca_file: self.path("CERTIFICATE"),
             client_certificate_file: self.path("CLIENT_CERTIFICATE"),
@@ -124,27 +154,45 @@ impl Reader<'_> {
     }
 }
 
-/// Keeps the scheme, host, port and path of `endpoint`. With no scheme, TLS is the default.
-fn url(endpoint: &str, protocol: Protocol, is_insecure: bool) -> Option<String> {
+/// With no scheme, TLS is the default.
+fn endpoint_of(endpoint: &str, protocol: Protocol, is_insecure: bool) -> Option<Endpoint> {
     if protocol == Protocol::Grpc && endpoint.starts_with("unix://") {
-        return Some(endpoint.to_owned());
+        return Some(Endpoint { url: endpoint.to_owned(), ..Endpoint::default() });
     }
     let default_scheme = if is_insecure { "http" } else { "https" };
     let (scheme, rest) = endpoint.split_once("://").unwrap_or((default_scheme, endpoint));
     let scheme = ["http", "https"].into_iter().find(|known| known.eq_ignore_ascii_case(scheme))?;
     let uri: Uri = format!("{scheme}://{rest}").parse().ok()?;
-    let address = uri.authority()?.as_str().rsplit('@').next()?;
+    let authority = uri.authority()?.as_str();
+    let (user_info, address) = authority.rsplit_once('@').unwrap_or(("", authority));
     let host = uri.host().filter(|host| !host.is_empty())?;
     // `Uri` takes a port that is not a number for no port.
-    (address == host || uri.port().is_some()).then(|| format!("{scheme}://{address}{}", uri.path()))
+    (address == host || uri.port().is_some()).then(|| Endpoint {
+        url: format!("{scheme}://{address}{}", uri.path()),
+        query: uri.query().and_then(|query| sensitive(query.as_bytes())),
+        authorization: basic_authorization(user_info),
+    })
+}
+
+fn basic_authorization(user_info: &str) -> Option<HeaderValue> {
+    if user_info.is_empty() {
+        return None;
+    }
+    let (user, password) = user_info.split_once(':').unwrap_or((user_info, ""));
+    let decoded: Vec<u8> = percent_decode_str(&format!("{user}:{password}")).collect();
+    sensitive(format!("Basic {}", BASE64_STANDARD.encode(decoded)).as_bytes())
+}
+
+fn sensitive(bytes: &[u8]) -> Option<HeaderValue> {
+    let mut value = HeaderValue::from_bytes(bytes).ok()?;
+    value.set_sensitive(true);
+    Some(value)
 }
 
 fn header(entry: &str) -> Option<(HeaderName, HeaderValue)> {
     let (name, value) = entry.split_once('=')?;
     let decoded: Vec<u8> = percent_decode_str(value.trim()).collect();
-    let mut value = HeaderValue::from_bytes(&decoded).ok()?;
-    value.set_sensitive(true);
-    Some((name.trim().parse().ok()?, value))
+    Some((name.trim().parse().ok()?, sensitive(&decoded)?))
 }
 
 #[cfg(test)]
@@ -167,7 +215,7 @@ mod tests {
             ("ENDPOINT=otel:4317", "https://otel:4317/"),
             ("ENDPOINT=[::1]:4317 INSECURE=TRUE", "http://[::1]:4317/"),
             ("ENDPOINT=otel:4317 INSECURE=true TRACES_INSECURE=false", "https://otel:4317/"),
-            ("ENDPOINT=https://user:secret@otel:4317?key=secret", "https://otel:4317/"),
+            ("ENDPOINT=https://user:secret@otel:4317", "https://otel:4317/"),
             ("ENDPOINT=unix:///run/otel.sock", "unix:///run/otel.sock"),
             ("ENDPOINT=http://otel:4318 PROTOCOL=http/protobuf", "http://otel:4318/v1/traces"),
             (
@@ -217,5 +265,19 @@ mod tests {
             read.1,
             ["entry 2 of OTEL_EXPORTER_OTLP_TRACES_HEADERS is ignored: it must be NAME=VALUE"]
         );
+    }
+
+    #[test]
+    fn an_endpoints_query_and_password_are_kept_and_never_shown() {
+        let endpoint = "TRACES_ENDPOINT=https://me:secr%65t@otel/spans?key=secret";
+        let (settings, warnings) = read(&format!("{endpoint} PROTOCOL=http/protobuf"));
+        let settings = settings.unwrap();
+        assert!(warnings.is_empty() && !format!("{settings:?}").contains("secr"));
+        assert_eq!(settings.query.unwrap(), "key=secret");
+        assert_eq!(settings.headers["authorization"], "Basic bWU6c2VjcmV0");
+
+        let (settings, warnings) = read(&format!("{endpoint} HEADERS=authorization=own"));
+        assert_eq!(settings.unwrap().headers["authorization"], "own");
+        assert!(warnings[0].contains("gRPC has none"));
     }
 }
