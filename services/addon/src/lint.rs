@@ -159,6 +159,39 @@ impl LintInput {
                 })
             });
         let own: Vec<_> = own.collect();
+        // The template may be left to each cluster's own configs.
+        let has_template = |(_, configs): &(String, Vec<PinnedConfig>)| {
+            configs.iter().any(|config| config.kind.is_template())
+        };
+        if addon.placements().is_empty() || own.iter().any(has_template) {
+            levels.retain(has_template);
+        }
         [levels, own].concat()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_template_may_be_given_for_each_cluster() {
+        let object = |kind: &str, spec: Value| json!({"apiVersion": ALPHA, "kind": kind, "metadata": {"name": "a", "namespace": "c"}, "spec": spec});
+        let manifest =
+            json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "a", "namespace": "n"}});
+        let template = json!({"addonName": "a", "agentSpec": {"workload": {"manifests": [manifest]}}});
+        let addon = json!({"supportedConfigs": [{"group": GROUP, "resource": "addontemplates"}]});
+        let with_configs = |configs: Value| {
+            lint(&[
+                object("AddOnTemplate", template.clone()),
+                object("ClusterManagementAddOn", addon.clone()),
+                object("ManagedClusterAddOn", json!({"configs": configs})),
+            ])
+        };
+        assert_eq!(with_configs(json!([{"group": GROUP, "resource": "addontemplates", "name": "a"}])), []);
+        let problem = "with the configs of the cluster c: none of its configs is an AddOnTemplate".to_owned();
+        assert_eq!(with_configs(json!([])), [LintFinding { resource: 1, problem }]);
     }
 }
