@@ -35,12 +35,12 @@ fn kubeconfig(cluster: &Value, token: &str) -> Value {
 }
 
 /// Has the command line reach the hub's API server, with a kubeconfig that trusts the server's own certificate and
-/// `also_trusted`. Returns its error, if any.
+/// `also_trusted`, and gives the server with no scheme. Returns its error, if any.
 async fn reach_hub(proxy_url: &str, also_trusted: &str, env: &[(&str, &str)]) -> Option<String> {
     let sandbox = sandbox().await;
     let own = fs::read_to_string(sandbox.process_group().scratch().join("hub-apiserver.crt")).unwrap();
     let cluster = json!({
-        "server": format!("https://{HOST}:{}", sandbox.hub().address().port()),
+        "server": format!("{HOST}:{}", sandbox.hub().address().port()),
         "tls-server-name": "localhost",
         "certificate-authority-data": BASE64_STANDARD.encode(own + also_trusted),
         "proxy-url": proxy_url,
@@ -57,6 +57,8 @@ async fn reach_hub(proxy_url: &str, also_trusted: &str, env: &[(&str, &str)]) ->
 async fn an_api_server_is_reached_through_each_kind_of_proxy() {
     let hub = sandbox().await.hub().address();
     assert_eq!(reach_hub("", "", &[]).await, None);
+    let error = reach_hub("", "", &[("HTTPS_PROXY", "http://a b")]).await.unwrap();
+    assert!(error.starts_with("error: HTTPS_PROXY: "), "{error}");
     for (scheme, refusal, bad_password) in [
         ("http", "403 Forbidden", "407 Proxy Authentication Required"),
         ("https", "403 Forbidden", "407 Proxy Authentication Required"),
@@ -75,10 +77,10 @@ async fn an_api_server_is_reached_through_each_kind_of_proxy() {
 
         proxy.route(&format!("{HOST}:{}", hub.port()), hub);
         assert_eq!(reach_hub(url, certificate, &[]).await, None);
-        assert_eq!(reach_hub("", certificate, &[("HTTPS_PROXY", url)]).await, None);
+        assert_eq!(reach_hub("", certificate, &[("HTTPS_PROXY", &format!("{url} "))]).await, None);
         fails_with(&url.replace("me:", "you:"), certificate, &[], bad_password).await;
         if scheme == "https" {
-            fails_with(url, "", &[], "invalid peer certificate").await;
+            fails_with(url, "", &[], "invalid peer certificate: UnknownIssuer").await;
         }
     }
 }
@@ -91,6 +93,22 @@ async fn a_clients_error_says_that_the_certificate_is_the_cause() {
     let config = config_of(serde_json::from_value(kubeconfig(&cluster, "")).unwrap()).await.unwrap();
     let error = connect_with(config, None).unwrap().apiserver_version().await.unwrap_err().to_string();
     assert!(error.contains("invalid peer certificate: UnknownIssuer"), "{error}");
+}
+
+#[tokio::test]
+async fn a_server_that_speaks_no_tls_is_called_that() {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let cluster = json!({"server": format!("https://{}", listener.local_addr().unwrap()), "insecure-skip-tls-verify": true});
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, kubeconfig(&cluster, "t").to_string()).unwrap();
+    let server = async {
+        let mut client = listener.accept().await.unwrap().0;
+        client.write_all(b"HTTP/1.1 400 Bad Request\r\n\r\n").await.unwrap();
+        client
+    };
+    let args = format!("uninstall agent --dry-run --kubeconfig {}", file.path().display());
+    let ((_, printed), _client) = tokio::join!(windrose(&args, &[]), server);
+    assert!(printed.contains("the answer is not TLS"), "{printed}");
 }
 
 #[tokio::test]

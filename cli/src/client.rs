@@ -14,7 +14,7 @@ use tonic::service::interceptor::InterceptedService;
 use tonic::transport::{Channel, ClientTlsConfig, Endpoint};
 use tonic::{Code, Request, Status};
 use windrose_controller::root_cause;
-use windrose_dial::{Connector, Proxy, TrustStore, system_certificates};
+use windrose_dial::{Connector, Proxy, TrustStore, explain_tls, system_certificates};
 use windrose_proto::MAX_RESPONSE_BYTES;
 use windrose_proto::v1::addon_service_client::AddonServiceClient;
 use windrose_proto::v1::cluster_service_client::ClusterServiceClient;
@@ -116,7 +116,7 @@ pub(crate) async fn dial(HubContext { server, ca, .. }: &HubContext) -> Result<C
     let connecting = endpoint.connect_with_connector(Connector::new(proxy, &trusted)?);
     let message = match tokio::time::timeout(CONNECT_TIMEOUT, connecting).await {
         Ok(Ok(channel)) => return Ok(channel),
-        Ok(Err(error)) => root_cause(&error).to_string(),
+        Ok(Err(error)) => explain_tls(&root_cause(&error).to_string()),
         Err(_) => format!("no answer within {CONNECT_TIMEOUT:?}"),
     };
     let hint = match message.contains("certificate") {
@@ -199,8 +199,9 @@ pub(crate) fn is_transient(status: &Status) -> bool {
 /// Turns a failed call into an error with the service's message, the status code and a hint.
 #[allow(clippy::needless_pass_by_value, reason = "made for map_err")]
 pub(crate) fn rpc_error(status: Status) -> anyhow::Error {
-    let message =
-        status.source().map_or_else(|| status.message().to_owned(), |source| root_cause(source).to_string());
+    let message = status
+        .source()
+        .map_or_else(|| status.message().to_owned(), |source| explain_tls(&root_cause(source).to_string()));
     let hint = match status.code() {
         Code::NotFound if message.contains("`windrose ") => None,
         Code::Unauthenticated => Some("run `windrose login`, or set WINDROSE_TOKEN to a new token"),

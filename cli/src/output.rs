@@ -12,6 +12,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use anyhow::{Context, Result, ensure};
 use clap::builder::styling::{AnsiColor, Style};
 use serde::Serialize;
+use windrose_controller::ErrorExt;
 use windrose_proto::v1::{Cause, ObjectName};
 
 pub(crate) use self::bars::{BarState, ProgressBars};
@@ -55,7 +56,7 @@ pub(crate) fn print_check(is_good: bool, text: &str) -> Result<()> {
 pub(crate) fn print_error(error: &anyhow::Error, hint: Option<&str>) {
     let style = style_for(&std::io::stderr(), AnsiColor::Red);
     // There is nowhere to report a failure to report.
-    let _ = writeln!(std::io::stderr(), "{style}error:{style:#} {}", escape_controls(&format!("{error:#}")));
+    let _ = writeln!(std::io::stderr(), "{style}error:{style:#} {}", escape_controls(&error.one_line()));
     if let Some(hint) = hint {
         note(format!("hint: {hint}"));
     }

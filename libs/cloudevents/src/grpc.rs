@@ -16,7 +16,7 @@ use tonic::metadata::MetadataValue;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Request, Status, Streaming};
 use windrose_controller::root_cause;
-use windrose_dial::Stream;
+use windrose_dial::{Stream, explain_tls};
 use windrose_proto::cloudevents::cloud_event_service_client::CloudEventServiceClient;
 use windrose_proto::cloudevents::{CloudEvent, PublishRequest, SubscriptionRequest};
 
@@ -198,7 +198,7 @@ pub fn to_kube_status(status: &Status) -> kube::core::Status {
         Some(cause) if cause != status.message() => format!("{}: {cause}", status.message()),
         _ => status.message().to_owned(),
     };
-    kube::core::Status::failure(&message, reason).with_code(code)
+    kube::core::Status::failure(&explain_tls(&message), reason).with_code(code)
 }
 
 #[cfg(test)]

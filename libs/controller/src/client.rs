@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use http::header::{HeaderValue, USER_AGENT};
 use http::{Method, Request, Response, Uri};
 use kube::client::Body;
@@ -31,6 +31,8 @@ pub async fn connect(kubeconfig: Option<&Path>) -> anyhow::Result<Client> {
 pub fn connect_with(config: Config, limit: Option<RateLimit>) -> anyhow::Result<Client> {
     let namespace = config.default_namespace.clone();
     let server = config.cluster_url.clone();
+    // kube panics at the first request to any other.
+    ensure!(server.scheme().is_some(), "the server {server} must be written as https://HOST:PORT");
     let transport = Arc::new(Transport::new(config).context("setting up the Kubernetes client")?);
     let limit = limit.map(Arc::new);
     let retries = RetryPolicy::new(Duration::from_millis(100), Duration::from_secs(5), 5, true)?;

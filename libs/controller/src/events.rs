@@ -3,7 +3,7 @@ use kube::api::ApiResource;
 use kube::{Client, Resource};
 use serde_json::json;
 
-use crate::{Key, Objects};
+use crate::{ErrorExt, Key, Objects};
 
 /// The API server refuses an Event with a longer note.
 const MAX_NOTE_BYTES: usize = 1024;
@@ -71,7 +71,7 @@ impl Events {
         });
         let namespace = if key.namespace.is_empty() { "default" } else { &key.namespace };
         if let Err(error) = self.events.create(namespace, &event).await {
-            tracing::warn!(reason, %error, "cannot write an Event");
+            tracing::warn!(reason, error = error.one_line(), "cannot write an Event");
         }
     }
 }

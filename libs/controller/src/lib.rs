@@ -26,7 +26,7 @@ mod watch;
 
 pub use backoff::Backoff;
 pub use client::{connect, connect_with};
-pub use errors::{root_cause, simplify_api_error};
+pub use errors::{ErrorExt, root_cause, simplify_api_error};
 pub use events::Events;
 pub use expectations::Expectations;
 pub use feature_gates::FeatureGates;

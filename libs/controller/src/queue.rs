@@ -11,8 +11,8 @@ use tokio::sync::mpsc;
 use tokio::time::Instant;
 use tokio_util::time::{DelayQueue, delay_queue};
 
-use crate::Backoff;
 use crate::queue_metrics::QueueMetrics;
+use crate::{Backoff, ErrorExt};
 
 const RETRY_BACKOFF: Backoff = Backoff { first: Duration::from_millis(50), limit: Duration::from_secs(15) };
 /// The longest requeue delay. Delays come from users' objects, and the timer wheel panics past two years. An early
@@ -146,7 +146,7 @@ impl<K: Clone + Eq + Hash + Display> QueueRunner<K> {
                 Some((key, began, outcome)) = running.next() => {
                     metrics.end(began, outcome.is_ok());
                     if let Err(error) = &outcome {
-                        tracing::warn!(queue = self.name, %key, error = format!("{error:#}"), "reconcile failed");
+                        tracing::warn!(queue = self.name, %key, error = error.one_line(), "reconcile failed");
                     }
                     schedule.finish(key, outcome.ok());
                 }

@@ -16,7 +16,7 @@ use serde_json::value::RawValue;
 use tokio::time::Instant;
 use windrose_telemetry::{Readiness, ReadinessCheck, RefreshRequests};
 
-use crate::{Backoff, Key};
+use crate::{Backoff, ErrorExt, Key};
 
 const RECONNECT_BACKOFF: Backoff =
     Backoff { first: Duration::from_millis(200), limit: Duration::from_secs(8) };
@@ -55,7 +55,9 @@ impl<T> WatchEvent<T> {
     pub(crate) fn log(&self, resource: &str) {
         match self {
             Self::Unreadable(key, error) => tracing::warn!(resource, %key, error, "cannot read an object"),
-            Self::Interrupted(error) => tracing::warn!(resource, %error, "cannot watch; trying again"),
+            Self::Interrupted(error) => {
+                tracing::warn!(resource, error = error.one_line(), "cannot watch; trying again");
+            }
             Self::Seen(..) | Self::Gone(_) | Self::Synced => {}
         }
     }

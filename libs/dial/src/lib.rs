@@ -27,5 +27,13 @@ pub fn describe(error: &(dyn Error + 'static)) -> String {
             line = format!("{line}: {cause}");
         }
     }
-    line
+    explain_tls(&line)
+}
+
+/// Rewords what rustls says of a server that speaks another protocol.
+pub fn explain_tls(message: &str) -> String {
+    message.replace(
+        "received corrupt message of type InvalidContentType",
+        "the answer is not TLS; check the port, and whether it serves https",
+    )
 }

@@ -78,6 +78,17 @@ fn verify_listed(
     verify_server_name(&ParsedCertificate::try_from(certificate)?, name)
 }
 
+/// rustls refuses a CA's certificate as a server's before it looks for an issuer, with an error that has no text.
+fn explain_ca_as_server(certificate: &CertificateDer<'_>) -> Option<Error> {
+    let (_, parsed) = x509_parser::parse_x509_certificate(certificate).ok()?;
+    parsed.is_ca().then(|| match parsed.issuer() == parsed.subject() {
+        true => CertificateError::UnknownIssuer.into(),
+        false => {
+            Error::General("the server's certificate is marked as a CA, so it must itself be trusted".into())
+        }
+    })
+}
+
 impl ServerCertVerifier for TrustStore {
     fn verify_server_cert(
         &self,
@@ -90,7 +101,8 @@ impl ServerCertVerifier for TrustStore {
         if self.certificates.iter().any(|listed| listed[..] == certificate[..]) {
             return verify_listed(certificate, name, now).map(|()| ServerCertVerified::assertion());
         }
-        self.chains.verify_server_cert(certificate, intermediates, name, ocsp, now)
+        let verified = self.chains.verify_server_cert(certificate, intermediates, name, ocsp, now);
+        verified.map_err(|error| explain_ca_as_server(certificate).unwrap_or(error))
     }
 
     fn verify_tls12_signature(
@@ -151,6 +163,8 @@ mod tests {
         assert_eq!(verify(&server, &server), Ok(()));
         assert_eq!(verify(&self_signed, &self_signed), Ok(()));
         assert!(verify(&server, &issue(params("hub", |_| {}))).unwrap_err().contains("UnknownIssuer"));
+        assert!(verify(ca.der(), &self_signed).unwrap_err().contains("UnknownIssuer"));
+        assert!(verify(ca.der(), &issue(params("hub", as_ca))).unwrap_err().contains("marked as a CA"));
 
         let for_clients = vec![ExtendedKeyUsagePurpose::ClientAuth];
         for (params, complaint) in [

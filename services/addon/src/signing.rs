@@ -19,7 +19,7 @@ use serde_json::json;
 use windrose_api::addon::{AddOnTemplateSpec, ConfigName, cluster_group, dns_name};
 use windrose_api::cluster::{ADDON_NAME_LABEL, CLIENT_SIGNER, CLUSTER_NAME_LABEL, agent_subjects};
 use windrose_certs::{CertificateAuthority, CsrDecision, CsrState, SigningRequest, Subject};
-use windrose_controller::{Events, Key, Objects, Preconditions, Requeue};
+use windrose_controller::{ErrorExt, Events, Key, Objects, Preconditions, Requeue};
 
 use crate::cache::{Cache, ConfigAction, Name};
 use crate::{configs, permissions};
@@ -99,10 +99,10 @@ pub(crate) async fn reconcile(client: &Client, cache: &Mutex<Cache>, name: Name)
                     &key,
                     preconditions.uid,
                     "SigningFailed",
-                    &format!("{error:#}"),
+                    &error.one_line(),
                 )
                 .await;
-            tracing::warn!(request = %key, error = format!("{error:#}"), "cannot sign; trying again");
+            tracing::warn!(request = %key, error = error.one_line(), "cannot sign; trying again");
             return Ok(Requeue::After(std::time::Duration::from_secs(30)));
         }
         let status = json!({"certificate": ByteString(certificate?.into_bytes())});

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use serde_json::json;
 use tracing::Instrument;
 use windrose_api::cluster::{Placement, PlacementStatus};
-use windrose_controller::{Events, Key, Objects, Preconditions, Requeue, WriteOutcome};
+use windrose_controller::{ErrorExt, Events, Key, Objects, Preconditions, Requeue, WriteOutcome};
 use windrose_telemetry::record_failure;
 
 use crate::cache::Cache;
@@ -73,7 +73,7 @@ impl Reconciler {
             let span = spans::of_reconcile(placement, cause, &mut plan);
             let applied =
                 self.apply_plan(&snapshot, filtered.ok(), &plan, decisions).instrument(span.clone()).await;
-            match applied.inspect_err(|error| record_failure(&span, format!("{error:#}")))? {
+            match applied.inspect_err(|error| record_failure(&span, error.one_line()))? {
                 Some(written) => written,
                 None => return Ok(Requeue::WHEN_CAUGHT_UP),
             }
@@ -113,7 +113,7 @@ impl Reconciler {
             Ok(Some(after)) => after,
             Ok(None) => return Ok(None),
             Err(error) => {
-                self.report_write_failure(placement, &format!("{error:#}")).await;
+                self.report_write_failure(placement, &error.one_line()).await;
                 return Err(error);
             }
         };

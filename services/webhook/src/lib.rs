@@ -27,7 +27,7 @@ use windrose_admission::{
 };
 use windrose_api::crds::CONVERSION_PATH;
 use windrose_api::work::{FieldError, MAX_MANIFEST_BYTES, check_manifests, check_size};
-use windrose_controller::{FeatureGates, Key, Objects};
+use windrose_controller::{ErrorExt, FeatureGates, Key, Objects};
 use windrose_grpc_server::ServiceRuntime;
 
 use crate::review::{AdmissionRequest, AdmissionResult};
@@ -123,7 +123,9 @@ impl Webhook {
         review: &'a AdmissionRequest,
         check: impl FnOnce(&'a Client, &'a AdmissionRequest) -> F,
     ) -> Result<Value, HttpError> {
-        let unavailable = |error| (StatusCode::SERVICE_UNAVAILABLE, format!("reading from the hub: {error}"));
+        let unavailable = |error: kube::Error| {
+            (StatusCode::SERVICE_UNAVAILABLE, format!("reading from the hub: {}", error.one_line()))
+        };
         Ok(review.to_response(check(&self.client, review).await.map_err(unavailable)?))
     }
 }

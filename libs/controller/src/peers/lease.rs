@@ -23,7 +23,7 @@ use windrose_telemetry::{Readiness, ReadinessCheck, metrics};
 
 use super::tracker::{PeerReplica, PeerTracker};
 use super::{PeerSet, Peers, REPLICA_LABEL};
-use crate::{Key, Objects, Watch, parse_period};
+use crate::{ErrorExt, Key, Objects, Watch, parse_period};
 
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -162,7 +162,7 @@ impl PeerLease {
                     }
                     Ok(()) => return Some((sent, (due, Some(sent + renew_deadline)))),
                     Err(error) => {
-                        tracing::warn!(lease = %self.lease, error = format!("{error:#}"), "cannot renew the Lease");
+                        tracing::warn!(lease = %self.lease, error = error.one_line(), "cannot renew the Lease");
                     }
                 }
             }
@@ -193,7 +193,7 @@ impl PeerLease {
         let leases = Objects::of::<Lease>(&self.client);
         let lease = Key { name, ..self.lease.clone() };
         if let Err(error) = leases.delete(&lease, &replica.uid, Some(&replica.resource_version)).await {
-            tracing::warn!(%lease, %error, "cannot delete an expired Lease");
+            tracing::warn!(%lease, error = error.one_line(), "cannot delete an expired Lease");
         }
     }
 

@@ -22,6 +22,7 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::{Instant, timeout};
 use tonic::Status;
 use windrose_api::cluster::{agent_groups, check_cluster_name};
+use windrose_controller::ErrorExt;
 use windrose_grpc_server::join_token;
 use windrose_telemetry::Readiness;
 
@@ -245,7 +246,7 @@ impl AgentAuthorizer {
 /// The error for a review that the API server did not answer. The caller is not trusted yet, so the cause is only
 /// logged.
 fn review_failed(error: &kube::Error) -> Status {
-    tracing::warn!(%error, "cannot review a caller");
+    tracing::warn!(error = error.one_line(), "cannot review a caller");
     Status::unavailable("the hub's API server did not answer a review of the caller")
 }
 

@@ -22,7 +22,7 @@ use windrose_api::cluster::{
 };
 use windrose_api::condition::Condition;
 use windrose_api::object::new_namespace;
-use windrose_controller::{Key, Objects, Preconditions, Requeue};
+use windrose_controller::{ErrorExt, Key, Objects, Preconditions, Requeue};
 use windrose_telemetry::record_failure;
 
 pub(crate) use self::access::{AccessObjectKind, CachedAccessObject};
@@ -61,10 +61,7 @@ impl<'a> Reconciler<'a> {
                 Some(cluster) => self.sync_cluster(&cluster).await.map(|()| Requeue::OnChange),
             }
         };
-        reconcile
-            .instrument(span.clone())
-            .await
-            .inspect_err(|error| record_failure(&span, format!("{error:#}")))
+        reconcile.instrument(span.clone()).await.inspect_err(|error| record_failure(&span, error.one_line()))
     }
 
     /// A write to the ManagedCluster ends this reconcile, and its watch event starts the next.
@@ -133,7 +130,7 @@ impl<'a> Reconciler<'a> {
             Err(_) if cluster.spec.hub_accepts_client && status::is_true(cluster, CLUSTER_ACCEPTED) => {
                 (None, outcome)
             }
-            Err(error) => (condition(false, "Error", &format!("{error:#}")), outcome),
+            Err(error) => (condition(false, "Error", &error.one_line()), outcome),
         }
     }
 

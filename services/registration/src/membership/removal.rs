@@ -13,7 +13,7 @@ use windrose_api::addon::ManagedClusterAddOn;
 use windrose_api::cluster::{ManagedCluster, REMOVE_WORKLOADS_ANNOTATION, RESERVED_CLUSTER_NAMES};
 use windrose_api::condition::Condition;
 use windrose_api::work::{DELETING, ManifestWork};
-use windrose_controller::{Key, Objects, Preconditions, Requeue};
+use windrose_controller::{ErrorExt, Key, Objects, Preconditions, Requeue};
 use windrose_hub_cache::ownership;
 use windrose_work_store::WorkStore;
 
@@ -57,7 +57,7 @@ impl Reconciler<'_> {
             Ok(Some(what)) => {
                 Condition::new(DELETING, false, "ResourceRemaining", format!("waiting for {what} to go"))
             }
-            Err(error) => Condition::new(DELETING, false, "DeletingError", format!("{error:#}")),
+            Err(error) => Condition::new(DELETING, false, "DeletingError", error.one_line()),
         };
         let is_reported = condition.is_true() && status::is_true(cluster, DELETING);
         status::set_on_cluster(self.client, cluster, [condition]).await?;
