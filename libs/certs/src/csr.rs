@@ -71,6 +71,14 @@ impl CsrDecision {
     }
 }
 
+/// The entry of an agent's Secret that holds a [`pending_request`] while its request to join is open.
+pub const PENDING_REQUEST_ENTRY: &str = "pending.request";
+
+/// Says under which name an agent has asked to join, and at which API server or broker.
+pub fn pending_request(cluster: &str, address: &str) -> String {
+    format!("{cluster} at {address}")
+}
+
 #[cfg(test)]
 mod tests {
     use serde_json::{Value, json};

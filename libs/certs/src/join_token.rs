@@ -36,19 +36,45 @@ pub struct BrokerEndpoint {
     pub ca: String,
 }
 
+/// Checks that an API server could be dialled at this URL. The error follows the URL in a sentence.
+pub fn check_server_url(text: &str) -> Result<(), &'static str> {
+    let url = text.parse::<Uri>().ok().filter(|_| text.starts_with("https://"));
+    let url =
+        url.filter(|url| !host_of(url).is_empty()).ok_or("must begin with https://, and name a host")?;
+    let authority = url.authority().map_or("", |authority| authority.as_str());
+    if authority.contains('@') {
+        return Err("must have no user or password");
+    }
+    // `Uri` takes a port that is out of range for no port.
+    if Some(authority) != url.host() && url.port_u16().is_none_or(|port| port == 0) {
+        return Err("must have a port from 1 to 65535");
+    }
+    match host_of(&url).parse::<IpAddr>() {
+        Ok(address) if address.is_unspecified() => Err("is an address to listen on, and cannot be dialled"),
+        _ => Ok(()),
+    }
+}
+
+/// Whether this URL names a Service, which only pods of that cluster can resolve.
+pub fn is_service_url(url: &str) -> bool {
+    url.parse().is_ok_and(|url| {
+        let host = host_of(&url);
+        host.ends_with(".svc")
+            || host.ends_with(".svc.cluster.local")
+            || ["kubernetes", "kubernetes.default"].contains(&host.as_str())
+    })
+}
+
 /// Whether this is an https URL that another cluster could reach: not on loopback, and not a Service's name.
 pub fn is_external_url(url: &str) -> bool {
-    let Some(url) = url.parse::<Uri>().ok().filter(|url| url.scheme_str() == Some("https")) else {
-        return false;
-    };
-    let host = url.host().unwrap_or_default().trim_matches(['[', ']', '.']).to_ascii_lowercase();
-    match host.parse::<IpAddr>() {
-        Ok(address) => !(address.is_loopback() || address.is_unspecified()),
-        Err(_) => {
-            let is_service = host.ends_with(".svc") || host.ends_with(".svc.cluster.local");
-            !(is_service || ["", "localhost", "kubernetes", "kubernetes.default"].contains(&host.as_str()))
-        }
-    }
+    let host = url.parse().map(|url| host_of(&url)).unwrap_or_default();
+    let is_loopback =
+        host == "localhost" || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback());
+    check_server_url(url).is_ok() && !is_service_url(url) && !is_loopback
+}
+
+fn host_of(url: &Uri) -> String {
+    url.host().unwrap_or_default().trim_matches(['[', ']', '.']).to_ascii_lowercase()
 }
 
 impl JoinToken {
@@ -106,6 +132,24 @@ mod tests {
             ["", "[::1]:6443", "0.0.0.0", "localhost", "kubernetes.default.svc", "api.a.svc.cluster.local."]
         {
             assert!(!is_external_url(&format!("https://{host}")), "{host}");
+        }
+    }
+
+    #[test]
+    fn a_url_that_cannot_be_dialled_is_refused() {
+        for url in ["https://127.0.0.1:6443", "https://[2001:db8::1]", "https://hub.example/clusters/a"] {
+            assert_eq!(check_server_url(url), Ok(()), "{url}");
+        }
+        for (url, complaint) in [
+            ("hub.example:6443", "https://"),
+            ("https://:6443", "name a host"),
+            ("https://hub.example:66443", "port"),
+            ("https://hub.example:0", "port"),
+            ("https://me:secret@hub.example", "password"),
+            ("https://0.0.0.0:6443", "listen"),
+            ("https://[::]:6443", "listen"),
+        ] {
+            assert!(check_server_url(url).unwrap_err().contains(complaint), "{url}");
         }
     }
 }

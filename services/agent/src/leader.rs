@@ -9,7 +9,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use kube::Client;
 use serde_json::json;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
-use windrose_controller::{Key, Objects, Preconditions, WriteOutcome};
+use windrose_controller::{ErrorExt, Key, Objects, Preconditions, WriteOutcome};
 
 use crate::options::ElectionOptions;
 
@@ -46,7 +46,9 @@ impl LeaderElector {
             match self.try_acquire_or_renew().await {
                 Ok(true) => return tracing::info!(lease = %self.key, "leading"),
                 Ok(false) => standing_by(),
-                Err(error) => tracing::warn!(lease = %self.key, %error, "cannot take the Lease"),
+                Err(error) => {
+                    tracing::warn!(lease = %self.key, error = error.one_line(), "cannot take the Lease");
+                }
             }
             sleep(self.options.retry_period).await;
         }
@@ -65,7 +67,9 @@ impl LeaderElector {
                     return anyhow!("another replica took the Lease {}", self.key);
                 }
                 Ok(Ok(_)) => {}
-                Ok(Err(error)) => tracing::warn!(lease = %self.key, %error, "cannot renew the Lease"),
+                Ok(Err(error)) => {
+                    tracing::warn!(lease = %self.key, error = error.one_line(), "cannot renew the Lease");
+                }
                 Err(_) => return anyhow!("the Lease {} was not renewed in time", self.key),
             }
         }

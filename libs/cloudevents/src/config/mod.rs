@@ -7,6 +7,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
 use http::Uri;
 use serde::de::{DeserializeOwned, Error as _};
 use serde::{Deserialize, Deserializer};
@@ -93,7 +95,13 @@ impl GrpcConfig {
         })
     }
 
-    pub(crate) fn address(&self) -> Result<(&str, u16)> {
+    /// Reads a file's content, and none of the files that it names.
+    pub fn parse(file: &[u8]) -> Result<Self> {
+        parse(file)
+    }
+
+    /// The server's host and port.
+    pub fn address(&self) -> Result<(&str, u16)> {
         // The schemes by which Go's gRPC is told how to resolve a name.
         let url = ["dns:///", "passthrough:///"].iter().find_map(|scheme| self.url.strip_prefix(scheme));
         host_and_port(url.unwrap_or(&self.url), 443).context("url")
@@ -120,6 +128,17 @@ impl GrpcConfig {
     pub fn has_server_of(&self, file: &[u8]) -> bool {
         let server = |config: &Self| Some((config.url.clone(), config.certificates.ca_base64().ok()?));
         parse(file).ok().as_ref().and_then(server).is_some_and(|other| Some(other) == server(self))
+    }
+
+    /// The same server, with this certificate and key, as PEM, in place of the current credentials.
+    #[must_use]
+    pub fn with_identity(&self, certificate: &[u8], key: &[u8]) -> Self {
+        let certificates = ClientTls {
+            client_cert_data: Some(BASE64_STANDARD.encode(certificate)),
+            client_key_data: Some(BASE64_STANDARD.encode(key)),
+            ..self.certificates.clone()
+        };
+        Self { certificates, token: None, token_file: None, ..self.clone() }
     }
 
     /// Renders a configuration file for the same server, with a client certificate in place of the current credentials.

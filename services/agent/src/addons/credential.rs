@@ -15,7 +15,7 @@ use windrose_api::addon::{
 use windrose_api::cluster::{ADDON_NAME_LABEL, CLIENT_SIGNER, CLUSTER_NAME_LABEL};
 use windrose_api::condition::Condition;
 use windrose_certs::{Certificate, Subject};
-use windrose_controller::{Key, Watch};
+use windrose_controller::{ErrorExt, Key, Watch};
 
 use super::{AddonTask, InstallLocation, RETRY, token};
 use crate::registration::certificate::{AFTER_DENIAL, CsrNotSigned, CsrParams, CsrRefused, sleep_until};
@@ -38,6 +38,28 @@ enum AuthMethod {
     Token(String),
     /// The hub has not yet acted on the agent's choice between a certificate and a token. An existing Secret is kept.
     Pending,
+}
+
+/// Keeps the certificate that was last issued for half of the life that it had left. One that is short-lived or
+/// backdated is due as soon as it is issued, and each renewal changes the Secret, which prompts another check.
+#[derive(Default)]
+struct RenewalLimit {
+    fingerprint: String,
+    earliest: Timestamp,
+}
+
+impl RenewalLimit {
+    fn after_issue(certificate: &Certificate, now: Timestamp) -> Self {
+        let earliest = now + (certificate.not_after.duration_since(now) / 2);
+        Self { fingerprint: certificate.fingerprint.clone(), earliest: earliest.max(now + RETRY.limit) }
+    }
+
+    fn renew_at(&self, certificate: &Certificate) -> Timestamp {
+        match certificate.fingerprint == self.fingerprint {
+            true => certificate.renew_at().max(self.earliest),
+            false => certificate.renew_at(),
+        }
+    }
 }
 
 impl Credential {
@@ -107,8 +129,9 @@ impl AddonTask<'_> {
             .fields(&format!("metadata.name={}", secret.name));
         let mut changes = pin!(watch.into_stream::<IgnoredAny>());
         let mut failures = 0;
+        let mut limit = RenewalLimit::default();
         loop {
-            match self.ensure(credential, &SecretStore::new(client, secret.clone())).await {
+            match self.ensure(credential, &SecretStore::new(client, secret.clone()), &mut limit).await {
                 Ok(due) => {
                     failures = 0;
                     self.set_condition(Condition::new(
@@ -129,14 +152,9 @@ impl AddonTask<'_> {
                     failures += 1;
                     // The first failures are expected: the add-on's namespace usually does not exist yet.
                     if failures > 3 || error.is::<CsrRefused>() || error.is::<CsrNotSigned>() {
-                        tracing::warn!(addon = %self.key.name, "cannot obtain credentials: {error:#}");
-                        self.set_condition(Condition::new(
-                            r#type,
-                            false,
-                            failure_reason,
-                            format!("{error:#}"),
-                        ))
-                        .await;
+                        tracing::warn!(addon = %self.key.name, "cannot obtain credentials: {}", error.one_line());
+                        self.set_condition(Condition::new(r#type, false, failure_reason, error.one_line()))
+                            .await;
                     }
                     sleep(if error.is::<CsrRefused>() { AFTER_DENIAL } else { RETRY }.after(failures)).await;
                 }
@@ -145,11 +163,16 @@ impl AddonTask<'_> {
     }
 
     /// Makes the Secret hold a valid credential, and returns the time to renew it.
-    async fn ensure(&self, credential: &Credential, store: &SecretStore) -> Result<Timestamp> {
+    async fn ensure(
+        &self,
+        credential: &Credential,
+        store: &SecretStore,
+        limit: &mut RenewalLimit,
+    ) -> Result<Timestamp> {
         self.controller.label_secret(credential.location.is_hosted, &credential.secret()).await?;
         match &credential.auth {
             AuthMethod::Certificate(subject) => {
-                self.ensure_certificate(&credential.signer, subject, store).await
+                self.ensure_certificate(&credential.signer, subject, store, limit).await
             }
             AuthMethod::Token(account) => self.ensure_token(account, store).await,
             AuthMethod::Pending => Ok(Timestamp::MAX),
@@ -161,19 +184,22 @@ impl AddonTask<'_> {
         signer: &str,
         subject: &Subject,
         store: &SecretStore,
+        limit: &mut RenewalLimit,
     ) -> Result<Timestamp> {
         let member = self.controller.member;
         let Key { namespace: cluster, name } = &self.key;
-        let renewal_time = |stored: &SecretData| {
+        let renewal_time = |stored: &SecretData, limit: &RenewalLimit| {
             let certificate =
                 Certificate::parse(stored.get(CERTIFICATE).filter(|_| stored.contains_key(KEY))?).ok()?;
-            (sorted(&certificate.subject) == sorted(subject)).then(|| certificate.renew_at())
+            (sorted(&certificate.subject) == sorted(subject)).then(|| limit.renew_at(&certificate))
         };
         let mut stored = store.read().await?;
         let is_client = signer == CLIENT_SIGNER;
         let is_for_this_hub = !is_client
             || stored.get(KUBECONFIG).is_some_and(|kubeconfig| member.hub.matches_kubeconfig(kubeconfig));
-        if !is_for_this_hub || renewal_time(&stored).is_none_or(|due| due <= Timestamp::now()) {
+        let is_due =
+            !is_for_this_hub || renewal_time(&stored, limit).is_none_or(|due| due <= Timestamp::now());
+        if is_due {
             let csr_params = CsrParams {
                 name_prefix: format!("addon-{cluster}-{name}-"),
                 labels: [(CLUSTER_NAME_LABEL, cluster.to_string()), (ADDON_NAME_LABEL, name.to_string())]
@@ -195,7 +221,10 @@ impl AddonTask<'_> {
             .get(CERTIFICATE)
             .and_then(|pem| Certificate::parse(pem).ok())
             .with_context(|| format!("the Secret of the add-on {name} has no readable certificate"))?;
-        match renewal_time(&stored) {
+        if is_due {
+            *limit = RenewalLimit::after_issue(&issued, Timestamp::now());
+        }
+        match renewal_time(&stored, limit) {
             Some(due) => Ok(due),
             None => Err(CsrRefused {
                 request: format!("to {signer}"),
@@ -233,5 +262,22 @@ mod tests {
             AuthMethod::Certificate(Subject { user: format!("{group}:agent:a"), groups, units: Vec::new() })
         };
         assert_eq!([&all[0].auth, &all[1].auth], [&subject(vec![group.to_owned()]), &subject(Vec::new())]);
+    }
+
+    #[test]
+    fn a_certificate_that_is_due_when_issued_is_kept_for_half_of_its_life() {
+        let at = |second| Timestamp::from_second(second).unwrap();
+        let certificate = |fingerprint: &str, seconds| Certificate {
+            subject: Subject { user: String::new(), groups: Vec::new(), units: Vec::new() },
+            fingerprint: fingerprint.to_owned(),
+            not_before: at(-300),
+            not_after: at(seconds),
+        };
+        for (seconds, renewal) in [(2, 10), (60, 30), (9700, 7700)] {
+            let issued = certificate("00", seconds);
+            assert_eq!(RenewalLimit::after_issue(&issued, at(0)).renew_at(&issued), at(renewal));
+        }
+        let limit = RenewalLimit::after_issue(&certificate("00", 9700), at(0));
+        assert!(limit.renew_at(&certificate("01", 60)) < at(0));
     }
 }

@@ -25,7 +25,7 @@ use windrose_api::addon::{
     REGISTRATION_APPLIED,
 };
 use windrose_api::condition::Condition;
-use windrose_controller::{Backoff, Key, Objects, Preconditions, Watch, WatchEvent, WriteOutcome};
+use windrose_controller::{Backoff, ErrorExt, Key, Objects, Preconditions, Watch, WatchEvent, WriteOutcome};
 
 use self::credential::Credential;
 use self::secrets::DesiredSecrets;
@@ -146,7 +146,7 @@ impl AddonController<'_> {
                 }
                 WatchEvent::Synced => is_synced = true,
                 WatchEvent::Interrupted(error) => {
-                    tracing::debug!(%error, "cannot watch add-ons; trying again");
+                    tracing::debug!(error = error.one_line(), "cannot watch add-ons; trying again");
                 }
             }
             let new = (is_synced && unreadable.is_empty())
@@ -241,7 +241,9 @@ impl AddonTask<'_> {
             match addons.merge_status(&self.key, Preconditions::of(&addon.metadata), patch).await {
                 Ok(WriteOutcome::Written { .. }) => return,
                 Ok(WriteOutcome::Stale) => {}
-                Err(error) => tracing::warn!(addon = %self.key.name, %error, "cannot report on an add-on"),
+                Err(error) => {
+                    tracing::warn!(addon = %self.key.name, error = error.one_line(), "cannot report on an add-on");
+                }
             }
             sleep(RETRY.after(failures)).await;
         }

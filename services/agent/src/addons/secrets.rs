@@ -15,7 +15,7 @@ use tokio::sync::watch;
 use tokio::time::sleep;
 use windrose_api::hash;
 use windrose_api::work::AppliedManifestWork;
-use windrose_controller::{Backoff, Key, Objects};
+use windrose_controller::{Backoff, ErrorExt, Key, Objects};
 
 use super::{AddonController, RETRY};
 
@@ -78,7 +78,7 @@ impl AddonController<'_> {
                 }
                 Err(error) => {
                     failures += 1;
-                    tracing::warn!("cannot remove the credentials of former add-ons: {error:#}");
+                    tracing::warn!("cannot remove the credentials of former add-ons: {}", error.one_line());
                     sleep(RETRY.after(failures)).await;
                 }
             }

@@ -10,7 +10,7 @@ use anyhow::Result;
 use tokio::time::sleep;
 use windrose_cloudevents::config::GrpcConfig;
 use windrose_cloudevents::{GrpcClient, to_kube_status};
-use windrose_controller::Backoff;
+use windrose_controller::{Backoff, ErrorExt};
 
 use super::store::{self, BROKER_CA_BUNDLE};
 use super::{Membership, Registration};
@@ -26,7 +26,7 @@ impl Registration<'_> {
             let outcome = self.fetch_ca_bundle(&member.identity.cluster).await;
             failures = if outcome.is_ok() { 0 } else { failures + 1 };
             if let Err(error) = outcome {
-                tracing::warn!("cannot fetch the broker's CA bundle: {error:#}");
+                tracing::warn!("cannot fetch the broker's CA bundle: {}", error.one_line());
             }
             sleep(if failures == 0 {
                 INTERVAL.mul_f64(0.5 + fastrand::f64())

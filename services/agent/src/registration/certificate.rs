@@ -12,7 +12,7 @@ use serde_json::json;
 use tokio::time::{Instant, sleep};
 use windrose_api::cluster::WINDROSE_AGENT_ANNOTATION;
 use windrose_api::hash;
-use windrose_certs::{Certificate, CsrState, PrivateKey, SIGNING_DEADLINE, Subject};
+use windrose_certs::{Certificate, CsrState, PENDING_REQUEST_ENTRY, PrivateKey, SIGNING_DEADLINE, Subject};
 use windrose_controller::{Backoff, Key, Objects};
 
 use super::store::{CERTIFICATE, KEY, PENDING_KEY, SecretData, SecretStore};
@@ -66,36 +66,54 @@ impl CsrParams {
         let key = pending_key(store).await?;
         let certificate = match self.await_certificate(hub, &key).await {
             Err(error) if error.is::<CsrRefused>() => {
-                store.update(|entries| drop(entries.remove(PENDING_KEY))).await?;
+                store.update(forget_request).await?;
                 return Err(error);
             }
             answer => answer?,
         };
         let issued = [(CERTIFICATE.to_owned(), certificate), (KEY.to_owned(), key.to_pem().into())];
         let keep = |entries: &mut SecretData| {
-            entries.remove(PENDING_KEY);
+            forget_request(entries);
             entries.extend(also.into_iter().chain(issued));
         };
         store.update(keep).await
     }
 
-    async fn await_certificate(&self, hub: &Client, key: &PrivateKey) -> anyhow::Result<Vec<u8>> {
+    /// Creates the request, unless it exists.
+    pub(super) async fn submit(&self, hub: &Client, key: &PrivateKey) -> anyhow::Result<()> {
+        self.get_or_create(hub, key).await.map(drop)
+    }
+
+    /// `None` if the request was missing, and has just been created.
+    async fn get_or_create(
+        &self,
+        hub: &Client,
+        key: &PrivateKey,
+    ) -> anyhow::Result<Option<CertificateSigningRequest>> {
+        let name = self.name(key);
+        let requests = Objects::of::<CertificateSigningRequest>(hub);
+        let found =
+            requests.get(&Key::new("", name.as_str())).await.context("reading the signing request")?;
+        if found.is_none() {
+            drop(requests.create("", &self.request(&name, key)?).await.context("asking for a certificate")?);
+        }
+        Ok(found)
+    }
+
+    fn name(&self, key: &PrivateKey) -> String {
         let Subject { user, groups, units } = &self.subject;
         let content = hash::of_json(json!([key.fingerprint(), self.signer, user, groups, units]));
-        let name = format!("{}{}", self.name_prefix, &content[..10]);
-        let requests = Objects::of::<CertificateSigningRequest>(hub);
+        format!("{}{}", self.name_prefix, &content[..10])
+    }
+
+    async fn await_certificate(&self, hub: &Client, key: &PrivateKey) -> anyhow::Result<Vec<u8>> {
+        let name = self.name(key);
         let began = Instant::now();
         let mut has_logged = false;
         let mut approved_at = None;
         loop {
-            match requests.get(&Key::new("", name.as_str())).await.context("reading the signing request")? {
-                None => drop(
-                    requests
-                        .create("", &self.request(&name, key)?)
-                        .await
-                        .context("asking for a certificate")?,
-                ),
-                Some(request) => match issued_certificate(&request, key) {
+            if let Some(request) = self.get_or_create(hub, key).await? {
+                match issued_certificate(&request, key) {
                     Ok(Some(certificate)) => return Ok(certificate),
                     Ok(None) if CsrState::of(&request) == CsrState::Approved => {
                         if approved_at.get_or_insert_with(Instant::now).elapsed() > SIGNING_DEADLINE {
@@ -104,7 +122,7 @@ impl CsrParams {
                     }
                     Ok(None) => {}
                     Err(why) => bail!(CsrRefused { request: name, why }),
-                },
+                }
             }
             if approved_at.is_none() && !std::mem::replace(&mut has_logged, true) {
                 tracing::info!(
@@ -128,6 +146,11 @@ impl CsrParams {
             },
         }))
     }
+}
+
+fn forget_request(entries: &mut SecretData) {
+    entries.remove(PENDING_KEY);
+    entries.remove(PENDING_REQUEST_ENTRY);
 }
 
 pub(super) async fn pending_key(store: &SecretStore) -> anyhow::Result<PrivateKey> {

@@ -82,6 +82,70 @@ impl HubConfig {
         }
     }
 
+    /// Where the agent asks to join: the broker, or else the API server.
+    pub(super) fn address(&self) -> &str {
+        match &self.endpoint {
+            BootstrapEndpoint::Api(_) => self.server(),
+            BootstrapEndpoint::Broker(config) => &config.url,
+        }
+    }
+
+    /// This hub with the CA and the proxy that are stored. `None` if they are the same, or are for another address.
+    pub(super) fn with_stored_route(&self, stored: &SecretData) -> Option<Self> {
+        let stored_entry = stored.get(KUBECONFIG).and_then(|file| {
+            cluster_entry_of(&Kubeconfig::from_yaml(&String::from_utf8_lossy(file)).ok()?).ok()
+        });
+        let endpoint = match (&self.endpoint, stored.get(BROKER_CONFIG)) {
+            (BootstrapEndpoint::Api(bootstrap), None) if !self.has_issued(stored) => {
+                let cluster = &stored_entry.as_ref()?["cluster"];
+                if cluster["server"] != self.server() {
+                    return None;
+                }
+                let mut bootstrap = bootstrap.clone();
+                let current =
+                    bootstrap.clusters.iter_mut().find(|named| self.cluster_entry["name"] == named.name)?;
+                current.cluster = serde_json::from_value(cluster.clone()).ok()?;
+                BootstrapEndpoint::Api(bootstrap)
+            }
+            (BootstrapEndpoint::Broker(config), Some(file)) => {
+                let GrpcConfig { url, certificates, proxy_url, proxy_ca_data, .. } =
+                    GrpcConfig::parse(file).ok()?;
+                let has_same_proxy = proxy_url == config.proxy_url && proxy_ca_data == config.proxy_ca_data;
+                if url != config.url || (has_same_proxy && self.has_issued(stored)) {
+                    return None;
+                }
+                let ClientTls { ca_file, ca_data, .. } = certificates;
+                let certificates = ClientTls { ca_file, ca_data, ..config.certificates.clone() };
+                BootstrapEndpoint::Broker(
+                    GrpcConfig { certificates, proxy_url, proxy_ca_data, ..(**config).clone() }.into(),
+                )
+            }
+            _ => return None,
+        };
+        Some(Self { endpoint, cluster_entry: stored_entry.unwrap_or_else(|| self.cluster_entry.clone()) })
+    }
+
+    /// A client with the stored certificate, which reads none of its files.
+    pub(super) async fn certificate_client(
+        &self,
+        cluster: &str,
+        stored: &SecretData,
+    ) -> anyhow::Result<Client> {
+        let (certificate, key) =
+            stored.get(CERTIFICATE).zip(stored.get(KEY)).context("no certificate is stored")?;
+        match &self.endpoint {
+            BootstrapEndpoint::Api(_) => {
+                let [certificate, key] = [certificate, key].map(|pem| BASE64_STANDARD.encode(pem));
+                let user = json!({"client-certificate-data": certificate, "client-key-data": key});
+                let kubeconfig = serde_json::from_value(kubeconfig(&self.cluster_entry, &user))?;
+                connect_with(config_of(kubeconfig).await?, None)
+            }
+            BootstrapEndpoint::Broker(config) => {
+                bridge::client(config.with_identity(certificate, key).into(), cluster)
+            }
+        }
+    }
+
     pub(super) fn signer(&self) -> &'static str {
         match self.endpoint {
             BootstrapEndpoint::Api(_) => CLIENT_SIGNER,
@@ -219,6 +283,26 @@ pub(super) mod tests {
             (r#""server""#, proxied),
         ] {
             assert!(!hub().matches_kubeconfig(stored.replace(from, to).as_bytes()), "{to}");
+        }
+    }
+
+    #[test]
+    fn a_stored_route_is_another_ca_or_proxy_for_the_same_address() {
+        let config = |server: &str, ca: &str, broker: Option<&str>| {
+            let broker = broker.map(|address| BrokerEndpoint { address: address.into(), ca: ca.into() });
+            let join_token = JoinToken { server: server.into(), ca: ca.into(), token: "t".into(), broker };
+            HubConfig::of_join_token(&join_token, Path::new("")).unwrap()
+        };
+        for broker in [None, Some("broker:443")] {
+            let stored = config("https://hub", "old", broker).config_files(Path::new("")).unwrap();
+            let previous = config("https://hub", "new", broker).with_stored_route(&stored).unwrap();
+            assert_eq!(previous.config_files(Path::new("")).unwrap(), stored);
+            assert!(config("https://hub", "old", broker).with_stored_route(&stored).is_none());
+            assert!(
+                config("https://other", "new", broker.map(|_| "other:443"))
+                    .with_stored_route(&stored)
+                    .is_none()
+            );
         }
     }
 }

@@ -1,5 +1,9 @@
 //! Obtains a certificate for a hub, resuming from whatever an earlier run has stored.
 
+mod route;
+
+use std::borrow::Cow;
+
 use anyhow::{Context, anyhow, bail, ensure};
 use jiff::Timestamp;
 use k8s_openapi::ByteString;
@@ -11,7 +15,7 @@ use windrose_api::cluster::{
     check_cluster_name,
 };
 use windrose_certs::{Certificate, Subject, to_pem};
-use windrose_controller::{Key, Objects};
+use windrose_controller::{ErrorExt, Key, Objects};
 
 use super::certificate::{AFTER_DENIAL, CsrNotSigned, CsrParams, CsrRefused, pending_key};
 use super::store::{
@@ -29,7 +33,8 @@ pub(crate) struct JoinIdentity {
 /// The hub that the agent now has a certificate for.
 pub(super) struct JoinResult<'a> {
     pub identity: JoinIdentity,
-    pub hub: &'a HubConfig,
+    /// Owned if the agent keeps to its stored CA and proxy, in place of the configured ones.
+    pub hub: Cow<'a, HubConfig>,
     /// The certificate has just been issued.
     pub is_new: bool,
 }
@@ -87,11 +92,7 @@ fn explain(error: &anyhow::Error) -> String {
         _ if has_expired => "; the join token may have expired, or been revoked",
         _ => "",
     };
-    // kube's own error only repeats its source, with a dump of the response.
-    let causes = error
-        .chain()
-        .filter(|cause| !matches!(cause.downcast_ref(), Some(kube::Error::Api(_) | kube::Error::Service(_))));
-    causes.map(ToString::to_string).collect::<Vec<_>>().join(": ") + advice
+    error.one_line() + advice
 }
 
 impl Registration<'_> {
@@ -129,8 +130,9 @@ impl Registration<'_> {
             .await?;
 
         let hub = self.choose_hub(&identity, &stored).await?;
+        let (hub, stored) = self.choose_route(hub, &identity, stored).await?;
         let files = hub.config_files(&self.options.hub_kubeconfig_dir)?;
-        if identity.valid_certificate(&stored, hub, Timestamp::now()).is_some() {
+        if identity.valid_certificate(&stored, &hub, Timestamp::now()).is_some() {
             // The broker's configuration file has a directory and settings that may have changed since it was stored.
             let is_outdated = files.get(BROKER_CONFIG) != stored.get(BROKER_CONFIG);
             let stored =
@@ -148,14 +150,20 @@ impl Registration<'_> {
                 .update(|entries| entries.retain(|key, _| ![BROKER_CONFIG, CERTIFICATE].contains(&&**key)))
                 .await?;
         }
-        self.restore_ca_bundle(hub, &stored).await?;
+        self.restore_ca_bundle(&hub, &stored).await?;
         let bootstrap = hub.bootstrap_client(&identity.cluster).await?;
         self.create_managed_cluster(&bootstrap, &identity).await.context("creating the ManagedCluster")?;
         // An earlier certificate may still be valid, and must not share the new one's permissions.
-        let key = pending_key(&self.store).await?.fingerprint();
-        let user = agent_user(&identity.cluster, &format!("{}.{key:.8}", identity.agent));
-        let stored =
-            self.csr_params(&identity.cluster, user, hub).obtain(&bootstrap, &self.store, files).await?;
+        let key = pending_key(&self.store).await?;
+        let user = agent_user(&identity.cluster, &format!("{}.{:.8}", identity.agent, key.fingerprint()));
+        let request = self.csr_params(&identity.cluster, user, &hub);
+        request.submit(&bootstrap, &key).await?;
+        // `windrose join` waits for this.
+        let pending = windrose_certs::pending_request(&identity.cluster, hub.address()).into_bytes();
+        self.store
+            .update(|entries| drop(entries.insert(windrose_certs::PENDING_REQUEST_ENTRY.into(), pending)))
+            .await?;
+        let stored = request.obtain(&bootstrap, &self.store, files).await?;
         Ok((JoinResult { identity, hub, is_new: true }, stored))
     }
 

@@ -9,6 +9,7 @@ use kube::Api;
 use kube::api::PostParams;
 use tokio::time::{sleep, timeout};
 use windrose_api::cluster::{CLUSTER_LEASE, lease_duration};
+use windrose_controller::ErrorExt;
 
 use super::member::is_accepted;
 use super::{Membership, RETRY};
@@ -23,7 +24,7 @@ pub(super) async fn keep_renewing(member: &Membership, give_up_after: Option<Dur
                 let seconds = member.accepted().await.spec.lease_duration_seconds;
                 match renew(&leases, &mut last).await {
                     Ok(()) => return seconds,
-                    Err(error) => tracing::warn!(%error, "cannot renew the lease"),
+                    Err(error) => tracing::warn!(error = error.one_line(), "cannot renew the lease"),
                 }
                 sleep(RETRY.after(failures).min(lease_duration(seconds))).await;
             }

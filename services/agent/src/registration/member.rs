@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep};
 use windrose_api::cluster::{AgentIdentity, CLUSTER_ACCEPTED, ManagedCluster, agent_user};
 use windrose_api::condition::Condition;
 use windrose_cloudevents::config::GrpcConfig;
-use windrose_controller::{Objects, Watch, WatchEvent};
+use windrose_controller::{ErrorExt, Objects, Watch, WatchEvent};
 use windrose_telemetry::Readiness;
 
 use super::certificate::{AFTER_DENIAL, CsrRefused, sleep_until};
@@ -162,7 +162,7 @@ impl Registration<'_> {
             let message = if is_access_denied(&error) {
                 "waiting for the hub to accept the cluster".to_owned()
             } else {
-                format!("cannot reach the hub: {error}")
+                format!("cannot reach the hub: {}", error.one_line())
             };
             if message != last_logged {
                 tracing::info!("{message}");
@@ -225,12 +225,12 @@ impl Registration<'_> {
                 }
                 Err(error) => {
                     failures += 1;
-                    tracing::warn!("cannot renew the certificate: {error:#}");
+                    tracing::warn!("cannot renew the certificate: {}", error.one_line());
                     reporter.set_condition(Condition::new(
                         ROTATED,
                         false,
                         "ClientCertificateUpdateFailed",
-                        format!("{error:#}"),
+                        error.one_line(),
                     ));
                     sleep(if error.is::<CsrRefused>() { AFTER_DENIAL } else { RETRY }.after(failures)).await;
                 }
@@ -267,7 +267,7 @@ impl Registration<'_> {
             let Err(error) = add().await.context("adding this cluster's URLs to its ManagedCluster") else {
                 return;
             };
-            tracing::warn!("{error:#}");
+            tracing::warn!("{}", error.one_line());
             sleep(RETRY.after(failures)).await;
         }
     }

@@ -20,6 +20,7 @@ pub(crate) mod store;
 #[cfg(test)]
 mod testing;
 
+use std::borrow::Cow;
 use std::time::Duration;
 
 use kube::{Client, Config};
@@ -89,7 +90,7 @@ impl<'a> Registration<'a> {
             loop {
                 let JoinResult { identity, hub, is_new } = self.join().await?;
                 let (seen, cluster) = watch::channel(None);
-                let membership = Membership::connect(self, identity, hub, cluster).await?;
+                let membership = Membership::connect(self, identity, &hub, cluster).await?;
                 credentials.set_ready();
                 let began = Instant::now();
                 let others = async {
@@ -103,6 +104,7 @@ impl<'a> Registration<'a> {
                 tokio::select! {
                     why = self.serve(&membership, &seen, is_new) => tracing::warn!("joining again, as {why}"),
                     ended = others => return ended,
+                    () = self.await_new_route(&membership.identity), if matches!(hub, Cow::Owned(_)) => {}
                 }
                 credentials.set_unready();
                 sleep(rejoin_delay(began.elapsed(), &mut short_rounds)).await;

@@ -22,7 +22,7 @@ use windrose_api::cluster::{
 };
 use windrose_api::condition::{Condition, Conditions};
 use windrose_api::work::AppliedManifestWork;
-use windrose_controller::{Objects, Preconditions, Watch, WatchEvent};
+use windrose_controller::{ErrorExt, Objects, Preconditions, Watch, WatchEvent};
 use windrose_telemetry::Readiness;
 
 use super::cluster_info::{self, ClaimValue, NodeView};
@@ -168,7 +168,7 @@ impl<'a> ClusterReporter<'a> {
                 && let Err(error) = self.write(&cluster, namespace_label).await
             {
                 failures += 1;
-                tracing::warn!("{error:#}");
+                tracing::warn!("{}", error.one_line());
                 sleep(RETRY.after(failures)).await;
                 continue;
             }
