@@ -1,12 +1,12 @@
 //! `windrose install`.
 
 mod broker;
-mod hub_url;
+pub(crate) mod hub_url;
 pub(crate) mod target;
 
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use kube::api::{Patch, PatchParams};
 use kube::{Api, ResourceExt};
 use windrose_api::HubService;
@@ -16,7 +16,7 @@ use windrose_controller::simplify_api_error;
 use windrose_install::hub::{CA_BUNDLE, NAMESPACE};
 use windrose_install::operator::{InstallKind, cluster_manager};
 
-use self::target::{InstallTarget, TargetOptions, flag_or_stored, tracing};
+use self::target::{InstallTarget, TargetOptions, flag_or_stored, parse_otlp_endpoint, tracing};
 use crate::{ca_file, output};
 
 #[derive(Debug, clap::Args)]
@@ -26,7 +26,7 @@ pub(crate) struct Install {
     image: Option<String>,
     /// The URL at which agents reach this cluster's API server. '' unsets it [default: as before, or else that in
     /// kube-public/cluster-info, or else the kubeconfig's]
-    #[arg(long, value_name = "URL")]
+    #[arg(long, value_name = "URL", value_parser = hub_url::parse)]
     hub_url: Option<String>,
     /// The PEM certificates of the CAs of that URL. '' unsets them [default: as before, or else the cluster's own]
     #[arg(long, value_name = "FILE")]
@@ -36,7 +36,7 @@ pub(crate) struct Install {
     #[arg(long, value_name = "HOST", value_parser = broker::parse_host)]
     broker: Option<Option<String>>,
     /// Where the operator and the services send their spans, by OTLP over gRPC. '' unsets it [default: as before]
-    #[arg(long, value_name = "URL")]
+    #[arg(long, value_name = "URL", value_parser = parse_otlp_endpoint)]
     otlp_endpoint: Option<String>,
     #[command(flatten)]
     target: TargetOptions,
@@ -44,10 +44,6 @@ pub(crate) struct Install {
 
 impl Install {
     pub(crate) async fn run(self) -> Result<()> {
-        ensure!(
-            self.hub_url.iter().all(|url| url.is_empty() || url.starts_with("https://")),
-            "--hub-url must begin with https://"
-        );
         let hub_ca = match self.hub_ca.as_deref() {
             None | Some("") => self.hub_ca.clone(),
             Some(file) => Some(ca_file::read("--hub-ca", Path::new(file))?),
@@ -55,6 +51,9 @@ impl Install {
         let target = self.target.connect().await?;
         target.check_version(InstallKind::Hub)?;
         target.check_no_other_operator(InstallKind::Hub).await?;
+        if let Some(url) = &self.hub_url {
+            hub_url::check_not_cluster_ip(&target, url).await?;
+        }
         let otlp_endpoint = self.otlp_endpoint.as_deref();
         let image = target.start_operator(InstallKind::Hub, self.image.as_deref(), otlp_endpoint).await?;
         let name = cluster_manager(ClusterManagerSpec::default()).name_any();
@@ -88,7 +87,7 @@ impl Install {
             patched.map_err(simplify_api_error).context("turning the broker on")?;
         }
         target.wait(async || wait_reason(&target, &name, broker_patch.is_some()).await).await?;
-        if let Some(address) = broker::address(&target).await? {
+        if let Some(address) = broker::address(&broker::registration(&target).await?) {
             output::line(format!("Agents reach the broker at {address}."))?;
         }
         output::line(format!(
@@ -101,12 +100,12 @@ impl Install {
 
 /// What the hub still waits for. `None` once it is ready.
 async fn wait_reason(target: &InstallTarget, name: &str, needs_broker: bool) -> Result<Option<String>> {
-    let lacks_address = needs_broker && broker::address(target).await?.is_none();
     let live = target.get::<ClusterManager>("", name).await?;
     let ClusterManager { metadata, status, .. } = live.context("the ClusterManager was deleted")?;
     let status = status.unwrap_or_default();
     let reason = status.hub_waits_for(metadata.generation.unwrap_or_default());
-    Ok(reason
-        .or(lacks_address.then_some("Waiting for the broker's load balancer to get an address"))
-        .map(String::from))
+    if reason.is_none() && needs_broker {
+        return Ok(broker::wait_reason(&broker::registration(target).await?).map(String::from));
+    }
+    Ok(reason.map(String::from))
 }

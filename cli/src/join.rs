@@ -1,23 +1,22 @@
 //! `windrose join`.
 
 mod bootstrap;
+mod candidate;
+mod stored;
 
-use anyhow::{Context, Result, anyhow, ensure};
-use k8s_openapi::api::core::v1::Secret;
-use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
-use kube::ResourceExt;
-use serde_json::json;
+use std::cell::Cell;
+
+use anyhow::{Result, anyhow, ensure};
 use windrose_api::cluster::check_cluster_name;
 use windrose_api::object::{Object, namespace};
-use windrose_api::operator::{
-    APPLIED, AgentRegistrationConfiguration, HUB_CONNECTION_DEGRADED, Klusterlet, KlusterletSpec, ServerUrl,
-};
-use windrose_certs::{BrokerEndpoint, JoinToken};
-use windrose_install::agent::{AgentInstallation, BOOTSTRAP_SECRET, HUB_SECRET, NAMESPACE};
+use windrose_api::operator::{Klusterlet, KlusterletSpec, ServerUrl};
+use windrose_certs::{BrokerEndpoint, JoinToken, check_server_url};
+use windrose_install::agent::BOOTSTRAP_SECRET;
 use windrose_install::operator::{InstallKind, klusterlet};
 
-use self::bootstrap::{BROKER_ENTRY, Entries, RouteOptions};
-use crate::install::target::{InstallTarget, TargetOptions, tracing};
+use self::bootstrap::{BROKER_ENTRY, RouteOptions};
+use self::stored::{CERTIFICATE_ENTRY, NAME_ENTRY, Progress, StoredAgent};
+use crate::install::target::{InstallTarget, TargetOptions, parse_otlp_endpoint, tracing};
 use crate::output;
 
 #[derive(clap::Args)]
@@ -32,7 +31,7 @@ pub(crate) struct Join {
     #[arg(long)]
     image: Option<String>,
     /// Where the operator and the agent send their spans, by OTLP over gRPC. '' unsets it [default: as before]
-    #[arg(long, value_name = "URL")]
+    #[arg(long, value_name = "URL", value_parser = parse_otlp_endpoint)]
     otlp_endpoint: Option<String>,
     /// The URL at which the hub and its add-ons reach this cluster's API server. '' unsets it [default: as before]
     #[arg(long, value_name = "URL")]
@@ -44,15 +43,6 @@ pub(crate) struct Join {
     target: TargetOptions,
     #[command(flatten)]
     route: RouteOptions,
-}
-
-/// What a cluster has stored of an earlier `join`.
-struct StoredAgent {
-    klusterlet: Option<Klusterlet>,
-    namespace: String,
-    uses_broker: bool,
-    bootstrap: Entries,
-    credentials: Entries,
 }
 
 impl std::fmt::Debug for Join {
@@ -67,10 +57,9 @@ impl Join {
         if let Some(name) = &self.cluster_name {
             check_cluster_name(name).map_err(|why| anyhow!("--cluster-name {name} {why}"))?;
         }
-        ensure!(
-            self.external_url.iter().all(|url| url.is_empty() || url.starts_with("https://")),
-            "--external-url must begin with https://"
-        );
+        if let Some(url) = self.external_url.as_ref().filter(|url| !url.is_empty()) {
+            check_server_url(url).map_err(|why| anyhow!("--external-url {why}"))?;
+        }
         let broker = self.route.broker(&join_token)?;
         let target = self.target.connect().await?;
         if !self.secret_only {
@@ -78,8 +67,7 @@ impl Join {
             target.check_no_other_operator(InstallKind::Agent).await?;
         }
         let stored = StoredAgent::read(&target).await?;
-        // A newer join token does not move a member to the broker.
-        let broker = broker.filter(|_| self.route.broker.is_some() || !stored.has_joined_by_api());
+        let broker = if self.route.broker.is_some() { broker } else { stored.broker_to_keep(broker) };
         self.check_same_membership(&stored, &join_token, broker.as_ref())?;
         let entries = self.route.entries(&join_token, broker.as_ref(), &stored.bootstrap)?;
         output::line(match &broker {
@@ -87,29 +75,28 @@ impl Join {
             None => format!("Joining the hub at {}.", join_token.server),
         })?;
         target.apply(&namespace(&stored.namespace, &[])).await?;
-        target.apply(&bootstrap::secret(&stored.namespace, entries)).await?;
+        let secret = bootstrap::secret(&stored.namespace, BOOTSTRAP_SECRET, entries.clone());
         if self.secret_only {
-            return Ok(());
+            return target.apply(&secret).await;
         }
         let otlp_endpoint = self.otlp_endpoint.as_deref();
         let image = target.start_operator(InstallKind::Agent, self.image.as_deref(), otlp_endpoint).await?;
+        let mut outdated = None;
+        if stored.has_other_route(&entries) {
+            let name = self.cluster_name.clone().map(|name| (NAME_ENTRY.to_owned(), name));
+            let proposed = entries.into_iter().chain(name).collect();
+            if !candidate::keeps_membership(&target, &stored.namespace, proposed).await? {
+                outdated = stored.credentials.get(CERTIFICATE_ENTRY);
+            }
+        }
+        target.apply(&secret).await?;
         let mut wanted = self.klusterlet(stored.klusterlet.as_ref(), image);
         if broker.is_some() {
             wanted.spec.registration_configuration = Some(stored.settings_for_broker(&join_token)?);
         }
         target.apply(&Object::of(&wanted)).await?;
-        let live = async || {
-            target.get::<Klusterlet>("", &wanted.name_any()).await?.context("the Klusterlet was deleted")
-        };
-        target.wait(async || Ok(wait_reason(&live().await?))).await?;
-        if live().await?.status.unwrap_or_default().conditions.is_true(HUB_CONNECTION_DEGRADED) {
-            let name = self.cluster_name.as_deref().unwrap_or("NAME");
-            output::line(format!(
-                "The agent is asking to join. On the hub, run: windrose cluster accept {name}"
-            ))
-        } else {
-            output::line("The agent runs, and the hub accepts it.")
-        }
+        await_agent(&target, broker.as_ref().map_or(&join_token.server, |broker| &broker.address), outdated)
+            .await
     }
 
     /// The Klusterlet to apply. A flag that is left out keeps its value.
@@ -145,6 +132,9 @@ impl Join {
             "nothing was changed: this cluster's agent joins through a broker; make the join token with --broker, or \
              give --broker and --broker-ca"
         );
+        if !stored.has_joined() {
+            return Ok(());
+        }
         let servers: Vec<_> =
             bootstrap::clusters_in(&stored.bootstrap).filter_map(|cluster| cluster.server).collect();
         let new_server = join_token.server.trim_end_matches('/');
@@ -160,9 +150,7 @@ impl Join {
             };
             ensure!(is_same, "nothing was changed: this cluster has not joined through {address}; {ADVICE}");
         }
-        let named = stored.klusterlet.as_ref().and_then(|klusterlet| klusterlet.spec.cluster_name.as_ref());
-        let name = named.or(stored.credentials.get("cluster-name")).filter(|name| !name.is_empty());
-        if let (Some(name), Some(given)) = (name, &self.cluster_name) {
+        if let (Some(name), Some(given)) = (stored.cluster_name(), &self.cluster_name) {
             ensure!(
                 name == given,
                 "nothing was changed: this cluster is named {name}, not {given}; {ADVICE}"
@@ -172,59 +160,20 @@ impl Join {
     }
 }
 
-impl StoredAgent {
-    async fn read(target: &InstallTarget) -> Result<Self> {
-        let crd = target.get::<CustomResourceDefinition>("", &InstallKind::Agent.crd().name_any()).await?;
-        let klusterlet: Option<Klusterlet> = match crd {
-            Some(_) => target.get("", &klusterlet(KlusterletSpec::default()).name_any()).await?,
-            None => None,
-        };
-        let agent = klusterlet.as_ref().map(|stored| AgentInstallation::new("klusterlet", &stored.spec));
-        let uses_broker = agent.as_ref().is_some_and(AgentInstallation::uses_broker);
-        let namespace = agent.map_or(NAMESPACE, |agent| agent.namespace()).to_owned();
-        let bootstrap = secret_entries(target, &namespace, BOOTSTRAP_SECRET).await?;
-        let credentials = secret_entries(target, &namespace, HUB_SECRET).await?;
-        Ok(Self { klusterlet, namespace, uses_broker, bootstrap, credentials })
-    }
-
-    fn has_joined_by_api(&self) -> bool {
-        self.credentials.contains_key("tls.crt") && !self.credentials.contains_key(BROKER_ENTRY)
-    }
-
-    /// The existing registration settings are sent too, or their defaults would replace them.
-    fn settings_for_broker(&self, join_token: &JoinToken) -> Result<AgentRegistrationConfiguration> {
-        let mut settings = json!(
-            self.klusterlet.as_ref().and_then(|stored| stored.spec.registration_configuration.as_ref())
-        );
-        settings["registrationDriver"] = json!({"authType": "grpc"});
-        // The hub may sign no client certificates, and its add-ons then need tokens.
-        if join_token.broker.is_some() && !self.uses_broker {
-            let addon_driver = &mut settings["addOnKubeClientRegistrationDriver"]["authType"];
-            if addon_driver.is_null() {
-                *addon_driver = json!("token");
-            }
+/// Waits until the agent is a member, or its request to join at `address` can be accepted.
+async fn await_agent(target: &InstallTarget, address: &str, outdated: Option<&String>) -> Result<()> {
+    let asking_as = Cell::new(None);
+    let pending = async || {
+        match StoredAgent::read(target).await?.progress(address, outdated) {
+            Progress::Waiting(reason) => return Ok(Some(reason)),
+            Progress::Asking(name) => asking_as.set(Some(name)),
+            Progress::Member => {}
         }
-        Ok(serde_json::from_value(settings)?)
-    }
-}
-
-/// Empty if there is no such Secret.
-async fn secret_entries(target: &InstallTarget, namespace: &str, name: &str) -> Result<Entries> {
-    let data =
-        target.get::<Secret>(namespace, name).await?.and_then(|secret| secret.data).unwrap_or_default();
-    Ok(data.into_iter().map(|(key, value)| (key, String::from_utf8_lossy(&value.0).into_owned())).collect())
-}
-
-/// Why the agent cannot ask the hub to join yet. `None` once it can.
-fn wait_reason(klusterlet: &Klusterlet) -> Option<String> {
-    let conditions = klusterlet.status.clone().unwrap_or_default().conditions;
-    [APPLIED, "RegistrationDesiredDegraded", HUB_CONNECTION_DEGRADED].into_iter().find_map(|name| {
-        let Some(condition) = conditions.current(name, klusterlet.metadata.generation.unwrap_or_default())
-        else {
-            return Some("The operator has not reported on this generation yet".to_owned());
-        };
-        let is_good = condition.is_true() == (name == APPLIED)
-            || condition.reason.starts_with("BootstrapSecretFunctional");
-        (!is_good).then(|| condition.message.clone())
+        Ok(None)
+    };
+    target.wait(pending).await?;
+    output::line(match asking_as.take() {
+        Some(name) => format!("The agent is asking to join. On the hub, run: windrose cluster accept {name}"),
+        None => "The agent runs, and the hub accepts it.".to_owned(),
     })
 }

@@ -51,6 +51,12 @@ impl Uninstall {
             side.operator_name()
         );
         let always_keeps = self.skip_remove_crds || target::keeps_crds(&json!(operator));
+        let own = existing(&target, side.objects(IMAGE, None)).await?;
+        let shared_crds = agent_crds().into_iter().filter(|_| side == InstallKind::Agent);
+        let shared_crds = existing(&target, shared_crds.map(|crd| Object::of(&crd)).collect()).await?;
+        if own.is_empty() && shared_crds.is_empty() {
+            return output::line(format!("On {}, no {} is installed.", target.server, side.short_name()));
+        }
         output::line(format!("On {}, this deletes:", target.server))?;
         let keeps_crds = |installation: &DynamicObject| {
             always_keeps
@@ -65,10 +71,9 @@ impl Uninstall {
                 self.describe(&target, installation, keeps_crds(installation)).await?.local.namespaces,
             );
         }
-        let own = side.objects(IMAGE, None);
         own.iter().try_for_each(|object| output::line(format!("  {object}")))?;
-        for crd in agent_crds().iter().filter(|_| side == InstallKind::Agent) {
-            output::line(format!("  {}, if it is ours and unused", Object::of(crd)))?;
+        for crd in &shared_crds {
+            output::line(format!("  {crd}, if it is ours and unused"))?;
         }
         output::line("A namespace goes only if Windrose created it, and nothing else is in it.")?;
         if !self.consent.allows("Delete them?")? {
@@ -166,6 +171,21 @@ impl Uninstall {
     }
 }
 
+/// Those of the objects that the cluster has.
+async fn existing(target: &InstallTarget, objects: Vec<Object>) -> Result<Vec<Object>> {
+    let mut found = Vec::new();
+    for object in objects {
+        let key = Key::new(object.namespace(), object.name());
+        let live = Objects::of_resource(&target.client, object.resource.clone())
+            .get::<PartialObjectMeta>(&key)
+            .await;
+        if live.map_err(simplify_api_error).with_context(|| format!("reading the {object}"))?.is_some() {
+            found.push(object);
+        }
+    }
+    Ok(found)
+}
+
 fn status(installation: &DynamicObject) -> InstallationStatus {
     serde_json::from_value(installation.data["status"].clone()).unwrap_or_default()
 }
@@ -214,7 +234,7 @@ async fn remove_operator(target: &InstallTarget, side: InstallKind, own: &[Objec
     namespaces::remove(&target.client, [name.as_str()]).await.map(drop)
 }
 
-async fn delete(target: &InstallTarget, object: &Object) -> Result<()> {
+pub(crate) async fn delete(target: &InstallTarget, object: &Object) -> Result<()> {
     let objects = Objects::of_resource(&target.client, object.resource.clone());
     let key = Key::new(object.namespace(), object.name());
     let deleting = async {

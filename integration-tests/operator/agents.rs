@@ -54,28 +54,34 @@ pub(super) async fn a_cluster_joins_and_keeps_its_workloads(
         "True BootstrapSecretMissing,HubKubeConfigSecretMissing",
     )
     .await;
-    let (succeeded, printed) =
-        windrose(home, &format!("join --cluster-name edge {}", join_token(hub).await)).await;
-    assert!(
-        succeeded && printed.contains("windrose cluster accept edge") && !printed.contains("windrose1."),
-        "{printed}"
-    );
-
     let token = join_token(hub).await;
-    let elsewhere = JoinToken { server: "https://127.0.0.1:1".into(), ..token.parse().unwrap() }.encode();
+    let server = format!("https://{}", process_group.reserve_address().unwrap());
+    let elsewhere = JoinToken { server, ..token.parse().unwrap() }.encode();
+    joining::a_mistyped_address_fails_with_its_cause(home, &format!("join --cluster-name edge {elsewhere}"))
+        .await;
+
+    let start = async || {
+        let credentials = home.service_account(AGENT, "klusterlet-work-sa").await.unwrap();
+        let agent = as_process(process_group, &at_home, AGENT, "klusterlet-agent").await;
+        let agent = agent.flag("--hub-kubeconfig-dir", process_group.scratch().join("credentials"));
+        agent.flag("--kubeconfig", credentials.kubeconfig()).start().await.unwrap()
+    };
+    let join = format!("join {token}");
+    let (agent, printed) = Box::pin(joining::join_and_start(home, &join, &start)).await;
+    assert!(!printed.contains("windrose1."), "{printed}");
     for args in [format!("join --cluster-name other {token}"), format!("join {elsewhere}")] {
         let (succeeded, printed) = windrose(home, &args).await;
         assert!(!succeeded && printed.contains("windrose uninstall agent"), "{printed}");
     }
-
-    let credentials = home.service_account(AGENT, "klusterlet-work-sa").await.unwrap();
-    let agent = as_process(process_group, &at_home, AGENT, "klusterlet-agent").await;
-    let agent = agent.flag("--hub-kubeconfig-dir", process_group.scratch().join("credentials"));
-    let agent = agent.flag("--kubeconfig", credentials.kubeconfig()).start().await.unwrap();
     wait_for_condition(&at_home, &klusterlet, "HubConnectionDegraded", "False HubConnectionFunctional").await;
     deliver(&on_hub, "edge", "greeting").await;
     agent.stop().await.unwrap();
     assert!(!agent.log().contains("forbidden"), "{}", agent.log());
+    let ca = rcgen::generate_simple_self_signed(["other".to_owned()]).unwrap().cert.pem();
+    let wrong_ca = JoinToken { ca, ..token.parse().unwrap() }.encode();
+    joining::is_refused(home, AGENT, &format!("join {wrong_ca}"), "UnknownIssuer").await;
+    Box::pin(joining::a_member_takes_only_a_proxy_that_works(home, AGENT, &join, hub.address(), &start))
+        .await;
     a_setting_restricts_the_agent(home, &klusterlet).await;
 
     for (spec, complaint) in [

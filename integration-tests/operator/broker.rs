@@ -40,29 +40,28 @@ impl Broker {
         let token = agents::join_token(hub).await;
         std::fs::write(&ca_file, bundle["data"]["ca-bundle.crt"].as_str().unwrap()).unwrap();
         let join = |broker| format!("join {token} --broker {broker} --broker-ca {}", ca_file.display());
-        let (succeeded, printed) =
-            windrose(home, &format!("{} --cluster-name relay", join(self.address))).await;
-        assert!(succeeded && printed.contains("windrose cluster accept relay"), "{printed}");
-        let joined = wait_for_condition(
-            &at_home,
-            &klusterlet,
-            "HubConnectionDegraded",
-            "True BootstrapSecretFunctional",
-        )
-        .await;
+        let mistyped = format!("{} --cluster-name relay", join(process_group.reserve_address().unwrap()));
+        joining::a_mistyped_address_fails_with_its_cause(home, &mistyped).await;
+        let start = async || {
+            let credentials = home.service_account(RELAY, "klusterlet-work-sa").await.unwrap();
+            let agent = as_process(process_group, &at_home, RELAY, "klusterlet-agent").await;
+            let dir = process_group.scratch().join("klusterlet-agent/spoke/hub-kubeconfig");
+            agent
+                .flag("--hub-kubeconfig-dir", dir)
+                .flag("--kubeconfig", credentials.kubeconfig())
+                .start()
+                .await
+                .unwrap()
+        };
+        let correct = join(self.address);
+        let (agent, _) = Box::pin(joining::join_and_start(home, &correct, &start)).await;
+        let joined = at_home.get(&klusterlet).await.unwrap();
         let settings = &joined["spec"]["registrationConfiguration"];
         assert_eq!(
             [&settings["registrationDriver"]["authType"], &settings["clientCertExpirationSeconds"]],
             [&json!("grpc"), &json!(7200)]
         );
 
-        let credentials = home.service_account(RELAY, "klusterlet-work-sa").await.unwrap();
-        let agent = as_process(process_group, &at_home, RELAY, "klusterlet-agent").await;
-        let agent = agent.flag(
-            "--hub-kubeconfig-dir",
-            process_group.scratch().join("klusterlet-agent/spoke/hub-kubeconfig"),
-        );
-        let agent = agent.flag("--kubeconfig", credentials.kubeconfig()).start().await.unwrap();
         wait_for_condition(&at_home, &klusterlet, "HubConnectionDegraded", "False HubConnectionFunctional")
             .await;
         agents::deliver(&on_hub, "relay", "relayed").await;
@@ -74,8 +73,17 @@ impl Broker {
             let (succeeded, printed) = windrose(home, &args).await;
             assert!(succeeded == is_taken && printed.contains(text), "{printed}");
         }
+        agent.stop().await.unwrap();
+        Box::pin(joining::a_member_takes_only_a_proxy_that_works(
+            home,
+            RELAY,
+            &correct,
+            self.address,
+            &start,
+        ))
+        .await;
+        self.process.stop().await.unwrap();
         for process in [agent, self.process] {
-            process.stop().await.unwrap();
             assert!(!process.log().contains("forbidden"), "{}", process.log());
         }
 

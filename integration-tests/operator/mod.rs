@@ -10,6 +10,7 @@ mod delivery;
 mod failures;
 mod hosted;
 mod hub;
+mod joining;
 mod migration;
 mod no_signer;
 mod removal;

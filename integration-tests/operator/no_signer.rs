@@ -25,6 +25,7 @@ struct Fixture {
 async fn a_hub_with_no_signer_says_so_and_is_joined_through_its_broker() {
     let group = ProcessGroup::new().unwrap();
     let plane = ControlPlane::start(&group, "hub", &[], Controllers::WorkloadsWithoutWebhooks).await.unwrap();
+    what_cannot_work_is_refused_at_once(&plane).await;
     the_readme_installs_a_hub_at_the_first_attempt(&plane).await;
     let _operators = tokio::join!(
         start_operator(&group, &plane, "hub", &[]),
@@ -41,11 +42,17 @@ async fn a_hub_with_no_signer_says_so_and_is_joined_through_its_broker() {
         (String::new(), "no other cluster can reach"),
         (format!(" --hub-url https://{}", fixture.proxy.address), "would not trust"),
         (format!(" --hub-url {hub_url} --broker"), "windrose install --broker"),
+        (" --hub-url https://kubernetes.default.svc".to_owned(), "--in-cluster"),
     ] {
         let (succeeded, printed) = fixture.cli(&format!("cluster token edge{flags}")).await;
         assert!(!succeeded && printed.contains(complaint), "{printed}");
     }
     assert!(fixture.cli("cluster token --list").await.1.contains("No join tokens"));
+    let closed = format!("--hub-url https://{}", fixture.group.reserve_address().unwrap());
+    for (flags, note) in [("--in-cluster", "kubernetes.default.svc"), (&closed, "Connection refused")] {
+        let (succeeded, printed) = fixture.cli(&format!("cluster token edge {flags}")).await;
+        assert!(succeeded && printed.contains(note), "{printed}");
+    }
 
     let agent = fixture.join(&format!(" --hub-url {hub_url}"), "", &hub_url).await;
     until_logged(&agent, &["must be joined through its broker"]).await;
@@ -75,6 +82,21 @@ async fn a_hub_with_no_signer_says_so_and_is_joined_through_its_broker() {
     wait_for_object(&fixture.rest, cluster, |live| live["spec"].to_string().contains("edge.example")).await;
     agents::deliver(&fixture.rest, "edge", "greeting").await;
     fixture.an_add_on_reaches_the_hub().await;
+}
+
+async fn what_cannot_work_is_refused_at_once(plane: &ControlPlane) {
+    let (succeeded, printed) = windrose(plane, "uninstall agent --dry-run").await;
+    assert!(succeeded && printed.contains("no agent is installed"), "{printed}");
+    let path = "/api/v1/namespaces/default/services/kubernetes";
+    let service = wait_for_object(&Rest::of(plane), path, |_| true).await;
+    for (flag, complaint) in [
+        (format!("--hub-url https://{}", service["spec"]["clusterIP"].as_str().unwrap()), "cluster IP"),
+        ("--hub-url https://hub.invalid:66443".to_owned(), "port from 1"),
+        ("--otlp-endpoint htp://collector:4317".to_owned(), "must be http://"),
+    ] {
+        let (succeeded, printed) = windrose(plane, &format!("install {flag} --timeout 0s")).await;
+        assert!(!succeeded && printed.contains(complaint) && !printed.contains("applied"), "{printed}");
+    }
 }
 
 async fn the_readme_installs_a_hub_at_the_first_attempt(plane: &ControlPlane) {
@@ -148,14 +170,18 @@ impl Fixture {
         let (_, printed) = self.cli(&format!("cluster token edge{token_flags}")).await;
         let command = printed.lines().find_map(|line| line.strip_prefix("windrose "));
         assert!(command.is_some() && printed.contains(address), "{printed}");
-        let (succeeded, printed) = windrose(&self.plane, &format!("{}{join_flags}", command.unwrap())).await;
-        assert!(succeeded && printed.contains(address), "{printed}");
-
-        let account = self.plane.service_account(AGENT, "klusterlet-work-sa").await.unwrap();
-        let agent = as_process(&self.group, &self.rest, AGENT, "klusterlet-agent").await;
-        let agent = agent.flag("--hub-kubeconfig-dir", self.file("klusterlet-agent/spoke/hub-kubeconfig"));
-        let agent = agent.flag("--kubeconfig", account.kubeconfig()).spawn().unwrap();
-        self.until_printed("cluster accept edge", "approved").await;
+        let start = async || {
+            let account = self.plane.service_account(AGENT, "klusterlet-work-sa").await.unwrap();
+            let agent = as_process(&self.group, &self.rest, AGENT, "klusterlet-agent").await;
+            let agent =
+                agent.flag("--hub-kubeconfig-dir", self.file("klusterlet-agent/spoke/hub-kubeconfig"));
+            agent.flag("--kubeconfig", account.kubeconfig()).spawn().unwrap()
+        };
+        let args = format!("{}{join_flags}", command.unwrap());
+        let (agent, printed) = Box::pin(joining::join_and_start(&self.plane, &args, start)).await;
+        assert!(printed.contains(address) && printed.contains("windrose cluster accept edge"), "{printed}");
+        let (_, printed) = self.cli("cluster accept edge").await;
+        assert!(printed.contains("approved"), "{printed}");
         agent
     }
 

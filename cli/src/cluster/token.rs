@@ -4,19 +4,21 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use http::Uri;
 use hyper_util::rt::TokioIo;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName};
 use tokio_rustls::TlsConnector;
 use windrose_certs::JoinToken;
-use windrose_dial::{Connector, Proxy, TrustStore};
+use windrose_dial::{Connector, Proxy, TrustStore, describe};
 use windrose_proto::v1;
 
 use crate::client::{ConnectionOptions, GatewayClient, rpc_error};
+use crate::install::hub_url;
 use crate::{ca_file, output};
 
+const IN_CLUSTER_URL: &str = "https://kubernetes.default.svc";
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Debug, clap::Args)]
@@ -28,8 +30,11 @@ pub(super) struct TokenCommand {
     #[arg(long, value_name = "DURATION", default_value = "1h", value_parser = humantime::parse_duration)]
     ttl: Duration,
     /// The URL at which the cluster reaches the hub's API server, if not the one that the hub is configured with
-    #[arg(long, value_name = "URL", default_value = "", hide_default_value = true)]
+    #[arg(long, value_name = "URL", default_value = "", hide_default_value = true, value_parser = hub_url::parse)]
     hub_url: String,
+    /// Make the token for the hub's own cluster, whose agent reaches it by its Service
+    #[arg(long, conflicts_with_all = ["hub_url", "list", "revoke"])]
+    in_cluster: bool,
     /// The PEM certificates of the CAs of that URL, if not those that the hub is configured with
     #[arg(long, value_name = "FILE")]
     hub_ca: Option<PathBuf>,
@@ -66,17 +71,22 @@ impl TokenCommand {
         let cluster = self.name.clone().unwrap_or_default();
         let given_ca = self.hub_ca.as_ref().map(|file| ca_file::read("--hub-ca", file)).transpose()?;
         let ca = given_ca.clone().unwrap_or_default();
-        let request =
-            v1::CreateInvitationRequest { ttl, server: self.hub_url, cluster, ca, broker: self.broker };
+        let server = if self.in_cluster { IN_CLUSTER_URL.to_owned() } else { self.hub_url };
+        let request = v1::CreateInvitationRequest { ttl, server, cluster, ca, broker: self.broker };
         let response = client.clusters().create_invitation(request).await.map_err(rpc_error)?;
         let v1::CreateInvitationResponse { invitation, expire_time, id } = response.into_inner();
         let JoinToken { server, ca, broker, .. } = invitation.parse()?;
-        match certificate_error(&server, &ca).await {
-            None => {}
-            Some(error) if given_ca.is_some() => {
+        let tried = if self.in_cluster { Ok(None) } else { certificate_error(&server, &ca).await };
+        match tried {
+            Ok(None) => {}
+            Err(error) => output::note(format!(
+                "From here, {server} cannot be reached, so check the address: {}",
+                describe(&*error)
+            )),
+            Ok(Some(error)) if given_ca.is_some() => {
                 output::note(format!("From here, {server} does not match --hub-ca: {error}"));
             }
-            Some(error) => {
+            Ok(Some(error)) => {
                 let request = v1::RevokeInvitationRequest { id };
                 client.clusters().revoke_invitation(request).await.map_err(rpc_error)?;
                 bail!(
@@ -100,21 +110,26 @@ impl TokenCommand {
     }
 }
 
-/// Why the server's certificate does not match the join token's CA. A server that this machine cannot reach passes,
-/// since the cluster may reach it all the same.
-async fn certificate_error(server: &str, ca: &str) -> Option<String> {
+/// Why the server's certificate does not match the join token's CA. An error says why this machine cannot reach the
+/// server, which the cluster may reach all the same.
+async fn certificate_error(server: &str, ca: &str) -> Result<Option<String>> {
     let trusted: Vec<_> = CertificateDer::pem_slice_iter(ca.as_bytes()).flatten().collect();
-    let server: Uri = server.parse().ok()?;
-    let name = ServerName::try_from(server.host()?.trim_matches(['[', ']']).to_owned()).ok()?;
-    let connector = Connector::new(Proxy::from_env(&server).ok()?, &trusted).ok()?;
-    let tls = TrustStore::new(trusted).ok()?.client_config().ok()?.with_no_client_auth();
+    let server: Uri = server.parse()?;
+    let name = ServerName::try_from(server.host().unwrap_or_default().trim_matches(['[', ']']).to_owned())?;
+    let connector = Connector::new(Proxy::from_env(&server)?, &trusted)?;
+    let tls = TrustStore::new(trusted)?.client_config()?.with_no_client_auth();
     let handshake = async {
-        let stream = TokioIo::new(connector.connect(server).await.ok()?);
-        TlsConnector::from(Arc::new(tls)).connect(name, stream).await.err()
+        let stream = TokioIo::new(connector.connect(server).await?);
+        let Err(error) = TlsConnector::from(Arc::new(tls)).connect(name, stream).await else {
+            return Ok(None);
+        };
+        match error.get_ref().and_then(|cause| cause.downcast_ref()) {
+            Some(rustls::Error::InvalidCertificate(_)) => Ok(Some(error.to_string())),
+            _ => Err(error.into()),
+        }
     };
-    let error = tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake).await.ok()??;
-    matches!(error.get_ref()?.downcast_ref()?, rustls::Error::InvalidCertificate(_))
-        .then(|| error.to_string())
+    let answer = tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake).await;
+    answer.ok().with_context(|| format!("no answer within {HANDSHAKE_TIMEOUT:?}"))?
 }
 
 async fn list(client: &GatewayClient) -> Result<()> {

@@ -1,12 +1,36 @@
-//! The address for the join tokens of a hub that publishes none.
+//! The address that join tokens give for the hub.
 
-use anyhow::Result;
-use k8s_openapi::api::core::v1::ConfigMap;
+use anyhow::{Result, ensure};
+use k8s_openapi::api::core::v1::{ConfigMap, Service};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
-use windrose_certs::is_external_url;
+use windrose_certs::{check_server_url, is_external_url, is_service_url};
 
 use super::target::InstallTarget;
+
+/// Parses `--hub-url`, which may be empty.
+pub(crate) fn parse(text: &str) -> Result<String, String> {
+    if !text.is_empty() {
+        check_server_url(text).map_err(|why| format!("it {why}"))?;
+    }
+    if is_service_url(text) {
+        let advice = "for the hub itself, use `windrose cluster token --in-cluster`";
+        return Err(format!("no other cluster can reach a Service; {advice}"));
+    }
+    Ok(text.to_owned())
+}
+
+pub(super) async fn check_not_cluster_ip(target: &InstallTarget, url: &str) -> Result<()> {
+    let url = url.parse::<http::Uri>().unwrap_or_default();
+    let Some(host) = url.host().map(|host| host.trim_matches(['[', ']'])) else { return Ok(()) };
+    let service = target.get::<Service>("default", "kubernetes").await?;
+    let addresses = service.and_then(|service| service.spec?.cluster_ips).unwrap_or_default();
+    ensure!(
+        addresses.iter().all(|address| address != host),
+        "nothing was changed: --hub-url has the hub's cluster IP, which no other cluster can reach"
+    );
+    Ok(())
+}
 
 /// The kubeconfig's server, if the cluster has no `cluster-info`, as on GKE and EKS.
 pub(super) async fn of_kubeconfig(target: &InstallTarget) -> Result<Option<String>> {

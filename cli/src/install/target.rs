@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use windrose_api::object::Object;
 use windrose_api::operator::Tracing;
-use windrose_controller::{Key, Objects, connect_with, load_config, simplify_api_error};
+use windrose_controller::{ErrorExt, Key, Objects, connect_with, load_config, simplify_api_error};
 use windrose_install::operator::{IMAGE, InstallKind};
 use windrose_operator::namespaces;
 
@@ -145,7 +145,7 @@ impl InstallTarget {
     pub(crate) async fn wait(&self, pending: impl AsyncFn() -> Result<Option<String>>) -> Result<()> {
         let started = Instant::now();
         let mut shown = String::new();
-        while let Some(state) = pending().await.unwrap_or_else(|error| Some(format!("{error:#}"))) {
+        while let Some(state) = pending().await.unwrap_or_else(|error| Some(error.one_line())) {
             if started.elapsed() >= self.timeout {
                 bail!("gave up after {}: {state}", humantime::format_duration(self.timeout));
             }
@@ -162,6 +162,14 @@ impl InstallTarget {
 /// A flag that is left out keeps the stored value, and an empty one unsets it.
 pub(crate) fn flag_or_stored(flag: Option<&str>, stored: Option<String>) -> Option<String> {
     flag.map(String::from).or(stored).filter(|value| !value.is_empty())
+}
+
+/// Parses `--otlp-endpoint`.
+pub(crate) fn parse_otlp_endpoint(text: &str) -> Result<String, String> {
+    if !text.is_empty() {
+        windrose_telemetry::check_otlp_endpoint(text)?;
+    }
+    Ok(text.to_owned())
 }
 
 /// [`flag_or_stored`] for `--otlp-endpoint`.

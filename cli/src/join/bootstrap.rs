@@ -9,18 +9,17 @@ use base64::prelude::BASE64_STANDARD;
 use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::Secret;
 use kube::config::{Cluster, Kubeconfig};
-use serde_json::json;
+use serde_json::{Value, json};
 use windrose_api::object::{Object, meta};
 use windrose_certs::{BrokerEndpoint, JoinToken};
 use windrose_dial::Proxy;
-use windrose_install::agent::BOOTSTRAP_SECRET;
 
 use crate::ca_file;
 use crate::install::target::flag_or_stored;
 
 /// The key, in the agent's Secrets, of the configuration of the `grpc` driver.
 pub(super) const BROKER_ENTRY: &str = "config.yaml";
-const KUBECONFIG_ENTRY: &str = "kubeconfig";
+pub(super) const KUBECONFIG_ENTRY: &str = "kubeconfig";
 /// Only `join` reads this entry, to keep the proxy's CA when it is run again.
 const PROXY_CA_ENTRY: &str = "proxy-ca.crt";
 
@@ -128,9 +127,23 @@ pub(super) fn clusters_in(entries: &Entries) -> impl Iterator<Item = Cluster> + 
     kubeconfig.unwrap_or_default().clusters.into_iter().filter_map(|named| named.cluster)
 }
 
-pub(super) fn secret(namespace: &str, entries: Entries) -> Object {
+/// The address of the broker that a Secret names. `join` and the agent both write its file as JSON.
+pub(super) fn broker_in(entries: &Entries) -> Option<String> {
+    Some(serde_json::from_str::<Value>(entries.get(BROKER_ENTRY)?).ok()?["url"].as_str()?.to_owned())
+}
+
+/// All that a Secret says of the way to the hub, without its token.
+pub(super) fn route_in(entries: &Entries) -> Value {
+    let mut broker = entries.get(BROKER_ENTRY).and_then(|file| serde_json::from_str::<Value>(file).ok());
+    if let Some(Value::Object(config)) = &mut broker {
+        config.remove("token");
+    }
+    json!([clusters_in(entries).collect::<Vec<_>>(), broker])
+}
+
+pub(super) fn secret(namespace: &str, name: &str, entries: Entries) -> Object {
     let data = Some(entries.into_iter().map(|(key, text)| (key, ByteString(text.into()))).collect());
-    Object::of(&Secret { metadata: meta(namespace, BOOTSTRAP_SECRET), data, ..Secret::default() })
+    Object::of(&Secret { metadata: meta(namespace, name), data, ..Secret::default() })
 }
 
 #[cfg(test)]

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use windrose_api::message::truncated_list;
+use windrose_controller::ErrorExt;
 use windrose_operator::inventory::{ClusterInventory, InstallationInventory};
 
 use crate::output;
@@ -20,7 +21,8 @@ pub(super) fn print(inventory: &InstallationInventory) -> Result<()> {
             print_objects(objects, "      ")
         }
         Some(Err(error)) => output::line(format!(
-            "    and all that it has on the cluster that it serves, unlisted: {error:#}"
+            "    and all that it has on the cluster that it serves, unlisted: {}",
+            error.one_line()
         )),
     }
 }

@@ -17,6 +17,14 @@ pub const NAMESPACE: &str = "open-cluster-management-agent";
 /// The default namespace of add-ons. All the Klusterlets of a cluster share it.
 pub const ADDON_NAMESPACE: &str = "open-cluster-management-agent-addon";
 pub const BOOTSTRAP_SECRET: &str = "bootstrap-hub-kubeconfig";
+/// What `windrose join` is about to put in [`BOOTSTRAP_SECRET`]. The operator tries it from inside the cluster.
+pub const CANDIDATE_SECRET: &str = "bootstrap-hub-kubeconfig-candidate";
+/// On [`CANDIDATE_SECRET`], the operator's finding: [`CHECK_MEMBER`], [`CHECK_MAY_JOIN`], or why it does not work.
+pub const CHECK_ANNOTATION: &str = "windrose.dev/check";
+/// The hub accepts the agent's certificate with the candidate's settings.
+pub const CHECK_MEMBER: &str = "Member";
+/// The agent can ask to join with the candidate.
+pub const CHECK_MAY_JOIN: &str = "MayJoin";
 /// The agent keeps its credentials for the hub in this Secret.
 pub const HUB_SECRET: &str = "hub-kubeconfig-secret";
 /// A hosted agent's operator reaches the managed cluster with this Secret.

@@ -1,5 +1,7 @@
 //! Reconciles a Klusterlet.
 
+mod broker;
+mod candidate;
 mod cleanup;
 mod conditions;
 mod connection;
@@ -13,7 +15,7 @@ use k8s_openapi::api::core::v1::Secret;
 use kube::Config;
 use windrose_api::object::namespace;
 use windrose_api::operator::{HUB_CONNECTION_DEGRADED, Klusterlet, KlusterletSpec};
-use windrose_controller::{Key, Requeue};
+use windrose_controller::{ErrorExt, Key, Requeue};
 use windrose_install::agent::{AgentFacts, AgentInstallation, HUB_SECRET, KUBECONFIG_DIR, MANAGED_SECRET};
 use windrose_install::operator::InstallKind;
 use windrose_takeover::OcmDeployment;
@@ -85,6 +87,7 @@ pub(crate) async fn reconcile(operator: &Operator, name: &str) -> anyhow::Result
         let credentials = read::<Secret>(&operator.client, reconciler.agent.namespace(), HUB_SECRET).await?;
         let outcome = reconciler.install(credentials.as_ref()).await;
         reconciler.set_deployment_conditions();
+        reconciler.check_candidate(credentials.as_ref()).await?;
         reconciler.check_connection(credentials.as_ref()).await?;
         let is_disconnected = reconciler.installation.status.conditions.is_true(HUB_CONNECTION_DEGRADED);
         outcome.map(|()| is_disconnected.then_some(DISCONNECTED_REQUEUE))
@@ -169,7 +172,7 @@ impl AgentReconciler<'_> {
                         "ReadyToApply",
                         false,
                         "KlusterletPrepareFailed",
-                        format!("{error:#}"),
+                        error.one_line(),
                     );
                 }
             }

@@ -9,7 +9,7 @@ use kube::{Client, Resource};
 use serde_json::{Value, json};
 use windrose_api::condition::Condition;
 use windrose_api::operator::{APPLIED, InstallationStatus};
-use windrose_controller::{Key, Objects, Preconditions, Requeue, WriteOutcome};
+use windrose_controller::{ErrorExt, Key, Objects, Preconditions, Requeue, WriteOutcome};
 use windrose_install::FeatureGateSet;
 use windrose_takeover::{AWAITING_TAKEOVER, INSTALLED_MESSAGE};
 
@@ -189,7 +189,12 @@ impl InstallationState {
                 Ok(Requeue::After(WAITING_REQUEUE))
             }
             Err(StageError::Failed(error)) => {
-                self.set_condition(APPLIED, false, failure, format!("The stage {stage} failed: {error:#}"));
+                self.set_condition(
+                    APPLIED,
+                    false,
+                    failure,
+                    format!("The stage {stage} failed: {}", error.one_line()),
+                );
                 Err(error.context(format!("the stage {stage}")))
             }
         };

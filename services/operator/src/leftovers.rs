@@ -12,7 +12,9 @@ use windrose_api::SHARD_LABEL;
 use windrose_api::addon::{KEEP_WORKS_FINALIZER, ManagedClusterAddOn};
 use windrose_api::cluster::{CLUSTER_LEASE, CLUSTER_NAME_LABEL, ManagedCluster, REGISTRATION_LABEL};
 use windrose_controller::{Key, Objects, Preconditions, WriteOutcome, simplify_api_error};
-use windrose_install::agent::{AgentInstallation, BOOTSTRAP_SECRET, HUB_SECRET, LEADER_ELECTION_LEASES};
+use windrose_install::agent::{
+    AgentInstallation, BOOTSTRAP_SECRET, CANDIDATE_SECRET, HUB_SECRET, LEADER_ELECTION_LEASES,
+};
 
 use crate::crds::LiveCrds;
 use crate::untyped::{self, kind};
@@ -53,7 +55,8 @@ pub(crate) async fn of_services(hub: &Client, namespace: &str) -> Result<Vec<Lef
 /// The agent's Secrets and Leases, in its pods' namespace. A hosted agent's bootstrap Secret stays, like everything
 /// else that the user put there.
 pub(crate) fn of_agent(agent: &AgentInstallation<'_>) -> Vec<Leftover> {
-    let secrets = [HUB_SECRET].into_iter().chain((!agent.is_hosted()).then_some(BOOTSTRAP_SECRET));
+    let secrets =
+        [HUB_SECRET, CANDIDATE_SECRET].into_iter().chain((!agent.is_hosted()).then_some(BOOTSTRAP_SECRET));
     let named = secrets
         .map(|name| (kind::<Secret>(), name))
         .chain(LEADER_ELECTION_LEASES.map(|name| (kind::<Lease>(), name)));

@@ -9,7 +9,7 @@ use kube::api::{ListParams, ObjectMeta};
 use kube::{Api, Client, Resource};
 use serde::de::DeserializeOwned;
 use windrose_api::object::{Object, meta};
-use windrose_controller::{Backoff, Key, Objects};
+use windrose_controller::{Backoff, ErrorExt, Key, Objects};
 use windrose_grpc_server::tls::TlsProfile;
 use windrose_install::operator::InstallKind;
 use windrose_install::{OperatorEnvironment, PULL_SECRET, TLS_PROFILE};
@@ -71,7 +71,7 @@ impl Operator {
         loop {
             match tokio::try_join!(image.find(&client), cluster_id(&client)) {
                 Ok((image, cluster_id)) => return Self { client, options, image, cluster_id },
-                Err(error) => tracing::warn!(error = format!("{error:#}"), "cannot start yet"),
+                Err(error) => tracing::warn!(error = error.one_line(), "cannot start yet"),
             }
             failures += 1;
             tokio::time::sleep(RETRY.after(failures)).await;

@@ -3,6 +3,7 @@
 use kube::{Resource, ResourceExt};
 use tracing::{Instrument, Span};
 use windrose_api::operator::{APPLIED, InstallationStatus};
+use windrose_controller::ErrorExt;
 use windrose_grpc_server::trace_of;
 use windrose_telemetry::record_failure;
 
@@ -33,7 +34,7 @@ pub(crate) async fn traced<K: Resource<DynamicType = ()>, T>(
     change.link_from(&span);
     let outcome = reconcile.instrument(span.clone()).await;
     if let Err(StageError::Failed(error)) = &outcome {
-        record_failure(&span, format!("{error:#}"));
+        record_failure(&span, error.one_line());
     }
     outcome
 }

@@ -6,7 +6,7 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomRe
 use kube::Client;
 use kube::api::{ObjectMeta, PartialObjectMeta};
 use serde_json::{Value, json};
-use windrose_controller::{Key, Objects, Preconditions, WriteOutcome, simplify_api_error};
+use windrose_controller::{ErrorExt, Key, Objects, Preconditions, WriteOutcome, simplify_api_error};
 
 use crate::crds::{self, LiveCrds, as_list};
 use crate::installation::{InstallationState, StageError, StageResult};
@@ -61,7 +61,7 @@ pub(crate) async fn migrate(
                     MIGRATED,
                     false,
                     "StorageVersionMigrationFailed",
-                    format!("{error:#}"),
+                    error.one_line(),
                 );
                 return Ok(true);
             }

@@ -12,7 +12,7 @@ use kube::api::{ObjectMeta, PartialObjectMeta};
 use parking_lot::Mutex;
 use windrose_api::operator::{ClusterManager, Klusterlet};
 use windrose_controller::{Key, Queue, Watch, WatchEvent};
-use windrose_install::agent::{BOOTSTRAP_SECRET, HUB_SECRET, MANAGED_SECRET};
+use windrose_install::agent::{BOOTSTRAP_SECRET, CANDIDATE_SECRET, HUB_SECRET, MANAGED_SECRET};
 use windrose_install::operator::InstallKind;
 use windrose_telemetry::Readiness;
 
@@ -53,7 +53,7 @@ pub(crate) fn run(
             Watch::of::<ClusterManager>(client)
         }
         InstallKind::Agent => {
-            inputs.extend([BOOTSTRAP_SECRET, HUB_SECRET, MANAGED_SECRET].map(named));
+            inputs.extend([BOOTSTRAP_SECRET, CANDIDATE_SECRET, HUB_SECRET, MANAGED_SECRET].map(named));
             inputs.push(Watch::of::<Namespace>(client).labels(&format!("{ADDON_NAMESPACE_LABEL}=true")));
             Watch::of::<Klusterlet>(client)
         }

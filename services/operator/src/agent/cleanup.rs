@@ -5,7 +5,7 @@ use jiff::{SignedDuration, Timestamp};
 use kube::{Client, ResourceExt};
 use serde_json::json;
 use windrose_api::work::{APPLIED_WORK_FINALIZER, AppliedManifestWork};
-use windrose_controller::{Key, Objects, Preconditions, WriteOutcome};
+use windrose_controller::{ErrorExt, Key, Objects, Preconditions, WriteOutcome};
 
 use super::{AgentReconciler, FINALIZER, HOSTED_FINALIZER};
 use crate::crds::{self, LiveCrds};
@@ -63,7 +63,8 @@ impl AgentReconciler<'_> {
                 Ok(false)
             }
             Err(error) => Err(StageError::Waiting(format!(
-                "the managed cluster, for up to {UNREACHABLE_TIMEOUT:#}: {error:#}"
+                "the managed cluster, for up to {UNREACHABLE_TIMEOUT:#}: {}",
+                error.one_line()
             ))),
         }
     }

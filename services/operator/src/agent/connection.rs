@@ -11,15 +11,16 @@ use k8s_openapi::api::core::v1::Secret;
 use kube::api::PostParams;
 use kube::{Api, Config};
 use windrose_api::operator::{HUB_CONNECTION_DEGRADED, HostAlias};
-use windrose_controller::{connect_with, simplify_api_error};
+use windrose_controller::{ErrorExt, connect_with, simplify_api_error};
 use windrose_install::agent::HUB_SECRET;
 
-use super::AgentReconciler;
+use super::{AgentReconciler, broker};
 use crate::certificates::is_unexpired;
 use crate::kubeconfig::{config_from_secret, secret_value};
 use crate::operator::read;
 
-const ACCESS_REVIEW_TIMEOUT: Duration = Duration::from_secs(10);
+/// Longer than one step of connecting may take, whose error says more.
+pub(super) const CHECK_TIMEOUT: Duration = Duration::from_secs(12);
 const CLUSTER: &str = "cluster.open-cluster-management.io";
 
 /// The reason and the message for a condition.
@@ -43,7 +44,7 @@ impl AgentReconciler<'_> {
         let mut bootstrap_state = ("BootstrapSecretMissing", String::new());
         for name in self.agent.bootstrap_secrets() {
             let secret = read::<Secret>(&self.operator.client, self.agent.namespace(), name).await?;
-            match self.check_bootstrap(name, secret.as_ref()).await {
+            match self.check_bootstrap(name, secret.as_ref(), credentials).await {
                 Err(problem) => bootstrap_state = problem,
                 Ok(()) => {
                     bootstrap_state =
@@ -58,22 +59,26 @@ impl AgentReconciler<'_> {
         Ok(())
     }
 
-    async fn check_bootstrap(&self, name: &str, secret: Option<&Secret>) -> Result<(), ReasonAndMessage> {
+    async fn check_bootstrap(
+        &self,
+        name: &str,
+        secret: Option<&Secret>,
+        credentials: Option<&Secret>,
+    ) -> Result<(), ReasonAndMessage> {
         let subject = format!("The Secret {}/{name}", self.agent.namespace());
         let secret = secret.ok_or_else(|| ("BootstrapSecretMissing", format!("{subject} is missing")))?;
         if self.agent.uses_broker() {
-            let key = self.agent.connection_key();
-            let missing_key = || ("BootstrapSecretError", format!("{subject} has no entry {key}"));
-            return secret_value(secret, key).map(drop).ok_or_else(missing_key);
+            let cluster = self.name_to_check(credentials);
+            let checked = async {
+                broker::check(broker::config_from_secret(secret)?, &cluster, self.host_alias()).await
+            };
+            let unusable = |error: anyhow::Error| format!("{subject} cannot be used: {}", error.one_line());
+            return checked.await.map_err(|error| ("BootstrapSecretError", unusable(error)));
         }
-        let required = [
-            permission("create", "certificates.k8s.io", "certificatesigningrequests"),
-            permission("create", CLUSTER, "managedclusters"),
-        ];
         self.check_access(
             &subject,
             secret,
-            &required,
+            &bootstrap_permissions(),
             ["BootstrapSecretError", "BootstrapSecretUnauthorized"],
         )
         .await
@@ -98,14 +103,7 @@ impl AgentReconciler<'_> {
                 false => Err(("HubKubeConfigUnauthorized", format!("{subject} holds no valid certificate"))),
             };
         }
-        let works = permission("watch", "work.open-cluster-management.io", "manifestworks");
-        let required = [
-            ResourceAttributes {
-                name: Some(cluster.clone()),
-                ..permission("get", CLUSTER, "managedclusters")
-            },
-            ResourceAttributes { namespace: Some(cluster), ..works },
-        ];
+        let required = member_permissions(&cluster);
         self.check_access(&subject, secret, &required, ["HubKubeConfigError", "HubKubeConfigUnauthorized"])
             .await
     }
@@ -117,16 +115,49 @@ impl AgentReconciler<'_> {
         required: &[ResourceAttributes],
         [error_reason, denied_reason]: [&'static str; 2],
     ) -> Result<(), ReasonAndMessage> {
-        let review_result = tokio::time::timeout(
-            ACCESS_REVIEW_TIMEOUT,
-            find_denial(secret, self.spec.hub_api_server_host_alias.as_ref(), required),
-        );
-        match review_result.await.context("the hub does not answer").flatten() {
+        match async { self.find_denial(config_from_secret(secret).await?, required).await }.await {
             Ok(None) => Ok(()),
             Ok(Some(refusal)) => Err((denied_reason, format!("{subject} {refusal}"))),
-            Err(error) => Err((error_reason, format!("{subject} cannot be used: {error:#}"))),
+            Err(error) => Err((error_reason, format!("{subject} cannot be used: {}", error.one_line()))),
         }
     }
+
+    /// Why the hub denies a client with this configuration one of the `required` permissions, if it does.
+    pub(super) async fn find_denial(
+        &self,
+        config: Config,
+        required: &[ResourceAttributes],
+    ) -> Result<Option<String>> {
+        let reviewed = review_access(with_host_alias(config, self.host_alias())?, required);
+        tokio::time::timeout(CHECK_TIMEOUT, reviewed).await.context("the hub does not answer")?
+    }
+
+    pub(super) fn host_alias(&self) -> Option<&HostAlias> {
+        self.spec.hub_api_server_host_alias.as_ref()
+    }
+
+    /// The cluster's name. Until its agent has made one up, any will do.
+    pub(super) fn name_to_check(&self, credentials: Option<&Secret>) -> String {
+        self.cluster_name(credentials.unwrap_or(&Secret::default())).unwrap_or_else(|| "unnamed".to_owned())
+    }
+}
+
+pub(super) fn bootstrap_permissions() -> [ResourceAttributes; 2] {
+    [
+        permission("create", "certificates.k8s.io", "certificatesigningrequests"),
+        permission("create", CLUSTER, "managedclusters"),
+    ]
+}
+
+pub(super) fn member_permissions(cluster: &str) -> [ResourceAttributes; 2] {
+    let works = permission("watch", "work.open-cluster-management.io", "manifestworks");
+    [
+        ResourceAttributes {
+            name: Some(cluster.to_owned()),
+            ..permission("get", CLUSTER, "managedclusters")
+        },
+        ResourceAttributes { namespace: Some(cluster.to_owned()), ..works },
+    ]
 }
 
 fn permission(verb: &str, group: &str, resource: &str) -> ResourceAttributes {
@@ -134,13 +165,7 @@ fn permission(verb: &str, group: &str, resource: &str) -> ResourceAttributes {
     ResourceAttributes { verb, group, resource, ..ResourceAttributes::default() }
 }
 
-/// Why the hub denies the holder of `secret` one of the `required` permissions, if it does.
-async fn find_denial(
-    secret: &Secret,
-    alias: Option<&HostAlias>,
-    required: &[ResourceAttributes],
-) -> Result<Option<String>> {
-    let config = with_host_alias(config_from_secret(secret).await?, alias)?;
+async fn review_access(config: Config, required: &[ResourceAttributes]) -> Result<Option<String>> {
     let reviews = Api::<SelfSubjectAccessReview>::all(connect_with(config, None)?);
     for attributes in required {
         let spec = SelfSubjectAccessReviewSpec {

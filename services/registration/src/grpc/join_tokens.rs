@@ -10,7 +10,8 @@ use k8s_openapi::api::core::v1::ServiceAccount;
 use kube::{Client, Config};
 use tonic::Status;
 use windrose_api::cluster::{BOOTSTRAP_ACCOUNT, check_cluster_name};
-use windrose_certs::{BrokerEndpoint, JoinToken, ca_bundle, is_external_url, to_pem};
+use windrose_certs::{BrokerEndpoint, JoinToken, ca_bundle, check_server_url, is_external_url, to_pem};
+use windrose_controller::ErrorExt;
 use windrose_grpc_server::{Caller, Permission, convert, errors};
 use windrose_proto::v1::{self, CreateInvitationRequest, CreateInvitationResponse};
 
@@ -28,6 +29,8 @@ pub(crate) struct JoinTokenHandler {
     tokens: JoinTokenStore,
     /// `None` if the service knows only an address that works inside the hub.
     server: Option<String>,
+    /// The API server's host for pods.
+    service_host: Option<String>,
     /// Read again for each join token, since the CA may have been rotated.
     ca_file: Option<PathBuf>,
     own_ca: String,
@@ -43,6 +46,7 @@ impl JoinTokenHandler {
             namespace: own_config.default_namespace.clone(),
             tokens: JoinTokenStore::new(client, &own_config.default_namespace),
             server: options.hub_url.clone().or_else(|| own_server(own_config, service_host.as_deref())),
+            service_host,
             ca_file: options.hub_ca_file.clone(),
             own_ca: to_pem(own_config.root_cert.iter().flatten()),
             broker: options.broker_address.clone().zip(options.broker_ca_file.clone()),
@@ -60,11 +64,8 @@ impl JoinTokenHandler {
             return Err(errors::invalid("ttl", "must be from 10 minutes to 7 days"));
         }
         let server = if request.server.is_empty() { self.server.clone() } else { Some(request.server) };
-        if let Some(server) = server.as_ref().filter(|server| !is_server_url(server)) {
-            return Err(errors::invalid(
-                "server",
-                format!("{server} must begin with https://, and name a host"),
-            ));
+        if let Some(server) = &server {
+            check_server_url(server).map_err(|why| errors::invalid("server", format!("{server} {why}")))?;
         }
         let given_ca = (!request.ca.is_empty()).then(|| ca_bundle(&request.ca)).transpose();
         let given_ca = given_ca.map_err(|why| errors::invalid("ca", why.to_string()))?;
@@ -78,6 +79,10 @@ impl JoinTokenHandler {
                  one with --hub-url, to `windrose cluster token` or, for good, to `windrose install`",
             )
         })?;
+        if is_cluster_ip(&server, self.service_host.as_deref()) {
+            let why = "is the hub's cluster IP, which no other cluster can reach; for the hub itself, give --in-cluster";
+            return Err(errors::invalid("server", format!("{server} {why}")));
+        }
         let ca = match given_ca {
             Some(ca) => ca,
             None => self.ca().await?,
@@ -149,24 +154,26 @@ async fn read_ca(flag: &str, path: &Path) -> Result<String, Status> {
     })
 }
 
-fn is_server_url(text: &str) -> bool {
-    let url = text.parse::<Uri>().ok().filter(|_| text.starts_with("https://"));
-    url.is_some_and(|url| url.host().is_some_and(|host| !host.is_empty()))
+/// Whether the URL has the IP address that the kubelet tells pods. On loopback that is no cluster IP.
+fn is_cluster_ip(server: &str, service_host: Option<&str>) -> bool {
+    let address = service_host.and_then(|host| host.parse::<IpAddr>().ok());
+    let url = server.parse::<Uri>().unwrap_or_default();
+    let host = url.host().unwrap_or_default().trim_matches(['[', ']']);
+    address.is_some_and(|address| !address.is_loopback() && host.parse() == Ok(address))
 }
 
 /// The address at which the service itself reaches the hub, unless that works only in a pod. `service_host` is what
 /// the kubelet tells a pod: a cluster IP or, on AKS, a public name.
 fn own_server(config: &Config, service_host: Option<&str>) -> Option<String> {
     let server = config.cluster_url.to_string().trim_end_matches('/').to_owned();
-    let Some(service_host) = service_host else { return Some(server) };
-    let host = config.cluster_url.host().unwrap_or_default().trim_matches(['[', ']']);
-    let is_cluster_ip = service_host.parse::<IpAddr>().is_ok_and(|address| host.parse() == Ok(address));
-    (is_external_url(&server) && !is_cluster_ip).then_some(server)
+    let is_usable =
+        service_host.is_none() || (is_external_url(&server) && !is_cluster_ip(&server, service_host));
+    is_usable.then_some(server)
 }
 
 #[allow(clippy::needless_pass_by_value, reason = "it is passed to map_err")]
 fn unavailable(error: anyhow::Error) -> Status {
-    Status::unavailable(format!("{error:#}"))
+    Status::unavailable(error.one_line())
 }
 
 #[cfg(test)]
