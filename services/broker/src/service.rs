@@ -17,6 +17,7 @@ use windrose_cloudevents::{
     Action, CA_BUNDLE_HEADER, DataType, Event, HUB_SOURCE, MARKS_ENDS_HEADER, MalformedEvent,
     SUBSCRIPTION_HEADER, Subresource, object, to_grpc_status,
 };
+use windrose_controller::ErrorExt;
 use windrose_proto::cloudevents::cloud_event_service_server::CloudEventService;
 use windrose_proto::cloudevents::{CloudEvent, PublishRequest, SubscriptionRequest};
 use windrose_telemetry::metrics;
@@ -251,7 +252,9 @@ fn status_from_kube_error(error: kube::Error) -> Status {
     match error {
         // A 401 is about the broker's own credentials, but would make the agent discard its own.
         kube::Error::Api(status) if status.code != 401 => to_grpc_status(*status),
-        error => Status::unavailable(format!("the broker cannot use the hub's API server: {error}")),
+        error => {
+            Status::unavailable(format!("the broker cannot use the hub's API server: {}", error.one_line()))
+        }
     }
 }
 
