@@ -66,6 +66,8 @@ async fn a_hub_is_installed_kept_and_removed() {
 
 async fn another_operator_stops_the_commands(plane: &ControlPlane) {
     let namespace = "open-cluster-management";
+    // The hub that was removed before had this namespace too.
+    wait_until_gone(&Rest::of(plane), &format!("/api/v1/namespaces/{namespace}")).await;
     plane.kubectl(["create", "namespace", namespace]).await.unwrap();
     plane.kubectl(["-n", namespace, "create", "deployment", "cluster-manager", "--image=x"]).await.unwrap();
     for args in ["install --timeout 0s", "uninstall hub --yes"] {
