@@ -60,12 +60,13 @@ pub(super) async fn a_cluster_joins_and_keeps_its_workloads(
     joining::a_mistyped_address_fails_with_its_cause(home, &format!("join --cluster-name edge {elsewhere}"))
         .await;
 
-    let start = async || {
+    let agent_spec = async || {
         let credentials = home.service_account(AGENT, "klusterlet-work-sa").await.unwrap();
         let agent = as_process(process_group, &at_home, AGENT, "klusterlet-agent").await;
         let agent = agent.flag("--hub-kubeconfig-dir", process_group.scratch().join("credentials"));
-        agent.flag("--kubeconfig", credentials.kubeconfig()).start().await.unwrap()
+        agent.flag("--kubeconfig", credentials.kubeconfig())
     };
+    let start = async || agent_spec().await.start().await.unwrap();
     let join = format!("join {token}");
     let (agent, printed) = Box::pin(joining::join_and_start(home, &join, &start)).await;
     assert!(!printed.contains("windrose1."), "{printed}");
@@ -82,6 +83,15 @@ pub(super) async fn a_cluster_joins_and_keeps_its_workloads(
     joining::is_refused(home, AGENT, &format!("join {wrong_ca}"), "UnknownIssuer").await;
     Box::pin(joining::a_member_takes_only_a_proxy_that_works(home, AGENT, &join, hub.address(), &start))
         .await;
+    let spawn = async || agent_spec().await.spawn().unwrap();
+    Box::pin(joining::another_hub_at_the_same_address_is_joined_anew(
+        home,
+        AGENT,
+        &join,
+        hub.address(),
+        spawn,
+    ))
+    .await;
     a_setting_restricts_the_agent(home, &klusterlet).await;
 
     for (spec, complaint) in [

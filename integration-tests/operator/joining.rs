@@ -22,7 +22,7 @@ pub(super) async fn join_and_start(
     let mut printed = String::new();
     let mut agent = None;
     while let Some(line) = lines.next_line().await.unwrap() {
-        if line == "Waiting for the agent to ask to join" && agent.is_none() {
+        if line.starts_with("Waiting for the agent to ask to join") && agent.is_none() {
             agent = Some(start().await);
         }
         printed += &format!("{line}\n");
@@ -84,4 +84,29 @@ pub(super) async fn a_member_takes_only_a_proxy_that_works(
     assert!(succeeded && printed.contains("the hub accepts it"), "{printed}");
     start().await.stop().await.unwrap();
     assert!(stored().await == before, "the certificate or the key has changed, or the proxy has stayed");
+}
+
+/// The agent is stopped. It is given a certificate as if from a hub that had this address before.
+pub(super) async fn another_hub_at_the_same_address_is_joined_anew(
+    plane: &ControlPlane,
+    namespace: &str,
+    join: &str,
+    server: SocketAddr,
+    spawn: impl AsyncFn() -> Process,
+) {
+    let rest = Rest::of(plane);
+    let path = secret(namespace, "hub-kubeconfig-secret");
+    let (_, pem) = secret_entries(&rest, &path).await.into_iter().find(|(key, _)| key == "tls.crt").unwrap();
+    let user = windrose_certs::Certificate::parse(pem.as_bytes()).unwrap().subject.user;
+    let mut params = rcgen::CertificateParams::default();
+    params.distinguished_name.push(rcgen::DnType::CommonName, user);
+    let key = rcgen::KeyPair::generate().unwrap();
+    let foreign = json!({"tls.crt": params.self_signed(&key).unwrap().pem(), "tls.key": key.serialize_pem()});
+    rest.merge(&path, json!({"stringData": foreign})).await;
+
+    let proxy = ForwardProxy::start("http").await;
+    proxy.route(&server.to_string(), server);
+    let (agent, printed) = join_and_start(plane, &format!("{join} --proxy-url {}", proxy.url), spawn).await;
+    assert!(printed.contains("The agent is asking to join"), "{printed}");
+    agent.stop().await.unwrap();
 }
