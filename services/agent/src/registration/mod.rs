@@ -20,6 +20,7 @@ pub(crate) mod store;
 #[cfg(test)]
 mod testing;
 
+use std::borrow::Cow;
 use std::time::Duration;
 
 use kube::{Client, Config};
@@ -90,7 +91,7 @@ impl<'a> Registration<'a> {
                 let (JoinResult { identity, hub, is_new }, stored) = self.join().await?;
                 let public_key = join::agent_key(&stored).map(|key| key.public_key());
                 let (seen, cluster) = watch::channel(None);
-                let membership = Membership::connect(self, identity, hub, cluster).await?;
+                let membership = Membership::connect(self, identity, &hub, cluster).await?;
                 credentials.set_ready();
                 let began = Instant::now();
                 let others = async {
@@ -104,6 +105,7 @@ impl<'a> Registration<'a> {
                 tokio::select! {
                     why = self.serve(&membership, &seen, public_key, is_new) => tracing::warn!("joining again, as {why}"),
                     ended = others => return ended,
+                    () = self.await_new_route(&membership.identity), if matches!(hub, Cow::Owned(_)) => {}
                 }
                 credentials.set_unready();
                 sleep(rejoin_delay(began.elapsed(), &mut short_rounds)).await;
