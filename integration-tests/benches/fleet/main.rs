@@ -5,6 +5,7 @@
 //! TLS connection and its own certificate, and answers with no cluster behind it. `setup` says what else is
 //! left out.
 
+mod large_app;
 mod meter;
 mod rollout;
 mod setup;
@@ -23,6 +24,7 @@ use windrose_simulator::{Agent, EventCounter, Observer, credentials};
 use crate::meter::Meter;
 use crate::rollout::Rollout;
 
+const BINARY: &str = env!("CARGO_BIN_EXE_windrose");
 const POLL: Duration = Duration::from_millis(50);
 const TIMEOUT: Duration = Duration::from_secs(30 * 60);
 
@@ -37,6 +39,9 @@ struct Arguments {
     /// Give each cluster all that joining would: a status, a namespace, a Lease, a role and three bindings
     #[arg(long)]
     as_joined: bool,
+    /// Measure an app of 5 MB instead, under kube and with no simulated agents
+    #[arg(long)]
+    large_app: bool,
     /// Agents report a work as progressing, and as healthy after a half to the whole of this
     #[arg(long, default_value = "0s", value_parser = humantime::parse_duration)]
     settling: Duration,
@@ -54,9 +59,11 @@ async fn main() -> Result<()> {
     let size = arguments.agents;
     let began = Instant::now();
     ensure!(size > 0, "there must be an agent");
+    if arguments.large_app {
+        return large_app::run(size).await;
+    }
     let work_driver = if arguments.driver == "kube" { WorkDriver::Kube } else { WorkDriver::Broker };
-    let options =
-        Options { clusters: 0, broker: true, work_driver, ..Options::new(env!("CARGO_BIN_EXE_windrose")) };
+    let options = Options { clusters: 0, broker: true, work_driver, ..Options::new(BINARY) };
     meter::check_open_files(size)?;
     let sandbox = &Sandbox::start(&options, |_| {}).await?;
     let broker = sandbox.process("broker").context("no broker runs")?;

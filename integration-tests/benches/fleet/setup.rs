@@ -5,14 +5,18 @@
 //! what that service and a real agent would have written. The placement has decided before any clock starts.
 
 use anyhow::Result;
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
 use futures::{StreamExt, TryStreamExt, stream};
 use http::Request;
 use jiff::Timestamp;
 use kube::Client;
 use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
 use windrose_api::HubService;
 use windrose_api::cluster::{
-    CLUSTER_ACCEPTED, CLUSTER_AVAILABLE, CLUSTER_JOINED, CLUSTER_LEASE, CLUSTER_SET_LABEL, agent_group,
+    BUNDLES_FEATURE, CLUSTER_ACCEPTED, CLUSTER_AVAILABLE, CLUSTER_JOINED, CLUSTER_LEASE, CLUSTER_SET_LABEL,
+    agent_group,
 };
 use windrose_api::work::WorkDriver;
 use windrose_rbac::cluster_agent;
@@ -109,7 +113,8 @@ impl Hub {
         });
         let resources = json!({"cpu": "24", "memory": "96Gi", "ephemeral-storage": "300Gi", "pods": "330"});
         cluster["status"] = json!({"conditions": conditions, "capacity": resources, "allocatable": resources,
-                                   "version": {"kubernetes": "v1.34.3"}});
+                                   "version": {"kubernetes": "v1.34.3"}, "agentFeatures": [BUNDLES_FEATURE],
+                                   "agentPublicKey": BASE64_STANDARD.encode(Sha256::digest(name))});
         self.send("PUT", &format!("/apis/{CLUSTER_API}/v1/managedclusters/{name}/status"), &cluster).await?;
         Ok(())
     }
