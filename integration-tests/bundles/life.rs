@@ -49,7 +49,8 @@ pub(crate) async fn a_large_app_stops_at_its_canary_and_goes_back(
     let untouched = bulk().await;
     let live = Rest::of(production).get("/api/v1/namespaces/default/secrets/large").await.unwrap();
     assert_eq!(live["data"]["password"], BASE64_STANDARD.encode(PASSWORD));
-    let stored = sandbox.hub().kubectl(["get", "manifestworks,mwrs,configmaps", "-A", "-o", "json"]).await.unwrap();
+    let stored =
+        sandbox.hub().kubectl(["get", "manifestworks,mwrs,configmaps", "-A", "-o", "json"]).await.unwrap();
     assert!(!stored.contains(PASSWORD) && !stored.contains(&BASE64_STANDARD.encode(PASSWORD)));
     assert!(!stored.contains(&incompressible(1)[..100]), "a work or a shard has a copy of the objects");
     assert!(app.run("render APP --cluster cluster2").await.contains("1 on cluster2"));
@@ -121,7 +122,8 @@ async fn going_back_leaves_a_crd_that_is_in_use() {
                        "metadata": {"name": "mine"}, "colour": "red"});
     let api = Rest::of(cluster);
     eventually(async || {
-        let created = api.send(http::Method::POST, &format!("{gizmos}?dryRun=All"), Some(gizmo.clone())).await?;
+        let created =
+            api.send(http::Method::POST, &format!("{gizmos}?dryRun=All"), Some(gizmo.clone())).await?;
         ensure!(created["colour"] == "red", "the API server has the earlier schema");
         Ok(())
     })
@@ -144,7 +146,7 @@ async fn an_app_past_the_limits_is_refused() {
     let app = App { sandbox: sandbox().await, name: "too-large" };
     let many: Vec<_> = (0..10_001).map(|number| config_map(&format!("many-{number}"), "")).collect();
     let huge = vec![config_map("huge", &"x".repeat(1_600_000))];
-    for (objects, expected) in [(many, "10000"), (huge, "ConfigMap default/huge")] {
+    for (objects, expected) in [(many, "10000"), (huge, "ConfigMap huge is")] {
         let said = app.deploy("", &objects).await.unwrap_err();
         assert!(said.contains(expected), "{said}");
     }

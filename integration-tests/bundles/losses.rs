@@ -101,7 +101,10 @@ async fn only_a_bundle_that_nothing_names_is_collected(sandbox: &Sandbox) {
     })
     .await;
     consistently(async || {
-        ensure!(stored(&bundles[0]).await? == 2 && stored(&bundles[1]).await? == 2, "a needed bundle is gone");
+        ensure!(
+            stored(&bundles[0]).await? == 2 && stored(&bundles[1]).await? == 2,
+            "a needed bundle is gone"
+        );
         Ok(())
     })
     .await;

@@ -40,7 +40,10 @@ impl App<'_> {
     }
 
     async fn bundle(self) -> String {
-        self.replica_set().await["spec"]["manifestWorkTemplate"]["bundle"]["name"].as_str().unwrap().to_owned()
+        self.replica_set().await["spec"]["manifestWorkTemplate"]["bundle"]["name"]
+            .as_str()
+            .unwrap()
+            .to_owned()
     }
 
     /// The ConfigMap that has the app's name.

@@ -25,12 +25,14 @@ async fn an_agent_that_knows_no_bundles_gets_inline_manifests_or_keeps_what_it_r
 
     deploy(config_map("old", "1")).await;
     let inline = eventually(spec).await;
-    let kinds: Vec<_> = inline["workload"]["manifests"].as_array().unwrap().iter().map(|it| &it["kind"]).collect();
+    let kinds: Vec<_> =
+        inline["workload"]["manifests"].as_array().unwrap().iter().map(|it| &it["kind"]).collect();
     assert_eq!((kinds.len(), &inline["bundle"]), (2, &Value::Null), "{kinds:?}");
 
     let mut hook = config_map("old", "2");
     hook["metadata"]["annotations"] = json!({"helm.sh/hook": "pre-upgrade"});
-    for (object, expected) in [(config_map("old", &"x".repeat(600_000)), "is too large"), (hook, "has hooks")] {
+    for (object, expected) in [(config_map("old", &"x".repeat(600_000)), "is too large"), (hook, "has hooks")]
+    {
         deploy(object).await;
         eventually(async || {
             let described = Cli(sandbox).ok("describe app old -n no-bundles").await;

@@ -24,7 +24,10 @@ async fn a_diff_shows_clusters_and_waves_and_no_secret_and_the_history_has_the_a
     assert_has(&said, &["3 clusters would gain it", "wave 1 of cli-diff: cluster3"]);
     cli.run("get placement cli-diff", "").await.unwrap_err();
     cli.run(&format!("{deploy} {strategy} --timeout 3m -m begin --source abc123"), &first).await.unwrap();
-    assert_has(&cli.run(&format!("{deploy} --diff --exit-code"), &first).await.unwrap(), &["3 clusters unchanged"]);
+    assert_has(
+        &cli.run(&format!("{deploy} --diff --exit-code"), &first).await.unwrap(),
+        &["3 clusters unchanged"],
+    );
 
     let changed = streams(&format!("{deploy} --diff --exit-code -o markdown"), &second).await;
     assert_eq!(changed.code, Some(3), "{}", changed.stderr);
@@ -55,7 +58,11 @@ async fn an_author_cannot_be_claimed() {
     let template = json!({"workload": {"manifests": [config_map("cli-author", "2")]}});
     let patch = json!({"metadata": {"annotations": {"windrose.dev/change": claim}},
                        "spec": {"manifestWorkTemplate": template}});
-    sandbox.hub().kubectl(["patch", "mwrs", "cli-author", "--type=merge", "-p", &patch.to_string()]).await.unwrap();
+    sandbox
+        .hub()
+        .kubectl(["patch", "mwrs", "cli-author", "--type=merge", "-p", &patch.to_string()])
+        .await
+        .unwrap();
     let history = eventually(async || {
         let history = cli.ok("rollout history cli-author").await;
         ensure!(history.lines().count() == 3, "{history}");
@@ -107,8 +114,11 @@ async fn the_first_deploy_has_its_gates_and_overrides_and_can_be_printed() {
 #[tokio::test]
 async fn a_dry_run_refuses_an_invalid_name() {
     let cli = Cli(sandbox().await);
-    for (app, object, expected) in [("cli-names", "Not_Valid", "Not_Valid"), ("Cli_Names", "valid", "Cli_Names")] {
-        let said = cli.run(&format!("deploy {app} -f - --dry-run"), &config_map(object, "1").to_string()).await;
+    for (app, object, expected) in
+        [("cli-names", "Not_Valid", "Not_Valid"), ("Cli_Names", "valid", "Cli_Names")]
+    {
+        let said =
+            cli.run(&format!("deploy {app} -f - --dry-run"), &config_map(object, "1").to_string()).await;
         assert_has(&said.unwrap_err(), &[expected]);
     }
 }

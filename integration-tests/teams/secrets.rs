@@ -37,6 +37,13 @@ pub(crate) async fn a_value_is_stored_and_shown_only_as_a_secret(sandbox: &Sandb
     team.kubectl(&format!("patch mwrs app --type=merge -p {patch}"), &Value::Null).await.unwrap();
     team.deploy("app", &[secret(SECOND)]).await.unwrap();
 
+    // Unlike an app, this rollout has its Secret in its template.
+    let inline = with(&secret(SECOND), json!({"metadata": {"name": "inline"}}));
+    let inline = team.rollout("inline", "app", &json!({"workload": {"manifests": [inline]}}));
+    team.kubectl("apply -f -", &inline).await.unwrap();
+    team.until_described("rollout inline", "Complete").await;
+    assert!(team.windrose("get rollout inline -o json --show-secrets", &[]).await.unwrap().contains(SECOND));
+
     let viewed =
         sandbox.hub().kubectl(["get", "configmaps,controllerrevisions,events", "-A", "-o", "json"]).await;
     assert_no_value_in(&viewed.unwrap());
@@ -45,7 +52,6 @@ pub(crate) async fn a_value_is_stored_and_shown_only_as_a_secret(sandbox: &Sandb
     {
         assert_no_value_in(&team.windrose(line, &[]).await.unwrap());
     }
-    assert!(team.windrose("get rollout app -o json --show-secrets", &[]).await.unwrap().contains(SECOND));
 
     let masked = team.windrose("render app --cluster cluster1", &[]).await.unwrap();
     assert!(sandbox.clusters()[0].kubectl_with_input(["apply", "-f", "-"], &masked).await.is_err());
@@ -53,7 +59,7 @@ pub(crate) async fn a_value_is_stored_and_shown_only_as_a_secret(sandbox: &Sandb
         team.deploy("app", &[secret("(secret)")]).await,
         "has the mask (secret) in place of a value",
     );
-    let exported: Value = team.windrose("get rollout app -o json", &[]).await.unwrap().parse().unwrap();
+    let exported: Value = team.windrose("get rollout inline -o json", &[]).await.unwrap().parse().unwrap();
     let exported = with(&exported, json!({"metadata": {"resourceVersion": null}}));
     assert_refused(team.kubectl("apply -f -", &exported).await, "has the mask");
 
@@ -62,5 +68,6 @@ pub(crate) async fn a_value_is_stored_and_shown_only_as_a_secret(sandbox: &Sandb
     })
     .await;
     cluster(sandbox).until(&secret(""), |live| live["data"]["word"] == BASE64_STANDARD.encode(FIRST)).await;
+    team.windrose("delete rollout inline --wait", &[]).await.unwrap();
     team.windrose("delete app app --wait", &[]).await.unwrap();
 }

@@ -37,7 +37,8 @@ fn both_forms(mut spec: Value, clusters: &ClustersWithFacts) -> ([RenderedRevisi
     };
     let inline = render(&spec, None);
     let template = &mut spec["manifestWorkTemplate"];
-    let hooks = template["lifecycle"].as_object_mut().and_then(|lifecycle| lifecycle.remove("hooks"));
+    let hooks =
+        template.get_mut("lifecycle").and_then(|lifecycle| lifecycle.as_object_mut()?.remove("hooks"));
     let contents =
         json!({"manifests": template["workload"]["manifests"], "hooks": hooks.unwrap_or(json!([]))});
     let contents: BundleContents = serde_json::from_str(&contents.to_string()).unwrap();
