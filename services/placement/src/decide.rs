@@ -28,7 +28,7 @@ const RESYNC_INTERVAL: SignedDuration = SignedDuration::from_mins(10);
 /// The result of scheduling one placement: the writes to make, and when to reconcile again.
 #[derive(Debug)]
 pub(crate) struct SchedulePlan {
-    /// The writes to the PlacementDecisions, in waves: each batch must succeed before the next starts.
+    /// The writes to the PlacementDecisions, in batches: each must succeed before the next starts.
     pub write_batches: Vec<Vec<DecisionWrite>>,
     /// To be written after the PlacementDecisions, since its `decisionDigest` tells readers that they are complete.
     pub status: PlacementStatus,

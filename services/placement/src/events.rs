@@ -27,7 +27,7 @@ pub(crate) async fn publish_events(
     let only_in = |left: &StoredDecisions, right: &StoredDecisions| {
         left.keys().filter(|name| !right.contains_key(*name)).cloned().collect()
     };
-    let updated = plan.write_batches.iter().flatten().filter_map(|step| match step {
+    let updated = plan.write_batches.iter().flatten().filter_map(|write| match write {
         DecisionWrite::Put(name, _) if before.contains_key(name) => Some(name.clone()),
         _ => None,
     });

@@ -12,8 +12,8 @@
 //!   remembered from an earlier choice.
 //! - The *checkpoint* is an annotation in which a placement with `numberOfClusters` keeps the clusters that it has
 //!   chosen, so that it chooses them again after a restore from a backup or a mistake that is corrected.
-//! - A *wave* is a batch of writes to a placement's PlacementDecisions that may run concurrently. It starts only once
-//!   all earlier waves have succeeded.
+//! - A *batch* is a set of writes to a placement's PlacementDecisions that may run concurrently. It starts only once
+//!   all earlier batches have succeeded.
 //! - A cluster's *load* is the number of placements that select it.
 
 mod cache;

@@ -61,9 +61,9 @@ impl InMemoryScheduler {
 
     /// Carries out one reconcile, and returns how many PlacementDecisions it wrote.
     pub fn schedule(&mut self, name: &str) -> Result<usize> {
-        let SchedulePlan { write_batches: waves, status, checkpoint, .. } = self.decide(name)?;
-        let steps: Vec<_> = waves.into_iter().flatten().collect();
-        steps.iter().for_each(|step| self.apply_step(name, step));
+        let SchedulePlan { write_batches: batches, status, checkpoint, .. } = self.decide(name)?;
+        let writes: Vec<_> = batches.into_iter().flatten().collect();
+        writes.iter().for_each(|write| self.apply_write(name, write));
         self.edit_placement(name, |placement| {
             placement["status"] = json!(status);
             if let Some(checkpoint) = checkpoint {
@@ -71,7 +71,7 @@ impl InMemoryScheduler {
                     json!(checkpoint).to_string().into();
             }
         })?;
-        Ok(steps.len())
+        Ok(writes.len())
     }
 
     pub(crate) fn decide(&self, name: &str) -> Result<SchedulePlan> {
@@ -86,11 +86,12 @@ impl InMemoryScheduler {
         Ok(decide(&self.cache, &snapshot, &filtered, &decisions))
     }
 
-    pub(crate) fn apply_step(&mut self, placement: &str, step: &DecisionWrite) {
-        let (DecisionWrite::Put(name, _) | DecisionWrite::Confirm(name) | DecisionWrite::Delete(name)) = step;
+    pub(crate) fn apply_write(&mut self, placement: &str, write: &DecisionWrite) {
+        let (DecisionWrite::Put(name, _) | DecisionWrite::Confirm(name) | DecisionWrite::Delete(name)) =
+            write;
         let key = Key::new(NAMESPACE, name.clone());
         let placement_key = cache_key(&Key::new(NAMESPACE, placement));
-        let content = match step {
+        let content = match write {
             DecisionWrite::Put(_, content) => Some(content.clone()),
             DecisionWrite::Confirm(_) => {
                 self.cache.get_mut().decisions(&placement_key).get(name).map(|stored| stored.content.clone())

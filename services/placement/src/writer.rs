@@ -28,7 +28,7 @@ pub(crate) struct DecisionWriter {
 }
 
 /// How one [`DecisionWrite`] ended, short of an error.
-enum StepOutcome {
+enum DecisionWriteOutcome {
     Stored(Arc<StoredDecision>),
     Deleted(Arc<str>),
     Stale,
@@ -40,43 +40,44 @@ impl DecisionWriter {
         Self { client: client.clone(), decisions, permits: Semaphore::new(MAX_WRITES) }
     }
 
-    /// Makes the writes of each wave concurrently, one wave after another. Returns the PlacementDecisions as they are
+    /// Makes the writes of each batch concurrently, one batch after another. Returns the PlacementDecisions as they are
     /// afterwards, or `None` after a conflict on one of them.
     pub(crate) async fn apply(
         &self,
         placement: &CachedPlacement,
         mut decisions: StoredDecisions,
-        waves: &[Vec<DecisionWrite>],
+        batches: &[Vec<DecisionWrite>],
     ) -> anyhow::Result<Option<StoredDecisions>> {
-        for wave in waves {
+        for batch in batches {
             let results =
-                join_all(wave.iter().map(|step| self.apply_step(placement, &decisions, step))).await;
+                join_all(batch.iter().map(|write| self.apply_write(placement, &decisions, write))).await;
             for done in results.into_iter().collect::<anyhow::Result<Vec<_>>>()? {
                 match done {
-                    StepOutcome::Stored(stored) => decisions.insert(stored.name.clone(), stored),
-                    StepOutcome::Deleted(name) => decisions.remove(&name),
-                    StepOutcome::Stale => return Ok(None),
+                    DecisionWriteOutcome::Stored(stored) => decisions.insert(stored.name.clone(), stored),
+                    DecisionWriteOutcome::Deleted(name) => decisions.remove(&name),
+                    DecisionWriteOutcome::Stale => return Ok(None),
                 };
             }
         }
         Ok(Some(decisions))
     }
 
-    async fn apply_step(
+    async fn apply_write(
         &self,
         placement: &CachedPlacement,
         decisions: &StoredDecisions,
-        step: &DecisionWrite,
-    ) -> anyhow::Result<StepOutcome> {
+        write: &DecisionWrite,
+    ) -> anyhow::Result<DecisionWriteOutcome> {
         let _permit = self.permits.acquire().await;
-        let (DecisionWrite::Put(name, _) | DecisionWrite::Confirm(name) | DecisionWrite::Delete(name)) = step;
+        let (DecisionWrite::Put(name, _) | DecisionWrite::Confirm(name) | DecisionWrite::Delete(name)) =
+            write;
         let key = Key::new(placement.key.namespace.clone(), name.clone());
-        let done = match (step, decisions.get(name)) {
+        let done = match (write, decisions.get(name)) {
             (DecisionWrite::Put(_, content), None) => self.create(placement, &key, content).await,
             (DecisionWrite::Put(_, content), Some(old)) => self.update(placement, &key, old, content).await,
             (DecisionWrite::Confirm(_), Some(old)) => self.confirm(&key, old).await,
             (DecisionWrite::Delete(_), Some(old)) => self.delete(&key, old).await,
-            (DecisionWrite::Confirm(_) | DecisionWrite::Delete(_), None) => Ok(StepOutcome::Stale),
+            (DecisionWrite::Confirm(_) | DecisionWrite::Delete(_), None) => Ok(DecisionWriteOutcome::Stale),
         };
         done.with_context(|| format!("cannot write the PlacementDecision {name}"))
     }
@@ -86,7 +87,7 @@ impl DecisionWriter {
         placement: &CachedPlacement,
         key: &Key,
         content: &DecisionContent,
-    ) -> anyhow::Result<StepOutcome> {
+    ) -> anyhow::Result<DecisionWriteOutcome> {
         let metadata =
             json!({"name": key.name, "labels": content.labels, "ownerReferences": [owner(placement)]});
         let object: PlacementDecision = serde_json::from_value(json!({"metadata": metadata}))?;
@@ -98,7 +99,7 @@ impl DecisionWriter {
                     Some(other) if other.placement != placement_label => {
                         bail!("its name is taken by a decision of the placement {}", other.placement)
                     }
-                    _ => return Ok(StepOutcome::Stale),
+                    _ => return Ok(DecisionWriteOutcome::Stale),
                 }
             }
             created => created.map_err(simplify_api_error)?.metadata,
@@ -120,7 +121,7 @@ impl DecisionWriter {
         key: &Key,
         old: &StoredDecision,
         content: &DecisionContent,
-    ) -> anyhow::Result<StepOutcome> {
+    ) -> anyhow::Result<DecisionWriteOutcome> {
         let mut new = StoredDecision { content: content.clone(), ..old.clone() };
         if (&old.content.labels, &old.content.owner) != (&content.labels, &content.owner) {
             let mut labels: BTreeMap<_, _> = old.content.labels.keys().map(|name| (name, None)).collect();
@@ -136,18 +137,18 @@ impl DecisionWriter {
                 .map_err(simplify_api_error)?
             {
                 WriteOutcome::Written { resource_version } => new.version = resource_version,
-                WriteOutcome::Stale => return Ok(StepOutcome::Stale),
+                WriteOutcome::Stale => return Ok(DecisionWriteOutcome::Stale),
             }
         }
         if old.content.entries == content.entries {
-            Ok(StepOutcome::Stored(Arc::new(new)))
+            Ok(DecisionWriteOutcome::Stored(Arc::new(new)))
         } else {
             self.write_entries(key, new).await
         }
     }
 
     /// Writes `status.decisions`.
-    async fn write_entries(&self, key: &Key, stored: StoredDecision) -> anyhow::Result<StepOutcome> {
+    async fn write_entries(&self, key: &Key, stored: StoredDecision) -> anyhow::Result<DecisionWriteOutcome> {
         let decision = |entry: &DecisionEntry| {
             let mut decision = json!(entry);
             decision["reason"] = "".into();
@@ -162,7 +163,7 @@ impl DecisionWriter {
         Ok(step_outcome(outcome, stored))
     }
 
-    async fn confirm(&self, key: &Key, old: &StoredDecision) -> anyhow::Result<StepOutcome> {
+    async fn confirm(&self, key: &Key, old: &StoredDecision) -> anyhow::Result<DecisionWriteOutcome> {
         let patch = json!({"metadata": {"annotations": {CONFIRMED_ANNOTATION: old.version}}});
         Ok(step_outcome(
             self.decisions.merge(key, preconditions(old), patch).await.map_err(simplify_api_error)?,
@@ -170,10 +171,14 @@ impl DecisionWriter {
         ))
     }
 
-    async fn delete(&self, key: &Key, old: &StoredDecision) -> anyhow::Result<StepOutcome> {
+    async fn delete(&self, key: &Key, old: &StoredDecision) -> anyhow::Result<DecisionWriteOutcome> {
         let deleted =
             self.decisions.delete(key, &old.uid, Some(&old.version)).await.map_err(simplify_api_error)?;
-        Ok(if deleted { StepOutcome::Deleted(old.name.clone()) } else { StepOutcome::Stale })
+        Ok(if deleted {
+            DecisionWriteOutcome::Deleted(old.name.clone())
+        } else {
+            DecisionWriteOutcome::Stale
+        })
     }
 }
 
@@ -181,12 +186,12 @@ fn preconditions(stored: &StoredDecision) -> Preconditions<'_> {
     Preconditions { uid: &stored.uid, resource_version: &stored.version }
 }
 
-fn step_outcome(outcome: WriteOutcome, stored: StoredDecision) -> StepOutcome {
+fn step_outcome(outcome: WriteOutcome, stored: StoredDecision) -> DecisionWriteOutcome {
     match outcome {
         WriteOutcome::Written { resource_version: version } => {
-            StepOutcome::Stored(Arc::new(StoredDecision { version, ..stored }))
+            DecisionWriteOutcome::Stored(Arc::new(StoredDecision { version, ..stored }))
         }
-        WriteOutcome::Stale => StepOutcome::Stale,
+        WriteOutcome::Stale => DecisionWriteOutcome::Stale,
     }
 }
 

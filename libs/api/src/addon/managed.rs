@@ -88,7 +88,8 @@ pub struct CommonAddOnStatus {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub related_objects: Vec<RelatedObject>,
     /// When the cluster was given its configs.
-    pub turn: Option<ConfigRolloutStart>,
+    #[serde(rename = "turn")]
+    pub rollout_start: Option<ConfigRolloutStart>,
 }
 
 /// When a rollout gave a cluster its configs, and from which version of the ClusterManagementAddOn.

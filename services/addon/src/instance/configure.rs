@@ -33,7 +33,7 @@ impl InstanceContext<'_> {
     ) -> Option<Vec<PinnedConfig>> {
         let given = configs::from_status(status);
         let is_new = given.is_empty() && !status.state.conditions.is_true(CONFIGURED);
-        let recorded = status.state.turn.as_ref().filter(|start| start.add_on_uid == self.addon.uid);
+        let recorded = status.state.rollout_start.as_ref().filter(|start| start.add_on_uid == self.addon.uid);
         let outcome = match action {
             // Another replica has seen a later spec than we have.
             _ if recorded.is_some_and(|start| start.add_on_generation > self.addon.generation) => {
@@ -110,7 +110,7 @@ impl InstanceContext<'_> {
         let is_restarted = matches!(start, StartTime::At(since) if since > started);
         if is_change || is_restarted {
             let now = Timestamp::from_second(self.now.as_second()).unwrap_or(self.now);
-            status.state.turn = Some(addon::ConfigRolloutStart {
+            status.state.rollout_start = Some(addon::ConfigRolloutStart {
                 since: Time(if let StartTime::At(since) = start { since.max(now) } else { now }),
                 add_on_uid: self.addon.uid.clone(),
                 add_on_generation: self.addon.generation,

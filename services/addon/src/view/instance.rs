@@ -35,7 +35,7 @@ pub(crate) struct AddonInstance {
     /// The annotations with the prefix that is copied from a cluster to its add-ons.
     pub annotations: StringMap,
     /// The value of [`COPIED_ANNOTATION`].
-    copied: String,
+    copied_annotation_keys: String,
     /// The trace of the RPC that wrote this generation, if one did.
     pub trace: Option<TraceParent>,
     pub configs: Vec<AddOnConfig>,
@@ -84,7 +84,7 @@ impl TryFrom<RawInstance> for AddonInstance {
             trace: annotations
                 .get(TRACE_ANNOTATION)
                 .and_then(|stamp| TraceParent::from_stamp(stamp, generation)),
-            copied: annotations.get(COPIED_ANNOTATION).cloned().unwrap_or_default(),
+            copied_annotation_keys: annotations.get(COPIED_ANNOTATION).cloned().unwrap_or_default(),
             annotations: with_prefix(ANNOTATION_PREFIX, &annotations),
             configs: spec.configs,
             summary: InstanceSummary::of(
@@ -104,9 +104,13 @@ impl AddonInstance {
     ) -> serde_json::Map<String, serde_json::Value> {
         let mut copies = self.annotations.clone();
         copies.retain(|key, _| {
-            cluster.annotations.contains_key(key) || self.copied.split(',').any(|copied| copied == key)
+            cluster.annotations.contains_key(key)
+                || self.copied_annotation_keys.split(',').any(|copied| copied == key)
         });
-        copies.extend((!self.copied.is_empty()).then(|| (COPIED_ANNOTATION.to_owned(), self.copied.clone())));
+        copies.extend(
+            (!self.copied_annotation_keys.is_empty())
+                .then(|| (COPIED_ANNOTATION.to_owned(), self.copied_annotation_keys.clone())),
+        );
         map_patch(&copies, &cluster.addon_annotations())
     }
 
@@ -143,7 +147,7 @@ impl AddonInstance {
 impl InstanceSummary {
     fn of(status: &ManagedClusterAddOnStatus, created: Timestamp) -> Self {
         let conditions = &status.state.conditions;
-        let started = status.state.turn.as_ref().map_or(created, |start| start.since.0);
+        let started = status.state.rollout_start.as_ref().map_or(created, |start| start.since.0);
         let progressing = conditions.get(PROGRESSING);
         let since = progressing.map_or(started, |condition| condition.last_transition_time.max(started));
         let is_applied = status

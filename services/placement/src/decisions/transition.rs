@@ -24,8 +24,8 @@ pub(crate) enum DecisionWrite {
     Delete(Arc<str>),
 }
 
-/// The writes that turn `stored` into `wanted`, in batches called waves. The writes of one wave may go in any order,
-/// once all earlier waves have succeeded.
+/// The writes that turn `stored` into `wanted`, in batches. The writes of one batch may go in any order,
+/// once all earlier batches have succeeded.
 pub(crate) fn plan(
     placement: &str,
     stored: &StoredDecisions,
@@ -49,7 +49,7 @@ pub(crate) fn plan(
     let mut pending: BTreeMap<_, _> = changing.iter().map(|&name| (name, receivers_of(name))).collect();
     let unchanged_receivers: BTreeSet<_> =
         pending.values().flatten().filter(|receiver| !changing.contains(*receiver)).collect();
-    let mut waves =
+    let mut batches =
         vec![unchanged_receivers.into_iter().map(|&name| DecisionWrite::Confirm(name.clone())).collect()];
     let mut removals: Vec<_> = stored
         .keys()
@@ -70,19 +70,19 @@ pub(crate) fn plan(
             // meanwhile.
             if let Some((old, spare)) = stored.get(first).zip(spare_names.next()) {
                 let copy = DecisionContent { entries: old.content.entries.clone(), ..wanted[first].clone() };
-                waves.push(vec![DecisionWrite::Put(spare.clone(), copy)]);
+                batches.push(vec![DecisionWrite::Put(spare.clone(), copy)]);
                 removals.push(DecisionWrite::Delete(spare));
             }
             free.push(first);
         }
         pending.retain(|name, _| !free.contains(name));
-        waves.push(
+        batches.push(
             free.into_iter().map(|name| DecisionWrite::Put(name.clone(), wanted[name].clone())).collect(),
         );
     }
-    waves.push(removals);
-    waves.retain(|wave: &Vec<_>| !wave.is_empty());
-    waves
+    batches.push(removals);
+    batches.retain(|batch: &Vec<_>| !batch.is_empty());
+    batches
 }
 
 /// The PlacementDecision that has each cluster.

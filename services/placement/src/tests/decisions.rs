@@ -101,9 +101,9 @@ fn a_surplus_decision_with_a_finalizer_is_emptied() {
     let metadata = json!({"name": "app-decision-2", "namespace": NAMESPACE, "deletionTimestamp": at(1)});
     let decision = json!({"metadata": metadata, "status": {"decisions": [{"clusterName": "gone"}]}});
     model.cache.get_mut().update_decision(seen(decision).unwrap(), model.now);
-    let steps = model.decide("app").unwrap().write_batches.concat();
+    let writes = model.decide("app").unwrap().write_batches.concat();
     assert!(
-        matches!(&steps[..], [DecisionWrite::Put(name, decision)] if name.ends_with('2') && decision.entries.is_empty())
+        matches!(&writes[..], [DecisionWrite::Put(name, decision)] if name.ends_with('2') && decision.entries.is_empty())
     );
 }
 

@@ -53,10 +53,10 @@ fn decision_hash_of(decisions: &StoredDecisions) -> String {
     ))
 }
 
-/// The steps of each wave in a random order.
-fn shuffled(rng: &mut Rng, mut waves: Vec<Vec<DecisionWrite>>) -> Vec<DecisionWrite> {
-    waves.iter_mut().for_each(|wave| rng.shuffle(wave));
-    waves.concat()
+/// The writes of each batch in a random order.
+fn shuffled(rng: &mut Rng, mut batches: Vec<Vec<DecisionWrite>>) -> Vec<DecisionWrite> {
+    batches.iter_mut().for_each(|batch| rng.shuffle(batch));
+    batches.concat()
 }
 
 #[test]
@@ -86,19 +86,19 @@ fn a_cluster_that_stays_selected_is_in_some_decision_at_every_moment() {
             let selected: BTreeSet<_> = selected.map(|explanation| explanation.cluster).collect();
             let staying = &selected & &model.decided("app");
 
-            let SchedulePlan { write_batches: waves, status, .. } = model.decide("app").unwrap();
-            let steps = shuffled(rng, waves);
-            let crash_after = if rng.bool() { rng.usize(..=steps.len()) } else { steps.len() };
-            for step in &steps[..crash_after] {
-                model.apply_step("app", step);
+            let SchedulePlan { write_batches: batches, status, .. } = model.decide("app").unwrap();
+            let writes = shuffled(rng, batches);
+            let crash_after = if rng.bool() { rng.usize(..=writes.len()) } else { writes.len() };
+            for write in &writes[..crash_after] {
+                model.apply_write("app", write);
                 assert!(staying.is_subset(&model.decided("app")), "seed {seed}");
                 assert!(model.decisions("app").values().all(|stored| stored.content.entries.len() <= 100));
-                confirmations += usize::from(matches!(step, DecisionWrite::Confirm(_)));
+                confirmations += usize::from(matches!(write, DecisionWrite::Confirm(_)));
                 copies += usize::from(
-                    matches!(step, DecisionWrite::Put(name, _) if steps.contains(&DecisionWrite::Delete(name.clone()))),
+                    matches!(write, DecisionWrite::Put(name, _) if writes.contains(&DecisionWrite::Delete(name.clone()))),
                 );
             }
-            if crash_after == steps.len() {
+            if crash_after == writes.len() {
                 assert_eq!(model.decided("app"), selected, "seed {seed}: the explanation holds");
                 assert_eq!(
                     status.decision_digest,
@@ -136,7 +136,7 @@ fn assert_is_tidy(model: &InMemoryScheduler, status: &PlacementStatus) {
 #[derive(Default)]
 struct Replica {
     cached: StoredDecisions,
-    steps: Vec<DecisionWrite>,
+    writes: Vec<DecisionWrite>,
 }
 
 impl Replica {
@@ -152,20 +152,20 @@ impl Replica {
             .into_iter()
             .zip(1..)
             .map(|(hand, number)| (decision_name("app", number), content(hand)));
-        let mut steps = shuffled(rng, plan("app", view, &wanted.collect()));
-        steps.reverse();
-        Self { cached: view.clone(), steps }
+        let mut writes = shuffled(rng, plan("app", view, &wanted.collect()));
+        writes.reverse();
+        Self { cached: view.clone(), writes }
     }
 
-    /// Takes the next step as the API server would: only if the PlacementDecision is unchanged since it was read.
-    fn step(&mut self, hub: &mut StoredDecisions, version: usize) {
-        let Some(step) = self.steps.pop() else { return };
+    /// Takes the next write as the API server would: only if the PlacementDecision is unchanged since it was read.
+    fn write(&mut self, hub: &mut StoredDecisions, version: usize) {
+        let Some(write) = self.writes.pop() else { return };
         let (DecisionWrite::Put(name, _) | DecisionWrite::Confirm(name) | DecisionWrite::Delete(name)) =
-            &step;
+            &write;
         if hub.get(name) != self.cached.get(name) {
-            return self.steps.clear();
+            return self.writes.clear();
         }
-        let content = match &step {
+        let content = match &write {
             DecisionWrite::Put(_, content) => Some(content.clone()),
             DecisionWrite::Confirm(_) => Some(hub[name].content.clone()),
             DecisionWrite::Delete(_) => None,
@@ -195,17 +195,17 @@ fn racing_schedulers_with_stale_views_lose_no_cluster() {
         let rng = &mut Rng::with_seed(seed);
         let mut hub = StoredDecisions::new();
         let mut first = Replica::new(rng, &hub);
-        (0..3).for_each(|version| first.step(&mut hub, version));
+        (0..3).for_each(|version| first.write(&mut hub, version));
         let mut history = vec![hub.clone()];
         let mut replicas = <[Replica; 3]>::default();
         for version in 3..120 {
             let replica = &mut replicas[rng.usize(..3)];
-            if replica.steps.is_empty() || rng.u8(..10) == 0 {
+            if replica.writes.is_empty() || rng.u8(..10) == 0 {
                 let age = rng.usize(..history.len().min(4));
                 *replica = Replica::new(rng, &history[history.len() - 1 - age]);
             }
-            replica.step(&mut hub, version);
-            assert_eq!(clusters_in(&hub).collect::<BTreeSet<_>>().len(), 6, "seed {seed}, step {version}");
+            replica.write(&mut hub, version);
+            assert_eq!(clusters_in(&hub).collect::<BTreeSet<_>>().len(), 6, "seed {seed}, version {version}");
             history.push(hub.clone());
         }
     }

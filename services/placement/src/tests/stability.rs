@@ -69,7 +69,7 @@ fn deleting_the_decisions_moves_nothing() {
     model
         .decisions("app")
         .into_keys()
-        .for_each(|decision| model.apply_step("app", &DecisionWrite::Delete(decision)));
+        .for_each(|decision| model.apply_write("app", &DecisionWrite::Delete(decision)));
     assert_eq!(model.reschedule("app"), "b c");
 }
 
@@ -108,7 +108,7 @@ fn a_placement_goes_back_to_its_cluster_when_a_mistake_is_corrected() {
     model
         .decisions("app")
         .into_keys()
-        .for_each(|decision| model.apply_step("app", &DecisionWrite::Delete(decision)));
+        .for_each(|decision| model.apply_write("app", &DecisionWrite::Delete(decision)));
     model.cache.get_mut().update_placement(WatchEvent::Gone(key), model.now);
     model.placements.clear();
     assert_eq!(model.place("app", one("prod")), "b");
