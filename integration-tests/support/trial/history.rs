@@ -190,12 +190,17 @@ fn wanted(template: &Value) -> Event {
     Event::Wanted { rollout, version }
 }
 
-/// Each template is one ConfigMap, which has the name of its rollout and holds its version.
+/// Each template is one ConfigMap, which has the name of its rollout and holds its version. One that names a bundle
+/// repeats both in its `manifestConfigs`.
 pub(super) fn content(spec: &Value) -> (String, u32) {
-    let text = |pointer| {
-        spec["workload"]["manifests"][0].pointer(pointer).and_then(Value::as_str).unwrap_or_default()
-    };
-    (text("/metadata/name").to_owned(), text("/data/value").parse().unwrap_or_default())
+    let [name, version] = match spec.get("bundle") {
+        None => ["/workload/manifests/0/metadata/name", "/workload/manifests/0/data/value"],
+        Some(_) => {
+            ["/manifestConfigs/0/resourceIdentifier/namespace", "/manifestConfigs/0/resourceIdentifier/name"]
+        }
+    }
+    .map(|pointer| spec.pointer(pointer).and_then(Value::as_str).unwrap_or_default());
+    (name.to_owned(), version.parse().unwrap_or_default())
 }
 
 fn is_healthy(work: &Value) -> bool {

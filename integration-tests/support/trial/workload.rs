@@ -3,9 +3,12 @@
 use anyhow::{Result, ensure};
 use http::Method;
 use serde_json::{Value, json};
+use windrose_api::work::BundleRef;
+use windrose_hub_cache::BundleStore;
+use windrose_sandbox::SYSTEM_NAMESPACE;
 
 use super::{ADDONS, CLUSTERS, FLEET, Trial, WORKS};
-use crate::support::{condition, config_map};
+use crate::support::{condition, config_map, eventually};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
@@ -72,9 +75,33 @@ impl Trial<'_> {
 
     pub(crate) async fn upgrade(&self, workload: &mut Workload) {
         workload.version += 1;
-        let (collection, object) = workload.objects(self.max_concurrency).swap_remove(1);
+        let (collection, mut object) = workload.objects(self.max_concurrency).swap_remove(1);
+        if workload.kind == Kind::ReplicaSet {
+            object["spec"]["manifestWorkTemplate"] = self.template_patch(workload).await;
+        }
         let path = format!("{collection}/{}", workload.name);
         self.write_with_retries(Method::PATCH, &path, Some(json!({"spec": object["spec"]}))).await;
+    }
+
+    /// Two versions in three are a bundle. Real agents fetch it, and the simulated ones get it inline.
+    async fn template_patch(&self, workload: &Workload) -> Value {
+        let inline = workload.template()["workload"].take();
+        if workload.version % 3 == 1 {
+            return json!({"workload": inline, "bundle": null, "manifestConfigs": null});
+        }
+        let store = BundleStore::new(&self.sandbox.hub().client().unwrap(), SYSTEM_NAMESPACE);
+        let contents = json!({"manifests": inline["manifests"], "hooks": []}).to_string();
+        let name = eventually(async || {
+            let bundle = store.pack(FLEET, serde_json::from_str(&contents)?).await?;
+            store.store(FLEET, &bundle).await?;
+            Ok(bundle.name)
+        })
+        .await;
+        // It names no object. The checker cannot open bundles, and reads the version here.
+        let label =
+            json!({"resource": "versions", "namespace": workload.name, "name": workload.version.to_string()});
+        json!({"workload": {"manifests": BundleRef::placeholders([])}, "bundle": {"name": name},
+               "manifestConfigs": [{"resourceIdentifier": label}]})
     }
 
     pub(crate) async fn withdraw(&self, workload: Workload) {
