@@ -13,7 +13,7 @@ use windrose_bundle::{
     BundleContents, BundleDownload, BundleError, BundleKey, BundleSlice, CHUNK_BYTES, NamingKey,
     PackedBundle, chunk_name,
 };
-use windrose_controller::{Key, Objects};
+use windrose_controller::{ErrorExt, Key, Objects};
 use windrose_render::OpenBundle;
 
 use crate::RevisionSecrets;
@@ -156,7 +156,7 @@ impl BundleStore {
             stored = self.secrets.get(NAMING_KEY_SECRET).await.map_err(unavailable)?;
         }
         stored.and_then(|secret| NamingKey::from_bytes(&key_in(secret))).ok_or_else(|| {
-            unavailable(format!(
+            BundleStoreError::Unavailable(format!(
                 "the Secret {}/{NAMING_KEY_SECRET} is damaged; delete it",
                 self.secrets.namespace()
             ))
@@ -176,7 +176,7 @@ impl BundleStore {
                 return Ok(());
             }
         }
-        Err(unavailable(format!("{key}: conflict after {ATTEMPTS} attempts")))
+        Err(BundleStoreError::Unavailable(format!("{key}: conflict after {ATTEMPTS} attempts")))
     }
 }
 
@@ -188,7 +188,6 @@ fn key_in(secret: Secret) -> Vec<u8> {
     secret.data.unwrap_or_default().remove(KEY_FIELD).unwrap_or_default().0
 }
 
-#[allow(clippy::needless_pass_by_value, reason = "it is passed to map_err")]
-fn unavailable(error: impl ToString) -> BundleStoreError {
-    BundleStoreError::Unavailable(error.to_string())
+fn unavailable(error: impl Into<anyhow::Error>) -> BundleStoreError {
+    BundleStoreError::Unavailable(error.into().one_line())
 }

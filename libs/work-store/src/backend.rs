@@ -61,11 +61,3 @@ pub(crate) struct Listing<B: Backend + ?Sized> {
     pub undeleted: usize,
     pub targets: B::DeleteTargets,
 }
-
-/// The API server's own message, where it has sent one.
-pub(crate) fn refusal_of(error: kube::Error) -> String {
-    match error {
-        kube::Error::Api(refusal) => refusal.message,
-        error => error.to_string(),
-    }
-}

@@ -11,12 +11,12 @@ use serde_json::{Value, json};
 use tracing::Instrument;
 use windrose_api::cluster::ADDON_NAME_LABEL;
 use windrose_api::work::{APPLIED, DeliveryMode, ManifestWork, REPLICA_SET_LABEL};
-use windrose_controller::{Key, Objects, Preconditions, Watch, WatchEvent, WriteOutcome};
+use windrose_controller::{ErrorExt, Key, Objects, Preconditions, Watch, WatchEvent, WriteOutcome};
 use windrose_hub_cache::{CachedWork, OnDelete, ownership};
 use windrose_telemetry::{Readiness, TraceParent};
 
 use self::payload::DesiredWork;
-use crate::backend::{Backend, Listing, refusal_of};
+use crate::backend::{Backend, Listing};
 use crate::limit::WriteLimit;
 use crate::read::has_orphan_policy;
 use crate::{
@@ -103,7 +103,7 @@ impl ManifestWorks {
             }
             WorkChange::Delete { old } => self.works.delete(key, &old.uid, None).await.map(drop),
         };
-        sent.map_err(refusal_of)
+        sent.map_err(|error| error.one_line())
     }
 
     /// Sets the option or, if that changes nothing, deletes the work.

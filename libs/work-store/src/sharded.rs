@@ -20,7 +20,7 @@ use kube::api::DynamicObject;
 use parking_lot::Mutex;
 use windrose_api::cluster::ManagedCluster;
 use windrose_api::work::DeliveryMode;
-use windrose_controller::{Key, Objects, WatchEvent, WriteOutcome};
+use windrose_controller::{ErrorExt, Key, Objects, WatchEvent, WriteOutcome};
 use windrose_hub_cache::{CachedWork, OnDelete, WorkReport};
 use windrose_shards::{
     PlanEditor, PlanShard, PlannedWork, RolloutShards, Shard, ShardIndex, ShardKey, ShardStore, StoredShard,
@@ -28,7 +28,7 @@ use windrose_shards::{
 };
 use windrose_telemetry::{Readiness, TraceParent};
 
-use crate::backend::{Backend, Listing, refusal_of};
+use crate::backend::{Backend, Listing};
 use crate::limit::WriteLimit;
 use crate::{
     AccessUpdate, ClusterWork, DesiredState, KeyedWorks, PendingRelease, ReleaseConfirmation, ReleaseStage,
@@ -125,7 +125,10 @@ impl ShardedWorks {
         }
         for (id, revision) in revisions {
             if !self.index.lock().of(desired.key).is_some_and(|shards| shards.revisions.contains_key(id)) {
-                self.shards.add_revision(desired.key, id, revision).await.map_err(refusal_of)?;
+                self.shards
+                    .add_revision(desired.key, id, revision)
+                    .await
+                    .map_err(|error| error.one_line())?;
             }
         }
         Ok(())
@@ -207,7 +210,7 @@ impl Backend for ShardedWorks {
                 }
             };
             let outcome = match &revisions_stored {
-                Ok(()) => self.edit_plan(&key, edit).await.map_err(refusal_of),
+                Ok(()) => self.edit_plan(&key, edit).await.map_err(|error| error.one_line()),
                 Err(refusal) => Err(refusal.clone()),
             };
             if let Err(refusal) = outcome {
@@ -315,5 +318,5 @@ fn by_shard<T>(replica_set: &Key, items: Vec<T>, cluster: fn(&T) -> &str) -> Vec
 
 #[allow(clippy::needless_pass_by_value, reason = "it is passed to map_err")]
 fn unavailable(error: kube::Error) -> StoreError {
-    StoreError::Unavailable(format!("cannot read the plan shards of direct delivery: {error}"))
+    StoreError::Unavailable(format!("cannot read the plan shards of direct delivery: {}", error.one_line()))
 }

@@ -284,7 +284,7 @@ impl EventHub {
                 self.on_resync_end(resync::request_id(event)?);
             }
             (DataType::Works, Subresource::Spec, Action::BundleResponse) => {
-                self.pending_slices.receive(&event.data()?)
+                self.pending_slices.receive(&event.data()?);
             }
             (DataType::Works, Subresource::Spec, _) => match Delivery::of(event)? {
                 Delivery { presence: WorkPresence::Vanished, uid, .. } => {

@@ -127,7 +127,7 @@ impl<'a> OutboundSession<'a> {
                     match bundles.respond(cluster, request).await {
                         Ok(response) => subscription.respond(response.event(OUTBOUND_SOURCE, cluster)),
                         Err(refusal) => {
-                            tracing::warn!(cluster, why = refusal.message(), "cannot send a bundle")
+                            tracing::warn!(cluster, why = refusal.message(), "cannot send a bundle");
                         }
                     }
                 });

@@ -6,7 +6,7 @@ use kube::api::{DeleteParams, DynamicObject, Patch, PatchParams, Preconditions};
 use serde_json::{Value, json};
 use tonic::Status;
 use windrose_api::work::ManifestWorkReplicaSet;
-use windrose_controller::Key;
+use windrose_controller::{ErrorExt, Key};
 use windrose_deploy::RemovedObjects;
 use windrose_grpc_server::{Caller, Permission, Resources, convert, errors};
 use windrose_hub_cache::OnDelete;
@@ -26,8 +26,9 @@ impl RolloutApi {
         ROLLOUTS.delete(caller, namespace, name, true).await?;
         let key = Key::new(namespace.as_str(), name.as_str());
         let live = self.replica_sets.get::<DynamicObject>(&key).await;
-        let live =
-            live.map_err(|error| Status::unavailable(format!("cannot read the rollout {name}: {error}")))?;
+        let live = live.map_err(|error| {
+            Status::unavailable(format!("cannot read the rollout {name}: {}", error.one_line()))
+        })?;
         let live = live.ok_or_else(|| Status::not_found(format!("the rollout {name} no longer exists")))?;
 
         let on_delete = choose_on_delete(request, &live)?;

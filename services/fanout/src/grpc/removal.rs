@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use tonic::Status;
 use windrose_api::cluster::Placement;
 use windrose_api::work::{Executor, Grant, ManifestWorkReplicaSet};
-use windrose_controller::Key;
+use windrose_controller::{ErrorExt, Key};
 use windrose_deploy::{ClusterImpact, ClusterNames, FleetView, RemovedObjects, Reselection};
 use windrose_grpc_server::{Caller, Permission, convert};
 use windrose_hub_cache::{CachedReplicaSet, DecisionConsistency, Selection, Targets};
@@ -72,7 +72,7 @@ impl RolloutApi {
         for entry in since_last_good.filter(|entry| *entry.revision != *replica_set.revision_id) {
             let revision = self.archive.load((key, &replica_set.uid), entry).await;
             let revision = revision.map_err(|error| {
-                Status::unavailable(format!("cannot read revision {}: {error}", entry.number))
+                Status::unavailable(format!("cannot read revision {}: {}", entry.number, error.one_line()))
             })?;
             if let Some(template) = revision.and_then(|revision| revision.template.get().parse().ok()) {
                 templates.push(self.with_known_objects(&key.namespace, template).await?);

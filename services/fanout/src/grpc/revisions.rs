@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use tonic::Status;
 use windrose_api::work::RevisionHistoryEntry;
-use windrose_controller::Key;
+use windrose_controller::{ErrorExt, Key};
 use windrose_grpc_server::Caller;
 use windrose_hub_cache::CachedReplicaSet;
 use windrose_proto::v1;
@@ -23,8 +23,9 @@ impl RolloutApi {
     ) -> Result<Value, Status> {
         let number = entry.number;
         let stored = self.archive.load((key, &replica_set.uid), entry).await;
-        let stored =
-            stored.map_err(|error| Status::unavailable(format!("cannot read revision {number}: {error}")))?;
+        let stored = stored.map_err(|error| {
+            Status::unavailable(format!("cannot read revision {number}: {}", error.one_line()))
+        })?;
         let stored = stored.ok_or_else(|| Status::not_found(format!("revision {number} is lost")))?;
         serde_json::to_value(stored).map_err(|error| Status::internal(error.to_string()))
     }
