@@ -5,19 +5,24 @@ use windrose_api::work::{
     CHANGE_ANNOTATION, MESSAGE_ANNOTATION, ManifestWorkReplicaSetSpec, RevisionOrigin, SOURCE_ANNOTATION,
 };
 
+use crate::app_version::drop_outdated_fields;
+
 /// The field manager of `deploy` and `apply`, which give the source and the message anew with each write.
-const API_FIELD_MANAGER: &str = "windrose";
+pub(crate) const API_FIELD_MANAGER: &str = "windrose";
 
 /// The replica set with its [`CHANGE_ANNOTATION`]: a new one for a new revision, and otherwise the one that it had.
 pub(crate) fn record(new: &Value, old: &Value, user: &str, field_manager: &str) -> Value {
+    let mut recorded = new.clone();
+    drop_outdated_fields(&mut recorded, old, field_manager);
     let annotation =
         |object: &Value, key: &str| object["metadata"]["annotations"][key].as_str().map(str::to_owned);
     let is_new_revision = ManifestWorkReplicaSetSpec::REVISION_FIELDS
         .iter()
-        .any(|field| new["spec"][field] != old["spec"][field]);
+        .any(|field| recorded["spec"][field] != old["spec"][field]);
     // An edit leaves the last change's annotations in place, and they are not about the edit.
     let given = |key| {
         annotation(new, key)
+            .filter(|text| !text.is_empty())
             .filter(|text| field_manager == API_FIELD_MANAGER || Some(text) != annotation(old, key).as_ref())
     };
     let origin = if is_new_revision {
@@ -31,7 +36,6 @@ pub(crate) fn record(new: &Value, old: &Value, user: &str, field_manager: &str) 
     } else {
         annotation(old, CHANGE_ANNOTATION)
     };
-    let mut recorded = new.clone();
     if let Some(Value::Object(metadata)) = recorded.get_mut("metadata") {
         let mut annotations =
             metadata.get("annotations").and_then(Value::as_object).cloned().unwrap_or_default();

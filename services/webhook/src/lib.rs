@@ -2,6 +2,7 @@
 //!
 //! `libs/admission` says which writes are sent here. Those of Windrose's own services never are.
 
+mod app_version;
 mod change;
 mod clusters;
 mod convert;

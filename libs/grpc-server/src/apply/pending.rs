@@ -28,10 +28,18 @@ const MANIFEST_LISTS: [&str; 2] = ["manifests", "hooks"];
 pub struct PendingApply {
     api: Api<DynamicObject>,
     desired: DynamicObject,
+    method: WriteMethod,
     base_generation: Option<i64>,
     action: ApplyAction,
     /// The generation that the write will start, if it changes the spec.
     new_generation: Option<i64>,
+}
+
+#[derive(Clone, Copy)]
+enum WriteMethod {
+    ServerSideApply,
+    /// An apply cannot remove a field that another field manager owns too.
+    MergePatch,
 }
 
 impl PendingApply {
@@ -51,12 +59,20 @@ impl PendingApply {
             &mut desired,
             live.as_ref().and_then(|live| live.annotations().get(TRACE_ANNOTATION).cloned()),
         );
-        let mut preview = send(&api, &desired, true).await?;
+        let mut method = WriteMethod::ServerSideApply;
+        let mut preview = send(&api, &desired, method, true).await?;
         // Manifests that differ from the live ones only in their form make the dry run show a change that is none.
         if adopt_stored_manifests(&mut desired.data, &preview.data)
             && live.as_ref().is_some_and(|live| has_same_manifests(&desired.data, &live.data))
         {
-            preview = send(&api, &desired, true).await?;
+            preview = send(&api, &desired, method, true).await?;
+        }
+        // A spec that was derived from the live one is whole, so what it lacks must go.
+        if let Some(live) = live.as_ref().filter(|_| base_generation.is_some())
+            && null_retained_fields(&mut desired.data["spec"], &live.data["spec"], &preview.data["spec"])
+        {
+            method = WriteMethod::MergePatch;
+            preview = send(&api, &desired, method, true).await?;
         }
         validate(&preview.data)?;
         let generation = preview.metadata.generation.unwrap_or(1);
@@ -69,7 +85,7 @@ impl PendingApply {
             Some(_) => ApplyAction::Unchanged,
         };
         let new_generation = is_new_spec.then_some(generation);
-        Ok((preview, Self { api, desired, base_generation, action, new_generation }))
+        Ok((preview, Self { api, desired, method, base_generation, action, new_generation }))
     }
 
     pub(super) fn desired(&self) -> &DynamicObject {
@@ -83,20 +99,20 @@ impl PendingApply {
     /// Writes the object. Only a new spec gets the current span as its trace, so applying the same document twice
     /// changes the object once.
     pub(super) async fn write(self) -> Result<DynamicObject, Status> {
-        let Self { api, mut desired, base_generation, new_generation, .. } = self;
+        let Self { api, mut desired, method, base_generation, new_generation, .. } = self;
         if let Some(generation) = new_generation {
             let stamp = TraceParent::of(&Span::current()).map(|parent| parent.stamp(generation));
             set_trace_stamp(&mut desired, stamp);
         }
         if base_generation.is_none() {
-            return send(&api, &desired, false).await;
+            return send(&api, &desired, method, false).await;
         }
         // Only the resource version can be a precondition, and each status update changes it.
         let mut attempts = 1;
         loop {
             let live = get_replaceable(&api, &desired, base_generation).await?;
             desired.metadata.resource_version = live.and_then(|live| live.metadata.resource_version);
-            match send(&api, &desired, false).await {
+            match send(&api, &desired, method, false).await {
                 Err(conflict) if conflict.code() == Code::Aborted && attempts < MAX_WRITE_ATTEMPTS => {
                     attempts += 1;
                 }
@@ -109,10 +125,27 @@ impl PendingApply {
 async fn send(
     api: &Api<DynamicObject>,
     desired: &DynamicObject,
+    method: WriteMethod,
     dry_run: bool,
 ) -> Result<DynamicObject, Status> {
-    let params = PatchParams { dry_run, ..PatchParams::apply(FIELD_MANAGER).force().validation_strict() };
-    api.patch(&desired.name_any(), &params, &Patch::Apply(desired)).await.map_err(errors::from_kubernetes)
+    let params = PatchParams { dry_run, ..PatchParams::apply(FIELD_MANAGER).validation_strict() };
+    let (params, patch) = match method {
+        WriteMethod::ServerSideApply => (params.force(), Patch::Apply(desired)),
+        WriteMethod::MergePatch => (params, Patch::Merge(desired)),
+    };
+    api.patch(&desired.name_any(), &params, &patch).await.map_err(errors::from_kubernetes)
+}
+
+/// Sets to null each field that `desired` has dropped from `live`, and that the apply's `preview` still has. Says
+/// whether there is one.
+fn null_retained_fields(desired: &mut Value, live: &Value, preview: &Value) -> bool {
+    let (Value::Object(desired), Value::Object(preview)) = (desired, preview) else { return false };
+    let mut is_changed = false;
+    for (name, retained) in preview.iter().filter(|(name, _)| live.get(name).is_some()) {
+        let field = desired.entry(name).or_insert(Value::Null);
+        is_changed |= field.is_null() || null_retained_fields(field, &live[name], retained);
+    }
+    is_changed
 }
 
 /// Reads the live object, and fails unless `desired` may replace it.

@@ -1,0 +1,81 @@
+//! Takes off an app what belonged to its previous version. No I/O.
+//!
+//! `kubectl apply` and GitOps controllers remove only the fields that they have set themselves. What `deploy` has set
+//! for one version would otherwise stay for all later ones.
+
+use serde_json::Value;
+use windrose_api::work::{APP_LABEL, BundleRef};
+
+use crate::change::API_FIELD_MANAGER;
+
+const TEMPLATE: &str = "/spec/manifestWorkTemplate";
+/// The fields of `lifecycle` that hold until the app's objects change.
+const ONE_VERSION_FIELDS: [&str; 3] = ["allowDataLoss", "forcePrune", "takeOwnership"];
+
+/// If the write changes an app's objects, removes the bundle and the one-version fields that it has left as they were.
+pub(crate) fn drop_outdated_fields(new: &mut Value, old: &Value, field_manager: &str) {
+    let is_app = new["metadata"]["labels"][APP_LABEL].is_string();
+    let (Some(Value::Object(template)), Some(old)) = (new.pointer_mut(TEMPLATE), old.pointer(TEMPLATE))
+    else {
+        return;
+    };
+    let is_kept = |field: &str| template.get(field) == old.get(field);
+    let (keeps_workload, keeps_bundle) = (is_kept("workload"), is_kept("bundle"));
+    if !is_app || (keeps_workload && keeps_bundle) {
+        return;
+    }
+    let manifests = template.get("workload").and_then(|workload| workload["manifests"].as_array());
+    if keeps_bundle
+        && manifests.is_some_and(|all| !all.is_empty() && !all.iter().any(BundleRef::is_placeholder))
+    {
+        template.remove("bundle");
+    }
+    // `deploy` states these anew with each write.
+    if field_manager != API_FIELD_MANAGER
+        && let Some(Value::Object(lifecycle)) = template.get_mut("lifecycle")
+    {
+        lifecycle.retain(|field, value| {
+            !ONE_VERSION_FIELDS.contains(&field.as_str()) || *value != old["lifecycle"][field]
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn new_objects_end_what_the_write_has_left_of_the_previous_version() {
+        let app = |template: &Value| json!({"metadata": {"labels": {APP_LABEL: "a"}}, "spec": {"manifestWorkTemplate": template}});
+        let [placeholders, inline] = [json!(BundleRef::placeholders([])), json!([{"kind": "ConfigMap"}])]
+            .map(|all| json!({"manifests": all}));
+        let lifecycle = json!({"forcePrune": true, "retry": 1});
+        let old = json!({"workload": placeholders, "bundle": {"name": "1"}, "lifecycle": lifecycle});
+        let changed = |patch: Value| {
+            let mut template = old.clone();
+            json_patch::merge(&mut template, &patch);
+            template
+        };
+        let ended = json!({"forcePrune": null});
+        for (patch, manager, expected) in [
+            (json!({"executor": {}}), "kubectl", json!({"executor": {}})),
+            (json!({"bundle": {"name": "2"}}), "windrose", json!({"bundle": {"name": "2"}})),
+            (
+                json!({"bundle": {"name": "2"}}),
+                "kubectl",
+                json!({"bundle": {"name": "2"}, "lifecycle": ended}),
+            ),
+            (
+                json!({"workload": inline}),
+                "kubectl",
+                json!({"workload": inline, "bundle": null, "lifecycle": ended}),
+            ),
+        ] {
+            let mut new = app(&changed(patch));
+            drop_outdated_fields(&mut new, &app(&old), manager);
+            assert_eq!(new, app(&changed(expected)));
+        }
+    }
+}
