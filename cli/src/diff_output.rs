@@ -74,7 +74,8 @@ impl DiffReport {
     /// `title` is like `app shop/web`.
     pub(crate) fn of_rollout(title: &str, response: &DiffRolloutResponse, shows_all: bool) -> Self {
         let unchanged = output::counted(response.unchanged_cluster_count, "cluster");
-        let is_different = !response.diffs.is_empty() || response.omitted_cluster_count > 0;
+        let is_different =
+            !response.diffs.is_empty() || response.omitted_cluster_count > 0 || !response.settings.is_empty();
         let group = |diff: &ClusterDiff| {
             let objects: Vec<_> = diff.objects.iter().map(object_json).collect();
             json!({"clusters": diff.clusters, "action": action_name(diff.action()), "failure": diff.failure, "objects": objects})
@@ -92,6 +93,7 @@ impl DiffReport {
                 "unchangedClusters": response.unchanged_cluster_count,
                 "omittedClusters": response.omitted_cluster_count,
                 "diffs": response.diffs.iter().map(group).collect::<Vec<_>>(),
+                "settings": fields_json(&response.settings),
                 "waves": waves.collect::<Vec<_>>(),
                 "notes": response.notes,
             }),
@@ -137,17 +139,24 @@ fn object_json(diff: &ObjectDiff) -> Value {
     let object = diff.object.as_ref().map(|object| {
         json!({"group": object.group, "kind": object.kind, "namespace": object.namespace, "name": object.name})
     });
-    let fields = diff
-        .fields
+    json!({"object": object, "action": action_name(diff.action()), "fields": fields_json(&diff.fields)})
+}
+
+fn fields_json(fields: &[FieldDiff]) -> Value {
+    fields
         .iter()
-        .map(|field| json!({"path": field.path, "before": field.before, "after": field.after}));
-    json!({"object": object, "action": action_name(diff.action()), "fields": fields.collect::<Vec<_>>()})
+        .map(|field| json!({"path": field.path, "before": field.before, "after": field.after}))
+        .collect()
 }
 
 fn rollout_lines(response: &DiffRolloutResponse, shows_all: bool) -> Vec<String> {
     let [most_clusters, most_waves] = if shows_all { [usize::MAX; 2] } else { [NAMED_CLUSTERS, SHOWN_WAVES] };
     let named = |clusters: &[String]| truncated_list(clusters, most_clusters, clusters.len());
     let mut lines = Vec::new();
+    if !response.settings.is_empty() {
+        lines.extend([String::new(), "the app's settings would change:".to_owned()]);
+        lines.extend(response.settings.iter().map(field_line));
+    }
     for diff in &response.diffs {
         let verb = match diff.action() {
             DiffAction::Add => "gain it",
@@ -186,12 +195,14 @@ fn object_lines(objects: &[ObjectDiff]) -> Vec<String> {
         };
         let name = object.object.as_ref().map_or("the work's settings".to_owned(), output::object);
         lines.push(format!("  {sign} {name}"));
-        for FieldDiff { path, before, after } in &object.fields {
-            let [before, after] = [before, after].map(|value| value.as_deref().unwrap_or("(none)"));
-            lines.push(format!("      {path}: {before} -> {after}"));
-        }
+        lines.extend(object.fields.iter().map(field_line));
     }
     lines
+}
+
+fn field_line(FieldDiff { path, before, after }: &FieldDiff) -> String {
+    let [before, after] = [before, after].map(|value| value.as_deref().unwrap_or("(none)"));
+    format!("      {path}: {before} -> {after}")
 }
 
 #[cfg(test)]

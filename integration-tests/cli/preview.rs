@@ -29,6 +29,10 @@ async fn a_diff_shows_clusters_and_waves_and_no_secret_and_the_history_has_the_a
         &["3 clusters unchanged"],
     );
 
+    let unsafe_settings = streams(&format!("{deploy} --diff --exit-code --failover-after 1m"), &first).await;
+    assert_eq!(unsafe_settings.code, Some(3));
+    assert_has(&unsafe_settings.stdout, &["/placement/tolerations/0/tolerationSeconds: (none) -> 60"]);
+
     let changed = streams(&format!("{deploy} --diff --exit-code -o markdown"), &second).await;
     assert_eq!(changed.code, Some(3), "{}", changed.stderr);
     assert_has(&changed.stdout, &["```diff", "~ ConfigMap default/cli-diff", "~ Secret", "/data/value"]);
@@ -91,8 +95,21 @@ async fn the_first_deploy_has_its_gates_and_overrides_and_can_be_printed() {
         settings.display()
     );
 
-    write(json!({"revisionHistoryLimt": 3}));
-    assert_has(&cli.run(&format!("{deploy} --dry-run"), &app).await.unwrap_err(), &["revisionHistoryLimt"]);
+    let strategy =
+        |strategy: Value| json!({"placementRefs": [{"name": "cli-file", "rolloutStrategy": strategy}]});
+    let password = json!({"target": {"kind": "Secret"}, "mergePatch": {"stringData": {"password": "b"}}});
+    for (mistake, expected) in [
+        (json!({"revisionHistoryLimt": 3}), "revisionHistoryLimt"),
+        (
+            strategy(json!({"type": "progressive"})),
+            "settings.yaml:1: spec.placementRefs[0].rolloutStrategy.type",
+        ),
+        (strategy(json!({"progressive": {"maxConcurrency": 1}})), "needs type: Progressive"),
+        (json!({"overrides": [password]}), "would not be encrypted"),
+    ] {
+        write(mistake);
+        assert_has(&cli.run(&format!("{deploy} --dry-run"), &app).await.unwrap_err(), &[expected]);
+    }
     write(json!({"revisionHistoryLimit": 3}));
     assert_has(&streams(&format!("{deploy} --dry-run"), &app).await.stderr, &["--value cluster="]);
 
@@ -112,13 +129,54 @@ async fn the_first_deploy_has_its_gates_and_overrides_and_can_be_printed() {
 }
 
 #[tokio::test]
-async fn a_dry_run_refuses_an_invalid_name() {
-    let cli = Cli(sandbox().await);
-    for (app, object, expected) in
-        [("cli-names", "Not_Valid", "Not_Valid"), ("Cli_Names", "valid", "Cli_Names")]
+async fn what_holds_for_one_version_ends_with_it_whoever_writes_the_next() {
+    let sandbox = sandbox().await;
+    let cli = Cli(sandbox);
+    let path =
+        "/apis/work.open-cluster-management.io/v1alpha1/namespaces/default/manifestworkreplicasets/cli-both";
+    let deploy = "deploy cli-both -f - -l env=staging --no-wait";
+    let bundled = files("cli-both", "1", "a-password");
+    let inline = config_map("cli-both", "2").to_string();
+    let write = async |writer: &str, flags: &str, files: &str| {
+        let line = format!("{deploy}{flags}{}", if writer == "deploy" { "" } else { " --print" });
+        let printed = cli.run(&line, files).await.unwrap();
+        if writer != "deploy" {
+            sandbox.hub().kubectl_with_input(writer.split(' ').chain(["-f", "-"]), &printed).await.unwrap();
+        }
+    };
+    let server_side = "apply --server-side --force-conflicts";
+    for writers in
+        [["apply", "deploy"], ["deploy", "apply"], [server_side, "deploy"], ["deploy", server_side]]
     {
-        let said =
-            cli.run(&format!("deploy {app} -f - --dry-run"), &config_map(object, "1").to_string()).await;
+        write(writers[0], " --force-prune --take-ownership -m once", &bundled).await;
+        write(writers[1], "", &inline).await;
+        let stored = Rest::of(sandbox.hub()).get(path).await.unwrap();
+        let template = &stored["spec"]["manifestWorkTemplate"];
+        let left = [
+            &template["bundle"],
+            &template["lifecycle"]["forcePrune"],
+            &template["lifecycle"]["takeOwnership"],
+        ];
+        assert_eq!(left, [&Value::Null; 3], "{writers:?}");
+        assert!(
+            !stored["metadata"]["annotations"]["windrose.dev/change"].to_string().contains("once"),
+            "{writers:?}"
+        );
+        cli.ok("delete app cli-both --wait").await;
+    }
+}
+
+#[tokio::test]
+async fn a_dry_run_refuses_what_every_cluster_would() {
+    let cli = Cli(sandbox().await);
+    let secret =
+        json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "a"}, "data": {"word": "no!"}});
+    for (app, object, expected) in [
+        ("cli-names", config_map("Not_Valid", "1"), "Not_Valid"),
+        ("Cli_Names", config_map("valid", "1"), "Cli_Names"),
+        ("cli-names", secret, "data.word: is not base64"),
+    ] {
+        let said = cli.run(&format!("deploy {app} -f - --dry-run"), &object.to_string()).await;
         assert_has(&said.unwrap_err(), &[expected]);
     }
 }

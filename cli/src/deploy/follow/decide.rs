@@ -28,7 +28,10 @@ pub(super) fn decide(app: &str, revision: &str, status: &RolloutStatus) -> WaitD
             DeployOutcome::Overtaken,
             format!("another version has overtaken this one; see `windrose rollout history {app}`"),
         ),
-        (RolloutState::Aborted, _) => WaitDecision::Ended(DeployOutcome::Aborted, message.clone()),
+        (RolloutState::Aborted, _) => WaitDecision::Ended(
+            DeployOutcome::Aborted,
+            format!("{message}\nDeploy other files, or try these again with `windrose rollout resume {app}`"),
+        ),
         _ if status.is_rolled_out() => {
             WaitDecision::EndedIfScheduled(DeployOutcome::Complete, completion_message(status))
         }

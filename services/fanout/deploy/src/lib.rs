@@ -93,6 +93,8 @@ pub struct DeployedApp {
     pub replica_set: Option<CachedReplicaSet>,
     /// Its bundle, unless it has none or the hub had that already.
     pub new_bundle: Option<OpenBundle>,
+    /// Its placement and its strategy, before and after. `None` for a new app.
+    pub settings: Option<[Value; 2]>,
 }
 
 /// Creates or updates an app. `validate` checks the replica set, with the contents of its bundle if it has one.
@@ -143,6 +145,13 @@ pub async fn deploy(
         allowed_data_loss: removals.allowed_data_loss(),
     };
     let resources = (app.placement(&placement), app.replica_set(&content, &base, changes));
+    if request.store_bundle_only {
+        render::check_printable(&resources.1)?;
+    }
+    let settings = stored.replica_set().map(|old| {
+        [(stored.placement(), old), (Some(&resources.0), &resources.1)]
+            .map(|(placement, replica_set)| render::rollout_settings(placement, replica_set))
+    });
     let is_deployed = !request.validate_only && !request.store_bundle_only;
     let documents =
         [&resources.0, &resources.1].into_iter().filter(|_| !is_deployed).map(render::to_document).collect();
@@ -206,6 +215,7 @@ pub async fn deploy(
         response,
         replica_set: written.replica_set,
         new_bundle,
+        settings,
     })
 }
 

@@ -2,10 +2,12 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
+use base64::engine::{GeneralPurpose, GeneralPurposeConfig};
+use base64::{Engine, alphabet};
 use serde_json::Value;
 use serde_json::value::{RawValue, to_raw_value};
 use tonic::Status;
-use windrose_api::work::{FieldError, HookStyle, ObjectReference, ignored_directives};
+use windrose_api::work::{FieldError, HookStyle, MASK, ObjectReference, ignored_directives};
 use windrose_bundle::{BundleContents, outline};
 use windrose_document::Document;
 use windrose_grpc_server::errors;
@@ -148,6 +150,26 @@ fn parse(
     Ok(manifests)
 }
 
+/// An agent cannot pass a cluster's refusal on, since that may quote the Secret.
+fn check_secret_data(manifest: &Value) -> Result<(), FieldError> {
+    // Like Go's decoder, it takes any bits after the last byte.
+    const DECODER: GeneralPurpose = GeneralPurpose::new(
+        &alphabet::STANDARD,
+        GeneralPurposeConfig::new().with_decode_allow_trailing_bits(true),
+    );
+    let is_secret = manifest["kind"] == "Secret" && manifest["apiVersion"] == "v1";
+    let is_invalid = |text: &str| {
+        text != MASK && !text.contains("{{") && DECODER.decode(text.replace(['\r', '\n'], "")).is_err()
+    };
+    let mut entries = manifest["data"].as_object().filter(|_| is_secret).into_iter().flatten();
+    entries.find(|(_, value)| value.as_str().is_some_and(is_invalid)).map_or(Ok(()), |(key, _)| {
+        Err(FieldError {
+            field: format!("data.{key}"),
+            problem: "is not base64; use stringData for text".to_owned(),
+        })
+    })
+}
+
 impl FileResource {
     /// Fails with the resource's line, and the field that is wrong.
     fn new(
@@ -156,6 +178,7 @@ impl FileResource {
     ) -> Result<Self, (usize, FieldError)> {
         fields::check(&value, is_strict)
             .and_then(|()| names::check(&value))
+            .and_then(|()| check_secret_data(&value))
             .map_err(|fault| (line, fault))?;
         let dropped = export.map(|export| exports::clean(&mut value, &export)).unwrap_or_default();
         let unreadable =

@@ -15,7 +15,7 @@ use windrose_proto::v1::DeployRequest;
 
 use crate::content::AppContent;
 use crate::request::check_unset;
-use crate::settings::MOMENTARY_FIELDS;
+use crate::settings::{MOMENTARY_FIELDS, secret_override_problem};
 use crate::specs::{PlacementRef, PlacementSpec};
 use crate::stored::StoredApp;
 use crate::{APP_LABEL, SPLIT_UNTIL_ANNOTATION, TARGET_NAMESPACE_ANNOTATION, lifecycle, names};
@@ -120,7 +120,12 @@ impl<'a> App<'a> {
             let text = is_unchanged
                 .map_or(Some(text), |old| old.annotations().get(key))
                 .filter(|text| !text.is_empty());
-            replica_set.annotations_mut().extend(text.map(|text| (key.to_owned(), text.clone())));
+            // An apply that left the annotation out would keep it if kubectl owns it too.
+            let emptied =
+                stored.replica_set().and_then(|old| old.annotations().get(key)).map(|_| String::new());
+            replica_set
+                .annotations_mut()
+                .extend(text.cloned().or(emptied).map(|text| (key.to_owned(), text)));
         }
         replica_set
     }
@@ -138,11 +143,32 @@ fn is_same_revision(old: &DynamicObject, new: &DynamicObject) -> bool {
         .all(|field| old.data["spec"][field] == new.data["spec"][field])
 }
 
+/// What decides where and how the app rolls out, as opposed to what clusters run.
+pub(crate) fn rollout_settings(placement: Option<&DynamicObject>, replica_set: &DynamicObject) -> Value {
+    let mut rollout = replica_set.data["spec"].as_object().cloned().unwrap_or_default();
+    rollout.retain(|field, _| {
+        !ManifestWorkReplicaSetSpec::REVISION_FIELDS
+            .iter()
+            .chain(&MOMENTARY_FIELDS)
+            .any(|other| other == field)
+    });
+    json!({"placement": placement.map(|placement| &placement.data["spec"]), "rollout": rollout})
+}
+
+/// Refuses to print an override that has a Secret's value.
+pub(crate) fn check_printable(replica_set: &DynamicObject) -> Result<(), Status> {
+    let problem = match replica_set.data["spec"]["manifestWorkTemplate"]["bundle"].is_object() {
+        true => secret_override_problem(&replica_set.data["spec"]),
+        false => None,
+    };
+    problem.map_or(Ok(()), |problem| Err(Status::failed_precondition(problem)))
+}
+
 /// The resource as JSON, without what belongs to one moment of its rollout. Git would keep putting that back.
 pub(crate) fn to_document(resource: &DynamicObject) -> String {
     let mut document = json!(resource);
     if let Some(Value::Object(spec)) = document.get_mut("spec") {
-        spec.retain(|field, _| field != "paused" && !MOMENTARY_FIELDS.contains(&field.as_str()));
+        spec.retain(|field, _| !MOMENTARY_FIELDS.contains(&field.as_str()));
     }
     document.to_string()
 }

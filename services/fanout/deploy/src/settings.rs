@@ -1,20 +1,22 @@
 //! An app's settings file: its placement and its replica set, each with only the fields to set.
 
 use kube::Resource;
-use serde_json::Value;
+use serde_json::{Value, json};
 use tonic::Status;
 use windrose_api::cluster::Placement;
-use windrose_api::work::ManifestWorkReplicaSet;
+use windrose_api::work::{ManifestWorkReplicaSet, mask_secrets};
 use windrose_document::Document;
 use windrose_grpc_server::errors;
 use windrose_proto::v1::ManifestFile;
+
+use crate::json::items;
 
 /// What the app's files decide.
 const CONTENT_FIELDS: [&str; 3] =
     ["manifestWorkTemplate.workload", "manifestWorkTemplate.bundle", "manifestWorkTemplate.lifecycle"];
 /// What belongs to one moment of a rollout.
-pub(crate) const MOMENTARY_FIELDS: [&str; 5] =
-    ["abortRevision", "approvals", "confirmRemoval", "retry", "rollbackRevision"];
+pub(crate) const MOMENTARY_FIELDS: [&str; 6] =
+    ["abortRevision", "approvals", "confirmRemoval", "paused", "retry", "rollbackRevision"];
 
 /// A JSON merge patch for each spec.
 #[derive(Debug, Default)]
@@ -69,11 +71,47 @@ impl SettingsFile {
         if let Some(field) = first_null(&spec) {
             return Err(format!("spec.{field}: has no value; write [] to empty a list"));
         }
+        if let Some(problem) = strategy_problem(&spec).or_else(|| secret_override_problem(&spec)) {
+            return Err(problem);
+        }
+        if items(&spec["dependsOn"]).iter().any(|dependency| dependency["name"] == app) {
+            return Err("spec.dependsOn: an app cannot depend on itself".to_owned());
+        }
         match slot.replace(spec) {
             None => Ok(()),
             Some(_) => Err(format!("the {kind} is given twice")),
         }
     }
+}
+
+/// A deploy reads an unknown type as `All`, and drops the sections of other types. Either would update every cluster
+/// at once.
+fn strategy_problem(spec: &Value) -> Option<String> {
+    const SECTIONS: [(&str, &str); 3] =
+        [("All", "all"), ("Progressive", "progressive"), ("ProgressivePerGroup", "progressivePerGroup")];
+    items(&spec["placementRefs"]).iter().enumerate().find_map(|(index, reference)| {
+        let strategy = reference.get("rolloutStrategy")?;
+        let field = format!("spec.placementRefs[{index}].rolloutStrategy");
+        let r#type = strategy.get("type").map_or(Some("All"), Value::as_str);
+        if !SECTIONS.iter().any(|(known, _)| r#type == Some(known)) {
+            return Some(format!("{field}.type: must be All, Progressive or ProgressivePerGroup"));
+        }
+        let (needed, section) = SECTIONS
+            .into_iter()
+            .find(|&(other, section)| r#type != Some(other) && strategy.get(section).is_some())?;
+        Some(format!("{field}.{section}: needs type: {needed}"))
+    })
+}
+
+/// An override is stored in the rollout and its works as it is written.
+pub(crate) fn secret_override_problem(spec: &Value) -> Option<String> {
+    let has_secret =
+        |rule| mask_secrets(&mut json!({"manifestWorkTemplate": {"bundle": {}}, "overrides": [rule]}));
+    let index = items(&spec["overrides"]).iter().position(has_secret)?;
+    Some(format!(
+        "spec.overrides[{index}]: may set a Secret's data, which would not be encrypted; put the value in the \
+         app's files, or give the override a target.kind"
+    ))
 }
 
 /// Lists are not searched. They replace the stored ones whole, and a null in an override means something.

@@ -159,6 +159,10 @@ impl StoredApp {
         self.spec()?.manifest_work_template.as_ref()?.lifecycle.as_ref()
     }
 
+    pub(crate) fn placement(&self) -> Option<&DynamicObject> {
+        self.placement.object.as_ref()
+    }
+
     pub(crate) fn placement_generation(&self) -> i64 {
         self.placement.generation()
     }

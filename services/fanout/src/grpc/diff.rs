@@ -151,13 +151,17 @@ pub(crate) struct DiffGroups {
     by_diff: HashMap<Vec<u8>, ClusterDiff>,
     bytes: usize,
     omitted: usize,
+    /// Clusters whose work gets another hash and the same objects, as when an override is for other clusters.
+    unchanged: usize,
 }
 
 impl DiffGroups {
     pub(crate) fn with(mut self, mut diff: ClusterDiff) -> Self {
         let clusters = std::mem::take(&mut diff.clusters);
         let key = diff.encode_to_vec();
-        if let Some(group) = self.by_diff.get_mut(&key) {
+        if diff.action() == DiffAction::Change && diff.objects.is_empty() {
+            self.unchanged += clusters.len();
+        } else if let Some(group) = self.by_diff.get_mut(&key) {
             group.clusters.extend(clusters);
         } else if self.by_diff.len() < MAX_GROUPS && self.bytes + key.len() <= MAX_BYTES {
             self.bytes += key.len();
@@ -174,6 +178,12 @@ impl DiffGroups {
         diffs.sort_by(|a, b| {
             b.clusters.len().cmp(&a.clusters.len()).then_with(|| a.clusters.cmp(&b.clusters))
         });
-        DiffRolloutResponse { diffs, omitted_cluster_count: count(self.omitted), ..response }
+        let unchanged_cluster_count = response.unchanged_cluster_count + count(self.unchanged);
+        DiffRolloutResponse {
+            diffs,
+            omitted_cluster_count: count(self.omitted),
+            unchanged_cluster_count,
+            ..response
+        }
     }
 }

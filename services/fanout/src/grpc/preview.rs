@@ -27,6 +27,15 @@ use crate::render::{open_bundle, render};
 /// How many works one RPC reads at once.
 const CONCURRENT_READS: usize = 8;
 
+/// The rollout that a diff is about, as it is stored or would be.
+struct DiffSubject {
+    key: Key,
+    replica_set: CachedReplicaSet,
+    /// Its bundle, if the hub does not have that.
+    new_bundle: Option<OpenBundle>,
+    settings: Vec<v1::FieldDiff>,
+}
+
 impl RolloutApi {
     pub(super) async fn render(
         &self,
@@ -74,7 +83,7 @@ impl RolloutApi {
         let rollout = request
             .rollout
             .ok_or_else(|| errors::invalid("name", "give the name of a rollout, a document or an app"))?;
-        let (key, replica_set, new_bundle) =
+        let DiffSubject { key, replica_set, new_bundle, settings } =
             self.rollout_to_diff(caller, &request.namespace, rollout).await?;
         let key = admit(caller, &key.namespace, &key.name).await?;
         let mut expander = SpecExpander::new(&self.bundles, &key.namespace);
@@ -93,16 +102,15 @@ impl RolloutApi {
             .buffered(CONCURRENT_READS);
         let groups = described
             .try_fold(DiffGroups::default(), |groups, diff| std::future::ready(Ok(groups.with(diff))));
-        Ok(groups.await?.complete(response))
+        Ok(groups.await?.complete(v1::DiffRolloutResponse { settings, ..response }))
     }
 
-    /// The replica set as it is stored or would be, and its bundle if the hub does not have that.
     async fn rollout_to_diff(
         &self,
         caller: &Caller,
         namespace: &str,
         rollout: Rollout,
-    ) -> Result<(Key, CachedReplicaSet, Option<OpenBundle>), Status> {
+    ) -> Result<DiffSubject, Status> {
         let unreadable =
             |why: String| Status::failed_precondition(format!("the rollout cannot be read{why}"));
         let rollout = match rollout {
@@ -116,17 +124,22 @@ impl RolloutApi {
             Rollout::App(request) => {
                 let request = v1::DeployRequest { validate_only: true, ..request };
                 let app = windrose_deploy::deploy(caller, self, &self.bundles, request, validate).await?;
-                return Ok((
-                    app.key,
-                    app.replica_set.ok_or_else(|| unreadable(String::new()))?,
-                    app.new_bundle,
-                ));
+                return Ok(DiffSubject {
+                    key: app.key,
+                    replica_set: app.replica_set.ok_or_else(|| unreadable(String::new()))?,
+                    new_bundle: app.new_bundle,
+                    settings: app
+                        .settings
+                        .map(|[old, new]| diff::compare::fields(&old, &new))
+                        .unwrap_or_default(),
+                });
             }
         };
         let replica_set =
             serde_json::from_str(&rollout.document).map_err(|error| unreadable(format!(": {error}")))?;
         let metadata = rollout.metadata.unwrap_or_default();
-        Ok((Key::new(metadata.namespace, metadata.name), replica_set, None))
+        let key = Key::new(metadata.namespace, metadata.name);
+        Ok(DiffSubject { key, replica_set, new_bundle: None, settings: Vec::new() })
     }
 
     /// `new_bundle` is the revision's, if the hub does not have it.

@@ -61,6 +61,8 @@ fn find(history: &[RevisionHistoryEntry], number: i64, before: i64) -> Result<&R
         .rfind(|entry| if number == 0 { entry.number < before } else { entry.number == number });
     found.ok_or_else(|| match number {
         0 => Status::not_found("the history has no earlier revision"),
-        _ => Status::not_found(format!("revision {number} is not in the history")),
+        _ => Status::not_found(format!(
+            "revision {number} is not in the history; see `windrose rollout history`"
+        )),
     })
 }

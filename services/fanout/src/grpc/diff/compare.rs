@@ -1,14 +1,21 @@
 //! The difference between two works, object by object and field by field, with no secret in it.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use serde_json::Value;
 use serde_json::value::RawValue;
+use similar::{DiffTag, TextDiff};
 use windrose_api::work::{ObjectReference, mask_secrets};
 use windrose_bundle::outline;
 use windrose_proto::v1::{DiffAction, FieldDiff, ObjectDiff, ObjectName};
 
 const MAX_VALUE_BYTES: usize = 1000;
+/// A longer string is compared line by line. Escapes may double its length when it is quoted.
+const MAX_WHOLE_TEXT_BYTES: usize = MAX_VALUE_BYTES / 2;
+const CONTEXT_BYTES: usize = 80;
+/// After this, the runs of changed lines are longer than they need be.
+const LINE_DIFF_TIMEOUT: Duration = Duration::from_millis(100);
 
 /// A work's spec. Its objects stay text, since most are the same on both sides and need no parsing.
 #[derive(Default)]
@@ -75,20 +82,49 @@ impl<'a> SplitSpec<'a> {
 }
 
 /// Compares the real values, so that a changed secret shows as a change, and quotes the masked ones.
-fn fields(old: &Value, new: &Value) -> Vec<FieldDiff> {
+pub(crate) fn fields(old: &Value, new: &Value) -> Vec<FieldDiff> {
     let mut paths = Vec::new();
     differing(Some(old), Some(new), String::new(), &mut paths);
     let mut shown = [old.clone(), new.clone()];
     shown.iter_mut().for_each(|side| _ = mask_secrets(side));
     let field = |path: String| {
-        let [before, after] = shown.each_ref().map(|side| {
-            let text = side.pointer(&path)?.to_string();
-            let cut = text.floor_char_boundary(MAX_VALUE_BYTES);
-            Some(if cut < text.len() { format!("{}...", &text[..cut]) } else { text })
-        });
-        FieldDiff { path, before, after }
+        let sides = shown.each_ref().map(|side| side.pointer(&path));
+        let quoted = match sides {
+            [Some(Value::String(old)), Some(Value::String(new))]
+                if old.len().max(new.len()) > MAX_WHOLE_TEXT_BYTES =>
+            {
+                changed_lines(old, new)
+            }
+            _ => vec![sides.map(|side| side.map(quote))],
+        };
+        quoted.into_iter().map(move |[before, after]| FieldDiff { path: path.clone(), before, after })
     };
-    paths.into_iter().map(field).collect()
+    paths.into_iter().flat_map(field).collect()
+}
+
+/// Both sides of each run of lines that differ, like `line 7: "timeout: 5s\n"`.
+fn changed_lines(old: &str, new: &str) -> Vec<[Option<String>; 2]> {
+    let diff = TextDiff::configure().timeout(LINE_DIFF_TIMEOUT).diff_lines(old, new);
+    let changes = diff.ops().iter().filter(|change| change.tag() != DiffTag::Equal);
+    let excerpts = changes.map(|change| {
+        let ranges = [change.old_range(), change.new_range()];
+        let old = diff.old_slices()[ranges[0].clone()].concat();
+        let new = diff.new_slices()[ranges[1].clone()].concat();
+        // One long line, such as a dashboard's JSON, is quoted from shortly before its first difference.
+        let common = old.bytes().zip(new.bytes()).take_while(|(old, new)| old == new).count();
+        let start = old.floor_char_boundary(common.saturating_sub(CONTEXT_BYTES));
+        let ellipsis = if start > 0 { "..." } else { "" };
+        [(old, &ranges[0]), (new, &ranges[1])].map(|(text, lines)| {
+            Some(format!("line {}: {ellipsis}{}", lines.start + 1, quote(&text[start..].into())))
+        })
+    });
+    excerpts.collect()
+}
+
+fn quote(value: &Value) -> String {
+    let text = value.to_string();
+    let cut = text.floor_char_boundary(MAX_VALUE_BYTES);
+    if cut < text.len() { format!("{}...", &text[..cut]) } else { text }
 }
 
 fn differing(old: Option<&Value>, new: Option<&Value>, path: String, paths: &mut Vec<String>) {
@@ -145,6 +181,19 @@ mod tests {
         let old = json!([named("a", json!({})), named("b", json!({"x/y": [1]})), named("c", json!({}))]);
         let new = json!([named("d", json!({})), named("c", json!({})), named("b", json!({"x/y": [2, 3]}))]);
         assert_eq!(lines(old, new), ["Remove a", "Change b /data/x~1y/0 1>2 /data/x~1y/1 >3", "Add d"]);
+    }
+
+    #[test]
+    fn each_change_in_a_long_text_is_shown() {
+        let filler = "filler\n".repeat(200);
+        let version = |number: u8| {
+            let text = format!("a: {number}\n{filler}{}é{number}", "é".repeat(1000));
+            json!([{"kind": "ConfigMap", "metadata": {"name": "c"}, "data": text}])
+        };
+        let shown = lines(version(1), version(2)).concat();
+        for piece in [r#"line 1: "a: 1\n">line 1: "a: 2\n""#, r#"é1">line 202: ..."é"#, r#"é2""#] {
+            assert!(shown.contains(piece) && !shown.contains("filler"), "{shown}");
+        }
     }
 
     #[test]
