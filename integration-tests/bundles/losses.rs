@@ -26,7 +26,10 @@ pub(crate) async fn a_damaged_bundle_prunes_nothing_and_a_deploy_repairs_it(sand
     bytes.replace_range(100..108, "AAAAAAAA");
 
     hub.merge(&chunk, json!({"binaryData": {"chunk": bytes}})).await;
-    // An agent fetches a bundle once, so only a new process meets the damage.
+    // The agent and the broker keep what they have read, so only new processes meet the damage.
+    if let Some(broker) = sandbox.process("broker") {
+        broker.restart().await.unwrap();
+    }
     sandbox.agents()[0].restart().await.unwrap();
     app.until_described("is damaged").await;
     hub.delete(&chunk).await;

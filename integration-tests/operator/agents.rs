@@ -175,7 +175,7 @@ pub(super) async fn a_hosted_agent_gets_tokens_and_outwaits_a_lost_cluster(
     let work_agent = deployment("far", "far-work-agent");
     assert_eq!(at_home.get(&work_agent).await.unwrap()["spec"]["replicas"], 0);
     let entries = secret_entries(&at_home, &secret("far", "external-managed-kubeconfig-work")).await;
-    let entry = |name: &str| &entries.iter().find(|(key, _)| key == name).unwrap().1;
+    let entry = |name: &str| str::from_utf8(&entries.iter().find(|(key, _)| key == name).unwrap().1).unwrap();
     let left = entry("expiration").parse::<jiff::Timestamp>().unwrap().duration_since(jiff::Timestamp::now());
     assert_eq!((left.as_hours() + 12) / 24, 360);
     let account = format!(
@@ -183,7 +183,7 @@ pub(super) async fn a_hosted_agent_gets_tokens_and_outwaits_a_lost_cluster(
         entry("serviceaccount_namespace"),
         entry("serviceaccount_name")
     );
-    assert_eq!(on_managed.get(&account).await.unwrap()["metadata"]["uid"], *entry("serviceaccount_uid"));
+    assert_eq!(on_managed.get(&account).await.unwrap()["metadata"]["uid"], entry("serviceaccount_uid"));
     let token = entry("token");
     let review = on_managed
         .create("/apis/authentication.k8s.io/v1/tokenreviews", json!({"spec": {"token": token}}))

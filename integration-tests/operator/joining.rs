@@ -74,7 +74,10 @@ pub(super) async fn a_member_takes_only_a_proxy_that_works(
     assert!(stored().await == before);
     proxy.route(&server.to_string(), server);
     eventually(async || {
-        ensure!(format!("{:?}", stored().await).contains(&proxy.address.to_string()), "no proxy is stored");
+        let address = proxy.address.to_string();
+        let is_stored =
+            stored().await.iter().any(|(_, value)| String::from_utf8_lossy(value).contains(&address));
+        ensure!(is_stored, "no proxy is stored");
         Ok(())
     })
     .await;
@@ -97,7 +100,7 @@ pub(super) async fn another_hub_at_the_same_address_is_joined_anew(
     let rest = Rest::of(plane);
     let path = secret(namespace, "hub-kubeconfig-secret");
     let (_, pem) = secret_entries(&rest, &path).await.into_iter().find(|(key, _)| key == "tls.crt").unwrap();
-    let user = windrose_certs::Certificate::parse(pem.as_bytes()).unwrap().subject.user;
+    let user = windrose_certs::Certificate::parse(&pem).unwrap().subject.user;
     let mut params = rcgen::CertificateParams::default();
     params.distinguished_name.push(rcgen::DnType::CommonName, user);
     let key = rcgen::KeyPair::generate().unwrap();

@@ -165,9 +165,9 @@ fn kubeconfig_of(plane: &ControlPlane) -> String {
     std::fs::read_to_string(plane.kubeconfig()).unwrap()
 }
 
-async fn secret_entries(rest: &Rest, path: &str) -> Vec<(String, String)> {
+async fn secret_entries(rest: &Rest, path: &str) -> Vec<(String, Vec<u8>)> {
     let secret: Secret = serde_json::from_value(rest.get(path).await.unwrap()).unwrap();
-    secret.data.unwrap().into_iter().map(|(key, value)| (key, String::from_utf8(value.0).unwrap())).collect()
+    secret.data.unwrap().into_iter().map(|(key, value)| (key, value.0)).collect()
 }
 
 /// A Deployment's container as a process: its own flags, with its volumes as files, and no listener yet.
@@ -187,7 +187,9 @@ async fn as_process(process_group: &ProcessGroup, rest: &Rest, namespace: &str, 
         std::fs::create_dir_all(&folder).unwrap();
         if let Some(source) = volume["secret"]["secretName"].as_str() {
             for (key, value) in secret_entries(rest, &secret(namespace, source)).await {
-                std::fs::write(Path::new(&folder).join(key), moved(&value)).unwrap();
+                let content =
+                    str::from_utf8(&value).map_or_else(|_| value.clone(), |text| moved(text).into_bytes());
+                std::fs::write(Path::new(&folder).join(key), content).unwrap();
             }
         } else if let (Some(source), None) =
             (volume["configMap"]["name"].as_str(), volume["configMap"]["optional"].as_bool())

@@ -151,7 +151,7 @@ pub(super) async fn the_flag_keeps_the_crds_whichever_replica_acts(
     let tls = r#""--tls-min-version=VersionTLS13","--tls-cipher-suites=TLS_AES_128_GCM_SHA256,TLS_AES_256_GCM_SHA384""#;
     assert!(status["replicas"] == 3 && pod.to_string().contains(tls), "{status}");
     let copy = secret(HUB, pod["imagePullSecrets"][0]["name"].as_str().unwrap());
-    assert_eq!(secret_entries(rest, &copy).await, [("key".to_owned(), "value".to_owned())]);
+    assert_eq!(secret_entries(rest, &copy).await, [("key".to_owned(), b"value".to_vec())]);
     create_work(rest, json!({"name": "kept"})).await;
 
     let acting: Vec<_> = replicas.iter().filter(|replica| replica.log().contains("applying")).collect();

@@ -109,10 +109,10 @@ async fn the_printed_join_token_joins_and_accepting_shows_who_asked() {
 
     let secret =
         member.cluster().get("/api/v1/namespaces/printed/secrets/hub-kubeconfig-secret").await.unwrap();
-    let keys = ["agent-name", "cluster-name", "kubeconfig", "tls.crt", "tls.key"];
+    let keys = ["agent-name", "bundle.key", "cluster-name", "kubeconfig", "tls.crt", "tls.key"];
     assert!(secret["data"].as_object().unwrap().keys().eq(keys));
     let files = member.sandbox.process_group().scratch().join("hub-credentials");
-    assert_eq!(keys.map(|key| files.join(key).metadata().unwrap().permissions().mode() & 0o777), [0o600; 5]);
+    assert_eq!(keys.map(|key| files.join(key).metadata().unwrap().permissions().mode() & 0o777), [0o600; 6]);
     let mut subject = Certificate::parse(&std::fs::read(files.join("tls.crt")).unwrap()).unwrap().subject;
     subject.groups.sort();
     assert_eq!(subject.user.rsplit_once('.').unwrap().0, "system:open-cluster-management:printed:x");

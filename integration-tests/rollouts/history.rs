@@ -53,7 +53,7 @@ async fn a_broken_image_reaches_the_canary_only_and_is_rolled_back_in_one_trace(
     }
     assert!(cli.ok("get rollout checkout -o json").await.contains("nginx:broken"), "the spec has changed");
     assert_eq!(history("checkout", "default").await, "1 current, 2 aborted");
-    assert!(cli.ok("rollout history checkout").await.trim().ends_with(trace));
+    assert!(cli.ok("rollout history checkout").await.lines().last().unwrap().contains(trace));
     eventually(async || {
         let spans = sandbox.jaeger().trace(trace).await?.to_string();
         for (name, times) in [
