@@ -28,7 +28,7 @@ fn release_binary() -> PathBuf {
 
 /// A hub and two clusters that run the release, with its CRDs.
 async fn start_release(binary: &Path, work_driver: WorkDriver) -> Sandbox {
-    let unserved_webhooks = &[windrose_admission::VALIDATE_JOIN];
+    let unserved_webhooks = &[windrose_admission::RECORD_CHANGE, windrose_admission::VALIDATE_JOIN];
     let options = Options { clusters: 2, work_driver, unserved_webhooks, ..Options::new(binary) };
     let sandbox = Sandbox::start(&options, |_| {}).await.unwrap();
     // The sandbox gives today's permissions, and the release stores its history elsewhere.

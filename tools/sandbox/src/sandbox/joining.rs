@@ -33,10 +33,11 @@ impl Sandbox {
                 crds::CONVERSION_PATH
             )))?))
             .await?;
-        let (mutating, mut validating) = windrose_admission::webhooks(SYSTEM_NAMESPACE, client_config);
+        let (mut mutating, mut validating) = windrose_admission::webhooks(SYSTEM_NAMESPACE, client_config);
         let is_served =
             |config: &WebhookClientConfig| unserved.iter().all(|path| client_config(path) != *config);
         validating.webhooks.get_or_insert_default().retain(|hook| is_served(&hook.client_config));
+        mutating.webhooks.get_or_insert_default().retain(|hook| is_served(&hook.client_config));
         let policies = windrose_admission::policies(true)
             .into_iter()
             .rev()
