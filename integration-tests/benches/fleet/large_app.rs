@@ -29,18 +29,14 @@ async fn on_the_hub(clusters: usize) -> Result<()> {
     let etcd = sandbox.process_group().etcd_client().await?;
     let stored =
         async || anyhow::Ok(etcd.object_sizes().await?.into_iter().map(|(_, bytes)| bytes).sum::<usize>());
-    let works = async || {
-        let request = Request::get("/apis/work.open-cluster-management.io/v1/manifestworks?limit=1");
-        let page: Value = client.request(request.body(Vec::new())?).await?;
-        anyhow::Ok(page["metadata"]["remainingItemCount"].as_u64().unwrap_or_default() + 1)
-    };
+    let works = || count(&client, "/apis/work.open-cluster-management.io/v1/manifestworks?limit=1");
 
     let apps = [("small", config_map("small", 0, "1").to_string()), ("large", files("large", "1"))];
-    for (count, (name, files)) in (1..).zip(apps) {
+    for (number, (name, files)) in (1..).zip(apps) {
         let before = stored().await?;
         let began = Instant::now();
         deploy(sandbox, &format!("{name} --no-wait"), &files).await?;
-        until("every work to exist", async || Ok(works().await? >= count * clusters as u64)).await?;
+        until("every work to exist", async || Ok(works().await? >= number * clusters as u64)).await?;
         let took = began.elapsed();
         let added = stored().await?.saturating_sub(before);
         println!(
@@ -54,14 +50,27 @@ async fn on_the_hub(clusters: usize) -> Result<()> {
     Ok(())
 }
 
+/// kubectl gets a cluster of its own, since an API server that has large CRDs is slower to take more.
 async fn on_one_cluster() -> Result<()> {
-    let sandbox = &Sandbox::start(&Options { clusters: 1, ..Options::new(BINARY) }, |_| {}).await?;
-    let cluster = &sandbox.clusters()[0];
-    let direct = files("direct", "1");
+    let start = async || Sandbox::start(&Options { clusters: 1, ..Options::new(BINARY) }, |_| {}).await;
+    let first = files("large", "1");
+    let sandbox = start().await?;
     let began = Instant::now();
-    cluster.kubectl_with_input(["apply", "--server-side", "-f", "-"], &direct).await?;
+    sandbox.clusters()[0].kubectl_with_input(["apply", "--server-side", "-f", "-"], &first).await?;
     println!("kubectl apply --server-side: {:.2?}", began.elapsed());
-    println!("windrose deploy, until healthy: {:.2?}", deploy(sandbox, "large", &files("large", "1")).await?);
+    drop(sandbox);
+
+    let sandbox = &start().await?;
+    let cluster = &sandbox.clusters()[0];
+    let client = cluster.client()?;
+    let config_maps = || count(&client, "/api/v1/namespaces/default/configmaps?limit=1");
+    let expected = config_maps().await? + (OBJECTS - CRDS) as u64;
+    let began = Instant::now();
+    let uploaded = deploy(sandbox, "large --no-wait", &first).await?;
+    // The agent applies the ConfigMaps last.
+    until("every object to exist", async || Ok(config_maps().await? >= expected)).await?;
+    println!("windrose deploy: stored after {uploaded:.2?}, and applied after {:.2?}", began.elapsed());
+    deploy(sandbox, "large", &first).await?;
 
     let versions = async || {
         let columns = "custom-columns=:.metadata.name,:.metadata.resourceVersion";
@@ -73,6 +82,13 @@ async fn on_one_cluster() -> Result<()> {
     let written = versions().await?.into_iter().filter(|object| !before.contains(object)).count();
     println!("an upgrade of one object: {took:.2?}, with {written} written");
     Ok(())
+}
+
+/// The size of a collection, from a list of one item.
+async fn count(client: &kube::Client, path: &str) -> Result<u64> {
+    let page: Value = client.request(Request::get(path).body(Vec::new())?).await?;
+    let listed = page["items"].as_array().map_or(0, Vec::len) as u64;
+    Ok(page["metadata"]["remainingItemCount"].as_u64().unwrap_or_default() + listed)
 }
 
 async fn deploy(sandbox: &Sandbox, args: &str, files: &str) -> Result<Duration> {
