@@ -1,6 +1,7 @@
 //! The difference between two works, object by object and field by field, with no secret in it.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::time::Duration;
 
 use serde_json::Value;
@@ -102,14 +103,22 @@ pub(crate) fn fields(old: &Value, new: &Value) -> Vec<FieldDiff> {
     paths.into_iter().flat_map(field).collect()
 }
 
-/// Both sides of each run of lines that differ, like `line 7: "timeout: 5s\n"`.
+/// Both sides of each run of lines that differ, like `line 7: "timeout: 5s\n"`. A long run comes line by line.
 fn changed_lines(old: &str, new: &str) -> Vec<[Option<String>; 2]> {
     let diff = TextDiff::configure().timeout(LINE_DIFF_TIMEOUT).diff_lines(old, new);
+    let text_of = |[old, new]: &[Range<usize>; 2]| {
+        [diff.old_slices()[old.clone()].concat(), diff.new_slices()[new.clone()].concat()]
+    };
     let changes = diff.ops().iter().filter(|change| change.tag() != DiffTag::Equal);
-    let excerpts = changes.map(|change| {
-        let ranges = [change.old_range(), change.new_range()];
-        let old = diff.old_slices()[ranges[0].clone()].concat();
-        let new = diff.new_slices()[ranges[1].clone()].concat();
+    let runs = changes.flat_map(|change| {
+        let run = [change.old_range(), change.new_range()];
+        match text_of(&run).iter().any(|text| text.len() > MAX_WHOLE_TEXT_BYTES) {
+            true => line_by_line(&run),
+            false => vec![run],
+        }
+    });
+    let excerpts = runs.map(|ranges| {
+        let [old, new] = text_of(&ranges);
         // One long line, such as a dashboard's JSON, is quoted from shortly before its first difference.
         let common = old.bytes().zip(new.bytes()).take_while(|(old, new)| old == new).count();
         let start = old.floor_char_boundary(common.saturating_sub(CONTEXT_BYTES));
@@ -119,6 +128,14 @@ fn changed_lines(old: &str, new: &str) -> Vec<[Option<String>; 2]> {
         })
     });
     excerpts.collect()
+}
+
+/// Pairs up the lines of both sides. The shorter side goes on with empty ranges.
+fn line_by_line(run: &[Range<usize>; 2]) -> Vec<[Range<usize>; 2]> {
+    let nth = |lines: &Range<usize>, index: usize| {
+        (lines.start + index).min(lines.end)..(lines.start + index + 1).min(lines.end)
+    };
+    (0..run[0].len().max(run[1].len())).map(|index| run.each_ref().map(|lines| nth(lines, index))).collect()
 }
 
 fn quote(value: &Value) -> String {
@@ -193,6 +210,20 @@ mod tests {
         let shown = lines(version(1), version(2)).concat();
         for piece in [r#"line 1: "a: 1\n">line 1: "a: 2\n""#, r#"é1">line 202: ..."é"#, r#"é2""#] {
             assert!(shown.contains(piece) && !shown.contains("filler"), "{shown}");
+        }
+    }
+
+    #[test]
+    fn no_line_of_a_long_run_is_cut_off() {
+        let version = |word: &str, count: usize| {
+            let text: String = (0..count).map(|number| format!("{word} {number}\n")).collect();
+            json!([{"kind": "ConfigMap", "metadata": {"name": "c"}, "data": text}])
+        };
+        let shown = lines(version("old", 300), version("new", 301)).concat();
+        for piece in
+            [r#"line 300: "old 299\n">line 300: "new 299\n""#, r#"line 301: "">line 301: "new 300\n""#]
+        {
+            assert!(shown.contains(piece), "{shown}");
         }
     }
 
