@@ -1,4 +1,4 @@
-//! Watches the rollout of each replica set ("part") of an app, and shows them as one rollout.
+//! Watches an app's rollout until it has an outcome.
 
 mod decide;
 

@@ -1,4 +1,4 @@
-//! The parts of an app, as one row.
+//! An app, as one row.
 
 use std::collections::BTreeMap;
 
@@ -12,7 +12,7 @@ use super::listed::{ListQuery, Listed, ResourceChange, ResourceChanges};
 use crate::app;
 use crate::client::GatewayClient;
 
-/// An app, as the rollouts that are its parts.
+/// An app with its rollout or, if version 0.1.0 has split it, with several.
 #[derive(Clone)]
 pub(crate) struct ListedApp {
     name: String,
@@ -35,7 +35,7 @@ impl ListedApp {
 }
 
 impl Listed for ListedApp {
-    const COLUMNS: &[&str] = &["PARTS", "AVAILABLE", "PROGRESSING", "DEGRADED", "STATE"];
+    const COLUMNS: &[&str] = &["AVAILABLE", "PROGRESSING", "DEGRADED", "STATE"];
 
     async fn get(client: &GatewayClient, namespace: String, name: String) -> Result<Self, Status> {
         Ok(Self { parts: app::parts(client, &namespace, &name, View::Full).await?, name })
@@ -74,7 +74,6 @@ impl Listed for ListedApp {
         let counts = || self.parts.iter().map(|part| part.summary.unwrap_or_default());
         let most = |count: fn(RolloutSummary) -> i64| counts().map(count).max().unwrap_or(0);
         vec![
-            self.parts.len().to_string(),
             format!(
                 "{}/{}",
                 counts().map(|summary| summary.available).min().unwrap_or(0),
