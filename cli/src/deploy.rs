@@ -4,18 +4,20 @@ pub(crate) mod follow;
 mod preview;
 mod report;
 mod strategy;
+mod values;
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use windrose_proto::v1::{
-    ClusterList, DeployRequest, DeployResponse, DeploySetting, DeployValue, DeployValueSource, ManifestFile,
+    ClusterList, DeployRequest, DeployResponse, DeploySecret, DeploySetting, DeployValue, ManifestFile,
 };
 
 use self::follow::AppWatcher;
 use self::report::{DeployOutcome, DeployReport};
 use self::strategy::{StrategyFlags, UnsetArg, proto_duration};
+use self::values::{parse_secret, parse_value};
 use crate::client::{GatewayClient, rpc_error};
 use crate::diff_output::DiffFormat;
 use crate::kind::Kind;
@@ -49,10 +51,13 @@ pub(crate) struct Deploy {
     /// or for a new app never
     #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
     failover_after: Option<Duration>,
-    /// What stands in for {{values.NAME}}: name, label:KEY or claim:NAME, and after another colon a default. May be
-    /// given several times
+    /// What stands in for {{values.NAME}}: name, label:KEY[:DEFAULT], claim:NAME[:DEFAULT], or secret:NAME:KEY for a
+    /// Secret in the app's hub namespace. May be given several times
     #[arg(long = "value", value_name = "NAME=SOURCE", value_parser = parse_value)]
     values: Vec<DeployValue>,
+    /// Give each cluster a copy of this Secret in the app's hub namespace, from now on. May be given several times
+    #[arg(long = "secret", value_name = "NAME[=[NAMESPACE/]TARGET]", value_parser = parse_secret)]
+    secrets: Vec<DeploySecret>,
     /// A file with the app's Placement, its ManifestWorkReplicaSet or both, each with only the fields to set
     #[arg(long, value_name = "FILE")]
     settings: Option<PathBuf>,
@@ -200,6 +205,7 @@ impl Deploy {
             files: read_files(&self.files, self.recursive)?,
             settings: read_files(self.settings.as_slice(), false)?.pop(),
             values: self.values.clone(),
+            secrets: self.secrets.clone(),
             source: self.source.clone(),
             message: self.message.clone().unwrap_or_default(),
             store_bundle_only: self.print,
@@ -230,24 +236,6 @@ fn print_warnings(app: &str, response: &DeployResponse) {
 fn read_files(paths: &[PathBuf], is_recursive: bool) -> Result<Vec<ManifestFile>> {
     let files = files::load(paths, is_recursive, files::SourceFile::check_strict)?.into_iter();
     Ok(files.map(|(source, _)| ManifestFile { name: source.name, content: source.text }).collect())
-}
-
-fn parse_value(text: &str) -> Result<DeployValue, &'static str> {
-    const USAGE: &str = "write NAME=name, NAME=label:KEY or NAME=claim:NAME, such as region=label:region";
-    let (name, source) = text.split_once('=').ok_or(USAGE)?;
-    let mut words = source.splitn(3, ':');
-    let (source, key) = match (words.next(), words.next()) {
-        (Some("name"), None) => (DeployValueSource::Name, ""),
-        (Some("label"), Some(key)) => (DeployValueSource::Label, key),
-        (Some("claim"), Some(key)) => (DeployValueSource::Claim, key),
-        _ => return Err(USAGE),
-    };
-    Ok(DeployValue {
-        name: name.to_owned(),
-        source: source.into(),
-        key: key.to_owned(),
-        default_text: words.next().map(str::to_owned),
-    })
 }
 
 fn leaves_no_cluster(response: &DeployResponse) -> bool {

@@ -17,7 +17,7 @@ async fn under_the_driver_kube() {
 }
 
 /// `selector` selects the cluster at the index `canary`, and no other.
-pub(crate) async fn a_large_app_stops_at_its_canary_and_goes_back(
+pub(super) async fn a_large_app_stops_at_its_canary_and_goes_back(
     sandbox: &Sandbox,
     selector: &str,
     canary: usize,

@@ -4,7 +4,7 @@ use anyhow::ensure;
 use serde_json::json;
 use windrose_sandbox::{Options, SYSTEM_NAMESPACE, Sandbox};
 
-use super::{App, STORAGE};
+use super::{App, STORAGE, secret};
 use crate::support::{BINARY, Cli, Rest, consistently, eventually};
 
 #[tokio::test]
@@ -49,8 +49,12 @@ pub(crate) async fn an_agent_with_a_new_key_opens_a_paused_app(sandbox: &Sandbox
     let app = App { sandbox, name: "resealed" };
     let cluster = &sandbox.clusters()[0];
     let api = Rest::of(cluster);
-    app.deploy("", &app.with_secret("1")).await.unwrap();
+    let hub = Rest::of(sandbox.hub());
+    hub.create("/api/v1/namespaces/default/secrets", secret("resealed", "first")).await;
+    app.deploy("--secret resealed", &app.with_secret("1")).await.unwrap();
     app.run("rollout pause APP").await;
+    // The hub then has the works' Secret nowhere but in the works.
+    hub.delete("/api/v1/namespaces/default/secrets/resealed").await;
 
     let agent = &sandbox.agents()[0];
     agent.stop().await.unwrap();

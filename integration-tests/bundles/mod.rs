@@ -1,8 +1,9 @@
 //! Apps that are stored as bundles. The cases that take a sandbox also run under direct delivery.
 
-pub(crate) mod life;
+mod life;
 pub(crate) mod losses;
 mod readers;
+mod secret_refs;
 
 use anyhow::{Result, ensure};
 use base64::Engine;
@@ -15,6 +16,18 @@ use crate::support::{Cli, Rest, config_map, eventually};
 const REPLICA_SETS: &str =
     "/apis/work.open-cluster-management.io/v1alpha1/namespaces/default/manifestworkreplicasets";
 const STORAGE: &str = "/api/v1/namespaces/windrose-system-revisions";
+
+/// For a sandbox whose first cluster has the label `canary=yes`.
+pub(crate) async fn run_under_direct_delivery(sandbox: &Sandbox) {
+    tokio::join!(
+        Box::pin(life::a_large_app_stops_at_its_canary_and_goes_back(sandbox, "canary=yes", 0)),
+        Box::pin(secret_refs::a_secret_rolls_out_by_the_strategy_and_outlives_an_undo(
+            sandbox,
+            "canary=yes",
+            0
+        )),
+    );
+}
 
 /// An app in the hub namespace `default`.
 #[derive(Clone, Copy)]

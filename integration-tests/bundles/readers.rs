@@ -25,8 +25,12 @@ async fn an_agent_that_knows_no_bundles_gets_inline_manifests_or_keeps_what_it_r
 
     deploy(config_map("old", "1")).await;
     let inline = eventually(spec).await;
-    let kinds: Vec<_> =
-        inline["workload"]["manifests"].as_array().unwrap().iter().map(|it| &it["kind"]).collect();
+    let kinds: Vec<_> = inline["workload"]["manifests"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|manifest| &manifest["kind"])
+        .collect();
     assert_eq!((kinds.len(), &inline["bundle"]), (2, &Value::Null), "{kinds:?}");
 
     let mut hook = config_map("old", "2");

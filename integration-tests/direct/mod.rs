@@ -30,8 +30,7 @@ async fn a_rollout_lives_its_whole_life_through_the_broker() {
         Box::pin(teams::secrets::a_value_is_stored_and_shown_only_as_a_secret(&stage.sandbox)),
         crate::broker::a_join_token_works_for_its_own_name(&stage.sandbox),
     );
-    Box::pin(bundles::life::a_large_app_stops_at_its_canary_and_goes_back(&stage.sandbox, "canary=yes", 0))
-        .await;
+    bundles::run_under_direct_delivery(&stage.sandbox).await;
     bundles::losses::a_damaged_bundle_prunes_nothing_and_a_deploy_repairs_it(&stage.sandbox).await;
     bundles::losses::an_agent_with_a_new_key_opens_a_paused_app(&stage.sandbox).await;
     store::a_replica_set_keeps_its_delivery_when_the_driver_changes(&stage).await;
@@ -46,8 +45,7 @@ async fn a_rollout_lives_its_whole_life_through_the_broker() {
 async fn a_rollout_lives_through_the_servers_that_the_hub_dials() {
     let stage = DirectFixture::start(WorkDriver::Mqtt).await;
     rollout::passes_its_gates_fails_and_goes_back(&stage).await;
-    Box::pin(bundles::life::a_large_app_stops_at_its_canary_and_goes_back(&stage.sandbox, "canary=yes", 0))
-        .await;
+    bundles::run_under_direct_delivery(&stage.sandbox).await;
     endings::a_cluster_leaves_the_selection_and_returns(&stage).await;
     endings::a_deletion_waits_for_an_agent_that_is_away(&stage).await;
     rendered::it_delivers_through_mosquitto(&stage).await;

@@ -71,3 +71,48 @@ pub(crate) async fn a_value_is_stored_and_shown_only_as_a_secret(sandbox: &Sandb
     team.windrose("delete rollout inline --wait", &[]).await.unwrap();
     team.windrose("delete app app --wait", &[]).await.unwrap();
 }
+
+#[tokio::test]
+async fn an_author_can_refer_only_to_secrets_that_they_may_read() {
+    let sandbox = sandbox().await;
+    let team = Team::create(sandbox, "referrer").await;
+    let administer =
+        async |line: &str| sandbox.hub().kubectl(line.split(' ').chain(["-n", team.name])).await.unwrap();
+    let deploy = async |flags: &str, version: &str| {
+        team.windrose(
+            &format!("deploy app -f - -l env=staging --no-wait {flags}"),
+            &[team.config_map("app", version)],
+        )
+        .await
+    };
+    administer("create role reader --verb=get --resource=secrets --resource-name=mine").await;
+    administer("create rolebinding reader --role=reader --serviceaccount=referrer:deployer").await;
+    eventually(async || deploy("--secret mine", "1").await.map_err(anyhow::Error::msg)).await;
+    // The most references that are checked one by one.
+    let many: Vec<_> = (1..20).map(|number| format!("--secret mine=copy-{number}")).collect();
+    deploy(&format!("{} --dry-run", many.join(" ")), "1").await.unwrap();
+    for (flags, expected) in [
+        ("--secret theirs", "the Secret theirs needs get"),
+        ("--value password=secret:theirs:password", "the Secret theirs needs get"),
+        ("--value cluster=name --secret mine-{{values.cluster}}", "need get on every Secret"),
+        ("--secret mine=bank/mine", "is not granted"),
+    ] {
+        let said = deploy(flags, "1").await.unwrap_err();
+        assert!(said.contains(expected), "{said}");
+    }
+    let sealed = json!({"name": "a", "data": "a", "sealedKey": {"recipient": "a", "ciphertext": "a"}});
+    let template =
+        json!({"workload": {"manifests": [team.config_map("replay", "1")]}, "sealedSecrets": sealed});
+    let said = team.kubectl("create -f -", &team.rollout("replay", "app", &template)).await.unwrap_err();
+    assert!(said.contains("only the hub sets this"), "{said}");
+
+    // Other manifests could show the Secret to their author. A pause could not.
+    administer("delete rolebinding reader").await;
+    eventually(async || {
+        let said = deploy("--dry-run", "2").await.err().unwrap_or_default();
+        anyhow::ensure!(said.contains("the Secret mine needs get"), "{said}");
+        Ok(())
+    })
+    .await;
+    team.windrose("rollout pause app", &[]).await.unwrap();
+}

@@ -67,6 +67,7 @@ pub(super) enum UnsetArg {
     AutoRollback,
     ApproveAfter,
     Values,
+    Secrets,
 }
 
 impl StrategyFlags {
@@ -114,6 +115,7 @@ impl From<UnsetArg> for DeploySetting {
             UnsetArg::AutoRollback => Self::AutoRollback,
             UnsetArg::ApproveAfter => Self::ApproveAfter,
             UnsetArg::Values => Self::Values,
+            UnsetArg::Secrets => Self::Secrets,
         }
     }
 }

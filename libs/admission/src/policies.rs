@@ -1,6 +1,7 @@
 //! The ValidatingAdmissionPolicies. They run inside the API server, so they apply even while Windrose is down.
 
 mod approvals;
+mod secrets;
 mod shards;
 mod teams;
 
@@ -31,6 +32,7 @@ pub fn policies(check_nil_executor: bool) -> Vec<PolicyWithBinding> {
         cluster_set_bindings(),
         teams::works(check_nil_executor),
         teams::replica_sets(),
+        secrets::references(),
         approvals::replica_set_edits(),
         approvals::replica_set_deletions(),
         approvals::addon_edits(),

@@ -16,6 +16,7 @@ const NAME_BYTES: usize = 16;
 
 /// The hub's secret, from which the name and the key of a bundle are derived. The same contents always get the same
 /// name, and nobody without this key can test a guess at the contents against it.
+#[derive(Clone)]
 pub struct NamingKey(hmac::Key);
 
 /// The key of one bundle. It encrypts nothing else.
@@ -41,17 +42,23 @@ impl NamingKey {
         (bytes.len() == KEY_BYTES).then(|| Self(hmac::Key::new(hmac::HMAC_SHA256, bytes)))
     }
 
-    /// The name and the key for these bytes in this hub namespace.
-    pub(crate) fn derive(&self, namespace: &str, plaintext: &[u8]) -> (String, BundleKey) {
-        let tag = |purpose: &str| {
-            let mut context = hmac::Context::with_key(&self.0);
-            context.update(format!("{purpose}/{namespace}/").as_bytes());
-            context.update(plaintext);
-            context.sign()
-        };
+    /// The name for these bytes in this hub namespace.
+    pub(crate) fn name_of(&self, namespace: &str, plaintext: &[u8]) -> String {
+        hex::encode(&self.tag("name", namespace, plaintext).as_ref()[..NAME_BYTES])
+    }
+
+    /// The key of the bundle that has this name in this hub namespace.
+    pub fn key_of(&self, namespace: &str, name: &str) -> BundleKey {
         let mut key = [0; KEY_BYTES];
-        key.copy_from_slice(tag("key").as_ref());
-        (hex::encode(&tag("name").as_ref()[..NAME_BYTES]), BundleKey(key))
+        key.copy_from_slice(self.tag("key", namespace, name.as_bytes()).as_ref());
+        BundleKey(key)
+    }
+
+    fn tag(&self, purpose: &str, namespace: &str, bytes: &[u8]) -> hmac::Tag {
+        let mut context = hmac::Context::with_key(&self.0);
+        context.update(format!("{purpose}/{namespace}/").as_bytes());
+        context.update(bytes);
+        context.sign()
     }
 }
 

@@ -3,6 +3,8 @@
 
 use std::io::{BufReader, BufWriter, Read};
 
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD as BASE64;
 use flate2::Compression;
 use flate2::read::GzDecoder;
 use flate2::write::GzEncoder;
@@ -72,7 +74,8 @@ impl PackedBundle {
         let mut writer = BufWriter::new(GzEncoder::new(Vec::new(), Compression::new(3)));
         serde_json::to_writer(&mut writer, contents)?;
         let mut bytes = writer.into_inner()?.finish()?;
-        let (name, key) = naming_key.derive(namespace, &bytes);
+        let name = naming_key.name_of(namespace, &bytes);
+        let key = naming_key.key_of(namespace, &name);
         cipher(&key)
             .and_then(|(cipher, nonce)| {
                 cipher.seal_in_place_append_tag(nonce, Aad::from(&name), &mut bytes).ok()
@@ -80,6 +83,11 @@ impl PackedBundle {
             .ok_or_else(|| std::io::Error::other("the bundle is too large to encrypt"))?;
         bytes.insert(0, VERSION);
         Ok(Self { name, key, bytes })
+    }
+
+    /// The whole bundle, for one that is small enough to go inside a work.
+    pub fn to_base64(&self) -> String {
+        BASE64.encode(&self.bytes)
     }
 
     /// The last chunk is shorter than [`CHUNK_BYTES`], and may be empty.
@@ -100,6 +108,11 @@ impl BundleSlice {
 }
 
 impl BundleDownload {
+    /// Reads what [`PackedBundle::to_base64`] has written. Other text gives a damaged bundle.
+    pub fn from_base64(text: &str) -> Self {
+        Self { bytes: BASE64.decode(text).unwrap_or_default(), is_complete: true }
+    }
+
     /// Where the next slice must begin. `None` once the last has been added.
     pub fn next_offset(&self) -> Option<usize> {
         (!self.is_complete).then_some(self.bytes.len())

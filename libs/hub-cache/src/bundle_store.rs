@@ -144,7 +144,7 @@ impl BundleStore {
     }
 
     /// The first call on a hub creates the key. Losing it only gives the same contents a new name.
-    async fn naming_key(&self) -> Result<NamingKey> {
+    pub async fn naming_key(&self) -> Result<NamingKey> {
         let mut stored = self.secrets.get(NAMING_KEY_SECRET).await.map_err(unavailable)?;
         if stored.is_none() {
             let labels = Some([(BUNDLE_LABEL.to_owned(), String::new())].into());

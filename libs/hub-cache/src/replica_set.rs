@@ -11,7 +11,7 @@ use windrose_api::TRACE_ANNOTATION;
 use windrose_api::cluster::placement_label_value;
 use windrose_api::work::{
     self, Approval, CascadeDeletionPolicy, ClusterValue, Dependency, Override, PLACEMENT_ROLLED_OUT,
-    PlacementRef, RemovalConfirmation, ReplicaSetStatus, ReplicaSplit, RevisionOrigin,
+    PlacementRef, RemovalConfirmation, ReplicaSetStatus, ReplicaSplit, RevisionOrigin, SecretRef,
 };
 use windrose_controller::{Key, Preconditions, WatchEvent};
 use windrose_render::Revision;
@@ -142,6 +142,7 @@ struct Spec {
     cascade_deletion_policy: CascadeDeletionPolicy,
     overrides: Vec<Override>,
     cluster_values: Vec<ClusterValue>,
+    secret_refs: Vec<SecretRef>,
     replica_split: Option<ReplicaSplit>,
     depends_on: Vec<Dependency>,
     failover: work::Failover,
@@ -179,6 +180,7 @@ impl From<RawReplicaSet> for CachedReplicaSet {
                 template: template.into(),
                 overrides: spec.overrides,
                 values: spec.cluster_values,
+                secret_refs: spec.secret_refs,
                 split: spec.replica_split,
             });
         Self {

@@ -8,7 +8,8 @@ use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 use windrose_api::TRACE_ANNOTATION;
 use windrose_api::work::{
-    BUNDLE_LABEL, BundleRef, DeliveryMode, ManifestWorkStatus, REPLICA_SET_LABEL, WORK_PLACEMENT_LABEL,
+    BUNDLE_LABEL, BundleRef, DeliveryMode, ManifestWorkStatus, REPLICA_SET_LABEL, SEALED_SECRETS_LABEL,
+    SealedContent, SealedSecrets, WORK_PLACEMENT_LABEL,
 };
 use windrose_controller::Key;
 use windrose_rollout::Progress;
@@ -42,6 +43,8 @@ pub struct CachedWork {
     pub grant_hash: Option<Box<str>>,
     /// Set if it names a bundle in place of manifests.
     pub bundle: Option<Box<SealedBundle>>,
+    /// Set if it has `sealedSecrets`.
+    pub secrets: Option<Box<SealedBundle>>,
     /// The uid and generation of the replica set that wrote it, unless it was merely adopted.
     pub written_by: Option<(Box<str>, i64)>,
     /// It was created long after it was written, as when a hub is restored from a backup.
@@ -60,7 +63,7 @@ pub struct CachedWork {
     pub feedback: Option<Box<str>>,
 }
 
-/// The bundle that a work names.
+/// A bundle that a work has the key of.
 #[derive(Clone, Debug, PartialEq)]
 pub struct SealedBundle {
     pub name: Box<str>,
@@ -80,6 +83,12 @@ pub struct WorkReport {
 impl CachedWork {
     pub fn is_from_backup(created: Timestamp, started: Timestamp) -> bool {
         created.duration_since(started) > MAX_CREATION_DELAY
+    }
+
+    /// Each bundle that the work has a sealed key for.
+    pub fn sealed(&self) -> impl Iterator<Item = (SealedContent, &SealedBundle)> {
+        let both = [(SealedContent::Bundle, &self.bundle), (SealedContent::Secrets, &self.secrets)];
+        both.into_iter().filter_map(|(content, bundle)| Some((content, bundle.as_deref()?)))
     }
 
     /// Whether the work was written for an earlier uid of its replica set, as after a restore from a backup.
@@ -205,6 +214,7 @@ impl RawWork<'_> {
                 .filter(|hash| !hash.is_empty())
                 .map(Box::from),
             bundle: self.bundle().map(Box::new),
+            secrets: self.secrets().map(Box::new),
             written_by: meta
                 .annotation(ownership::REPLICA_SET_UID_ANNOTATION)
                 .map(Box::from)
@@ -226,6 +236,12 @@ impl RawWork<'_> {
         self.metadata.labels.get(BUNDLE_LABEL)?;
         let BundleRef { name, sealed_key, .. } = BundleRef::of(&self.spec?.get().parse().ok()?)?;
         Some(SealedBundle { name: name.into(), recipient: sealed_key?.recipient.into() })
+    }
+
+    fn secrets(&self) -> Option<SealedBundle> {
+        self.metadata.labels.get(SEALED_SECRETS_LABEL)?;
+        let SealedSecrets { name, sealed_key, .. } = SealedSecrets::of(&self.spec?.get().parse().ok()?)?;
+        Some(SealedBundle { name: name.into(), recipient: sealed_key.recipient.into() })
     }
 
     /// The revision and the content hash.

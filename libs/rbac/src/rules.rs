@@ -37,6 +37,8 @@ pub(crate) fn of_service(service: HubService) -> Vec<PolicyRule> {
             rule(WORK, &["manifestworks"], &["get", "list", "watch", "create", "patch", "delete"]),
             // Admission has already checked that the template's author has this permission.
             rule(WORK, &["manifestworks"], &["execute-as"]),
+            // For the Secrets that replica sets refer to. Admission has checked that their authors may read them.
+            rule("", &["secrets"], &["list", "watch"]),
             // Replica sets that are deleted with their namespace or their CRD keep their works.
             rule("", &["namespaces"], &["get"]),
             rule("apiextensions.k8s.io", &["customresourcedefinitions"], &["get"]),

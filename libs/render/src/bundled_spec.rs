@@ -5,10 +5,13 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Value, json};
-use windrose_api::work::{BundleRef, ClusterValue, FieldError, Override, ReplicaSplit, check_manifests};
+use windrose_api::work::{
+    BundleRef, ClusterValue, FieldError, Override, ReplicaSplit, SecretRef, check_manifests,
+};
 use windrose_bundle::{BundleContents, outline};
 
 use crate::renderer::{EXECUTOR, SizeBudget, field_error};
+use crate::secret_refs::is_secret;
 use crate::selector::target_positions;
 use crate::values::{DeclaredValues, ResolvedValues};
 use crate::{RenderInputs, RenderedWork, Renderer, Revision};
@@ -21,6 +24,9 @@ struct Customization {
     cluster_values: Vec<ClusterValue>,
     /// The cluster's text for each of `cluster_values`.
     resolved_values: ResolvedValues,
+    /// The agent leaves out the bundle's Secrets that these fill.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    secret_refs: Vec<SecretRef>,
     /// Its total is the cluster's share.
     #[serde(skip_serializing_if = "Option::is_none")]
     replica_split: Option<ReplicaSplit>,
@@ -49,6 +55,7 @@ pub fn bundled_spec(revision: &Revision, work: &RenderedWork) -> Result<Value, S
         overrides: overrides.map(|rule| Override { cluster_selector: None, ..rule.clone() }).collect(),
         cluster_values: revision.values.clone(),
         resolved_values: values.clone(),
+        secret_refs: revision.secret_refs.clone(),
         replica_split: revision.split.as_ref().map(|split| ReplicaSplit {
             total: share.cast_signed(),
             weights: Vec::new(),
@@ -63,16 +70,31 @@ pub fn bundled_spec(revision: &Revision, work: &RenderedWork) -> Result<Value, S
     Ok(spec)
 }
 
-/// The JSON of `spec` with the bundle's objects in place of the bundle, as they are for the work's cluster.
-pub fn expand(spec: &Value, mut contents: BundleContents) -> Result<String, String> {
+/// The JSON of a work's `spec` with all its objects inline, as they are for its cluster. `bundle` has the contents of
+/// the bundle that it names, and `secrets` those of its `sealedSecrets`.
+pub fn expand(
+    spec: &Value,
+    bundle: Option<BundleContents>,
+    secrets: Option<BundleContents>,
+) -> Result<String, String> {
+    let mut contents = bundle.map_or_else(|| inline_contents(spec), Ok).map_err(|error| error.to_string())?;
     if let Some(customization) = spec["bundle"].get("customization") {
         let customization = Customization::deserialize(customization);
         customize(&mut contents, customization.map_err(|_| "bundle.customization cannot be read")?)?;
+    }
+    if let Some(secrets) = secrets {
+        for (list, added) in
+            [(&mut contents.manifests, secrets.manifests), (&mut contents.hooks, secrets.hooks)]
+        {
+            list.retain(|manifest| !BundleRef::is_placeholder(&outline(manifest)));
+            list.extend(added);
+        }
     }
     let inline = || {
         let mut fields = raw_fields(spec)?;
         let mut lifecycle = raw_fields(&spec["lifecycle"])?;
         fields.remove("bundle");
+        fields.remove("sealedSecrets");
         fields.insert("workload", to_raw_value(&BTreeMap::from([("manifests", &contents.manifests)]))?);
         if !contents.hooks.is_empty() {
             lifecycle.insert("hooks", to_raw_value(&contents.hooks)?);
@@ -83,20 +105,28 @@ pub fn expand(spec: &Value, mut contents: BundleContents) -> Result<String, Stri
     inline().map_err(|error| error.to_string())
 }
 
+fn inline_contents(spec: &Value) -> serde_json::Result<BundleContents> {
+    let [manifests, hooks] = [&spec["workload"]["manifests"], &spec["lifecycle"]["hooks"]]
+        .map(|list| list.as_array().into_iter().flatten().map(to_raw_value).collect::<Result<_, _>>());
+    Ok(BundleContents { manifests: manifests?, hooks: hooks? })
+}
+
 fn raw_fields(object: &Value) -> serde_json::Result<BTreeMap<&str, Box<RawValue>>> {
     let fields = object.as_object().into_iter().flatten();
     fields.map(|(name, value)| Ok((name.as_str(), to_raw_value(value)?))).collect()
 }
 
 fn customize(contents: &mut BundleContents, customization: Customization) -> Result<(), String> {
-    let Customization { overrides, cluster_values, resolved_values, replica_split } = customization;
+    let Customization { overrides, cluster_values, resolved_values, secret_refs, replica_split } =
+        customization;
     let inputs = RenderInputs {
         rules: (0..overrides.len()).collect(),
         values: resolved_values,
         share: replica_split.as_ref().map_or(0, |split| split.total.unsigned_abs()),
     };
     let template = RawValue::NULL.to_owned().into();
-    let revision = Revision { template, overrides, values: cluster_values, split: replica_split };
+    let revision =
+        Revision { template, overrides, values: cluster_values, secret_refs, split: replica_split };
     let VariableObjects { renderer, positions } =
         VariableObjects::new(&revision, contents).map_err(describe)?;
     let rendered = renderer.render(&inputs)?;
@@ -121,11 +151,12 @@ impl VariableObjects {
         let has_placeholder = |manifest: &RawValue| {
             !revision.values.is_empty() && manifest.get().contains("{{") && manifest.get().contains("values.")
         };
+        let may_be_filled = |position: usize| revision.reads_secrets() && is_secret(&outlines[position]);
         // A work needs at least one manifest, so the first is always among them.
         let mut is_variable: Vec<_> = contents
             .all()
             .enumerate()
-            .map(|(position, manifest)| position == 0 || has_placeholder(manifest))
+            .map(|(position, manifest)| position == 0 || has_placeholder(manifest) || may_be_filled(position))
             .collect();
         let targets = revision.overrides.iter().map(|rule| rule.target.as_ref());
         for target in targets.chain(revision.split.iter().map(|split| Some(&split.target))) {
@@ -145,7 +176,7 @@ impl VariableObjects {
         }
         let mut template: Value = serde_json::from_str(revision.template.get()).map_err(unreadable)?;
         template["bundle"] = json!({});
-        let template = expand(&template, BundleContents { manifests, hooks })
+        let template = expand(&template, Some(BundleContents { manifests, hooks }), None)
             .map_err(field_error("manifestWorkTemplate"))?;
         let template = RawValue::from_string(template).map_err(unreadable)?.into();
         Ok(Self { renderer: Renderer::new(&Revision { template, ..revision.clone() })?, positions })

@@ -40,7 +40,7 @@ pub(crate) struct BundleRenderer {
     bundle: OpenBundle,
     /// Why an agent that knows no bundles can get no work.
     inline_refusal: Option<&'static str>,
-    variable_objects: Renderer,
+    pub(crate) variable_objects: Renderer,
 }
 
 impl BundleRenderer {
@@ -92,13 +92,13 @@ impl BundleRenderer {
     ) -> Result<BundleForm, &'static str> {
         match support {
             // Inline manifests would show the app's Secrets, for an agent that is about to report its key.
-            BundleSupport::Unknown => Err("its agent has not reported to the hub yet"),
+            BundleSupport::Unknown => Err(BundleSupport::NOT_REPORTED),
             BundleSupport::Unsupported => self.inline_refusal.map_or(Ok(BundleForm::Inline), Err),
             BundleSupport::Key(recipient) => {
                 let reused =
                     earlier.and_then(|work| work.sealed_key()).filter(|key| *key.recipient == **recipient);
                 let sealed = reused.cloned().or_else(|| self.bundle.key.seal_to(recipient));
-                sealed.map(BundleForm::Sealed).ok_or("its status.agentPublicKey is no key")
+                sealed.map(BundleForm::Sealed).ok_or(BundleSupport::INVALID_KEY)
             }
         }
     }
@@ -113,6 +113,7 @@ impl BundleRenderer {
             inputs: work.inputs.clone(),
             content: content.into(),
             bundle: Some(form),
+            secrets: None,
         }))
     }
 
@@ -120,7 +121,7 @@ impl BundleRenderer {
     pub(crate) fn spec(&self, revision: &Revision, work: &RenderedWork) -> Result<Value, String> {
         let mut spec = bundled_spec(revision, work)?;
         if work.bundle == Some(BundleForm::Inline) {
-            let inline = expand(&spec, self.bundle.contents.clone())?;
+            let inline = expand(&spec, Some(self.bundle.contents.clone()), None)?;
             return serde_json::from_str(&inline).map_err(|error| error.to_string());
         }
         spec["bundle"]["storageNamespace"] = self.bundle.storage_namespace.as_str().into();

@@ -42,6 +42,11 @@ pub enum BundleSupport {
     Key(Box<str>),
 }
 
+impl BundleSupport {
+    pub(crate) const NOT_REPORTED: &str = "its agent has not reported to the hub yet";
+    pub(crate) const INVALID_KEY: &str = "its status.agentPublicKey is no key";
+}
+
 /// Keys and values. There are too few to be worth a map.
 type Pairs = Box<[(Box<str>, Box<str>)]>;
 

@@ -7,6 +7,9 @@
 //!
 //! Where a revision's manifests are in a bundle, the hub renders only to check and to hash. A work then names the
 //! bundle, and [`expand`] makes the same changes to its contents, usually in the agent.
+//!
+//! Secrets that get data from the hub's own Secrets are rendered on the hub, and go into the work encrypted. That data
+//! is no part of a revision.
 
 mod bundled_spec;
 mod bundled_works;
@@ -17,6 +20,8 @@ mod rendered;
 mod rendered_revision;
 mod renderer;
 mod revision;
+mod sealed_secrets;
+mod secret_refs;
 mod selector;
 mod split;
 #[cfg(test)]
@@ -28,7 +33,9 @@ pub use bundled_works::{BundleForm, OpenBundle};
 pub use config_limits::check_config_limits;
 pub use facts::{BundleSupport, ClusterFacts};
 pub use rendered::{RenderedWork, RenderedWorks, UNBOUND_MESSAGE};
-pub use rendered_revision::{ClustersWithFacts, Grants, RenderedRevision};
+pub use rendered_revision::{ClustersWithFacts, Grants, RenderedRevision, RevisionSources};
 pub use renderer::{RenderInputs, Renderer};
 pub use revision::{Revision, content_hash};
+pub use sealed_secrets::{SecretSource, WorkSecrets};
+pub use secret_refs::{HubSecret, HubSecrets};
 pub use values::first_placeholder;

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use windrose_api::work::SealedKey;
 
 use crate::split::divide;
-use crate::{BundleForm, ClusterFacts, RenderInputs, Renderer, content_hash};
+use crate::{BundleForm, ClusterFacts, RenderInputs, Renderer, WorkSecrets, content_hash};
 
 /// The error for a cluster that the replica set's namespace may not use.
 pub const UNBOUND_MESSAGE: &str = "it is in no cluster set bound to this namespace";
@@ -22,6 +22,9 @@ pub struct RenderedWork {
     /// Set if the revision's manifests are in a bundle.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub bundle: Option<BundleForm>,
+    /// Set if the revision refers to Secrets.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub secrets: Option<WorkSecrets>,
 }
 
 /// A cluster's work, or why it cannot be rendered.
@@ -69,7 +72,12 @@ impl Renderer {
             let outcome = by_inputs.entry(inputs).or_insert_with_key(|inputs| {
                 earlier.by_inputs.get(inputs).cloned().unwrap_or_else(|| {
                     let content = content_hash(self.render(inputs)?).into();
-                    Ok(Arc::new(RenderedWork { inputs: inputs.clone(), content, bundle: None }))
+                    Ok(Arc::new(RenderedWork {
+                        inputs: inputs.clone(),
+                        content,
+                        bundle: None,
+                        secrets: None,
+                    }))
                 })
             });
             outcome.clone()

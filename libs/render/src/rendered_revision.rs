@@ -8,7 +8,11 @@ use serde_json::value::RawValue;
 use windrose_api::work::{FieldError, Grant};
 
 use crate::bundled_works::BundleRenderer;
-use crate::{ClusterFacts, OpenBundle, RenderedWork, RenderedWorks, Renderer, Revision, UNBOUND_MESSAGE};
+use crate::sealed_secrets::ClusterSecrets;
+use crate::{
+    ClusterFacts, OpenBundle, RenderedWork, RenderedWorks, Renderer, Revision, SecretSource, UNBOUND_MESSAGE,
+    WorkSecrets,
+};
 
 /// By cluster: a team's grant, or why it can have no work there.
 pub type Grants = HashMap<Arc<str>, Result<Arc<Grant>, &'static str>>;
@@ -16,55 +20,95 @@ pub type Grants = HashMap<Arc<str>, Result<Arc<Grant>, &'static str>>;
 /// Clusters by name, with their facts.
 pub type ClustersWithFacts = Vec<(Arc<str>, Arc<ClusterFacts>)>;
 
+/// What a revision names, and the hub stores apart from it.
+#[derive(Default)]
+pub struct RevisionSources {
+    pub bundle: Option<OpenBundle>,
+    pub secrets: Option<SecretSource>,
+}
+
 /// A revision with what each cluster's work needs: its own inputs and its team's grant.
 #[derive(Debug)]
 pub struct RenderedRevision {
     pub id: Arc<str>,
     pub revision: Arc<Revision>,
-    works: Works,
+    renderer: WorkRenderer,
+    works: RenderedWorks,
+    /// `None` unless the revision refers to Secrets.
+    secrets: Option<ClusterSecrets>,
     /// `None` unless the revision runs as a team.
     grants: Option<Grants>,
 }
 
-#[derive(Debug)]
-enum Works {
+/// How a revision's works are made.
+#[derive(Clone, Debug)]
+enum WorkRenderer {
     /// Every cluster gets the template, which is copied as text and never parsed.
     Template,
-    Inline(Arc<Renderer>, RenderedWorks),
-    Bundled(Arc<BundleRenderer>, RenderedWorks),
+    Inline(Arc<Renderer>),
+    Bundled(Arc<BundleRenderer>),
+}
+
+impl WorkRenderer {
+    fn new(revision: &Revision, bundle: Option<OpenBundle>) -> Result<Self, FieldError> {
+        Ok(match bundle {
+            Some(bundle) => Self::Bundled(BundleRenderer::new(revision, bundle)?.into()),
+            None if revision.is_uniform() => Self::Template,
+            None => Self::Inline(Renderer::new(revision)?.into()),
+        })
+    }
+
+    /// The renderer of the manifests that may differ between clusters.
+    fn of_manifests(&self) -> Option<&Renderer> {
+        match self {
+            Self::Template => None,
+            Self::Inline(renderer) => Some(renderer),
+            Self::Bundled(renderer) => Some(&renderer.variable_objects),
+        }
+    }
 }
 
 impl RenderedRevision {
     /// Takes seconds for many clusters that differ. Works that `earlier` has rendered are reused.
     ///
-    /// A revision that names a bundle needs that `bundle`, unless `earlier` is of the same revision.
+    /// A revision that names a bundle needs that bundle among its `sources`, unless `earlier` is of the same revision.
+    /// One that refers to Secrets always needs those.
     pub fn new(
         replica_set: &impl Display,
         (id, revision): (Arc<str>, Arc<Revision>),
-        bundle: Option<OpenBundle>,
+        sources: RevisionSources,
         clusters: &ClustersWithFacts,
         earlier: Option<&Self>,
     ) -> Result<Self, String> {
-        let invalid = |FieldError { field, problem }| format!("{field}: {problem}");
-        let inline = |renderer: Arc<Renderer>, earlier: &RenderedWorks| {
-            let works = renderer.render_all(&replica_set.to_string(), clusters, earlier);
-            Works::Inline(renderer, works)
-        };
-        let bundled = |renderer: Arc<BundleRenderer>, earlier: &RenderedWorks| {
-            let works = renderer.render_all(&replica_set.to_string(), clusters, earlier);
-            Works::Bundled(renderer, works)
+        let earlier = earlier.filter(|earlier| earlier.id == id);
+        let renderer = match earlier {
+            Some(earlier) => earlier.renderer.clone(),
+            None => WorkRenderer::new(&revision, sources.bundle)
+                .map_err(|FieldError { field, problem }| format!("{field}: {problem}"))?,
         };
         let none = RenderedWorks::default();
-        let works = match (earlier.filter(|earlier| earlier.id == id).map(|earlier| &earlier.works), bundle) {
-            (Some(Works::Inline(renderer, works)), _) => inline(renderer.clone(), works),
-            (Some(Works::Bundled(renderer, works)), _) => bundled(renderer.clone(), works),
-            (_, Some(bundle)) => {
-                bundled(BundleRenderer::new(&revision, bundle).map_err(invalid)?.into(), &none)
+        let earlier_works = earlier.map_or(&none, |earlier| &earlier.works);
+        let render = |clusters: &ClustersWithFacts| match &renderer {
+            WorkRenderer::Template => RenderedWorks::default(),
+            WorkRenderer::Inline(renderer) => {
+                renderer.render_all(&replica_set.to_string(), clusters, earlier_works)
             }
-            (_, None) if revision.is_uniform() => Works::Template,
-            (_, None) => inline(Renderer::new(&revision).map_err(invalid)?.into(), &none),
+            WorkRenderer::Bundled(renderer) => {
+                renderer.render_all(&replica_set.to_string(), clusters, earlier_works)
+            }
         };
-        Ok(Self { id, revision, works, grants: None })
+        let secrets = match renderer.of_manifests().filter(|_| revision.reads_secrets()) {
+            None => None,
+            Some(renderer) => {
+                let source =
+                    sources.secrets.ok_or("the Secrets that the revision refers to were not read")?;
+                let earlier = earlier.and_then(|earlier| earlier.secrets.as_ref());
+                Some(ClusterSecrets::new(renderer, &source, clusters, earlier))
+            }
+        };
+        let works =
+            secrets.as_ref().map_or_else(|| render(clusters), |secrets| secrets.add_to(clusters, render));
+        Ok(Self { id, revision, renderer, works, secrets, grants: None })
     }
 
     /// `None` unless the revision runs as a team.
@@ -75,7 +119,7 @@ impl RenderedRevision {
 
     /// Whether the revision must be rendered again when the clusters' facts or the bindings change.
     pub fn depends_on_facts(&self) -> bool {
-        !matches!(self.works, Works::Template) || self.grants.is_some()
+        !matches!(self.renderer, WorkRenderer::Template) || self.grants.is_some()
     }
 
     /// The hash of the cluster's spec without its grant, or why no work can be rendered for the cluster.
@@ -86,15 +130,21 @@ impl RenderedRevision {
 
     /// `None` if every cluster gets the template as it is.
     pub fn rendered_work(&self, cluster: &str) -> Result<Option<&Arc<RenderedWork>>, &str> {
-        match &self.works {
-            Works::Template => Ok(None),
-            Works::Inline(_, works) | Works::Bundled(_, works) => works.of(cluster).map(Some),
+        match self.renderer {
+            WorkRenderer::Template => Ok(None),
+            WorkRenderer::Inline(_) | WorkRenderer::Bundled(_) => self.works.of(cluster).map(Some),
         }
+    }
+
+    /// The cluster's referenced Secrets and their encrypted data, if its work has any.
+    pub fn secrets(&self, cluster: &str) -> Option<(&WorkSecrets, &Arc<str>)> {
+        let data = self.secrets.as_ref()?.data(cluster)?;
+        Some((self.works.of(cluster).ok()?.secrets.as_ref()?, data))
     }
 
     /// The name of the revision's bundle, if it has one.
     pub fn bundle_name(&self) -> Option<&str> {
-        let Works::Bundled(renderer, _) = &self.works else { return None };
+        let WorkRenderer::Bundled(renderer) = &self.renderer else { return None };
         Some(renderer.name())
     }
 
@@ -107,14 +157,17 @@ impl RenderedRevision {
     /// The spec of the cluster's work.
     pub fn spec(&self, cluster: &str) -> Result<Arc<RawValue>, String> {
         let grant = self.grant(cluster)?;
-        let mut spec = match &self.works {
-            Works::Inline(renderer, works) => renderer.render(&works.of(cluster)?.inputs)?,
-            Works::Bundled(renderer, works) => renderer.spec(&self.revision, works.of(cluster)?)?,
-            Works::Template if grant.is_none() => return Ok(self.revision.template.clone()),
-            Works::Template => {
+        let mut spec = match &self.renderer {
+            WorkRenderer::Inline(renderer) => renderer.render(&self.works.of(cluster)?.inputs)?,
+            WorkRenderer::Bundled(renderer) => renderer.spec(&self.revision, self.works.of(cluster)?)?,
+            WorkRenderer::Template if grant.is_none() => return Ok(self.revision.template.clone()),
+            WorkRenderer::Template => {
                 serde_json::from_str(self.revision.template.get()).map_err(|error| error.to_string())?
             }
         };
+        if let Some((secrets, data)) = self.secrets(cluster) {
+            secrets.write_into(&mut spec, data);
+        }
         if let Some(grant) = grant {
             grant.write_into(&mut spec);
         }

@@ -2,12 +2,15 @@
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use windrose_api::work::{FieldError, check_manifests};
+use serde_json::value::to_raw_value;
+use windrose_api::work::{FieldError, SecretRef, check_manifests};
+use windrose_bundle::BundleContents;
 
 use crate::overrides::CompiledOverride;
+use crate::secret_refs::{SecretInputs, SecretRefs, secret_texts};
 use crate::split::CompiledSplit;
 use crate::values::{DeclaredValues, ResolvedValues};
-use crate::{ClusterFacts, Revision};
+use crate::{ClusterFacts, HubSecrets, Revision};
 
 const MANIFESTS: &str = "/workload/manifests";
 /// The JSON pointer to a template's hooks. Overrides apply to hooks too, as if they came after the manifests.
@@ -23,6 +26,8 @@ pub struct Renderer {
     template: Value,
     overrides: Vec<CompiledOverride>,
     values: DeclaredValues,
+    /// `None` unless the revision refers to Secrets.
+    secrets: Option<SecretRefs>,
     pub(crate) split: Option<CompiledSplit>,
 }
 
@@ -66,9 +71,18 @@ impl Renderer {
                 .chain(spec.json_patch.iter().filter_map(|operation| operation.value.as_ref()))
         });
         let uses: Vec<_> = patched.chain([&template]).collect();
+        let values = DeclaredValues::compile(&revision.values, &uses)?;
+        let secrets = revision.reads_secrets().then(|| SecretRefs::compile(&revision.secret_refs, &values));
+        if revision.reads_secrets() && !revision.values.is_empty() {
+            let mut texts = targets.iter().flat_map(secret_texts);
+            texts
+                .try_for_each(|(_, text)| values.check_names(&text.into()))
+                .map_err(field_error("clusterValues"))?;
+        }
         Ok(Self {
             overrides: rules,
-            values: DeclaredValues::compile(&revision.values, &uses)?,
+            values,
+            secrets: secrets.transpose()?,
             split: revision
                 .split
                 .as_ref()
@@ -89,9 +103,10 @@ impl Renderer {
                 return Err(field_error(format!("overrides[{position}]"))(problem));
             }
         }
-        let defaults = self.values.defaults();
+        let mut template = self.template.clone();
+        self.withhold_secrets(&mut template);
         let substituted =
-            self.values.substitute(&mut self.template.clone(), &defaults, &mut SizeBudget::default());
+            self.values.substitute(&mut template, &self.values.defaults(), &mut SizeBudget::default());
         substituted.map_err(field_error("clusterValues"))
     }
 
@@ -118,10 +133,52 @@ impl Renderer {
         }
     }
 
-    /// The spec of the work, or why it cannot be rendered.
+    /// The spec of the work, or why it cannot be rendered. It lacks the [`Self::render_secrets`].
     pub fn render(&self, inputs: &RenderInputs) -> Result<Value, String> {
-        let mut spec = self.template.clone();
         let mut budget = SizeBudget::default();
+        let mut spec = self.patched(inputs, &mut budget)?;
+        self.withhold_secrets(&mut spec);
+        for (_, part) in spec.as_object_mut().into_iter().flatten().filter(|(name, _)| *name != EXECUTOR) {
+            self.values.substitute(part, &inputs.values, &mut budget)?;
+        }
+        check_manifests(&spec).map_err(|FieldError { field, problem }| format!("{field}: {problem}"))?;
+        Ok(spec)
+    }
+
+    /// The work's Secrets that get data from those of the `hub`.
+    pub(crate) fn render_secrets(
+        &self,
+        inputs: &RenderInputs,
+        hub: &HubSecrets,
+    ) -> Result<BundleContents, String> {
+        let Some(secrets) = &self.secrets else { return Ok(BundleContents::default()) };
+        let mut budget = SizeBudget::default();
+        let spec = self.patched(inputs, &mut budget)?;
+        let [manifests, hooks] = [MANIFESTS, HOOKS].map(|pointer| list_at(&spec, pointer));
+        let new_targets = SecretRef::missing_targets(&secrets.0, manifests.iter().chain(hooks));
+        let inputs = SecretInputs { declared: &self.values, resolved: &inputs.values, hub };
+        let mut render = |lists: &[&[Value]]| {
+            let filled =
+                lists.iter().copied().flatten().filter(|manifest| secrets.fill(manifest, &self.values));
+            let rendered = filled.map(|secret| secrets.render(secret.clone(), &inputs, &mut budget));
+            rendered
+                .map(|secret| to_raw_value(&secret?).map_err(|error| error.to_string()))
+                .collect::<Result<_, String>>()
+        };
+        Ok(BundleContents { manifests: render(&[manifests, &new_targets])?, hooks: render(&[hooks])? })
+    }
+
+    fn withhold_secrets(&self, spec: &mut Value) {
+        let Some(secrets) = &self.secrets else { return };
+        for pointer in [MANIFESTS, HOOKS] {
+            let manifests = spec.pointer_mut(pointer).and_then(Value::as_array_mut).into_iter().flatten();
+            manifests.for_each(|manifest| secrets.withhold(manifest, &self.values));
+        }
+    }
+
+    /// The template with the cluster's overrides and its share of the replicas.
+    fn patched(&self, inputs: &RenderInputs, budget: &mut SizeBudget) -> Result<Value, String> {
+        let mut spec = self.template.clone();
         let mut hooks =
             spec.pointer_mut(HOOKS).and_then(Value::as_array_mut).map(std::mem::take).unwrap_or_default();
         if let Some(Value::Array(manifests)) = spec.pointer_mut(MANIFESTS) {
@@ -130,7 +187,7 @@ impl Renderer {
             for (position, rule) in
                 inputs.rules.iter().filter_map(|&position| Some((position, self.overrides.get(position)?)))
             {
-                rule.apply(manifests, &mut budget).map_err(|why| format!("overrides[{position}]: {why}"))?;
+                rule.apply(manifests, budget).map_err(|why| format!("overrides[{position}]: {why}"))?;
             }
             hooks = manifests.split_off(count);
             self.split.iter().try_for_each(|split| split.assign(manifests, inputs.share))?;
@@ -138,10 +195,6 @@ impl Renderer {
         if let Some(place) = spec.pointer_mut(HOOKS) {
             *place = hooks.into();
         }
-        for (_, part) in spec.as_object_mut().into_iter().flatten().filter(|(name, _)| *name != EXECUTOR) {
-            self.values.substitute(part, &inputs.values, &mut budget)?;
-        }
-        check_manifests(&spec).map_err(|FieldError { field, problem }| format!("{field}: {problem}"))?;
         Ok(spec)
     }
 }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use serde_json::value::RawValue;
 use windrose_api::hash;
-use windrose_api::work::{BundleRef, ClusterValue, Executor, Override, ReplicaSplit};
+use windrose_api::work::{BundleRef, ClusterValue, Executor, Override, ReplicaSplit, SecretRef, ValueSource};
 
 /// A version of a replica set's template, with all that is needed to render it. It serializes to the spec's
 /// `REVISION_FIELDS`.
@@ -21,6 +21,8 @@ pub struct Revision {
     pub overrides: Vec<Override>,
     #[serde(rename = "clusterValues", default, skip_serializing_if = "Vec::is_empty")]
     pub values: Vec<ClusterValue>,
+    #[serde(rename = "secretRefs", default, skip_serializing_if = "Vec::is_empty")]
+    pub secret_refs: Vec<SecretRef>,
     #[serde(rename = "replicaSplit", skip_serializing_if = "Option::is_none")]
     pub split: Option<ReplicaSplit>,
 }
@@ -28,7 +30,15 @@ pub struct Revision {
 impl Revision {
     /// Whether every cluster runs the same manifests.
     pub fn is_uniform(&self) -> bool {
-        self.overrides.is_empty() && self.values.is_empty() && self.split.is_none()
+        self.overrides.is_empty()
+            && self.values.is_empty()
+            && self.secret_refs.is_empty()
+            && self.split.is_none()
+    }
+
+    /// Whether it refers to Secrets in its hub namespace.
+    pub fn reads_secrets(&self) -> bool {
+        !self.secret_refs.is_empty() || self.values.iter().any(|value| value.from == ValueSource::Secret)
     }
 
     /// The bundle that has the template's manifests, if they are not inline.

@@ -1,37 +1,50 @@
-//! Puts a cluster's name, labels and claims in place of `{{values.NAME}}`.
+//! Puts a cluster's name, labels and claims, and keys of Secrets, in place of `{{values.NAME}}`.
 //!
 //! Substitution works on the parsed template, inside single strings and never in keys, and does not scan the
 //! substituted text again. So no value can change the structure around it.
 
 use serde_json::Value;
+use serde_json::value::RawValue;
 use windrose_api::work::{ClusterValue, FieldError, ValueSource, ValueType};
 
 use crate::ClusterFacts;
 use crate::renderer::{SizeBudget, field_error};
+use crate::secret_refs::secret_texts;
 
 /// A validated `spec.clusterValues`.
 #[derive(Debug)]
 pub(crate) struct DeclaredValues(Vec<ClusterValue>);
 
-/// One cluster's text for each declared value.
+/// One cluster's text for each declared value. It is stored in works and shards, so a value from a Secret has none.
 pub(crate) type ResolvedValues = Vec<Option<Box<str>>>;
 
 impl DeclaredValues {
     /// `uses` is all the JSON in which placeholders count.
     pub(crate) fn compile(values: &[ClusterValue], uses: &[&Value]) -> Result<Self, FieldError> {
+        let declared = Self(values.to_vec());
         for (index, value) in values.iter().enumerate() {
             let at = |field| field_error(format!("clusterValues[{index}].{field}"));
             if values[..index].iter().any(|earlier| earlier.name == value.name) {
                 return Err(at("name")(format!("{} is declared twice", value.name)));
             }
             if value.key.is_empty() != (value.from == ValueSource::Name) {
-                return Err(at("key")("must be given for a Label or a Claim, and not for Name".to_owned()));
+                return Err(at("key")(
+                    "must be given for a Label, a Claim or a Secret, and not for Name".to_owned(),
+                ));
+            }
+            if value.secret_name.is_some() != (value.from == ValueSource::Secret) {
+                return Err(at("secretName")("must be given for a Secret, and for nothing else".to_owned()));
+            }
+            if let Some(secret_name) = &value.secret_name {
+                declared.check_secret_name(secret_name).map_err(at("secretName"))?;
+                if value.default.is_some() || value.r#type != ValueType::String {
+                    return Err(at("from")("a value from a Secret has no default and no type".to_owned()));
+                }
             }
             if let Some(default) = &value.default {
                 parse_typed(value, default).map_err(at("default"))?;
             }
         }
-        let declared = Self(values.to_vec());
         if !values.is_empty() {
             uses.iter()
                 .try_for_each(|json| declared.check_names(json))
@@ -40,12 +53,28 @@ impl DeclaredValues {
         Ok(declared)
     }
 
+    /// A cluster sets its own claims, and must not choose which Secret it gets.
+    pub(crate) fn check_secret_name(&self, text: &str) -> Result<(), String> {
+        placeholders(text).try_for_each(|name| match self.named(name)?.1.from {
+            ValueSource::Name | ValueSource::Label => Ok(()),
+            ValueSource::Claim | ValueSource::Secret => Err(format!(
+                "the value {name} cannot name a Secret; use one from the cluster's name or labels"
+            )),
+        })
+    }
+
+    /// Whether the value with this name is from a Secret.
+    pub(crate) fn is_secret(&self, name: &str) -> bool {
+        self.0.iter().any(|value| value.name == name && value.from == ValueSource::Secret)
+    }
+
     pub(crate) fn resolve(&self, cluster: &str, facts: &ClusterFacts) -> ResolvedValues {
         let find = |value: &ClusterValue| {
             let found = match value.from {
                 ValueSource::Name => Some(cluster),
                 ValueSource::Label => facts.label(&value.key),
                 ValueSource::Claim => facts.claim(&value.key),
+                ValueSource::Secret => None,
             };
             found.or(value.default.as_deref()).map(Box::from)
         };
@@ -55,7 +84,8 @@ impl DeclaredValues {
     /// Each value's default, or else the shortest text of its type.
     pub(crate) fn defaults(&self) -> ResolvedValues {
         let shortest = |value: &ClusterValue| if value.r#type == ValueType::Boolean { "true" } else { "0" };
-        self.0.iter().map(|value| Some(value.default.as_deref().unwrap_or(shortest(value)).into())).collect()
+        let text = |value: &ClusterValue| value.default.as_deref().unwrap_or(shortest(value)).into();
+        self.0.iter().map(|value| (value.from != ValueSource::Secret).then(|| text(value))).collect()
     }
 
     /// A value that is missing is an error only where it is used.
@@ -81,14 +111,35 @@ impl DeclaredValues {
         }
     }
 
+    /// Like [`Self::substitute`], where the result must stay text.
+    pub(crate) fn substitute_text(
+        &self,
+        text: &str,
+        values: &ResolvedValues,
+        budget: &mut SizeBudget,
+    ) -> Result<String, String> {
+        let mut json = Value::from(text);
+        self.substitute(&mut json, values, budget)?;
+        Ok(json.as_str().map_or_else(|| json.to_string(), str::to_owned))
+    }
+
     fn expand(&self, text: &str, values: &ResolvedValues, budget: &mut SizeBudget) -> Result<Value, String> {
         let mut done = String::new();
         let mut rest = text;
         while let Some((before, name, after)) = next_placeholder(rest) {
             let (position, value) = self.named(name)?;
             let Some(Some(resolved)) = values.get(position) else {
-                let source = if value.from == ValueSource::Claim { "claim" } else { "label" };
-                return Err(format!("the value {name} needs the {source} {}", value.key));
+                return Err(match value.from {
+                    ValueSource::Secret => {
+                        format!(
+                            "the value {name} is from a Secret, and can be used only in the data of a Secret"
+                        )
+                    }
+                    ValueSource::Claim => format!("the value {name} needs the claim {}", value.key),
+                    ValueSource::Label | ValueSource::Name => {
+                        format!("the value {name} needs the label {}", value.key)
+                    }
+                });
             };
             budget.spend(resolved.len())?;
             let whole =
@@ -102,28 +153,34 @@ impl DeclaredValues {
         Ok(Value::String(done + rest))
     }
 
-    fn check_names(&self, json: &Value) -> Result<(), String> {
+    pub(crate) fn check_names(&self, json: &Value) -> Result<(), String> {
         match json {
             Value::Array(items) => items.iter().try_for_each(|item| self.check_names(item)),
             Value::Object(fields) => fields.values().try_for_each(|field| self.check_names(field)),
-            Value::String(text) => {
-                let mut all =
-                    std::iter::successors(next_placeholder(text), |&(_, _, after)| next_placeholder(after));
-                all.try_for_each(|(_, name, _)| self.named(name).map(drop))
-            }
+            Value::String(text) => placeholders(text).try_for_each(|name| self.named(name).map(drop)),
             _ => Ok(()),
         }
     }
 
-    fn named(&self, name: &str) -> Result<(usize, &ClusterValue), String> {
+    pub(crate) fn named(&self, name: &str) -> Result<(usize, &ClusterValue), String> {
         let found = self.0.iter().enumerate().find(|(_, value)| value.name == name);
         found.ok_or_else(|| format!("{{{{values.{name}}}}} is used, and {name} is not declared"))
     }
 }
 
-/// The name in the first `{{values.NAME}}` of the text.
-pub fn first_placeholder(text: &str) -> Option<&str> {
-    text.contains("{{").then(|| next_placeholder(text))?.map(|(_, name, _)| name)
+/// The name in a manifest's first `{{values.NAME}}`, also where a Secret has it in base64.
+pub fn first_placeholder(manifest: &RawValue) -> Option<String> {
+    let first = |text: &str| text.contains("{{").then(|| placeholders(text).next())?.map(str::to_owned);
+    first(manifest.get()).or_else(|| {
+        let secret = manifest.get().contains(r#""Secret""#).then(|| manifest.get().parse().ok())??;
+        secret_texts(&secret).find_map(|(_, text)| first(&text))
+    })
+}
+
+/// The name in each `{{values.NAME}}` of the text.
+pub(crate) fn placeholders(text: &str) -> impl Iterator<Item = &str> {
+    std::iter::successors(next_placeholder(text), |&(_, _, after)| next_placeholder(after))
+        .map(|(_, name, _)| name)
 }
 
 /// The text before the first placeholder, its name, and the text after it.

@@ -89,7 +89,7 @@ impl RolloutGate {
     }
 
     /// Whether a status or an approval with this name is about this gate.
-    fn is_named(&self, name: &str) -> bool {
+    pub(crate) fn is_named(&self, name: &str) -> bool {
         match (&self.after, name.split_once('.')) {
             (Some(_), _) => name == self.name,
             (None, parts) => {

@@ -29,6 +29,8 @@ pub struct RolloutPlan<'a> {
     pub failed: Vec<FailedCluster>,
     /// The gates that open now, and the one that stays closed. They are recorded with the step.
     pub gates: Vec<GateStatus>,
+    /// If clusters start now, the recorded gates that stand between them and the later stages.
+    pub later_gates: Vec<String>,
     pub state: PlacementRolloutState,
     pub wait_reason: Option<WaitReason<'a>>,
     /// Describes the failures, if there are more than the strategy tolerates.
@@ -97,8 +99,8 @@ pub fn plan<'a>(
     now: Timestamp,
 ) -> RolloutPlan<'a> {
     let rollout = PlacementRollout::new(strategy, clusters, step, now);
-    let StartDecision { clusters: starting, stop, wait_reason, gates } =
-        StartDecision::decide(&rollout, constraints, now);
+    let StartDecision { clusters: starting, stop, wait_reason, gates, later_gates } =
+        StartDecision::decide(&rollout, strategy, constraints, now);
     let now = whole_seconds(now);
     let starting = starting.iter().map(|&name| (name, now));
     // A crash or a refused write may have come between recording a start and delivering it.
@@ -139,6 +141,7 @@ pub fn plan<'a>(
         in_flight,
         failed,
         gates: gates.statuses,
+        later_gates,
         state,
         wait_reason,
         excess_failures,
@@ -154,10 +157,16 @@ struct StartDecision<'a> {
     stop: Option<PlacementRolloutState>,
     wait_reason: Option<WaitReason<'a>>,
     gates: GateEvaluation,
+    later_gates: Vec<String>,
 }
 
 impl<'a> StartDecision<'a> {
-    fn decide(rollout: &PlacementRollout<'a, '_>, constraints: Constraints<'_>, now: Timestamp) -> Self {
+    fn decide(
+        rollout: &PlacementRollout<'a, '_>,
+        strategy: &Strategy,
+        constraints: Constraints<'_>,
+        now: Timestamp,
+    ) -> Self {
         let stage = match rollout.current_stage() {
             Err(stop) => return Self { stop: Some(stop), ..Self::default() },
             Ok(stage) if stage.waiting.is_empty() => return Self::default(),
@@ -166,6 +175,12 @@ impl<'a> StartDecision<'a> {
             }
             Ok(stage) => stage,
         };
+        let is_later = |name: &&String| {
+            strategy.gates.iter().any(|gate| gate.is_named(name))
+                && stage.gates.iter().all(|(earlier, _)| earlier != *name)
+        };
+        let recorded = constraints.gate_inputs.iter().flat_map(|inputs| inputs.recorded);
+        let later_gates = recorded.map(|status| &status.name).filter(is_later).cloned().collect();
         let gates = constraints
             .gate_inputs
             .map(|inputs| gate::evaluate_gates(stage.gates, inputs, now))
@@ -173,16 +188,16 @@ impl<'a> StartDecision<'a> {
         if let Some(closed) = &gates.closed {
             let stop = closed.has_timed_out.then(|| PlacementRolloutState::Failed(closed.message.clone()));
             return Self {
-                clusters: Vec::new(),
                 stop,
                 wait_reason: Some(WaitReason::Gate(closed.message.clone())),
                 gates,
+                ..Self::default()
             };
         }
         let ready = stage.waiting.iter().copied().filter(|name| (constraints.is_ready)(name));
         let clusters: Vec<_> = ready.take(stage.slots).collect();
         let is_idle = clusters.is_empty() && rollout.own().all(|own| !own.phase.occupies_slot());
         let wait_reason = stage.waiting.first().filter(|_| is_idle).map(|&name| WaitReason::Unready(name));
-        Self { clusters, stop: None, wait_reason, gates }
+        Self { clusters, stop: None, wait_reason, gates, later_gates }
     }
 }

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use windrose_api::work::{Grant, SealedKey};
+use windrose_api::work::{Grant, SealedContent, SealedKey};
 use windrose_hub_cache::OnDelete;
-use windrose_render::{BundleForm, RenderedWork};
+use windrose_render::{BundleForm, RenderedWork, WorkSecrets};
 
 use crate::grouped::Grouped;
 use crate::shard::json_size;
@@ -25,6 +25,9 @@ pub struct PlanShard {
     /// The highest generation that this shard has assigned.
     pub(crate) highest: i64,
     pub(crate) works: Grouped<WorkAssignment, Option<Arc<RenderedWork>>>,
+    /// The encrypted data of the works' `sealedSecrets`, by name. Clusters that get the same Secrets share it.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) secrets: BTreeMap<Arc<str>, Arc<str>>,
 }
 
 /// The revision that a cluster should run, with the metadata that a ManifestWork would have. Clusters that were started
@@ -67,6 +70,8 @@ pub struct WorkAssignment {
 pub struct PlanEntry {
     pub assignment: Arc<WorkAssignment>,
     pub rendered: Option<Arc<RenderedWork>>,
+    /// The encrypted data of the work's `sealedSecrets`.
+    pub secrets: Option<Arc<str>>,
 }
 
 /// Edits a [`PlanShard`] for one write. Generations follow the clock where they can, so they still rise after a shard
@@ -106,7 +111,9 @@ impl ShardContent for PlanShard {
 
 impl PlanShard {
     pub fn get(&self, cluster: &str) -> Option<PlanEntry> {
-        self.works.0.get(cluster).cloned().map(|(assignment, rendered)| PlanEntry { assignment, rendered })
+        let (assignment, rendered) = self.works.0.get(cluster).cloned()?;
+        let secrets = secrets_name(rendered.as_deref()).and_then(|name| self.secrets.get(name)).cloned();
+        Some(PlanEntry { assignment, rendered, secrets })
     }
 
     pub fn assignments(&self) -> impl ExactSizeIterator<Item = (&Arc<str>, &WorkAssignment)> {
@@ -151,11 +158,16 @@ impl PlanEditor<'_> {
         let same = self.get(cluster).filter(|old| {
             old.content_hash() == content
                 && old.assignment.grant == assignment.grant
-                && recipient(old.rendered.as_deref()) == recipient(rendered.as_deref())
+                && recipients(old.rendered.as_deref()) == recipients(rendered.as_deref())
                 && is_active(old)
         });
         let generation = same.map_or(self.generation, |old| old.assignment.generation);
         self.put(cluster, WorkAssignment { generation, ..assignment }, rendered);
+    }
+
+    /// Stores the data that a started work's `sealedSecrets` name.
+    pub fn add_secrets(&mut self, name: &Arc<str>, data: &Arc<str>) {
+        self.plan.secrets.insert(name.clone(), data.clone());
     }
 
     pub fn relabel(&mut self, cluster: &Arc<str>, placement: &Arc<str>, set_uid: &str) {
@@ -181,18 +193,18 @@ impl PlanEditor<'_> {
         });
     }
 
-    /// Does nothing unless the cluster's work has a sealed key.
-    pub fn set_sealed_key(&mut self, cluster: &Arc<str>, key: &SealedKey) {
-        if let Some(PlanEntry { assignment, rendered: Some(rendered) }) = self.get(cluster)
-            && rendered.sealed_key().is_some()
-            && assignment.deleted.is_none()
-        {
-            let bundle = Some(BundleForm::Sealed(key.clone()));
-            let rendered = RenderedWork { bundle, ..Arc::unwrap_or_clone(rendered) };
-            let assignment =
-                WorkAssignment { generation: self.generation, ..Arc::unwrap_or_clone(assignment) };
-            self.put(cluster, assignment, Some(rendered.into()));
+    /// Does nothing unless the cluster's work has a sealed key for that `content`.
+    pub fn set_sealed_key(&mut self, cluster: &Arc<str>, content: SealedContent, key: &SealedKey) {
+        let live = self.get(cluster).filter(|entry| entry.assignment.deleted.is_none());
+        let Some(PlanEntry { assignment, rendered: Some(rendered), .. }) = live else { return };
+        let mut rendered = Arc::unwrap_or_clone(rendered);
+        match (content, &mut rendered.bundle, &mut rendered.secrets) {
+            (SealedContent::Bundle, Some(BundleForm::Sealed(old)), _)
+            | (SealedContent::Secrets, _, Some(WorkSecrets { sealed_key: old, .. })) => old.clone_from(key),
+            _ => return,
         }
+        let assignment = WorkAssignment { generation: self.generation, ..Arc::unwrap_or_clone(assignment) };
+        self.put(cluster, assignment, Some(rendered.into()));
     }
 
     pub fn set_on_delete(&mut self, cluster: &Arc<str>, on_delete: OnDelete) {
@@ -215,7 +227,7 @@ impl PlanEditor<'_> {
 
     /// Gives a work or a tombstone a generation that its agent has not seen.
     pub fn bump_generation(&mut self, cluster: &Arc<str>) {
-        if let Some(PlanEntry { assignment, rendered }) = self.get(cluster) {
+        if let Some(PlanEntry { assignment, rendered, .. }) = self.get(cluster) {
             self.put(
                 cluster,
                 WorkAssignment { generation: self.generation, ..Arc::unwrap_or_clone(assignment) },
@@ -227,18 +239,19 @@ impl PlanEditor<'_> {
     /// Does nothing if the entry is not a tombstone.
     pub fn remove_tombstone(&mut self, cluster: &str) {
         if self.get(cluster).is_some_and(|entry| entry.assignment.deleted.is_some()) {
-            self.plan.works.0.remove(cluster);
+            self.remove_entry(cluster);
         }
     }
 
     /// Drops the entry of a cluster that no longer exists. With no tombstone, nothing tells its agent to delete.
     pub fn remove_entry(&mut self, cluster: &str) {
-        self.plan.works.0.remove(cluster);
+        let old = self.plan.works.0.remove(cluster);
+        self.drop_unused_secrets(old.and_then(|(_, work)| work).as_deref());
     }
 
     /// Changes the cluster's assignment, unless the entry is a tombstone.
     fn update(&mut self, cluster: &Arc<str>, change: impl FnOnce(&mut WorkAssignment)) {
-        if let Some(PlanEntry { assignment, rendered }) =
+        if let Some(PlanEntry { assignment, rendered, .. }) =
             self.get(cluster).filter(|entry| entry.assignment.deleted.is_none())
         {
             let mut assignment = Arc::unwrap_or_clone(assignment);
@@ -249,12 +262,28 @@ impl PlanEditor<'_> {
 
     fn put(&mut self, cluster: &Arc<str>, assignment: WorkAssignment, rendered: Option<Arc<RenderedWork>>) {
         self.plan.highest = self.plan.highest.max(assignment.generation);
-        self.plan.works.0.insert(cluster.clone(), (Arc::new(assignment), rendered));
+        let old = self.plan.works.0.insert(cluster.clone(), (Arc::new(assignment), rendered));
+        self.drop_unused_secrets(old.and_then(|(_, work)| work).as_deref());
+    }
+
+    /// Drops the encrypted Secrets of a work that has left the plan, unless another has them.
+    fn drop_unused_secrets(&mut self, old: Option<&RenderedWork>) {
+        if let Some(name) = secrets_name(old)
+            && self.plan.works.0.values().all(|(_, work)| secrets_name(work.as_deref()) != Some(name))
+        {
+            self.plan.secrets.remove(name);
+        }
     }
 }
 
-fn recipient(work: Option<&RenderedWork>) -> Option<&str> {
-    Some(&work?.sealed_key()?.recipient)
+fn secrets_name(work: Option<&RenderedWork>) -> Option<&str> {
+    Some(&work?.secrets.as_ref()?.name)
+}
+
+/// The public keys that the work's bundle and its Secrets are sealed to.
+fn recipients(work: Option<&RenderedWork>) -> Option<[Option<&str>; 2]> {
+    let keys = [work?.sealed_key(), work?.secrets.as_ref().map(|secrets| &secrets.sealed_key)];
+    Some(keys.map(|key| Some(key?.recipient.as_str())))
 }
 
 fn generation_at(now: Timestamp) -> i64 {

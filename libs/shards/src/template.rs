@@ -71,12 +71,23 @@ impl RevisionTemplate {
             Some(rendered) if rendered.bundle.is_some() => self.spec_with_bundle(rendered)?,
             Some(rendered) => self.renderer()?.render(&rendered.inputs)?,
         };
+        let secrets = entry.rendered.as_ref().and_then(|rendered| rendered.secrets.as_ref());
+        let hash = || {
+            let hash = content_hash(spec.clone());
+            secrets.map(|secrets| secrets.content_hash(&hash)).unwrap_or(hash)
+        };
         // The hash of a work with a bundle covers the bundle's key, which is not read here.
-        if self.bundle_name().is_none() && *content_hash(spec.clone()) != **entry.content_hash() {
+        if self.bundle_name().is_none() && *hash() != **entry.content_hash() {
             return Err(format!(
                 "revision {} does not render to the planned spec",
                 entry.assignment.revision
             ));
+        }
+        if let Some(secrets) = secrets {
+            secrets.write_into(
+                &mut spec,
+                entry.secrets.as_ref().ok_or("the plan shard lacks the work's Secrets")?,
+            );
         }
         if let (Some(on_delete), Value::Object(fields)) = (on_delete, &mut spec) {
             fields.insert("deleteOption".to_owned(), on_delete.delete_option());
@@ -90,9 +101,9 @@ impl RevisionTemplate {
     fn spec_with_bundle(&self, rendered: &RenderedWork) -> Result<Value, String> {
         let spec = bundled_spec(&self.revision, rendered)?;
         match self.contents.get().filter(|_| rendered.bundle == Some(BundleForm::Inline)) {
-            Some(contents) => {
-                expand(&spec, contents.clone())?.parse().map_err(|_| "the bundle cannot be read".to_owned())
-            }
+            Some(contents) => expand(&spec, Some(contents.clone()), None)?
+                .parse()
+                .map_err(|_| "the bundle cannot be read".to_owned()),
             None => Ok(spec),
         }
     }

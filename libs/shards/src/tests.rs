@@ -299,6 +299,7 @@ fn a_spec_is_rendered_as_it_was_planned_or_not_at_all() {
         let entry = PlanEntry {
             assignment: WorkAssignment { released, ..assignment("r1") }.into(),
             rendered: Some(rendered),
+            secrets: None,
         };
         template.spec(&entry).map(|spec| serde_json::from_str::<Value>(spec.get()).unwrap())
     };
@@ -308,8 +309,27 @@ fn a_spec_is_rendered_as_it_was_planned_or_not_at_all() {
         inputs: rendered.inputs.clone(),
         content: "other".into(),
         bundle: None,
+        secrets: None,
     };
     assert!(spec(false, other.into()).is_err());
+}
+
+#[test]
+fn a_plan_stores_shared_secrets_once_and_only_while_a_work_has_them() {
+    let mut plan = PlanShard::default();
+    let mut start = |cluster: &str, name: &str| {
+        let secrets = json!({"name": name, "sealedKey": {"recipient": cluster, "ciphertext": ""}});
+        let inputs = json!({"rules": [], "values": [], "share": 0});
+        let work =
+            serde_json::from_value(json!({"inputs": inputs, "content": name, "secrets": secrets})).unwrap();
+        let mut editor = plan.edit(0, Timestamp::UNIX_EPOCH);
+        editor.start(&cluster.into(), assignment("r1"), Some(work));
+        editor.add_secrets(&name.into(), &format!("data of {name}").into());
+        let stored = serde_json::to_string(&plan).unwrap();
+        ["data of old", "data of new"].map(|data| stored.matches(data).count())
+    };
+    start("a", "old");
+    assert_eq!([start("b", "old"), start("a", "new"), start("b", "new")], [[1, 0], [1, 1], [0, 1]]);
 }
 
 #[test]

@@ -9,7 +9,7 @@ use windrose_api::TRACE_ANNOTATION;
 use windrose_api::work::DeliveryMode;
 use windrose_controller::Key;
 use windrose_hub_cache::{CachedWork, Feedback, SealedBundle, TrueConditions, WorkReport, ownership};
-use windrose_render::BundleForm;
+use windrose_render::{BundleForm, WorkSecrets};
 use windrose_rollout::Progress;
 use windrose_telemetry::TraceParent;
 
@@ -106,6 +106,11 @@ impl PlannedWork {
         Some(SealedBundle { name: self.template.as_ref()?.content.bundle_name()?.into(), recipient })
     }
 
+    fn sealed_secrets(&self) -> Option<SealedBundle> {
+        let WorkSecrets { name, sealed_key } = self.entry.rendered.as_ref()?.secrets.as_ref()?;
+        Some(SealedBundle { name: (**name).into(), recipient: sealed_key.recipient.as_str().into() })
+    }
+
     /// The revision, if the work needs its bundle's manifests inline and nobody has
     /// [given it those](RevisionTemplate::set_contents).
     pub fn lacks_contents(&self) -> Option<&RevisionTemplate> {
@@ -143,6 +148,7 @@ impl PlannedWork {
             content_hash: self.entry.content_hash().clone(),
             grant_hash: assignment.grant.as_ref().map(|grant| grant.content_hash().into()),
             bundle: self.sealed_bundle().map(Box::new),
+            secrets: self.sealed_secrets().map(Box::new),
             written_by: Some((assignment.set_uid.clone(), assignment.set_generation)),
             is_from_backup: CachedWork::is_from_backup(self.plan.created, assignment.started),
             is_released: assignment.released,

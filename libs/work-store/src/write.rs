@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use tracing::Span;
-use windrose_api::work::{DeliveryMode, Grant, SealedKey};
+use windrose_api::work::{DeliveryMode, Grant, SealedContent, SealedKey};
 use windrose_controller::Key;
 use windrose_hub_cache::{CachedReplicaSet, CachedWork};
 use windrose_render::{ClusterFacts, RenderedRevision};
@@ -85,7 +85,7 @@ pub struct AccessUpdate {
 /// What a work may touch, or what lets its agent read it.
 pub enum WorkAccess {
     Grant(Arc<Grant>),
-    SealedKey(SealedKey),
+    SealedKey(SealedContent, SealedKey),
 }
 
 /// Observes each request that [`WorkStore::apply`](crate::WorkStore::apply) sends. One request may carry many writes.

@@ -37,6 +37,7 @@ use windrose_work_store::WorkStore;
 use self::validate::{refuse_cycle, validate};
 use crate::archive::RevisionArchive;
 use crate::cache::Cache;
+use crate::secrets::SecretCache;
 
 const ROLLOUTS: Resources<ManifestWorkReplicaSet, Rollout> = Resources::new(to_message);
 
@@ -48,6 +49,7 @@ pub(crate) struct RolloutApi {
     pub works: WorkStore,
     pub archive: RevisionArchive,
     pub bundles: BundleStore,
+    pub secrets: SecretCache,
     pub replica_sets: Objects,
 }
 

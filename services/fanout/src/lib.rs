@@ -7,7 +7,7 @@
 //! # Terms
 //!
 //! - **Work**: what one replica set runs on one cluster: a ManifestWork, or its equivalent under direct delivery.
-//! - **Revision**: one version of a replica set's template, with its overrides, values and replica split. A `Revision`,
+//! - **Revision**: one version of a replica set's template, with its overrides, values, references to Secrets and replica split. A `Revision`,
 //!   such as a replica set's `content`, holds those. A `revision` that is a string is its id, their hash.
 //! - **Content hash**: the hash of one cluster's spec, without its grant. It equals the id of a **uniform** revision,
 //!   which is one that is not rendered for each cluster.
@@ -28,6 +28,7 @@ mod decide;
 mod grpc;
 mod options;
 mod render;
+mod secrets;
 mod spans;
 mod team;
 
@@ -50,6 +51,7 @@ use crate::controllers::migration;
 use crate::controllers::replica_set::Reconciler;
 use crate::grpc::RolloutApi;
 pub use crate::options::Options;
+use crate::secrets::SecretCache;
 
 pub fn run(runtime: ServiceRuntime, options: Options) -> LocalBoxFuture<'static, anyhow::Result<()>> {
     Box::pin(serve(runtime, options))
@@ -64,14 +66,16 @@ async fn serve(mut runtime: ServiceRuntime, options: Options) -> anyhow::Result<
 
     let (queue, runner) = Queue::new("replica-sets");
     let watches = cache::watches::run(&client, &runtime.readiness, &works, &cache, &queue);
+    let (secrets, secret_watcher) = SecretCache::new();
     let peers = runtime.join_peers("fanout")?;
-    let reconciler = Reconciler::new(&client, &cache, &works, &archive, &bundles);
+    let reconciler = Reconciler::new(&client, &cache, &works, &archive, &bundles, &secrets);
     let collector =
         BundleCollector::new(&client, &runtime.config.default_namespace, options.bundle_grace_period);
     let expiry = options.expires_works()?.then(|| ExpiryController::new(&client).run(&peers));
     let controllers = async {
         tokio::join!(
             watches,
+            secret_watcher.run(&client, |namespace| cache.lock().enqueue_for_secrets(namespace, &queue)),
             reconciler.run(runner, &peers),
             migration::run(&archive, &works),
             collector.run(&peers),
@@ -85,6 +89,7 @@ async fn serve(mut runtime: ServiceRuntime, options: Options) -> anyhow::Result<
         works: works.clone(),
         archive: archive.clone(),
         bundles: bundles.clone(),
+        secrets: secrets.clone(),
         replica_sets: Objects::of::<ManifestWorkReplicaSet>(&client),
     };
     let api =

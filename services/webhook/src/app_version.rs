@@ -19,13 +19,13 @@ pub(crate) fn drop_outdated_fields(new: &mut Value, old: &Value, field_manager: 
     else {
         return;
     };
-    let is_kept = |field: &str| template.get(field) == old.get(field);
-    let (keeps_workload, keeps_bundle) = (is_kept("workload"), is_kept("bundle"));
-    if !is_app || (keeps_workload && keeps_bundle) {
+    let is_same_workload = template.get("workload") == old.get("workload");
+    let is_same_bundle = template.get("bundle") == old.get("bundle");
+    if !is_app || (is_same_workload && is_same_bundle) {
         return;
     }
     let manifests = template.get("workload").and_then(|workload| workload["manifests"].as_array());
-    if keeps_bundle
+    if is_same_bundle
         && manifests.is_some_and(|all| !all.is_empty() && !all.iter().any(BundleRef::is_placeholder))
     {
         template.remove("bundle");

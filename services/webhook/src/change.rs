@@ -16,9 +16,7 @@ pub(crate) fn record(new: &Value, old: &Value, user: &str, field_manager: &str) 
     drop_outdated_fields(&mut recorded, old, field_manager);
     let annotation =
         |object: &Value, key: &str| object["metadata"]["annotations"][key].as_str().map(str::to_owned);
-    let is_new_revision = ManifestWorkReplicaSetSpec::REVISION_FIELDS
-        .iter()
-        .any(|field| recorded["spec"][field] != old["spec"][field]);
+    let is_new_revision = !ManifestWorkReplicaSetSpec::is_same_revision(&old["spec"], &recorded["spec"]);
     // An edit leaves the last change's annotations in place, and they are not about the edit.
     let given = |key| {
         annotation(new, key)

@@ -47,6 +47,9 @@ pub fn check_manifests(spec: &Value) -> Result<(), FieldError> {
     }
     let mut seen = HashMap::new();
     for (index, manifest) in manifests.iter().enumerate() {
+        if spec["sealedSecrets"].is_object() && BundleRef::is_placeholder(manifest) {
+            continue;
+        }
         let text = |pointer| manifest.pointer(pointer).and_then(Value::as_str).unwrap_or_default();
         if !text("/metadata/generateName").is_empty() {
             return manifests_error(

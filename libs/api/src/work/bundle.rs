@@ -54,11 +54,13 @@ impl BundleRef {
     /// API group of a manifest that has no name.
     pub fn placeholders<'a>(groups: impl IntoIterator<Item = &'a str>) -> Vec<Value> {
         let groups: BTreeSet<_> = groups.into_iter().chain([""]).collect();
-        let placeholder = |group: &str| {
-            let slash = if group.is_empty() { "" } else { "/" };
-            json!({"apiVersion": format!("{group}{slash}v0"), "kind": PLACEHOLDER_KIND})
-        };
-        groups.into_iter().map(placeholder).collect()
+        groups.into_iter().map(Self::placeholder).collect()
+    }
+
+    /// One of the [`Self::placeholders`].
+    pub fn placeholder(group: &str) -> Value {
+        let slash = if group.is_empty() { "" } else { "/" };
+        json!({"apiVersion": format!("{group}{slash}v0"), "kind": PLACEHOLDER_KIND})
     }
 
     pub fn is_placeholder(manifest: &Value) -> bool {

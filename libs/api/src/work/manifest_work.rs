@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use serde_with::skip_serializing_none;
 
-use super::{BundleRef, Grant, Lifecycle, ManifestConfig, ManifestWorkStatus};
+use super::{BundleRef, Grant, Lifecycle, ManifestConfig, ManifestWorkStatus, SealedSecrets};
 
 /// The agent's finalizer on a work. It stays until the work's objects are gone.
 pub const WORK_FINALIZER: &str = "cluster.open-cluster-management.io/manifest-work-cleanup";
@@ -41,6 +41,8 @@ pub struct ManifestWorkSpec {
     /// The bundle that has the objects. The workload then has only placeholders, which keep an agent that knows no
     /// bundles from deleting anything.
     pub bundle: Option<BundleRef>,
+    /// The Secrets that have data from the hub's Secrets, encrypted. The hub sets this in a replica set's works.
+    pub sealed_secrets: Option<SealedSecrets>,
     /// Settings for single objects: how to update them and what to report about them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub manifest_configs: Vec<ManifestConfig>,
@@ -55,7 +57,8 @@ pub struct ManifestWorkSpec {
 impl ManifestWorkSpec {
     /// The fields that decide what the cluster runs. Admission checks the permissions of whoever changes them. The only
     /// other field, `deleteOption`, is set by whoever may delete the work.
-    pub const CONTENT_FIELDS: [&str; 5] = ["workload", "bundle", "manifestConfigs", "lifecycle", "executor"];
+    pub const CONTENT_FIELDS: [&str; 6] =
+        ["workload", "bundle", "sealedSecrets", "manifestConfigs", "lifecycle", "executor"];
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

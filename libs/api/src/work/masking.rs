@@ -76,7 +76,8 @@ fn may_have_secret(template: &Value) -> bool {
             .any(|manifest| manifest["kind"] == "Secret")
 }
 
-fn mask_override(patch: &mut Value) -> bool {
+/// Masks the data that an override may put into a Secret. Returns whether it has any.
+pub fn mask_override(patch: &mut Value) -> bool {
     if patch["target"]["kind"].as_str().is_some_and(|kind| kind != "Secret") {
         return false;
     }

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use serde_with::skip_serializing_none;
 
+use super::secrets::SECRET_NAME_PATTERN;
 use crate::selector::{LabelSelector, Requirement};
 
 /// A patch to some of the manifests, for some of the clusters.
@@ -93,13 +94,18 @@ pub enum PatchVerb {
 /// A value that each cluster provides for a placeholder in the template.
 #[skip_serializing_none]
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
 pub struct ClusterValue {
     /// The value stands in for {{values.NAME}}.
     #[schemars(pattern("^[A-Za-z][A-Za-z0-9_-]*$"), length(max = 63))]
     pub name: String,
-    /// Whether it is the cluster's name, one of its labels or one of its claims.
+    /// Whether it is the cluster's name, one of its labels, one of its claims, or a key of a Secret in this namespace.
+    /// A value from a Secret can be used only in the data of a Secret.
     pub from: ValueSource,
-    /// The label's key, or the claim's name.
+    /// The Secret's name. With a {{values.NAME}} from the cluster's name or labels, clusters get different values.
+    #[schemars(pattern(SECRET_NAME_PATTERN), length(max = 253))]
+    pub secret_name: Option<String>,
+    /// The label's key, the claim's name, or the key in the Secret.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub key: String,
     /// What a string that holds the placeholder and nothing else becomes.
@@ -114,6 +120,7 @@ pub enum ValueSource {
     Name,
     Label,
     Claim,
+    Secret,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -6,7 +6,7 @@ use serde_with::skip_serializing_none;
 
 use super::{
     Approval, ClusterValue, Dependency, Failover, GateStatus, ManifestWorkSpec, Override,
-    RemovalConfirmation, RemovalStatus, ReplicaSetStrategy, ReplicaSplit, RevisionHistoryEntry,
+    RemovalConfirmation, RemovalStatus, ReplicaSetStrategy, ReplicaSplit, RevisionHistoryEntry, SecretRef,
     UnrenderedCluster,
 };
 use crate::condition::Conditions;
@@ -90,6 +90,10 @@ pub struct ManifestWorkReplicaSetSpec {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 100))]
     pub cluster_values: Vec<ClusterValue>,
+    /// Secrets in this namespace that each cluster gets a copy of. A change to one rolls out by the strategy.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 100))]
+    pub secret_refs: Vec<SecretRef>,
     /// Divides a number of replicas among the selected clusters.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub replica_split: Option<ReplicaSplit>,
@@ -131,8 +135,13 @@ pub struct ManifestWorkReplicaSetSpec {
 impl ManifestWorkReplicaSetSpec {
     /// The fields that decide what the clusters run. A revision holds them, an undo restores them, and admission
     /// checks the permissions of whoever changes them.
-    pub const REVISION_FIELDS: [&str; 4] =
-        ["manifestWorkTemplate", "overrides", "clusterValues", "replicaSplit"];
+    pub const REVISION_FIELDS: [&str; 5] =
+        ["manifestWorkTemplate", "overrides", "clusterValues", "secretRefs", "replicaSplit"];
+
+    /// Whether two specs, as JSON, agree in the [`Self::REVISION_FIELDS`].
+    pub fn is_same_revision(old: &serde_json::Value, new: &serde_json::Value) -> bool {
+        Self::REVISION_FIELDS.iter().all(|field| old[field] == new[field])
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

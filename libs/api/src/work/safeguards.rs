@@ -93,7 +93,7 @@ pub struct Dependency {
 pub struct RevisionHistoryEntry {
     /// Rises by one with each change. A revision that comes back gets a new number.
     pub number: i64,
-    /// The hash of the template, overrides, clusterValues and replicaSplit.
+    /// The hash of the template, overrides, clusterValues, secretRefs and replicaSplit.
     pub revision: String,
     /// When its rollout began.
     pub time: Time,

@@ -54,6 +54,8 @@ pub struct WireSpec {
     lifecycle: Option<Box<RawValue>>,
     #[serde(rename = "windroseBundle", skip_serializing_if = "Option::is_none")]
     bundle: Option<Box<BundleRef>>,
+    #[serde(rename = "windroseSealedSecrets", skip_serializing_if = "Option::is_none")]
+    sealed_secrets: Option<Box<RawValue>>,
 }
 
 /// The fields of a [`WireSpec`], under the names that a ManifestWork's spec gives them.
@@ -69,6 +71,8 @@ struct RawWorkSpec {
     lifecycle: Option<Box<RawValue>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     bundle: Option<Box<BundleRef>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    sealed_secrets: Option<Box<RawValue>>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -80,8 +84,15 @@ struct Workload {
 impl WireSpec {
     /// Parses the JSON of a ManifestWork's spec.
     pub fn of_spec(json: &str) -> serde_json::Result<Self> {
-        let RawWorkSpec { workload, delete_option, manifest_configs, executor, lifecycle, bundle } =
-            serde_json::from_str(json)?;
+        let RawWorkSpec {
+            workload,
+            delete_option,
+            manifest_configs,
+            executor,
+            lifecycle,
+            bundle,
+            sealed_secrets,
+        } = serde_json::from_str(json)?;
         Ok(Self {
             manifests: Some(workload.manifests),
             delete_option,
@@ -89,13 +100,21 @@ impl WireSpec {
             executor,
             lifecycle,
             bundle,
+            sealed_secrets,
         })
     }
 
     /// The JSON of a ManifestWork's spec.
     pub fn to_spec(&self) -> String {
-        let Self { manifests, mut delete_option, manifest_configs, executor, lifecycle, bundle } =
-            self.clone();
+        let Self {
+            manifests,
+            mut delete_option,
+            manifest_configs,
+            executor,
+            lifecycle,
+            bundle,
+            sealed_secrets,
+        } = self.clone();
         // A source with no API server behind it fills in no defaults, and sends an unset policy as "".
         if let Some(fields) = delete_option.as_object_mut() {
             fields.retain(|_, value| value != "");
@@ -108,6 +127,7 @@ impl WireSpec {
             executor,
             lifecycle,
             bundle,
+            sealed_secrets,
         })
         .unwrap_or_default()
     }

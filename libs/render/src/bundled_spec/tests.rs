@@ -3,7 +3,7 @@ use std::sync::Arc;
 use windrose_bundle::{AgentKey, BundleKey};
 
 use super::*;
-use crate::{ClustersWithFacts, OpenBundle, RenderedRevision};
+use crate::{ClustersWithFacts, OpenBundle, RenderedRevision, RevisionSources};
 
 fn object(kind: &str, name: &str, body: &Value) -> Value {
     json!({"apiVersion": "v1", "kind": kind, "metadata": {"name": name}, "spec": body})
@@ -32,8 +32,14 @@ fn without_key() -> Value {
 fn both_forms(mut spec: Value, clusters: &ClustersWithFacts) -> ([RenderedRevision; 2], BundleContents) {
     let render = |spec: &Value, bundle| {
         let revision: Revision = serde_json::from_str(&spec.to_string()).unwrap();
-        RenderedRevision::new(&"app", (revision.id().into(), revision.into()), bundle, clusters, None)
-            .unwrap()
+        RenderedRevision::new(
+            &"app",
+            (revision.id().into(), revision.into()),
+            RevisionSources { bundle, secrets: None },
+            clusters,
+            None,
+        )
+        .unwrap()
     };
     let inline = render(&spec, None);
     let template = &mut spec["manifestWorkTemplate"];
@@ -76,7 +82,7 @@ fn a_bundle_expands_to_what_inline_manifests_render_to() {
     for cluster in ["0", "1"] {
         let work = spec_on(&bundled, cluster);
         assert!(!work.to_string().contains("hunter2"), "{work}");
-        let expanded: Value = expand(&work, contents.clone()).unwrap().parse().unwrap();
+        let expanded: Value = expand(&work, Some(contents.clone()), None).unwrap().parse().unwrap();
         assert_eq!(expanded, spec_on(&inline, cluster));
     }
     assert_ne!(bundled.content_hash("0"), bundled.content_hash("1"));

@@ -8,20 +8,23 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use windrose_api::selector::{LabelSelector, Requirement};
 use windrose_api::work::{
-    ClusterValue, ClusterWeight, ManifestTarget, Override, PatchOperation, ReplicaSplit, TargetClaimSelector,
-    TargetClusterSelector,
+    ClusterValue, ClusterWeight, ManifestTarget, Override, PatchOperation, ReplicaSplit, SecretRef,
+    SecretTarget, TargetClaimSelector, TargetClusterSelector,
 };
 
 use crate::Revision;
 
 /// A further field of [`Revision`] may be appended to the list only where it is set.
 pub(crate) fn revision(
-    Revision { template: _, overrides, values, split }: &Revision,
+    Revision { template: _, overrides, values, secret_refs, split }: &Revision,
     template: &str,
 ) -> Value {
     let overrides: Vec<_> = overrides.iter().map(cluster_override).collect();
     let values: Vec<_> = values.iter().map(cluster_value).collect();
-    json!([template, overrides, values, split.as_ref().map(replica_split)])
+    let mut fields =
+        vec![json!(template), json!(overrides), json!(values), json!(split.as_ref().map(replica_split))];
+    fields.extend(unless_empty(secret_refs.iter().map(secret_ref)).map(|all| json!({"secretRefs": all})));
+    fields.into()
 }
 
 fn cluster_override(Override { cluster_selector, target, merge_patch, json_patch }: &Override) -> Value {
@@ -37,9 +40,15 @@ fn patch_operation(PatchOperation { op, path, from, value }: &PatchOperation) ->
     without_nulls(json!({"op": op, "path": path, "from": from, "value": value}))
 }
 
-fn cluster_value(ClusterValue { name, from, key, r#type, default }: &ClusterValue) -> Value {
+fn cluster_value(ClusterValue { name, from, secret_name, key, r#type, default }: &ClusterValue) -> Value {
     let key = (!key.is_empty()).then_some(key);
-    without_nulls(json!({"name": name, "from": from, "key": key, "type": r#type, "default": default}))
+    without_nulls(
+        json!({"name": name, "from": from, "secretName": secret_name, "key": key, "type": r#type, "default": default}),
+    )
+}
+
+fn secret_ref(SecretRef { name, target: SecretTarget { namespace, name: target } }: &SecretRef) -> Value {
+    without_nulls(json!({"name": name, "targetNamespace": namespace, "targetName": target}))
 }
 
 fn replica_split(ReplicaSplit { total, target, path, weights, by_allocatable }: &ReplicaSplit) -> Value {

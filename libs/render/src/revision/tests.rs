@@ -62,7 +62,7 @@ fn released_ids_stay() {
 fn a_revision_holds_the_revision_fields_of_a_spec() {
     let spec = json!({
         "manifestWorkTemplate": {}, "overrides": [{}], "clusterValues": [{"name": "cluster", "from": "Claim"}],
-        "replicaSplit": {"total": 1, "target": {}},
+        "secretRefs": [{"name": "a", "target": {"namespace": "a"}}], "replicaSplit": {"total": 1, "target": {}},
     });
     let stored = json!(serde_json::from_str::<Revision>(&spec.to_string()).unwrap());
     let mut expected = ManifestWorkReplicaSetSpec::REVISION_FIELDS;

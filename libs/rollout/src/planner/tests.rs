@@ -110,6 +110,7 @@ fn constrained(
         wait_reason,
         excess_failures,
         is_finished,
+        later_gates: _,
     } = plan(constraints, "all", strategy, clusters, step, NOW);
     let names: Vec<_> = deliver.iter().map(|(name, _)| *name).collect();
     let brief = format!("{}: {}", names.join(" "), format!("{state:?}").split('(').next().unwrap());

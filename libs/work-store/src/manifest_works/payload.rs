@@ -9,7 +9,9 @@ use serde::Serialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use windrose_api::TRACE_ANNOTATION;
-use windrose_api::work::{BUNDLE_LABEL, ManifestWork, WORK_PLACEMENT_LABEL};
+use windrose_api::work::{
+    BUNDLE_LABEL, ManifestWork, SEALED_SECRETS_LABEL, SealedContent, WORK_PLACEMENT_LABEL,
+};
 use windrose_controller::Key;
 use windrose_hub_cache::{CachedReplicaSet, CachedWork, ownership};
 use windrose_render::RenderedRevision;
@@ -28,6 +30,8 @@ pub struct DesiredWork<'a> {
     grant: Option<String>,
     /// The name of the bundle, if the spec has its sealed key.
     bundle: Option<&'a str>,
+    /// The name of the spec's `sealedSecrets`.
+    secrets: Option<&'a str>,
     placement: &'a str,
     started: Timestamp,
     trace: Option<TraceParent>,
@@ -66,6 +70,7 @@ impl<'a> DesiredWork<'a> {
         let is_sealed = rendered.rendered_work(cluster)?.is_some_and(|work| work.sealed_key().is_some());
         Ok(Self {
             bundle: rendered.bundle_name().filter(|_| is_sealed),
+            secrets: rendered.secrets(cluster).map(|(secrets, _)| &*secrets.name),
             replica_set_key: key,
             replica_set,
             revision: &rendered.id,
@@ -93,7 +98,7 @@ impl<'a> DesiredWork<'a> {
         // A key is sealed anew for each revision, and differs each time.
         let is_changed = *old.content_hash != *self.content_hash
             || old.grant_hash.as_deref() != self.grant.as_deref()
-            || self.bundle.is_some();
+            || self.bundle.or(self.secrets).is_some();
         let mut annotations = self.annotations(old.generation + i64::from(is_changed));
         if old.grant_hash.is_some() {
             annotations.entry(ownership::GRANT_ANNOTATION).or_default();
@@ -111,7 +116,9 @@ impl<'a> DesiredWork<'a> {
 
     fn labels(&self) -> BTreeMap<String, String> {
         let mut inherited = self.replica_set.work_labels();
-        inherited.extend(self.bundle.map(|name| (BUNDLE_LABEL.to_owned(), name.to_owned())));
+        for (label, name) in [(BUNDLE_LABEL, self.bundle), (SEALED_SECRETS_LABEL, self.secrets)] {
+            inherited.extend(name.map(|name| (label.to_owned(), name.to_owned())));
+        }
         ownership::labels(self.replica_set_key, &inherited, self.placement, self.revision)
     }
 
@@ -153,7 +160,12 @@ pub(super) fn set_access(old: &CachedWork, access: &WorkAccess) -> impl Serializ
             add("/spec/executor/grant", grant),
             add(&path("annotations", ownership::GRANT_ANNOTATION), &grant.content_hash()),
         ]),
-        WorkAccess::SealedKey(key) => operations.push(add("/spec/bundle/sealedKey", key)),
+        WorkAccess::SealedKey(SealedContent::Bundle, key) => {
+            operations.push(add("/spec/bundle/sealedKey", key));
+        }
+        WorkAccess::SealedKey(SealedContent::Secrets, key) => {
+            operations.push(add("/spec/sealedSecrets/sealedKey", key));
+        }
     }
     operations.push(add(&path("annotations", ownership::REVISION_ANNOTATION), &stamp));
     operations

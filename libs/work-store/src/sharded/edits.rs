@@ -47,6 +47,9 @@ pub(super) fn apply(
                 ..WorkAssignment::default()
             };
             editor.start(cluster, assignment, rendered_work.cloned());
+            if let Some((secrets, data)) = rendered.secrets(cluster) {
+                editor.add_secrets(&secrets.name, data);
+            }
         }
         (WorkChange::Create { .. } | WorkChange::Update { .. }, Err(_)) => {}
         (WorkChange::Relabel { placement, .. }, _) => {
@@ -60,7 +63,7 @@ pub(super) fn set_access(editor: &mut PlanEditor<'_>, AccessUpdate { key, work, 
     if editor.get(&key.namespace).is_some_and(|entry| entry.assignment.generation == work.generation) {
         match access {
             WorkAccess::Grant(grant) => editor.set_grant(&key.namespace, grant),
-            WorkAccess::SealedKey(sealed) => editor.set_sealed_key(&key.namespace, sealed),
+            WorkAccess::SealedKey(content, sealed) => editor.set_sealed_key(&key.namespace, *content, sealed),
         }
     }
 }

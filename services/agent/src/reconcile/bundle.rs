@@ -1,9 +1,10 @@
-//! Gives a work that names a bundle its manifests, before anything is applied or pruned.
+//! Gives a work the manifests of its bundle and its sealed Secrets, before anything is applied or pruned.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::Instant;
+use windrose_api::work::Hook;
 
 use super::backoff::{RequeueTimer, retry_after};
 use super::{Reconciler, WorkKey, WorkState};
@@ -15,7 +16,7 @@ use crate::work::Work;
 const UNREACHABLE_TIMEOUT: Duration = Duration::from_secs(2 * 60);
 
 impl Reconciler {
-    /// The work with its bundle's objects. `None` if they are needed and not known, and then nothing may be done.
+    /// The work with all its objects. `None` if they are needed and not known, and then nothing may be done.
     pub(super) async fn with_bundle(
         &self,
         work: Arc<Work>,
@@ -23,18 +24,19 @@ impl Reconciler {
         requeue: &mut RequeueTimer,
     ) -> Option<Arc<Work>> {
         let Ok(spec) = &work.spec else { return Some(work) };
-        let Some(bundle) = &spec.bundle else {
+        let Some(sealed) = &spec.sealed else {
             self.bundles.forget(&work.name);
             return Some(work);
         };
         // Removing objects needs only the inventory. Deleting the AppliedManifestWork skips the hooks.
         let applied_work = self.applied_works.get(&WorkKey::Work(work.name.clone()));
-        let applied_work =
-            applied_work.filter(|applied_work| !applied_work.deleting && bundle.0.has_delete_hooks);
+        let has_delete_hooks = sealed.bundle.as_ref().is_some_and(|bundle| bundle.has_delete_hooks)
+            || spec.manifests.iter().any(|manifest| manifest.hook().is_some_and(Hook::runs_on_delete));
+        let applied_work = applied_work.filter(|applied_work| !applied_work.deleting && has_delete_hooks);
         if work.deleting && applied_work.is_none() {
             return Some(work);
         }
-        let error = match self.bundles.load(&self.hub, (&work, spec), bundle).await {
+        let error = match self.bundles.load(&self.hub, (&work, spec), sealed).await {
             Ok(expanded) => {
                 work_state.bundle_failing_since = None;
                 return Some(Arc::new(Work { spec: Ok(expanded), ..Work::clone(&work) }));

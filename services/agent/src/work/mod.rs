@@ -15,7 +15,7 @@ use windrose_api::cluster::ADDON_NAME_LABEL;
 use windrose_api::hash;
 use windrose_api::work::{
     APP_LABEL, BundleRef, COMPLETE, DeleteOption, EARLIER_PART_LABEL, Executor, ManifestConfig,
-    ObjectReference, PropagationPolicy, REPLICA_SET_LABEL, ROLLBACK_LABEL, ResourceIdentifier,
+    ObjectReference, PropagationPolicy, REPLICA_SET_LABEL, ROLLBACK_LABEL, ResourceIdentifier, SealedSecrets,
     UpdateStrategy, UpdateStrategyType, WorkVersion, is_plain_namespace,
 };
 use windrose_hub_cache::ownership::{
@@ -117,9 +117,9 @@ pub(crate) struct WorkSpec {
     pub(crate) force_prune: bool,
     pub(crate) retry: i64,
     pub(crate) take_ownership: bool,
-    /// The bundle that it names, and its own JSON. `manifests` then has only placeholders, until
+    /// Set if it names a bundle or has sealed Secrets. `manifests` then has placeholders for those objects, until
     /// [`BundleCache`](crate::bundles::BundleCache) replaces the whole spec.
-    pub(crate) bundle: Option<(BundleRef, Value)>,
+    pub(crate) sealed: Option<SealedSpec>,
     allow_data_loss: Vec<ObjectReference>,
     /// The namespace of `lifecycle.createNamespace`, unless a manifest declares it.
     created_namespace: Option<ResourceIdentifier>,
@@ -127,6 +127,15 @@ pub(crate) struct WorkSpec {
     version: OnceLock<String>,
     configs: config::ConfigIndex,
     delete_option: Option<DeleteOption>,
+}
+
+/// What it takes to decrypt a work's objects.
+#[derive(Clone, PartialEq)]
+pub(crate) struct SealedSpec {
+    pub(crate) bundle: Option<BundleRef>,
+    pub(crate) secrets: Option<SealedSecrets>,
+    /// The whole spec.
+    pub(crate) json: Value,
 }
 
 impl WorkSpec {
@@ -142,6 +151,7 @@ impl WorkSpec {
             executor: Option<Executor>,
             lifecycle: Option<Lifecycle>,
             bundle: Option<BundleRef>,
+            sealed_secrets: Option<SealedSecrets>,
         }
         #[derive(Default, Deserialize)]
         #[serde(default, rename_all = "camelCase")]
@@ -206,7 +216,11 @@ impl WorkSpec {
             force_prune: lifecycle.force_prune,
             retry: lifecycle.retry,
             take_ownership: lifecycle.take_ownership,
-            bundle: view.bundle.map(|bundle| (bundle, json.parse().unwrap_or_default())),
+            sealed: (view.bundle.is_some() || view.sealed_secrets.is_some()).then(|| SealedSpec {
+                bundle: view.bundle,
+                secrets: view.sealed_secrets,
+                json: json.parse().unwrap_or_default(),
+            }),
             allow_data_loss: lifecycle.allow_data_loss,
             created_namespace,
             has_lifecycle_hooks,

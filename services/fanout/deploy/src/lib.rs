@@ -1,7 +1,7 @@
 //! Wraps ordinary manifests in a placement and a replica set, with the caller's own permissions.
 //!
 //! An app is nothing but those two resources, tied together by a label. `manifests` reads the files, `stored` reads
-//! what an earlier call left into the types of `specs`, and `settings`, `strategy`, `placement` and `values` merge the request into that.
+//! what an earlier call left into the types of `specs`, and `settings`, `strategy`, `placement`, `values` and `secret_refs` merge the request into that.
 //! `content` decides whether the objects go into a bundle, `removal_checks` and `guards` refuse what would do harm, and
 //! `render` builds the resources. Only this file, `content` and `writes` do I/O.
 //!
@@ -30,6 +30,7 @@ mod removal_checks;
 mod render;
 mod request;
 mod reselection;
+mod secret_refs;
 mod selector;
 mod settings;
 mod specs;
@@ -118,12 +119,16 @@ pub async fn deploy(
     let placement = placement::spec(&request, &base, &strategy.groups)?;
     let references = placement::references(&request, &base, strategy.rollout);
     let values = values::merge(&request, base.spec().and_then(|spec| spec.cluster_values.clone()))?;
-    let AppFiles { objects, contents, mut warnings } =
+    let secret_refs = base.spec().map(|spec| spec.secret_refs.clone()).unwrap_or_default();
+    let secret_refs =
+        secret_refs::merge(&request, secret_refs, stored.target_namespace(), app.target_namespace(&stored));
+    let AppFiles { mut objects, contents, mut warnings } =
         read_files(files, app.target_namespace(&stored).to_owned(), !request.allow_unknown_fields).await?;
     if values.as_ref().is_none_or(Vec::is_empty) {
         warnings.extend(values::undeclared_placeholder(&contents));
     }
     let content = AppContent::new((&objects, contents), &stored, bundles, app.namespace).await?;
+    secret_refs::add_targets(&mut objects, &secret_refs);
 
     let reselection = Reselection::new(app.name, stored.placement_spec(), &placement);
     let impact = removal_checks::forecast(fleet, &stored, reselection.as_ref(), &references).await?;
@@ -141,6 +146,7 @@ pub async fn deploy(
     let changes = RolloutChanges {
         placements: references,
         values,
+        secret_refs,
         confirmation: removals.confirmed(&request).map(|clusters| confirmation(clusters, Timestamp::now())),
         allowed_data_loss: removals.allowed_data_loss(),
     };

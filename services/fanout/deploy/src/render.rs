@@ -8,7 +8,7 @@ use tonic::Status;
 use windrose_api::cluster::Placement;
 use windrose_api::work::{
     Lifecycle, MESSAGE_ANNOTATION, ManifestWorkReplicaSet, ManifestWorkReplicaSetSpec, ObjectReference,
-    RemovalConfirmation, RevisionOrigin, SOURCE_ANNOTATION, Workload, is_part,
+    RemovalConfirmation, RevisionOrigin, SOURCE_ANNOTATION, SecretRef, Workload, is_part,
 };
 use windrose_grpc_server::errors;
 use windrose_proto::v1::DeployRequest;
@@ -26,6 +26,7 @@ pub(crate) struct RolloutChanges {
     /// The `placementRefs`.
     pub placements: Vec<PlacementRef>,
     pub values: Option<Vec<Value>>,
+    pub secret_refs: Vec<SecretRef>,
     pub confirmation: Option<RemovalConfirmation>,
     pub allowed_data_loss: Vec<ObjectReference>,
 }
@@ -95,6 +96,7 @@ impl<'a> App<'a> {
         spec.depends_on.retain(|dependency| !is_part(self.name, &dependency.name));
         spec.placement_refs = changes.placements;
         spec.cluster_values = changes.values;
+        spec.secret_refs = changes.secret_refs;
         if let Some(confirmation) = changes.confirmation {
             spec.confirm_removal = Some(json!(confirmation));
         }
@@ -113,8 +115,10 @@ impl<'a> App<'a> {
             stored.split_until().map(|number| (SPLIT_UNTIL_ANNOTATION.to_owned(), number.to_string())),
         );
         // The same app from another commit is no change.
-        let is_unchanged =
-            stored.replica_set().filter(|old| is_same_version && is_same_revision(old, &replica_set));
+        let is_unchanged = stored.replica_set().filter(|old| {
+            is_same_version
+                && ManifestWorkReplicaSetSpec::is_same_revision(&old.data["spec"], &replica_set.data["spec"])
+        });
         let given = [(SOURCE_ANNOTATION, &self.request.source), (MESSAGE_ANNOTATION, &self.request.message)];
         for (key, text) in given {
             let text = is_unchanged
@@ -135,12 +139,6 @@ impl<'a> App<'a> {
         object.metadata.labels = Some([(APP_LABEL.to_owned(), self.name.to_owned())].into());
         object.data(json!({"spec": spec}))
     }
-}
-
-fn is_same_revision(old: &DynamicObject, new: &DynamicObject) -> bool {
-    ManifestWorkReplicaSetSpec::REVISION_FIELDS
-        .iter()
-        .all(|field| old.data["spec"][field] == new.data["spec"][field])
 }
 
 /// What decides where and how the app rolls out, as opposed to what clusters run.

@@ -22,6 +22,7 @@ pub(crate) fn check_unset(request: &DeployRequest) -> Result<(), Status> {
             DeploySetting::FailoverAfter => request.failover_after.is_some(),
             DeploySetting::CreateNamespace => request.create_namespace,
             DeploySetting::Values => !request.values.is_empty(),
+            DeploySetting::Secrets => !request.secrets.is_empty(),
             DeploySetting::AutoRollback => request.strategy.as_ref().is_some_and(|given| given.auto_rollback),
             DeploySetting::ApproveAfter => {
                 request.strategy.as_ref().is_some_and(|given| !given.approve_after.is_empty())

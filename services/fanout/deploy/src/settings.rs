@@ -1,10 +1,10 @@
 //! An app's settings file: its placement and its replica set, each with only the fields to set.
 
 use kube::Resource;
-use serde_json::{Value, json};
+use serde_json::Value;
 use tonic::Status;
 use windrose_api::cluster::Placement;
-use windrose_api::work::{ManifestWorkReplicaSet, mask_secrets};
+use windrose_api::work::{ManifestWorkReplicaSet, mask_override};
 use windrose_document::Document;
 use windrose_grpc_server::errors;
 use windrose_proto::v1::ManifestFile;
@@ -105,12 +105,10 @@ fn strategy_problem(spec: &Value) -> Option<String> {
 
 /// An override is stored in the rollout and its works as it is written.
 pub(crate) fn secret_override_problem(spec: &Value) -> Option<String> {
-    let has_secret =
-        |rule| mask_secrets(&mut json!({"manifestWorkTemplate": {"bundle": {}}, "overrides": [rule]}));
-    let index = items(&spec["overrides"]).iter().position(has_secret)?;
+    let index = items(&spec["overrides"]).iter().position(|rule| mask_override(&mut rule.clone()))?;
     Some(format!(
         "spec.overrides[{index}]: may set a Secret's data, which would not be encrypted; put the value in the \
-         app's files, or give the override a target.kind"
+         app's files or in a Secret on the hub, or give the override a target.kind"
     ))
 }
 

@@ -9,7 +9,7 @@ use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use serde_with::skip_serializing_none;
-use windrose_api::work::{Lifecycle, RolloutType, Workload};
+use windrose_api::work::{Lifecycle, RolloutType, SecretRef, Workload};
 
 pub(crate) type OtherFields = Map<String, Value>;
 
@@ -23,6 +23,8 @@ pub(crate) struct ReplicaSetSpec {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub depends_on: Vec<Dependency>,
     pub cluster_values: Option<Vec<Value>>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub secret_refs: Vec<SecretRef>,
     pub confirm_removal: Option<Value>,
     pub rollback_revision: Option<String>,
     #[serde(flatten)]

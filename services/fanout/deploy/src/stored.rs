@@ -132,7 +132,9 @@ impl StoredApp {
         };
         let in_parts =
             self.earlier_parts.iter().flat_map(|part| manifests(&part.data["spec"]["manifestWorkTemplate"]));
-        own.into_iter().chain(in_parts.cloned()).map(AppObject::new).collect()
+        let mut objects = own.into_iter().chain(in_parts.cloned()).map(AppObject::new).collect();
+        crate::secret_refs::add_targets(&mut objects, self.spec().map_or(&[], |spec| &spec.secret_refs));
+        objects
     }
 
     /// Whether the replica set names a bundle that is missing or damaged, so that its objects are not known.

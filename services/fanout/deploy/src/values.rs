@@ -16,23 +16,32 @@ pub(crate) fn merge(
     stored: Option<Vec<Value>>,
 ) -> Result<Option<Vec<Value>>, Status> {
     if is_unset(request, DeploySetting::Values) {
-        // An empty list is written out. An apply that left the field out would keep it if kubectl owns it too.
-        return Ok(stored.map(|_| Vec::new()));
+        return Ok(None);
     }
     let mut values = stored;
     for (index, given) in request.values.iter().enumerate() {
-        let DeployValue { name, key, default_text, .. } = given.clone();
+        let DeployValue { name, key, default_text, secret_name, .. } = given.clone();
         let from = match given.source() {
             DeployValueSource::Name => ValueSource::Name,
             DeployValueSource::Label => ValueSource::Label,
             DeployValueSource::Claim => ValueSource::Claim,
+            DeployValueSource::Secret => ValueSource::Secret,
             DeployValueSource::Unspecified => {
                 return Err(errors::invalid(&format!("values[{index}].source"), "is required"));
             }
         };
         let values = values.get_or_insert_default();
-        let new = json!(ClusterValue { name, from, key, r#type: ValueType::String, default: default_text });
+        let secret_name = Some(secret_name).filter(|name| !name.is_empty());
+        let new = json!(ClusterValue {
+            name,
+            from,
+            secret_name,
+            key,
+            r#type: ValueType::String,
+            default: default_text
+        });
         match values.iter_mut().find(|old| old["name"] == given.name) {
+            Some(old) if from == ValueSource::Secret => *old = new,
             Some(old) => {
                 let r#type = old["type"].take();
                 *old = new;
@@ -47,8 +56,10 @@ pub(crate) fn merge(
 /// For an app that declares no values, whose placeholders would reach the clusters as text.
 pub(crate) fn undeclared_placeholder(contents: &BundleContents) -> Option<String> {
     contents.all().find_map(|manifest| {
-        let name = windrose_render::first_placeholder(manifest.get())?;
+        let name = windrose_render::first_placeholder(manifest)?;
         let object = AppObject::new(outline(manifest)).identity;
-        Some(format!("{object} has {{{{values.{name}}}}}, which stays as it is; declare it with --value {name}=label:KEY"))
+        Some(format!(
+            "{object} has {{{{values.{name}}}}}, which stays as it is; declare it with --value {name}=SOURCE"
+        ))
     })
 }

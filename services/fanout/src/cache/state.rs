@@ -8,6 +8,7 @@ use windrose_controller::{Expectations, Key, Requeue};
 use windrose_hub_cache::{CachedReplicaSet, Targets};
 use windrose_render::RenderedRevision;
 
+use crate::secrets::SecretSubscription;
 use crate::spans::GenerationTrace;
 
 const ARCHIVE_RETRY_INTERVAL: Duration = Duration::from_secs(15);
@@ -23,6 +24,8 @@ pub(crate) struct ReconcileState {
     pub trace: GenerationTrace,
     /// A selected cluster is in no cluster set that is bound to the namespace.
     pub awaits_binding: bool,
+    /// Set once a revision that refers to Secrets has been rendered.
+    pub secrets: Option<SecretSubscription>,
 }
 
 /// The version of the replica set that a [`ReconcileState`] is for.
@@ -84,7 +87,7 @@ pub(crate) struct RenderCache {
     /// For clusters that join during a rollout.
     pub last_good: Option<Arc<RenderedRevision>>,
     depends_on_facts: bool,
-    /// A selected cluster's facts or the bindings have changed since the last render began.
+    /// A selected cluster's facts, the bindings or the Secrets have changed since the last render began.
     has_new_facts: bool,
 }
 

@@ -118,7 +118,7 @@ impl Cache {
         let with_access = self
             .works
             .on_cluster(&cluster)
-            .filter(|(_, work)| work.grant_hash.is_some() || work.bundle.is_some());
+            .filter(|(_, work)| work.grant_hash.is_some() || work.sealed().next().is_some());
         for replica_set in with_access.filter_map(|(_, work)| work.owner.as_ref()) {
             queue.add_within(replica_set.clone(), self.debounce(replica_set));
         }
@@ -128,6 +128,16 @@ impl Cache {
     fn enqueue_for_placements(&self, placements: impl IntoIterator<Item = Key>, queue: &Queue<Key>) {
         for placement in placements {
             self.replica_sets.using(&placement).for_each(|replica_set| queue.add(replica_set.clone()));
+        }
+    }
+
+    /// Enqueues the replica sets that refer to Secrets in the namespace.
+    pub(crate) fn enqueue_for_secrets(&mut self, namespace: &str, queue: &Queue<Key>) {
+        for (key, state) in &mut self.reconcile_states {
+            if *key.namespace == *namespace && state.secrets.is_some() {
+                state.rendered.invalidate(|| true);
+                queue.add_within(key.clone(), debounce(self.works.count_of_replica_set(key)));
+            }
         }
     }
 

@@ -27,6 +27,7 @@ use self::prepare::SnapshotBuilder;
 use self::teardown::Teardown;
 use crate::archive::RevisionArchive;
 use crate::cache::Cache;
+use crate::secrets::SecretCache;
 
 /// Replica sets reconciled at once. Their writes share one limit.
 const WORKERS: usize = 16;
@@ -50,6 +51,7 @@ impl<'a> Reconciler<'a> {
         works: &'a WorkStore,
         archive: &'a RevisionArchive,
         bundles: &'a BundleStore,
+        secrets: &'a SecretCache,
     ) -> Self {
         Self {
             cache,
@@ -57,7 +59,7 @@ impl<'a> Reconciler<'a> {
             archive,
             bundles,
             replica_sets: ReplicaSetClient::new(client),
-            snapshots: SnapshotBuilder { cache, archive, bundles },
+            snapshots: SnapshotBuilder { cache, archive, bundles, secrets },
             executor: RolloutExecutor::new(client, cache, works, archive),
             teardown: Teardown::new(client, cache, works, archive),
         }

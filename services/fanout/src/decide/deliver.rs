@@ -9,7 +9,7 @@ use windrose_rollout_driver::{PlacementInput, RolloutRecord};
 use windrose_work_store::{WorkChange, WorkWrite};
 
 use super::conditions::RolloutFindings;
-use super::snapshot::{DependencyStatus, Snapshot, position_of};
+use super::snapshot::{DependencyStatus, Snapshot, TargetCluster, position_of};
 use super::workload::PlacementWorks;
 use super::{Planner, ReconcileDecision};
 
@@ -75,6 +75,10 @@ impl Planner<'_> {
                     .desired_hash
                     .is_ok()
                     .then_some(ClusterStart::Desired(started));
+                // New Secrets are no new revision, and must still pass the gates after this cluster's stage.
+                if !plan.later_gates.is_empty() && self.has_outdated_secrets(&self.target_clusters[index]) {
+                    record.gates.retain(|gate| !plan.later_gates.contains(&gate.name));
+                }
             }
             let is_stopped =
                 matches!(plan.state, PlacementRolloutState::Failed(_) | PlacementRolloutState::Blocked(_));
@@ -100,6 +104,13 @@ impl Planner<'_> {
                 RevisionProgress::Failing,
             ),
         )
+    }
+
+    fn has_outdated_secrets(&self, target: &TargetCluster<'_>) -> bool {
+        let current = target.current_work.and_then(|(_, work)| work.secrets.as_ref());
+        current
+            .zip(self.desired.secrets(target.name))
+            .is_some_and(|(current, (desired, _))| *current.name != *desired.name)
     }
 
     /// Gives the last good revision to the clusters of the placement at `position` that would otherwise run nothing.

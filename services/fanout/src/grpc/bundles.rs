@@ -2,13 +2,15 @@
 
 use std::collections::HashMap;
 
+use futures::future::OptionFuture;
 use kube::ResourceExt;
 use kube::api::DynamicObject;
+use serde::Deserialize;
 use serde_json::Value;
 use tokio::sync::Mutex;
 use tonic::Status;
-use windrose_api::work::{BundleRef, ManifestWorkReplicaSet};
-use windrose_bundle::BundleContents;
+use windrose_api::work::{BundleRef, ManifestWorkReplicaSet, SealedSecrets, SecretRef};
+use windrose_bundle::{BundleContents, BundleDownload};
 use windrose_deploy::bundle_status;
 use windrose_grpc_server::{Caller, Permission};
 use windrose_hub_cache::{BundleStore, BundleStoreError};
@@ -40,21 +42,41 @@ impl RolloutApi {
         Ok(Some(self.bundles.open(&namespace, &bundle.name).await.map_err(bundle_status)?.contents))
     }
 
-    /// A template with the objects of its bundle, for listing what is removed. It has none if the bundle is lost, which
-    /// must block neither a deletion nor the way back to another revision.
+    /// A revision's template with an outline of each object that it names, for listing what is removed. `revision` has
+    /// the spec's `REVISION_FIELDS`.
+    pub(super) async fn with_all_objects(
+        &self,
+        namespace: &str,
+        revision: &Value,
+    ) -> Result<Value, BundleStoreError> {
+        let template = self.bundles.outlined(namespace, revision["manifestWorkTemplate"].clone()).await?;
+        Ok(with_referenced_secrets(template, revision))
+    }
+
+    /// Like [`Self::with_all_objects`], but a lost bundle counts as empty. It must block neither a deletion nor the way
+    /// back to another revision.
     pub(super) async fn with_known_objects(
         &self,
         namespace: &str,
-        mut template: Value,
+        revision: &Value,
     ) -> Result<Value, Status> {
-        match self.bundles.outlined(namespace, template.clone()).await {
+        match self.with_all_objects(namespace, revision).await {
             Err(BundleStoreError::Unusable(..)) => {
+                let mut template = revision["manifestWorkTemplate"].clone();
                 BundleContents::default().outline_into(&mut template);
-                Ok(template)
+                Ok(with_referenced_secrets(template, revision))
             }
             outlined => outlined.map_err(bundle_status),
         }
     }
+}
+
+fn with_referenced_secrets(mut template: Value, revision: &Value) -> Value {
+    let references = Vec::deserialize(&revision["secretRefs"]).unwrap_or_default();
+    if let Some(Value::Array(manifests)) = template.pointer_mut("/workload/manifests") {
+        manifests.extend(SecretRef::missing_targets(&references, manifests.iter()));
+    }
+    template
 }
 
 impl<'a> SpecExpander<'a> {
@@ -67,15 +89,33 @@ impl<'a> SpecExpander<'a> {
         self.by_name.get_mut().insert(bundle.name.clone(), bundle.contents.clone());
     }
 
-    /// The JSON of `spec` with inline manifests.
+    /// The JSON of `spec` with inline manifests, in which the data of Secrets is readable.
     pub(super) async fn expand(&self, spec: &Value) -> Result<String, Status> {
-        let Some(BundleRef { name, .. }) = BundleRef::of(spec) else { return Ok(spec.to_string()) };
+        let bundle = OptionFuture::from(BundleRef::of(spec).map(|bundle| self.contents(bundle.name)));
+        let secrets = OptionFuture::from(SealedSecrets::of(spec).map(|sealed| self.secrets(sealed)));
+        match (bundle.await.transpose()?, secrets.await.transpose()?) {
+            (None, None) => Ok(spec.to_string()),
+            (bundle, secrets) => {
+                windrose_render::expand(spec, bundle, secrets).map_err(Status::failed_precondition)
+            }
+        }
+    }
+
+    async fn contents(&self, name: String) -> Result<BundleContents, Status> {
         let mut by_name = self.by_name.lock().await;
         if !by_name.contains_key(&name) {
             let bundle = self.bundles.open(self.namespace, &name).await.map_err(bundle_status)?;
             by_name.insert(name.clone(), bundle.contents);
         }
-        let contents = by_name.get(&name).cloned().unwrap_or_default();
-        windrose_render::expand(spec, contents).map_err(Status::failed_precondition)
+        Ok(by_name.get(&name).cloned().unwrap_or_default())
+    }
+
+    /// Those that were encrypted under a naming key that is lost count as none.
+    async fn secrets(
+        &self,
+        SealedSecrets { name, data, .. }: SealedSecrets,
+    ) -> Result<BundleContents, Status> {
+        let key = self.bundles.naming_key().await.map_err(bundle_status)?.key_of(self.namespace, &name);
+        Ok(BundleDownload::from_base64(&data).open(&name, &key).unwrap_or_default())
     }
 }

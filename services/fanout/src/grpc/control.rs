@@ -17,7 +17,7 @@ use windrose_rollout::history::last_good;
 
 use super::RolloutApi;
 use super::edit::{SpecEditor, UNDO_MANAGER, parse_replica_set, set_field};
-use super::removal::{current_impact, template_of};
+use super::removal::{current_impact, revision_of};
 
 pub(super) async fn history(
     caller: &Caller,
@@ -40,8 +40,8 @@ pub(super) async fn undo(
     check_can_go_back(&seen)?;
     let entry = undo_target(&seen, request.to_number)?;
     let stored = api.revision_fields(&Key::of(&live.metadata), &seen, entry).await?;
-    let current = api.with_known_objects(&request.namespace, template_of(&seen)).await?;
-    let earlier = api.bundles.outlined(&request.namespace, stored["manifestWorkTemplate"].clone()).await;
+    let current = api.with_known_objects(&request.namespace, &revision_of(&seen)).await?;
+    let earlier = api.with_all_objects(&request.namespace, &stored).await;
     let earlier = earlier.map_err(windrose_deploy::bundle_status)?;
     let impact = current_impact(&api.cache.lock(), &Key::of(&live.metadata));
     let pruned = windrose_deploy::check_undo(&live, entry.number, (&current, &earlier), &impact)?;
@@ -213,8 +213,8 @@ async fn pruned_by_abort(api: &RolloutApi, live: &DynamicObject) -> Option<v1::R
     let replica_set = parse_replica_set(live).ok()?;
     let key = Key::of(&live.metadata);
     let good = api.archive.load((&key, &replica_set.uid), last_good(&replica_set.status)?).await.ok()??;
-    let current = api.with_known_objects(&key.namespace, template_of(&replica_set)).await.ok()?;
-    let good = api.bundles.outlined(&key.namespace, good.template.get().parse().ok()?).await.ok()?;
+    let current = api.with_known_objects(&key.namespace, &revision_of(&replica_set)).await.ok()?;
+    let good = api.with_all_objects(&key.namespace, &json!(good)).await.ok()?;
     let cache = api.cache.lock();
     let given = cache.works.of_replica_set(&key).filter(|(_, work)| work.revision == replica_set.revision_id);
     let staying = given.map(|(work, _)| work.namespace.to_string()).collect();

@@ -32,8 +32,7 @@ impl RolloutApi {
         let live = live.ok_or_else(|| Status::not_found(format!("the rollout {name} no longer exists")))?;
 
         let on_delete = choose_on_delete(request, &live)?;
-        let mut template =
-            self.with_known_objects(namespace, live.data["spec"]["manifestWorkTemplate"].clone()).await?;
+        let mut template = self.with_known_objects(namespace, &live.data["spec"]).await?;
         if let (Some(on_delete), Value::Object(fields)) = (on_delete, &mut template) {
             fields.insert("deleteOption".to_owned(), on_delete.delete_option());
         }

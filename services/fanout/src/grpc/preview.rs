@@ -13,7 +13,7 @@ use windrose_grpc_server::{Caller, Permission, Resources, errors};
 use windrose_hub_cache::{CachedReplicaSet, DecisionConsistency, Selection, Targets};
 use windrose_proto::v1::diff_rollout_request::Rollout;
 use windrose_proto::v1::{self};
-use windrose_render::{ClustersWithFacts, OpenBundle, RenderedRevision};
+use windrose_render::{ClustersWithFacts, OpenBundle, RenderedRevision, RevisionSources};
 use windrose_rollout::DecisionGroupId;
 use windrose_work_store::StoreError;
 
@@ -22,7 +22,7 @@ use super::diff::{self, ClusterChange, DiffGroups, DiffOutline};
 use super::edit::SpecEditor;
 use super::validate::validate;
 use super::{ROLLOUTS, RolloutApi};
-use crate::render::{open_bundle, render};
+use crate::render::{SECRETS_UNREADABLE, open_bundle, render, secret_source};
 
 /// How many works one RPC reads at once.
 const CONCURRENT_READS: usize = 8;
@@ -161,7 +161,13 @@ impl RolloutApi {
                 .map_err(windrose_deploy::bundle_status)?,
             new => new,
         };
-        render(key, source, bundle, clusters, grants, None).await.map_err(Status::failed_precondition)
+        let mut sources = RevisionSources { bundle, secrets: None };
+        if source.1.reads_secrets() {
+            let secrets = secret_source(&self.bundles, key, self.secrets.subscribe(&key.namespace)).await;
+            let secrets = secrets.map_err(windrose_deploy::bundle_status)?;
+            sources.secrets = Some(secrets.ok_or_else(|| Status::unavailable(SECRETS_UNREADABLE))?);
+        }
+        render(key, source, sources, clusters, grants, None).await.map_err(Status::failed_precondition)
     }
 
     /// The field-by-field diff of one change. The cache keeps no manifests, so one work stands in for all that have the

@@ -74,8 +74,8 @@ impl RolloutApi {
             let revision = revision.map_err(|error| {
                 Status::unavailable(format!("cannot read revision {}: {}", entry.number, error.one_line()))
             })?;
-            if let Some(template) = revision.and_then(|revision| revision.template.get().parse().ok()) {
-                templates.push(self.with_known_objects(&key.namespace, template).await?);
+            if let Some(revision) = revision {
+                templates.push(self.with_known_objects(&key.namespace, &json!(revision)).await?);
             }
         }
         Ok(templates)
@@ -115,11 +115,11 @@ impl RolloutApi {
                     );
                 }
             }
-            let template = template_of(&replica_set);
+            let revision = revision_of(&replica_set);
             let impact = self.forecast(&key, replica_set, targets).await;
             if !impact.leaving.is_empty() {
                 let objects =
-                    RemovedObjects::of_template(&self.with_known_objects(&key.namespace, template).await?);
+                    RemovedObjects::of_template(&self.with_known_objects(&key.namespace, &revision).await?);
                 response.removals.push(impact.removal(convert::name(&key), &objects));
             }
         }
@@ -155,13 +155,13 @@ impl RolloutApi {
             }
             let confirmation = windrose_deploy::confirmation(removal.blocked.clone(), Timestamp::now());
             set_field(spec, "confirmRemoval", json!(confirmation));
-            Ok(Some((ClusterNames::from_iter(confirmation.clusters), template_of(replica_set))))
+            Ok(Some((ClusterNames::from_iter(confirmation.clusters), revision_of(replica_set))))
         };
         let mut removals = Vec::new();
         for edited in edit_all_parts(caller, namespace, name, *validate_only, confirm).await? {
-            let Some((confirmed, template)) = edited.output else { continue };
+            let Some((confirmed, revision)) = edited.output else { continue };
             let key = Key::new(namespace.as_str(), edited.name);
-            let template = self.with_known_objects(namespace, template).await?;
+            let template = self.with_known_objects(namespace, &revision).await?;
             let mut impact = current_impact(&self.cache.lock(), &key);
             impact.staying = &impact.staying - &confirmed;
             impact.leaving = confirmed;
@@ -227,8 +227,9 @@ pub(super) fn current_impact(cache: &Cache, rollout: &Key) -> ClusterImpact {
 }
 
 /// The replica set's `manifestWorkTemplate`, or null if it has no manifest.
-pub(super) fn template_of(replica_set: &CachedReplicaSet) -> Value {
-    replica_set.content.as_ref().and_then(|revision| revision.template.get().parse().ok()).unwrap_or_default()
+/// The spec's `REVISION_FIELDS`.
+pub(super) fn revision_of(replica_set: &CachedReplicaSet) -> Value {
+    json!(replica_set.content)
 }
 
 /// The selection that a placement would have after `change` to its selector or its number of clusters.

@@ -1,4 +1,4 @@
-//! Keeps the grant in a team's works up to date, and the sealed key in works that name a bundle. This is separate from
+//! Keeps the grant in a team's works up to date, and the sealed keys in works that have any. This is separate from
 //! the rollout: no pause, rollout gate or broken placement may delay revoking a grant, or keep a rebuilt cluster from
 //! opening the works that it has.
 
@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use parking_lot::Mutex;
+use windrose_api::work::SealedContent;
 use windrose_controller::Key;
 use windrose_hub_cache::{BundleStore, CachedWork};
 use windrose_render::BundleSupport;
@@ -27,10 +28,17 @@ pub(super) async fn update(
     let grants = outdated_grants(&cache.lock(), replica_set);
     works.set_access(replica_set, grants).await?;
     let stale = stale_seals(&cache.lock(), replica_set);
-    for (bundle, stale) in stale {
-        let bundle_key = bundles.key(&replica_set.namespace, &bundle).await?;
+    for ((content, name), stale) in stale {
+        let bundle_key = match content {
+            SealedContent::Bundle => bundles.key(&replica_set.namespace, &name).await?,
+            SealedContent::Secrets => bundles.naming_key().await?.key_of(&replica_set.namespace, &name),
+        };
         let reseal = |(key, work, recipient): StaleSeal| {
-            Some(AccessUpdate { key, work, access: WorkAccess::SealedKey(bundle_key.seal_to(&recipient)?) })
+            Some(AccessUpdate {
+                key,
+                work,
+                access: WorkAccess::SealedKey(content, bundle_key.seal_to(&recipient)?),
+            })
         };
         works.set_access(replica_set, stale.into_iter().filter_map(reseal).collect()).await?;
     }
@@ -47,20 +55,17 @@ fn outdated_grants(cache: &Cache, replica_set: &Key) -> Vec<AccessUpdate> {
     cache.works.of_replica_set(replica_set).filter_map(outdated).collect()
 }
 
-/// By the name of the bundle.
-fn stale_seals(cache: &Cache, replica_set: &Key) -> BTreeMap<Box<str>, Vec<StaleSeal>> {
+/// By what the key opens, and its name. A write to a work outdates the next, so each work is listed once.
+fn stale_seals(cache: &Cache, replica_set: &Key) -> BTreeMap<(SealedContent, Box<str>), Vec<StaleSeal>> {
     let mut stale = BTreeMap::<_, Vec<_>>::new();
     for (key, work) in cache.works.of_replica_set(replica_set).filter(|(_, work)| !work.terminating) {
-        if let Some(bundle) = &work.bundle
+        if work.sealed().next().is_some()
             && let Some(BundleSupport::Key(recipient)) =
                 cache.cluster(&key.namespace).map(|facts| &facts.bundle_support)
-            && *recipient != bundle.recipient
+            && let Some((content, bundle)) = work.sealed().find(|(_, bundle)| bundle.recipient != *recipient)
         {
-            stale.entry(bundle.name.clone()).or_default().push((
-                key.clone(),
-                work.clone(),
-                recipient.clone(),
-            ));
+            let seal = (key.clone(), work.clone(), recipient.clone());
+            stale.entry((content, bundle.name.clone())).or_default().push(seal);
         }
     }
     stale

@@ -9,20 +9,22 @@ use parking_lot::Mutex;
 use windrose_api::work::RevisionHistoryEntry;
 use windrose_controller::Key;
 use windrose_hub_cache::{BundleStore, BundleStoreError, CachedReplicaSet, Targets};
-use windrose_render::RenderedRevision;
+use windrose_render::{RenderedRevision, RevisionSources};
 use windrose_rollout::history;
 
 use crate::archive::RevisionArchive;
 use crate::cache::Cache;
 use crate::cache::state::CachedRender;
 use crate::decide::snapshot::Snapshot;
-use crate::render::{RevisionWithId, needs_facts, open_bundle, render};
+use crate::render::{RevisionWithId, SECRETS_UNREADABLE, needs_facts, open_bundle, render, secret_source};
+use crate::secrets::SecretCache;
 
 /// Gathers the input of a replica set's decision.
 pub(super) struct SnapshotBuilder<'a> {
     pub cache: &'a Mutex<Cache>,
     pub archive: &'a RevisionArchive,
     pub bundles: &'a BundleStore,
+    pub secrets: &'a SecretCache,
 }
 
 impl SnapshotBuilder<'_> {
@@ -110,7 +112,7 @@ impl SnapshotBuilder<'_> {
         Ok(source.ok_or_else(|| format!("the rollout is aborted, and revision {} is lost", good.number)))
     }
 
-    /// Renders the revision again only if it, the selected clusters or their facts have changed.
+    /// Renders the revision again only if it, the selected clusters, their facts or the referenced Secrets have changed.
     async fn render_cached(
         &self,
         key: &Key,
@@ -143,13 +145,22 @@ impl SnapshotBuilder<'_> {
             }
             bundle => bundle?,
         };
+        let mut sources = RevisionSources { bundle, secrets: None };
+        if source.1.reads_secrets() {
+            let subscription = self.secrets.subscribe(&key.namespace);
+            self.cache.lock().reconcile_state(key).secrets = Some(subscription.clone());
+            sources.secrets = secret_source(self.bundles, key, subscription).await?;
+            if sources.secrets.is_none() {
+                return Ok(Err(SECRETS_UNREADABLE.to_owned()));
+            }
+        }
         let clusters = if needs_facts(key, &source.1) {
             self.cache.lock().selected_clusters(&key.namespace, targets)
         } else {
             Vec::new()
         };
         let grants = self.cache.lock().grants(key, &source.1, &clusters);
-        Ok(render(key, source, bundle, clusters, grants, earlier).await)
+        Ok(render(key, source, sources, clusters, grants, earlier).await)
     }
 
     /// Stores the spec's revision if the history lacks it. The rollout goes on even if storing fails.

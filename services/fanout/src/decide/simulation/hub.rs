@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use windrose_render::RevisionSources;
 
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
@@ -101,7 +102,7 @@ impl FakeHub {
             let needs_facts =
                 |(name, _): &(&&str, &u32)| !source.1.is_uniform() && members.contains_key(**name);
             let clusters = self.tiers.iter().filter(needs_facts).map(facts).collect();
-            RenderedRevision::new(&key, source, None, &clusters, None).map(Arc::new)
+            RenderedRevision::new(&key, source, RevisionSources::default(), &clusters, None).map(Arc::new)
         };
         let desired = replica_set.abort_target_revision().unwrap_or(&replica_set.revision_id);
         let last_good = replica_set.status.current_revision.as_deref().filter(|good| *good != desired);

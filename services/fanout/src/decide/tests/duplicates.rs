@@ -1,6 +1,7 @@
 //! Several works of one replica set on one cluster, as Open Cluster Management's generated names can leave.
 
 use super::*;
+use windrose_render::RevisionSources;
 
 fn check<const N: usize>(rows: [(&str, &[&str], &str); N]) {
     for (behaviour, works, expected) in rows {
@@ -48,7 +49,8 @@ fn a_duplicate_is_never_given_a_job_that_may_have_run() {
         let source =
             (snapshot.replica_set.revision_id.clone(), parse(&json!({"manifestWorkTemplate": template})));
         snapshot.desired =
-            RenderedRevision::new(&snapshot.key, source, None, &Vec::new(), None).map(Arc::new);
+            RenderedRevision::new(&snapshot.key, source, RevisionSources::default(), &Vec::new(), None)
+                .map(Arc::new);
         assert_eq!(writes(&snapshot), expected);
     }
 }

@@ -7,7 +7,7 @@ mod writes;
 use serde_json::{Value, json};
 use windrose_api::work::{DeliveryMode, REPLICA_SET_LABEL, WORK_PLACEMENT_LABEL};
 use windrose_hub_cache::{CachedReplicaSet, Selection, Targets, ownership};
-use windrose_render::ClusterFacts;
+use windrose_render::{ClusterFacts, RevisionSources};
 use windrose_rollout::DecisionGroupId;
 
 use super::*;
@@ -71,7 +71,8 @@ fn snapshot(placements: &[(Value, &str)], works: &[&str]) -> Snapshot {
     let verified =
         |(_, clusters): &(Value, &str)| selection(clusters, DecisionConsistency::Verified(String::new()));
     Snapshot {
-        desired: RenderedRevision::new(&key, source, None, &Vec::new(), None).map(Arc::new),
+        desired: RenderedRevision::new(&key, source, RevisionSources::default(), &Vec::new(), None)
+            .map(Arc::new),
         targets: Targets(placements.iter().map(verified).collect()),
         works: works.iter().copied().map(work).map(keyed).collect(),
         availability: clusters(works, placements),
