@@ -11,7 +11,7 @@ use windrose_api::work::{APPLIED, ManifestWorkStatus, Retention};
 
 use super::backoff::RequeueTimer;
 use super::completion::Completion;
-use super::object_state::{ApplyEffect, ObjectState};
+use super::object_state::ObjectState;
 use super::remove::PendingRemoval;
 use super::resolve::ResolvedManifest;
 use super::span::{ApplySpan, ChangeCounts};
@@ -134,12 +134,7 @@ impl<'a> ApplyContext<'a> {
         let mut runs = HashSet::new();
         match self.operation().await? {
             Some(operation) => runs.extend(self.run_stages(operation).await?),
-            None => {
-                for position in self.spec.apply_order() {
-                    let result = self.apply_manifest(position, self.job_run(position)).await;
-                    self.results.insert(position, result);
-                }
-            }
+            None => self.apply_in_order(&self.spec.apply_order()).await,
         }
         let applied_manifests = self.can_complete.then(|| self.update_applied_manifests());
         let mut inventory = self.inventory();
@@ -239,8 +234,7 @@ impl<'a> ApplyContext<'a> {
         let object_state = self.work_state.objects.get_mut(&target.id())?;
         let (applied, effect) =
             object_state.apply(self.reconciler, &task, &mut self.applied_work, self.requeue).await;
-        self.counts.created += i64::from(effect == ApplyEffect::Created);
-        self.counts.updated += i64::from(effect == ApplyEffect::Updated);
+        self.counts.add(effect);
 
         let (presence, observation) = if object_state.is_authorized(&task) {
             let run_result = task.run.as_ref().and_then(|run| run.result(&self.applied_work.finished_runs));

@@ -3,6 +3,7 @@
 mod action;
 mod apply;
 mod backoff;
+mod batch;
 mod bundle;
 mod claims;
 mod completion;

@@ -7,6 +7,7 @@ use tracing::{Instrument, Span};
 use windrose_api::work::{APPLIED, ManifestWorkStatus, PROGRESSING};
 use windrose_telemetry::{TraceParent, record_failure};
 
+use super::object_state::ApplyEffect;
 use crate::cluster::{Result, TargetObject};
 use crate::work::{Work, WorkSpec};
 
@@ -16,6 +17,13 @@ pub(super) struct ChangeCounts {
     pub(super) created: i64,
     pub(super) updated: i64,
     pub(super) removed: i64,
+}
+
+impl ChangeCounts {
+    pub(super) fn add(&mut self, effect: ApplyEffect) {
+        self.created += i64::from(effect == ApplyEffect::Created);
+        self.updated += i64::from(effect == ApplyEffect::Updated);
+    }
 }
 
 /// The span of a reconcile that applies a new generation. Later reconciles are not part of that change, and have none.

@@ -87,10 +87,7 @@ impl ApplyContext<'_> {
         operation: &mut Operation,
     ) -> Result<OperationProgress<'p>> {
         for step in &plan.steps {
-            for &position in &step.objects {
-                let result = self.apply_manifest(position, self.job_run(position)).await;
-                self.results.insert(position, result);
-            }
+            self.apply_in_order(&step.objects).await;
             if step.stage < operation.stage {
                 continue;
             }
