@@ -37,7 +37,7 @@ impl Apply {
         resources.sort_by_key(|resource| resource.kind.is_addon_config_or_instance());
         for resource in &resources {
             if let Err(FieldError { field, problem }) =
-                windrose_deploy::check_embedded_manifests(&resource.value, !self.allow_unknown_fields)
+                windrose_app_files::check_embedded_manifests(&resource.value, !self.allow_unknown_fields)
             {
                 bail!("{}: {resource}: {field}: {problem}", resource.origin_of(&field));
             }

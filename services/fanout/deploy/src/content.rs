@@ -5,10 +5,10 @@ use std::collections::HashSet;
 use serde_json::Value;
 use tonic::Status;
 use windrose_api::work::BundleRef;
+use windrose_app_files::{AppFiles, AppObject, without_empty_metadata};
 use windrose_bundle::{BundleContents, PackedBundle};
 use windrose_hub_cache::{BundleStore, BundleStoreError};
 
-use crate::object::AppObject;
 use crate::stored::{StoredApp, deferred_hooks, manifests};
 
 /// Up to this size an app may stay inline, where `kubectl` can read and edit it. Each cluster then costs a copy.
@@ -62,17 +62,9 @@ impl AppContent {
                 (packed.name.clone(), Some(packed))
             }
         };
-        let mut hooks = objects.iter().filter_map(|object| object.directives.hook.as_ref());
-        let has_delete_hooks = hooks.any(|hook| hook.runs_on_delete());
-        Ok(Self {
-            manifests: BundleRef::placeholders(objects.iter().map(|object| object.identity.0[0].as_str())),
-            is_same_version: is_same_as_inline || stored_name.as_ref() == Some(&name),
-            bundle: Some(AppBundle {
-                reference: BundleRef { name, has_delete_hooks, ..BundleRef::default() },
-                contents,
-                packed,
-            }),
-        })
+        let is_same_version = is_same_as_inline || stored_name.as_ref() == Some(&name);
+        let (reference, manifests) = AppFiles::in_bundle(objects, name);
+        Ok(Self { manifests, is_same_version, bundle: Some(AppBundle { reference, contents, packed }) })
     }
 }
 
@@ -98,14 +90,6 @@ fn is_same_as_inline(contents: &BundleContents, template: &Value) -> bool {
         .map(without_empty_metadata)
         .collect();
     stored.len() == contents.all().count() && parsed(contents).all(|manifest| stored.contains(&manifest))
-}
-
-/// The manifest as it reads back from a replica set. An agent must see no difference when it moves into a bundle.
-pub(crate) fn without_empty_metadata(mut manifest: Value) -> Value {
-    if let Some(Value::Object(metadata)) = manifest.get_mut("metadata") {
-        metadata.retain(|_, value| !value.is_null() && value.as_object().is_none_or(|map| !map.is_empty()));
-    }
-    manifest
 }
 
 #[cfg(test)]

@@ -5,11 +5,11 @@ use kube::api::DynamicObject;
 use serde_json::Value;
 use tonic::Status;
 use windrose_api::work::is_part;
+use windrose_app_files::AppObject;
 use windrose_proto::v1::{Removal, ResourceName};
 
 use crate::APP_LABEL;
 use crate::json::items;
-use crate::object::AppObject;
 use crate::removal::{ClusterImpact, RemovedObjects};
 use crate::removal_checks::check_pruning;
 use crate::stored::{manifests, split_until};

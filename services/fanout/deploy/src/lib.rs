@@ -1,6 +1,6 @@
 //! Wraps ordinary manifests in a placement and a replica set, with the caller's own permissions.
 //!
-//! An app is nothing but those two resources, tied together by a label. `manifests` reads the files, `stored` reads
+//! An app is nothing but those two resources, tied together by a label. [`AppFiles`] reads the files, `stored` reads
 //! what an earlier call left into the types of `specs`, and `settings`, `strategy`, `placement`, `values` and `secret_refs` merge the request into that.
 //! `content` decides whether the objects go into a bundle, `removal_checks` and `guards` refuse what would do harm, and
 //! `render` builds the resources. Only this file, `content` and `writes` do I/O.
@@ -14,16 +14,11 @@
 //! - **Grant**: the namespaces and kinds that a team may use on a cluster. A team is a namespace on the hub.
 
 mod content;
-mod exports;
-mod fields;
 mod gates;
 mod grant;
 mod guards;
 mod json;
 mod lifecycle;
-mod manifests;
-mod names;
-mod object;
 mod placement;
 mod removal;
 mod removal_checks;
@@ -49,7 +44,8 @@ use tonic::Status;
 use windrose_api::cluster::Placement;
 pub use windrose_api::work::APP_LABEL;
 use windrose_api::work::{BundleRef, ManifestWorkReplicaSet, is_part};
-use windrose_bundle::{BundleContents, MAX_BUNDLE_BYTES};
+use windrose_app_files::{AppFile, AppFiles, MAX_APP_BYTES};
+use windrose_bundle::BundleContents;
 use windrose_controller::Key;
 use windrose_grpc_server::{Caller, Permission, Resources, convert, errors};
 use windrose_hub_cache::{BundleStore, BundleStoreError, CachedReplicaSet};
@@ -58,10 +54,8 @@ use windrose_render::OpenBundle;
 
 use crate::content::AppContent;
 pub use crate::content::to_status as bundle_status;
-pub use crate::fields::check_embedded_manifests;
 pub use crate::grant::check_grant;
 pub use crate::guards::{app_of, check_abort, check_undo, earlier_parts, pruned_by_abort};
-use crate::manifests::AppFiles;
 pub use crate::removal::{ClusterImpact, ClusterNames, RemovedObjects};
 use crate::removal_checks::DeployRemovals;
 pub use crate::removal_checks::{FleetView, confirmation};
@@ -72,8 +66,6 @@ use crate::stored::StoredApp;
 use crate::strategy::AppStrategy;
 use crate::writes::PendingApp;
 
-/// The largest total size of an app's files.
-pub const MAX_APP_BYTES: usize = MAX_BUNDLE_BYTES;
 /// The largest `DeployRequest`: its files, and room for the rest.
 pub const MAX_REQUEST_BYTES: usize = MAX_APP_BYTES + (1 << 20);
 
@@ -233,7 +225,10 @@ async fn read_files(
     let permit = PARSE_PERMITS.acquire().await;
     let read = tokio::task::spawn_blocking(move || {
         let _permit = permit;
-        manifests::read(&files, &target_namespace, is_strict)
+        let files: Vec<_> =
+            files.into_iter().map(|ManifestFile { name, content }| AppFile { name, content }).collect();
+        AppFiles::read(&files, &target_namespace, is_strict)
+            .map_err(|problem| errors::invalid("files", problem))
     });
     read.await.map_err(|_| Status::internal("parsing the app's files was interrupted"))?
 }

@@ -12,11 +12,11 @@ use serde_json::Value;
 use tonic::Status;
 use windrose_api::message::truncated_list;
 use windrose_api::work::{DeleteOption, Grant, Retention};
+use windrose_app_files::{AppObject, AppObjectId};
 use windrose_grpc_server::convert::count;
 use windrose_proto::v1::{ClusterList, ObjectFate, ObjectGroup, ObjectName, Removal, ResourceName};
 
 use crate::json::items;
-use crate::object::{AppObject, AppObjectId};
 use crate::stored::manifests;
 
 /// The most clusters, or objects, in one list of a response.
@@ -301,24 +301,6 @@ impl RemovedObjects {
 
     fn with_fates(&self, fates: &[RemovalFate]) -> Vec<&AppObjectId> {
         fates.iter().filter_map(|fate| self.0.get(fate)).flatten().collect()
-    }
-}
-
-impl AppObject {
-    /// Whether deleting this object, a Namespace or a CRD, deletes `other` too.
-    fn contains(&self, other: &Self) -> bool {
-        let AppObjectId([group, kind, namespace, _]) = &other.identity;
-        let spec = &self.manifest["spec"];
-        match self.identity.0.each_ref().map(String::as_str) {
-            ["", "Namespace", _, name] => name == namespace,
-            ["apiextensions.k8s.io", ..] => spec["group"] == *group && spec["names"]["kind"] == *kind,
-            _ => false,
-        }
-    }
-
-    fn retention(&self) -> Retention {
-        let AppObjectId([group, kind, ..]) = &self.identity;
-        Retention::of(group, kind, &self.directives)
     }
 }
 

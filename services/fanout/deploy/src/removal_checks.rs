@@ -6,9 +6,9 @@ use kube::api::DynamicObject;
 use serde_json::{Value, json};
 use tonic::Status;
 use windrose_api::work::{Grant, ObjectReference, RemovalConfirmation};
+use windrose_app_files::{AppObject, AppObjectId};
 use windrose_proto::v1::{DeployRequest, Removal, ResourceName};
 
-use crate::object::{AppObject, AppObjectId};
 use crate::removal::{ClusterImpact, RemovedObjects, abbreviate};
 use crate::reselection::Reselection;
 use crate::specs::PlacementRef;

@@ -18,7 +18,7 @@ use crate::request::check_unset;
 use crate::settings::{MOMENTARY_FIELDS, secret_override_problem};
 use crate::specs::{PlacementRef, PlacementSpec};
 use crate::stored::StoredApp;
-use crate::{APP_LABEL, SPLIT_UNTIL_ANNOTATION, TARGET_NAMESPACE_ANNOTATION, lifecycle, names};
+use crate::{APP_LABEL, SPLIT_UNTIL_ANNOTATION, TARGET_NAMESPACE_ANNOTATION, lifecycle};
 
 /// What a deploy sets in the replica set beside its objects.
 #[derive(Default)]
@@ -45,7 +45,7 @@ impl<'a> App<'a> {
         let app = Self { namespace, name: &request.name, request };
         for (field, name) in [("name", app.name), ("namespace", namespace), ("target_namespace", target)] {
             errors::require(field, name)?;
-            if !names::is_dns_label(name) {
+            if !windrose_app_files::is_dns_label(name) {
                 return Err(errors::invalid(
                     field,
                     "must be up to 63 lower-case letters, digits and inner dashes",

@@ -1,9 +1,9 @@
 //! The Secrets on the hub that a request gives an app.
 
 use windrose_api::work::{SecretRef, SecretTarget};
+use windrose_app_files::AppObject;
 use windrose_proto::v1::{DeployRequest, DeploySecret, DeploySetting};
 
-use crate::object::AppObject;
 use crate::request::is_unset;
 
 /// The `secretRefs`. Each Secret of the request replaces the stored one that has its target. Those in the app's earlier

@@ -8,11 +8,11 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tonic::Status;
 use windrose_api::work::Lifecycle;
+use windrose_app_files::AppObject;
 use windrose_bundle::{BundleContents, outline};
 use windrose_grpc_server::errors;
 
 use crate::json::items;
-use crate::object::AppObject;
 use crate::settings::SettingsFile;
 use crate::specs::{DecisionGroup, PlacementRef, PlacementSpec, ReplicaSetSpec, RolloutStrategy};
 use crate::{APP_LABEL, SPLIT_UNTIL_ANNOTATION, TARGET_NAMESPACE_ANNOTATION};

@@ -3,11 +3,11 @@
 use serde_json::{Value, json};
 use tonic::Status;
 use windrose_api::work::{ClusterValue, ValueSource, ValueType};
+use windrose_app_files::AppObject;
 use windrose_bundle::{BundleContents, outline};
 use windrose_grpc_server::errors;
 use windrose_proto::v1::{DeployRequest, DeploySetting, DeployValue, DeployValueSource};
 
-use crate::object::AppObject;
 use crate::request::is_unset;
 
 /// The `clusterValues`. Each value of the request replaces the stored one of its name.

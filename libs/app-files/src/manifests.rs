@@ -6,17 +6,15 @@ use base64::engine::{GeneralPurpose, GeneralPurposeConfig};
 use base64::{Engine, alphabet};
 use serde_json::Value;
 use serde_json::value::{RawValue, to_raw_value};
-use tonic::Status;
-use windrose_api::work::{FieldError, HookStyle, MASK, ObjectReference, ignored_directives};
-use windrose_bundle::{BundleContents, outline};
+use windrose_api::work::{BundleRef, FieldError, HookStyle, MASK, ObjectReference, ignored_directives};
+use windrose_bundle::{BundleContents, MAX_BUNDLE_BYTES, outline};
 use windrose_document::Document;
-use windrose_grpc_server::errors;
-use windrose_proto::v1::ManifestFile;
 
-use crate::content::without_empty_metadata;
 use crate::object::{AppObject, AppObjectId};
-use crate::{MAX_APP_BYTES, exports, fields, names};
+use crate::{exports, fields, names};
 
+/// The largest total size of an app's files.
+pub const MAX_APP_BYTES: usize = MAX_BUNDLE_BYTES;
 const MAX_OBJECTS: usize = 10_000;
 /// What etcd stores by default.
 const MAX_OBJECT_BYTES: usize = 1536 << 10;
@@ -29,8 +27,15 @@ const CLUSTER_KINDS: &str = "APIService CSIDriver CSINode CertificateSigningRequ
     ServiceCIDR StorageClass ValidatingAdmissionPolicy ValidatingAdmissionPolicyBinding \
     ValidatingWebhookConfiguration VolumeAttachment VolumeAttributesClass";
 
+/// Kubernetes objects, as the YAML or JSON that kubectl takes.
+pub struct AppFile {
+    /// What errors call the file.
+    pub name: String,
+    pub content: String,
+}
+
 /// What an app's files hold.
-pub(crate) struct AppFiles {
+pub struct AppFiles {
     /// In the order of the files. Each has only as much of its manifest as the checks need.
     pub objects: Vec<AppObject>,
     pub contents: BundleContents,
@@ -47,11 +52,33 @@ struct FileResource {
     dropped: Vec<String>,
 }
 
-pub(crate) fn read(files: &[ManifestFile], namespace: &str, is_strict: bool) -> Result<AppFiles, Status> {
-    objects(files, namespace, is_strict).map_err(|problem| errors::invalid("files", problem))
+impl AppFiles {
+    /// Objects that name no namespace get `namespace`. Unless `is_strict`, unknown fields are allowed. An error either
+    /// begins with a file and a line, or goes on from "the files".
+    pub fn read(files: &[AppFile], namespace: &str, is_strict: bool) -> Result<Self, String> {
+        objects(files, namespace, is_strict)
+    }
+
+    /// What a template has in place of these objects, once they are in the bundle with this name: its `bundle`, and its
+    /// `workload.manifests`.
+    pub fn in_bundle(objects: &[AppObject], name: String) -> (BundleRef, Vec<Value>) {
+        let mut hooks = objects.iter().filter_map(|object| object.directives.hook.as_ref());
+        let has_delete_hooks = hooks.any(|hook| hook.runs_on_delete());
+        let placeholders =
+            BundleRef::placeholders(objects.iter().map(|object| object.identity.0[0].as_str()));
+        (BundleRef { name, has_delete_hooks, ..BundleRef::default() }, placeholders)
+    }
 }
 
-fn objects(files: &[ManifestFile], namespace: &str, is_strict: bool) -> Result<AppFiles, String> {
+/// The manifest as it reads back from a replica set. An agent must see no difference when it moves into a bundle.
+pub fn without_empty_metadata(mut manifest: Value) -> Value {
+    if let Some(Value::Object(metadata)) = manifest.get_mut("metadata") {
+        metadata.retain(|_, value| !value.is_null() && value.as_object().is_none_or(|map| !map.is_empty()));
+    }
+    manifest
+}
+
+fn objects(files: &[AppFile], namespace: &str, is_strict: bool) -> Result<AppFiles, String> {
     let mut warnings = Vec::new();
     let resources = parse(files, is_strict, &mut warnings)?;
     let cluster_kinds: HashSet<_> =
@@ -104,7 +131,7 @@ fn objects(files: &[ManifestFile], namespace: &str, is_strict: bool) -> Result<A
 
 /// Each manifest, after its origin, like `app.yaml:12`.
 fn parse(
-    files: &[ManifestFile],
+    files: &[AppFile],
     is_strict: bool,
     warnings: &mut Vec<String>,
 ) -> Result<Vec<(String, FileResource)>, String> {
@@ -113,7 +140,7 @@ fn parse(
     }
     let mut manifests = Vec::new();
     let mut bytes = 0;
-    for ManifestFile { name, content } in files {
+    for AppFile { name, content } in files {
         let resources =
             windrose_document::parse_as(content, |document| FileResource::new(document, is_strict));
         for (index, resource) in resources.map_err(|error| error.in_file(name))?.into_iter().enumerate() {
@@ -253,10 +280,8 @@ mod tests {
     const CONFIG: &str = "apiVersion: v1\nkind: ConfigMap\nmetadata: {name: a}\n";
 
     fn outcome(contents: &[&str]) -> String {
-        let file = |(index, content): (_, &&str)| ManifestFile {
-            name: format!("f{index}"),
-            content: (*content).into(),
-        };
+        let file =
+            |(index, content): (_, &&str)| AppFile { name: format!("f{index}"), content: (*content).into() };
         match objects(&contents.iter().enumerate().map(file).collect::<Vec<_>>(), "shop", true) {
             Ok(AppFiles { objects, warnings, .. }) => {
                 let names = objects.iter().map(|object| object.identity.0[1..].join("/"));

@@ -11,8 +11,6 @@ use schemars::{JsonSchema, SchemaGenerator};
 use serde_json::{Map, Value};
 use windrose_api::work::{FieldError, masked_field, masked_value_message};
 
-use crate::stored::{deferred_hooks, manifests};
-
 static SCHEMAS: LazyLock<Schemas> = LazyLock::new(Schemas::new);
 
 /// The JSON schemas of the built-in kinds that are checked.
@@ -46,16 +44,18 @@ pub(crate) fn check(manifest: &Value, is_strict: bool) -> Result<(), FieldError>
 /// Runs the same check on each manifest in a work, a replica set or an add-on's template.
 pub fn check_embedded_manifests(resource: &Value, is_strict: bool) -> Result<(), FieldError> {
     for path in ["spec", "spec.manifestWorkTemplate", "spec.agentSpec"] {
-        let template = path.split('.').fold(resource, |value, field| &value[field]);
-        for (list, manifests) in
-            [("workload.manifests", manifests(template)), ("lifecycle.hooks", deferred_hooks(template))]
-        {
-            for (index, manifest) in manifests.iter().enumerate() {
+        let template = at(resource, path);
+        for list in ["workload.manifests", "lifecycle.hooks"] {
+            for (index, manifest) in at(template, list).as_array().into_iter().flatten().enumerate() {
                 check(manifest, is_strict).map_err(within(&format!("{path}.{list}[{index}].")))?;
             }
         }
     }
     Ok(())
+}
+
+fn at<'a>(value: &'a Value, dotted_path: &str) -> &'a Value {
+    dotted_path.split('.').fold(value, |value, field| &value[field])
 }
 
 impl Schemas {

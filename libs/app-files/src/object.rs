@@ -3,15 +3,15 @@
 use std::fmt;
 
 use serde_json::Value;
-use windrose_api::work::{Directives, ObjectReference};
+use windrose_api::work::{Directives, ObjectReference, Retention};
 
 /// An object's group, kind, namespace and name.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct AppObjectId(pub [String; 4]);
+pub struct AppObjectId(pub [String; 4]);
 
 /// One manifest of an app.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct AppObject {
+pub struct AppObject {
     pub identity: AppObjectId,
     /// The manifest, or only its [outline](windrose_bundle::outline).
     pub manifest: Value,
@@ -19,7 +19,7 @@ pub(crate) struct AppObject {
 }
 
 impl AppObjectId {
-    pub(crate) fn reference(&self) -> ObjectReference {
+    pub fn reference(&self) -> ObjectReference {
         let [group, kind, namespace, name] = self.0.clone();
         ObjectReference { group, kind, namespace, name }
     }
@@ -33,7 +33,7 @@ impl fmt::Display for AppObjectId {
 }
 
 impl AppObject {
-    pub(crate) fn new(manifest: Value) -> Self {
+    pub fn new(manifest: Value) -> Self {
         let ObjectReference { group, kind, namespace, name } = ObjectReference::of(&manifest);
         let identity = AppObjectId([group, kind, namespace, name]);
         Self { identity, directives: Directives::of_manifest(&manifest), manifest }
@@ -41,7 +41,23 @@ impl AppObject {
 
     /// Whether this is a hook that must not be created on an install or an upgrade. It is stored apart from the
     /// manifests.
-    pub(crate) fn is_deferred_hook(&self) -> bool {
+    pub fn is_deferred_hook(&self) -> bool {
         self.directives.hook.as_ref().is_some_and(|hook| !hook.runs_on_deploy())
+    }
+
+    /// Whether deleting this object, a Namespace or a CRD, deletes `other` too.
+    pub fn contains(&self, other: &Self) -> bool {
+        let AppObjectId([group, kind, namespace, _]) = &other.identity;
+        let spec = &self.manifest["spec"];
+        match self.identity.0.each_ref().map(String::as_str) {
+            ["", "Namespace", _, name] => name == namespace,
+            ["apiextensions.k8s.io", ..] => spec["group"] == *group && spec["names"]["kind"] == *kind,
+            _ => false,
+        }
+    }
+
+    pub fn retention(&self) -> Retention {
+        let AppObjectId([group, kind, ..]) = &self.identity;
+        Retention::of(group, kind, &self.directives)
     }
 }

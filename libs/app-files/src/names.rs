@@ -11,7 +11,7 @@ const GROUPS_WITH_DNS_NAMES: [&str; 7] =
 const MAX_ANNOTATION_BYTES: usize = 256 << 10;
 const NOT_A_LABEL: &str = "must be up to 63 lower-case letters, digits and inner dashes";
 
-pub(crate) fn is_dns_label(text: &str) -> bool {
+pub fn is_dns_label(text: &str) -> bool {
     text.len() <= 63 && is_dns_word(text)
 }
 
