@@ -17,7 +17,7 @@ use windrose_proto::v1::{
 use self::follow::AppWatcher;
 use self::report::{DeployOutcome, DeployReport};
 use self::strategy::{StrategyFlags, UnsetArg, proto_duration};
-use self::values::{parse_secret, parse_value};
+use self::values::{parse_secret, parse_value, removed};
 use crate::client::{GatewayClient, rpc_error};
 use crate::diff_output::DiffFormat;
 use crate::kind::Kind;
@@ -55,7 +55,7 @@ pub(crate) struct Deploy {
     /// Secret in the app's hub namespace. May be given several times
     #[arg(long = "value", value_name = "NAME=SOURCE", value_parser = parse_value)]
     values: Vec<DeployValue>,
-    /// Give each cluster a copy of this Secret in the app's hub namespace, from now on. May be given several times
+    /// Give each cluster a copy of this Secret in the app's hub namespace, from now on, or with NAME- no longer. May be given several times
     #[arg(long = "secret", value_name = "NAME[=[NAMESPACE/]TARGET]", value_parser = parse_secret)]
     secrets: Vec<DeploySecret>,
     /// A file with the app's Placement, its ManifestWorkReplicaSet or both, each with only the fields to set
@@ -205,7 +205,8 @@ impl Deploy {
             files: read_files(&self.files, self.recursive)?,
             settings: read_files(self.settings.as_slice(), false)?.pop(),
             values: self.values.clone(),
-            secrets: self.secrets.clone(),
+            secrets: self.secrets.iter().filter(|secret| removed(secret).is_none()).cloned().collect(),
+            removed_secrets: self.secrets.iter().filter_map(removed).map(str::to_owned).collect(),
             source: self.source.clone(),
             message: self.message.clone().unwrap_or_default(),
             store_bundle_only: self.print,

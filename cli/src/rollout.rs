@@ -16,7 +16,7 @@ use windrose_proto::v1::{
 };
 
 pub(crate) use self::preview::{Diff, Render, selection_of};
-pub(crate) use self::wait::{describe_work, wait};
+pub(crate) use self::wait::{describe_work, has_current_secrets, wait};
 use crate::client::{GatewayClient, rpc_error};
 use crate::diff_output::{DiffOptions, DiffReport};
 use crate::get::Listed;

@@ -60,23 +60,34 @@ pub(super) async fn a_secret_rolls_out_by_the_strategy_and_outlives_an_undo(
     hub.merge(&source, json!({"stringData": {"password": "second-password"}})).await;
     eventually(async || has_password(canary, app.name, "second-password").await).await;
     app.until_described("waits until").await;
+    // Nor does the abort of a later revision take the change past the gate.
+    app.deploy("--no-wait", &[config_map(app.name, "aborted")]).await.unwrap();
+    app.until_value(canary, "aborted").await;
+    app.run("rollout abort APP").await;
+    app.until_described("every cluster is back").await;
+    app.until_described("a change to its Secrets has not reached every cluster").await;
     consistently(async || has_password(production, app.name, "first-password").await).await;
     app.deploy("--canary-soak 0s", &[config_map(app.name, "3")]).await.unwrap();
-    eventually(async || has_password(production, app.name, "second-password").await).await;
+    has_password(production, app.name, "second-password").await.unwrap();
 
-    app.run("rollout undo APP").await;
+    app.run("rollout undo APP --to-revision 2").await;
+    app.run("rollout status APP --timeout 3m").await;
     app.until_value(production, "2").await;
     has_password(production, app.name, "second-password").await.unwrap();
 
+    hub.merge(&source, json!({"stringData": {"password": "awaited-password"}})).await;
+    app.run("rollout status APP --timeout 3m").await;
+    has_password(production, app.name, "awaited-password").await.unwrap();
+
     hub.delete(&source).await;
     app.until_described("the Secret rotated-source is missing").await;
-    consistently(async || has_password(canary, app.name, "second-password").await).await;
+    consistently(async || has_password(canary, app.name, "awaited-password").await).await;
     hub.create(SECRETS, secret("rotated-source", "third-password")).await;
     eventually(async || has_password(production, app.name, "third-password").await).await;
 
     let diff = app.deploy("--unset secrets --diff", &[config_map(app.name, "2")]).await.unwrap();
     assert!(diff.contains("- Secret default/rotated"), "{diff}");
-    app.deploy("--unset secrets", &[config_map(app.name, "2")]).await.unwrap();
+    app.deploy("--secret rotated-source-", &[config_map(app.name, "2")]).await.unwrap();
     eventually(async || Rest::of(production).ensure_absent(&format!("{SECRETS}/rotated")).await).await;
     app.run("delete app APP --wait").await;
 }
@@ -114,6 +125,30 @@ async fn each_cluster_gets_its_own_value_in_a_charts_secret_or_fails_alone() {
     let shown = config_map(app.name, "{{values.password}}");
     let said = app.deploy("", &[chart, shown]).await.unwrap_err();
     assert!(said.contains("can be used only in the data of a Secret"), "{said}");
+    app.run("delete app APP").await;
+}
+
+#[tokio::test]
+async fn a_password_from_the_hub_is_not_replaced_by_mistake() {
+    let sandbox = sandbox().await;
+    let app = App { sandbox, name: "pinned" };
+    Rest::of(sandbox.hub()).create(SECRETS, secret("pinned", "from-the-hub")).await;
+    let chart = [secret(app.name, "generated"), config_map(app.name, "{{values.cluster}}")];
+    app.deploy("-l env=staging --value cluster=name", &chart).await.unwrap();
+    app.deploy("--secret pinned", &chart).await.unwrap();
+    for (flags, expected) in [
+        ("--secret pined", "there is no Secret pined"),
+        ("--value password=secret:pinned:pasword", "has no key pasword"),
+        ("--unset secrets", "would get that of the files"),
+        ("--secret pinned-", "would get that of the files"),
+        ("--unset values", "values cannot be unset"),
+    ] {
+        let said = app.deploy(flags, &chart).await.unwrap_err();
+        assert!(said.contains(expected), "{said}");
+    }
+    let said = Cli(sandbox).run("rollout undo pinned --to-revision 1", "").await.unwrap_err();
+    assert!(said.contains("does not take the Secret default/pinned from the hub"), "{said}");
+    has_password(&sandbox.clusters()[2], app.name, "from-the-hub").await.unwrap();
     app.run("delete app APP").await;
 }
 

@@ -85,6 +85,7 @@ async fn an_author_can_refer_only_to_secrets_that_they_may_read() {
         )
         .await
     };
+    administer("create secret generic mine --from-literal=password=mine").await;
     administer("create role reader --verb=get --resource=secrets --resource-name=mine").await;
     administer("create rolebinding reader --role=reader --serviceaccount=referrer:deployer").await;
     eventually(async || deploy("--secret mine", "1").await.map_err(anyhow::Error::msg)).await;

@@ -19,7 +19,7 @@ use self::decide::{WaitDecision, decide, timeout_outcome};
 use super::report::{DeployOutcome, DeployReport};
 use crate::client::{GatewayClient, RECONNECT_DELAY, is_transient, rpc_error};
 use crate::output::{BarState, ProgressBars};
-use crate::rollout::describe_work;
+use crate::rollout::{describe_work, has_current_secrets};
 
 /// A failure that clears this soon, as when a CRD is not served yet, does not end the wait.
 const FAILURE_GRACE: Duration = Duration::from_secs(3);
@@ -95,7 +95,9 @@ impl AppWatcher<'_> {
             match decide(&app, revision, status) {
                 WaitDecision::Ended(outcome, message) => return end(outcome, message),
                 WaitDecision::EndedIfScheduled(outcome, message)
-                    if self.is_scheduled(status, &placements).await? =>
+                    if self.is_scheduled(status, &placements).await?
+                        && (outcome != DeployOutcome::Complete
+                            || self.has_current_secrets(status).await?) =>
                 {
                     return end(outcome, message);
                 }
@@ -125,6 +127,13 @@ impl AppWatcher<'_> {
                     format!("it is not complete after {timeout}, and goes on: {cause}"),
                 );
             }
+        }
+    }
+
+    async fn has_current_secrets(&self, status: &RolloutStatus) -> Result<bool> {
+        match has_current_secrets(self.client, self.namespace, self.name, status).await {
+            Err(error) if is_transient(&error) => Ok(false),
+            checked => checked.map_err(rpc_error),
         }
     }
 

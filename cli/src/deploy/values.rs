@@ -37,3 +37,8 @@ pub(super) fn parse_secret(text: &str) -> Result<DeploySecret, &'static str> {
         target_name: target.to_owned(),
     })
 }
+
+/// The name in `NAME-`, which removes a reference as `kubectl label` removes a label.
+pub(super) fn removed(secret: &DeploySecret) -> Option<&str> {
+    secret.name.strip_suffix('-').filter(|_| secret.target_name.is_empty())
+}

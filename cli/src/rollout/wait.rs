@@ -6,15 +6,19 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 use tokio::time::{Instant, sleep, sleep_until};
 use tonic::Status;
+use windrose_api::work::RolloutPhase;
 use windrose_proto::v1::{
-    RolloutState, RolloutStatus, WatchRolloutStatusRequest, WatchRolloutStatusResponse, WorkState, WorkStatus,
+    DiffAction, DiffRolloutRequest, Rollout, RolloutState, RolloutStatus, WatchRolloutStatusRequest,
+    WatchRolloutStatusResponse, WorkState, WorkStatus, diff_rollout_request,
 };
 
 use crate::client::{GatewayClient, RECONNECT_DELAY, is_transient, rpc_error, with_prefix};
+use crate::get::{Listed, ListedState};
 use crate::output;
 
 /// A failure that clears this soon, as when a work's CRD is not served yet, does not end the wait.
 const FAILURE_GRACE: Duration = Duration::from_secs(3);
+const SECRETS_POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// The most clusters to follow by name. The failed ones come first.
 const NAMED_CLUSTERS: i32 = 20;
 
@@ -49,7 +53,18 @@ async fn follow(
 ) -> Result<()> {
     loop {
         match watch(client, request.clone(), progress).await {
-            Ok(outcome) => return outcome,
+            Ok(Ok(())) => {
+                match has_current_secrets(client, &request.namespace, &request.name, &progress.status).await {
+                    Ok(true) => return Ok(()),
+                    Err(refusal) if !is_transient(&refusal) => return Err(rpc_error(refusal)),
+                    _ => {
+                        progress.status.message =
+                            "fanout has not shown that its Secrets are rolled out".to_owned();
+                        sleep(SECRETS_POLL_INTERVAL).await;
+                    }
+                }
+            }
+            Ok(failure) => return failure,
             Err(error) if progress.has_begun() && is_transient(&error) => {
                 if !std::mem::replace(&mut progress.is_disconnected, true) {
                     output::note(format!("{}; trying again", rpc_error(error)));
@@ -59,6 +74,34 @@ async fn follow(
             Err(status) => return Err(rpc_error(status).context("cannot be followed")),
         }
     }
+}
+
+/// A change to a referenced Secret raises no generation, so a complete `status` may be from before it. A script that
+/// revokes the old password next must not go on.
+pub(crate) async fn has_current_secrets(
+    client: &GatewayClient,
+    namespace: &str,
+    name: &str,
+    status: &RolloutStatus,
+) -> Result<bool, Status> {
+    if !status.reads_secrets {
+        return Ok(true);
+    }
+    let rollout = Some(diff_rollout_request::Rollout::Name(name.to_owned()));
+    let request = DiffRolloutRequest { namespace: namespace.to_owned(), rollout, placements: Vec::new() };
+    let diff = client.rollouts().diff_rollout(request).await?.into_inner();
+    let outdated =
+        diff.diffs.iter().filter(|group| matches!(group.action(), DiffAction::Change | DiffAction::Fail));
+    let outdated: usize = outdated.map(|group| group.clusters.len()).sum();
+    // Fanout changes the condition before it writes a work, so this read comes second.
+    let rollout = Rollout::get(client, namespace.to_owned(), name.to_owned()).await?;
+    let is_under_way = matches!(
+        ListedState::of(&rollout),
+        ListedState::Phase(RolloutPhase::Progressing | RolloutPhase::Waiting | RolloutPhase::Paused)
+    );
+    let excused = status.offline_count + status.failed_count;
+    Ok(!is_under_way
+        && i32::try_from(outdated).is_ok_and(|count| count + diff.omitted_cluster_count <= excused))
 }
 
 /// The outer error is the stream's, and the inner one the rollout's.

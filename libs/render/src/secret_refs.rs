@@ -140,6 +140,9 @@ impl SecretInputs<'_> {
             let decoded = decode(encoded).ok_or_else(|| {
                 format!("the key {key} of the Secret {secret_name} is not text; use secretRefs")
             })?;
+            if decoded.is_empty() {
+                return Err(format!("the key {key} of the Secret {secret_name} is empty"));
+            }
             resolved[position] = Some(decoded.into());
         }
         self.declared.substitute_text(text, &resolved, budget)

@@ -132,6 +132,7 @@ fn only_a_cluster_whose_secret_changes_or_is_unusable_is_affected() {
         (("db-east", "password", &b"e2"[..]), ""),
         (("db-north", "password", b"e1"), "the Secret db-east is missing"),
         (("db-east", "", b""), "has no data"),
+        (("db-east", "password", b""), "is empty"),
         (("db-east", "pass", b"e1"), "has no key password"),
         (("db-east", "password", &[0xff]), "is not text"),
         (("db-east", "password", &vec![b'a'; 200 << 10]), "and the limit is 256"),

@@ -61,6 +61,7 @@ use crate::removal_checks::DeployRemovals;
 pub use crate::removal_checks::{FleetView, confirmation};
 use crate::render::{App, RolloutChanges};
 pub use crate::reselection::Reselection;
+pub use crate::secret_refs::check_undo_of_secrets;
 use crate::settings::SettingsFile;
 use crate::stored::StoredApp;
 use crate::strategy::AppStrategy;
@@ -113,11 +114,20 @@ pub async fn deploy(
     let values = values::merge(&request, base.spec().and_then(|spec| spec.cluster_values.clone()))?;
     let secret_refs = base.spec().map(|spec| spec.secret_refs.clone()).unwrap_or_default();
     let secret_refs =
-        secret_refs::merge(&request, secret_refs, stored.target_namespace(), app.target_namespace(&stored));
+        secret_refs::merge(&request, secret_refs, stored.target_namespace(), app.target_namespace(&stored))?;
+    secret_refs::require_existing(caller, app.namespace, &request).await?;
     let AppFiles { mut objects, contents, mut warnings } =
         read_files(files, app.target_namespace(&stored).to_owned(), !request.allow_unknown_fields).await?;
     if values.as_ref().is_none_or(Vec::is_empty) {
-        warnings.extend(values::undeclared_placeholder(&contents));
+        let declared = stored.spec().and_then(|spec| spec.cluster_values.as_deref()).unwrap_or_default();
+        warnings.extend(values::undeclared_placeholder(&contents, declared)?);
+    }
+    if !request.allow_data_loss {
+        secret_refs::check_ended(
+            stored.spec().map_or(&[], |spec| &spec.secret_refs),
+            &secret_refs,
+            &objects,
+        )?;
     }
     let content = AppContent::new((&objects, contents), &stored, bundles, app.namespace).await?;
     secret_refs::add_targets(&mut objects, &secret_refs);

@@ -53,13 +53,20 @@ pub(crate) fn merge(
     Ok(values)
 }
 
-/// For an app that declares no values, whose placeholders would reach the clusters as text.
-pub(crate) fn undeclared_placeholder(contents: &BundleContents) -> Option<String> {
-    contents.all().find_map(|manifest| {
-        let name = windrose_render::first_placeholder(manifest)?;
-        let object = AppObject::new(outline(manifest)).identity;
-        Some(format!(
-            "{object} has {{{{values.{name}}}}}, which stays as it is; declare it with --value {name}=SOURCE"
-        ))
-    })
+/// A warning for an app that declares no values, whose placeholders would reach the clusters as text. It is an error
+/// for one of those that the app has `declared` so far, since the text would replace a value that clusters run with.
+pub(crate) fn undeclared_placeholder(
+    contents: &BundleContents,
+    declared: &[Value],
+) -> Result<Option<String>, Status> {
+    let mut warning = None;
+    for manifest in contents.all() {
+        let Some(name) = windrose_render::first_placeholder(manifest) else { continue };
+        let used = format!("{} has {{{{values.{name}}}}}", AppObject::new(outline(manifest)).identity);
+        if declared.iter().any(|value| value["name"] == name) {
+            return Err(Status::failed_precondition(format!("{used}, so the app's values cannot be unset")));
+        }
+        warning.get_or_insert(format!("{used}, which stays as it is; declare it with --value {name}=SOURCE"));
+    }
+    Ok(warning)
 }

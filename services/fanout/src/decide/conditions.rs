@@ -30,6 +30,10 @@ pub(crate) struct RolloutFindings {
     pub unrendered: Option<String>,
     /// Names a selected cluster that is offline.
     pub offline: Option<String>,
+    /// A cluster has the desired revision, with earlier data of the Secrets that it refers to.
+    pub has_new_secrets: bool,
+    /// With `has_new_secrets`: every selected cluster has that revision.
+    pub is_at_revision: bool,
 }
 
 impl ReconcileOutcome {
@@ -44,6 +48,8 @@ impl ReconcileOutcome {
     ) -> Option<String> {
         let verified = self.placement_verified();
         let offline = if let Self::Planned(findings) = &self { findings.offline.clone() } else { None };
+        let secrets = matches!(&self, Self::Planned(findings) if findings.has_new_secrets)
+            .then(|| "a change to its Secrets has not reached every cluster".to_owned());
         let (phase, warning) = self.phase_and_warning();
         let message = warning.as_deref().unwrap_or(match phase {
             RolloutPhase::Complete if offline.is_some() => {
@@ -52,7 +58,8 @@ impl ReconcileOutcome {
             RolloutPhase::Complete => "every selected cluster runs the current template",
             _ => "the template is on its way to the selected clusters",
         });
-        let message = join([message.to_owned()].into_iter().chain(offline)).unwrap_or_default();
+        let message =
+            join([message.to_owned()].into_iter().chain(secrets).chain(offline)).unwrap_or_default();
         let rolled_out = phase.to_condition(message);
         for condition in verified.into_iter().chain([rolled_out]) {
             conditions.set(condition.observed(generation), now);
@@ -123,10 +130,12 @@ impl RolloutFindings {
         let cause = status.abort_cause.as_deref().unwrap_or("spec.abortRevision asks for it");
         let earlier = std::mem::take(self);
         self.offline.clone_from(&earlier.offline);
+        self.has_new_secrets = earlier.has_new_secrets;
+        let is_at_revision = is_rolling_back && earlier.is_at_revision;
         let (phase, warning) = Some(earlier.most_severe())
             .filter(|_| is_rolling_back)
             .unwrap_or((RolloutPhase::Progressing, None));
-        let state = if phase == RolloutPhase::Complete {
+        let state = if phase == RolloutPhase::Complete || is_at_revision {
             "every cluster is back at"
         } else {
             "the clusters are going back to"

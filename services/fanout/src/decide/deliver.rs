@@ -49,6 +49,20 @@ impl Planner<'_> {
         self.note_unrendered(findings, decision);
         let mut starts = vec![None; self.target_clusters.len()];
         let mut abort_cause = None;
+        let is_at_revision = |target: &&TargetCluster<'_>| {
+            target.selected_by.is_some()
+                && target.current_work.is_some_and(|(_, work)| work.revision == self.desired.id)
+        };
+        findings.has_new_secrets = self
+            .target_clusters
+            .iter()
+            .filter(is_at_revision)
+            .any(|target| self.has_outdated_secrets(target));
+        findings.is_at_revision = findings.has_new_secrets
+            && self
+                .target_clusters
+                .iter()
+                .all(|target| target.selected_by.is_none() || is_at_revision(&target));
         let mut is_settled = self
             .target_clusters
             .iter()
@@ -62,7 +76,8 @@ impl Planner<'_> {
                 name: &placement.name,
                 strategy,
                 recorded: &recorded,
-                is_rollback: self.is_aborted,
+                // `start_rollback` passes every gate. New Secrets must not come along to the other clusters.
+                is_rollback: self.is_aborted && !findings.has_new_secrets,
             };
             let works = PlacementWorks::new(self, position);
             let mut plan = self.driver.plan(input, &works).plan;
@@ -200,7 +215,7 @@ impl Planner<'_> {
         }
     }
 
-    /// After an abort, every cluster gets the last good revision at once. Only changes of values still follow the
+    /// After an abort, every cluster gets the last good revision at once. Changes of values and Secrets still follow the
     /// strategy.
     fn start_rollback(&self, starts: &mut ClusterStarts) {
         for (target, start) in

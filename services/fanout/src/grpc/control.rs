@@ -45,6 +45,10 @@ pub(super) async fn undo(
     let earlier = earlier.map_err(windrose_deploy::bundle_status)?;
     let impact = current_impact(&api.cache.lock(), &Key::of(&live.metadata));
     let pruned = windrose_deploy::check_undo(&live, entry.number, (&current, &earlier), &impact)?;
+    // Clusters that the current revision has not reached still have what the last good one gave them.
+    if seen.status.current_revision.as_ref() != Some(&entry.revision) {
+        windrose_deploy::check_undo_of_secrets(entry.number, &live.data["spec"], &stored, &earlier)?;
+    }
 
     editor.manager = UNDO_MANAGER;
     let restore = |replica_set: &CachedReplicaSet, spec: &mut Value| {
@@ -192,7 +196,13 @@ pub(super) async fn abort(
             "no revision has been rolled out to the end, so there is none to go back to; pause the rollout",
         )),
         Some(good) if **good == *replica_set.revision_id => {
-            Err(Status::failed_precondition("the rollout has finished; undo it instead"))
+            let reads_secrets = replica_set.content.as_ref().is_some_and(|revision| revision.reads_secrets());
+            let hint = if reads_secrets {
+                ". To take back a change to a Secret, restore that on the hub"
+            } else {
+                ""
+            };
+            Err(Status::failed_precondition(format!("the rollout has finished; undo it instead{hint}")))
         }
         Some(good) => {
             set_field(spec, "abortRevision", json!(replica_set.revision_id));

@@ -48,6 +48,7 @@ pub(crate) fn rollout<'a>(
         offline_count: sum(|group| group.offline_count),
         blocked_removal: blocked_removal(replica_set),
         revision: replica_set.revision_id.to_string(),
+        reads_secrets: replica_set.content.as_ref().is_some_and(|revision| revision.reads_secrets()),
         revision_is_good: replica_set.status.current_revision.as_deref() == Some(&replica_set.revision_id)
             && are_failures_tolerated(replica_set, &groups),
         ..RolloutStatus::default()
