@@ -25,6 +25,7 @@ mod release;
 mod rollouts;
 mod sandbox;
 mod scaling;
+mod source;
 mod status;
 mod support;
 mod takeover;

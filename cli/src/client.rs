@@ -21,6 +21,7 @@ use windrose_proto::v1::cluster_service_client::ClusterServiceClient;
 use windrose_proto::v1::operator_service_client::OperatorServiceClient;
 use windrose_proto::v1::placement_service_client::PlacementServiceClient;
 use windrose_proto::v1::rollout_service_client::RolloutServiceClient;
+use windrose_proto::v1::source_service_client::SourceServiceClient;
 use windrose_proto::v1::status_service_client::StatusServiceClient;
 
 use crate::contexts::{Contexts, Credential, HubContext};
@@ -160,6 +161,10 @@ impl GatewayClient {
 
     pub(crate) fn rollouts(&self) -> RolloutServiceClient<Transport> {
         RolloutServiceClient::new(self.0.clone()).max_decoding_message_size(MAX_RESPONSE_BYTES)
+    }
+
+    pub(crate) fn sources(&self) -> SourceServiceClient<Transport> {
+        SourceServiceClient::new(self.0.clone()).max_decoding_message_size(MAX_RESPONSE_BYTES)
     }
 
     pub(crate) fn status(&self) -> StatusServiceClient<Transport> {

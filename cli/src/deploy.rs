@@ -1,6 +1,7 @@
 //! `windrose deploy`.
 
 pub(crate) mod follow;
+mod git;
 mod preview;
 mod report;
 mod strategy;
@@ -15,6 +16,7 @@ use windrose_proto::v1::{
 };
 
 use self::follow::AppWatcher;
+use self::git::GitFlags;
 use self::report::{DeployOutcome, DeployReport};
 use self::strategy::{StrategyFlags, UnsetArg, proto_duration};
 use self::values::{parse_secret, parse_value, removed};
@@ -23,7 +25,7 @@ use crate::diff_output::DiffFormat;
 use crate::kind::Kind;
 use crate::output::{ProgressBars, counted};
 use crate::scope::ScopeOptions;
-use crate::{apply, files, output, removal};
+use crate::{apply, files, output, removal, source};
 
 const NAMESPACE_HELP: &str = "Where on the hub the app is kept. A cluster set must be bound to it. Without it: the context's, or default";
 
@@ -33,7 +35,7 @@ pub(crate) struct Deploy {
     /// The app's name
     name: String,
     /// A YAML or JSON file, a folder of them, or - for standard input. May be given several times
-    #[arg(short, long = "filename", value_name = "PATH", required = true)]
+    #[arg(short, long = "filename", value_name = "PATH", required_unless_present = "git")]
     files: Vec<PathBuf>,
     /// Read the folders inside a folder too
     #[arg(short = 'R', long)]
@@ -113,6 +115,8 @@ pub(crate) struct Deploy {
     strategy: StrategyFlags,
     #[command(flatten)]
     scope: ScopeOptions,
+    #[command(flatten)]
+    git: GitFlags,
 }
 
 impl Deploy {
@@ -158,6 +162,15 @@ impl Deploy {
             let outcome = if self.dry_run { DeployOutcome::DryRun } else { DeployOutcome::Stored };
             return Ok(DeployReport { outcome, ..DeployReport::default() });
         }
+        if self.git.is_given() {
+            let rollout = source::refresh(&client, namespace, &self.name, self.timeout).await;
+            let rollout = rollout.with_context(|| format!("{app} is stored"))?;
+            self.print_line(format!(
+                "  fetched {}",
+                source::short_version(&rollout.source.unwrap_or_default())
+            ))?;
+            response.revisions = vec![rollout.update_revision];
+        }
         let watcher = AppWatcher { client: &client, namespace, name: &self.name, timeout: self.timeout };
         let bars =
             if self.output.is_some() { ProgressBars::on_standard_error() } else { ProgressBars::new() };
@@ -171,11 +184,10 @@ impl Deploy {
 
     fn print_summary(&self, app: &str, response: &DeployResponse) -> Result<()> {
         print_warnings(app, response);
-        let summary = format!(
-            "{app} {}: {}",
-            apply::action_name(response.action()),
-            counted(response.object_count, "object")
-        );
+        let mut summary = format!("{app} {}", apply::action_name(response.action()));
+        if !self.git.is_given() {
+            summary += &format!(": {}", counted(response.object_count, "object"));
+        }
         self.print_line(if self.dry_run {
             format!("{summary} (dry run)")
         } else {
@@ -204,6 +216,7 @@ impl Deploy {
             name: self.name.clone(),
             files: read_files(&self.files, self.recursive)?,
             settings: read_files(self.settings.as_slice(), false)?.pop(),
+            git: self.git.to_proto()?,
             values: self.values.clone(),
             secrets: self.secrets.iter().filter(|secret| removed(secret).is_none()).cloned().collect(),
             removed_secrets: self.secrets.iter().filter_map(removed).map(str::to_owned).collect(),

@@ -81,6 +81,7 @@ impl Up {
             clusters: self.clusters,
             work_driver: self.work_driver,
             dir: Some(dir.clone()),
+            source: true,
             ..Options::new(this_binary()?)
         };
         let start = async {

@@ -217,6 +217,9 @@ fn check_rollout(rollout: &v1::Rollout) -> Option<FailedCheck> {
     let (message, hint) = match state {
         ListedState::Phase(RolloutPhase::Blocked | RolloutPhase::Failed | RolloutPhase::Aborted)
         | ListedState::Degraded => (format!("is {state}"), describe),
+        ListedState::SourceFailed | ListedState::SourceWaiting => {
+            ("is behind its source".to_owned(), describe)
+        }
         ListedState::DeletionStuck => ("cannot be deleted".to_owned(), describe),
         ListedState::RemovalBlocked => (
             "has a removal blocked".to_owned(),

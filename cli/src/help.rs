@@ -18,6 +18,9 @@ windrose deploy shop -f shop.yaml --strategy per-group --group eu:region=eu --gr
 windrose deploy shop -f shop.yaml --unset canary,failover-after
 windrose deploy shop -f shop.yaml -l region=eu --confirm-removal --dry-run
 windrose deploy shop -f shop.yaml --timeout 10m -o json
+windrose deploy shop --git https://example.com/shop.git --ref main --path deploy/prod -l env=prod
+windrose source refresh shop
+windrose source confirm shop 4f2a9c1
 windrose apply -f placement.yaml -f rollout.yaml
 windrose apply -R -f fleet/ --dry-run
 windrose get clusters -l env=prod -o wide

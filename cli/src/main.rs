@@ -33,6 +33,7 @@ mod removal;
 mod rollout;
 mod scope;
 mod serve;
+mod source;
 mod team;
 mod uninstall;
 mod version;
@@ -70,6 +71,9 @@ enum Command {
     /// Follow, pause, approve or undo a rollout
     #[command(subcommand)]
     Rollout(rollout::Command),
+    /// Fetch an app's Git source now, or confirm a commit that waits
+    #[command(subcommand)]
+    Source(source::Command),
     /// Print the manifests that a rollout gives one cluster
     Render(rollout::Render),
     /// Say what applying files would change on which clusters, and write nothing
@@ -147,6 +151,7 @@ impl Command {
             Self::Delete(command) => command.run().await,
             Self::Explain(command) => command.run().await,
             Self::Rollout(command) => command.run().await,
+            Self::Source(command) => command.run().await,
             Self::Render(command) => command.run().await,
             Self::Diff(command) => command.run().await,
             Self::Cluster(command) => command.run().await,

@@ -42,6 +42,13 @@ pub(crate) enum ServeCommand {
     },
     /// Serves works and registration to agents that speak CloudEvents
     Broker(ProcessOptions<windrose_broker::Options>),
+    /// Fetches and renders the sources of rollouts
+    Source {
+        #[command(flatten)]
+        process: ProcessOptions<ServiceOptions>,
+        #[command(flatten)]
+        options: windrose_source::Options,
+    },
     /// Answers the API server's admission and conversion requests, over HTTPS
     Webhook {
         #[command(flatten)]
@@ -107,6 +114,13 @@ impl ServeCommand {
                     .await
             }
             Self::Broker(process) => process.run(HubService::Broker.name(), windrose_broker::run).await,
+            Self::Source { process, options } => {
+                process
+                    .run_service(HubService::Source, async |runtime| {
+                        windrose_source::run(runtime, options).await
+                    })
+                    .await
+            }
             Self::Webhook { process, options } => {
                 process
                     .run_service(HubService::Webhook, async |runtime| {

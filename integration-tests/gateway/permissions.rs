@@ -39,6 +39,7 @@ impl ApiEndpoints {
             ("StatusService", of(HubService::Status)),
             ("AddonService", of(HubService::Addon)),
             ("ClusterService", of(HubService::Registration)),
+            ("SourceService", of(HubService::Source)),
             ("OperatorService", ("operator", operator)),
         ];
         let tls = process_group.issue_certificate("permissions").unwrap();

@@ -26,7 +26,11 @@ pub(crate) const WAIT_TIMEOUT: Duration = Duration::from_secs(180);
 /// One sandbox for every test that stops none of its components. Each test keeps to names of its own.
 pub(crate) async fn sandbox() -> &'static Sandbox {
     static SHARED: OnceCell<Sandbox> = OnceCell::const_new();
-    SHARED.get_or_init(async || Sandbox::start(&Options::new(BINARY), |_| {}).await.unwrap()).await
+    SHARED
+        .get_or_init(async || {
+            Sandbox::start(&Options { source: true, ..Options::new(BINARY) }, |_| {}).await.unwrap()
+        })
+        .await
 }
 
 /// Repeats `check` until it passes. On timeout, panics with the last failure.

@@ -117,3 +117,24 @@ async fn an_author_can_refer_only_to_secrets_that_they_may_read() {
     .await;
     team.windrose("rollout pause app", &[]).await.unwrap();
 }
+
+#[tokio::test]
+async fn a_teams_source_runs_as_the_team_and_with_credentials_that_it_may_read() {
+    let team = Team::create(sandbox().await, "fetcher").await;
+    let deploy = "deploy app --git https://127.0.0.2/app.git --no-wait";
+    let said = team.windrose(&format!("{deploy} --git-secret theirs"), &[]).await.unwrap_err();
+    assert!(said.contains("the Secret theirs needs get"), "{said}");
+    team.windrose(deploy, &[]).await.unwrap();
+    team.until_described("app app", "the team fetcher").await;
+
+    // An administrator's rollout must not go on as the administrator's from a repository that the team has chosen.
+    let mut rollout = team.rollout("admin", "app", &json!({}));
+    rollout["spec"]["source"] = json!({"git": {"url": "https://127.0.0.2/theirs.git"}});
+    team.sandbox.hub().apply([rollout]).await.unwrap();
+    let patch = r#"patch mwrs admin --type=merge -p {"spec":{"source":{"git":{"url":"https://127.0.0.2/ours.git"}}}}"#;
+    team.kubectl(patch, &Value::Null).await.unwrap();
+    team.until_described("rollout admin", "the team fetcher").await;
+    for name in ["app", "admin"] {
+        team.kubectl(&format!("delete mwrs {name}"), &Value::Null).await.unwrap();
+    }
+}

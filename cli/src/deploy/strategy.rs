@@ -68,6 +68,7 @@ pub(super) enum UnsetArg {
     ApproveAfter,
     Values,
     Secrets,
+    Source,
 }
 
 impl StrategyFlags {
@@ -116,6 +117,7 @@ impl From<UnsetArg> for DeploySetting {
             UnsetArg::ApproveAfter => Self::ApproveAfter,
             UnsetArg::Values => Self::Values,
             UnsetArg::Secrets => Self::Secrets,
+            UnsetArg::Source => Self::Source,
         }
     }
 }

@@ -9,8 +9,8 @@ use windrose_proto::v1::{Metadata, ResourceName, Rollout, RolloutSummary, View};
 
 use super::ListedState;
 use super::listed::{ListQuery, Listed, ResourceChange, ResourceChanges};
-use crate::app;
 use crate::client::GatewayClient;
+use crate::{app, source};
 
 /// An app with its rollout or, if version 0.1.0 has split it, with several.
 #[derive(Clone)]
@@ -35,7 +35,7 @@ impl ListedApp {
 }
 
 impl Listed for ListedApp {
-    const COLUMNS: &[&str] = &["AVAILABLE", "PROGRESSING", "DEGRADED", "STATE"];
+    const COLUMNS: &[&str] = &["AVAILABLE", "PROGRESSING", "DEGRADED", "STATE", "SOURCE"];
 
     async fn get(client: &GatewayClient, namespace: String, name: String) -> Result<Self, Status> {
         Ok(Self { parts: app::parts(client, &namespace, &name, View::Full).await?, name })
@@ -82,6 +82,12 @@ impl Listed for ListedApp {
             most(|summary| summary.progressing).to_string(),
             most(|summary| summary.degraded).to_string(),
             self.most_urgent().map(|part| ListedState::of(part).to_string()).unwrap_or_default(),
+            self.parts
+                .iter()
+                .find_map(|part| part.source.as_ref())
+                .map(source::short_version)
+                .unwrap_or_default()
+                .to_owned(),
         ]
     }
 

@@ -161,7 +161,9 @@ impl Listed for v1::Rollout {
     }
 
     fn detail(&self) -> String {
-        message(ListedState::with_condition(self).1)
+        let details =
+            [crate::source::problem(self).unwrap_or_default(), message(ListedState::with_condition(self).1)];
+        details.into_iter().filter(|detail| !detail.is_empty()).collect::<Vec<_>>().join("; ")
     }
 }
 

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use windrose_api::work::{DEGRADED, DELETING, PLACEMENT_ROLLED_OUT, REMOVAL_BLOCKED, RolloutPhase};
-use windrose_proto::v1::{Condition, ConditionStatus, Rollout};
+use windrose_proto::v1::{Condition, ConditionStatus, Rollout, RolloutSource, SourcePhase};
 
 use super::listed::{Listed, current_condition};
 
@@ -17,6 +17,10 @@ pub(crate) enum ListedState<'a> {
     Pending,
     Degraded,
     RemovalBlocked,
+    /// Its source cannot be fetched or rendered.
+    SourceFailed,
+    /// A commit of its source needs confirmation.
+    SourceWaiting,
     Deleting,
     /// The deletion does not finish.
     DeletionStuck,
@@ -35,11 +39,14 @@ impl<'a> ListedState<'a> {
         let degraded = when_true(DEGRADED);
         let blocked = when_true(REMOVAL_BLOCKED);
         let rolled_out = current(PLACEMENT_ROLLED_OUT);
+        let source = rollout.source.as_ref().map(RolloutSource::phase);
         let state = match rolled_out {
             _ if metadata.delete_time.is_some() && degraded.is_some() => Self::DeletionStuck,
             _ if metadata.delete_time.is_some() => Self::Deleting,
             _ if degraded.is_some() => Self::Degraded,
             _ if blocked.is_some() => Self::RemovalBlocked,
+            _ if source == Some(SourcePhase::Failed) => Self::SourceFailed,
+            _ if source == Some(SourcePhase::NeedsConfirmation) => Self::SourceWaiting,
             Some(Condition { reason, .. }) => {
                 RolloutPhase::from_reason(reason).map_or(Self::Foreign(reason), Self::Phase)
             }
@@ -57,6 +64,8 @@ impl fmt::Display for ListedState<'_> {
             Self::Pending => "Pending",
             Self::Degraded => DEGRADED,
             Self::RemovalBlocked => REMOVAL_BLOCKED,
+            Self::SourceFailed => "SourceFailed",
+            Self::SourceWaiting => "SourceWaiting",
             Self::Deleting => DELETING,
             Self::DeletionStuck => "DeletionStuck",
         })

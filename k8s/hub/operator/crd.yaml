@@ -673,7 +673,23 @@ spec:
                   x-kubernetes-validations:
                   - message: give replicas or autoscaling, not both
                     rule: "!(has(self.replicas) && has(self.autoscaling))"
-                description: "Settings by service: gateway, placement, fanout, status, addon, registration, webhook, broker, operator."
+                description: "Settings by service: gateway, placement, fanout, status, addon, registration, webhook, broker, source, operator."
+                type: object
+              source:
+                description: Runs the source service, which rolls apps out from Git. Without this, the hub fetches nothing.
+                properties:
+                  allowedNetworks:
+                    description: The networks that sources may be in beside the public internet, like 10.20.0.0/16.
+                    items:
+                      pattern: ^[0-9a-fA-F:.]+/[0-9]{1,3}$
+                      type: string
+                    type: array
+                  image:
+                    description: An image that has git, ssh and kustomize beside windrose.
+                    minLength: 1
+                    type: string
+                required:
+                - image
                 type: object
               tracing:
                 description: Where the services send their spans.

@@ -4,9 +4,9 @@ use windrose_api::cluster::{BOOTSTRAP_ACCOUNT, CLUSTERADM_ACCOUNT, CLUSTERADM_NA
 use windrose_api::groups::{ADDON, WORK};
 use windrose_api::work::{AGENT_EXECUTOR, APPROVE_VERB, ManifestWorkReplicaSetSpec};
 
-/// True if a replica set is new, or changes what its clusters run.
+/// True if a replica set is new, or changes what its clusters run or where that is fetched.
 pub(super) fn changes_revision() -> String {
-    changes_spec(&ManifestWorkReplicaSetSpec::REVISION_FIELDS)
+    changes_spec(&[&ManifestWorkReplicaSetSpec::REVISION_FIELDS[..], &["source"]].concat())
 }
 
 /// Like [`changes`], for fields of the spec.

@@ -35,6 +35,7 @@ fn skips_webhooks(service: HubService) -> bool {
         | HubService::Status
         | HubService::Addon
         | HubService::Registration
+        | HubService::Source
         | HubService::Webhook => true,
         // The broker writes what agents send, and the other two write nothing under their own names.
         HubService::Broker | HubService::Operator | HubService::Gateway => false,

@@ -10,12 +10,13 @@ pub enum HubService {
     Registration,
     Webhook,
     Broker,
+    Source,
     Operator,
     Gateway,
 }
 
 impl HubService {
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 10] = [
         Self::Placement,
         Self::Fanout,
         Self::Status,
@@ -23,6 +24,7 @@ impl HubService {
         Self::Registration,
         Self::Webhook,
         Self::Broker,
+        Self::Source,
         Self::Operator,
         Self::Gateway,
     ];
@@ -37,6 +39,7 @@ impl HubService {
             Self::Registration => "registration",
             Self::Webhook => "webhook",
             Self::Broker => "broker",
+            Self::Source => "source",
             Self::Operator => "operator",
             Self::Gateway => "gateway",
         }
@@ -50,6 +53,7 @@ impl HubService {
             Self::Status => Some("windrose.v1.StatusService"),
             Self::Addon => Some("windrose.v1.AddonService"),
             Self::Registration => Some("windrose.v1.ClusterService"),
+            Self::Source => Some("windrose.v1.SourceService"),
             Self::Operator => Some("windrose.v1.OperatorService"),
             Self::Webhook | Self::Broker | Self::Gateway => None,
         }
@@ -64,7 +68,8 @@ impl HubService {
             | Self::Addon
             | Self::Registration
             | Self::Webhook
-            | Self::Broker => true,
+            | Self::Broker
+            | Self::Source => true,
             // Within a hub, the operator installs nothing, and only acts with its callers' tokens.
             Self::Operator | Self::Gateway => false,
         }

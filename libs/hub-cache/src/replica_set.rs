@@ -40,6 +40,8 @@ pub struct CachedReplicaSet {
     pub trace: TraceParent,
     /// The revision that the spec describes. `None` if the template has no manifest.
     pub content: Option<Arc<Revision>>,
+    /// It has `spec.source`, which gives it its manifests.
+    pub has_source: bool,
     /// The id of `content`.
     pub revision_id: Arc<str>,
     /// Who has made that revision, if admission has recorded it.
@@ -138,6 +140,7 @@ struct RawReplicaSet {
 #[serde(default, rename_all = "camelCase")]
 struct Spec {
     manifest_work_template: Option<Box<RawValue>>,
+    source: Option<serde::de::IgnoredAny>,
     placement_refs: Vec<PlacementRef>,
     cascade_deletion_policy: CascadeDeletionPolicy,
     overrides: Vec<Override>,
@@ -195,6 +198,7 @@ impl From<RawReplicaSet> for CachedReplicaSet {
             is_earlier_part,
             revision_id: content.as_ref().map(Revision::id).unwrap_or_default().into(),
             content: content.map(Arc::new),
+            has_source: spec.source.is_some(),
             origin: origin.and_then(|json| serde_json::from_str(json).ok()),
             placements: parse_placement_refs(spec.placement_refs),
             cascade: spec.cascade_deletion_policy,

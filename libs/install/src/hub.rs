@@ -101,6 +101,7 @@ impl<'a> HubInstallation<'a> {
             // A hosted hub's ClusterManager is on a cluster that cannot authenticate the hub's users.
             HubService::Operator => !self.is_hosted(),
             HubService::Broker => self.has_driver(AuthType::Grpc) || self.broker_driver() != WorkDriver::Kube,
+            HubService::Source => self.spec.source.is_some(),
             HubService::Placement
             | HubService::Status
             | HubService::Registration

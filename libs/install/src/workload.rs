@@ -48,6 +48,7 @@ pub(crate) enum MountSource {
     ConfigMap(String),
     OptionalConfigMap(String),
     Memory,
+    Disk,
 }
 
 /// Everything that differs between Windrose's Deployments.
@@ -160,7 +161,7 @@ impl WorkloadParams {
         let mounts = self.mounts.iter().map(|(path, source)| VolumeMount {
             name: volume_name(path),
             mount_path: path.clone(),
-            read_only: (!matches!(source, MountSource::Memory)).then_some(true),
+            read_only: (!matches!(source, MountSource::Memory | MountSource::Disk)).then_some(true),
             ..VolumeMount::default()
         });
         let pre_stop_sleep = LifecycleHandler {
@@ -243,6 +244,7 @@ fn volume(path: &str, source: &MountSource) -> Volume {
             let optional = Some(true);
             volume.config_map = Some(ConfigMapVolumeSource { name, optional, ..Default::default() });
         }
+        MountSource::Disk => volume.empty_dir = Some(EmptyDirVolumeSource::default()),
         MountSource::Memory => {
             volume.empty_dir =
                 Some(EmptyDirVolumeSource { medium: Some("Memory".to_owned()), size_limit: None });

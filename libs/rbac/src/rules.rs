@@ -60,6 +60,13 @@ pub(crate) fn of_service(service: HubService) -> Vec<PolicyRule> {
             rule("authorization.k8s.io", &["subjectaccessreviews"], &["create"]),
         ],
         HubService::Broker => of_broker(),
+        HubService::Source => vec![
+            rule(WORK, &["manifestworkreplicasets"], &["get", "list", "watch", "patch"]),
+            rule(WORK, &["manifestworkreplicasets/status"], &["patch"]),
+            // Admission has checked that the source's author may act as the template's executor, and read the Secret.
+            rule(WORK, &["manifestworks"], &["execute-as"]),
+            rule("", &["secrets"], &["get"]),
+        ],
         HubService::Operator | HubService::Gateway => Vec::new(),
     }
 }
@@ -88,7 +95,7 @@ pub(crate) fn in_own_namespace(service: HubService) -> Vec<PolicyRule> {
         HubService::Status => vec![on_shards(READ)],
         // The broker builds works from plan shards and revisions, and writes their status to status shards.
         HubService::Broker => vec![on_shards(&["get", "list", "watch", "create", "patch"])],
-        HubService::Placement | HubService::Addon => Vec::new(),
+        HubService::Placement | HubService::Addon | HubService::Source => Vec::new(),
     };
     [on_peer_leases(), own].concat()
 }
@@ -103,6 +110,7 @@ pub(crate) fn on_revisions(service: HubService) -> Vec<PolicyRule> {
         // Only a revision Secret or a bundle may say which objects a work has.
         HubService::Registration => vec![rule("", &["secrets", "configmaps"], &["get"])],
         HubService::Status => vec![rule("", &["secrets"], &["get"])],
+        HubService::Source => vec![rule("", &["secrets", "configmaps"], &["get", "create", "patch"])],
         HubService::Broker => [vec![rule("", &["secrets"], READ)], cluster_agent::bundles()].concat(),
         HubService::Placement
         | HubService::Addon

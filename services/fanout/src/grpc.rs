@@ -8,6 +8,7 @@ mod edit;
 mod preview;
 mod removal;
 mod revisions;
+mod source;
 mod validate;
 
 use std::sync::Arc;
@@ -228,6 +229,7 @@ fn to_message(stored: StoredResource) -> Rollout {
         status.summary.unwrap_or_default();
     let executor: Option<Executor> = stored.field("/spec/manifestWorkTemplate/executor");
     Rollout {
+        source: source::to_message(&stored, status.source.as_ref()),
         conditions: convert::conditions(&status.conditions),
         placements: stored
             .field::<Vec<PlacementRef>>("/spec/placementRefs")

@@ -4,13 +4,11 @@
 //! for one version would otherwise stay for all later ones.
 
 use serde_json::Value;
-use windrose_api::work::{APP_LABEL, BundleRef};
+use windrose_api::work::{APP_LABEL, BundleRef, Lifecycle};
 
 use crate::change::API_FIELD_MANAGER;
 
 const TEMPLATE: &str = "/spec/manifestWorkTemplate";
-/// The fields of `lifecycle` that hold until the app's objects change.
-const ONE_VERSION_FIELDS: [&str; 3] = ["allowDataLoss", "forcePrune", "takeOwnership"];
 
 /// If the write changes an app's objects, removes the bundle and the one-version fields that it has left as they were.
 pub(crate) fn drop_outdated_fields(new: &mut Value, old: &Value, field_manager: &str) {
@@ -35,7 +33,7 @@ pub(crate) fn drop_outdated_fields(new: &mut Value, old: &Value, field_manager: 
         && let Some(Value::Object(lifecycle)) = template.get_mut("lifecycle")
     {
         lifecycle.retain(|field, value| {
-            !ONE_VERSION_FIELDS.contains(&field.as_str()) || *value != old["lifecycle"][field]
+            !Lifecycle::ONE_VERSION_FIELDS.contains(&field.as_str()) || *value != old["lifecycle"][field]
         });
     }
 }

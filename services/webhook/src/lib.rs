@@ -28,7 +28,7 @@ use windrose_admission::{
     VALIDATE_REPLICA_SET, VALIDATE_WORK,
 };
 use windrose_api::crds::CONVERSION_PATH;
-use windrose_api::work::{FieldError, MAX_MANIFEST_BYTES, check_manifests, check_size};
+use windrose_api::work::{FieldError, MAX_MANIFEST_BYTES, awaits_source, check_manifests, check_size};
 use windrose_controller::{ErrorExt, FeatureGates, Key, Objects};
 use windrose_grpc_server::ServiceRuntime;
 
@@ -86,14 +86,13 @@ impl Webhook {
             VALIDATE_WORK => {
                 review().map(|review| review.to_response(self.check_work("spec", &review.object["spec"])))
             }
-            VALIDATE_REPLICA_SET => {
-                review().map(|review| {
-                    review.to_response(self.check_work(
-                        "spec.manifestWorkTemplate",
-                        &review.object["spec"]["manifestWorkTemplate"],
-                    ))
+            VALIDATE_REPLICA_SET => review().map(|review| {
+                let spec = &review.object["spec"];
+                review.to_response(match awaits_source(spec) {
+                    true => Ok(None),
+                    false => self.check_work("spec.manifestWorkTemplate", &spec["manifestWorkTemplate"]),
                 })
-            }
+            }),
             MUTATE_CLUSTER => review().map(|review| {
                 review.to_response(clusters::set_defaults(
                     &review.object,

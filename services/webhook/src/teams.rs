@@ -7,7 +7,9 @@ use windrose_api::work::Executor;
 /// agent.
 pub(crate) fn run_as_team(replica_set: &Value, team: &str) -> Option<Value> {
     let mut replica_set = replica_set.clone();
-    let template = replica_set.pointer_mut("/spec/manifestWorkTemplate")?.as_object_mut()?;
+    // One that has a source may have no template yet.
+    let spec = replica_set.get_mut("spec")?.as_object_mut()?;
+    let template = spec.entry("manifestWorkTemplate").or_insert_with(|| json!({})).as_object_mut()?;
     template.insert("executor".to_owned(), json!(Executor::of_team(team)));
     Some(replica_set)
 }

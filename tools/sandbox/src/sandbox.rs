@@ -55,12 +55,14 @@ pub struct Options {
     pub work_driver: WorkDriver,
     /// Whether the broker runs. The agents then join through it, and never reach the hub's API.
     pub broker: bool,
+    /// Whether the source service runs. It may fetch from 127.0.0.1, beside the public internet.
+    pub source: bool,
     /// The paths of the webhooks that `binary` is too old to serve. They are configured by [`Sandbox::upgrade_hub`].
     pub unserved_webhooks: &'static [&'static str],
 }
 
 impl Options {
-    /// Three clusters, no folder, no proxies, no broker, and certificates for a year.
+    /// Three clusters, no folder, no proxies, no broker, no source service, and certificates for a year.
     pub fn new(binary: impl Into<PathBuf>) -> Self {
         Self {
             binary: binary.into(),
@@ -70,6 +72,7 @@ impl Options {
             proxies: false,
             work_driver: WorkDriver::Kube,
             broker: false,
+            source: false,
             unserved_webhooks: &[],
         }
     }
@@ -132,6 +135,9 @@ impl Sandbox {
             if options.work_driver == WorkDriver::Mqtt {
                 Tool::Mosquitto.find().await?;
             }
+            if options.source {
+                Tool::Kustomize.find().await?;
+            }
             report(StartupStep::Tools);
             let mut sandbox = Self::start_infrastructure(&group, options, &report).await?;
             sandbox.start_windrose(options, &report).await?;
@@ -178,8 +184,11 @@ impl Sandbox {
         let (hub, clusters, jaeger) = tokio::try_join!(hub, clusters, jaeger)?;
 
         let has_broker = options.broker || options.work_driver != WorkDriver::Kube;
-        let services =
-            HubService::ALL.into_iter().filter(|&service| has_broker || service != HubService::Broker);
+        let services = HubService::ALL.into_iter().filter(|service| match service {
+            HubService::Broker => has_broker,
+            HubService::Source => options.source,
+            _ => true,
+        });
         let slots = ReplicaSlot::all(group, &hub, services.collect(), options.proxies).await?;
         let addresses = |service: HubService| {
             slots.iter().filter(|slot| slot.service == service).map(|slot| slot.address).collect()

@@ -30,7 +30,9 @@ pub enum Tool {
     Jaeger,
     Grpcurl,
     Helm,
+    Kustomize,
     Mosquitto,
+    Sshd,
     Prometheus,
     Promtool,
 }
@@ -63,7 +65,9 @@ impl Tool {
             Self::Jaeger => (Package::Jaeger, "jaeger-all-in-one"),
             Self::Grpcurl => (Package::Grpcurl, "grpcurl"),
             Self::Helm => (Package::Helm, "helm"),
+            Self::Kustomize => (Package::Kustomize, "kustomize"),
             Self::Mosquitto => (Package::Mosquitto, "mosquitto"),
+            Self::Sshd => (Package::Sshd, "sshd"),
             Self::Prometheus => (Package::Prometheus, "prometheus"),
             Self::Promtool => (Package::Promtool, "promtool"),
         }

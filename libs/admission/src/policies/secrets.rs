@@ -12,7 +12,8 @@ const MAX_CHECKS: usize = 20;
 pub(super) fn references() -> PolicyWithBinding {
     let names = "object.?spec.?secretRefs.orValue([]).map(reference, reference.name) \
                  + object.?spec.?clusterValues.orValue([]).filter(value, has(value.secretName))\
-                 .map(value, value.secretName)";
+                 .map(value, value.secretName) \
+                 + object.?spec.?source.?git.?secretName.optMap(name, [name]).orValue([])";
     let may_get = |name: &str| {
         format!(
             "authorizer.group('').resource('secrets').namespace(request.namespace).name({name}).check('get').allowed()"

@@ -52,7 +52,9 @@ pub struct ClusterManagerSpec {
     pub hub_ca: Option<String>,
     /// How clients reach the gRPC API.
     pub gateway: Option<Gateway>,
-    /// Settings by service: gateway, placement, fanout, status, addon, registration, webhook, broker, operator.
+    /// Runs the source service, which rolls apps out from Git. Without this, the hub fetches nothing.
+    pub source: Option<SourceServiceSettings>,
+    /// Settings by service: gateway, placement, fanout, status, addon, registration, webhook, broker, source, operator.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub services: BTreeMap<String, ServiceSettings>,
     /// Where the services send their spans.
@@ -95,6 +97,19 @@ pub struct Gateway {
     /// The type of the gateway's Service.
     #[serde(default)]
     pub service_type: ServiceType,
+}
+
+/// How the source service is run.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct SourceServiceSettings {
+    /// An image that has git, ssh and kustomize beside windrose.
+    #[schemars(length(min = 1))]
+    pub image: String,
+    /// The networks that sources may be in beside the public internet, like 10.20.0.0/16.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(inner(pattern("^[0-9a-fA-F:.]+/[0-9]{1,3}$")))]
+    pub allowed_networks: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -78,6 +78,11 @@ pub fn check_manifests(spec: &Value) -> Result<(), FieldError> {
     }
 }
 
+/// Whether a replica set's source has yet to give its template any manifest. `spec` is the replica set's.
+pub fn awaits_source(spec: &Value) -> bool {
+    spec["source"].is_object() && manifests(&spec["manifestWorkTemplate"]).is_empty()
+}
+
 /// An agent would ignore any object that a spec lists beside its bundle.
 fn check_beside_bundle(spec: &Value) -> Result<(), FieldError> {
     let problem = "cannot be given beside a bundle; add it to the app's files, and deploy them".to_owned();

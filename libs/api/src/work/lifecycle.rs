@@ -49,6 +49,11 @@ pub struct Lifecycle {
     pub replaces_parts: Vec<String>,
 }
 
+impl Lifecycle {
+    /// The fields that hold until the app's objects change.
+    pub const ONE_VERSION_FIELDS: [&str; 3] = ["allowDataLoss", "forcePrune", "takeOwnership"];
+}
+
 /// Version 0.1.0 has split a large app into several replica sets, its parts. The last has the app's name, and depends
 /// on the earlier ones. This says whether a replica set is named like a part of `app`.
 pub fn is_part(app: &str, replica_set: &str) -> bool {

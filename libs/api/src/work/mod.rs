@@ -17,6 +17,7 @@ mod replica_set;
 mod retention;
 mod safeguards;
 mod secrets;
+mod source;
 mod status;
 mod strategy;
 mod team;
@@ -38,6 +39,7 @@ pub use replica_set::*;
 pub use retention::*;
 pub use safeguards::*;
 pub use secrets::*;
+pub use source::*;
 pub use status::*;
 pub use strategy::*;
 pub use team::*;
@@ -78,6 +80,8 @@ mod tests {
                 "retry",
                 "revisionHistoryLimit",
                 "rollbackRevision",
+                // It changes the template, and admission guards it as such.
+                "source",
             ],
         );
     }

@@ -7,7 +7,7 @@ use serde_with::skip_serializing_none;
 use super::{
     Approval, ClusterValue, Dependency, Failover, GateStatus, ManifestWorkSpec, Override,
     RemovalConfirmation, RemovalStatus, ReplicaSetStrategy, ReplicaSplit, RevisionHistoryEntry, SecretRef,
-    UnrenderedCluster,
+    Source, SourceStatus, UnrenderedCluster,
 };
 use crate::condition::Conditions;
 
@@ -74,6 +74,9 @@ pub struct ManifestWorkReplicaSetSpec {
     /// The spec of each cluster's ManifestWork.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub manifest_work_template: Option<ManifestWorkSpec>,
+    /// Where the hub fetches the template's manifests. Each new commit that changes them is then a revision.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub source: Option<Source>,
     /// Placements in this namespace. A cluster that several select follows the first of them.
     #[schemars(length(min = 1))]
     pub placement_refs: Vec<PlacementRef>,
@@ -207,6 +210,8 @@ pub struct ReplicaSetStatus {
     /// The rollout gates that updateRevision has passed, and those that it waits at.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub gates: Vec<GateStatus>,
+    /// The outcome of the last fetch of spec.source.
+    pub source: Option<SourceStatus>,
     /// The recent and the blocked removals.
     pub removal: Option<RemovalStatus>,
     /// The clusters whose old copy was recently released for removal, under failover.keepUntilReplaced.

@@ -120,6 +120,7 @@ impl HubInstallation<'_> {
             HubService::Webhook => self.configure_webhook(&mut workload),
             HubService::Fanout => self.configure_fanout(&mut workload),
             HubService::Broker => self.configure_broker(&mut workload),
+            HubService::Source => self.configure_source(&mut workload),
             HubService::Placement | HubService::Status | HubService::Addon | HubService::Operator => {}
         }
         workload
@@ -164,6 +165,14 @@ impl HubInstallation<'_> {
         ];
         workload.args.extend(flags.into_iter().flatten());
         self.configure_signer(workload, facts);
+    }
+
+    /// The clones and the checkouts are temporary files.
+    fn configure_source(&self, workload: &mut WorkloadParams) {
+        let Some(settings) = &self.spec.source else { return };
+        workload.image.clone_from(&settings.image);
+        workload.args.extend(list_flag("allowed-networks", &settings.allowed_networks));
+        workload.mounts.push(("/tmp".to_owned(), MountSource::Disk));
     }
 
     fn configure_webhook(&self, workload: &mut WorkloadParams) {

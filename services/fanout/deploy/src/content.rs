@@ -1,8 +1,10 @@
 //! Where an app's objects are stored: inline in its replica set, or in a bundle.
 
+use std::borrow::Cow;
 use std::collections::HashSet;
 
 use serde_json::Value;
+use serde_json::value::to_raw_value;
 use tonic::Status;
 use windrose_api::work::BundleRef;
 use windrose_app_files::{AppFiles, AppObject, without_empty_metadata};
@@ -38,6 +40,23 @@ fn needs_bundle(objects: &[AppObject], contents: &BundleContents) -> bool {
 }
 
 impl AppContent {
+    /// The text of each object.
+    pub(crate) fn objects(&self) -> Cow<'_, BundleContents> {
+        let inline = || BundleContents {
+            manifests: self.manifests.iter().filter_map(|manifest| to_raw_value(manifest).ok()).collect(),
+            hooks: Vec::new(),
+        };
+        self.bundle.as_ref().map_or_else(|| Cow::Owned(inline()), |bundle| Cow::Borrowed(&bundle.contents))
+    }
+
+    /// What the app has now, for one whose source writes it.
+    pub(crate) fn of_stored(stored: &StoredApp) -> Self {
+        let contents = stored.contents().cloned().unwrap_or_default();
+        let bundle =
+            BundleRef::of(stored.template()).map(|reference| AppBundle { reference, contents, packed: None });
+        Self { manifests: manifests(stored.template()).to_vec(), bundle, is_same_version: true }
+    }
+
     /// `objects` are those of the `contents`. Stores nothing of them.
     pub(crate) async fn new(
         (objects, contents): (&[AppObject], BundleContents),
@@ -108,7 +127,7 @@ mod tests {
             (json!({"apiVersion": "batch/v1", "kind": "Job", "metadata": hook}), true),
             (json!({"apiVersion": "v1", "kind": "ConfigMap", "data": "x".repeat(MAX_INLINE_BYTES)}), true),
         ] {
-            let manifests = vec![serde_json::value::to_raw_value(&manifest).unwrap()];
+            let manifests = vec![to_raw_value(&manifest).unwrap()];
             let objects = [AppObject::new(manifest)];
             assert_eq!(
                 needs_bundle(&objects, &BundleContents { manifests, hooks: Vec::new() }),

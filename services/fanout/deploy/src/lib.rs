@@ -28,6 +28,7 @@ mod reselection;
 mod secret_refs;
 mod selector;
 mod settings;
+mod source;
 mod specs;
 mod stored;
 mod strategy;
@@ -116,11 +117,20 @@ pub async fn deploy(
     let secret_refs =
         secret_refs::merge(&request, secret_refs, stored.target_namespace(), app.target_namespace(&stored))?;
     secret_refs::require_existing(caller, app.namespace, &request).await?;
-    let AppFiles { mut objects, contents, mut warnings } =
-        read_files(files, app.target_namespace(&stored).to_owned(), !request.allow_unknown_fields).await?;
+    let source = source::merge(&request, !files.is_empty(), &base, app.target_namespace(&stored))?;
+    let (mut objects, content, mut warnings) = match &source {
+        Some(_) => (stored.own_objects(), AppContent::of_stored(&stored), Vec::new()),
+        None => {
+            let AppFiles { objects, contents, warnings } =
+                read_files(files, app.target_namespace(&stored).to_owned(), !request.allow_unknown_fields)
+                    .await?;
+            let content = AppContent::new((&objects, contents), &stored, bundles, app.namespace).await?;
+            (objects, content, warnings)
+        }
+    };
     if values.as_ref().is_none_or(Vec::is_empty) {
         let declared = stored.spec().and_then(|spec| spec.cluster_values.as_deref()).unwrap_or_default();
-        warnings.extend(values::undeclared_placeholder(&contents, declared)?);
+        warnings.extend(values::undeclared_placeholder(&content.objects(), declared)?);
     }
     if !request.allow_data_loss {
         secret_refs::check_ended(
@@ -129,7 +139,6 @@ pub async fn deploy(
             &objects,
         )?;
     }
-    let content = AppContent::new((&objects, contents), &stored, bundles, app.namespace).await?;
     secret_refs::add_targets(&mut objects, &secret_refs);
 
     let reselection = Reselection::new(app.name, stored.placement_spec(), &placement);
@@ -149,6 +158,7 @@ pub async fn deploy(
         placements: references,
         values,
         secret_refs,
+        source,
         confirmation: removals.confirmed(&request).map(|clusters| confirmation(clusters, Timestamp::now())),
         allowed_data_loss: removals.allowed_data_loss(),
     };

@@ -8,7 +8,7 @@ use tonic::Status;
 use windrose_api::cluster::Placement;
 use windrose_api::work::{
     Lifecycle, MESSAGE_ANNOTATION, ManifestWorkReplicaSet, ManifestWorkReplicaSetSpec, ObjectReference,
-    RemovalConfirmation, RevisionOrigin, SOURCE_ANNOTATION, SecretRef, Workload, is_part,
+    RemovalConfirmation, RevisionOrigin, SOURCE_ANNOTATION, SecretRef, Source, Workload, is_part,
 };
 use windrose_grpc_server::errors;
 use windrose_proto::v1::DeployRequest;
@@ -27,6 +27,7 @@ pub(crate) struct RolloutChanges {
     pub placements: Vec<PlacementRef>,
     pub values: Option<Vec<Value>>,
     pub secret_refs: Vec<SecretRef>,
+    pub source: Option<Source>,
     pub confirmation: Option<RemovalConfirmation>,
     pub allowed_data_loss: Vec<ObjectReference>,
 }
@@ -66,7 +67,8 @@ impl<'a> App<'a> {
 
     pub(crate) fn target_namespace<'b>(&'b self, stored: &'b StoredApp) -> &'b str {
         let given = Some(self.request.target_namespace.as_str()).filter(|given| !given.is_empty());
-        given.or(stored.target_namespace()).unwrap_or(self.namespace)
+        let of_source = stored.spec().and_then(|spec| spec.source.as_ref()?.target_namespace.as_deref());
+        given.or(of_source).or(stored.target_namespace()).unwrap_or(self.namespace)
     }
 
     pub(crate) fn placement(&self, spec: &PlacementSpec) -> DynamicObject {
@@ -97,6 +99,7 @@ impl<'a> App<'a> {
         spec.placement_refs = changes.placements;
         spec.cluster_values = changes.values;
         spec.secret_refs = changes.secret_refs;
+        spec.source = changes.source;
         if let Some(confirmation) = changes.confirmation {
             spec.confirm_removal = Some(json!(confirmation));
         }
@@ -120,7 +123,8 @@ impl<'a> App<'a> {
                 && ManifestWorkReplicaSetSpec::is_same_revision(&old.data["spec"], &replica_set.data["spec"])
         });
         let given = [(SOURCE_ANNOTATION, &self.request.source), (MESSAGE_ANNOTATION, &self.request.message)];
-        for (key, text) in given {
+        // The source service says where the manifests came from.
+        for (key, text) in given.into_iter().filter(|_| spec.source.is_none()) {
             let text = is_unchanged
                 .map_or(Some(text), |old| old.annotations().get(key))
                 .filter(|text| !text.is_empty());
@@ -167,6 +171,12 @@ pub(crate) fn to_document(resource: &DynamicObject) -> String {
     let mut document = json!(resource);
     if let Some(Value::Object(spec)) = document.get_mut("spec") {
         spec.retain(|field, _| !MOMENTARY_FIELDS.contains(&field.as_str()));
+        // Applying the document later must not take the app back to today's commit.
+        if spec.contains_key("source")
+            && let Some(Value::Object(template)) = spec.get_mut("manifestWorkTemplate")
+        {
+            template.retain(|field, _| field != "workload" && field != "bundle");
+        }
     }
     document.to_string()
 }

@@ -23,6 +23,7 @@ pub(crate) fn check_unset(request: &DeployRequest) -> Result<(), Status> {
             DeploySetting::CreateNamespace => request.create_namespace,
             DeploySetting::Values => !request.values.is_empty(),
             DeploySetting::Secrets => !request.secrets.is_empty(),
+            DeploySetting::Source => request.git.is_some(),
             DeploySetting::AutoRollback => request.strategy.as_ref().is_some_and(|given| given.auto_rollback),
             DeploySetting::ApproveAfter => {
                 request.strategy.as_ref().is_some_and(|given| !given.approve_after.is_empty())

@@ -9,7 +9,7 @@ use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use serde_with::skip_serializing_none;
-use windrose_api::work::{Lifecycle, RolloutType, SecretRef, Workload};
+use windrose_api::work::{Lifecycle, RolloutType, SecretRef, Source, Workload};
 
 pub(crate) type OtherFields = Map<String, Value>;
 
@@ -18,6 +18,7 @@ pub(crate) type OtherFields = Map<String, Value>;
 #[serde(rename_all = "camelCase")]
 pub(crate) struct ReplicaSetSpec {
     pub manifest_work_template: Option<WorkTemplate>,
+    pub source: Option<Source>,
     #[serde(default)]
     pub placement_refs: Vec<PlacementRef>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]

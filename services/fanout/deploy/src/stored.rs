@@ -125,16 +125,23 @@ impl StoredApp {
 
     /// The objects that the clusters should have.
     pub(crate) fn objects(&self) -> Vec<AppObject> {
-        let own: Vec<_> = match &self.contents {
-            Some(contents) => contents.manifests.iter().map(|manifest| outline(manifest)).collect(),
-            None if self.template()["bundle"].is_object() => Vec::new(),
-            None => manifests(self.template()).to_vec(),
-        };
+        let mut objects = self.own_objects();
         let in_parts =
             self.earlier_parts.iter().flat_map(|part| manifests(&part.data["spec"]["manifestWorkTemplate"]));
-        let mut objects = own.into_iter().chain(in_parts.cloned()).map(AppObject::new).collect();
+        objects.extend(in_parts.cloned().map(AppObject::new));
         crate::secret_refs::add_targets(&mut objects, self.spec().map_or(&[], |spec| &spec.secret_refs));
         objects
+    }
+
+    /// Those of its replica set's template.
+    pub(crate) fn own_objects(&self) -> Vec<AppObject> {
+        match &self.contents {
+            Some(contents) => {
+                contents.manifests.iter().map(|manifest| AppObject::new(outline(manifest))).collect()
+            }
+            None if self.template()["bundle"].is_object() => Vec::new(),
+            None => manifests(self.template()).iter().cloned().map(AppObject::new).collect(),
+        }
     }
 
     /// Whether the replica set names a bundle that is missing or damaged, so that its objects are not known.

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use tonic::{Code, Status};
 use windrose_api::work::{
     APPROVE_VERB, Approval, ManifestWorkReplicaSet, ManifestWorkReplicaSetSpec, PLACEMENT_ROLLED_OUT,
-    RevisionHistoryEntry, RevisionOrigin, RolloutPhase,
+    RevisionHistoryEntry, RevisionOrigin, RolloutPhase, SOURCE_ANNOTATION,
 };
 use windrose_controller::Key;
 use windrose_deploy::ClusterImpact;
@@ -51,6 +51,10 @@ pub(super) async fn undo(
     }
 
     editor.manager = UNDO_MANAGER;
+    // The revision stays pinned to the commit that it was rendered from.
+    if let Some(origin) = entry.origin.as_ref().filter(|_| seen.has_source) {
+        editor.annotations.insert(SOURCE_ANNOTATION.to_owned(), origin.source.clone());
+    }
     let restore = |replica_set: &CachedReplicaSet, spec: &mut Value| {
         if (&replica_set.uid, &replica_set.revision_id) != (&seen.uid, &seen.revision_id) {
             return Err(Status::aborted(format!("someone else has changed {} meanwhile", request.name)));

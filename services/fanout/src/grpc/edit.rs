@@ -1,5 +1,7 @@
 //! Changes to a stored replica set's spec, made with the caller's permissions.
 
+use std::collections::BTreeMap;
+
 use kube::api::{ApiResource, DynamicObject, Patch, PatchParams};
 use kube::{Api, Resource, ResourceExt};
 use serde_json::{Value, json};
@@ -22,6 +24,8 @@ pub(super) struct SpecEditor<'a> {
     name: &'a str,
     dry_run: bool,
     pub manager: &'static str,
+    /// Written along with a change to the spec.
+    pub annotations: BTreeMap<String, String>,
 }
 
 impl<'a> SpecEditor<'a> {
@@ -34,7 +38,7 @@ impl<'a> SpecEditor<'a> {
         errors::require("namespace", namespace).and(errors::require("name", name))?;
         let resource = ApiResource::erase::<ManifestWorkReplicaSet>(&());
         let api = Api::namespaced_with(caller.client().clone(), namespace, &resource);
-        Ok(Self { api, name, dry_run, manager: FIELD_MANAGER })
+        Ok(Self { api, name, dry_run, manager: FIELD_MANAGER, annotations: BTreeMap::new() })
     }
 
     pub(super) async fn read(&self) -> Result<CachedReplicaSet, Status> {
@@ -61,13 +65,12 @@ impl<'a> SpecEditor<'a> {
             if spec == live.data["spec"] {
                 return Ok((Vec::new(), output));
             }
-            let mut fields = vec![("/spec", spec)];
-            if let Some(trace) = TraceParent::of(&Span::current()) {
-                let mut annotations = live.annotations().clone();
-                annotations.insert(TRACE_ANNOTATION.to_owned(), trace.stamp(replica_set.generation + 1));
-                fields.push(("/metadata/annotations", json!(annotations)));
-            }
-            Ok((fields, output))
+            let stamp =
+                TraceParent::of(&Span::current()).map(|trace| trace.stamp(replica_set.generation + 1));
+            let mut annotations = live.annotations().clone();
+            annotations.extend(self.annotations.clone());
+            annotations.extend(stamp.map(|stamp| (TRACE_ANNOTATION.to_owned(), stamp)));
+            Ok((vec![("/spec", spec), ("/metadata/annotations", json!(annotations))], output))
         };
         let (written, output) = self.write(patch_for).await?;
         Ok((output, parse_replica_set(&written)?.trace.trace_id()))

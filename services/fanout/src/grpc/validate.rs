@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tonic::{Code, Status};
-use windrose_api::work::{Dependency, ManifestWorkReplicaSet, check_manifests};
+use windrose_api::work::{Dependency, ManifestWorkReplicaSet, awaits_source, check_manifests};
 use windrose_bundle::BundleContents;
 use windrose_controller::{Key, Objects};
 use windrose_grpc_server::{Caller, errors};
@@ -20,7 +20,8 @@ const MAX_READS: usize = 200;
 pub(crate) fn validate(replica_set: &Value, contents: Option<&BundleContents>) -> Result<(), Status> {
     let spec = &replica_set["spec"];
     let template = &spec["manifestWorkTemplate"];
-    check_manifests(template).and_then(|()| check_config_limits(template)).map_err(|fault| {
+    let manifests = if awaits_source(spec) { Ok(()) } else { check_manifests(template) };
+    manifests.and_then(|()| check_config_limits(template)).map_err(|fault| {
         errors::invalid(&format!("spec.manifestWorkTemplate.{}", fault.field), fault.problem)
     })?;
     let replica_set =

@@ -4,8 +4,8 @@ use anyhow::Result;
 use windrose_api::HubService;
 use windrose_install::operator::{IMAGE, InstallKind};
 
-use super::{ReplicaSlot, SYSTEM_NAMESPACE, Sandbox, gateway_backends, with_tls};
-use crate::ProcessSpec;
+use super::{ReplicaSlot, SYSTEM_NAMESPACE, Sandbox, with_tls};
+use crate::{ProcessSpec, Tool};
 
 impl Sandbox {
     pub(super) async fn prepare_replica(&self, slot: &ReplicaSlot) -> Result<ProcessSpec> {
@@ -24,13 +24,16 @@ impl Sandbox {
                 spec.flag("--hub-url", format!("https://{}", proxy.address()))
             }
             (HubService::Fanout, ..) => spec.flag("--work-driver", self.work_driver.lock().name()),
+            (HubService::Source, ..) => (spec.flag("--allowed-networks", "127.0.0.1/32"))
+                .flag("--kustomize", Tool::Kustomize.find().await?)
+                .env("TMPDIR", self.group.scratch()),
             _ => spec,
         };
         Ok(self.jaeger.collect_from(spec))
     }
 
     fn configure_gateway(&self, spec: ProcessSpec) -> ProcessSpec {
-        let backends = gateway_backends().flat_map(|service| self.slots_of(service));
+        let backends = self.backends().flat_map(|service| self.slots_of(service));
         backends.fold(spec.flag("--backend-ca-file", &self.tls.ca_file), |spec, slot| {
             spec.flag("--backend", format!("{}=https://{}", slot.service.name(), slot.address))
         })

@@ -20,12 +20,14 @@ pub const MAX_REPLICAS: usize = 5;
 
 const STREAMS_METRIC: &str = "windrose_broker_streams";
 
-/// The services behind the sandbox's gateway. They share their reconciles out among their replicas.
+/// The services behind every sandbox's gateway. They share their reconciles out among their replicas.
 ///
 /// The operator is not one of them. It runs only once it is scaled up, and as the Klusterlet operator, since the
 /// ClusterManager operator would take over what the sandbox has set up.
 pub fn gateway_backends() -> impl Iterator<Item = HubService> {
-    HubService::backends().map(|(service, _)| service).filter(|&service| service != HubService::Operator)
+    HubService::backends()
+        .map(|(service, _)| service)
+        .filter(|service| !matches!(service, HubService::Operator | HubService::Source))
 }
 
 /// Whether the service only answers calls, at an address that all its replicas share.
@@ -151,7 +153,7 @@ impl Sandbox {
         let changes: Vec<_> = changes.map(|(_, slot)| self.toggle(slot)).collect();
         if !changes.is_empty() {
             try_join_all(changes).await?;
-            for backend in gateway_backends() {
+            for backend in self.backends() {
                 if service == backend || service == HubService::Gateway {
                     self.wait_for_gateway_discovery(backend).await?;
                 }
@@ -164,6 +166,11 @@ impl Sandbox {
             }
         }
         Ok(self.replicas(service).await)
+    }
+
+    /// The [`gateway_backends`], and the source service if this sandbox has it.
+    pub(super) fn backends(&self) -> impl Iterator<Item = HubService> {
+        gateway_backends().chain(self.slots_of(HubService::Source).next().map(|slot| slot.service))
     }
 
     /// The replicas of a service that are running.

@@ -12,7 +12,9 @@ pub(super) enum Package {
     Jaeger,
     Grpcurl,
     Helm,
+    Kustomize,
     Mosquitto,
+    Sshd,
     Prometheus,
     Promtool,
 }
@@ -28,7 +30,9 @@ impl Package {
             Self::Jaeger => &["jaeger-all-in-one"],
             Self::Grpcurl => &["grpcurl"],
             Self::Helm => &["helm"],
+            Self::Kustomize => &["kustomize"],
             Self::Mosquitto => &["mosquitto"],
+            Self::Sshd => &["sshd"],
             Self::Prometheus => &["prometheus"],
             Self::Promtool => &["promtool"],
         }
@@ -45,8 +49,9 @@ impl Package {
                 &["--version"]
             }
             Self::Mosquitto => &["-h"],
+            Self::Sshd => &["-V"],
             Self::Kubectl => &["version", "--client"],
-            Self::Jaeger | Self::Helm => &["version"],
+            Self::Jaeger | Self::Helm | Self::Kustomize => &["version"],
         }
     }
 
@@ -59,7 +64,9 @@ impl Package {
             Self::Jaeger => Version(1, 31)..=Version(1, u32::MAX),
             Self::Grpcurl => Version(1, 8)..=Version(1, u32::MAX),
             Self::Helm => Version(3, 14)..=Version(3, u32::MAX),
+            Self::Kustomize => Version(5, 0)..=Version(5, u32::MAX),
             Self::Mosquitto => Version(2, 0)..=Version(2, u32::MAX),
+            Self::Sshd => Version(8, 0)..=Version(10, u32::MAX),
             Self::Prometheus | Self::Promtool => Version(2, 34)..=Version(3, u32::MAX),
         }
     }
@@ -77,7 +84,9 @@ impl Package {
             Self::Jaeger => "jaeger-all-in-one=1",
             Self::Grpcurl => "grpcurl=1",
             Self::Helm => "kubernetes-helm=3",
+            Self::Kustomize => "kustomize=5",
             Self::Mosquitto => "mosquitto=2",
+            Self::Sshd => "openssh=10",
             Self::Prometheus => "prometheus=2",
             Self::Promtool => "promtool=2",
         }
@@ -97,10 +106,10 @@ impl fmt::Display for Package {
 pub(super) struct Version(pub(super) u32, pub(super) u32);
 
 impl Version {
-    /// The first `X.Y.Z` in what a program printed.
+    /// The first `X.Y.Z`, or OpenSSH's `X.YpZ`, in what a program printed.
     pub(super) fn find(text: &str) -> Option<Self> {
-        text.split(|c: char| !c.is_ascii_digit() && c != '.').find_map(|word| {
-            let [major, minor, _patch] = word.split('.').collect::<Vec<_>>()[..] else { return None };
+        text.split(|c: char| !c.is_ascii_digit() && !".p".contains(c)).find_map(|word| {
+            let [major, minor, _patch] = word.split(['.', 'p']).collect::<Vec<_>>()[..] else { return None };
             Some(Self(major.parse().ok()?, minor.parse().ok()?))
         })
     }

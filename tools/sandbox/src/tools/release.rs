@@ -23,6 +23,7 @@ const KUBERNETES: &str = "1.34.3";
 const ETCD: &str = "3.5.21";
 const JAEGER: &str = "1.62.0";
 const GRPCURL: &str = "1.9.3";
+const KUSTOMIZE: &str = "5.8.1";
 const PROMETHEUS: &str = "2.55.1";
 
 /// Where releases are published, and how to reach them.
@@ -106,13 +107,21 @@ fn asset(package: Package, program: &str, platform: Platform, hosts: &Hosts) -> 
             file: format!("grpcurl_{GRPCURL}_{grpcurl_os}_{grpcurl_arch}.tar.gz"),
             checksums: format!("grpcurl_{GRPCURL}_checksums.txt"),
         },
+        Package::Kustomize => Asset {
+            folder: format!(
+                "{}/kubernetes-sigs/kustomize/releases/download/kustomize/v{KUSTOMIZE}",
+                hosts.github
+            ),
+            file: format!("kustomize_v{KUSTOMIZE}_{os}_{arch}.tar.gz"),
+            checksums: "checksums.txt".to_owned(),
+        },
         Package::Prometheus | Package::Promtool => Asset {
             folder: github("prometheus/prometheus", PROMETHEUS),
             file: format!("prometheus-{PROMETHEUS}.{os}-{arch}.tar.gz"),
             checksums: "sha256sums.txt".to_owned(),
         },
-        // Mosquitto's makers publish only its source for these systems. Tests need both, and so conda-forge.
-        Package::Helm | Package::Mosquitto => return None,
+        // Mosquitto's and OpenSSH's makers publish only the source. Tests need all three, and so conda-forge.
+        Package::Helm | Package::Mosquitto | Package::Sshd => return None,
     })
 }
 

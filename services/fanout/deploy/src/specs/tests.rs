@@ -54,7 +54,7 @@ fn unknown_fields_and_empty_values_are_kept_and_no_default_is_added() {
     let stored = json!({
         "placementRefs": [{"name": "shop", "rolloutStrategy": strategy, "weight": 2}, {"name": "edge"}],
         "manifestWorkTemplate": {"manifestConfigs": [], "deleteOption": {}},
-        "overrides": [], "paused": false, "source": {"git": "x"},
+        "overrides": [], "paused": false, "later": {"git": "x"},
     });
     assert_eq!(json!(ReplicaSetSpec::deserialize(&stored).unwrap()), stored);
 }

@@ -102,7 +102,11 @@ impl SnapshotBuilder<'_> {
         if !replica_set.desired_revision().is_aborted(&replica_set.status) {
             let source =
                 replica_set.content.clone().map(|content| (replica_set.revision_id.clone(), content));
-            return Ok(source.ok_or_else(|| "manifestWorkTemplate has no manifest".to_owned()));
+            let lack = match replica_set.has_source {
+                true => "its source has not given it any manifest yet",
+                false => "manifestWorkTemplate has no manifest",
+            };
+            return Ok(source.ok_or_else(|| lack.to_owned()));
         }
         let Some(good) = history::last_good(&replica_set.status) else {
             return Ok(Err("the rollout is aborted, and there is no good revision to go back to".to_owned()));

@@ -1,0 +1,137 @@
+//! `windrose source`, and the wait for a source's fetch.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use tonic::Code;
+use windrose_proto::v1::{ConfirmSourceRequest, RefreshSourceRequest, Rollout, RolloutSource, SourcePhase};
+
+use crate::client::{GatewayClient, is_transient, rpc_error};
+use crate::get::{Listed, ListedState};
+use crate::kind::Kind;
+use crate::output;
+use crate::scope::ScopeOptions;
+
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
+/// How many digits of a commit's hash are shown.
+const SHORT_DIGITS: usize = 10;
+
+#[derive(Debug, clap::Subcommand)]
+pub(crate) enum Command {
+    /// Fetch an app's source now, and say what has come of it
+    Refresh(SourceOptions),
+    /// Let a commit roll out that drops most of an app or its data, or whose history is rewritten
+    Confirm {
+        #[command(flatten)]
+        options: SourceOptions,
+        /// The commit that needs confirmation, by at least 7 digits of its hash
+        commit: String,
+    },
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct SourceOptions {
+    /// The app or the rollout
+    name: String,
+    /// Stop waiting for the fetch after this long. 0 waits for ever
+    #[arg(long, value_name = "DURATION", default_value = "10m", value_parser = humantime::parse_duration)]
+    timeout: Duration,
+    #[command(flatten)]
+    scope: ScopeOptions,
+}
+
+impl Command {
+    pub(crate) async fn run(self) -> Result<()> {
+        let (Self::Refresh(options) | Self::Confirm { options, .. }) = &self;
+        let namespace = options.scope.namespace(Kind::Rollout)?;
+        let subject = Kind::Rollout.describe(&namespace, &options.name);
+        let client = options.scope.connect().await?;
+        if let Self::Confirm { commit, .. } = &self {
+            let request = ConfirmSourceRequest {
+                namespace: namespace.clone(),
+                name: options.name.clone(),
+                commit: commit.clone(),
+            };
+            client
+                .sources()
+                .confirm_source(request)
+                .await
+                .map_err(source_error)
+                .with_context(|| subject.clone())?;
+        }
+        let rollout = refresh(&client, &namespace, &options.name, options.timeout).await;
+        let source = rollout.with_context(|| subject.clone())?.source.unwrap_or_default();
+        output::line(format!("{subject} has {}", short_version(&source)))
+    }
+}
+
+/// Has the hub fetch the source, and returns the rollout once `fanout` has seen the outcome. Fails unless the source is
+/// ready. A `timeout` of zero means no limit.
+pub(crate) async fn refresh(
+    client: &GatewayClient,
+    namespace: &str,
+    name: &str,
+    timeout: Duration,
+) -> Result<Rollout> {
+    let request = RefreshSourceRequest { namespace: namespace.to_owned(), name: name.to_owned() };
+    let refresh = client.sources().refresh_source(request).await.map_err(source_error)?.into_inner().refresh;
+    let fetched = async {
+        loop {
+            match Rollout::get(client, namespace.to_owned(), name.to_owned()).await {
+                Ok(rollout) if is_fetched(&rollout, &refresh) => return Ok(rollout),
+                Err(error) if !is_transient(&error) => return Err(rpc_error(error)),
+                _ => tokio::time::sleep(POLL_INTERVAL).await,
+            }
+        }
+    };
+    let rollout = tokio::select! {
+        rollout = fetched => rollout?,
+        () = tokio::time::sleep(timeout), if !timeout.is_zero() => {
+            return Err(anyhow!("its source is not fetched after {}, and the hub goes on", humantime::format_duration(timeout)));
+        }
+    };
+    if let Some(problem) = problem(&rollout) {
+        return Err(anyhow!(problem));
+    }
+    let warnings = rollout.source.iter().map(|source| &source.message).filter(|message| !message.is_empty());
+    warnings.for_each(|warning| output::note(format!("warning: {warning}")));
+    Ok(rollout)
+}
+
+/// Someone else's later refresh counts too. Their values sort by time.
+fn is_fetched(rollout: &Rollout, refresh: &str) -> bool {
+    let is_observed = |source: &RolloutSource| {
+        source.phase() != SourcePhase::Unspecified && *source.observed_refresh >= *refresh
+    };
+    rollout.source.as_ref().is_none_or(is_observed) && ListedState::of(rollout) != ListedState::Pending
+}
+
+/// Why the rollout does not have its source's latest commit, and what to do about it.
+pub(crate) fn problem(rollout: &Rollout) -> Option<String> {
+    let source = rollout.source.as_ref()?;
+    let metadata = rollout.metadata();
+    let commit = source.commit.get(..SHORT_DIGITS).unwrap_or_default();
+    let message = &source.message;
+    match source.phase() {
+        SourcePhase::Failed if commit.is_empty() => Some(format!("its source cannot be fetched: {message}")),
+        SourcePhase::Failed => Some(format!("commit {commit} cannot be rolled out: {message}")),
+        SourcePhase::NeedsConfirmation => Some(format!(
+            "commit {commit} waits, since {message}; if that is meant, run `windrose source confirm {} {commit} -n {}`",
+            metadata.name, metadata.namespace
+        )),
+        SourcePhase::Ready | SourcePhase::Unspecified => None,
+    }
+}
+
+/// Like `main@0123456789`.
+pub(crate) fn short_version(source: &RolloutSource) -> &str {
+    let hash = source.version.rfind('@').map_or(0, |at| at + 1);
+    source.version.get(..hash + SHORT_DIGITS).unwrap_or(&source.version)
+}
+
+fn source_error(status: tonic::Status) -> anyhow::Error {
+    match status.code() {
+        Code::Unimplemented => anyhow!("the hub does not run the source service, so nothing fetches it"),
+        _ => rpc_error(status),
+    }
+}

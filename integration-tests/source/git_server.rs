@@ -1,0 +1,216 @@
+//! Real Git servers on loopback: `git http-backend` behind TLS, and `sshd`.
+
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+
+use anyhow::Result;
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use bytes::Bytes;
+use http::{Request, Response};
+use http_body_util::{BodyExt, Full};
+use hyper::body::Incoming;
+use hyper_util::rt::TokioIo;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+use tokio::io::AsyncWriteExt;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::process::{Child, Command};
+use tokio_rustls::TlsAcceptor;
+use windrose_sandbox::{Sandbox, Tool};
+
+use crate::support::eventually;
+
+pub(super) const PASSWORD: &str = "the-git-password";
+
+/// A repository with the branch `main`, which is served for as long as the test runs.
+pub(super) struct GitServer {
+    folder: TempDir,
+    address: SocketAddr,
+    ca: String,
+    pub traffic: Arc<Traffic>,
+}
+
+#[derive(Default)]
+pub(super) struct Traffic {
+    /// How often git has connected. A listing and a fetch each do so once.
+    pub sessions: AtomicUsize,
+    /// Requests get no answer.
+    pub hangs: AtomicBool,
+}
+
+impl GitServer {
+    pub(super) async fn start(sandbox: &Sandbox, name: &str) -> Self {
+        let tls = sandbox.process_group().issue_certificate(&format!("git-{name}")).unwrap();
+        let chain = CertificateDer::pem_file_iter(&tls.cert_file).unwrap().map(Result::unwrap).collect();
+        let key = PrivateKeyDer::from_pem_file(&tls.key_file).unwrap();
+        #[allow(deprecated, reason = "ring is the provider of the whole project")]
+        let crypto = Arc::new(rustls::crypto::ring::default_provider());
+        let config = rustls::ServerConfig::builder_with_provider(crypto)
+            .with_safe_default_protocol_versions()
+            .unwrap();
+        let config = config.with_no_client_auth().with_single_cert(chain, key).unwrap();
+        let acceptor = TlsAcceptor::from(Arc::new(config));
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let server = Self {
+            folder: TempDir::new().unwrap(),
+            address: listener.local_addr().unwrap(),
+            ca: std::fs::read_to_string(&tls.ca_file).unwrap(),
+            traffic: Arc::default(),
+        };
+        std::fs::create_dir(server.work_tree()).unwrap();
+        server.git(&["init", "--initial-branch=main"]).await;
+        let shared = (server.folder.path().to_owned(), server.traffic.clone());
+        tokio::spawn(async move {
+            while let Ok((stream, _)) = listener.accept().await {
+                let (accepting, shared) = (acceptor.accept(stream), shared.clone());
+                let service = hyper::service::service_fn(move |request| respond(request, shared.clone()));
+                tokio::spawn(async move {
+                    let connection = TokioIo::new(accepting.await?);
+                    anyhow::Ok(
+                        hyper::server::conn::http1::Builder::new()
+                            .serve_connection(connection, service)
+                            .await?,
+                    )
+                });
+            }
+        });
+        server
+    }
+
+    pub(super) fn url(&self) -> String {
+        format!("https://{}/repository", self.address)
+    }
+
+    /// The `stringData` of a Secret for [`Self::url`].
+    pub(super) fn credentials(&self) -> Value {
+        json!({"username": "reader", "password": format!("{PASSWORD}\n"), "ca.crt": self.ca})
+    }
+
+    pub(super) fn work_tree(&self) -> PathBuf {
+        self.folder.path().join("repository")
+    }
+
+    /// Writes the files, or deletes those with no text, and returns the commit.
+    pub(super) async fn commit(&self, message: &str, files: &[(&str, &str)]) -> String {
+        for (name, text) in files {
+            let path = self.work_tree().join(name);
+            std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+            if text.is_empty() { std::fs::remove_file(path) } else { std::fs::write(path, text) }.unwrap();
+        }
+        self.git(&["add", "--all"]).await;
+        self.git(&["commit", "--allow-empty", "--message", message]).await;
+        self.git(&["rev-parse", "HEAD"]).await
+    }
+
+    pub(super) async fn git(&self, args: &[&str]) -> String {
+        let mut git = Command::new("git");
+        git.args(["-c", "user.name=Test", "-c", "user.email=test@example.com"]).args(args);
+        run(git.current_dir(self.work_tree()).env("GIT_CONFIG_GLOBAL", "/dev/null")).await
+    }
+
+    /// A command that runs the program as another user than root, with that user's name. As root, sshd would need an
+    /// account and a folder of its own on this machine, so it gets namespaces in which it is the user `git`.
+    async fn unprivileged(&self, program: &Path) -> (Command, String) {
+        if !rustix::process::geteuid().is_root() {
+            return (Command::new(program), run(Command::new("id").arg("-un")).await);
+        }
+        let passwd = self.folder.path().join("passwd");
+        std::fs::write(&passwd, "git:x:1000:1000::/:/bin/sh\n").unwrap();
+        let script = r#"mount --bind "$0" /etc/passwd && exec unshare --map-user=1000 --map-group=1000 "$@""#;
+        let mut command = Command::new("unshare");
+        command.args(["--mount", "--map-root-user", "sh", "-c", script]).arg(passwd).arg(program);
+        (command, "git".to_owned())
+    }
+
+    /// Serves the repository over SSH too. Returns the server, the URL and the `stringData` of a Secret for it.
+    pub(super) async fn start_sshd(&self, sandbox: &Sandbox) -> (Child, String, Value) {
+        let file = |name: &str| self.folder.path().join(name);
+        for key in ["host", "client"] {
+            run(Command::new("ssh-keygen").args(["-q", "-t", "ed25519", "-N", "", "-f"]).arg(file(key)))
+                .await;
+        }
+        let address = sandbox.process_group().reserve_address().unwrap();
+        let program = Tool::Sshd.find().await.unwrap();
+        let (mut sshd, user) = self.unprivileged(&program).await;
+        // One in the tools' cache has been moved from where it expects its helpers.
+        for (option, helper) in [("SshdSessionPath", "sshd-session"), ("SshdAuthPath", "sshd-auth")] {
+            let helper = program.with_file_name(format!("../libexec/{helper}"));
+            sshd.args(helper.exists().then(|| format!("-o{option}={}", helper.display())));
+        }
+        sshd.args(["-D", "-f", "/dev/null", "-o", "StrictModes=no", "-o", "PidFile=none", "-h"])
+            .arg(file("host"));
+        sshd.arg(format!("-oListenAddress={address}"))
+            .arg(format!("-oAuthorizedKeysFile={}", file("client.pub").display()));
+        let sshd = sshd.kill_on_drop(true).spawn().unwrap();
+        eventually(async || Ok(TcpStream::connect(address).await?)).await;
+        let read = |name| std::fs::read_to_string(file(name)).unwrap();
+        let known_hosts = format!("[127.0.0.1]:{} {}", address.port(), read("host.pub"));
+        let url = format!("ssh://{user}@{address}{}", self.work_tree().display());
+        // As an editor on Windows saves it.
+        (
+            sshd,
+            url,
+            json!({"identity": read("client").trim().replace('\n', "\r\n"), "known_hosts": known_hosts}),
+        )
+    }
+}
+
+async fn run(command: &mut Command) -> String {
+    let output = command.output().await.unwrap();
+    assert!(output.status.success(), "{output:?}");
+    String::from_utf8(output.stdout).unwrap().trim().to_owned()
+}
+
+async fn respond(
+    request: Request<Incoming>,
+    (root, traffic): (PathBuf, Arc<Traffic>),
+) -> Result<Response<Full<Bytes>>> {
+    let authorization = format!("Basic {}", BASE64_STANDARD.encode(format!("reader:{PASSWORD}")));
+    if traffic.hangs.load(Ordering::SeqCst) {
+        std::future::pending::<()>().await;
+    }
+    let response = Response::builder();
+    if let Some(rest) = request.uri().to_string().strip_prefix("/moved") {
+        return Ok(response
+            .status(301)
+            .header("location", format!("/repository{rest}"))
+            .body(Full::default())?);
+    }
+    if request.headers().get("authorization").is_none_or(|given| *given != authorization) {
+        return Ok(response.status(401).header("www-authenticate", "Basic").body(Full::default())?);
+    }
+    traffic.sessions.fetch_add(usize::from(request.method() == "GET"), Ordering::SeqCst);
+    http_backend(request, &root).await
+}
+
+/// Runs `git http-backend` as a CGI program.
+async fn http_backend(request: Request<Incoming>, root: &Path) -> Result<Response<Full<Bytes>>> {
+    let (head, body) = request.into_parts();
+    let mut backend = Command::new("git");
+    backend.arg("http-backend").env("GIT_PROJECT_ROOT", root).env("GIT_HTTP_EXPORT_ALL", "1");
+    backend.env("REQUEST_METHOD", head.method.as_str()).env("PATH_INFO", head.uri.path());
+    backend.env("QUERY_STRING", head.uri.query().unwrap_or_default());
+    for (header, variable) in [
+        ("content-type", "CONTENT_TYPE"),
+        ("content-encoding", "HTTP_CONTENT_ENCODING"),
+        ("git-protocol", "GIT_PROTOCOL"),
+    ] {
+        backend.envs(head.headers.get(header).and_then(|value| Some((variable, value.to_str().ok()?))));
+    }
+    let mut child = backend.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+    child.stdin.take().unwrap().write_all(&body.collect().await?.to_bytes()).await?;
+    let output = Bytes::from(child.wait_with_output().await?.stdout);
+    let end = output.windows(4).position(|window| window == b"\r\n\r\n").unwrap();
+    let mut response = Response::builder();
+    for (name, value) in std::str::from_utf8(&output[..end])?.lines().filter_map(|line| line.split_once(": "))
+    {
+        response = if name == "Status" { response.status(&value[..3]) } else { response.header(name, value) };
+    }
+    Ok(response.body(Full::new(output.slice(end + 4..)))?)
+}

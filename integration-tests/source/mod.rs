@@ -1,0 +1,81 @@
+//! Apps that the hub fetches from Git.
+
+mod git_server;
+mod guards;
+mod life;
+
+use anyhow::{Result, ensure};
+use serde_json::{Value, json};
+use windrose_sandbox::Sandbox;
+
+use self::git_server::GitServer;
+use crate::support::{Cli, Rest, eventually, sandbox};
+
+const REPLICA_SETS: &str =
+    "/apis/work.open-cluster-management.io/v1alpha1/namespaces/default/manifestworkreplicasets";
+
+/// An app on the staging cluster, with a repository of its own and a Secret for that, both of its name.
+struct GitApp {
+    sandbox: &'static Sandbox,
+    name: &'static str,
+    server: GitServer,
+}
+
+impl GitApp {
+    async fn new(name: &'static str) -> Self {
+        let sandbox = sandbox().await;
+        let app = Self { sandbox, name, server: GitServer::start(sandbox, name).await };
+        app.create_secret(name, app.server.credentials()).await;
+        app
+    }
+
+    async fn create_secret(&self, name: &str, data: Value) {
+        let secret =
+            json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}, "stringData": data});
+        Rest::of(self.sandbox.hub()).create("/api/v1/namespaces/default/secrets", secret).await;
+    }
+
+    /// Runs a command in which `APP` is the app's name, and `URL` its repository.
+    async fn run(&self, line: &str) -> Result<String, String> {
+        let line = line.replace("APP", self.name).replace("URL", &self.server.url());
+        Cli(self.sandbox).run(line.trim_end(), "").await
+    }
+
+    async fn deploy(&self, flags: &str) -> Result<String, String> {
+        self.run(&format!("deploy APP -l env=staging --timeout 3m --git URL --git-secret APP {flags}")).await
+    }
+
+    async fn refresh(&self) -> Result<String, String> {
+        self.run("source refresh APP --timeout 3m").await
+    }
+
+    async fn replica_set(&self) -> Value {
+        Rest::of(self.sandbox.hub()).get(&format!("{REPLICA_SETS}/{}", self.name)).await.unwrap()
+    }
+
+    /// The value in a ConfigMap on the cluster.
+    async fn value_of(&self, name: &str) -> Result<Value> {
+        let path = format!("/api/v1/namespaces/default/configmaps/{name}");
+        Ok(Rest::of(&self.sandbox.clusters()[2]).get(&path).await?["data"]["value"].take())
+    }
+
+    /// Waits for the ConfigMap that has the app's name.
+    async fn until_value(&self, expected: &str) {
+        eventually(async || {
+            let value = self.value_of(self.name).await?;
+            ensure!(value == expected, "the cluster has {value}, not {expected:?}");
+            Ok(())
+        })
+        .await;
+    }
+}
+
+fn config_map(name: &str, value: &str) -> String {
+    format!("apiVersion: v1\nkind: ConfigMap\nmetadata:\n  name: {name}\ndata:\n  value: {value:?}\n")
+}
+
+#[track_caller]
+fn assert_fails(outcome: Result<String, String>, expected: &str) {
+    let said = outcome.unwrap_err();
+    assert!(said.contains(expected) && !said.contains(git_server::PASSWORD), "{said}");
+}

@@ -1,0 +1,290 @@
+//! A bare clone of one repository, in a temporary folder.
+
+use std::net::IpAddr;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ipnet::IpNet;
+use tempfile::TempDir;
+use tokio::fs;
+use windrose_api::hash;
+
+use super::Credentials;
+use super::refs::{GitVersion, Refs, is_commit};
+use super::url::{GitUrl, Transport};
+use crate::address;
+use crate::process::{Program, ProgramFailure};
+
+const LIST_TIMEOUT: Duration = Duration::from_secs(30);
+const FETCH_TIMEOUT: Duration = Duration::from_secs(5 * 60);
+const LOCAL_TIMEOUT: Duration = Duration::from_secs(60);
+const GIT_DIR: &str = "repository.git";
+
+/// Its folder goes when it is dropped. Only one [`Repository::fetch`] may run at a time.
+pub(crate) struct Repository {
+    folder: TempDir,
+    url: GitUrl,
+    credentials: Credentials,
+    allowed_networks: Arc<[IpNet]>,
+}
+
+/// A file of a commit.
+pub(crate) struct TreeEntry {
+    /// From the top of the repository.
+    pub path: String,
+    pub kind: EntryKind,
+    pub bytes: usize,
+    hash: String,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum EntryKind {
+    File,
+    Link,
+    Submodule,
+}
+
+impl Repository {
+    pub(super) fn new(
+        url: &str,
+        credentials: Credentials,
+        allowed_networks: Arc<[IpNet]>,
+    ) -> Result<Self, String> {
+        let url = GitUrl::parse(url)?;
+        if url.transport == Transport::Ssh
+            && (credentials.identity.is_none() || credentials.known_hosts.is_none())
+        {
+            return Err("SSH needs a Secret with the keys identity and known_hosts".to_owned());
+        }
+        let folder = private_folder()?;
+        let files = [
+            ("ca.crt", &credentials.ca),
+            ("identity", &credentials.identity),
+            ("known_hosts", &credentials.known_hosts),
+        ];
+        for (name, text) in files.into_iter().filter_map(|(name, text)| Some((name, text.as_ref()?))) {
+            let path = folder.path().join(name);
+            // ssh refuses a key that others could read.
+            std::fs::write(&path, text)
+                .and_then(|()| std::fs::set_permissions(&path, std::fs::Permissions::from_mode(0o600)))
+                .map_err(|error| format!("cannot write a temporary file: {error}"))?;
+        }
+        Ok(Self { folder, url, credentials, allowed_networks })
+    }
+
+    pub(super) async fn list_refs(&self) -> Result<Refs, String> {
+        if !fs::try_exists(self.folder.path().join(GIT_DIR)).await.unwrap_or_default() {
+            self.local(&["init", "--bare", "--quiet", "--template="]).run(&[]).await?;
+        }
+        let args = ["ls-remote", "--symref", "--", &self.url.text, "HEAD", "refs/heads/*", "refs/tags/*"];
+        let listed = self.remote(&args, LIST_TIMEOUT).await?;
+        Ok(Refs::parse(&String::from_utf8_lossy(&listed)))
+    }
+
+    /// Fetches the commit with all its ancestors.
+    pub(super) async fn fetch(&self, GitVersion { r#ref, commit }: &GitVersion) -> Result<(), String> {
+        let wanted = r#ref.as_ref().unwrap_or(commit);
+        // A local name tells the server what the next fetch already has.
+        let refspec = format!("+{wanted}:refs/fetched/{}", hash::of_bytes(wanted));
+        let args =
+            ["fetch", "--quiet", "--no-tags", "--no-recurse-submodules", "--", &self.url.text, &refspec];
+        if let Err(problem) = self.remote(&args, FETCH_TIMEOUT).await {
+            // Git leaves the part of a pack that it has received.
+            let _ = self.local(&["prune", "--expire=now"]).run(&[]).await;
+            return Err(problem);
+        }
+        Ok(())
+    }
+
+    /// Whether `earlier` is `commit`, which has been fetched, or one of its ancestors.
+    pub(crate) async fn is_ancestor(&self, earlier: &str, commit: &str) -> Result<bool, String> {
+        // `earlier` comes from an annotation.
+        if !is_commit(earlier) {
+            return Ok(false);
+        }
+        match self.local(&["merge-base", "--is-ancestor", earlier, commit]).run(&[]).await {
+            Ok(_) => Ok(true),
+            // 128 says that `earlier` has not come with the fetch.
+            Err(ProgramFailure { code: Some(1 | 128), .. }) => Ok(false),
+            Err(failure) => Err(failure.into()),
+        }
+    }
+
+    /// The first line of the commit's message.
+    pub(crate) async fn subject(&self, commit: &str) -> Result<String, String> {
+        let printed = self.local(&["show", "--no-patch", "--format=%s", commit]).run(&[]).await?;
+        Ok(String::from_utf8_lossy(&printed).trim().replace(char::is_control, " "))
+    }
+
+    /// The files at or below `path`. An empty one is the top of the repository.
+    pub(crate) async fn entries(&self, commit: &str, path: &str) -> Result<Vec<TreeEntry>, String> {
+        let path = if path.is_empty() { "." } else { path };
+        let listed = self.local(&["ls-tree", "-r", "-l", "-z", commit, "--", path]).run(&[]).await?;
+        Ok(String::from_utf8_lossy(&listed).split('\0').filter_map(TreeEntry::parse).collect())
+    }
+
+    /// The contents of these files, in their order.
+    pub(crate) async fn read(&self, entries: &[&TreeEntry]) -> Result<Vec<Vec<u8>>, String> {
+        let hashes: String = entries.iter().flat_map(|entry| [&entry.hash, "\n"]).collect();
+        // With an empty format, each file comes between two newlines.
+        let printed = self.local(&["cat-file", "--batch="]).run(hashes.as_bytes()).await?;
+        let mut rest = printed.as_slice();
+        let mut next = |entry: &&TreeEntry| {
+            let (framed, later) = rest.split_at_checked(entry.bytes + 2)?;
+            rest = later;
+            Some(framed[1..=entry.bytes].to_vec())
+        };
+        entries
+            .iter()
+            .map(&mut next)
+            .collect::<Option<_>>()
+            .ok_or_else(|| "git has not printed every file".to_owned())
+    }
+
+    /// Writes the commit's files into a new folder, which has nothing else.
+    pub(crate) async fn check_out(&self, commit: &str) -> Result<TempDir, String> {
+        let (checkout, index) = (private_folder()?, private_folder()?);
+        let mut git = self.local(&["read-tree", "--reset", "-u", commit]);
+        git.command.env("GIT_WORK_TREE", checkout.path()).env("GIT_INDEX_FILE", index.path().join("index"));
+        git.run(&[]).await?;
+        Ok(checkout)
+    }
+
+    fn local(&self, args: &[&str]) -> Program {
+        self.git(args, LOCAL_TIMEOUT, Vec::new())
+    }
+
+    /// Connects only to addresses that have passed the check. A second lookup could give others.
+    async fn remote(&self, args: &[&str], timeout: Duration) -> Result<Vec<u8>, String> {
+        let GitUrl { transport, host, port, .. } = &self.url;
+        let found = tokio::net::lookup_host((host.as_str(), *port)).await;
+        let addresses: Vec<_> = found
+            .map_err(|error| format!("cannot find {host}: {error}"))?
+            .map(|address| address.ip())
+            .collect();
+        address::check(host, &addresses, *transport != Transport::Http, &self.allowed_networks)?;
+        let config = match transport {
+            Transport::Ssh => {
+                self.ssh_config(*addresses.first().ok_or_else(|| format!("{host} has no address"))?)
+            }
+            Transport::Https | Transport::Http => self.http_config(&addresses),
+        };
+        self.git(args, timeout, config).run(&[]).await.map_err(|failure| self.explain(&failure.message))
+    }
+
+    /// A redirect is not followed, since it would take the credentials to another host, or the fetch to any address.
+    fn http_config(&self, addresses: &[IpAddr]) -> Vec<(&'static str, String)> {
+        let for_curl =
+            |address: &IpAddr| if address.is_ipv6() { format!("[{address}]") } else { address.to_string() };
+        let addresses: Vec<_> = addresses.iter().map(for_curl).collect();
+        let mut config = vec![
+            ("protocol.https.allow", "always".to_owned()),
+            ("protocol.http.allow", "always".to_owned()),
+            ("http.followRedirects", "false".to_owned()),
+            ("http.curloptResolve", format!("*:{}:{}", self.url.port, addresses.join(","))),
+        ];
+        let Credentials { authorization, ca, .. } = &self.credentials;
+        config.extend(
+            authorization.as_ref().map(|value| ("http.extraHeader", format!("Authorization: {value}"))),
+        );
+        config.extend(
+            ca.as_ref().map(|_| ("http.sslCAInfo", self.folder.path().join("ca.crt").display().to_string())),
+        );
+        config
+    }
+
+    /// A shell runs the command, in the clone's folder. The host has only the characters of a name or an address.
+    fn ssh_config(&self, address: IpAddr) -> Vec<(&'static str, String)> {
+        let GitUrl { host, port, .. } = &self.url;
+        let known_as = if *port == 22 { host.clone() } else { format!("[{host}]:{port}") };
+        let command = format!(
+            "ssh -F none -i identity -o IdentitiesOnly=yes -o BatchMode=yes -o StrictHostKeyChecking=yes \
+             -o UserKnownHostsFile=known_hosts -o GlobalKnownHostsFile=none -o UpdateHostKeys=no \
+             -o HostName={address} -o 'HostKeyAlias={known_as}'"
+        );
+        vec![("protocol.ssh.allow", "always".to_owned()), ("core.sshCommand", command)]
+    }
+
+    /// The configuration goes through the environment, since anyone on the node can read the arguments.
+    fn git(&self, args: &[&str], timeout: Duration, config: Vec<(&'static str, String)>) -> Program {
+        let mut git = Program::new("git", "git", timeout);
+        let command = git.command.args(args).current_dir(self.folder.path());
+        command.envs(
+            ["PATH", "SSL_CERT_FILE"]
+                .map(|name| Some(name).zip(std::env::var_os(name)))
+                .into_iter()
+                .flatten(),
+        );
+        command.env("GIT_DIR", self.folder.path().join(GIT_DIR)).env("GIT_CONFIG_NOSYSTEM", "1");
+        command
+            .env("GIT_TERMINAL_PROMPT", "0")
+            .env("GIT_LITERAL_PATHSPECS", "1")
+            .env("GIT_NO_REPLACE_OBJECTS", "1");
+        // A fetch stays one file, to which the limit on a file's size applies.
+        let common = [
+            ("protocol.allow", "never"),
+            ("fetch.unpackLimit", "1"),
+            ("maintenance.autoDetach", "false"),
+            ("gc.autoDetach", "false"),
+        ];
+        let all: Vec<_> =
+            common.map(|(key, value)| (key, value.to_owned())).into_iter().chain(config).collect();
+        command.env("GIT_CONFIG_COUNT", all.len().to_string());
+        for (index, (key, value)) in all.iter().enumerate() {
+            command
+                .env(format!("GIT_CONFIG_KEY_{index}"), key)
+                .env(format!("GIT_CONFIG_VALUE_{index}"), value);
+        }
+        git
+    }
+
+    /// Rewords what git says where that would mislead.
+    fn explain(&self, message: &str) -> String {
+        let host = &self.url.host;
+        match &self.credentials.authorization {
+            Some(_) if message.contains("could not read Username") => {
+                format!("{host} refuses the Secret's credentials")
+            }
+            None if message.contains("could not read Username") => {
+                format!(
+                    "{host} asks for credentials, or has no such repository; give a Secret with a password"
+                )
+            }
+            _ if message.contains("returned error: 30") => {
+                format!(
+                    "{host} redirects, which is not followed; give the URL that it redirects to, often with .git"
+                )
+            }
+            _ => without_folder(message, self.folder.path()),
+        }
+    }
+}
+
+impl TreeEntry {
+    /// Reads `MODE TYPE HASH SIZE\tPATH`.
+    fn parse(line: &str) -> Option<Self> {
+        let (fields, path) = line.split_once('\t')?;
+        let [mode, _, hash, size] = fields.split_whitespace().collect::<Vec<_>>()[..] else { return None };
+        let kind = match mode {
+            "120000" => EntryKind::Link,
+            "160000" => EntryKind::Submodule,
+            _ => EntryKind::File,
+        };
+        Some(Self { path: path.to_owned(), kind, bytes: size.parse().unwrap_or(0), hash: hash.to_owned() })
+    }
+}
+
+/// A message with its paths as they are inside a temporary folder. It then stays the same from one attempt to the next.
+pub(crate) fn without_folder(message: &str, folder: &Path) -> String {
+    let folder = folder.display().to_string();
+    message.replace(&format!("{folder}/"), "").replace(&folder, ".")
+}
+
+fn private_folder() -> Result<TempDir, String> {
+    let mut builder = tempfile::Builder::new();
+    let created =
+        builder.prefix("windrose-source-").permissions(std::fs::Permissions::from_mode(0o700)).tempdir();
+    created.map_err(|error| format!("cannot create a temporary folder: {error}"))
+}
