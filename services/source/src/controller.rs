@@ -3,6 +3,7 @@
 mod deliver;
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -26,8 +27,10 @@ use crate::replica_set::{DELIVERY_ANNOTATION, SourcedReplicaSet};
 /// Each slow repository takes at most one.
 const WORKERS: usize = 64;
 const DEFAULT_INTERVAL_SECONDS: u32 = 60;
-/// How soon to look again at a repository that another reconcile is fetching.
-const WHEN_BUSY: Requeue = Requeue::After(Duration::from_millis(250));
+/// How soon to look again at a repository that is busy. Those who wait must not all come back at once.
+const BUSY_RETRY_MILLIS: Range<u64> = 50..500;
+/// A commit that has failed to render is tried again after this, since a limit on time may have been the cause.
+const RENDER_RETRY_INTERVAL: Duration = Duration::from_secs(5 * 60);
 
 /// The controller of the replica sets that have a source.
 pub(crate) struct SourceController {
@@ -48,8 +51,8 @@ struct PollState {
     requested: Instant,
     /// Keeps the clone between polls.
     repository: Option<Arc<SharedRepository>>,
-    /// The status for the last commit that was rendered. It holds for one generation and one refresh.
-    rendered: Option<SourceStatus>,
+    /// The status for the last commit that was rendered, and when. It holds for one generation and one refresh.
+    rendered: Option<(SourceStatus, Instant)>,
 }
 
 /// Why a poll has ended early.
@@ -107,7 +110,12 @@ impl SourceController {
                     (&old.uid, &old.source, &old.refresh) == (&new.uid, &new.source, &new.refresh)
                 };
                 let old = states.remove(&key);
-                let repository = old.as_ref().and_then(|old| old.repository.clone());
+                let url =
+                    |replica_set: &SourcedReplicaSet| Some(replica_set.source.as_ref()?.git.url.clone());
+                let repository = old
+                    .as_ref()
+                    .filter(|old| url(&old.replica_set) == url(&new))
+                    .and_then(|old| old.repository.clone());
                 let old = old.filter(is_same_request);
                 // The rollout's progress changes the rest of its status all the time.
                 if old.as_ref().is_none_or(|old| {
@@ -146,7 +154,9 @@ impl SourceController {
             Err(PollError::Source(message)) => {
                 status = SourceStatus { phase: SourcePhase::Failed, message, ..status }
             }
-            Err(PollError::Busy) => return Ok(WHEN_BUSY),
+            Err(PollError::Busy) => {
+                return Ok(Requeue::After(Duration::from_millis(fastrand::u64(BUSY_RETRY_MILLIS))));
+            }
             Err(PollError::Outdated) => return Ok(Requeue::WHEN_CAUGHT_UP),
             Err(PollError::Hub(error)) => return Err(error),
         }
@@ -165,13 +175,8 @@ impl SourceController {
         status: &mut SourceStatus,
         next_poll: &mut Instant,
     ) -> Result<(), PollError> {
-        let is_requested = state
-            .replica_set
-            .status
-            .as_ref()
-            .is_none_or(|old| old.observed_generation != status.observed_generation);
-        // This saves reading the Secret at each retry. A new spec may no longer be about that repository.
-        if !is_requested && state.repository.as_ref().is_some_and(|shared| shared.is_busy()) {
+        // This saves reading the Secret at each retry.
+        if state.repository.as_ref().is_some_and(|shared| shared.is_busy()) {
             return Err(PollError::Busy);
         }
         let shared = self.repositories.open(&source.git.url, self.credentials(key, source).await?)?;
@@ -181,11 +186,12 @@ impl SourceController {
         let refs = refs?;
         let version = refs.resolve(&source.git)?;
         status.commit = Some(version.commit.clone());
-        let is_current = |known: &&SourceStatus| {
+        let is_current = |(known, since): &&(SourceStatus, Instant)| {
             (known.observed_generation, &known.observed_refresh, &known.commit)
                 == (status.observed_generation, &status.observed_refresh, &status.commit)
+                && (known.phase != SourcePhase::Failed || since.elapsed() < RENDER_RETRY_INTERVAL)
         };
-        if let Some(known) = state.rendered.as_ref().filter(is_current) {
+        if let Some((known, _)) = state.rendered.as_ref().filter(is_current) {
             status.clone_from(known);
             return Ok(());
         }
@@ -193,7 +199,7 @@ impl SourceController {
             Commit { key, replica_set: &state.replica_set, source, shared: &shared, refs: &refs, version };
         let DeliveryOutcome { phase, message, generation } = self.deliver(commit).await?;
         (status.phase, status.message, status.observed_generation) = (phase, message, generation);
-        self.remember(key, |state| state.rendered = Some(status.clone()));
+        self.remember(key, |state| state.rendered = Some((status.clone(), Instant::now())));
         Ok(())
     }
 

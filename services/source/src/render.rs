@@ -19,7 +19,7 @@ const MAX_CHECKOUT_FILES: usize = 50_000;
 const MAX_CHECKOUT_BYTES: usize = 256 << 20;
 
 /// Limits how many apps are in memory at once.
-pub(crate) static RENDER_PERMITS: Semaphore = Semaphore::const_new(2);
+pub(crate) static RENDER_PERMITS: Semaphore = Semaphore::const_new(3);
 
 /// `namespace` is the replica set's, and `kustomize` the program.
 pub(crate) async fn render(

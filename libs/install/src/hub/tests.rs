@@ -36,6 +36,13 @@ fn the_spec_decides_the_objects() {
     let balanced = json!({"endpointsExposure": [{"grpc": {"type": "loadBalancer"}}]});
     for (spec, has, lacks) in [
         (json!({"serverConfiguration": balanced}), "endpointslices", "broker"),
+        (json!({}), "--backend=fanout", "windrose-source"),
+        (json!({"source": {"image": "with-git"}}), r#""image":"with-git""#, "--allowed-networks"),
+        (
+            json!({"source": {"image": "a", "allowedNetworks": ["10.0.0.0/8"]}}),
+            "--allowed-networks=10.0.0.0/8",
+            "--backend=broker",
+        ),
         (json!({"registrationConfiguration": grpc}), "--auto-approved-grpc-users=a", "LoadBalancer"),
         (
             json!({"registrationConfiguration": grpc, "serverConfiguration": balanced}),

@@ -43,9 +43,7 @@ pub(super) struct DeliveryOutcome {
 impl SourceController {
     /// The trace of a new revision begins here.
     pub(super) async fn deliver(&self, commit: Commit<'_>) -> Result<DeliveryOutcome, PollError> {
-        if commit.shared.is_busy() {
-            return Err(PollError::Busy);
-        }
+        let _rendering = commit.shared.begin_rendering()?;
         let span =
             tracing::info_span!(parent: None, "source", rollout = %commit.key, version = %commit.version);
         let outcome = self.fetch_and_deliver(&commit).instrument(span.clone()).await;

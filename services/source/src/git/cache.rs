@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use ipnet::IpNet;
 use parking_lot::Mutex;
+use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::Instant;
 
 use super::{Credentials, GitVersion, Refs, Repository};
@@ -21,9 +22,10 @@ pub(crate) struct SharedRepository {
     pub repository: Repository,
     /// Locked during a request.
     listing: tokio::sync::Mutex<Option<Listing>>,
+    rendering: Semaphore,
 }
 
-/// Another reconcile is waiting for the repository's server. Waiting too would take a worker from other repositories.
+/// Another reconcile is fetching or rendering the repository. Waiting for it would take a worker from other repositories.
 pub(crate) struct Busy;
 
 struct Listing {
@@ -49,7 +51,11 @@ impl Repositories {
             return Ok(shared);
         }
         let repository = Repository::new(url, credentials, self.allowed_networks.clone())?;
-        let shared = Arc::new(SharedRepository { repository, listing: tokio::sync::Mutex::default() });
+        let shared = Arc::new(SharedRepository {
+            repository,
+            listing: tokio::sync::Mutex::default(),
+            rendering: Semaphore::new(1),
+        });
         in_use.retain(|_, other| other.strong_count() > 0);
         in_use.insert(key, Arc::downgrade(&shared));
         Ok(shared)
@@ -58,7 +64,12 @@ impl Repositories {
 
 impl SharedRepository {
     pub(crate) fn is_busy(&self) -> bool {
-        self.listing.try_lock().is_err()
+        self.listing.try_lock().is_err() || self.rendering.available_permits() == 0
+    }
+
+    /// One app of a repository is rendered at a time, so that a slow one leaves room for the others.
+    pub(crate) fn begin_rendering(&self) -> Result<SemaphorePermit<'_>, Busy> {
+        self.rendering.try_acquire().map_err(|_| Busy)
     }
 
     /// The refs as of `not_before` or later and no older than `interval`, with the time of the next poll.
