@@ -175,6 +175,10 @@ impl Deploy {
         let bars =
             if self.output.is_some() { ProgressBars::on_standard_error() } else { ProgressBars::new() };
         let mut report = watcher.wait(response, bars).await.with_context(|| app.to_owned())?;
+        if let Some(status) = report.status.as_ref().filter(|_| self.git.is_given()) {
+            response.trace_id.clone_from(&status.trace_id);
+            self.print_line(format!("  trace {}", status.trace_id))?;
+        }
         if self.confirm_removal && leaves_no_cluster(response) && report.outcome == DeployOutcome::Blocked {
             report.outcome = DeployOutcome::Complete;
             report.message = "being removed from all its clusters".to_owned();
@@ -185,14 +189,17 @@ impl Deploy {
     fn print_summary(&self, app: &str, response: &DeployResponse) -> Result<()> {
         print_warnings(app, response);
         let mut summary = format!("{app} {}", apply::action_name(response.action()));
+        // A source's objects and their trace come with the fetch.
         if !self.git.is_given() {
             summary += &format!(": {}", counted(response.object_count, "object"));
         }
-        self.print_line(if self.dry_run {
-            format!("{summary} (dry run)")
-        } else {
-            format!("{summary}, trace {}", response.trace_id)
-        })
+        match (self.dry_run, self.git.is_given()) {
+            (true, true) => summary += " (dry run, which fetches nothing)",
+            (true, false) => summary += " (dry run)",
+            (false, true) => {}
+            (false, false) => summary += &format!(", trace {}", response.trace_id),
+        }
+        self.print_line(summary)
     }
 
     /// Prints a line, to standard error if standard output is reserved for `-o json`.

@@ -65,8 +65,8 @@ impl Command {
     }
 }
 
-/// Has the hub fetch the source, and returns the rollout once `fanout` has seen the outcome. Fails unless the source is
-/// ready. A `timeout` of zero means no limit.
+/// Has the hub fetch the source, and returns the rollout once `fanout` has seen the outcome. Fails unless the rollout has
+/// the latest commit. A `timeout` of zero means no limit.
 pub(crate) async fn refresh(
     client: &GatewayClient,
     namespace: &str,
@@ -119,6 +119,7 @@ pub(crate) fn problem(rollout: &Rollout) -> Option<String> {
             "commit {commit} waits, since {message}; if that is meant, run `windrose source confirm {} {commit} -n {}`",
             metadata.name, metadata.namespace
         )),
+        SourcePhase::Undone => Some(format!("commit {commit} has been undone, and {message}")),
         SourcePhase::Ready | SourcePhase::Unspecified => None,
     }
 }

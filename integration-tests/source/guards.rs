@@ -16,13 +16,15 @@ async fn a_bad_commit_keeps_the_last_good_revision_and_a_loss_needs_confirmation
         .server
         .commit("good", &[("app/1.yaml", &own), ("app/2.yml", &second), ("app/in/3.yaml", &third)])
         .await;
-    app.deploy("--path app").await.unwrap();
+    app.deploy("--path app --value cluster=name").await.unwrap();
     let template = async || app.replica_set().await["spec"]["manifestWorkTemplate"].take();
     let delivered = template().await;
 
     let misspelt = own.replace("data:\n  value", "dta:\n  value");
+    let undeclared = own.replace("good", "{{values.nope}}");
     for (files, expected) in [
-        (&[("app/1.yaml", misspelt.as_str())][..], "app/1.yaml:5: dta: unknown field"),
+        (&[("app/1.yaml", undeclared.as_str())][..], "nope is not declared"),
+        (&[("app/1.yaml", misspelt.as_str())], "app/1.yaml:5: dta: unknown field"),
         (&[("app/1.yaml", ""), ("app/2.yml", ""), ("app/in/3.yaml", "")], "the commit has no app"),
         (&[("app/1.yaml", "# none"), ("app/2.yml", ""), ("app/in/3.yaml", "")], "hold no object"),
         (&[("app/in/Chart.yaml", "name: a")], "app/in is a Helm chart"),
@@ -31,6 +33,7 @@ async fn a_bad_commit_keeps_the_last_good_revision_and_a_loss_needs_confirmation
         app.server.commit("bad", files).await;
         assert_fails(app.refresh().await, expected);
         assert!(app.run("describe app APP").await.unwrap().contains(expected));
+        assert_fails(app.run("rollout status APP --timeout 3m").await, "is behind its source");
         assert_eq!(template().await, delivered);
         app.server.git(&["reset", "--hard", &good]).await;
     }
@@ -44,6 +47,15 @@ async fn a_bad_commit_keeps_the_last_good_revision_and_a_loss_needs_confirmation
     assert_eq!(template().await, delivered);
     app.run(&format!("source confirm APP {}", &rewritten[..7])).await.unwrap();
     app.until_value("rewritten").await;
+    // The confirmation was for those objects, and not for any others of that commit.
+    assert_fails(app.deploy("--path app/in").await, "it drops 2 of");
+    app.deploy("--path app").await.unwrap();
+
+    app.run("rollout pause APP").await.unwrap();
+    app.server.commit("one fewer", &[("app/2.yml", "")]).await;
+    app.refresh().await.unwrap();
+    app.server.commit("another fewer", &[("app/in/3.yaml", "")]).await;
+    assert_fails(app.refresh().await, "it drops 2 of the app's 3 objects");
     app.run("delete app APP").await.unwrap();
 }
 
@@ -109,6 +121,10 @@ async fn rendering_reads_only_the_checkout_and_has_no_network() {
         assert_fails(use_resource(resource).await, "it can read only this repository, and has no network");
     }
     assert_eq!(listener.accept().unwrap_err().kind(), std::io::ErrorKind::WouldBlock);
+    app.server
+        .commit("typo", &[("app/typo.yaml", &config_map("typo", "a").replace("\ndata", "\ndta"))])
+        .await;
+    assert_fails(use_resource("typo.yaml").await, "kustomize's ConfigMap typo:2: dta: unknown field");
     use_resource("inside.yaml").await.unwrap();
     assert_eq!(app.value_of(app.name).await.unwrap(), "inside");
     app.run("delete app APP").await.unwrap();

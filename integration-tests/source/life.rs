@@ -33,8 +33,15 @@ async fn each_commit_that_changes_the_manifests_is_a_revision_and_an_undo_holds(
     assert_eq!(app.replica_set().await["metadata"]["generation"], generation);
 
     app.run("rollout undo APP").await.unwrap();
-    app.refresh().await.unwrap();
+    assert_fails(app.refresh().await, "has been undone");
     app.until_value("first").await;
+    // Nor does the app's own file end the undo, or lose its manifests.
+    let printed = app.deploy("--print").await.unwrap();
+    app.sandbox.hub().kubectl_with_input(["replace", "-f", "-"], &printed).await.unwrap();
+    Cli(app.sandbox).run("apply -f -", &printed).await.unwrap();
+    assert_fails(app.refresh().await, "has been undone");
+    let moved = Cli(app.sandbox).run("diff -f -", &printed.replace("./prod/", "staging")).await.unwrap();
+    assert!(moved.contains("/rollout/source/git/path") && moved.contains("is not fetched"), "{moved}");
     let row = app.run("get app APP").await.unwrap();
     assert!(row.contains(&format!("main@{}", &first[..10])), "{row}");
     push("third").await;
@@ -45,6 +52,9 @@ async fn each_commit_that_changes_the_manifests_is_a_revision_and_an_undo_holds(
     Cli(app.sandbox).run("deploy git-life -f - --unset source --timeout 3m", &files).await.unwrap();
     app.deploy("--path prod").await.unwrap();
     app.until_value("third").await;
+    app.run("rollout undo APP").await.unwrap();
+    assert_fails(app.refresh().await, "has been undone");
+    app.until_value("by hand").await;
     app.run("delete app APP").await.unwrap();
 }
 

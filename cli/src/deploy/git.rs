@@ -11,7 +11,7 @@ use super::strategy::proto_duration;
 #[command(next_help_heading = "Git source")]
 pub(super) struct GitFlags {
     /// Have the hub roll out each new commit of this repository, in place of files
-    #[arg(long, value_name = "URL", conflicts_with_all = ["files", "diff"])]
+    #[arg(long, value_name = "URL", conflicts_with_all = ["files", "diff", "message", "source"])]
     git: Option<String>,
     /// The branch, the tag or the whole hash of a commit. Without it: as before, or the default branch
     #[arg(long = "ref", value_name = "NAME", requires = "git")]

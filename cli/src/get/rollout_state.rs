@@ -21,6 +21,8 @@ pub(crate) enum ListedState<'a> {
     SourceFailed,
     /// A commit of its source needs confirmation.
     SourceWaiting,
+    /// It is complete, at an earlier revision than that of its source.
+    Undone,
     Deleting,
     /// The deletion does not finish.
     DeletionStuck,
@@ -47,6 +49,11 @@ impl<'a> ListedState<'a> {
             _ if blocked.is_some() => Self::RemovalBlocked,
             _ if source == Some(SourcePhase::Failed) => Self::SourceFailed,
             _ if source == Some(SourcePhase::NeedsConfirmation) => Self::SourceWaiting,
+            Some(complete)
+                if source == Some(SourcePhase::Undone) && complete.status() == ConditionStatus::True =>
+            {
+                Self::Undone
+            }
             Some(Condition { reason, .. }) => {
                 RolloutPhase::from_reason(reason).map_or(Self::Foreign(reason), Self::Phase)
             }
@@ -66,6 +73,7 @@ impl fmt::Display for ListedState<'_> {
             Self::RemovalBlocked => REMOVAL_BLOCKED,
             Self::SourceFailed => "SourceFailed",
             Self::SourceWaiting => "SourceWaiting",
+            Self::Undone => "Undone",
             Self::Deleting => DELETING,
             Self::DeletionStuck => "DeletionStuck",
         })

@@ -128,6 +128,9 @@ async fn watch(
             return Ok(Err(error));
         }
         fail_at = match progress.status.state() {
+            RolloutState::Complete | RolloutState::Blocked if !progress.status.source_problem.is_empty() => {
+                return Ok(Err(anyhow!("is behind its source: {}", progress.status.source_problem)));
+            }
             RolloutState::Complete => return Ok(Ok(())),
             RolloutState::Deleting => return Ok(Err(anyhow!("is being deleted"))),
             RolloutState::Failed | RolloutState::Degraded => fail_at.or(Some(Instant::now() + FAILURE_GRACE)),

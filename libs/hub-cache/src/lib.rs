@@ -15,6 +15,7 @@
 //! - **Grant**: the namespaces and kinds that a team may use on a cluster. A team is a namespace on the hub.
 //! - **Part**: one of the replica sets of an app, which `windrose deploy` splits if it is too large for one work.
 
+mod archive;
 mod blocked_removals;
 mod bundle_store;
 mod checkpoint;
@@ -30,6 +31,7 @@ mod revision_secrets;
 mod selection;
 mod work;
 
+pub use archive::RevisionArchive;
 pub use blocked_removals::BlockedRemovals;
 pub use bundle_store::{
     BUNDLE_OWNER_LABEL, BundleStore, BundleStoreError, UNUSED_SINCE_ANNOTATION, read_chunk,

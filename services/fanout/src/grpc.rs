@@ -25,7 +25,7 @@ use windrose_deploy::{FleetView, check_grant};
 use windrose_grpc_server::{
     ApplyResult, Callers, ResourceChange, Resources, ResponseStream, RpcResult, StoredResource, convert,
 };
-use windrose_hub_cache::BundleStore;
+use windrose_hub_cache::{BundleStore, RevisionArchive};
 use windrose_proto::v1::rollout_service_server::RolloutService;
 use windrose_proto::v1::watch_rollouts_response::Change;
 use windrose_proto::v1::{
@@ -36,7 +36,6 @@ use windrose_proto::v1::{
 use windrose_work_store::WorkStore;
 
 use self::validate::{refuse_cycle, validate};
-use crate::archive::RevisionArchive;
 use crate::cache::Cache;
 use crate::secrets::SecretCache;
 

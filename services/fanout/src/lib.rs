@@ -2,7 +2,7 @@
 //!
 //! Watches fill the `cache`. `decide` turns one replica set's snapshot of it into a decision, with no I/O, and one of
 //! the `controllers` carries that out. `grpc` takes the same snapshots to say what a change would do. Revisions are
-//! stored in the `archive`, and works in the [`WorkStore`].
+//! stored in the [`RevisionArchive`], and works in the [`WorkStore`].
 //!
 //! # Terms
 //!
@@ -21,7 +21,6 @@
 //! - **Grant**: the namespaces and kinds that a team may use on a cluster. A team is a namespace on the hub.
 //! - **Bundle**: a revision's manifests, stored once and encrypted. See [`windrose_bundle`].
 
-mod archive;
 mod cache;
 mod controllers;
 mod decide;
@@ -39,11 +38,10 @@ use parking_lot::Mutex;
 use windrose_api::work::ManifestWorkReplicaSet;
 use windrose_controller::{Objects, Queue};
 use windrose_grpc_server::ServiceRuntime;
-use windrose_hub_cache::BundleStore;
+use windrose_hub_cache::{BundleStore, RevisionArchive};
 use windrose_proto::v1::rollout_service_server::RolloutServiceServer;
 use windrose_work_store::WorkStore;
 
-use crate::archive::RevisionArchive;
 use crate::cache::Cache;
 use crate::controllers::bundle_gc::BundleCollector;
 use crate::controllers::expiry::ExpiryController;

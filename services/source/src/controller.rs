@@ -1,5 +1,6 @@
 //! Polls the source of each replica set, and reports the outcome in `status.source`.
 
+mod confirmation;
 mod deliver;
 
 use std::collections::HashMap;
@@ -14,15 +15,15 @@ use kube::Client;
 use parking_lot::Mutex;
 use serde_json::json;
 use tokio::time::Instant;
-use windrose_api::work::{ManifestWorkReplicaSet, Source, SourcePhase, SourceStatus};
+use windrose_api::work::{DELIVERY_ANNOTATION, ManifestWorkReplicaSet, Source, SourcePhase, SourceStatus};
 use windrose_controller::{Key, Objects, Peers, Queue, Requeue, Watch, WatchEvent};
-use windrose_hub_cache::{BundleStore, merge_patch};
+use windrose_hub_cache::{BundleStore, RevisionArchive, merge_patch};
 use windrose_telemetry::Readiness;
 
-use self::deliver::{Commit, DeliveryOutcome};
+use self::deliver::Commit;
 use crate::Options;
 use crate::git::{Busy, Credentials, Repositories, SharedRepository};
-use crate::replica_set::{DELIVERY_ANNOTATION, SourcedReplicaSet};
+use crate::replica_set::SourcedReplicaSet;
 
 /// Each slow repository takes at most one.
 const WORKERS: usize = 64;
@@ -38,6 +39,7 @@ pub(crate) struct SourceController {
     replica_sets: Objects,
     secrets: Objects,
     bundles: BundleStore,
+    archive: RevisionArchive,
     repositories: Repositories,
     kustomize: PathBuf,
     states: Mutex<HashMap<Key, PollState>>,
@@ -74,6 +76,7 @@ impl SourceController {
             replica_sets: Objects::of::<ManifestWorkReplicaSet>(client),
             secrets: Objects::of::<Secret>(client),
             bundles: BundleStore::new(client, namespace),
+            archive: RevisionArchive::new(client, namespace),
             repositories: Repositories::new(&options.allowed_networks),
             kustomize: options.kustomize,
             states: Mutex::default(),
@@ -107,7 +110,8 @@ impl SourceController {
             {
                 let is_same_request = |state: &PollState| {
                     let old = &state.replica_set;
-                    (&old.uid, &old.source, &old.refresh) == (&new.uid, &new.source, &new.refresh)
+                    (&old.uid, &old.source, &old.refresh, &old.confirmed)
+                        == (&new.uid, &new.source, &new.refresh, &new.confirmed)
                 };
                 let old = states.remove(&key);
                 let url =
@@ -197,8 +201,7 @@ impl SourceController {
         }
         let commit =
             Commit { key, replica_set: &state.replica_set, source, shared: &shared, refs: &refs, version };
-        let DeliveryOutcome { phase, message, generation } = self.deliver(commit).await?;
-        (status.phase, status.message, status.observed_generation) = (phase, message, generation);
+        *status = self.deliver(commit, status.clone()).await?;
         self.remember(key, |state| state.rendered = Some((status.clone(), Instant::now())));
         Ok(())
     }
@@ -221,7 +224,7 @@ impl SourceController {
         if status.is_some_and(|status| status.observed_generation != cached.generation) {
             return Ok(false);
         }
-        if let Some(failed) = status.filter(|status| status.phase != SourcePhase::Ready) {
+        if let Some(failed) = status.filter(|status| status.phase == SourcePhase::Failed) {
             tracing::warn!(rollout = %key, cause = failed.message, "the source is not rolled out");
         }
         let fields = merge_patch::between(&json!({"source": cached.status}), &json!({"source": status}));

@@ -7,7 +7,9 @@ use kube::api::{ApiResource, DynamicObject, Patch, PatchParams};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tonic::{Request, Response, Status};
-use windrose_api::work::{ManifestWorkReplicaSet, REFRESH_ANNOTATION, SourcePhase, SourceStatus};
+use windrose_api::work::{
+    CONFIRMATION_ANNOTATION, ManifestWorkReplicaSet, REFRESH_ANNOTATION, SourcePhase, SourceStatus,
+};
 use windrose_grpc_server::{Caller, Callers, RpcResult, errors};
 use windrose_proto::v1::source_service_server::SourceService;
 use windrose_proto::v1::{
@@ -61,7 +63,9 @@ impl SourceService for SourceApi {
             }
             None => return Err(Status::failed_precondition("no commit needs confirmation")),
         };
-        subject.patch(json!({"spec": {"source": {"confirmedCommit": commit}}})).await?;
+        subject
+            .patch(json!({"metadata": {"annotations": {CONFIRMATION_ANNOTATION: status.confirmation}}}))
+            .await?;
         Ok(Response::new(ConfirmSourceResponse { commit }))
     }
 }

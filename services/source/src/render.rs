@@ -35,7 +35,7 @@ pub(crate) async fn render(
         return Err(format!("the commit has no {}", if path.is_empty() { "files" } else { &path }));
     }
     let files = match entries.iter().any(|entry| KUSTOMIZATIONS.contains(&below(&path, entry))) {
-        true => vec![build_kustomization(repository, commit, &path, kustomize).await?],
+        true => build_kustomization(repository, commit, &path, kustomize).await?,
         false => read_manifests(repository, &manifests_among(&entries, &path)?).await?,
     };
     let namespace = source.target_namespace.as_deref().unwrap_or(namespace).to_owned();
@@ -105,7 +105,7 @@ async fn build_kustomization(
     commit: &str,
     path: &str,
     kustomize: &Path,
-) -> Result<AppFile, String> {
+) -> Result<Vec<AppFile>, String> {
     let all = repository.entries(commit, "").await?;
     if all.len() > MAX_CHECKOUT_FILES
         || all.iter().map(|entry| entry.bytes).sum::<usize>() > MAX_CHECKOUT_BYTES
@@ -125,7 +125,20 @@ async fn build_kustomization(
         let hint = if is_confined { "; it can read only this repository, and has no network" } else { "" };
         message + hint
     })?;
-    decode("kustomize's output".to_owned(), &built)
+    let built = String::from_utf8_lossy(&built);
+    Ok(built.strip_suffix('\n').unwrap_or(&built).split("\n---\n").map(built_object).collect())
+}
+
+/// kustomize does not say which file an object is from, so errors name the object. It prints each in the same form.
+fn built_object(yaml: &str) -> AppFile {
+    let first = |text: &str, prefix| {
+        text.lines().find_map(|line| line.strip_prefix(prefix)).unwrap_or_default().to_owned()
+    };
+    let metadata = yaml.split_once("\nmetadata:\n").unwrap_or_default().1;
+    AppFile {
+        name: format!("kustomize's {} {}", first(yaml, "kind: "), first(metadata, "  name: ")),
+        content: format!("{yaml}\n"),
+    }
 }
 
 fn decode(name: String, bytes: &[u8]) -> Result<AppFile, String> {

@@ -4,17 +4,15 @@ use kube::api::ObjectMeta;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use windrose_api::work::{
-    BundleRef, CHANGE_ANNOTATION, Dependency, GitSource, Lifecycle, MESSAGE_ANNOTATION, REFRESH_ANNOTATION,
-    RevisionOrigin, SOURCE_ANNOTATION, Source, SourceStatus, is_part,
+    BundleRef, CHANGE_ANNOTATION, CONFIRMATION_ANNOTATION, DELIVERY_ANNOTATION, Dependency, GitSource,
+    Lifecycle, MESSAGE_ANNOTATION, REFRESH_ANNOTATION, RevisionOrigin, SOURCE_ANNOTATION, Source,
+    SourceStatus, is_part,
 };
 use windrose_api::{HubService, TRACE_ANNOTATION, hash};
 use windrose_controller::Preconditions;
 use windrose_hub_cache::merge_patch;
 
 use crate::git::GitVersion;
-
-/// The [`Delivery`], as JSON. It is written with the template, and unlike a status it survives a backup.
-pub(crate) const DELIVERY_ANNOTATION: &str = "windrose.dev/source-delivery";
 
 /// A replica set without its manifests.
 #[derive(Clone, Debug, Deserialize)]
@@ -25,16 +23,16 @@ pub(crate) struct SourcedReplicaSet {
     pub generation: i64,
     pub terminating: bool,
     pub source: Option<Source>,
-    /// The bundle that its template names.
-    pub bundle: Option<String>,
     pub delivery: Option<Delivery>,
     pub refresh: Option<String>,
+    /// The name of the bundle that may be delivered although it needs confirmation.
+    pub confirmed: Option<String>,
     /// It is the last part of an app that version 0.1.0 has split.
     pub is_split: bool,
     pub status: Option<SourceStatus>,
 }
 
-/// The last commit that was written into the template.
+/// The last commit that was written into the template. [`DELIVERY_ANNOTATION`] has it as JSON.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Delivery {
     /// The [`location_of`] the source at that time.
@@ -68,13 +66,7 @@ struct RawReplicaSet {
 #[serde(default, rename_all = "camelCase")]
 struct Spec {
     source: Option<Source>,
-    manifest_work_template: Template,
     depends_on: Vec<Dependency>,
-}
-
-#[derive(Default, Deserialize)]
-struct Template {
-    bundle: Option<BundleRef>,
 }
 
 #[derive(Default, Deserialize)]
@@ -92,9 +84,9 @@ impl From<RawReplicaSet> for SourcedReplicaSet {
             generation: metadata.generation.unwrap_or_default(),
             terminating: metadata.deletion_timestamp.is_some(),
             source: spec.source,
-            bundle: spec.manifest_work_template.bundle.map(|bundle| bundle.name),
             delivery: annotations.get(DELIVERY_ANNOTATION).and_then(|json| serde_json::from_str(json).ok()),
             refresh: annotations.remove(REFRESH_ANNOTATION),
+            confirmed: annotations.remove(CONFIRMATION_ANNOTATION),
             is_split: spec.depends_on.iter().any(|dependency| is_part(&name, &dependency.name)),
             status: status.source,
         }
@@ -139,6 +131,7 @@ impl NewTemplate {
         );
         let annotations = json!({
             DELIVERY_ANNOTATION: json!(self.delivery).to_string(),
+            CONFIRMATION_ANNOTATION: null,
             CHANGE_ANNOTATION: json!(origin).to_string(),
             SOURCE_ANNOTATION: origin.source,
             MESSAGE_ANNOTATION: origin.message,

@@ -6,6 +6,7 @@ use windrose_api::work::{
 };
 
 use crate::app_version::drop_outdated_fields;
+use crate::source::keep_delivered;
 
 /// The field manager of `deploy` and `apply`, which give the source and the message anew with each write.
 pub(crate) const API_FIELD_MANAGER: &str = "windrose";
@@ -13,6 +14,7 @@ pub(crate) const API_FIELD_MANAGER: &str = "windrose";
 /// The replica set with its [`CHANGE_ANNOTATION`]: a new one for a new revision, and otherwise the one that it had.
 pub(crate) fn record(new: &Value, old: &Value, user: &str, field_manager: &str) -> Value {
     let mut recorded = new.clone();
+    keep_delivered(&mut recorded, old);
     drop_outdated_fields(&mut recorded, old, field_manager);
     let annotation =
         |object: &Value, key: &str| object["metadata"]["annotations"][key].as_str().map(str::to_owned);

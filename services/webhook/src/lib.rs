@@ -9,6 +9,7 @@ mod convert;
 mod join_tokens;
 mod placements;
 mod review;
+mod source;
 mod teams;
 mod telemetry;
 

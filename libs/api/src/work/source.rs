@@ -6,6 +6,10 @@ use serde_with::skip_serializing_none;
 
 /// On a replica set that has a source: a new value makes the hub fetch at once.
 pub const REFRESH_ANNOTATION: &str = "windrose.dev/refresh";
+/// On a replica set: a value of `status.source.confirmation`, which lets that commit roll out.
+pub const CONFIRMATION_ANNOTATION: &str = "windrose.dev/source-confirmed";
+/// On a replica set: the last commit that was written into its template. Unlike a status, it survives a backup.
+pub const DELIVERY_ANNOTATION: &str = "windrose.dev/source-delivery";
 
 /// What the hub fetches and renders. It stores the result as a bundle, and names that in manifestWorkTemplate.
 #[skip_serializing_none]
@@ -23,8 +27,6 @@ pub struct Source {
     /// Passes on fields that Kubernetes 1.34 does not have, where they would be refused as misspelt.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub allow_unknown_fields: bool,
-    /// Lets this commit roll out, if status.source says that it needs confirmation.
-    pub confirmed_commit: Option<String>,
 }
 
 /// A folder of manifests, or a Kustomization, at one commit.
@@ -69,6 +71,9 @@ pub struct SourceStatus {
     pub phase: SourcePhase,
     /// The commit that the source points to. Absent if that is not known.
     pub commit: Option<String>,
+    /// With NeedsConfirmation: the value to give the annotation windrose.dev/source-confirmed. It stands for the very
+    /// objects that the commit has rendered to.
+    pub confirmation: Option<String>,
     /// Why the phase is not Ready, or what was left out of the files.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub message: String,
@@ -80,4 +85,6 @@ pub enum SourcePhase {
     Ready,
     Failed,
     NeedsConfirmation,
+    /// The commit was rolled out, and then undone.
+    Undone,
 }

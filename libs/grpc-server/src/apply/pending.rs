@@ -60,7 +60,16 @@ impl PendingApply {
             live.as_ref().and_then(|live| live.annotations().get(TRACE_ANNOTATION).cloned()),
         );
         let mut method = WriteMethod::ServerSideApply;
-        let mut preview = send(&api, &desired, method, true).await?;
+        let mut preview = send(&api, &desired, method, true).await;
+        // What another field manager keeps of a dropped field may be invalid by itself.
+        if let Some(live) = live.as_ref().filter(|_| base_generation.is_some())
+            && preview.as_ref().is_err_and(|refusal| refusal.code() == Code::InvalidArgument)
+            && null_retained_fields(&mut desired.data["spec"], &live.data["spec"], &live.data["spec"])
+        {
+            method = WriteMethod::MergePatch;
+            preview = send(&api, &desired, method, true).await;
+        }
+        let mut preview = preview?;
         // Manifests that differ from the live ones only in their form make the dry run show a change that is none.
         if adopt_stored_manifests(&mut desired.data, &preview.data)
             && live.as_ref().is_some_and(|live| has_same_manifests(&desired.data, &live.data))

@@ -36,7 +36,7 @@ fn the_spec_decides_the_objects() {
     let balanced = json!({"endpointsExposure": [{"grpc": {"type": "loadBalancer"}}]});
     for (spec, has, lacks) in [
         (json!({"serverConfiguration": balanced}), "endpointslices", "broker"),
-        (json!({}), "--backend=fanout", "windrose-source"),
+        (json!({}), "--backend=fanout", "--backend=source"),
         (json!({"source": {"image": "with-git"}}), r#""image":"with-git""#, "--allowed-networks"),
         (
             json!({"source": {"image": "a", "allowedNetworks": ["10.0.0.0/8"]}}),

@@ -60,6 +60,7 @@ pub use crate::guards::{app_of, check_abort, check_undo, earlier_parts, pruned_b
 pub use crate::removal::{ClusterImpact, ClusterNames, RemovedObjects};
 use crate::removal_checks::DeployRemovals;
 pub use crate::removal_checks::{FleetView, confirmation};
+pub use crate::render::rollout_settings;
 use crate::render::{App, RolloutChanges};
 pub use crate::reselection::Reselection;
 pub use crate::secret_refs::check_undo_of_secrets;
@@ -150,6 +151,12 @@ pub async fn deploy(
     warnings.extend(removals.warnings());
     if stored.has_lost_objects() && !content.is_same_version {
         warnings.push("the stored version's bundle is lost, so what this prunes cannot be listed".to_owned());
+    }
+    if source.is_some() && (request.allow_data_loss || request.force_prune) {
+        warnings.push(
+            "--allow-data-loss and --force-prune do not apply to what leaves the app with a commit"
+                .to_owned(),
+        );
     }
     warnings.extend(strategy.warnings);
     warnings.extend(placement::other_selectors(&request, &placement, &references));

@@ -146,7 +146,7 @@ impl<'a> App<'a> {
 }
 
 /// What decides where and how the app rolls out, as opposed to what clusters run.
-pub(crate) fn rollout_settings(placement: Option<&DynamicObject>, replica_set: &DynamicObject) -> Value {
+pub fn rollout_settings(placement: Option<&DynamicObject>, replica_set: &DynamicObject) -> Value {
     let mut rollout = replica_set.data["spec"].as_object().cloned().unwrap_or_default();
     rollout.retain(|field, _| {
         !ManifestWorkReplicaSetSpec::REVISION_FIELDS

@@ -3,10 +3,9 @@
 
 use serde::de::IgnoredAny;
 use windrose_controller::{Key, Queue, Requeue, Watch, WatchEvent};
+use windrose_hub_cache::RevisionArchive;
 use windrose_telemetry::Readiness;
 use windrose_work_store::WorkStore;
-
-use crate::archive::RevisionArchive;
 
 const WORKERS: usize = 4;
 

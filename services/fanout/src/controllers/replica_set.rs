@@ -18,14 +18,13 @@ use anyhow::Result;
 use kube::Client;
 use parking_lot::Mutex;
 use windrose_controller::{Key, Peers, QueueRunner, Requeue};
-use windrose_hub_cache::BundleStore;
+use windrose_hub_cache::{BundleStore, RevisionArchive};
 use windrose_work_store::WorkStore;
 
 use self::client::{ReplicaSetClient, has_finalizer};
 use self::execute::RolloutExecutor;
 use self::prepare::SnapshotBuilder;
 use self::teardown::Teardown;
-use crate::archive::RevisionArchive;
 use crate::cache::Cache;
 use crate::secrets::SecretCache;
 

@@ -95,7 +95,12 @@ impl RolloutApi {
         let rendered = self.render_revision(&key, &replica_set, new_bundle, clusters).await?;
         let snapshot = self.cache.lock().snapshot(&key, Arc::new(replica_set), targets, Ok(rendered.clone()));
         let outline = diff::outline(&snapshot, Timestamp::now()).map_err(Status::failed_precondition)?;
-        let DiffOutline { changes, response } = outline;
+        let DiffOutline { changes, mut response } = outline;
+        if settings.iter().any(|field| field.path.starts_with("/rollout/source")) {
+            response
+                .notes
+                .push("the new source is not fetched, so what it would change is not shown".to_owned());
+        }
 
         let described = stream::iter(changes)
             .map(|change| self.describe(&rendered, &expander, change))
@@ -113,13 +118,20 @@ impl RolloutApi {
     ) -> Result<DiffSubject, Status> {
         let unreadable =
             |why: String| Status::failed_precondition(format!("the rollout cannot be read{why}"));
+        let mut settings = Vec::new();
         let rollout = match rollout {
             Rollout::Name(name) => ROLLOUTS.get(caller, namespace, &name).await?,
             Rollout::Document(text) => {
                 let desired = Resources::<ManifestWorkReplicaSet, v1::Rollout>::read(&text, namespace)?;
                 let contents = self.bundle_of(caller, &desired).await?;
                 let check = |admitted: &Value| validate(admitted, contents.as_ref());
-                ROLLOUTS.apply_object(caller, desired, true, check).await?.resource
+                let key = Key::of(&desired.metadata);
+                let admitted = ROLLOUTS.apply_object(caller, desired, true, check).await?.resource;
+                if let Ok(stored) = ROLLOUTS.get(caller, &key.namespace, &key.name).await {
+                    let [old, new] = [&stored, &admitted].map(settings_of);
+                    settings = diff::compare::fields(&old, &new);
+                }
+                admitted
             }
             Rollout::App(request) => {
                 let request = v1::DeployRequest { validate_only: true, ..request };
@@ -139,7 +151,7 @@ impl RolloutApi {
             serde_json::from_str(&rollout.document).map_err(|error| unreadable(format!(": {error}")))?;
         let metadata = rollout.metadata.unwrap_or_default();
         let key = Key::new(metadata.namespace, metadata.name);
-        Ok(DiffSubject { key, replica_set, new_bundle: None, settings: Vec::new() })
+        Ok(DiffSubject { key, replica_set, new_bundle: None, settings })
     }
 
     /// `new_bundle` is the revision's, if the hub does not have it.
@@ -196,6 +208,11 @@ impl RolloutApi {
         let found = self.works.get(work, delivery).await?;
         Ok(found.map(|mut work| work.data["spec"].take()).unwrap_or_default())
     }
+}
+
+fn settings_of(rollout: &v1::Rollout) -> Value {
+    let replica_set = serde_json::from_str(&rollout.document);
+    replica_set.map(|replica_set| windrose_deploy::rollout_settings(None, &replica_set)).unwrap_or_default()
 }
 
 /// Checks that the caller may get the replica set. A response from the cache needs this, as it bypasses the API

@@ -18,16 +18,27 @@ pub(super) fn to_message(
         match status.filter(|status| status.observed_generation == generation).map(|status| status.phase) {
             None => v1::SourcePhase::Unspecified,
             Some(SourcePhase::Ready) => v1::SourcePhase::Ready,
+            Some(SourcePhase::Undone) => v1::SourcePhase::Undone,
             Some(SourcePhase::Failed) => v1::SourcePhase::Failed,
             Some(SourcePhase::NeedsConfirmation) => v1::SourcePhase::NeedsConfirmation,
         };
     let status = status.cloned().unwrap_or_default();
     Some(v1::RolloutSource {
         git: Some(v1::GitSource { url: git.url, r#ref, version, path, secret_name }),
-        version: annotations.and_then(|all| all.get(SOURCE_ANNOTATION)).cloned().unwrap_or_default(),
+        version: annotations
+            .and_then(|all| all.get(SOURCE_ANNOTATION))
+            .filter(|version| is_commit(version))
+            .cloned()
+            .unwrap_or_default(),
         phase: phase.into(),
         commit: status.commit.unwrap_or_default(),
         message: status.message,
         observed_refresh: status.observed_refresh.unwrap_or_default(),
     })
+}
+
+/// A revision from before the replica set had a source has some other text.
+fn is_commit(version: &str) -> bool {
+    let hash = version.rsplit('@').next().unwrap_or_default();
+    hash.len() == 40 && hash.bytes().all(|byte| byte.is_ascii_hexdigit())
 }

@@ -2,17 +2,17 @@
 
 use anyhow::Context;
 use kube::api::DynamicObject;
-use serde_json::Value;
+use serde_json::{Value, json};
 use tracing::{Instrument, Span};
 use windrose_api::message::truncated_list;
-use windrose_api::work::{Source, SourcePhase};
-use windrose_app_files::{AppFiles, AppObject};
+use windrose_api::work::{Source, SourcePhase, SourceStatus};
+use windrose_app_files::AppFiles;
 use windrose_controller::{Key, Preconditions};
-use windrose_hub_cache::BundleStoreError;
+use windrose_hub_cache::{BundleStoreError, CachedReplicaSet};
 use windrose_telemetry::{TraceParent, record_failure};
 
 use super::{PollError, SourceController};
-use crate::decide::reason_to_confirm;
+use crate::decide::check_customization;
 use crate::git::{GitVersion, Refs, SharedRepository};
 use crate::render::{RENDER_PERMITS, render};
 use crate::replica_set::{Delivery, NewTemplate, SourcedReplicaSet, location_of};
@@ -32,80 +32,74 @@ pub(super) struct Commit<'a> {
     pub version: GitVersion,
 }
 
-/// What has become of a commit that was fetched.
-pub(super) struct DeliveryOutcome {
-    pub phase: SourcePhase,
-    pub message: String,
-    /// The replica set's, which a delivery raises.
-    pub generation: i64,
-}
-
 impl SourceController {
-    /// The trace of a new revision begins here.
-    pub(super) async fn deliver(&self, commit: Commit<'_>) -> Result<DeliveryOutcome, PollError> {
+    /// Returns the `status` with what has become of the commit. The trace of a new revision begins here.
+    pub(super) async fn deliver(
+        &self,
+        commit: Commit<'_>,
+        status: SourceStatus,
+    ) -> Result<SourceStatus, PollError> {
         let _rendering = commit.shared.begin_rendering()?;
         let span =
             tracing::info_span!(parent: None, "source", rollout = %commit.key, version = %commit.version);
-        let outcome = self.fetch_and_deliver(&commit).instrument(span.clone()).await;
+        let outcome = self.fetch_and_deliver(&commit, status).instrument(span.clone()).await;
         if let Err(PollError::Source(message))
-        | Ok(DeliveryOutcome { phase: SourcePhase::Failed, message, .. }) = &outcome
+        | Ok(SourceStatus { phase: SourcePhase::Failed, message, .. }) = &outcome
         {
             record_failure(&span, message);
         }
         outcome
     }
 
-    async fn fetch_and_deliver(&self, commit: &Commit<'_>) -> Result<DeliveryOutcome, PollError> {
+    async fn fetch_and_deliver(
+        &self,
+        commit: &Commit<'_>,
+        status: SourceStatus,
+    ) -> Result<SourceStatus, PollError> {
         let Commit { key, replica_set, source, shared, version, .. } = commit;
-        let unchanged =
-            |phase, message| Ok(DeliveryOutcome { phase, message, generation: replica_set.generation });
-        if replica_set.is_split {
-            return unchanged(
-                SourcePhase::Failed,
-                "the app has several parts; deploy its files once, which makes it one".into(),
-            );
-        }
+        let ended = |phase, message| SourceStatus { phase, message, ..status.clone() };
         shared.fetch(version).instrument(tracing::info_span!("fetch")).await??;
-        let is_rewritten = commit.is_rewritten().await?;
+        let rewritten = commit.rewritten().await?;
 
         let _permit = RENDER_PERMITS.acquire().await;
-        let rendering = render(&shared.repository, &version.commit, source, &key.namespace, &self.kustomize);
-        let AppFiles { objects, contents, warnings } =
-            match rendering.instrument(tracing::info_span!("render")).await {
-                Ok(files) => files,
-                Err(problem) => return unchanged(SourcePhase::Failed, problem),
-            };
-        let warnings = truncated_list(&warnings, SHOWN_WARNINGS, warnings.len());
+        let live = self.live(commit).await?;
+        let rendered =
+            self.render(commit, &live.data["spec"]).instrument(tracing::info_span!("render")).await;
+        let AppFiles { objects, contents, warnings } = match rendered {
+            Ok(files) => files,
+            Err(problem) => return Ok(ended(SourcePhase::Failed, problem)),
+        };
+        let ready = ended(SourcePhase::Ready, truncated_list(&warnings, SHOWN_WARNINGS, warnings.len()));
         let packed = self.bundles.pack(&key.namespace, contents).await.context("encrypting the bundle")?;
-        let delivered =
-            replica_set.delivery_from(&source.git).filter(|delivery| delivery.bundle == packed.name);
-        match &replica_set.bundle {
-            Some(current) if *current != packed.name && delivered.is_some() => {
-                let message =
-                    "the rollout has been undone, which holds until the source renders to something else";
-                return unchanged(SourcePhase::Ready, message.to_owned());
+        let live: CachedReplicaSet =
+            serde_json::from_str(&json!(live).to_string()).context("reading the replica set")?;
+        let current = live.content.as_ref().and_then(|revision| revision.bundle());
+        let is_same = current.is_some_and(|bundle| bundle.name == packed.name);
+        let is_delivered =
+            replica_set.delivery_from(&source.git).is_some_and(|delivery| delivery.bundle == packed.name);
+        if is_delivered && is_same {
+            if let Err(BundleStoreError::Unusable(..)) = self.bundles.open(&key.namespace, &packed.name).await
+            {
+                self.bundles.store(&key.namespace, &packed).await.context("repairing the bundle")?;
             }
-            Some(current) if *current == packed.name && delivered.is_some() => {
-                if let Err(BundleStoreError::Unusable(..)) = self.bundles.open(&key.namespace, current).await
-                {
-                    self.bundles.store(&key.namespace, &packed).await.context("repairing the bundle")?;
-                }
-                return unchanged(SourcePhase::Ready, warnings);
+            return Ok(ready);
+        }
+        if is_delivered && live.content.is_some() {
+            return Ok(ended(
+                SourcePhase::Undone,
+                "that holds until the source renders to other objects".to_owned(),
+            ));
+        }
+        if !is_same && replica_set.confirmed.as_ref() != Some(&packed.name) {
+            let reasons = rewritten.into_iter().chain(self.reason_to_confirm(key, &live, &objects).await?);
+            if let Some(reason) = reasons.reduce(|first, next| format!("{first}, and {next}")) {
+                return Ok(SourceStatus {
+                    confirmation: Some(packed.name),
+                    ..ended(SourcePhase::NeedsConfirmation, reason)
+                });
             }
-            _ => {}
         }
 
-        let is_same = replica_set.bundle.as_ref() == Some(&packed.name);
-        if !is_same && source.confirmed_commit.as_ref() != Some(&version.commit) {
-            let rewritten =
-                is_rewritten.then(|| "the history has been rewritten since the last rollout".to_owned());
-            let dropped = self.reason_to_confirm(commit, &objects).await?;
-            if let Some(reason) =
-                rewritten.into_iter().chain(dropped).reduce(|first, next| format!("{first}, and {next}"))
-            {
-                return unchanged(SourcePhase::NeedsConfirmation, reason);
-            }
-        }
         self.bundles.store(&key.namespace, &packed).await.context("storing the bundle")?;
         let generation = replica_set.generation + i64::from(!is_same);
         let (bundle, placeholders) = AppFiles::in_bundle(&objects, packed.name.clone());
@@ -122,25 +116,19 @@ impl SourceController {
         };
         self.write(commit, &template).await?;
         tracing::info!(rollout = %key, %version, "delivered a commit");
-        Ok(DeliveryOutcome { phase: SourcePhase::Ready, message: warnings, generation })
+        Ok(SourceStatus { observed_generation: generation, ..ready })
     }
 
-    async fn reason_to_confirm(
-        &self,
-        commit: &Commit<'_>,
-        new: &[AppObject],
-    ) -> Result<Option<String>, PollError> {
-        let template = self.live(commit).await?.data["spec"]["manifestWorkTemplate"].take();
-        match self.bundles.outlined(&commit.key.namespace, template).await {
-            Ok(template) => {
-                let manifests = template["workload"]["manifests"].as_array().into_iter().flatten();
-                Ok(reason_to_confirm(&manifests.cloned().map(AppObject::new).collect::<Vec<_>>(), new))
-            }
-            Err(BundleStoreError::Unusable(..)) => Ok(Some(
-                "the current revision's bundle is lost, so what this drops cannot be listed".to_owned(),
-            )),
-            Err(error) => Err(PollError::Hub(error.into())),
+    /// The commit's objects, if the replica set with this `spec` can roll them out.
+    async fn render(&self, commit: &Commit<'_>, spec: &Value) -> Result<AppFiles, String> {
+        let Commit { key, replica_set, source, shared, version, .. } = commit;
+        if replica_set.is_split {
+            return Err("the app has several parts; deploy its files once, which makes it one".to_owned());
         }
+        let files =
+            render(&shared.repository, &version.commit, source, &key.namespace, &self.kustomize).await?;
+        check_customization(spec, &files.contents)?;
+        Ok(files)
     }
 
     async fn write(&self, commit: &Commit<'_>, template: &NewTemplate) -> Result<(), PollError> {
@@ -168,17 +156,22 @@ impl SourceController {
 }
 
 impl Commit<'_> {
-    /// Whether the branch or the tag of the last delivery no longer has that commit.
-    async fn is_rewritten(&self) -> Result<bool, PollError> {
+    /// Says so if the branch or the tag of the last delivery no longer has that commit. A tag that was chosen by its
+    /// version is a release, and must not move at all.
+    async fn rewritten(&self) -> Result<Option<String>, PollError> {
         let delivered = self.replica_set.delivery_from(&self.source.git).map(|delivery| &delivery.version);
-        let Some(GitVersion { r#ref: Some(name), commit }) = delivered else { return Ok(false) };
-        match self.refs.version_of(name) {
-            None => Ok(true),
-            Some(tip) if tip.commit == *commit => Ok(false),
-            Some(tip) => {
-                self.shared.fetch(&tip).await??;
-                Ok(!self.shared.repository.is_ancestor(commit, &tip.commit).await?)
-            }
+        let Some(GitVersion { r#ref: Some(name), commit }) = delivered else { return Ok(None) };
+        let Some(tip) = self.refs.version_of(name) else {
+            return Ok(Some(format!("{name} has been deleted")));
+        };
+        if tip.commit == *commit {
+            return Ok(None);
         }
+        if self.source.git.version.is_some() {
+            return Ok(Some(format!("{name} has been moved")));
+        }
+        self.shared.fetch(&tip).await??;
+        let is_kept = self.shared.repository.is_ancestor(commit, &tip.commit).await?;
+        Ok((!is_kept).then(|| "the history has been rewritten since the last rollout".to_owned()))
     }
 }

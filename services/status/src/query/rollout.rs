@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
-use windrose_api::work::REMOVAL_BLOCKED;
+use windrose_api::work::{REMOVAL_BLOCKED, SourcePhase};
 use windrose_controller::Key;
 use windrose_grpc_server::convert;
 use windrose_hub_cache::{CachedReplicaSet, Targets};
@@ -49,6 +49,10 @@ pub(crate) fn rollout<'a>(
         blocked_removal: blocked_removal(replica_set),
         revision: replica_set.revision_id.to_string(),
         reads_secrets: replica_set.content.as_ref().is_some_and(|revision| revision.reads_secrets()),
+        source_problem: (replica_set.status.source.as_ref())
+            .filter(|source| matches!(source.phase, SourcePhase::Failed | SourcePhase::NeedsConfirmation))
+            .map(|source| source.message.clone())
+            .unwrap_or_default(),
         revision_is_good: replica_set.status.current_revision.as_deref() == Some(&replica_set.revision_id)
             && are_failures_tolerated(replica_set, &groups),
         ..RolloutStatus::default()

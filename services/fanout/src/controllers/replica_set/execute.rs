@@ -12,13 +12,12 @@ use windrose_api::work::{
     ManifestWorkReplicaSet, PLACEMENT_ROLLED_OUT, ReplicaSetStatus, RevisionHistoryEntry, RolloutPhase,
 };
 use windrose_controller::{Events, Key, Requeue, WriteOutcome};
-use windrose_hub_cache::Checkpoint;
+use windrose_hub_cache::{Checkpoint, RevisionArchive};
 use windrose_rollout_driver::RemovalVerifier;
 use windrose_work_store::WorkStore;
 
 use super::client::ReplicaSetClient;
 use super::writes::WriteTracker;
-use crate::archive::RevisionArchive;
 use crate::cache::Cache;
 use crate::cache::availability::ClusterPresence;
 use crate::decide::snapshot::Snapshot;

@@ -8,11 +8,10 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 use windrose_api::work::RevisionHistoryEntry;
 use windrose_controller::Key;
-use windrose_hub_cache::{BundleStore, BundleStoreError, CachedReplicaSet, Targets};
+use windrose_hub_cache::{BundleStore, BundleStoreError, CachedReplicaSet, RevisionArchive, Targets};
 use windrose_render::{RenderedRevision, RevisionSources};
 use windrose_rollout::history;
 
-use crate::archive::RevisionArchive;
 use crate::cache::Cache;
 use crate::cache::state::CachedRender;
 use crate::decide::snapshot::Snapshot;

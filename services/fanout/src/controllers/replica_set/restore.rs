@@ -4,9 +4,8 @@ use anyhow::{Context, Result};
 use parking_lot::Mutex;
 use windrose_api::work::ReplicaSetStatus;
 use windrose_controller::Key;
-use windrose_hub_cache::{CachedReplicaSet, CachedWork};
+use windrose_hub_cache::{CachedReplicaSet, CachedWork, RevisionArchive};
 
-use crate::archive::RevisionArchive;
 use crate::cache::Cache;
 
 /// The status that the replica set had before it was recreated, if it lacks that. It comes from the checkpoint

@@ -8,13 +8,12 @@ use kube::Client;
 use parking_lot::Mutex;
 use windrose_api::work::{CascadeDeletionPolicy, RevisionHistoryEntry};
 use windrose_controller::{Key, Requeue};
-use windrose_hub_cache::{CachedReplicaSet, CachedWork, Checkpoint, OnDelete};
+use windrose_hub_cache::{CachedReplicaSet, CachedWork, Checkpoint, OnDelete, RevisionArchive};
 use windrose_telemetry::TraceParent;
 use windrose_work_store::WorkStore;
 
 use super::client::{ReplicaSetClient, has_finalizer};
 use super::on_delete::reported_works;
-use crate::archive::RevisionArchive;
 use crate::cache::Cache;
 use crate::spans;
 

@@ -20,9 +20,10 @@ use serde_json::value::RawValue;
 use windrose_api::selector::is_label_value;
 use windrose_api::work::{BUNDLE_LABEL, RevisionHistoryEntry};
 use windrose_controller::{Key, Objects, Preconditions, Watch};
-use windrose_hub_cache::ownership::{REPLICA_SET_ANNOTATION, REPLICA_SET_UID_ANNOTATION};
-use windrose_hub_cache::{Checkpoint, RevisionSecrets};
 use windrose_render::Revision;
+
+use crate::ownership::{REPLICA_SET_ANNOTATION, REPLICA_SET_UID_ANNOTATION};
+use crate::{Checkpoint, RevisionSecrets};
 
 const NUMBER_LABEL: &str = "windrose.dev/revision-number";
 /// The key in the Secret's data. A Secret holds less than a replica set does, so the content is compressed.
@@ -30,7 +31,7 @@ const CONTENT_KEY: &str = "content.json.gz";
 
 /// Stores and loads the revisions in replica sets' histories.
 #[derive(Clone)]
-pub(crate) struct RevisionArchive {
+pub struct RevisionArchive {
     client: Client,
     namespace: String,
     secrets: RevisionSecrets,
@@ -38,7 +39,7 @@ pub(crate) struct RevisionArchive {
 
 impl RevisionArchive {
     /// `namespace` is the one that Windrose runs in.
-    pub(crate) fn new(client: &Client, namespace: &str) -> Self {
+    pub fn new(client: &Client, namespace: &str) -> Self {
         Self {
             client: client.clone(),
             namespace: namespace.to_owned(),
@@ -47,7 +48,7 @@ impl RevisionArchive {
     }
 
     /// Stores the content of the revision that `entry` names. Safe to repeat.
-    pub(crate) async fn store(
+    pub async fn store(
         &self,
         (replica_set, uid): (&Key, &str),
         entry: &RevisionHistoryEntry,
@@ -62,7 +63,7 @@ impl RevisionArchive {
     }
 
     /// `None` if the Secret is missing, or holds another revision than `entry` names.
-    pub(crate) async fn load(
+    pub async fn load(
         &self,
         (replica_set, uid): (&Key, &str),
         entry: &RevisionHistoryEntry,
@@ -73,7 +74,7 @@ impl RevisionArchive {
 
     /// For a replica set that is deleted with its CRD, and may come back from Git with no checkpoint annotation. The
     /// Secret's revision number is 0, so the recreated replica set's first [`RevisionArchive::prune`] deletes it.
-    pub(crate) async fn store_checkpoint(
+    pub async fn store_checkpoint(
         &self,
         (replica_set, uid): (&Key, &str),
         checkpoint: &Checkpoint,
@@ -81,7 +82,7 @@ impl RevisionArchive {
         self.create(metadata(replica_set, uid, checkpoint_name(uid)), 0, checkpoint).await
     }
 
-    pub(crate) async fn load_checkpoint(
+    pub async fn load_checkpoint(
         &self,
         (replica_set, uid): (&Key, &str),
     ) -> kube::Result<Option<Checkpoint>> {
@@ -90,7 +91,7 @@ impl RevisionArchive {
 
     /// Deletes the revisions that are not in `history`, which is all of them if it is empty. `earlier` is the history
     /// before the change. A revision number is never reused, so this cannot delete a revision of a later history.
-    pub(crate) async fn prune(
+    pub async fn prune(
         &self,
         (replica_set, uid): (&Key, &str),
         earlier: &[RevisionHistoryEntry],
@@ -114,14 +115,14 @@ impl RevisionArchive {
     }
 
     /// Watches the revisions that version 0.1.0 has stored in ControllerRevisions.
-    pub(crate) fn watch_unmigrated(&self) -> Watch {
+    pub fn watch_unmigrated(&self) -> Watch {
         Watch::of::<ControllerRevision>(&self.client)
             .namespace(&self.namespace)
             .labels(REPLICA_SET_UID_ANNOTATION)
     }
 
     /// Moves a revision from its ControllerRevision into a Secret. Safe to repeat.
-    pub(crate) async fn migrate(&self, key: &Key) -> kube::Result<()> {
+    pub async fn migrate(&self, key: &Key) -> kube::Result<()> {
         #[derive(Deserialize)]
         struct Unmigrated {
             metadata: ObjectMeta,
