@@ -15,7 +15,7 @@ use kube::Client;
 use parking_lot::Mutex;
 use serde_json::json;
 use tokio::time::Instant;
-use windrose_api::work::{DELIVERY_ANNOTATION, ManifestWorkReplicaSet, Source, SourcePhase, SourceStatus};
+use windrose_api::work::{ManifestWorkReplicaSet, Source, SourcePhase, SourceStatus};
 use windrose_controller::{Key, Objects, Peers, Queue, Requeue, Watch, WatchEvent};
 use windrose_hub_cache::{BundleStore, RevisionArchive, merge_patch};
 use windrose_telemetry::Readiness;
@@ -105,9 +105,7 @@ impl SourceController {
     fn update(&self, event: WatchEvent<SourcedReplicaSet>, queue: &Queue<Key>) {
         let mut states = self.states.lock();
         match event {
-            WatchEvent::Seen(key, new)
-                if new.source.is_some() || new.delivery.is_some() || new.status.is_some() =>
-            {
+            WatchEvent::Seen(key, new) if new.source.is_some() || new.status.is_some() => {
                 let is_same_request = |state: &PollState| {
                     let old = &state.replica_set;
                     (&old.uid, &old.source, &old.refresh, &old.confirmed)
@@ -144,7 +142,10 @@ impl SourceController {
             return Ok(Requeue::OnChange);
         };
         let replica_set = &*state.replica_set;
-        let Some(source) = &replica_set.source else { return self.forget_source(&key, replica_set).await };
+        let Some(source) = &replica_set.source else {
+            let is_cleared = self.write_status(&key, None).await?;
+            return Ok(if is_cleared { Requeue::OnChange } else { Requeue::WHEN_CAUGHT_UP });
+        };
         let interval =
             Duration::from_secs(source.interval_seconds.unwrap_or(DEFAULT_INTERVAL_SECONDS).into());
         let mut next_poll = Instant::now() + interval;
@@ -156,7 +157,7 @@ impl SourceController {
         match self.poll(&key, &state, (source, interval), &mut status, &mut next_poll).await {
             Ok(()) => {}
             Err(PollError::Source(message)) => {
-                status = SourceStatus { phase: SourcePhase::Failed, message, ..status }
+                status = SourceStatus { phase: SourcePhase::Failed, message, ..status };
             }
             Err(PollError::Busy) => {
                 return Ok(Requeue::After(Duration::from_millis(fastrand::u64(BUSY_RETRY_MILLIS))));
@@ -230,17 +231,6 @@ impl SourceController {
         let fields = merge_patch::between(&json!({"source": cached.status}), &json!({"source": status}));
         let written = self.replica_sets.merge_status(key, cached.preconditions(), fields).await;
         Ok(written.context("updating the source's status")?.is_written())
-    }
-
-    /// If the source came back, an old delivery would pass for one that has been undone.
-    async fn forget_source(&self, key: &Key, replica_set: &SourcedReplicaSet) -> Result<Requeue> {
-        if replica_set.delivery.is_some() {
-            let patch = json!({"metadata": {"annotations": {DELIVERY_ANNOTATION: null}}});
-            let _ = self.replica_sets.merge(key, replica_set.preconditions(), patch).await?;
-        } else if self.write_status(key, None).await? {
-            return Ok(Requeue::OnChange);
-        }
-        Ok(Requeue::WHEN_CAUGHT_UP)
     }
 
     fn remember(&self, key: &Key, change: impl FnOnce(&mut PollState)) {

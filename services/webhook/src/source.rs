@@ -6,7 +6,13 @@
 use serde_json::{Value, json};
 use windrose_api::work::{DELIVERY_ANNOTATION, MESSAGE_ANNOTATION, SOURCE_ANNOTATION, awaits_source};
 
+/// The record of a delivery goes with the source. If the source came back, it would pass for one that has been undone.
 pub(crate) fn keep_delivered(new: &mut Value, old: &Value) {
+    if new["spec"]["source"].is_null()
+        && let Some(Value::Object(annotations)) = new.pointer_mut("/metadata/annotations")
+    {
+        annotations.remove(DELIVERY_ANNOTATION);
+    }
     let old_template = &old["spec"]["manifestWorkTemplate"];
     if !awaits_source(&new["spec"]) || old_template["workload"]["manifests"][0].is_null() {
         return;
@@ -43,5 +49,8 @@ mod tests {
             keep_delivered(&mut new, &old);
             assert_eq!(&new, if is_kept { &old } else { &written });
         }
+        let mut without_source = json!({"metadata": metadata, "spec": {}});
+        keep_delivered(&mut without_source, &old);
+        assert_eq!(without_source["metadata"]["annotations"], json!({}));
     }
 }

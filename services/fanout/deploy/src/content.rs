@@ -10,6 +10,7 @@ use windrose_api::work::BundleRef;
 use windrose_app_files::{AppFiles, AppObject, without_empty_metadata};
 use windrose_bundle::{BundleContents, PackedBundle};
 use windrose_hub_cache::{BundleStore, BundleStoreError};
+use windrose_render::OpenBundle;
 
 use crate::stored::{StoredApp, deferred_hooks, manifests};
 
@@ -40,6 +41,13 @@ fn needs_bundle(objects: &[AppObject], contents: &BundleContents) -> bool {
 }
 
 impl AppContent {
+    /// The bundle, unless the hub had it already.
+    pub(crate) fn into_new_bundle(self) -> Option<OpenBundle> {
+        let AppBundle { contents, packed, .. } = self.bundle?;
+        let packed = packed?;
+        Some(OpenBundle { name: packed.name, storage_namespace: String::new(), key: packed.key, contents })
+    }
+
     /// The text of each object.
     pub(crate) fn objects(&self) -> Cow<'_, BundleContents> {
         let inline = || BundleContents {

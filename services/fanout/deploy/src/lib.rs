@@ -1,9 +1,9 @@
 //! Wraps ordinary manifests in a placement and a replica set, with the caller's own permissions.
 //!
-//! An app is nothing but those two resources, tied together by a label. [`AppFiles`] reads the files, `stored` reads
+//! An app is nothing but those two resources, tied together by a label. `version` reads the files, `stored` reads
 //! what an earlier call left into the types of `specs`, and `settings`, `strategy`, `placement`, `values` and `secret_refs` merge the request into that.
 //! `content` decides whether the objects go into a bundle, `removal_checks` and `guards` refuse what would do harm, and
-//! `render` builds the resources. Only this file, `content` and `writes` do I/O.
+//! `render` builds the resources. Only this file, `content`, `secret_refs` and `writes` do I/O.
 //!
 //! # Terms
 //!
@@ -33,6 +33,7 @@ mod specs;
 mod stored;
 mod strategy;
 mod values;
+mod version;
 mod writes;
 
 use std::sync::OnceLock;
@@ -40,20 +41,18 @@ use std::sync::OnceLock;
 use jiff::Timestamp;
 use kube::api::ListParams;
 use serde_json::{Value, json};
-use tokio::sync::Semaphore;
 use tonic::Status;
 use windrose_api::cluster::Placement;
 pub use windrose_api::work::APP_LABEL;
 use windrose_api::work::{BundleRef, ManifestWorkReplicaSet, is_part};
-use windrose_app_files::{AppFile, AppFiles, MAX_APP_BYTES};
+use windrose_app_files::MAX_APP_BYTES;
 use windrose_bundle::BundleContents;
 use windrose_controller::Key;
 use windrose_grpc_server::{Caller, Permission, Resources, convert, errors};
 use windrose_hub_cache::{BundleStore, BundleStoreError, CachedReplicaSet};
-use windrose_proto::v1::{ApplyAction, DeployRequest, DeployResponse, ManifestFile, ResourceName};
+use windrose_proto::v1::{ApplyAction, DeployRequest, DeployResponse, ResourceName};
 use windrose_render::OpenBundle;
 
-use crate::content::AppContent;
 pub use crate::content::to_status as bundle_status;
 pub use crate::grant::check_grant;
 pub use crate::guards::{app_of, check_abort, check_undo, earlier_parts, pruned_by_abort};
@@ -67,6 +66,7 @@ pub use crate::secret_refs::check_undo_of_secrets;
 use crate::settings::SettingsFile;
 use crate::stored::StoredApp;
 use crate::strategy::AppStrategy;
+use crate::version::AppVersion;
 use crate::writes::PendingApp;
 
 /// The largest `DeployRequest`: its files, and room for the rest.
@@ -77,9 +77,6 @@ const TARGET_NAMESPACE_ANNOTATION: &str = "windrose.dev/target-namespace";
 
 /// On the replica set of an app that has had several parts: the number of the first revision that is the whole app.
 const SPLIT_UNTIL_ANNOTATION: &str = "windrose.dev/split-until";
-
-/// Limits how many apps are parsed at once. A large app takes a thread for seconds, and many times its size in memory.
-static PARSE_PERMITS: Semaphore = Semaphore::const_new(2);
 
 /// The result of [`deploy`].
 pub struct DeployedApp {
@@ -113,34 +110,9 @@ pub async fn deploy(
     let strategy = AppStrategy::merge(&request, &base)?;
     let placement = placement::spec(&request, &base, &strategy.groups)?;
     let references = placement::references(&request, &base, strategy.rollout);
-    let values = values::merge(&request, base.spec().and_then(|spec| spec.cluster_values.clone()))?;
-    let secret_refs = base.spec().map(|spec| spec.secret_refs.clone()).unwrap_or_default();
-    let secret_refs =
-        secret_refs::merge(&request, secret_refs, stored.target_namespace(), app.target_namespace(&stored))?;
     secret_refs::require_existing(caller, app.namespace, &request).await?;
-    let source = source::merge(&request, !files.is_empty(), &base, app.target_namespace(&stored))?;
-    let (mut objects, content, mut warnings) = match &source {
-        Some(_) => (stored.own_objects(), AppContent::of_stored(&stored), Vec::new()),
-        None => {
-            let AppFiles { objects, contents, warnings } =
-                read_files(files, app.target_namespace(&stored).to_owned(), !request.allow_unknown_fields)
-                    .await?;
-            let content = AppContent::new((&objects, contents), &stored, bundles, app.namespace).await?;
-            (objects, content, warnings)
-        }
-    };
-    if values.as_ref().is_none_or(Vec::is_empty) {
-        let declared = stored.spec().and_then(|spec| spec.cluster_values.as_deref()).unwrap_or_default();
-        warnings.extend(values::undeclared_placeholder(&content.objects(), declared)?);
-    }
-    if !request.allow_data_loss {
-        secret_refs::check_ended(
-            stored.spec().map_or(&[], |spec| &spec.secret_refs),
-            &secret_refs,
-            &objects,
-        )?;
-    }
-    secret_refs::add_targets(&mut objects, &secret_refs);
+    let AppVersion { objects, content, values, secret_refs, source, mut warnings } =
+        AppVersion::read((&request, files), &app, (&stored, &base), bundles).await?;
 
     let reselection = Reselection::new(app.name, stored.placement_spec(), &placement);
     let impact = removal_checks::forecast(fleet, &stored, reselection.as_ref(), &references).await?;
@@ -149,15 +121,6 @@ pub async fn deploy(
     let mut removals = DeployRemovals::new(&request, impact, &options, &stored.objects(), &objects);
     removals.check(&request, reselection.is_some() || placement::drops_any(&stored, &references))?;
     warnings.extend(removals.warnings());
-    if stored.has_lost_objects() && !content.is_same_version {
-        warnings.push("the stored version's bundle is lost, so what this prunes cannot be listed".to_owned());
-    }
-    if source.is_some() && (request.allow_data_loss || request.force_prune) {
-        warnings.push(
-            "--allow-data-loss and --force-prune do not apply to what leaves the app with a commit"
-                .to_owned(),
-        );
-    }
     warnings.extend(strategy.warnings);
     warnings.extend(placement::other_selectors(&request, &placement, &references));
 
@@ -226,38 +189,13 @@ pub async fn deploy(
         deselected: removals.deselected(&name, &request),
         documents,
     };
-    let new_bundle = content.bundle.and_then(|bundle| {
-        let packed = bundle.packed?;
-        Some(OpenBundle {
-            name: packed.name,
-            storage_namespace: String::new(),
-            key: packed.key,
-            contents: bundle.contents,
-        })
-    });
     Ok(DeployedApp {
         key: Key::new(app.namespace, app.name),
         response,
         replica_set: written.replica_set,
-        new_bundle,
+        new_bundle: content.into_new_bundle(),
         settings,
     })
-}
-
-async fn read_files(
-    files: Vec<ManifestFile>,
-    target_namespace: String,
-    is_strict: bool,
-) -> Result<AppFiles, Status> {
-    let permit = PARSE_PERMITS.acquire().await;
-    let read = tokio::task::spawn_blocking(move || {
-        let _permit = permit;
-        let files: Vec<_> =
-            files.into_iter().map(|ManifestFile { name, content }| AppFile { name, content }).collect();
-        AppFiles::read(&files, &target_namespace, is_strict)
-            .map_err(|problem| errors::invalid("files", problem))
-    });
-    read.await.map_err(|_| Status::internal("parsing the app's files was interrupted"))?
 }
 
 async fn read_stored(caller: &Caller, bundles: &BundleStore, app: &App<'_>) -> Result<StoredApp, Status> {

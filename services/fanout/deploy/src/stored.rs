@@ -7,12 +7,13 @@ use kube::api::{DynamicObject, ObjectMeta};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tonic::Status;
-use windrose_api::work::Lifecycle;
+use windrose_api::work::{Lifecycle, SecretRef};
 use windrose_app_files::AppObject;
 use windrose_bundle::{BundleContents, outline};
 use windrose_grpc_server::errors;
 
 use crate::json::items;
+use crate::secret_refs::add_targets;
 use crate::settings::SettingsFile;
 use crate::specs::{DecisionGroup, PlacementRef, PlacementSpec, ReplicaSetSpec, RolloutStrategy};
 use crate::{APP_LABEL, SPLIT_UNTIL_ANNOTATION, TARGET_NAMESPACE_ANNOTATION};
@@ -129,8 +130,12 @@ impl StoredApp {
         let in_parts =
             self.earlier_parts.iter().flat_map(|part| manifests(&part.data["spec"]["manifestWorkTemplate"]));
         objects.extend(in_parts.cloned().map(AppObject::new));
-        crate::secret_refs::add_targets(&mut objects, self.spec().map_or(&[], |spec| &spec.secret_refs));
+        add_targets(&mut objects, self.secret_refs());
         objects
+    }
+
+    pub(crate) fn secret_refs(&self) -> &[SecretRef] {
+        self.spec().map_or(&[], |spec| &spec.secret_refs)
     }
 
     /// Those of its replica set's template.

@@ -134,7 +134,7 @@ impl SourceController {
     async fn write(&self, commit: &Commit<'_>, template: &NewTemplate) -> Result<(), PollError> {
         for _ in 0..ATTEMPTS {
             let live = self.live(commit).await?;
-            let patch: Value = template.patch(&live.data["spec"]["manifestWorkTemplate"]);
+            let patch = template.patch(&live.data["spec"]["manifestWorkTemplate"]);
             let written = self.replica_sets.merge(commit.key, Preconditions::of(&live.metadata), patch).await;
             if written.context("writing the template")?.is_written() {
                 return Ok(());
