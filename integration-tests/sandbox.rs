@@ -199,7 +199,7 @@ fn no_component_administers_the_hub(machine: &Machine) {
     let on_hub = &credentials.join("kubeconfig");
     let given = components.filter_map(|component| component.flag("--kubeconfig"));
     let kubeconfigs: Vec<_> = given.chain([on_hub.as_path()]).collect();
-    assert_eq!(kubeconfigs.len(), 7, "one for each service, and one for the agent");
+    assert_eq!(kubeconfigs.len(), 8, "one for each service, and one for the agent");
     for kubeconfig in kubeconfigs {
         for question in ["* *", "impersonate users"] {
             assert!(!machine.can(kubeconfig, &[], question), "{} may {question}", kubeconfig.display());

@@ -118,6 +118,9 @@ async fn a_diff_groups_the_clusters_masks_secrets_and_writes_nothing() {
     let before = generation().await;
     let diff = cli.run("diff -n diff -f -", &file("1", "2")).await.unwrap();
     let expected = r#"
+the app's settings would change:
+      /rollout/placementRefs/0/rolloutStrategy/progressive/maxConcurrency: 3 -> 2
+
 2 clusters would change: diff-2, diff-3
   ~ ConfigMap default/app
       /data/value: "1" -> "2"
