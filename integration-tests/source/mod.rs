@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use windrose_sandbox::Sandbox;
 
 use self::git_server::GitServer;
-use crate::support::{Cli, Rest, eventually, sandbox};
+use crate::support::{Cli, Rest, allow_reading_secrets, eventually, sandbox};
 
 const REPLICA_SETS: &str =
     "/apis/work.open-cluster-management.io/v1alpha1/namespaces/default/manifestworkreplicasets";
@@ -24,6 +24,7 @@ struct GitApp {
 impl GitApp {
     async fn new(name: &'static str) -> Self {
         let sandbox = sandbox().await;
+        allow_reading_secrets(sandbox, "default").await;
         let app = Self { sandbox, name, server: GitServer::start(sandbox, name).await };
         app.create_secret(name, app.server.credentials()).await;
         app

@@ -15,8 +15,9 @@ pub(crate) use client::{Cli, Grpc};
 pub(crate) use fleet::{FAILED, Fleet, HEALTHY, Rollout, config_map, deployment, joined_status};
 pub(crate) use proxy::ForwardProxy;
 pub(crate) use rest::{Rest, condition};
+use serde_json::json;
 use tokio::sync::OnceCell;
-use windrose_sandbox::{Options, Sandbox};
+use windrose_sandbox::{Options, SYSTEM_NAMESPACE, Sandbox};
 
 pub(crate) const BINARY: &str = env!("CARGO_BIN_EXE_windrose");
 
@@ -31,6 +32,22 @@ pub(crate) async fn sandbox() -> &'static Sandbox {
             Sandbox::start(&Options { source: true, ..Options::new(BINARY) }, |_| {}).await.unwrap()
         })
         .await
+}
+
+/// Lets the sandbox's token refer to the Secrets in a hub namespace.
+pub(crate) async fn allow_reading_secrets(sandbox: &Sandbox, namespace: &str) {
+    const RBAC: &str = "rbac.authorization.k8s.io";
+    const USER: &str = "sandbox-user";
+    let metadata = json!({"name": "secret-reader", "namespace": namespace});
+    let role = json!({"apiVersion": format!("{RBAC}/v1"), "kind": "Role", "metadata": metadata,
+                      "rules": [{"apiGroups": [""], "resources": ["secrets"], "verbs": ["get"]}]});
+    let binding = json!({"apiVersion": format!("{RBAC}/v1"), "kind": "RoleBinding", "metadata": metadata,
+                         "roleRef": {"apiGroup": RBAC, "kind": "Role", "name": "secret-reader"},
+                         "subjects": [{"kind": "ServiceAccount", "namespace": SYSTEM_NAMESPACE, "name": USER}]});
+    sandbox.hub().apply([role, binding]).await.unwrap();
+    let question =
+        format!("auth can-i get secrets -n {namespace} --as=system:serviceaccount:{SYSTEM_NAMESPACE}:{USER}");
+    eventually(async || sandbox.hub().kubectl(question.split(' ')).await).await;
 }
 
 /// Repeats `check` until it passes. On timeout, panics with the last failure.

@@ -49,8 +49,6 @@ fn administrator() -> Vec<PolicyRule> {
         named(BOOTSTRAP_ACCOUNT, rule("", &["serviceaccounts/token"], &["create"])),
         named(CLUSTERADM_ACCOUNT, rule("", &["serviceaccounts/token"], &["create"])),
         rule("", &["namespaces", "serviceaccounts"], &["create"]),
-        // Admission requires this of whoever makes a replica set refer to a Secret.
-        rule("", &["secrets"], &["get"]),
         rule(RBAC, &["rolebindings"], &["create"]),
     ]);
     rules
