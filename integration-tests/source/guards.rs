@@ -96,6 +96,28 @@ async fn a_fetch_goes_only_to_the_allowed_address_that_its_url_names() {
 }
 
 #[tokio::test]
+async fn an_error_of_kustomize_quotes_no_secret() {
+    let app = GitApp::new("git-quoted").await;
+    let secret = "apiVersion: v1\nkind: Secret\nmetadata: {name: db}\nstringData: {password: hunter2}";
+    let replacement = "{source: {kind: Secret, fieldPath: stringData.password, options: {delimiter: x, index: 4}}, \
+                       targets: [{select: {kind: Secret}, fieldPaths: [type]}]}";
+    for (fields, resource, expected) in [
+        ("secretGenerator: [{name: a, literals: [password=hunter2, user]}]", secret, "loading KV pairs"),
+        ("patches: [{patch: 'stringData: {password: hunter2'}]", secret, "PatchTransformer"),
+        (&format!("replacements: [{replacement}]"), secret, "out of bounds"),
+        ("", &secret.replace("hunter2", "*hunter2"), "secret.yaml"),
+        ("", &secret.replace("name: db", "annotations: {copy: hunter2}"), "missing metadata.name"),
+    ] {
+        let kustomization = format!("resources: [secret.yaml]\n{fields}");
+        app.server.commit("bad", &[("kustomization.yaml", &kustomization), ("secret.yaml", resource)]).await;
+        let said = app.deploy("").await.unwrap_err();
+        assert!(said.contains(expected) && !said.contains("hunter2"), "{said}");
+    }
+    assert!(!app.sandbox.process("source").unwrap().log().contains("hunter2"));
+    app.run("delete app APP").await.unwrap();
+}
+
+#[tokio::test]
 async fn rendering_reads_only_the_checkout_and_has_no_network() {
     let app = GitApp::new("git-confined").await;
     let outside = tempfile::NamedTempFile::new().unwrap();
