@@ -1,5 +1,5 @@
-//! Fetches, verifies and expands the bundles that works name, and their sealed Secrets. Each bundle is fetched once, and kept in memory for as long as a
-//! work names it.
+//! Fetches, verifies and expands the bundles that works name, and their sealed Secrets. Each bundle is fetched once, and
+//! kept in memory for as long as a work names it.
 
 use std::collections::HashMap;
 use std::path::PathBuf;

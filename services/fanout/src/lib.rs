@@ -7,8 +7,9 @@
 //! # Terms
 //!
 //! - **Work**: what one replica set runs on one cluster: a ManifestWork, or its equivalent under direct delivery.
-//! - **Revision**: one version of a replica set's template, with its overrides, values, references to Secrets and replica split. A `Revision`,
-//!   such as a replica set's `content`, holds those. A `revision` that is a string is its id, their hash.
+//! - **Revision**: one version of a replica set's template, with its overrides, values, references to Secrets and
+//!   replica split. A `Revision`, such as a replica set's `content`, holds those. A `revision` that is a string is its
+//!   id, their hash.
 //! - **Content hash**: the hash of one cluster's spec, without its grant. It equals the id of a **uniform** revision,
 //!   which is one that is not rendered for each cluster.
 //! - **Last good** revision: the one that was last rolled out to the end, which is `status.currentRevision`. The

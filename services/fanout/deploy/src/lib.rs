@@ -1,9 +1,10 @@
 //! Wraps ordinary manifests in a placement and a replica set, with the caller's own permissions.
 //!
 //! An app is nothing but those two resources, tied together by a label. `version` reads the files, `stored` reads
-//! what an earlier call left into the types of `specs`, and `settings`, `strategy`, `placement`, `values` and `secret_refs` merge the request into that.
-//! `content` decides whether the objects go into a bundle, `removal_checks` and `guards` refuse what would do harm, and
-//! `render` builds the resources. Only this file, `content`, `secret_refs` and `writes` do I/O.
+//! what an earlier call left into the types of `specs`, and `settings`, `strategy`, `placement`, `values`, `source` and
+//! `secret_refs` merge the request into that. `content` decides whether the objects go into a bundle, `removal_checks`
+//! and `guards` refuse what would do harm, and `render` builds the resources. Only this file, `content`, `secret_refs`
+//! and `writes` do I/O.
 //!
 //! # Terms
 //!

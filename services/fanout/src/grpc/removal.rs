@@ -226,8 +226,7 @@ pub(super) fn current_impact(cache: &Cache, rollout: &Key) -> ClusterImpact {
     }
 }
 
-/// The replica set's `manifestWorkTemplate`, or null if it has no manifest.
-/// The spec's `REVISION_FIELDS`.
+/// The spec's `REVISION_FIELDS`, or null if its template has no manifest.
 pub(super) fn revision_of(replica_set: &CachedReplicaSet) -> Value {
     json!(replica_set.content)
 }

@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use windrose_render::RevisionSources;
 
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
@@ -10,7 +9,7 @@ use windrose_api::cluster::Connectivity;
 use windrose_api::work::ReplicaSetStatus;
 use windrose_controller::{Expectations, Key};
 use windrose_hub_cache::{CachedReplicaSet, CachedWork, DecisionConsistency, Selection, Targets};
-use windrose_render::{ClusterFacts, RenderedRevision};
+use windrose_render::{ClusterFacts, RenderedRevision, RevisionSources};
 use windrose_rollout::DecisionGroupId;
 use windrose_work_store::payload::{DesiredWork, relabel};
 use windrose_work_store::{WorkChange, WorkWrite};

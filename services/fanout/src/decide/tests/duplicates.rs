@@ -1,7 +1,6 @@
 //! Several works of one replica set on one cluster, as Open Cluster Management's generated names can leave.
 
 use super::*;
-use windrose_render::RevisionSources;
 
 fn check<const N: usize>(rows: [(&str, &[&str], &str); N]) {
     for (behaviour, works, expected) in rows {
