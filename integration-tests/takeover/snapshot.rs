@@ -57,6 +57,12 @@ impl FleetSnapshot {
                     let others = owners.filter(|owner| owner["kind"] != "AppliedManifestWork").cloned();
                     object["metadata"]["ownerReferences"] = others.collect();
                 }
+                // Our agent adds its key for bundles to its Secret. The credentials in it must stay.
+                if object["metadata"]["name"] == "hub-kubeconfig-secret"
+                    && let Some(Value::Object(data)) = object.get_mut("data")
+                {
+                    data.remove("bundle.key");
+                }
                 let [namespace, name] = ["namespace", "name"].map(|field| text(&object["metadata"][field]));
                 if !(plural == "deployments" && namespace.contains("open-cluster-management")
                     || namespace.starts_with("windrose"))
