@@ -68,7 +68,8 @@ impl GitServer {
         let shared = (server.folder.path().to_owned(), server.traffic.clone());
         tokio::spawn(async move {
             while let Ok((stream, _)) = listener.accept().await {
-                let (accepting, shared) = (acceptor.accept(stream), shared.clone());
+                let accepting = acceptor.accept(stream);
+                let shared = shared.clone();
                 let service = hyper::service::service_fn(move |request| respond(request, shared.clone()));
                 tokio::spawn(async move {
                     let connection = TokioIo::new(accepting.await?);

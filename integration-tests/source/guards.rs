@@ -123,9 +123,9 @@ async fn rendering_reads_only_the_checkout_and_has_no_network() {
     let outside = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&outside, config_map(app.name, "outside")).unwrap();
     let outside = outside.path().to_str().unwrap();
-    app.server.commit("first", &[("shared.yaml", &config_map(app.name, "inside")), ("app/a.txt", "a")]).await;
+    app.server.commit("first", &[("common.yaml", &config_map(app.name, "inside")), ("app/a.txt", "a")]).await;
     symlink(outside, app.server.work_tree().join("app/outside.yaml")).unwrap();
-    symlink("../shared.yaml", app.server.work_tree().join("app/inside.yaml")).unwrap();
+    symlink("../common.yaml", app.server.work_tree().join("app/inside.yaml")).unwrap();
     app.server.commit("links", &[]).await;
     assert_fails(app.deploy("--path app").await, "app/inside.yaml is a link");
     assert_fails(app.deploy("--path app/../..").await, "must not have `..`");

@@ -90,7 +90,8 @@ async fn a_kustomization_is_built_at_the_highest_tag_over_ssh() {
 
 #[tokio::test]
 async fn rollouts_from_kubectl_share_a_fetch_and_a_repository_that_hangs_delays_no_other() {
-    let (app, slow) = (GitApp::new("git-shared").await, GitApp::new("git-slow").await);
+    let app = GitApp::new("git-shared").await;
+    let slow = GitApp::new("git-slow").await;
     let hub = Rest::of(app.sandbox.hub());
     let create = async |app: &GitApp, number: usize| {
         let git = json!({"url": app.server.url(), "secretName": app.name, "path": format!("{number}.yaml")});

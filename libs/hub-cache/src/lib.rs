@@ -13,7 +13,7 @@
 //!   which is one that is not rendered for each cluster.
 //! - **Last good** revision: the one that was last rolled out to the end, which is `status.currentRevision`.
 //! - **Grant**: the namespaces and kinds that a team may use on a cluster. A team is a namespace on the hub.
-//! - **Part**: one of the replica sets of an app, which `windrose deploy` splits if it is too large for one work.
+//! - **Part**: one of the replica sets of an app that version 0.1.0 has split, since it was too large for one work.
 
 mod archive;
 mod blocked_removals;

@@ -84,7 +84,8 @@ impl std::fmt::Debug for SecretSubscription {
 impl SecretWatcher {
     /// Calls `on_change` with each namespace whose Secrets have changed, for as long as the future is polled.
     pub(crate) async fn run(self, client: &Client, on_change: impl Fn(&str)) {
-        let (cache, on_change) = (&self.cache, &on_change);
+        let cache = &self.cache;
+        let on_change = &on_change;
         let watch = |(namespace, sender): NamespaceWatch| async move {
             tokio::select! {
                 () = follow(client, &namespace, &sender, on_change) => {}

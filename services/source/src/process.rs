@@ -67,7 +67,9 @@ impl Program {
         let mut group = ProcessGroup(child.id().and_then(|id| Pid::from_raw(id.cast_signed())));
         #[cfg(target_os = "linux")]
         confine::limit_resources(group.0);
-        let (stdin, stdout, stderr) = (child.stdin.take(), child.stdout.take(), child.stderr.take());
+        let stdin = child.stdin.take();
+        let stdout = child.stdout.take();
+        let stderr = child.stderr.take();
         let write = async {
             if let Some(mut stdin) = stdin {
                 // A program that stops reading says why when it exits.

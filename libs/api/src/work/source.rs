@@ -58,6 +58,11 @@ pub struct GitSource {
     pub secret_name: Option<String>,
 }
 
+/// Whether the text is the whole SHA-1 hash of a commit.
+pub fn is_commit(text: &str) -> bool {
+    text.len() == 40 && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
 /// The outcome of the last fetch.
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

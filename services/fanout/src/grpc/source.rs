@@ -1,6 +1,6 @@
 //! A replica set's source, as the API shows it.
 
-use windrose_api::work::{SOURCE_ANNOTATION, Source, SourcePhase, SourceStatus};
+use windrose_api::work::{SOURCE_ANNOTATION, Source, SourcePhase, SourceStatus, is_commit};
 use windrose_grpc_server::StoredResource;
 use windrose_proto::v1;
 
@@ -27,7 +27,7 @@ pub(super) fn to_message(
         git: Some(v1::GitSource { url: git.url, r#ref, version, path, secret_name }),
         version: annotations
             .and_then(|all| all.get(SOURCE_ANNOTATION))
-            .filter(|version| is_commit(version))
+            .filter(|version| names_commit(version))
             .cloned()
             .unwrap_or_default(),
         phase: phase.into(),
@@ -38,7 +38,6 @@ pub(super) fn to_message(
 }
 
 /// A revision from before the replica set had a source has some other text.
-fn is_commit(version: &str) -> bool {
-    let hash = version.rsplit('@').next().unwrap_or_default();
-    hash.len() == 40 && hash.bytes().all(|byte| byte.is_ascii_hexdigit())
+fn names_commit(version: &str) -> bool {
+    version.rsplit('@').next().is_some_and(is_commit)
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use semver::{Version, VersionReq};
 use serde::{Deserialize, Serialize};
-use windrose_api::work::GitSource;
+use windrose_api::work::{GitSource, is_commit};
 
 const HEAD: &str = "HEAD";
 const BRANCHES: &str = "refs/heads/";
@@ -95,11 +95,6 @@ impl std::fmt::Display for GitVersion {
         }
         f.write_str(&self.commit)
     }
-}
-
-/// Whether the text is a whole SHA-1 hash.
-pub(super) fn is_commit(text: &str) -> bool {
-    text.len() == 40 && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
 /// Reads a range as Helm and Flux do. The crate reads Cargo's, which has only commas, and takes `1.2.3` for `^1.2.3`.

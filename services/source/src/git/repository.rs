@@ -10,9 +10,10 @@ use ipnet::IpNet;
 use tempfile::TempDir;
 use tokio::fs;
 use windrose_api::hash;
+use windrose_api::work::is_commit;
 
 use super::Credentials;
-use super::refs::{GitVersion, Refs, is_commit};
+use super::refs::{GitVersion, Refs};
 use super::url::{GitUrl, Transport};
 use crate::address;
 use crate::process::{Program, ProgramFailure};
@@ -145,7 +146,8 @@ impl Repository {
 
     /// Writes the commit's files into a new folder, which has nothing else.
     pub(crate) async fn check_out(&self, commit: &str) -> Result<TempDir, String> {
-        let (checkout, index) = (private_folder()?, private_folder()?);
+        let checkout = private_folder()?;
+        let index = private_folder()?;
         let mut git = self.local(&["read-tree", "--reset", "-u", commit]);
         git.command.env("GIT_WORK_TREE", checkout.path()).env("GIT_INDEX_FILE", index.path().join("index"));
         git.run(&[]).await?;
