@@ -1,9 +1,10 @@
 //! `windrose deploy`.
 
 pub(crate) mod follow;
-mod git;
+mod local;
 mod preview;
 mod report;
+mod source;
 mod strategy;
 mod values;
 
@@ -16,8 +17,8 @@ use windrose_proto::v1::{
 };
 
 use self::follow::AppWatcher;
-use self::git::GitFlags;
 use self::report::{DeployOutcome, DeployReport};
+use self::source::SourceFlags;
 use self::strategy::{StrategyFlags, UnsetArg, proto_duration};
 use self::values::{parse_secret, parse_value, removed};
 use crate::client::{GatewayClient, rpc_error};
@@ -25,7 +26,7 @@ use crate::diff_output::DiffFormat;
 use crate::kind::Kind;
 use crate::output::{ProgressBars, counted};
 use crate::scope::ScopeOptions;
-use crate::{apply, files, output, removal, source};
+use crate::{apply, files, output, removal};
 
 const NAMESPACE_HELP: &str = "Where on the hub the app is kept. A cluster set must be bound to it. Without it: the context's, or default";
 
@@ -34,8 +35,8 @@ const NAMESPACE_HELP: &str = "Where on the hub the app is kept. A cluster set mu
 pub(crate) struct Deploy {
     /// The app's name
     name: String,
-    /// A YAML or JSON file, a folder of them, or - for standard input. May be given several times
-    #[arg(short, long = "filename", value_name = "PATH", required_unless_present = "git")]
+    /// A YAML or JSON file, a folder of them, a Kustomization, a chart, or - for standard input. May be given several times
+    #[arg(short, long = "filename", value_name = "PATH", required_unless_present_any = ["app_source", "unset"])]
     files: Vec<PathBuf>,
     /// Read the folders inside a folder too
     #[arg(short = 'R', long)]
@@ -116,7 +117,7 @@ pub(crate) struct Deploy {
     #[command(flatten)]
     scope: ScopeOptions,
     #[command(flatten)]
-    git: GitFlags,
+    app_source: SourceFlags,
 }
 
 impl Deploy {
@@ -155,19 +156,20 @@ impl Deploy {
         stored: &mut Option<DeployResponse>,
     ) -> Result<DeployReport> {
         let request = self.request(namespace)?;
+        let has_source = request.files.is_empty();
         let client = self.scope.connect().await?;
         let response = stored.insert(send(&client, request).await.with_context(|| app.to_owned())?);
-        self.print_summary(app, response)?;
+        self.print_summary(app, response, has_source)?;
         if self.dry_run || self.no_wait {
             let outcome = if self.dry_run { DeployOutcome::DryRun } else { DeployOutcome::Stored };
             return Ok(DeployReport { outcome, ..DeployReport::default() });
         }
-        if self.git.is_given() {
-            let rollout = source::refresh(&client, namespace, &self.name, self.timeout).await;
+        if has_source {
+            let rollout = crate::source::refresh(&client, namespace, &self.name, self.timeout).await;
             let rollout = rollout.with_context(|| format!("{app} is stored"))?;
             self.print_line(format!(
                 "  fetched {}",
-                source::short_version(&rollout.source.unwrap_or_default())
+                crate::source::short_version(&rollout.source.unwrap_or_default().version)
             ))?;
             response.revisions = vec![rollout.update_revision];
         }
@@ -175,7 +177,7 @@ impl Deploy {
         let bars =
             if self.output.is_some() { ProgressBars::on_standard_error() } else { ProgressBars::new() };
         let mut report = watcher.wait(response, bars).await.with_context(|| app.to_owned())?;
-        if let Some(status) = report.status.as_ref().filter(|_| self.git.is_given()) {
+        if let Some(status) = report.status.as_ref().filter(|_| has_source) {
             response.trace_id.clone_from(&status.trace_id);
             self.print_line(format!("  trace {}", status.trace_id))?;
         }
@@ -186,14 +188,14 @@ impl Deploy {
         Ok(report)
     }
 
-    fn print_summary(&self, app: &str, response: &DeployResponse) -> Result<()> {
+    fn print_summary(&self, app: &str, response: &DeployResponse, has_source: bool) -> Result<()> {
         print_warnings(app, response);
         let mut summary = format!("{app} {}", apply::action_name(response.action()));
         // A source's objects and their trace come with the fetch.
-        if !self.git.is_given() {
+        if !has_source {
             summary += &format!(": {}", counted(response.object_count, "object"));
         }
-        match (self.dry_run, self.git.is_given()) {
+        match (self.dry_run, has_source) {
             (true, true) => summary += " (dry run, which fetches nothing)",
             (true, false) => summary += " (dry run)",
             (false, true) => {}
@@ -212,8 +214,14 @@ impl Deploy {
     }
 
     fn request(&self, namespace: &str) -> Result<DeployRequest> {
-        if !self.recursive {
-            self.files.iter().try_for_each(|path| refuse_inner_folders(path))?;
+        let chart = local::chart(&self.files);
+        let app_source = self.app_source.to_proto(chart)?;
+        if app_source.is_some() {
+            ensure!(
+                !self.diff,
+                "--diff cannot show what the hub has yet to render; use --dry-run, or a canary"
+            );
+            ensure!(self.message.is_none(), "--message is for files; the history has a source's own version");
         }
         if let Some(path) = &self.settings {
             ensure!(!path.is_dir(), "--settings takes one file, and {} is a folder", path.display());
@@ -221,9 +229,9 @@ impl Deploy {
         Ok(DeployRequest {
             namespace: namespace.to_owned(),
             name: self.name.clone(),
-            files: read_files(&self.files, self.recursive)?,
+            files: if chart.is_some() { Vec::new() } else { self.read_app_files()? },
             settings: read_files(self.settings.as_slice(), false)?.pop(),
-            git: self.git.to_proto()?,
+            app_source,
             values: self.values.clone(),
             secrets: self.secrets.iter().filter(|secret| removed(secret).is_none()).cloned().collect(),
             removed_secrets: self.secrets.iter().filter_map(removed).map(str::to_owned).collect(),
@@ -244,6 +252,19 @@ impl Deploy {
             retry: self.retry,
             validate_only: self.dry_run || self.diff,
         })
+    }
+
+    fn read_app_files(&self) -> Result<Vec<ManifestFile>> {
+        let (kustomizations, others): (Vec<_>, Vec<_>) =
+            self.files.iter().cloned().partition(|path| local::is_kustomization(path));
+        if !self.recursive {
+            others.iter().try_for_each(|path| refuse_inner_folders(path))?;
+        }
+        let mut files = read_files(&others, self.recursive)?;
+        for folder in &kustomizations {
+            files.push(local::build(folder)?);
+        }
+        Ok(files)
     }
 }
 

@@ -74,6 +74,12 @@ impl SourceFile {
         Ok(Self { name, text: text.into_owned(), is_truncated: false })
     }
 
+    /// `-` is standard input.
+    pub(crate) fn read(path: &Path) -> Result<Self> {
+        let bytes = read_bytes(path).with_context(|| format!("cannot read {}", display_name(path)))?;
+        Self::new(display_name(path), &bytes)
+    }
+
     pub(crate) fn parse_strict(self) -> Result<ParsedFile> {
         let documents = windrose_document::parse(&self.text);
         let documents = documents.map_err(|error| anyhow!(error.in_file(&self.name)))?;
@@ -179,9 +185,8 @@ pub(crate) fn load(
         } else {
             vec![path.clone()]
         } {
-            let bytes = read_bytes(&file).with_context(|| format!("cannot read {}", display_name(&file)))?;
-            let source = SourceFile::new(display_name(&file), &bytes)?;
-            size += bytes.len();
+            let source = SourceFile::read(&file)?;
+            size += source.text.len();
             ensure!(
                 size <= MAX_BYTES,
                 "the files come to more than {} MiB; give fewer at a time",

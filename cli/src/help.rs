@@ -11,7 +11,7 @@ const EXAMPLES: &str = "\
 windrose demo
 windrose demo --exit
 windrose deploy shop -f manifests/ --selector env=prod
-helm template shop ./chart | windrose deploy shop -f -
+windrose deploy shop -f ./chart --values prod.yaml
 windrose deploy shop -f shop.yaml --strategy progressive --canary env=staging
 windrose deploy shop -f shop.yaml --strategy progressive --max-concurrency 10%
 windrose deploy shop -f shop.yaml --strategy per-group --group eu:region=eu --group us:region=us
@@ -19,6 +19,7 @@ windrose deploy shop -f shop.yaml --unset canary,failover-after
 windrose deploy shop -f shop.yaml -l region=eu --confirm-removal --dry-run
 windrose deploy shop -f shop.yaml --timeout 10m -o json
 windrose deploy shop --git https://example.com/shop.git --ref main --path deploy/prod -l env=prod
+windrose deploy cert-manager --chart oci://example.com/charts/cert-manager --version ~1.21
 windrose source refresh shop
 windrose source confirm shop 4f2a9c1
 windrose apply -f placement.yaml -f rollout.yaml

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use tonic::Code;
+use windrose_api::work::digits_of;
 use windrose_proto::v1::{ConfirmSourceRequest, RefreshSourceRequest, Rollout, RolloutSource, SourcePhase};
 
 use crate::client::{GatewayClient, is_transient, rpc_error};
@@ -13,19 +14,19 @@ use crate::output;
 use crate::scope::ScopeOptions;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
-/// How many digits of a commit's hash are shown.
+/// How many digits of a commit's hash or a digest are shown.
 const SHORT_DIGITS: usize = 10;
 
 #[derive(Debug, clap::Subcommand)]
 pub(crate) enum Command {
     /// Fetch an app's source now, and say what has come of it
     Refresh(SourceOptions),
-    /// Let a commit roll out that drops most of an app or its data, or whose history is rewritten
+    /// Let a version roll out that drops most of an app, changes a generated password or has a rewritten history
     Confirm {
         #[command(flatten)]
         options: SourceOptions,
-        /// The commit that needs confirmation, by at least 7 digits of its hash
-        commit: String,
+        /// At least 7 digits of the commit or the digest that needs confirmation
+        digest: String,
     },
 }
 
@@ -46,11 +47,11 @@ impl Command {
         let namespace = options.scope.namespace(Kind::Rollout)?;
         let subject = Kind::Rollout.describe(&namespace, &options.name);
         let client = options.scope.connect().await?;
-        if let Self::Confirm { commit, .. } = &self {
+        if let Self::Confirm { digest, .. } = &self {
             let request = ConfirmSourceRequest {
                 namespace: namespace.clone(),
                 name: options.name.clone(),
-                commit: commit.clone(),
+                digest: digest.clone(),
             };
             client
                 .sources()
@@ -61,12 +62,12 @@ impl Command {
         }
         let rollout = refresh(&client, &namespace, &options.name, options.timeout).await;
         let source = rollout.with_context(|| subject.clone())?.source.unwrap_or_default();
-        output::line(format!("{subject} has {}", short_version(&source)))
+        output::line(format!("{subject} has {}", short_version(&source.version)))
     }
 }
 
 /// Has the hub fetch the source, and returns the rollout once `fanout` has seen the outcome. Fails unless the rollout has
-/// the latest commit. A `timeout` of zero means no limit.
+/// the latest version. A `timeout` of zero means no limit.
 pub(crate) async fn refresh(
     client: &GatewayClient,
     namespace: &str,
@@ -93,7 +94,11 @@ pub(crate) async fn refresh(
     if let Some(problem) = problem(&rollout) {
         return Err(anyhow!(problem));
     }
-    let warnings = rollout.source.iter().map(|source| &source.message).filter(|message| !message.is_empty());
+    let warnings = rollout
+        .source
+        .iter()
+        .flat_map(|source| source.message.split("; "))
+        .filter(|message| !message.is_empty());
     warnings.for_each(|warning| output::note(format!("warning: {warning}")));
     Ok(rollout)
 }
@@ -106,28 +111,29 @@ fn is_fetched(rollout: &Rollout, refresh: &str) -> bool {
     rollout.source.as_ref().is_none_or(is_observed) && ListedState::of(rollout) != ListedState::Pending
 }
 
-/// Why the rollout does not have its source's latest commit, and what to do about it.
+/// Why the rollout does not have its source's latest version, and what to do about it.
 pub(crate) fn problem(rollout: &Rollout) -> Option<String> {
     let source = rollout.source.as_ref()?;
     let metadata = rollout.metadata();
-    let commit = source.commit.get(..SHORT_DIGITS).unwrap_or_default();
+    let latest = short_version(&source.latest);
     let message = &source.message;
     match source.phase() {
-        SourcePhase::Failed if commit.is_empty() => Some(format!("its source cannot be fetched: {message}")),
-        SourcePhase::Failed => Some(format!("commit {commit} cannot be rolled out: {message}")),
+        SourcePhase::Failed if latest.is_empty() => Some(format!("its source cannot be fetched: {message}")),
+        SourcePhase::Failed => Some(format!("{latest} cannot be rolled out: {message}")),
         SourcePhase::NeedsConfirmation => Some(format!(
-            "commit {commit} waits, since {message}; if that is meant, run `windrose source confirm {} {commit} -n {}`",
-            metadata.name, metadata.namespace
+            "{latest} waits, since {message}; if that is meant, run `windrose source confirm {} {} -n {}`",
+            metadata.name,
+            digits_of(latest),
+            metadata.namespace
         )),
-        SourcePhase::Undone => Some(format!("commit {commit} has been undone, and {message}")),
+        SourcePhase::Undone => Some(format!("{latest} has been undone, and {message}")),
         SourcePhase::Ready | SourcePhase::Unspecified => None,
     }
 }
 
 /// Like `main@0123456789`.
-pub(crate) fn short_version(source: &RolloutSource) -> &str {
-    let hash = source.version.rfind('@').map_or(0, |at| at + 1);
-    source.version.get(..hash + SHORT_DIGITS).unwrap_or(&source.version)
+pub(crate) fn short_version(version: &str) -> &str {
+    version.get(..version.len() - digits_of(version).len() + SHORT_DIGITS).unwrap_or(version)
 }
 
 fn source_error(status: tonic::Status) -> anyhow::Error {

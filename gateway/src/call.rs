@@ -57,15 +57,34 @@ impl<'a> BufferedCall<'a> {
         if let Some(parent) = TraceParent::of(&Span::current()) {
             parent.write_to(&mut headers);
         }
-        let mut reservation = limiter.reservation();
-        let message = tokio::time::timeout(RECEIVE_TIMEOUT, read_body(body, &mut reservation))
-            .await
-            .map_err(|_| {
-                Status::deadline_exceeded(format!("the request did not arrive within {RECEIVE_TIMEOUT:?}"))
-            })??;
+        let (message, reservation) = read_body(body, limiter, announced_length).await?;
         let method = RpcMethod::from_path(head.uri.path());
         let path = head.uri.path_and_query().cloned();
-        Ok(Self { method, path, headers, deadline, message, _reservation: reservation })
+        Ok(Self { method, path, headers, deadline, message: message.into(), _reservation: reservation })
+    }
+
+    /// A call that the gateway makes itself. `encode` makes its message from the `body` of a request that is not gRPC.
+    pub(crate) async fn of_body(
+        path: &'static str,
+        body: Body,
+        limiter: &'a Limiter,
+        encode: impl FnOnce(Vec<u8>) -> Vec<u8>,
+    ) -> Result<Self, Status> {
+        let (bytes, reservation) = read_body(body, limiter, |_| None).await?;
+        let message = encode(bytes);
+        let length = u32::try_from(message.len()).unwrap_or(u32::MAX).to_be_bytes();
+        let headers = [(CONTENT_TYPE, "application/grpc"), (TE, "trailers")];
+        Ok(Self {
+            method: RpcMethod::from_path(path),
+            path: Some(PathAndQuery::from_static(path)),
+            headers: headers
+                .map(|(name, value)| (name, HeaderValue::from_static(value)))
+                .into_iter()
+                .collect(),
+            deadline: None,
+            message: [&[0][..], &length, &message].concat().into(),
+            _reservation: reservation,
+        })
     }
 
     pub(crate) fn is_read_only(&self) -> bool {
@@ -91,15 +110,26 @@ impl<'a> BufferedCall<'a> {
     }
 }
 
-async fn read_body(mut body: Body, reservation: &mut MemoryReservation<'_>) -> Result<Bytes, Status> {
-    let mut message = Vec::new();
-    while let Some(frame) = body.frame().await {
-        let Ok(data) = frame?.into_data() else { continue };
-        message.extend_from_slice(&data);
-        reservation
-            .grow(message.len().saturating_sub(PREFIX_BYTES), announced_length(&message).unwrap_or(0))?;
-    }
-    Ok(message.into())
+/// `announced` gives the length that the first bytes say the whole will have.
+async fn read_body(
+    mut body: Body,
+    limiter: &Limiter,
+    announced: fn(&[u8]) -> Option<usize>,
+) -> Result<(Vec<u8>, MemoryReservation<'_>), Status> {
+    let mut reservation = limiter.reservation();
+    let mut bytes = Vec::new();
+    let read = async {
+        while let Some(frame) = body.frame().await {
+            let Ok(data) = frame?.into_data() else { continue };
+            bytes.extend_from_slice(&data);
+            reservation.grow(bytes.len().saturating_sub(PREFIX_BYTES), announced(&bytes).unwrap_or(0))?;
+        }
+        Ok::<_, Status>(())
+    };
+    let late =
+        |_| Status::deadline_exceeded(format!("the request did not arrive within {RECEIVE_TIMEOUT:?}"));
+    tokio::time::timeout(RECEIVE_TIMEOUT, read).await.map_err(late)??;
+    Ok((bytes, reservation))
 }
 
 /// The length of the message that `bytes` begin with, once its whole prefix has arrived.

@@ -4,7 +4,7 @@
 //! names. It authorizes nothing: each service checks the caller's token itself.
 //!
 //! A call goes through `web`, is admitted by `limits`, buffered by `call`, sent to a `replica` that its `backend`
-//! picks, and answered through `relay`.
+//! picks, and answered through `relay`. `webhook` makes such a call of the POST that tells of a push.
 
 mod backend;
 mod ca_bundle;
@@ -20,12 +20,13 @@ mod router;
 #[cfg(test)]
 mod tests;
 mod web;
+mod webhook;
 
 use std::sync::Arc;
 
 use futures::future::BoxFuture;
 use tokio_util::sync::CancellationToken;
-use windrose_grpc_server::{Listener, with_middleware};
+use windrose_grpc_server::Listener;
 
 use crate::backend::Backends;
 use crate::discovery::Discovery;
@@ -43,7 +44,7 @@ fn serve(listener: Listener, options: &Options, shutdown: CancellationToken) -> 
     let backends = Arc::new(Backends::new(options)?);
     let discovery = Discovery::new(options, &backends)?;
     let router = Router::new(backends, options.limits, shutdown.clone())?;
-    let service = web::with_grpc_web(with_middleware(router.into_handler()), &options.origins);
+    let service = router.into_handler(&options.origins);
     Ok(Box::pin(async move {
         tokio::select! {
             Err(error) = discovery.run() => Err(error),

@@ -12,13 +12,14 @@ use tonic::service::Routes;
 use tonic::{Code, Status};
 use tonic_health::pb::health_server::HealthServer;
 use tower::{ServiceExt, service_fn};
-use windrose_grpc_server::{Handler, bearer_token, reflection};
+use windrose_grpc_server::{Handler, bearer_token, reflection, with_middleware};
 
 use crate::backend::Backends;
 use crate::call::BufferedCall;
 use crate::health::GatewayHealth;
 use crate::limits::{Limiter, Limits};
-use crate::relay;
+use crate::web::{Origin, with_grpc_web};
+use crate::{relay, webhook};
 
 /// Exempt from the limits: it is cheap, and a load balancer must get a response however busy the gateway is.
 const HEALTH_CHECK: &str = "/grpc.health.v1.Health/Check";
@@ -46,12 +47,35 @@ impl Router {
         Ok(Self { backends, local_routes: own, limiter: Limiter::new(limits), shutdown })
     }
 
-    pub(crate) fn into_handler(self) -> impl Handler {
+    /// `origins` are those whose pages may use gRPC-Web.
+    pub(crate) fn into_handler(self, origins: &[Origin]) -> impl Handler + use<> {
         let router = Arc::new(self);
+        let of_calls = router.clone();
+        let calls = service_fn(move |request: Request<Body>| {
+            let router = of_calls.clone();
+            async move { Ok::<_, Infallible>(router.route(request).await.unwrap_or_else(Status::into_http)) }
+        });
+        let calls = with_grpc_web(with_middleware(calls), origins);
         service_fn(move |request: Request<Body>| {
             let router = router.clone();
-            async move { Ok::<_, Infallible>(router.route(request).await.unwrap_or_else(Status::into_http)) }
+            let calls = calls.clone();
+            async move {
+                match webhook::is_webhook(&request) {
+                    true => Ok(webhook::respond(router.forward_push(request).await)),
+                    false => calls.oneshot(request).await,
+                }
+            }
         })
+    }
+
+    /// The service checks the webhook's own token.
+    async fn forward_push(&self, request: Request<Body>) -> Result<HeaderMap, Status> {
+        let backend = self.backends.by_grpc_service(webhook::SERVICE);
+        let backend =
+            backend.ok_or_else(|| Status::unimplemented("the hub does not run the source service"))?;
+        let _permit = self.limiter.admit(peer_of(&request), None, Instant::now())?;
+        let call = webhook::receive(request, &self.limiter).await?;
+        Ok(backend.forward(&call).await?.into_parts().0.headers)
     }
 
     async fn route(&self, request: Request<Body>) -> Result<Response<Body>, Status> {

@@ -5,7 +5,7 @@ use serde_json::json;
 use windrose_sandbox::{Options, SYSTEM_NAMESPACE, Sandbox};
 
 use super::{App, STORAGE, secret};
-use crate::support::{BINARY, Cli, Rest, allow_reading_secrets, consistently, eventually};
+use crate::support::{BINARY, Cli, Rest, allow_reading, consistently, eventually};
 
 #[tokio::test]
 async fn under_the_driver_kube() {
@@ -50,7 +50,7 @@ pub(crate) async fn an_agent_with_a_new_key_opens_a_paused_app(sandbox: &Sandbox
     let cluster = &sandbox.clusters()[0];
     let api = Rest::of(cluster);
     let hub = Rest::of(sandbox.hub());
-    allow_reading_secrets(sandbox, "default").await;
+    allow_reading(sandbox, "default", "secrets").await;
     hub.create("/api/v1/namespaces/default/secrets", secret("resealed", "first")).await;
     app.deploy("--secret resealed", &app.with_secret("1")).await.unwrap();
     app.run("rollout pause APP").await;

@@ -7,9 +7,7 @@ use serde_json::{Value, json};
 use windrose_sandbox::{ControlPlane, Sandbox};
 
 use super::{App, secret};
-use crate::support::{
-    Cli, Fleet, Rest, allow_reading_secrets, config_map, consistently, eventually, sandbox,
-};
+use crate::support::{Cli, Fleet, Rest, allow_reading, config_map, consistently, eventually, sandbox};
 
 const SECRETS: &str = "/api/v1/namespaces/default/secrets";
 
@@ -35,7 +33,7 @@ pub(super) async fn a_secret_rolls_out_by_the_strategy_and_outlives_an_undo(
     selector: &str,
     canary: usize,
 ) {
-    allow_reading_secrets(sandbox, "default").await;
+    allow_reading(sandbox, "default", "secrets").await;
     let app = App { sandbox, name: "rotated" };
     let hub = Rest::of(sandbox.hub());
     let production = &sandbox.clusters()[usize::from(canary == 0)];
@@ -98,7 +96,7 @@ pub(super) async fn a_secret_rolls_out_by_the_strategy_and_outlives_an_undo(
 #[tokio::test]
 async fn each_cluster_gets_its_own_value_in_a_charts_secret_or_fails_alone() {
     let sandbox = sandbox().await;
-    allow_reading_secrets(sandbox, "default").await;
+    allow_reading(sandbox, "default", "secrets").await;
     let app = App { sandbox, name: "own-password" };
     let hub = Rest::of(sandbox.hub());
     let store = async |cluster: &str| hub.create(SECRETS, secret(&format!("own-{cluster}"), cluster)).await;
@@ -135,7 +133,7 @@ async fn each_cluster_gets_its_own_value_in_a_charts_secret_or_fails_alone() {
 #[tokio::test]
 async fn a_password_from_the_hub_is_not_replaced_by_mistake() {
     let sandbox = sandbox().await;
-    allow_reading_secrets(sandbox, "default").await;
+    allow_reading(sandbox, "default", "secrets").await;
     let app = App { sandbox, name: "pinned" };
     Rest::of(sandbox.hub()).create(SECRETS, secret("pinned", "from-the-hub")).await;
     let chart = [secret(app.name, "generated"), config_map(app.name, "{{values.cluster}}")];
@@ -162,7 +160,7 @@ async fn a_password_from_the_hub_is_not_replaced_by_mistake() {
 async fn an_agent_that_cannot_decrypt_a_secret_gets_no_work() {
     let sandbox = sandbox().await;
     let fleet = Fleet::new(sandbox.hub(), "no-secrets", 1).await;
-    allow_reading_secrets(sandbox, "no-secrets").await;
+    allow_reading(sandbox, "no-secrets", "secrets").await;
     let mut source = secret("source", "hunter2");
     source["metadata"]["namespace"] = json!("no-secrets");
     fleet.hub.create("/api/v1/namespaces/no-secrets/secrets", source).await;

@@ -30,7 +30,10 @@ async fn a_rollout_lives_its_whole_life_through_the_broker() {
         Box::pin(teams::secrets::a_value_is_stored_and_shown_only_as_a_secret(&stage.sandbox)),
         crate::broker::a_join_token_works_for_its_own_name(&stage.sandbox),
     );
-    bundles::run_under_direct_delivery(&stage.sandbox).await;
+    tokio::join!(
+        Box::pin(bundles::run_under_direct_delivery(&stage.sandbox)),
+        Box::pin(crate::source::variants::each_cluster_gets_its_own_variant(&stage.sandbox)),
+    );
     bundles::losses::a_damaged_bundle_prunes_nothing_and_a_deploy_repairs_it(&stage.sandbox).await;
     bundles::losses::an_agent_with_a_new_key_opens_a_paused_app(&stage.sandbox).await;
     store::a_replica_set_keeps_its_delivery_when_the_driver_changes(&stage).await;
@@ -60,7 +63,7 @@ struct DirectFixture {
 
 impl DirectFixture {
     async fn start(work_driver: WorkDriver) -> Self {
-        let options = Options { clusters: 2, work_driver, ..Options::new(BINARY) };
+        let options = Options { clusters: 2, work_driver, source: true, ..Options::new(BINARY) };
         let sandbox = Sandbox::start(&options, |_| {}).await.unwrap();
         let stage = Self { hub: Rest::of(sandbox.hub()), sandbox };
         stage.label("cluster1", "canary=yes").await;

@@ -87,11 +87,14 @@ async fn every_rpc_needs_the_callers_own_right_and_shows_no_more() {
 
     let mut faults = Vec::new();
     for rpc in &rpcs {
+        // A push has a token of its own, and one for the hub counts for nothing there.
+        let without_permissions =
+            if rpc.name == "ReceivePush" { Code::Unauthenticated } else { Code::PermissionDenied };
         for (endpoint, channel) in endpoints.to(rpc) {
             for (who, token, code) in [
                 ("no token", None, Code::Unauthenticated),
                 ("a forged token", Some("forged"), Code::Unauthenticated),
-                ("a token with no permissions", Some(nobody.token()), Code::PermissionDenied),
+                ("a token with no permissions", Some(nobody.token()), without_permissions),
             ] {
                 let refusal = rpc.call(channel, token, rpc.request(OURS)).await.err();
                 if refusal.as_ref().map(Status::code) != Some(code) {

@@ -2,13 +2,13 @@
 //!
 //! This program gathers the tools and builds the images. `proof.sh` holds the steps, as a user types them.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
-use windrose_image::ImageSpec;
+use windrose_image::{Extras, ImageSpec};
 use windrose_sandbox::Tool;
 
 const WINDROSE: &str = env!("CARGO_BIN_EXE_windrose");
@@ -27,7 +27,7 @@ async fn main() -> Result<()> {
 
     let scratch = tempfile::Builder::new().prefix("windrose-pods-").tempdir()?;
     let dir = scratch.path();
-    build_images(dir)?;
+    build_images(dir, &search_path)?;
     let outcome = run(script("isolate.sh").arg(dir).arg(Path::new(SCRIPTS).join("proof.sh")).arg(dir));
     if outcome.is_err() {
         let logs = tempfile::Builder::new().prefix("windrose-pods-logs-").tempdir()?.keep();
@@ -40,7 +40,7 @@ async fn main() -> Result<()> {
 /// The Kubernetes package that has the API server also has the node's programs.
 async fn search_path() -> Result<OsString> {
     let mut programs = Vec::new();
-    for tool in [Tool::ApiServer, Tool::Etcd, Tool::Kubectl, Tool::Grpcurl] {
+    for tool in [Tool::ApiServer, Tool::Etcd, Tool::Kubectl, Tool::Grpcurl, Tool::Helm, Tool::Kustomize] {
         programs.push(tool.find().await?);
     }
     let inherited = env::var_os("PATH").unwrap_or_default();
@@ -50,17 +50,19 @@ async fn search_path() -> Result<OsString> {
 }
 
 /// Fills `dir/images`, and puts the binary that is in them in `dir/bin`.
-fn build_images(dir: &Path) -> Result<()> {
+fn build_images(dir: &Path, search_path: &OsStr) -> Result<()> {
     let bin = dir.join("bin");
     let images = dir.join("images");
     [&bin, &images].into_iter().try_for_each(fs::create_dir)?;
     let stripped = bin.join("windrose");
     run(Command::new("strip").arg("-o").arg(&stripped).arg(WINDROSE))?;
-    for (command, tag, program, args) in [
-        ("windrose", env!("CARGO_PKG_VERSION"), stripped.as_path(), &[][..]),
-        ("windrose", "next", stripped.as_path(), &[]),
-        ("pause", "1", Path::new("/bin/sleep"), &["infinity"]),
-        ("shell", "1", Path::new("/bin/sh"), &[]),
+    let source_tools = Extras::for_source_service(&env::split_paths(search_path).collect::<Vec<_>>())?;
+    for (command, tag, program, args, extras) in [
+        ("windrose", env!("CARGO_PKG_VERSION"), stripped.as_path(), &[][..], None),
+        ("windrose", "next", stripped.as_path(), &[], None),
+        ("windrose", "source", stripped.as_path(), &[], Some(source_tools)),
+        ("pause", "1", Path::new("/bin/sleep"), &["infinity"], None),
+        ("shell", "1", Path::new("/bin/sh"), &[], None),
     ] {
         let image = ImageSpec {
             reference: format!("localhost/{command}:{tag}").parse().map_err(anyhow::Error::msg)?,
@@ -68,6 +70,7 @@ fn build_images(dir: &Path) -> Result<()> {
             command: command.to_owned(),
             args: args.iter().map(ToString::to_string).collect(),
             ca_bundle: None,
+            extras: extras.unwrap_or_default(),
         };
         image.write(&images.join(format!("{command}-{tag}.tar")))?;
     }

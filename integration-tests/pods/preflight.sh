@@ -24,7 +24,8 @@ need "the Debian package containerd" containerd ctr
 need "the Debian package containernetworking-plugins" /usr/lib/cni/bridge
 need "the Debian package dnsmasq-base" dnsmasq
 need "the Debian package iproute2" ip
-for name in iptables jq openssl runc; do
+need "the Debian package openssh-client" ssh ssh-keygen
+for name in git gpg iptables jq openssl python3 runc; do
   need "the Debian package $name" "$name"
 done
 exit "$status"

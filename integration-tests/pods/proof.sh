@@ -76,6 +76,42 @@ END
   eventually "the pod's greeting" prints "hello from $greeter" kubectl logs "$greeter"
 }
 
+# push MESSAGE: commits the files in fleet/, signed, where the Git server has them.
+push() {
+  git -C fleet add --all
+  git -C fleet -c user.name=Test -c user.email=test@example.com -c gpg.format=ssh -c "user.signingKey=$PWD/signing" \
+    commit --gpg-sign --message "$1"
+  git -C fleet update-server-info
+}
+
+# The hub is its own cluster, so one rollout delivers the apps of examples/fleet to it.
+deploy_from_git() {
+  local url=http://$NODE:8000/.git
+  kubectl patch clustermanager/cluster-manager --type merge \
+    --patch "{\"spec\": {\"source\": {\"image\": \"localhost/windrose:source\", \"allowedNetworks\": [\"$NODE/32\"]}}}"
+  cp -r "$here/../../examples/fleet" .
+  sed -i "s|https://example.com/fleet.git|$url|" fleet/apps/welcome.yaml
+  printf 'image: localhost/shell:1\nshell: shell\n' >fleet/charts/greeter/values.yaml
+  ssh-keygen -q -t ed25519 -N '' -f signing
+  git init --quiet --initial-branch main fleet
+  push "Add the fleet's apps"
+  daemon python3 -m http.server --bind "$NODE" --directory fleet 8000
+  kubectl apply -f fleet/hub-agent-role.yaml
+
+  eventually "the source service" windrose deploy fleet --git "$url" --path apps --public-key signing.pub --timeout 1m
+  eventually "the chart's pod" prints "hello from nowhere" kubectl logs deployment/welcome
+  sed -i 's/hello from/goodbye from/' fleet/apps/welcome.yaml
+  push "Change the greeting"
+  windrose source refresh fleet
+  eventually "the new greeting" prints "goodbye from nowhere" kubectl logs deployment/welcome
+
+  windrose delete app fleet --yes
+  eventually "the chart's pod to go" prints "" kubectl get deployment welcome --ignore-not-found
+  kubectl delete -f fleet/hub-agent-role.yaml
+  kubectl patch clustermanager/cluster-manager --type merge --patch '{"spec": {"source": null}}'
+  eventually "the source service to go" prints "addon fanout gateway operator placement registration status webhook" hub_services
+}
+
 fanout_replicas() {
   kubectl -n "$HUB" get deployment windrose-fanout -o 'jsonpath={.status.readyReplicas} of {.spec.replicas}'
 }
@@ -172,6 +208,8 @@ join_cluster >>logs/proof.log
 step "a cluster has joined"
 deploy >>logs/proof.log
 step "a rollout sent through the gateway runs as a real pod"
+deploy_from_git >>logs/proof.log
+step "a signed commit has deployed an app, whose chart runs as a real pod and follows the next commit"
 scale_fanout >>logs/proof.log
 step "fanout stays at 3 replicas"
 upgrade >>logs/proof.log

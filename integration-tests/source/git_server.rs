@@ -1,4 +1,4 @@
-//! Real Git servers on loopback: `git http-backend` behind TLS, and `sshd`.
+//! Real Git servers on loopback: `git http-backend` behind TLS, and `sshd`. The first serves plain files too.
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -33,6 +33,7 @@ pub(super) struct GitServer {
     folder: TempDir,
     address: SocketAddr,
     ca: String,
+    acceptor: TlsAcceptor,
     pub traffic: Arc<Traffic>,
 }
 
@@ -40,6 +41,8 @@ pub(super) struct GitServer {
 pub(super) struct Traffic {
     /// How often git has connected. A listing and a fetch each do so once.
     pub sessions: AtomicUsize,
+    /// Requests that have had the header `Authorization`.
+    pub with_credentials: AtomicUsize,
     /// Requests get no answer.
     pub hangs: AtomicBool,
 }
@@ -55,12 +58,21 @@ impl GitServer {
             .with_safe_default_protocol_versions()
             .unwrap();
         let config = config.with_no_client_auth().with_single_cert(chain, key).unwrap();
-        let acceptor = TlsAcceptor::from(Arc::new(config));
+        Self::serve(TlsAcceptor::from(Arc::new(config)), std::fs::read_to_string(&tls.ca_file).unwrap()).await
+    }
+
+    /// Another server, on another port, with the same certificate.
+    pub(super) async fn another(&self) -> Self {
+        Self::serve(self.acceptor.clone(), self.ca.clone()).await
+    }
+
+    async fn serve(acceptor: TlsAcceptor, ca: String) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let server = Self {
             folder: TempDir::new().unwrap(),
             address: listener.local_addr().unwrap(),
-            ca: std::fs::read_to_string(&tls.ca_file).unwrap(),
+            ca,
+            acceptor: acceptor.clone(),
             traffic: Arc::default(),
         };
         std::fs::create_dir(server.work_tree()).unwrap();
@@ -86,6 +98,12 @@ impl GitServer {
 
     pub(super) fn url(&self) -> String {
         format!("https://{}/repository", self.address)
+    }
+
+    /// The URL under which the files of the work tree are served, with the same credentials. With `public` in
+    /// place of `files`, they need none.
+    pub(super) fn files_url(&self) -> String {
+        format!("https://{}/files", self.address)
     }
 
     /// The `stringData` of a Secret for [`Self::url`].
@@ -162,7 +180,7 @@ impl GitServer {
     }
 }
 
-async fn run(command: &mut Command) -> String {
+pub(super) async fn run(command: &mut Command) -> String {
     let output = command.output().await.unwrap();
     assert!(output.status.success(), "{output:?}");
     String::from_utf8(output.stdout).unwrap().trim().to_owned()
@@ -183,8 +201,26 @@ async fn respond(
             .header("location", format!("/repository{rest}"))
             .body(Full::default())?);
     }
+    traffic
+        .with_credentials
+        .fetch_add(request.headers().contains_key("authorization").into(), Ordering::SeqCst);
+    let path = request.uri().path();
+    let file = |name: &str| std::fs::read(root.join("repository").join(name));
+    let serve = |name| file(name).map_or((404, Vec::new()), |bytes| (200, bytes));
+    if let Some(name) = path.strip_prefix("/public/") {
+        let (status, bytes) = serve(name);
+        return Ok(response.status(status).body(bytes.into())?);
+    }
     if request.headers().get("authorization").is_none_or(|given| *given != authorization) {
         return Ok(response.status(401).header("www-authenticate", "Basic").body(Full::default())?);
+    }
+    if let Some(name) = path.strip_prefix("/files/") {
+        // A file NAME.redirect has the URL that NAME has moved to.
+        if let Ok(url) = file(&format!("{name}.redirect")) {
+            return Ok(response.status(302).header("location", url).body(Full::default())?);
+        }
+        let (status, bytes) = serve(name);
+        return Ok(response.status(status).body(bytes.into())?);
     }
     traffic.sessions.fetch_add(usize::from(request.method() == "GET"), Ordering::SeqCst);
     http_backend(request, &root).await

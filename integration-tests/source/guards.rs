@@ -25,7 +25,7 @@ async fn a_bad_commit_keeps_the_last_good_revision_and_a_loss_needs_confirmation
     for (files, expected) in [
         (&[("app/1.yaml", undeclared.as_str())][..], "nope is not declared"),
         (&[("app/1.yaml", misspelt.as_str())], "app/1.yaml:5: dta: unknown field"),
-        (&[("app/1.yaml", ""), ("app/2.yml", ""), ("app/in/3.yaml", "")], "the commit has no app"),
+        (&[("app/1.yaml", ""), ("app/2.yml", ""), ("app/in/3.yaml", "")], "it has no app"),
         (&[("app/1.yaml", "# none"), ("app/2.yml", ""), ("app/in/3.yaml", "")], "hold no object"),
         (&[("app/in/Chart.yaml", "name: a")], "app/in is a Helm chart"),
         (&[("app/2.yml", ""), ("app/in/3.yaml", "")], "it drops 2 of the app's 3 objects"),
@@ -69,18 +69,18 @@ async fn a_fetch_goes_only_to_the_allowed_address_that_its_url_names() {
     let url = app.server.url();
     for (flags, expected) in [
         (
-            format!("{} --git-secret APP", url.replace("127.0.0.1", "127.0.0.2")),
+            format!("{} --source-secret APP", url.replace("127.0.0.1", "127.0.0.2")),
             "127.0.0.2, which is not public",
         ),
         (
-            format!("{} --git-secret APP", url.replace("repository", "moved")),
+            format!("{} --source-secret APP", url.replace("repository", "moved")),
             "redirects, which is not followed",
         ),
         (format!("file://{}", app.server.work_tree().display()), "the URL must be like"),
         (url.replace("://", &format!("://reader:{PASSWORD}@")), "must hold no credentials"),
         (url.clone(), "certificate"),
-        (format!("{url} --git-secret git-reach-wrong"), "refuses the Secret's credentials"),
-        (format!("{url} --git-secret git-reach-none"), "the Secret git-reach-none is missing"),
+        (format!("{url} --source-secret git-reach-wrong"), "refuses the Secret's credentials"),
+        (format!("{url} --source-secret git-reach-none"), "the Secret git-reach-none is missing"),
     ] {
         assert_fails(
             app.run(&format!("deploy APP -l env=staging --timeout 3m --git {flags}")).await,

@@ -3,8 +3,11 @@
 use std::sync::atomic::Ordering;
 
 use anyhow::ensure;
+use ring::hmac;
 use serde_json::json;
+use tokio::process::Command;
 
+use super::git_server::run;
 use super::{GitApp, REPLICA_SETS, assert_fails, config_map};
 use crate::support::{Cli, Rest, eventually};
 
@@ -73,7 +76,7 @@ async fn a_kustomization_is_built_at_the_highest_tag_over_ssh() {
         app.server.git(&["tag", "--annotate", "--message", version, &format!("v{version}")]).await;
     }
     let deploy = async |secret: &str| {
-        app.run(&format!("deploy APP -l env=staging --timeout 3m --git {url} --git-secret {secret} --version ^1 --path prod")).await
+        app.run(&format!("deploy APP -l env=staging --timeout 3m --git {url} --source-secret {secret} --version ^1 --path prod")).await
     };
     assert!(deploy("git-ssh-key").await.unwrap().contains("fetched v1.10.0@"));
     assert_eq!(app.value_of(app.name).await.unwrap(), "1.10.0");
@@ -93,7 +96,7 @@ async fn rollouts_from_kubectl_share_a_fetch_and_a_repository_that_hangs_delays_
     let app = GitApp::new("git-shared").await;
     let slow = GitApp::new("git-slow").await;
     let hub = Rest::of(app.sandbox.hub());
-    let create = async |app: &GitApp, number: usize| {
+    let create = async |app: &GitApp<'_>, number: usize| {
         let git = json!({"url": app.server.url(), "secretName": app.name, "path": format!("{number}.yaml")});
         let spec =
             json!({"source": {"git": git, "intervalSeconds": 3600}, "placementRefs": [{"name": "git-none"}]});
@@ -102,7 +105,7 @@ async fn rollouts_from_kubectl_share_a_fetch_and_a_repository_that_hangs_delays_
                                  "metadata": metadata, "spec": spec});
         hub.create(REPLICA_SETS, replica_set).await;
     };
-    let of = |app: &GitApp| format!("{REPLICA_SETS}?labelSelector=source-test%3D{}", app.name);
+    let of = |app: &GitApp<'_>| format!("{REPLICA_SETS}?labelSelector=source-test%3D{}", app.name);
     slow.server.traffic.hangs.store(true, Ordering::SeqCst);
     // More than the service has workers.
     for number in 0..70 {
@@ -116,7 +119,10 @@ async fn rollouts_from_kubectl_share_a_fetch_and_a_repository_that_hangs_delays_
         eventually(async || {
             for replica_set in hub.list(&of(&app)).await? {
                 let status = &replica_set["status"]["source"];
-                ensure!(status["commit"] == commit && status["phase"] == "Ready", "{status}");
+                ensure!(
+                    status["latest"] == format!("main@{commit}") && status["phase"] == "Ready",
+                    "{status}"
+                );
                 ensure!(replica_set["spec"]["manifestWorkTemplate"]["bundle"].is_object());
             }
             Ok(())
@@ -139,4 +145,50 @@ async fn rollouts_from_kubectl_share_a_fetch_and_a_repository_that_hangs_delays_
     until_all_have(&second).await;
     assert_eq!(app.server.traffic.sessions.load(Ordering::SeqCst) - before, 2);
     hub.delete(&of(&app)).await;
+}
+
+#[tokio::test]
+async fn a_webhook_with_its_token_or_its_signature_fetches_at_once() {
+    const TOKEN: &str = "a-token-that-is-long-enough";
+    let app = GitApp::new("git-hook").await;
+    app.create_secret("git-hook-token", json!({"token": format!("{TOKEN}\n")})).await;
+    let push = async |value| app.server.commit(value, &[("app.yaml", &config_map(app.name, value))]).await;
+    push("first").await;
+    app.deploy("--interval 24h --webhook-secret git-hook-token").await.unwrap();
+    let post = async |path: &str, header: &str, body: &str| {
+        let mut curl = Command::new("curl");
+        curl.args([
+            "--silent",
+            "--http1.1",
+            "--noproxy",
+            "*",
+            "--output",
+            "/dev/null",
+            "--write-out",
+            "%{http_code}",
+        ]);
+        curl.arg("--cacert").arg(app.sandbox.ca_file()).args(["--header", header, "--data", body]);
+        run(curl.arg(format!("https://{}/webhooks/{path}", app.sandbox.gateway_address()))).await
+    };
+    let key = hmac::Key::new(hmac::HMAC_SHA256, TOKEN.as_bytes());
+    let signed = format!("X-Hub-Signature-256: sha256={}", hex::encode(hmac::sign(&key, b"{}")));
+    let path = "default/git-hook-token";
+    push("second").await;
+    let listings = app.server.traffic.sessions.load(Ordering::SeqCst);
+    for (path, header, body, expected) in [
+        (path, "X-Gitlab-Token: a-token-that-is-wrong", "{}", "401"),
+        (path, "X-Other: none", "{}", "401"),
+        (path, &signed, "{\"other\": 1}", "401"),
+        ("default/git-hook", &signed, "{}", "401"),
+        ("default", &signed, "{}", "404"),
+    ] {
+        assert_eq!(post(path, header, body).await, expected, "{path} {header}");
+    }
+    assert_eq!(app.server.traffic.sessions.load(Ordering::SeqCst), listings);
+    assert_eq!(post(path, &signed, "{}").await, "202");
+    app.until_value("second").await;
+    push("third").await;
+    assert_eq!(post(path, &format!("X-Gitlab-Token: {TOKEN}"), "{}").await, "202");
+    app.until_value("third").await;
+    app.run("delete app APP").await.unwrap();
 }

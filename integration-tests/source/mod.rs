@@ -1,30 +1,40 @@
-//! Apps that the hub fetches from Git.
+//! Apps that the hub fetches and renders.
 
+mod charts;
 mod git_server;
 mod guards;
 mod life;
+mod passwords;
+mod registry;
+mod repositories;
+mod signatures;
+pub(crate) mod variants;
 
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
-use windrose_sandbox::Sandbox;
+use tokio::process::Command;
+use windrose_sandbox::{Sandbox, Tool};
 
 use self::git_server::GitServer;
-use crate::support::{Cli, Rest, allow_reading_secrets, eventually, sandbox};
+use crate::support::{Cli, Rest, allow_reading, eventually, sandbox};
 
 const REPLICA_SETS: &str =
     "/apis/work.open-cluster-management.io/v1alpha1/namespaces/default/manifestworkreplicasets";
 
 /// An app on the staging cluster, with a repository of its own and a Secret for that, both of its name.
-struct GitApp {
-    sandbox: &'static Sandbox,
+struct GitApp<'a> {
+    sandbox: &'a Sandbox,
     name: &'static str,
     server: GitServer,
 }
 
-impl GitApp {
+impl<'a> GitApp<'a> {
     async fn new(name: &'static str) -> Self {
-        let sandbox = sandbox().await;
-        allow_reading_secrets(sandbox, "default").await;
+        Self::on(sandbox().await, name).await
+    }
+
+    async fn on(sandbox: &'a Sandbox, name: &'static str) -> Self {
+        allow_reading(sandbox, "default", "secrets").await;
         let app = Self { sandbox, name, server: GitServer::start(sandbox, name).await };
         app.create_secret(name, app.server.credentials()).await;
         app
@@ -43,7 +53,8 @@ impl GitApp {
     }
 
     async fn deploy(&self, flags: &str) -> Result<String, String> {
-        self.run(&format!("deploy APP -l env=staging --timeout 3m --git URL --git-secret APP {flags}")).await
+        self.run(&format!("deploy APP -l env=staging --timeout 3m --git URL --source-secret APP {flags}"))
+            .await
     }
 
     async fn refresh(&self) -> Result<String, String> {
@@ -58,6 +69,35 @@ impl GitApp {
     async fn value_of(&self, name: &str) -> Result<Value> {
         let path = format!("/api/v1/namespaces/default/configmaps/{name}");
         Ok(Rest::of(&self.sandbox.clusters()[2]).get(&path).await?["data"]["value"].take())
+    }
+
+    /// The number of revisions in its history.
+    async fn revisions(&self) -> usize {
+        self.replica_set().await["status"]["history"].as_array().unwrap().len()
+    }
+
+    /// A path in the work tree, for a flag.
+    fn path(&self, name: &str) -> String {
+        self.server.work_tree().join(name).display().to_string()
+    }
+
+    /// Commits a chart in this folder, with one ConfigMap of the release's name whose value is this template.
+    async fn commit_chart(&self, folder: &str, version: &str, value: &str) {
+        let name = folder.rsplit('/').next().unwrap();
+        let metadata = format!("apiVersion: v2\nname: {name}\nversion: {version}\n");
+        let template = config_map("{{ .Release.Name }}", value);
+        let [chart, config] = ["Chart.yaml", "templates/config.yaml"].map(|file| format!("{folder}/{file}"));
+        self.server.commit(version, &[(&chart, &metadata), (&config, &template)]).await;
+    }
+
+    /// Runs the real `helm` in the work tree.
+    async fn helm(&self, args: &str) -> String {
+        let mut helm = Command::new(Tool::Helm.find().await.unwrap());
+        let home = self.server.work_tree().with_file_name("home");
+        git_server::run(
+            helm.args(args.split(' ')).current_dir(self.server.work_tree()).env_clear().env("HOME", home),
+        )
+        .await
     }
 
     /// Waits for the ConfigMap that has the app's name.

@@ -34,19 +34,21 @@ pub(crate) async fn sandbox() -> &'static Sandbox {
         .await
 }
 
-/// Lets the sandbox's token refer to the Secrets in a hub namespace.
-pub(crate) async fn allow_reading_secrets(sandbox: &Sandbox, namespace: &str) {
+/// Lets the sandbox's token refer to the `resource`, such as `secrets`, in a hub namespace.
+pub(crate) async fn allow_reading(sandbox: &Sandbox, namespace: &str, resource: &str) {
     const RBAC: &str = "rbac.authorization.k8s.io";
     const USER: &str = "sandbox-user";
-    let metadata = json!({"name": "secret-reader", "namespace": namespace});
+    let name = format!("{resource}-reader");
+    let metadata = json!({"name": name, "namespace": namespace});
     let role = json!({"apiVersion": format!("{RBAC}/v1"), "kind": "Role", "metadata": metadata,
-                      "rules": [{"apiGroups": [""], "resources": ["secrets"], "verbs": ["get"]}]});
+                      "rules": [{"apiGroups": [""], "resources": [resource], "verbs": ["get"]}]});
     let binding = json!({"apiVersion": format!("{RBAC}/v1"), "kind": "RoleBinding", "metadata": metadata,
-                         "roleRef": {"apiGroup": RBAC, "kind": "Role", "name": "secret-reader"},
+                         "roleRef": {"apiGroup": RBAC, "kind": "Role", "name": name},
                          "subjects": [{"kind": "ServiceAccount", "namespace": SYSTEM_NAMESPACE, "name": USER}]});
     sandbox.hub().apply([role, binding]).await.unwrap();
-    let question =
-        format!("auth can-i get secrets -n {namespace} --as=system:serviceaccount:{SYSTEM_NAMESPACE}:{USER}");
+    let question = format!(
+        "auth can-i get {resource} -n {namespace} --as=system:serviceaccount:{SYSTEM_NAMESPACE}:{USER}"
+    );
     eventually(async || sandbox.hub().kubectl(question.split(' ')).await).await;
 }
 

@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result};
 use serde_json::Value;
+use windrose_api::work::Source;
 use windrose_proto::v1::DiffRolloutRequest;
 use windrose_proto::v1::diff_rollout_request::Rollout;
 
@@ -47,13 +48,18 @@ impl Deploy {
         let documents =
             response.documents.iter().map(|json| json.parse()).collect::<Result<Vec<Value>, _>>()?;
         let rollout = documents.last().context("the hub is too old to print an app")?;
-        if let Some(bundle) = rollout["spec"]["manifestWorkTemplate"]["bundle"]["name"].as_str() {
-            if stores {
-                request.validate_only = false;
-                send(&client, request).await.with_context(|| app.to_owned())?;
-            }
+        let source: Option<Source> = serde_json::from_value(rollout["spec"]["source"].clone())?;
+        let of_objects = rollout["spec"]["manifestWorkTemplate"]["bundle"]["name"].as_str();
+        let of_source =
+            source.iter().flat_map(Source::bundle_names).map(|name| ("chart or credentials", name));
+        let bundles: Vec<_> = of_objects.map(|name| ("objects", name)).into_iter().chain(of_source).collect();
+        if stores && !bundles.is_empty() {
+            request.validate_only = false;
+            send(&client, request).await.with_context(|| app.to_owned())?;
+        }
+        for (contents, bundle) in bundles {
             let state = if stores { "is stored on the hub" } else { "is not stored by a dry run" };
-            output::note(format!("The app's objects are in the bundle {bundle}, which {state}."));
+            output::note(format!("The app's {contents} are in the bundle {bundle}, which {state}."));
         }
         output::yaml(&documents)
     }

@@ -69,6 +69,8 @@ pub(super) enum UnsetArg {
     Values,
     Secrets,
     Source,
+    Helm,
+    PublicKeys,
 }
 
 impl StrategyFlags {
@@ -118,6 +120,8 @@ impl From<UnsetArg> for DeploySetting {
             UnsetArg::Values => Self::Values,
             UnsetArg::Secrets => Self::Secrets,
             UnsetArg::Source => Self::Source,
+            UnsetArg::Helm => Self::Helm,
+            UnsetArg::PublicKeys => Self::PublicKeys,
         }
     }
 }

@@ -85,7 +85,7 @@ impl Listed for ListedApp {
             self.parts
                 .iter()
                 .find_map(|part| part.source.as_ref())
-                .map(source::short_version)
+                .map(|source| source::short_version(&source.version))
                 .unwrap_or_default()
                 .to_owned(),
         ]

@@ -19,7 +19,7 @@ pub(crate) enum ListedState<'a> {
     RemovalBlocked,
     /// Its source cannot be fetched or rendered.
     SourceFailed,
-    /// A commit of its source needs confirmation.
+    /// A version of its source needs confirmation.
     SourceWaiting,
     /// It is complete, at an earlier revision than that of its source.
     Undone,

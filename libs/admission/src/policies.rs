@@ -33,6 +33,7 @@ pub fn policies(check_nil_executor: bool) -> Vec<PolicyWithBinding> {
         teams::works(check_nil_executor),
         teams::replica_sets(),
         secrets::references(),
+        secrets::config_map_references(),
         approvals::replica_set_edits(),
         approvals::replica_set_deletions(),
         approvals::addon_edits(),

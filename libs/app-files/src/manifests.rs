@@ -61,11 +61,14 @@ impl AppFiles {
 
     /// What a template has in place of these objects, once they are in the bundle with this name: its `bundle`, and its
     /// `workload.manifests`.
-    pub fn in_bundle(objects: &[AppObject], name: String) -> (BundleRef, Vec<Value>) {
-        let mut hooks = objects.iter().filter_map(|object| object.directives.hook.as_ref());
+    pub fn in_bundle<'a>(
+        objects: impl IntoIterator<Item = &'a AppObject> + Clone,
+        name: String,
+    ) -> (BundleRef, Vec<Value>) {
+        let mut hooks = objects.clone().into_iter().filter_map(|object| object.directives.hook.as_ref());
         let has_delete_hooks = hooks.any(|hook| hook.runs_on_delete());
         let placeholders =
-            BundleRef::placeholders(objects.iter().map(|object| object.identity.0[0].as_str()));
+            BundleRef::placeholders(objects.into_iter().map(|object| object.identity.0[0].as_str()));
         (BundleRef { name, has_delete_hooks, ..BundleRef::default() }, placeholders)
     }
 }

@@ -1,7 +1,7 @@
 //! What a bundle holds.
 
 use serde::{Deserialize, Serialize};
-use serde_json::value::RawValue;
+use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Map, Value, json};
 use windrose_api::work::Directives;
 
@@ -13,9 +13,35 @@ pub struct BundleContents {
     pub manifests: Vec<Box<RawValue>>,
     /// `lifecycle.hooks`.
     pub hooks: Vec<Box<RawValue>>,
+    /// Secret values that a chart has put into other objects than Secrets. Whatever shows the objects masks these.
+    #[serde(default, rename = "secretTexts", skip_serializing_if = "Vec::is_empty")]
+    pub secret_texts: Vec<String>,
 }
 
 impl BundleContents {
+    pub fn new(manifests: Vec<Box<RawValue>>, hooks: Vec<Box<RawValue>>) -> Self {
+        Self { manifests, hooks, secret_texts: Vec::new() }
+    }
+
+    /// The objects of a work's spec or a template that names no bundle.
+    pub fn of_inline(spec: &Value) -> serde_json::Result<Self> {
+        let [manifests, hooks] = [&spec["workload"]["manifests"], &spec["lifecycle"]["hooks"]]
+            .map(|list| list.as_array().into_iter().flatten().map(to_raw_value).collect::<Result<_, _>>());
+        Ok(Self::new(manifests?, hooks?))
+    }
+
+    /// A bundle that stores a text for the hub itself. That goes into a Secret, which nothing ever shows.
+    pub fn of_text(text: &str) -> Self {
+        let secret = json!({"apiVersion": "v1", "kind": "Secret", "stringData": {"text": text}});
+        Self::new(to_raw_value(&secret).into_iter().collect(), Vec::new())
+    }
+
+    /// What [`Self::of_text`] was given.
+    pub fn text(&self) -> Option<String> {
+        let secret: Value = self.manifests.first()?.get().parse().ok()?;
+        secret["stringData"]["text"].as_str().map(str::to_owned)
+    }
+
     /// The manifests, and then the hooks.
     pub fn all(&self) -> impl Iterator<Item = &RawValue> {
         self.manifests.iter().chain(&self.hooks).map(AsRef::as_ref)

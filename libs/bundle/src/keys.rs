@@ -43,7 +43,7 @@ impl NamingKey {
     }
 
     /// The name for these bytes in this hub namespace.
-    pub(crate) fn name_of(&self, namespace: &str, plaintext: &[u8]) -> String {
+    pub fn name_of(&self, namespace: &str, plaintext: &[u8]) -> String {
         hex::encode(&self.tag("name", namespace, plaintext).as_ref()[..NAME_BYTES])
     }
 

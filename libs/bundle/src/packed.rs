@@ -148,14 +148,7 @@ impl BundleDownload {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-    use serde_json::value::to_raw_value;
-
     use super::*;
-
-    fn contents(value: &str) -> BundleContents {
-        BundleContents { manifests: vec![to_raw_value(&json!({"data": value})).unwrap()], hooks: Vec::new() }
-    }
 
     fn naming_key(byte: u8) -> NamingKey {
         NamingKey::from_bytes(&[byte; 32]).unwrap()
@@ -174,7 +167,7 @@ mod tests {
     #[test]
     fn a_name_follows_the_contents_the_namespace_and_the_hub() {
         let name = |value, namespace, hub| {
-            PackedBundle::new(&contents(value), namespace, &naming_key(hub)).unwrap().name
+            PackedBundle::new(&BundleContents::of_text(value), namespace, &naming_key(hub)).unwrap().name
         };
         assert_eq!(name("a", "shop", 1), name("a", "shop", 1));
         for other in [name("b", "shop", 1), name("a", "bank", 1), name("a", "shop", 2)] {
@@ -185,9 +178,9 @@ mod tests {
     #[test]
     fn any_changed_byte_and_any_other_name_is_refused() {
         let PackedBundle { name, key, bytes } =
-            PackedBundle::new(&contents("a"), "shop", &naming_key(1)).unwrap();
+            PackedBundle::new(&BundleContents::of_text("a"), "shop", &naming_key(1)).unwrap();
         let open = |bytes: &[u8], name| download(&[bytes], 7)?.open(name, &key);
-        assert_eq!(open(&bytes, &name), Ok(contents("a")));
+        assert_eq!(open(&bytes, &name), Ok(BundleContents::of_text("a")));
         assert_eq!(open(&bytes, "another"), Err(BundleError::Damaged));
         for position in 0..bytes.len() {
             let mut changed = bytes.clone();

@@ -60,6 +60,14 @@ pub fn parse_as<T>(text: &str, convert: impl Fn(Document) -> T) -> Result<Vec<T>
     documents(&text, |(document, _)| convert(document)).map_err(|error| hint::explain(error, &text))
 }
 
+/// Reads every document in `text`, where they need not be resources, as in a chart's values. Empty ones are skipped.
+pub fn parse_plain(text: &str) -> Result<Vec<serde_json::Value>> {
+    limits::check_size(text.len())?;
+    let text = encoding::without_byte_order_marks(text);
+    let documents = read(&text, tree::Node::to_value).map_err(|error| hint::explain(error, &text))?;
+    Ok(documents.into_iter().filter(|document| !document.is_null()).collect())
+}
+
 /// The line of a field, such as `spec.ports[0].name`, in the resource that [`parse`] returns at `index`.
 /// For a field that is missing, it is the line of what should hold it.
 ///

@@ -18,7 +18,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use windrose_api::selector::is_label_value;
-use windrose_api::work::{BUNDLE_LABEL, RevisionHistoryEntry};
+use windrose_api::work::RevisionHistoryEntry;
 use windrose_controller::{Key, Objects, Preconditions, Watch};
 use windrose_render::Revision;
 
@@ -55,10 +55,9 @@ impl RevisionArchive {
         data: &Revision,
     ) -> kube::Result<()> {
         let mut metadata = metadata(replica_set, uid, name_of(uid, entry));
-        metadata
-            .labels
-            .get_or_insert_default()
-            .extend(data.bundle().map(|bundle| (BUNDLE_LABEL.to_owned(), bundle.name)));
+        if let Some(bundle) = data.bundle() {
+            bundle.mark_as_needed_by(&mut metadata);
+        }
         self.create(metadata, entry.number, data).await
     }
 

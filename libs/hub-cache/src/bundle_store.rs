@@ -1,17 +1,18 @@
 //! Stores bundles beside the revisions: each key in a Secret, and the encrypted chunks in ConfigMaps, which agents may
 //! read by name.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use kube::api::ObjectMeta;
 use kube::{Client, ResourceExt};
+use serde_json::value::RawValue;
 use serde_json::{Value, json};
-use windrose_api::work::{BUNDLE_LABEL, BundleRef};
+use windrose_api::work::{BUNDLE_LABEL, BundleRef, ObjectReference};
 use windrose_bundle::{
     BundleContents, BundleDownload, BundleError, BundleKey, BundleSlice, CHUNK_BYTES, NamingKey,
-    PackedBundle, chunk_name,
+    PackedBundle, chunk_name, outline,
 };
 use windrose_controller::{ErrorExt, Key, Objects};
 use windrose_render::OpenBundle;
@@ -111,11 +112,28 @@ impl BundleStore {
         tokio::task::spawn_blocking(open).await.map_err(unavailable)?.map_err(unusable)
     }
 
-    /// `spec` with the [outline](windrose_bundle::outline) of each object of its bundle, if it names one.
-    pub async fn outlined(&self, owner: &str, mut spec: Value) -> Result<Value> {
-        if let Some(bundle) = BundleRef::of(&spec) {
-            self.open(owner, &bundle.name).await?.contents.outline_into(&mut spec);
+    /// Opens the bundle, or those of all its variants.
+    pub async fn open_all(&self, owner: &str, bundle: &BundleRef) -> Result<Vec<OpenBundle>> {
+        let mut opened = Vec::new();
+        for name in bundle.names() {
+            opened.push(self.open(owner, name).await?);
         }
+        Ok(opened)
+    }
+
+    /// `spec` with the [outline](windrose_bundle::outline) of each object of its bundle, if it names one. An object that
+    /// several variants have is there once.
+    pub async fn outlined(&self, owner: &str, mut spec: Value) -> Result<Value> {
+        let Some(bundle) = BundleRef::of(&spec) else { return Ok(spec) };
+        let mut all = BundleContents::default();
+        let mut seen = HashSet::new();
+        let mut is_new = |manifest: &RawValue| seen.insert(ObjectReference::of(&outline(manifest)));
+        for name in bundle.names() {
+            let BundleContents { manifests, hooks, .. } = self.open(owner, name).await?.contents;
+            all.manifests.extend(manifests.into_iter().filter(|manifest| is_new(manifest)));
+            all.hooks.extend(hooks.into_iter().filter(|hook| is_new(hook)));
+        }
+        all.outline_into(&mut spec);
         Ok(spec)
     }
 

@@ -63,9 +63,12 @@ pub(crate) fn of_service(service: HubService) -> Vec<PolicyRule> {
         HubService::Source => vec![
             rule(WORK, &["manifestworkreplicasets"], &["get", "list", "watch", "patch"]),
             rule(WORK, &["manifestworkreplicasets/status"], &["patch"]),
-            // Admission has checked that the source's author may act as the template's executor, and read the Secret.
+            // Admission has checked that the source's author may act as the template's executor, and read what it names.
             rule(WORK, &["manifestworks"], &["execute-as"]),
-            rule("", &["secrets"], &["get"]),
+            rule("", &["secrets", "configmaps"], &["get"]),
+            // A chart is rendered for the clusters that are selected.
+            rule(CLUSTER, CLUSTER_RESOURCES, &["list", "watch"]),
+            rule(CLUSTER, &["placements", "placementdecisions"], &["list", "watch"]),
         ],
         HubService::Operator | HubService::Gateway => Vec::new(),
     }

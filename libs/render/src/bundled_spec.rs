@@ -42,9 +42,10 @@ pub(crate) struct VariableObjects {
 
 /// The spec of a cluster's work, for a revision that names a bundle. It needs neither the bundle nor its key.
 pub fn bundled_spec(revision: &Revision, work: &RenderedWork) -> Result<Value, String> {
-    let RenderInputs { rules, values, share } = &work.inputs;
+    let RenderInputs { rules, values, share, variant } = &work.inputs;
     let mut spec: Value = serde_json::from_str(revision.template.get()).map_err(|error| error.to_string())?;
-    let mut bundle = BundleRef::of(&spec).ok_or("the revision names no bundle")?;
+    let bundle = BundleRef::of(&spec).ok_or("the revision names no bundle")?;
+    let mut bundle = bundle.to_variant(variant.as_deref().unwrap_or(&bundle.name));
     let declared = DeclaredValues::compile(&revision.values, &[]).map_err(describe)?;
     let mut budget = SizeBudget::default();
     for (_, field) in spec.as_object_mut().into_iter().flatten().filter(|(name, _)| *name != EXECUTOR) {
@@ -65,7 +66,6 @@ pub fn bundled_spec(revision: &Revision, work: &RenderedWork) -> Result<Value, S
     };
     bundle.customization = (!revision.is_uniform()).then(|| json!(customization));
     bundle.sealed_key = work.sealed_key().cloned();
-    bundle.storage_namespace = None;
     spec["bundle"] = json!(bundle);
     Ok(spec)
 }
@@ -77,7 +77,8 @@ pub fn expand(
     bundle: Option<BundleContents>,
     secrets: Option<BundleContents>,
 ) -> Result<String, String> {
-    let mut contents = bundle.map_or_else(|| inline_contents(spec), Ok).map_err(|error| error.to_string())?;
+    let mut contents =
+        bundle.map_or_else(|| BundleContents::of_inline(spec), Ok).map_err(|error| error.to_string())?;
     if let Some(customization) = spec["bundle"].get("customization") {
         let customization = Customization::deserialize(customization);
         customize(&mut contents, customization.map_err(|_| "bundle.customization cannot be read")?)?;
@@ -105,12 +106,6 @@ pub fn expand(
     inline().map_err(|error| error.to_string())
 }
 
-fn inline_contents(spec: &Value) -> serde_json::Result<BundleContents> {
-    let [manifests, hooks] = [&spec["workload"]["manifests"], &spec["lifecycle"]["hooks"]]
-        .map(|list| list.as_array().into_iter().flatten().map(to_raw_value).collect::<Result<_, _>>());
-    Ok(BundleContents { manifests: manifests?, hooks: hooks? })
-}
-
 fn raw_fields(object: &Value) -> serde_json::Result<BTreeMap<&str, Box<RawValue>>> {
     let fields = object.as_object().into_iter().flatten();
     fields.map(|(name, value)| Ok((name.as_str(), to_raw_value(value)?))).collect()
@@ -123,6 +118,7 @@ fn customize(contents: &mut BundleContents, customization: Customization) -> Res
         rules: (0..overrides.len()).collect(),
         values: resolved_values,
         share: replica_split.as_ref().map_or(0, |split| split.total.unsigned_abs()),
+        variant: None,
     };
     let template = RawValue::NULL.to_owned().into();
     let revision =
@@ -176,7 +172,7 @@ impl VariableObjects {
         }
         let mut template: Value = serde_json::from_str(revision.template.get()).map_err(unreadable)?;
         template["bundle"] = json!({});
-        let template = expand(&template, Some(BundleContents { manifests, hooks }), None)
+        let template = expand(&template, Some(BundleContents::new(manifests, hooks)), None)
             .map_err(field_error("manifestWorkTemplate"))?;
         let template = RawValue::from_string(template).map_err(unreadable)?.into();
         Ok(Self { renderer: Renderer::new(&Revision { template, ..revision.clone() })?, positions })

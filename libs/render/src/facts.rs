@@ -6,7 +6,8 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::Value;
 use windrose_api::cluster::{
-    BUNDLES_FEATURE, CLUSTER_JOINED, Claim, Connectivity, KEEPS_DATA_FEATURE, TEAMS_FEATURE, Taint,
+    BUNDLES_FEATURE, CLUSTER_JOINED, Claim, ClusterVersion, Connectivity, KEEPS_DATA_FEATURE, TEAMS_FEATURE,
+    Taint,
 };
 use windrose_api::condition::Conditions;
 
@@ -17,6 +18,8 @@ pub struct ClusterFacts {
     labels: Pairs,
     claims: Pairs,
     allocatable: Pairs,
+    /// As its agent has reported it, like `v1.34.2-eks-1a2b3c`.
+    pub(crate) kubernetes_version: Option<Box<str>>,
     /// The cluster is being deleted.
     pub terminating: bool,
     /// The cluster keeps its workloads when it is removed from the hub.
@@ -107,6 +110,7 @@ struct Status {
     conditions: Conditions,
     cluster_claims: Vec<Claim>,
     allocatable: BTreeMap<Box<str>, Value>,
+    version: Option<ClusterVersion>,
 }
 
 impl From<RawCluster> for ClusterFacts {
@@ -126,6 +130,7 @@ impl From<RawCluster> for ClusterFacts {
             connectivity: Connectivity::of(&spec.taints, &status.conditions),
             keeps_data: has_feature(KEEPS_DATA_FEATURE),
             supports_teams: has_feature(TEAMS_FEATURE),
+            kubernetes_version: status.version.map(|version| version.kubernetes.into()),
             labels: metadata.labels.into_iter().collect(),
             claims: status
                 .cluster_claims

@@ -6,7 +6,8 @@
 //! result for all of a rollout's clusters.
 //!
 //! Where a revision's manifests are in a bundle, the hub renders only to check and to hash. A work then names the
-//! bundle, and [`expand`] makes the same changes to its contents, usually in the agent.
+//! bundle, and [`expand`] makes the same changes to its contents, usually in the agent. A chart may have a bundle for
+//! each kind of cluster, and a [`VariantChooser`] says which.
 //!
 //! Secrets that get data from the hub's own Secrets are rendered on the hub, and go into the work encrypted. That data
 //! is no part of a revision.
@@ -27,6 +28,7 @@ mod split;
 #[cfg(test)]
 mod tests;
 mod values;
+mod variants;
 
 pub use bundled_spec::{bundled_spec, expand};
 pub use bundled_works::{BundleForm, OpenBundle};
@@ -38,4 +40,5 @@ pub use renderer::{RenderInputs, Renderer};
 pub use revision::{Revision, content_hash};
 pub use sealed_secrets::{SecretSource, WorkSecrets};
 pub use secret_refs::{HubSecret, HubSecrets};
-pub use values::first_placeholder;
+pub use values::{first_placeholder, placeholders};
+pub use variants::{VariantChooser, VariantInputs};

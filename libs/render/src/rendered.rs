@@ -38,6 +38,11 @@ pub struct RenderedWorks {
 }
 
 impl RenderedWork {
+    /// The name of its bundle, if its revision has variants.
+    pub fn variant(&self) -> Option<&str> {
+        self.inputs.variant.as_deref()
+    }
+
     pub fn sealed_key(&self) -> Option<&SealedKey> {
         let Some(BundleForm::Sealed(key)) = &self.bundle else { return None };
         Some(key)
@@ -86,7 +91,7 @@ impl Renderer {
         let mut weights = Vec::new();
         for (name, facts) in clusters {
             let weight = self.split.as_ref().map(|split| split.weight(name, facts));
-            match (outcome_of(self.inputs(name, facts, 0)), weight) {
+            match (self.inputs(name, facts).map_err(Arc::from).and_then(&mut outcome_of), weight) {
                 (Ok(work), Some(Ok(weight))) => {
                     weights.push((&**name, weight));
                     sharing.push((name, work));

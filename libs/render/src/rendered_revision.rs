@@ -23,7 +23,8 @@ pub type ClustersWithFacts = Vec<(Arc<str>, Arc<ClusterFacts>)>;
 /// What a revision names, and the hub stores apart from it.
 #[derive(Default)]
 pub struct RevisionSources {
-    pub bundle: Option<OpenBundle>,
+    /// Its bundle, or those of all its variants.
+    pub bundles: Vec<OpenBundle>,
     pub secrets: Option<SecretSource>,
 }
 
@@ -50,9 +51,9 @@ enum WorkRenderer {
 }
 
 impl WorkRenderer {
-    fn new(revision: &Revision, bundle: Option<OpenBundle>) -> Result<Self, FieldError> {
-        Ok(match bundle {
-            Some(bundle) => Self::Bundled(BundleRenderer::new(revision, bundle)?.into()),
+    fn new(revision: &Revision, bundles: Vec<OpenBundle>) -> Result<Self, FieldError> {
+        Ok(match revision.bundle() {
+            Some(reference) => Self::Bundled(BundleRenderer::new(revision, reference, bundles)?.into()),
             None if revision.is_uniform() => Self::Template,
             None => Self::Inline(Renderer::new(revision)?.into()),
         })
@@ -83,7 +84,7 @@ impl RenderedRevision {
         let earlier = earlier.filter(|earlier| earlier.id == id);
         let renderer = match earlier {
             Some(earlier) => earlier.renderer.clone(),
-            None => WorkRenderer::new(&revision, sources.bundle)
+            None => WorkRenderer::new(&revision, sources.bundles)
                 .map_err(|FieldError { field, problem }| format!("{field}: {problem}"))?,
         };
         let none = RenderedWorks::default();
@@ -142,10 +143,10 @@ impl RenderedRevision {
         Some((self.works.of(cluster).ok()?.secrets.as_ref()?, data))
     }
 
-    /// The name of the revision's bundle, if it has one.
-    pub fn bundle_name(&self) -> Option<&str> {
+    /// The name of the cluster's bundle, if it has one.
+    pub fn bundle_name(&self, cluster: &str) -> Option<&str> {
         let WorkRenderer::Bundled(renderer) = &self.renderer else { return None };
-        Some(renderer.name())
+        Some(renderer.name(self.works.of(cluster).ok()?))
     }
 
     /// `None` unless the revision runs as a team.

@@ -1,5 +1,7 @@
 //! Validates a revision, and renders one cluster's work from it.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use serde_json::value::to_raw_value;
@@ -10,7 +12,7 @@ use crate::overrides::CompiledOverride;
 use crate::secret_refs::{SecretInputs, SecretRefs, secret_texts};
 use crate::split::CompiledSplit;
 use crate::values::{DeclaredValues, ResolvedValues};
-use crate::{ClusterFacts, HubSecrets, Revision};
+use crate::{ClusterFacts, HubSecrets, Revision, VariantChooser};
 
 const MANIFESTS: &str = "/workload/manifests";
 /// The JSON pointer to a template's hooks. Overrides apply to hooks too, as if they came after the manifests.
@@ -29,6 +31,8 @@ pub struct Renderer {
     /// `None` unless the revision refers to Secrets.
     secrets: Option<SecretRefs>,
     pub(crate) split: Option<CompiledSplit>,
+    /// Set if clusters get different bundles. It has the renderer of each, by the bundle's name.
+    variants: Option<(VariantChooser, BTreeMap<Box<str>, Self>)>,
 }
 
 /// All that one cluster's work depends on. Clusters with equal inputs get equal works.
@@ -39,6 +43,9 @@ pub struct RenderInputs {
     pub(crate) values: ResolvedValues,
     /// The cluster's part of the replicas, if the revision splits them among clusters.
     pub(crate) share: u32,
+    /// The name of the cluster's bundle, if the revision has variants.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) variant: Option<Box<str>>,
 }
 
 impl RenderInputs {
@@ -89,7 +96,13 @@ impl Renderer {
                 .map(|split| CompiledSplit::compile(split, list_at(&template, MANIFESTS)))
                 .transpose()?,
             template,
+            variants: None,
         })
+    }
+
+    /// Makes this the renderer of all of a revision's variants.
+    pub(crate) fn with_variants(self, chooser: VariantChooser, renderers: BTreeMap<Box<str>, Self>) -> Self {
+        Self { variants: Some((chooser, renderers)), ..self }
     }
 
     /// Fails if an override, or the values' defaults, would exceed the [`SizeBudget`] on any cluster that gets them. A
@@ -121,16 +134,17 @@ impl Renderer {
         })
     }
 
-    /// Resolves the overrides and values for one cluster. `share` is its part of the replicas, if the revision splits
-    /// any.
-    pub fn inputs(&self, cluster: &str, facts: &ClusterFacts, share: u32) -> RenderInputs {
+    /// Resolves the variant, the overrides and the values for one cluster, which has no replicas yet.
+    pub fn inputs(&self, cluster: &str, facts: &ClusterFacts) -> Result<RenderInputs, String> {
         let rules =
             self.overrides.iter().enumerate().filter(|(_, rule)| rule.clusters.matches(cluster, facts));
-        RenderInputs {
+        let variant = self.variants.as_ref().map(|(chooser, _)| chooser.bundle_of(cluster, facts));
+        Ok(RenderInputs {
             rules: rules.map(|(position, _)| position).collect(),
             values: self.values.resolve(cluster, facts),
-            share,
-        }
+            share: 0,
+            variant: variant.transpose()?.map(Box::from),
+        })
     }
 
     /// The spec of the work, or why it cannot be rendered. It lacks the [`Self::render_secrets`].
@@ -165,7 +179,7 @@ impl Renderer {
                 .map(|secret| to_raw_value(&secret?).map_err(|error| error.to_string()))
                 .collect::<Result<_, String>>()
         };
-        Ok(BundleContents { manifests: render(&[manifests, &new_targets])?, hooks: render(&[hooks])? })
+        Ok(BundleContents::new(render(&[manifests, &new_targets])?, render(&[hooks])?))
     }
 
     fn withhold_secrets(&self, spec: &mut Value) {
@@ -178,6 +192,9 @@ impl Renderer {
 
     /// The template with the cluster's overrides and its share of the replicas.
     fn patched(&self, inputs: &RenderInputs, budget: &mut SizeBudget) -> Result<Value, String> {
+        if let Some(((_, renderers), name)) = self.variants.as_ref().zip(inputs.variant.as_ref()) {
+            return renderers.get(name).ok_or("its bundle has not been read")?.patched(inputs, budget);
+        }
         let mut spec = self.template.clone();
         let mut hooks =
             spec.pointer_mut(HOOKS).and_then(Value::as_array_mut).map(std::mem::take).unwrap_or_default();

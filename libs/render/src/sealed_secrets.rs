@@ -63,12 +63,10 @@ impl ClusterSecrets {
         let mut by_inputs = HashMap::new();
         let mut seal = |cluster: &str, facts: &ClusterFacts| {
             let recipient = recipient(&facts.bundle_support)?;
-            let encrypted =
-                by_inputs.entry(renderer.inputs(cluster, facts, 0)).or_insert_with_key(|inputs| {
-                    let known = unchanged.and_then(|earlier| earlier.by_inputs.get(inputs)).cloned();
-                    known
-                        .unwrap_or_else(|| encrypt(renderer, inputs, source).map(Arc::new).map_err(Arc::from))
-                });
+            let encrypted = by_inputs.entry(renderer.inputs(cluster, facts)?).or_insert_with_key(|inputs| {
+                let known = unchanged.and_then(|earlier| earlier.by_inputs.get(inputs)).cloned();
+                known.unwrap_or_else(|| encrypt(renderer, inputs, source).map(Arc::new).map_err(Arc::from))
+            });
             let encrypted = encrypted.clone()?;
             let reused = earlier
                 .and_then(|earlier| earlier.by_cluster.get(cluster)?.as_ref().ok())

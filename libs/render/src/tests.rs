@@ -32,7 +32,7 @@ fn values() -> Value {
 fn render(data: &Value, more: &Value, labels: &Value, motto: &str) -> Result<Value, String> {
     let renderer = Renderer::new(&revision(data, more))
         .map_err(|field_error| format!("{}: {}", field_error.field, field_error.problem))?;
-    renderer.render(&renderer.inputs("edge", &facts(labels, motto, &json!(1)), 0))
+    renderer.render(&renderer.inputs("edge", &facts(labels, motto, &json!(1)))?)
 }
 
 fn data_of(spec: Result<Value, String>) -> Value {

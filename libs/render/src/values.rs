@@ -129,17 +129,7 @@ impl DeclaredValues {
         while let Some((before, name, after)) = next_placeholder(rest) {
             let (position, value) = self.named(name)?;
             let Some(Some(resolved)) = values.get(position) else {
-                return Err(match value.from {
-                    ValueSource::Secret => {
-                        format!(
-                            "the value {name} is from a Secret, and can be used only in the data of a Secret"
-                        )
-                    }
-                    ValueSource::Claim => format!("the value {name} needs the claim {}", value.key),
-                    ValueSource::Label | ValueSource::Name => {
-                        format!("the value {name} needs the label {}", value.key)
-                    }
-                });
+                return Err(why_missing(value));
             };
             budget.spend(resolved.len())?;
             let whole =
@@ -168,6 +158,17 @@ impl DeclaredValues {
     }
 }
 
+/// Why a cluster has no text for the value.
+pub(crate) fn why_missing(ClusterValue { name, from, key, .. }: &ClusterValue) -> String {
+    match from {
+        ValueSource::Secret => {
+            format!("the value {name} is from a Secret, and can be used only in the data of a Secret")
+        }
+        ValueSource::Claim => format!("the value {name} needs the claim {key}"),
+        ValueSource::Label | ValueSource::Name => format!("the value {name} needs the label {key}"),
+    }
+}
+
 /// The name in a manifest's first `{{values.NAME}}`, also where a Secret has it in base64.
 pub fn first_placeholder(manifest: &RawValue) -> Option<String> {
     let first = |text: &str| text.contains("{{").then(|| placeholders(text).next())?.map(str::to_owned);
@@ -178,7 +179,7 @@ pub fn first_placeholder(manifest: &RawValue) -> Option<String> {
 }
 
 /// The name in each `{{values.NAME}}` of the text.
-pub(crate) fn placeholders(text: &str) -> impl Iterator<Item = &str> {
+pub fn placeholders(text: &str) -> impl Iterator<Item = &str> {
     std::iter::successors(next_placeholder(text), |&(_, _, after)| next_placeholder(after))
         .map(|(_, name, _)| name)
 }

@@ -4,10 +4,9 @@ use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use kube::core::Status;
-use kube::{Client, Error, ResourceExt, Result};
+use kube::{Client, Error, Result};
 use serde_json::json;
 use windrose_api::SHARD_LABEL;
-use windrose_api::work::BUNDLE_LABEL;
 use windrose_controller::{Key, Objects, Watch, WatchEvent, WriteOutcome};
 use windrose_hub_cache::RevisionSecrets;
 use windrose_render::Revision;
@@ -91,7 +90,9 @@ impl ShardStore {
     pub async fn add_revision(&self, replica_set: &Key, id: &str, revision: &Arc<Revision>) -> Result<()> {
         let mut object = shard::to_config_map(replica_set, id, &RevisionTemplate::new(revision.clone()))
             .map_err(Error::SerdeError)?;
-        object.labels_mut().extend(revision.bundle().map(|bundle| (BUNDLE_LABEL.to_owned(), bundle.name)));
+        if let Some(bundle) = revision.bundle() {
+            bundle.mark_as_needed_by(&mut object.metadata);
+        }
         self.revisions.create(&shard::into_secret(object)).await
     }
 

@@ -1,14 +1,18 @@
 //! A revision that a plan shard names, and the work spec that it gives each cluster.
 
+use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
 
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use serde_json::value::{RawValue, to_raw_value};
 use windrose_api::work::FieldError;
 use windrose_bundle::BundleContents;
 use windrose_hub_cache::OnDelete;
-use windrose_render::{BundleForm, RenderedWork, Renderer, Revision, bundled_spec, content_hash, expand};
+use windrose_render::{
+    BundleForm, OpenBundle, RenderedWork, Renderer, Revision, bundled_spec, content_hash, expand,
+};
 
 use crate::{PlanEntry, Shard, ShardContent, StoredShard};
 
@@ -23,9 +27,9 @@ pub struct RevisionTemplate {
     has_health_rule: OnceLock<bool>,
     #[serde(skip)]
     bundle_name: OnceLock<Option<String>>,
-    /// The contents of its bundle, once an agent that knows no bundles needs them.
+    /// The contents of its bundles by name, once an agent that knows no bundles needs them.
     #[serde(skip)]
-    contents: OnceLock<BundleContents>,
+    contents: Mutex<HashMap<String, BundleContents>>,
 }
 
 impl ShardContent for RevisionTemplate {
@@ -42,17 +46,20 @@ impl RevisionTemplate {
         Self { revision, renderer, has_health_rule, bundle_name, contents }
     }
 
-    pub fn bundle_name(&self) -> Option<&str> {
-        self.bundle_name.get_or_init(|| self.revision.bundle().map(|bundle| bundle.name)).as_deref()
+    /// The name of the bundle of the entry's work, if it has one.
+    pub(crate) fn bundle_name<'a>(&'a self, entry: &'a PlanEntry) -> Option<&'a str> {
+        let only =
+            || self.bundle_name.get_or_init(|| self.revision.bundle().map(|bundle| bundle.name)).as_deref();
+        entry.rendered.as_ref().and_then(|rendered| rendered.variant()).or_else(only)
     }
 
     /// Until this is called, a work that should have the bundle's manifests inline only names the bundle.
-    pub fn set_contents(&self, contents: BundleContents) {
-        self.contents.get_or_init(|| contents);
+    pub fn set_contents(&self, bundle: OpenBundle) {
+        self.contents.lock().insert(bundle.name, bundle.contents);
     }
 
-    pub(crate) fn has_contents(&self) -> bool {
-        self.contents.get().is_some()
+    pub(crate) fn has_contents(&self, bundle: &str) -> bool {
+        self.contents.lock().contains_key(bundle)
     }
 
     pub fn has_health_rule(&self) -> bool {
@@ -77,7 +84,7 @@ impl RevisionTemplate {
             secrets.map(|secrets| secrets.content_hash(&hash)).unwrap_or(hash)
         };
         // The hash of a work with a bundle covers the bundle's key, which is not read here.
-        if self.bundle_name().is_none() && *hash() != **entry.content_hash() {
+        if self.bundle_name(entry).is_none() && *hash() != **entry.content_hash() {
             return Err(format!(
                 "revision {} does not render to the planned spec",
                 entry.assignment.revision
@@ -100,8 +107,9 @@ impl RevisionTemplate {
 
     fn spec_with_bundle(&self, rendered: &RenderedWork) -> Result<Value, String> {
         let spec = bundled_spec(&self.revision, rendered)?;
-        match self.contents.get().filter(|_| rendered.bundle == Some(BundleForm::Inline)) {
-            Some(contents) => expand(&spec, Some(contents.clone()), None)?
+        let name = spec["bundle"]["name"].as_str().filter(|_| rendered.bundle == Some(BundleForm::Inline));
+        match name.and_then(|name| self.contents.lock().get(name).cloned()) {
+            Some(contents) => expand(&spec, Some(contents), None)?
                 .parse()
                 .map_err(|_| "the bundle cannot be read".to_owned()),
             None => Ok(spec),

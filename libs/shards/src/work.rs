@@ -101,9 +101,13 @@ impl PlannedWork {
         })
     }
 
+    pub fn bundle_name(&self) -> Option<&str> {
+        self.template.as_ref()?.content.bundle_name(&self.entry)
+    }
+
     fn sealed_bundle(&self) -> Option<SealedBundle> {
         let recipient = self.entry.rendered.as_ref()?.sealed_key()?.recipient.as_str().into();
-        Some(SealedBundle { name: self.template.as_ref()?.content.bundle_name()?.into(), recipient })
+        Some(SealedBundle { name: self.bundle_name()?.into(), recipient })
     }
 
     fn sealed_secrets(&self) -> Option<SealedBundle> {
@@ -115,7 +119,8 @@ impl PlannedWork {
     /// [given it those](RevisionTemplate::set_contents).
     pub fn lacks_contents(&self) -> Option<&RevisionTemplate> {
         let is_inline = self.entry.rendered.as_ref()?.bundle == Some(BundleForm::Inline);
-        Some(&self.template.as_ref()?.content).filter(|revision| is_inline && !revision.has_contents())
+        let name = self.bundle_name().filter(|_| is_inline)?;
+        Some(&self.template.as_ref()?.content).filter(|revision| !revision.has_contents(name))
     }
 
     fn last_report(&self) -> Option<(&ReportSummary, ReportOrder)> {

@@ -22,16 +22,16 @@ pub(crate) fn needs_facts(replica_set: &Key, revision: &Revision) -> bool {
     !revision.is_uniform() || revision.runs_as(&replica_set.namespace) || revision.bundle().is_some()
 }
 
-/// The revision's bundle, unless it has none or `earlier` has all that rendering needs of it.
-pub(crate) async fn open_bundle(
+/// The revision's bundles, unless `earlier` has all that rendering needs of them.
+pub(crate) async fn open_bundles(
     bundles: &BundleStore,
     replica_set: &Key,
     (id, revision): &RevisionWithId,
     earlier: Option<&RenderedRevision>,
-) -> Result<Option<OpenBundle>, BundleStoreError> {
+) -> Result<Vec<OpenBundle>, BundleStoreError> {
     match revision.bundle().filter(|_| earlier.is_none_or(|earlier| earlier.id != *id)) {
-        Some(bundle) => bundles.open(&replica_set.namespace, &bundle.name).await.map(Some),
-        None => Ok(None),
+        Some(bundle) => bundles.open_all(&replica_set.namespace, &bundle).await,
+        None => Ok(Vec::new()),
     }
 }
 

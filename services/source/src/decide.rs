@@ -1,23 +1,99 @@
-//! Whether a commit may replace a template's objects. No I/O.
+//! Whether a new version may replace what a replica set's clusters run. No I/O.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 
-use serde_json::{Value, json};
+use windrose_api::groups::{CLUSTER, WORK};
 use windrose_api::message::truncated_list;
 use windrose_api::work::Retention;
 use windrose_app_files::{AppObject, AppObjectId};
-use windrose_bundle::BundleContents;
-use windrose_render::{Renderer, Revision};
 
+use crate::helm::Generated;
+use crate::rendering::{BundleSummary, Rendering, StoredRevision, Variant};
+use crate::replica_set::Delivery;
+
+const LOST: &str = "what the app has now is lost from the hub, so what this drops cannot be listed";
 const NAMED_OBJECTS: usize = 5;
 /// kustomize ends the name of a ConfigMap or a Secret that it generates with a dash and this many characters of a hash.
 const HASH_SUFFIX_LENGTH: usize = 10;
+
+/// Why the `new` version needs confirmation. `current` is the revision in the spec, and `delivery` the source's last.
+///
+/// Clusters may still run the `last_good` revision, as during a pause, so small losses add up against that too. What
+/// the spec has lost already was checked when it did.
+pub(crate) fn reasons_to_confirm(
+    new: &Rendering,
+    current: Option<&StoredRevision>,
+    last_good: Option<&StoredRevision>,
+    delivery: Option<&Delivery>,
+) -> Vec<String> {
+    let delivered = delivery.into_iter().flat_map(|delivery| &delivery.variants);
+    let was_generated: Vec<_> = delivered.flat_map(|variant| &variant.generated).collect();
+    let loss = |variant: &Variant| {
+        let [current, last_good] = [current, last_good].map(|revision| {
+            revision.map(|revision| revision.bundles_on(&variant.clusters)).unwrap_or_default()
+        });
+        let objects = &variant.summary.objects;
+        let drops_more = current.is_empty()
+            || current.iter().flatten().any(|old| !dropped(&old.objects, objects).is_empty());
+        let mut compared = current.iter().chain(last_good.iter().filter(|_| drops_more));
+        compared.find_map(|old| {
+            old.map_or_else(|| Some(LOST.to_owned()), |old| reason_to_confirm(&old.objects, objects))
+        })
+    };
+    let change = |variant: &Variant| {
+        let running = current?.bundles_on(&variant.clusters);
+        running.into_iter().flatten().find_map(|old| changed_credential(old, variant, &was_generated))
+    };
+    let first_of = |reason: &dyn Fn(&Variant) -> Option<String>| {
+        new.variants.iter().find_map(|variant| {
+            let cluster = variant.clusters.first().filter(|_| new.variants.len() > 1);
+            Some(format!(
+                "{}{}",
+                cluster.map(|(name, _)| format!("for {name} ")).unwrap_or_default(),
+                reason(variant)?
+            ))
+        })
+    };
+    [first_of(&loss), first_of(&change).or_else(|| differing_credential(new))].into_iter().flatten().collect()
+}
+
+/// A database still has the password that it was created with.
+fn changed_credential(old: &BundleSummary, new: &Variant, was_generated: &[&Generated]) -> Option<String> {
+    let is_changed = |Generated { id, .. }: &&Generated| {
+        old.credentials.get(id).zip(new.summary.credentials.get(id)).is_some_and(|(old, new)| old != new)
+    };
+    let Generated { id, value } =
+        new.record.generated.iter().chain(was_generated.iter().copied()).find(is_changed)?;
+    Some(match value {
+        Some(path) => {
+            format!("it would change the generated {id} (to keep that, pin {path} to what the clusters have)")
+        }
+        None => format!(
+            "it would change the generated {id} (none of the chart's values was found to pin it, so give it a Secret of your own)"
+        ),
+    })
+}
+
+/// Fan-out moves a cluster to another variant as soon as its labels change.
+fn differing_credential(new: &Rendering) -> Option<String> {
+    let generated = new.variants.iter().flat_map(|variant| &variant.record.generated);
+    let texts = |id| {
+        new.variants.iter().filter_map(|variant| variant.summary.credentials.get(id)).collect::<BTreeSet<_>>()
+    };
+    let id = generated
+        .filter(|generated| generated.value.is_none())
+        .map(|generated| &generated.id)
+        .find(|id| texts(id).len() > 1)?;
+    Some(format!(
+        "the generated {id} differs between its variants, so a cluster that is relabelled would get another"
+    ))
+}
 
 /// Why going from the `current` objects to the `new` ones needs confirmation, if it does.
 ///
 /// Our own agents keep the objects that hold data. The hub cannot rely on that, since a cluster may have another agent,
 /// and a template may say to delete them.
-pub(crate) fn reason_to_confirm(current: &[AppObject], new: &[AppObject]) -> Option<String> {
+fn reason_to_confirm(current: &[AppObject], new: &[AppObject]) -> Option<String> {
     let dropped = dropped(current, new);
     let count = current.iter().filter(|object| object.directives.hook.is_none()).count();
     let named = |objects: &[&AppObject]| {
@@ -26,7 +102,8 @@ pub(crate) fn reason_to_confirm(current: &[AppObject], new: &[AppObject]) -> Opt
     };
     let holds_data = |object: &&AppObject| {
         let AppObjectId([group, kind, ..]) = &object.identity;
-        Retention::of_kind(group, kind) != Retention::Delete
+        // A rollout that was delivered to the hub takes its app off every cluster when it goes.
+        Retention::of_kind(group, kind) != Retention::Delete || [WORK, CLUSTER].contains(&group.as_str())
     };
     let with_data: Vec<_> = dropped.iter().copied().filter(holds_data).collect();
     if dropped.len() * 2 > count {
@@ -34,22 +111,6 @@ pub(crate) fn reason_to_confirm(current: &[AppObject], new: &[AppObject]) -> Opt
     } else {
         (!with_data.is_empty()).then(|| format!("it drops what may hold data: {}", named(&with_data)))
     }
-}
-
-pub(crate) fn drops_any(current: &[AppObject], new: &[AppObject]) -> bool {
-    !dropped(current, new).is_empty()
-}
-
-/// Refuses objects that the overrides and values in a replica set's `spec` do not fit. They would block its rollout.
-pub(crate) fn check_customization(spec: &Value, contents: &BundleContents) -> Result<(), String> {
-    let mut spec = spec.clone();
-    spec["manifestWorkTemplate"] = json!({});
-    let revision: Revision = serde_json::from_str(&spec.to_string()).map_err(|error| error.to_string())?;
-    if revision.is_uniform() {
-        return Ok(());
-    }
-    let checked = Renderer::of_bundle(&revision, contents).and_then(|renderer| renderer.check_growth());
-    checked.map_err(|fault| format!("it does not fit the rollout's spec.{}: {}", fault.field, fault.problem))
 }
 
 fn dropped<'a>(current: &'a [AppObject], new: &[AppObject]) -> Vec<&'a AppObject> {
@@ -72,12 +133,16 @@ fn without_hash(AppObjectId([group, kind, namespace, name]): &AppObjectId) -> [&
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
 
     /// Words like `Service/web`.
     fn objects(words: &str) -> Vec<AppObject> {
         let object = |(kind, name)| {
-            AppObject::new(json!({"apiVersion": "v1", "kind": kind, "metadata": {"name": name}}))
+            let api_version =
+                if kind == "Placement" { format!("{CLUSTER}/v1beta1") } else { "v1".to_owned() };
+            AppObject::new(json!({"apiVersion": api_version, "kind": kind, "metadata": {"name": name}}))
         };
         words.split_whitespace().map(|word| object(word.split_once('/').unwrap())).collect()
     }
@@ -87,6 +152,7 @@ mod tests {
         for (current, new, expected) in [
             ("", "Pod/a", None),
             ("Pod/a Pod/b", "Pod/a", None),
+            ("Pod/a Placement/b", "Pod/a", Some("it drops what may hold data: Placement b")),
             (
                 "Pod/a Pod/b Pod/c",
                 "Pod/a Pod/x Pod/y Pod/z",

@@ -52,21 +52,27 @@ impl Program {
 
     /// Like [`Self::run`], for a program that can open no socket, run no other program and read only this folder.
     #[cfg(target_os = "linux")]
-    pub(crate) async fn run_confined(mut self, folder: &Path) -> Result<Vec<u8>, ProgramFailure> {
+    pub(crate) async fn run_confined(
+        mut self,
+        folder: &Path,
+        input: &[u8],
+    ) -> Result<Vec<u8>, ProgramFailure> {
+        // Go would start a thread for each of the node's cores, and print every stack once it runs out of memory.
+        self.command.envs([("GOMAXPROCS", "2"), ("GOTRACEBACK", "none")]);
         let child = confine::spawn(&mut self.command, folder);
         let child = child.map_err(|error| self.failure(&format!("cannot be run: {error:#}")))?;
-        self.wait(child, &[]).await
+        self.wait(child, input).await
     }
 
     #[cfg(not(target_os = "linux"))]
-    pub(crate) async fn run_confined(self, _: &Path) -> Result<Vec<u8>, ProgramFailure> {
+    pub(crate) async fn run_confined(self, _: &Path, _: &[u8]) -> Result<Vec<u8>, ProgramFailure> {
         Err(self.failure("can be confined only on Linux"))
     }
 
     async fn wait(&self, mut child: Child, input: &[u8]) -> Result<Vec<u8>, ProgramFailure> {
         let mut group = ProcessGroup(child.id().and_then(|id| Pid::from_raw(id.cast_signed())));
         #[cfg(target_os = "linux")]
-        confine::limit_resources(group.0);
+        confine::limit_resources(&child);
         let stdin = child.stdin.take();
         let stdout = child.stdout.take();
         let stderr = child.stderr.take();
@@ -90,6 +96,11 @@ impl Program {
         group.0 = None;
         match (status.success(), summary(&errors)) {
             (true, _) => Ok(output),
+            (false, Some(message))
+                if message.contains("fatal error") && message.contains("out of memory") =>
+            {
+                Err(self.failure("needs more than 1 GiB of memory"))
+            }
             (false, None) => Err(ProgramFailure {
                 code: status.code(),
                 ..self.failure(&format!("has ended with {status}"))

@@ -1,43 +1,83 @@
-//! Turns a folder of a commit into an app's objects.
+//! Turns a folder of manifests, or a Kustomization, into an app's objects.
 
 mod kustomization;
 
 use std::path::Path;
 
-use tokio::sync::Semaphore;
-use windrose_api::work::Source;
 use windrose_app_files::{AppFile, AppFiles, MAX_APP_BYTES};
 
-use crate::git::{EntryKind, Repository, TreeEntry};
+use crate::fetch::{EntryKind, Files, TreeEntry};
+use crate::folder::blocking;
+use crate::metrics::count_render;
 
 const KUSTOMIZATIONS: [&str; 3] = ["kustomization.yaml", "kustomization.yml", "Kustomization"];
 const CHART: &str = "Chart.yaml";
 const MANIFEST_EXTENSIONS: [&str; 3] = ["yaml", "yml", "json"];
 
-/// Limits how many apps are in memory at once.
-pub(crate) static RENDER_PERMITS: Semaphore = Semaphore::const_new(3);
+/// How files become an app's objects.
+#[derive(Clone, serde::Serialize)]
+pub(crate) struct ObjectSettings {
+    /// For the objects that name none.
+    pub namespace: String,
+    pub allows_unknown_fields: bool,
+}
 
-/// `namespace` is the replica set's, and `kustomize` the program.
-pub(crate) async fn render(
-    repository: &Repository,
-    commit: &str,
-    source: &Source,
-    namespace: &str,
-    kustomize: &Path,
-) -> Result<AppFiles, String> {
-    let path = normalized(source.git.path.as_deref().unwrap_or_default())?;
-    let entries = repository.entries(commit, &path).await?;
-    if entries.is_empty() {
-        return Err(format!("the commit has no {}", if path.is_empty() { "files" } else { &path }));
+/// What a source's path leads to.
+pub(crate) struct SourceFolder {
+    /// From the top of the source.
+    pub path: String,
+    entries: Vec<TreeEntry>,
+}
+
+impl ObjectSettings {
+    pub(crate) fn read(&self, files: &[AppFile]) -> Result<AppFiles, String> {
+        AppFiles::read(files, &self.namespace, !self.allows_unknown_fields)
+            .map_err(|problem| format!("files: {problem}"))
     }
-    let files = match entries.iter().any(|entry| KUSTOMIZATIONS.contains(&below(&path, entry))) {
-        true => kustomization::build(repository, commit, &path, kustomize).await?,
-        false => read_manifests(repository, &manifests_among(&entries, &path)?).await?,
-    };
-    let namespace = source.target_namespace.as_deref().unwrap_or(namespace).to_owned();
-    let is_strict = !source.allow_unknown_fields;
-    let read = tokio::task::spawn_blocking(move || AppFiles::read(&files, &namespace, is_strict)).await;
-    read.map_err(|error| error.to_string())?.map_err(|problem| format!("files: {problem}"))
+}
+
+impl SourceFolder {
+    pub(crate) async fn open(files: &Files, path: &str) -> Result<Self, String> {
+        let path = normalized(path)?;
+        let entries = files.entries(&path).await?;
+        if entries.is_empty() {
+            return Err(format!("it has no {}", if path.is_empty() { "files" } else { &path }));
+        }
+        if let Some(submodule) =
+            entries.iter().find(|entry| entry.kind == EntryKind::Submodule && !is_hidden(&path, entry))
+        {
+            return Err(format!("{} is a submodule, which is not fetched", submodule.path));
+        }
+        Ok(Self { path, entries })
+    }
+
+    pub(crate) fn is_chart(&self) -> bool {
+        self.has_any(&[CHART]) && !self.has_any(&KUSTOMIZATIONS)
+    }
+
+    /// For a folder that is no chart. `kustomize` is the program.
+    pub(crate) async fn render(
+        &self,
+        files: &Files,
+        settings: ObjectSettings,
+        kustomize: &Path,
+    ) -> Result<AppFiles, String> {
+        let is_kustomization = self.has_any(&KUSTOMIZATIONS);
+        let read = async {
+            let texts = match is_kustomization {
+                true => kustomization::build(files.folder().await?.path(), &self.path, kustomize).await?,
+                false => read_manifests(files, &manifests_among(&self.entries, &self.path)?).await?,
+            };
+            blocking(move || settings.read(&texts)).await
+        };
+        let outcome = read.await;
+        count_render(if is_kustomization { "kustomize" } else { "manifests" }, &outcome);
+        outcome
+    }
+
+    fn has_any(&self, names: &[&str]) -> bool {
+        self.entries.iter().any(|entry| names.contains(&below(&self.path, entry)))
+    }
 }
 
 /// Without `.` and without slashes at its ends.
@@ -55,34 +95,31 @@ fn below<'a>(path: &str, entry: &'a TreeEntry) -> &'a str {
     entry.path.strip_prefix(path).unwrap_or_default().trim_start_matches('/')
 }
 
+fn is_hidden(path: &str, entry: &TreeEntry) -> bool {
+    below(path, entry).split('/').any(|part| part.starts_with('.'))
+}
+
 /// Refuses a folder in which some objects would be missed or misread, since they would then be pruned.
 fn manifests_among<'a>(entries: &'a [TreeEntry], path: &str) -> Result<Vec<&'a TreeEntry>, String> {
     let mut manifests = Vec::new();
-    for entry in
-        entries.iter().filter(|entry| !below(path, entry).split('/').any(|part| part.starts_with('.')))
-    {
+    for entry in entries.iter().filter(|entry| !is_hidden(path, entry)) {
         let (folder, name) = entry.path.rsplit_once('/').unwrap_or((".", &entry.path));
         let extension = name.rsplit_once('.').map(|(_, extension)| extension.to_ascii_lowercase());
         let is_manifest =
             extension.as_deref().is_some_and(|extension| MANIFEST_EXTENSIONS.contains(&extension));
         match entry.kind {
-            _ if name == CHART => {
-                return Err(format!("{folder} is a Helm chart, which a source cannot render"));
-            }
-            _ if KUSTOMIZATIONS.contains(&name) => {
+            _ if name == CHART || KUSTOMIZATIONS.contains(&name) => {
+                let kind = if name == CHART { "Helm chart" } else { "Kustomization" };
                 return Err(format!(
-                    "{folder} is a Kustomization; give that folder as the path, or one with no such folder in it"
+                    "{folder} is a {kind}; give that folder as the path, or one with no such folder in it"
                 ));
-            }
-            EntryKind::Submodule => {
-                return Err(format!("{} is a submodule, which is not fetched", entry.path));
             }
             // One with no extension may lead to a folder.
             EntryKind::Link if is_manifest || extension.is_none() => {
                 return Err(format!("{} is a link, which only a Kustomization can follow", entry.path));
             }
             EntryKind::File if is_manifest => manifests.push(entry),
-            EntryKind::File | EntryKind::Link => {}
+            EntryKind::File | EntryKind::Link | EntryKind::Submodule => {}
         }
     }
     match manifests.iter().map(|entry| entry.bytes).sum::<usize>() {
@@ -91,8 +128,8 @@ fn manifests_among<'a>(entries: &'a [TreeEntry], path: &str) -> Result<Vec<&'a T
     }
 }
 
-async fn read_manifests(repository: &Repository, entries: &[&TreeEntry]) -> Result<Vec<AppFile>, String> {
-    let contents = repository.read(entries).await?;
+async fn read_manifests(files: &Files, entries: &[&TreeEntry]) -> Result<Vec<AppFile>, String> {
+    let contents = files.read(entries).await?;
     entries.iter().zip(contents).map(|(entry, bytes)| decode(entry.path.clone(), &bytes)).collect()
 }
 

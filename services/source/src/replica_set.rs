@@ -1,18 +1,20 @@
-//! What this service reads of a replica set, and the patch that delivers a commit to it. No I/O.
+//! What this service reads of a replica set, and the patch that delivers a version to it. No I/O.
 
 use kube::api::ObjectMeta;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+use windrose_api::cluster::placement_label_value;
 use windrose_api::work::{
-    BundleRef, CHANGE_ANNOTATION, CONFIRMATION_ANNOTATION, DELIVERY_ANNOTATION, Dependency, GitSource,
-    Lifecycle, MESSAGE_ANNOTATION, REFRESH_ANNOTATION, RevisionOrigin, SOURCE_ANNOTATION, Source,
-    SourceStatus, is_part,
+    BundleRef, CHANGE_ANNOTATION, CONFIRMATION_ANNOTATION, ClusterValue, DELIVERY_ANNOTATION, Dependency,
+    Lifecycle, MESSAGE_ANNOTATION, PUSH_ANNOTATION, PlacementRef, REFRESH_ANNOTATION, RevisionOrigin,
+    SOURCE_ANNOTATION, Source, SourceStatus, is_part,
 };
 use windrose_api::{HubService, TRACE_ANNOTATION, hash};
-use windrose_controller::Preconditions;
+use windrose_controller::{Key, Preconditions};
 use windrose_hub_cache::merge_patch;
 
-use crate::git::GitVersion;
+use crate::fetch::{Location, LocationKind, SourceVersion};
+use crate::rendering::{DeliveredVariant, Rendering, StoredRevision};
 
 /// A replica set without its manifests.
 #[derive(Clone, Debug, Deserialize)]
@@ -23,30 +25,38 @@ pub(crate) struct SourcedReplicaSet {
     pub generation: i64,
     pub terminating: bool,
     pub source: Option<Source>,
+    /// As [`windrose_hub_cache::Selections`] names them.
+    pub placements: Vec<Key>,
+    pub cluster_values: Vec<ClusterValue>,
     pub delivery: Option<Delivery>,
     pub refresh: Option<String>,
-    /// The name of the bundle that may be delivered although it needs confirmation.
+    pub pushed: Option<String>,
+    /// The fingerprint of the rendering that may be delivered although it needs confirmation.
     pub confirmed: Option<String>,
     /// It is the last part of an app that version 0.1.0 has split.
     pub is_split: bool,
     pub status: Option<SourceStatus>,
 }
 
-/// The last commit that was written into the template. [`DELIVERY_ANNOTATION`] has it as JSON.
+/// The last version that was written into the template. [`DELIVERY_ANNOTATION`] has it as JSON.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Delivery {
-    /// The [`location_of`] the source at that time.
-    pub location: String,
+    /// The hash of the source's location at that time.
+    location: String,
     #[serde(flatten)]
-    pub version: GitVersion,
-    pub bundle: String,
+    pub version: SourceVersion,
+    /// The hash of the template's `bundle`.
+    bundle: String,
+    /// The hash of what about a cluster the version depends on.
+    pub dimensions: String,
+    pub variants: Vec<DeliveredVariant>,
 }
 
-/// A commit that has been rendered and stored.
+/// A version that has been rendered and stored.
 pub(crate) struct NewTemplate {
     pub delivery: Delivery,
-    pub bundle: BundleRef,
-    pub placeholders: Vec<Value>,
+    /// The `bundle` and the `workload.manifests`. `None` if the template has the same objects already.
+    pub content: Option<(BundleRef, Vec<Value>)>,
     /// The first line of the commit's message.
     pub subject: String,
     /// The trace context for the new generation.
@@ -66,6 +76,8 @@ struct RawReplicaSet {
 #[serde(default, rename_all = "camelCase")]
 struct Spec {
     source: Option<Source>,
+    placement_refs: Vec<PlacementRef>,
+    cluster_values: Vec<ClusterValue>,
     depends_on: Vec<Dependency>,
 }
 
@@ -78,7 +90,13 @@ impl From<RawReplicaSet> for SourcedReplicaSet {
     fn from(RawReplicaSet { metadata, spec, status }: RawReplicaSet) -> Self {
         let mut annotations = metadata.annotations.unwrap_or_default();
         let name = metadata.name.unwrap_or_default();
+        let namespace = metadata.namespace.unwrap_or_default();
+        let to_key =
+            |placement: &PlacementRef| Key::new(namespace.as_str(), placement_label_value(&placement.name));
         Self {
+            placements: spec.placement_refs.iter().map(to_key).collect(),
+            cluster_values: spec.cluster_values,
+            pushed: annotations.remove(PUSH_ANNOTATION),
             uid: metadata.uid.unwrap_or_default(),
             resource_version: metadata.resource_version.unwrap_or_default(),
             generation: metadata.generation.unwrap_or_default(),
@@ -98,15 +116,52 @@ impl SourcedReplicaSet {
         Preconditions { uid: &self.uid, resource_version: &self.resource_version }
     }
 
+    /// Whether what has come of polling the `other` holds for this too, if the generation is the same.
+    pub(crate) fn is_same_request(&self, other: &Self) -> bool {
+        (&self.uid, &self.source, &self.refresh, &self.confirmed)
+            == (&other.uid, &other.source, &other.refresh, &other.confirmed)
+    }
+
+    pub(crate) fn webhook_secret_name(&self) -> Option<&str> {
+        self.source.as_ref()?.webhook_secret_name.as_deref()
+    }
+
     /// The last delivery, unless the source has been pointed elsewhere since.
-    pub(crate) fn delivery_from(&self, source: &GitSource) -> Option<&Delivery> {
-        self.delivery.as_ref().filter(|delivery| delivery.location == location_of(source))
+    pub(crate) fn delivery_from(&self, location: &Location) -> Option<&Delivery> {
+        self.delivery.as_ref().filter(|delivery| delivery.location == location.hash())
+    }
+
+    /// A chart that is given no version stays at its first. Nobody has asked for its next major one.
+    pub(crate) fn pinned(&self, location: &Location) -> Location {
+        let is_open = location.kind != LocationKind::Git && location.range.is_none();
+        let first = self
+            .delivery_from(location)
+            .filter(|_| is_open)
+            .and_then(|delivery| delivery.version.r#ref.clone());
+        Location { r#ref: location.r#ref.clone().or(first), ..location.clone() }
     }
 }
 
-/// A hash of what a source points at. New credentials do not change it.
-pub(crate) fn location_of(GitSource { url, r#ref, version, path, secret_name: _ }: &GitSource) -> String {
-    hash::of_json(json!([url, r#ref, version, path]))
+impl Delivery {
+    pub(crate) fn new(
+        location: &Location,
+        version: &SourceVersion,
+        bundle: &BundleRef,
+        rendering: &Rendering,
+    ) -> Self {
+        Self {
+            location: location.hash(),
+            version: version.clone(),
+            bundle: hash::of_json(json!(bundle)),
+            dimensions: hash::of_json(json!(rendering.dimensions)),
+            variants: rendering.variants.iter().map(|variant| variant.record.clone()).collect(),
+        }
+    }
+
+    /// False once an undo has replaced it.
+    pub(crate) fn is_in(&self, revision: &StoredRevision) -> bool {
+        revision.reference().is_some_and(|bundle| hash::of_json(json!(bundle)) == self.bundle)
+    }
 }
 
 impl NewTemplate {
@@ -115,9 +170,11 @@ impl NewTemplate {
     pub(crate) fn patch(&self, template: &Value) -> Value {
         let mut new = template.as_object().cloned().unwrap_or_default();
         let is_first = template["workload"]["manifests"][0].is_null();
-        new.insert("workload".to_owned(), json!({"manifests": self.placeholders}));
-        new.insert("bundle".to_owned(), json!(self.bundle));
-        if let Some(Value::Object(lifecycle)) = new.get_mut("lifecycle") {
+        if let Some((bundle, placeholders)) = &self.content {
+            new.insert("workload".to_owned(), json!({"manifests": placeholders}));
+            new.insert("bundle".to_owned(), json!(bundle));
+        }
+        if let Some(Value::Object(lifecycle)) = new.get_mut("lifecycle").filter(|_| self.content.is_some()) {
             // What was given for one version ends with it. Before the first, it is meant for that.
             lifecycle.retain(|field, _| {
                 field != "hooks" && (is_first || !Lifecycle::ONE_VERSION_FIELDS.contains(&field.as_str()))

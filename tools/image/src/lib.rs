@@ -1,12 +1,13 @@
 //! Packs a program into an OCI image, with no container engine.
 //!
-//! The image holds the program, the shared libraries that it loads on this machine, and nothing to log in
-//! with. The same files give the same bytes.
+//! The image holds the program, the shared libraries that it loads on this machine, and any [`Extras`].
+//! The same files give the same bytes.
 
 mod archive;
 mod layer;
 mod program;
 mod reference;
+mod source_tools;
 
 use std::path::{Path, PathBuf};
 
@@ -34,6 +35,15 @@ pub struct ImageSpec {
     pub args: Vec<String>,
     /// The PEM certificates that the image trusts where no CA is configured.
     pub ca_bundle: Option<PathBuf>,
+    pub extras: Extras,
+}
+
+/// Further files, each by its path in the image. The default has none.
+#[derive(Clone, Debug, Default)]
+pub struct Extras {
+    /// Each with its path on this machine. Their libraries come along.
+    programs: Vec<(PathBuf, PathBuf)>,
+    texts: Vec<(PathBuf, String)>,
 }
 
 impl ImageSpec {
@@ -46,7 +56,16 @@ impl ImageSpec {
 
         // Apart from the program, so that a node fetches these once for many versions.
         let mut base = Layer::default();
-        for library in &program.libraries {
+        let mut libraries = program.libraries.clone();
+        for (path, origin) in &self.extras.programs {
+            let extra = Program::read(origin)?;
+            libraries.extend(extra.libraries);
+            base.add(path, extra.bytes, 0o755);
+        }
+        for (path, text) in &self.extras.texts {
+            base.add(path, text.clone().into_bytes(), 0o644);
+        }
+        for library in &libraries {
             base.add(library, read(library)?, 0o755);
         }
         if let Some(bundle) = &self.ca_bundle {

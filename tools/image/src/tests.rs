@@ -10,7 +10,14 @@ use crate::program::parse_ldd;
 
 fn image(program: impl Into<PathBuf>) -> ImageSpec {
     let reference = "shell:1".parse().unwrap();
-    ImageSpec { reference, program: program.into(), command: "sh".into(), args: Vec::new(), ca_bundle: None }
+    ImageSpec {
+        reference,
+        program: program.into(),
+        command: "sh".into(),
+        args: Vec::new(),
+        ca_bundle: None,
+        extras: Extras::default(),
+    }
 }
 
 fn unpack(tar: &[u8]) -> BTreeMap<String, Vec<u8>> {

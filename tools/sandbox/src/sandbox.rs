@@ -137,6 +137,7 @@ impl Sandbox {
             }
             if options.source {
                 Tool::Kustomize.find().await?;
+                Tool::Helm.find().await?;
             }
             report(StartupStep::Tools);
             let mut sandbox = Self::start_infrastructure(&group, options, &report).await?;

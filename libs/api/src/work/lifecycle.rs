@@ -63,7 +63,7 @@ pub fn is_part(app: &str, replica_set: &str) -> bool {
 }
 
 /// An object on the cluster, as its manifest names it.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 pub struct ObjectReference {
     /// The API group. Empty for the core group.
     #[serde(default, skip_serializing_if = "String::is_empty")]

@@ -9,6 +9,14 @@ pub const MASK: &str = "(secret)";
 const LAST_APPLIED: &str = "/metadata/annotations/kubectl.kubernetes.io~1last-applied-configuration";
 const DATA_FIELDS: [&str; 2] = ["data", "stringData"];
 
+/// The text with [`MASK`] in place of each of the `secrets`. One that has another inside it must come before that.
+pub fn mask_texts(text: &str, secrets: &[String]) -> String {
+    let pieces = secrets.iter().fold(vec![text], |pieces, secret| {
+        pieces.into_iter().flat_map(|piece| piece.split(secret.as_str())).collect()
+    });
+    pieces.join(MASK)
+}
+
 /// Masks the data of every Secret in `value` at any depth, the overrides that may patch a Secret, and the feedback
 /// from a Secret. Returns whether anything was masked.
 pub fn mask_secrets(value: &mut Value) -> bool {

@@ -35,7 +35,7 @@ fn both_forms(mut spec: Value, clusters: &ClustersWithFacts) -> ([RenderedRevisi
         RenderedRevision::new(
             &"app",
             (revision.id().into(), revision.into()),
-            RevisionSources { bundle, secrets: None },
+            RevisionSources { bundles: Vec::from_iter(bundle), secrets: None },
             clusters,
             None,
         )

@@ -84,6 +84,7 @@ fn no_field_of_a_revision_gains_a_default_in_the_crd() {
         found,
         [
             "clusterValues.type=String",
+            "manifestWorkTemplate.bundle.variants.dependsOn.values.type=String",
             "manifestWorkTemplate.deleteOption.propagationPolicy=Foreground",
             "manifestWorkTemplate.manifestConfigs.feedbackScrapeType=Poll",
             "manifestWorkTemplate.manifestConfigs.updateStrategy.serverSideApply.fieldManager=work-agent",

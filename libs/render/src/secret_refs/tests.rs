@@ -51,7 +51,7 @@ fn revision(manifests: &[Value], secret_refs: &Value) -> Revision {
 }
 
 fn render(revision: &Revision, bundle: Option<OpenBundle>, secrets: SecretSource) -> RenderedRevision {
-    let sources = RevisionSources { bundle, secrets: Some(secrets) };
+    let sources = RevisionSources { bundles: Vec::from_iter(bundle), secrets: Some(secrets) };
     RenderedRevision::new(&"app", (revision.id().into(), revision.clone().into()), sources, &clusters(), None)
         .unwrap()
 }

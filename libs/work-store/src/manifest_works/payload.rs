@@ -69,7 +69,7 @@ impl<'a> DesiredWork<'a> {
         let grant = rendered.grant(cluster)?.map(|grant| grant.content_hash());
         let is_sealed = rendered.rendered_work(cluster)?.is_some_and(|work| work.sealed_key().is_some());
         Ok(Self {
-            bundle: rendered.bundle_name().filter(|_| is_sealed),
+            bundle: rendered.bundle_name(cluster).filter(|_| is_sealed),
             secrets: rendered.secrets(cluster).map(|(secrets, _)| &*secrets.name),
             replica_set_key: key,
             replica_set,

@@ -42,7 +42,7 @@ pub(super) fn desired_work(work: PlannedWork) -> SourceObject {
         change_hash: hasher.finish(),
         is_deliverable,
         lacks_status: !work.is_reported(),
-        bundle: work.template.as_ref().and_then(|revision| revision.content.bundle_name()).map(Box::from),
+        bundle: work.bundle_name().map(Box::from),
         payload: Payload::Planned(Box::new(move || delivery(uid.clone(), &work))),
     }
 }

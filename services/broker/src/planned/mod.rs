@@ -85,12 +85,9 @@ impl PlannedWorks {
         let mut outcome = Ok(Requeue::OnChange);
         for work in &works {
             let Some(revision) = work.lacks_contents() else { continue };
-            match self
-                .bundles
-                .open(&work.replica_set.namespace, revision.bundle_name().unwrap_or_default())
-                .await
+            match self.bundles.open(&work.replica_set.namespace, work.bundle_name().unwrap_or_default()).await
             {
-                Ok(bundle) => revision.set_contents(bundle.contents),
+                Ok(bundle) => revision.set_contents(bundle),
                 Err(error) => outcome = Err(error.into()),
             }
         }

@@ -50,10 +50,8 @@ impl AppContent {
 
     /// The text of each object.
     pub(crate) fn objects(&self) -> Cow<'_, BundleContents> {
-        let inline = || BundleContents {
-            manifests: self.manifests.iter().filter_map(|manifest| to_raw_value(manifest).ok()).collect(),
-            hooks: Vec::new(),
-        };
+        let manifests = self.manifests.iter().filter_map(|manifest| to_raw_value(manifest).ok());
+        let inline = || BundleContents::new(manifests.collect(), Vec::new());
         self.bundle.as_ref().map_or_else(|| Cow::Owned(inline()), |bundle| Cow::Borrowed(&bundle.contents))
     }
 
@@ -138,7 +136,7 @@ mod tests {
             let manifests = vec![to_raw_value(&manifest).unwrap()];
             let objects = [AppObject::new(manifest)];
             assert_eq!(
-                needs_bundle(&objects, &BundleContents { manifests, hooks: Vec::new() }),
+                needs_bundle(&objects, &BundleContents::new(manifests, Vec::new())),
                 expected,
                 "{}",
                 objects[0].identity

@@ -1,9 +1,9 @@
 //! Wraps ordinary manifests in a placement and a replica set, with the caller's own permissions.
 //!
 //! An app is nothing but those two resources, tied together by a label. `version` reads the files, `stored` reads
-//! what an earlier call left into the types of `specs`, and `settings`, `strategy`, `placement`, `values`, `source` and
+//! what an earlier call left into the types of `specs`, and `settings`, `strategy`, `placement`, `values`, `source`, `helm` and
 //! `secret_refs` merge the request into that. `content` decides whether the objects go into a bundle, `removal_checks`
-//! and `guards` refuse what would do harm, and `render` builds the resources. Only this file, `content`, `secret_refs`
+//! and `guards` refuse what would do harm, and `render` builds the resources. Only this file, `content`, `uploads`, `secret_refs`
 //! and `writes` do I/O.
 //!
 //! # Terms
@@ -18,6 +18,7 @@ mod content;
 mod gates;
 mod grant;
 mod guards;
+mod helm;
 mod json;
 mod lifecycle;
 mod placement;
@@ -33,6 +34,7 @@ mod source;
 mod specs;
 mod stored;
 mod strategy;
+mod uploads;
 mod values;
 mod version;
 mod writes;
@@ -112,7 +114,7 @@ pub async fn deploy(
     let placement = placement::spec(&request, &base, &strategy.groups)?;
     let references = placement::references(&request, &base, strategy.rollout);
     secret_refs::require_existing(caller, app.namespace, &request).await?;
-    let AppVersion { objects, content, values, secret_refs, source, mut warnings } =
+    let AppVersion { objects, content, values, secret_refs, source, uploads, mut warnings } =
         AppVersion::read((&request, files), &app, (&stored, &base), bundles).await?;
 
     let reselection = Reselection::new(app.name, stored.placement_spec(), &placement);
@@ -153,9 +155,8 @@ pub async fn deploy(
         check_grant(app.namespace, team_grant.get_or_init(|| grant), &admitted["spec"], manifests)
     };
     let (mut written, pending) = PendingApp::dry_run(caller, resources, &stored, &check).await?;
-    if let Some(packed) =
-        content.bundle.as_ref().and_then(|bundle| bundle.packed.as_ref()).filter(|_| !request.validate_only)
-    {
+    let new_bundles = content.bundle.iter().filter_map(|bundle| bundle.packed.as_ref()).chain(&uploads.0);
+    for packed in new_bundles.filter(|_| !request.validate_only) {
         bundles.store(app.namespace, packed).await.map_err(bundle_status)?;
     }
     if is_deployed {

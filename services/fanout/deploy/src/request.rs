@@ -23,7 +23,10 @@ pub(crate) fn check_unset(request: &DeployRequest) -> Result<(), Status> {
             DeploySetting::CreateNamespace => request.create_namespace,
             DeploySetting::Values => !request.values.is_empty(),
             DeploySetting::Secrets => !request.secrets.is_empty(),
-            DeploySetting::Source => request.git.is_some(),
+            DeploySetting::Source => request.app_source.is_some(),
+            DeploySetting::PublicKeys => {
+                request.app_source.as_ref().is_some_and(|given| !given.public_keys.is_empty())
+            }
             DeploySetting::AutoRollback => request.strategy.as_ref().is_some_and(|given| given.auto_rollback),
             DeploySetting::ApproveAfter => {
                 request.strategy.as_ref().is_some_and(|given| !given.approve_after.is_empty())

@@ -12,6 +12,7 @@ use windrose_proto::v1::{DeployRequest, ManifestFile};
 use crate::content::AppContent;
 use crate::render::App;
 use crate::stored::StoredApp;
+use crate::uploads::Uploads;
 use crate::{secret_refs, source, values};
 
 /// Limits how many apps are parsed at once. A large app takes a thread for seconds, and many times its size in memory.
@@ -25,6 +26,8 @@ pub(crate) struct AppVersion {
     pub values: Option<Vec<Value>>,
     pub secret_refs: Vec<SecretRef>,
     pub source: Option<Source>,
+    /// The bundles that the source names.
+    pub uploads: Uploads,
     pub warnings: Vec<String>,
 }
 
@@ -37,15 +40,18 @@ impl AppVersion {
         bundles: &BundleStore,
     ) -> Result<Self, Status> {
         let namespace = app.target_namespace(stored);
-        let source = source::merge(request, !files.is_empty(), base, namespace)?;
+        let mut uploads = Uploads::default();
+        let source = match source::merge(request, !files.is_empty(), base, namespace)? {
+            Some(source) => Some(uploads.add_to(source, request, bundles, app.namespace).await?),
+            None => None,
+        };
         let values = values::merge(request, base.spec().and_then(|spec| spec.cluster_values.clone()))?;
         // A source's objects move only with its next render, which may wait, and they need their Secrets until then.
         let moved_from = stored.target_namespace().filter(|_| source.is_none());
         let secret_refs = secret_refs::merge(request, base.secret_refs().to_vec(), moved_from, namespace)?;
         let (mut objects, content, mut warnings) = if source.is_some() {
             let is_ignored = request.allow_data_loss || request.force_prune;
-            let warning =
-                "--allow-data-loss and --force-prune do not apply to what leaves the app with a commit";
+            let warning = "--allow-data-loss and --force-prune do not apply to what leaves the app with a new version of its source";
             (
                 stored.own_objects(),
                 AppContent::of_stored(stored),
@@ -69,7 +75,7 @@ impl AppVersion {
             secret_refs::check_ended(stored.secret_refs(), &secret_refs, &objects)?;
         }
         secret_refs::add_targets(&mut objects, &secret_refs);
-        Ok(Self { objects, content, values, secret_refs, source, warnings })
+        Ok(Self { objects, content, values, secret_refs, source, uploads, warnings })
     }
 }
 

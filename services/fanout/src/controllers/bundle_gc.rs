@@ -13,7 +13,9 @@ use kube::Client;
 use kube::api::ObjectMeta;
 use serde::Deserialize;
 use serde_json::json;
-use windrose_api::work::{BUNDLE_LABEL, BundleRef, ManifestWork, ManifestWorkReplicaSet};
+use windrose_api::work::{
+    BUNDLE_LABEL, BundleRef, ManifestWork, ManifestWorkReplicaSet, Source, VARIANTS_ANNOTATION,
+};
 use windrose_controller::{Key, Objects, Peers, Preconditions, Queue, Requeue};
 use windrose_hub_cache::{BUNDLE_OWNER_LABEL, BundleStore, RevisionSecrets, UNUSED_SINCE_ANNOTATION};
 
@@ -94,6 +96,7 @@ impl BundleCollector {
         #[serde(rename_all = "camelCase")]
         struct Spec {
             manifest_work_template: Option<Template>,
+            source: Option<Source>,
         }
         #[derive(Deserialize)]
         struct Template {
@@ -107,17 +110,24 @@ impl BundleCollector {
         let in_replica_sets = async || {
             let all =
                 self.replica_sets.list::<ReplicaSet>("", "").await.context("listing the replica sets")?;
-            anyhow::Ok(
-                all.into_iter().filter_map(|replica_set| replica_set.spec.manifest_work_template?.bundle),
-            )
+            let mut names = HashSet::new();
+            for ReplicaSet { spec } in all {
+                let bundle = spec.manifest_work_template.and_then(|template| template.bundle);
+                let of_source = spec.source.iter().flat_map(Source::bundle_names);
+                names.extend(bundle.iter().flat_map(BundleRef::names).chain(of_source).map(str::to_owned));
+            }
+            anyhow::Ok(names)
         };
-        in_replica_sets().await?.for_each(|bundle| _ = bundles.remove(bundle.name.as_str()));
+        in_replica_sets().await?.iter().for_each(|name| _ = bundles.remove(name.as_str()));
         let revisions = self.revisions.list(&format!("{BUNDLE_LABEL},!{BUNDLE_OWNER_LABEL}")).await;
-        for name in revisions.context("listing the revisions")?.iter().filter_map(bundle_of) {
-            bundles.remove(name);
+        for revision in &revisions.context("listing the revisions")? {
+            let variants = revision.annotations.as_ref().and_then(|all| all.get(VARIANTS_ANNOTATION));
+            for name in variants.into_iter().flat_map(|names| names.split(',')).chain(bundle_of(revision)) {
+                bundles.remove(name);
+            }
         }
         if !bundles.is_empty() {
-            in_replica_sets().await?.for_each(|bundle| _ = bundles.remove(bundle.name.as_str()));
+            in_replica_sets().await?.iter().for_each(|name| _ = bundles.remove(name.as_str()));
         }
         let mut unused = HashSet::new();
         for name in bundles {

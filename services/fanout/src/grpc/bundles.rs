@@ -9,7 +9,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use tokio::sync::Mutex;
 use tonic::Status;
-use windrose_api::work::{BundleRef, ManifestWorkReplicaSet, SealedSecrets, SecretRef};
+use windrose_api::work::{BundleRef, ManifestWorkReplicaSet, SealedSecrets, SecretRef, mask_texts};
 use windrose_bundle::{BundleContents, BundleDownload};
 use windrose_deploy::bundle_status;
 use windrose_grpc_server::{Caller, Permission};
@@ -79,6 +79,32 @@ fn with_referenced_secrets(mut template: Value, revision: &Value) -> Value {
     template
 }
 
+/// What identifies an object stays, as any status shows it too.
+fn with_texts_masked(spec: &str, texts: &[String]) -> String {
+    let mut spec: Value = spec.parse().unwrap_or_default();
+    for list in ["/workload/manifests", "/lifecycle/hooks"] {
+        let manifests = spec.pointer_mut(list).and_then(Value::as_array_mut).into_iter().flatten();
+        for manifest in manifests.filter(|manifest| manifest["kind"] != "Secret") {
+            let kept = ["/apiVersion", "/kind", "/metadata/namespace", "/metadata/name"]
+                .map(|path| (path, manifest.pointer(path).cloned()));
+            mask_strings(manifest, texts);
+            for (path, value) in kept {
+                manifest.pointer_mut(path).into_iter().zip(value).for_each(|(field, value)| *field = value);
+            }
+        }
+    }
+    spec.to_string()
+}
+
+fn mask_strings(json: &mut Value, texts: &[String]) {
+    match json {
+        Value::Array(items) => items.iter_mut().for_each(|item| mask_strings(item, texts)),
+        Value::Object(fields) => fields.values_mut().for_each(|field| mask_strings(field, texts)),
+        Value::String(text) => *text = mask_texts(text, texts),
+        _ => {}
+    }
+}
+
 impl<'a> SpecExpander<'a> {
     pub(super) fn new(bundles: &'a BundleStore, namespace: &'a str) -> Self {
         Self { bundles, namespace, by_name: Mutex::default() }
@@ -89,14 +115,18 @@ impl<'a> SpecExpander<'a> {
         self.by_name.get_mut().insert(bundle.name.clone(), bundle.contents.clone());
     }
 
-    /// The JSON of `spec` with inline manifests, in which the data of Secrets is readable.
+    /// The JSON of `spec` with inline manifests, in which the data of Secrets is readable. Secret values in other
+    /// objects are masked.
     pub(super) async fn expand(&self, spec: &Value) -> Result<String, Status> {
         let bundle = OptionFuture::from(BundleRef::of(spec).map(|bundle| self.contents(bundle.name)));
         let secrets = OptionFuture::from(SealedSecrets::of(spec).map(|sealed| self.secrets(sealed)));
         match (bundle.await.transpose()?, secrets.await.transpose()?) {
             (None, None) => Ok(spec.to_string()),
             (bundle, secrets) => {
-                windrose_render::expand(spec, bundle, secrets).map_err(Status::failed_precondition)
+                let texts = bundle.as_ref().map(|bundle| bundle.secret_texts.clone()).unwrap_or_default();
+                let expanded =
+                    windrose_render::expand(spec, bundle, secrets).map_err(Status::failed_precondition)?;
+                Ok(if texts.is_empty() { expanded } else { with_texts_masked(&expanded, &texts) })
             }
         }
     }

@@ -22,7 +22,7 @@ use super::diff::{self, ClusterChange, DiffGroups, DiffOutline};
 use super::edit::SpecEditor;
 use super::validate::validate;
 use super::{ROLLOUTS, RolloutApi};
-use crate::render::{SECRETS_UNREADABLE, open_bundle, render, secret_source};
+use crate::render::{SECRETS_UNREADABLE, open_bundles, render, secret_source};
 
 /// How many works one RPC reads at once.
 const CONCURRENT_READS: usize = 8;
@@ -167,13 +167,13 @@ impl RolloutApi {
             content.ok_or_else(|| Status::failed_precondition("manifestWorkTemplate has no manifest"))?;
         let grants = self.cache.lock().grants(key, &content, &clusters);
         let source = (replica_set.revision_id.clone(), content);
-        let bundle = match new_bundle {
-            None => open_bundle(&self.bundles, key, &source, None)
+        let bundles = match new_bundle {
+            None => open_bundles(&self.bundles, key, &source, None)
                 .await
                 .map_err(windrose_deploy::bundle_status)?,
-            new => new,
+            Some(new) => vec![new],
         };
-        let mut sources = RevisionSources { bundle, secrets: None };
+        let mut sources = RevisionSources { bundles, secrets: None };
         if source.1.reads_secrets() {
             let secrets = secret_source(&self.bundles, key, self.secrets.subscribe(&key.namespace)).await;
             let secrets = secrets.map_err(windrose_deploy::bundle_status)?;

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 use tonic::Status;
-use windrose_api::work::RevisionHistoryEntry;
+use windrose_api::work::{BundleRef, BundleVariant, RevisionHistoryEntry};
 use windrose_controller::{ErrorExt, Key};
 use windrose_grpc_server::Caller;
 use windrose_hub_cache::CachedReplicaSet;
@@ -44,13 +44,43 @@ impl RolloutApi {
             let mut fields = self.revision_fields(&key, &replica_set, entry).await?;
             // With a bundle in the template's place, every override that may patch a Secret is masked.
             let template = std::mem::replace(&mut fields["manifestWorkTemplate"], json!({"bundle": {}}));
-            Ok::<_, Status>((expander.expand(&template).await?, fields))
+            Ok::<_, Status>((template, fields))
         };
         let (old_template, old_fields) = read(from).await?;
         let (new_template, new_fields) = read(to).await?;
-        let mut objects = compare::objects(&old_template, &new_template);
+        let mut objects = Vec::new();
+        for [old, new] in variant_pairs(&old_template, &new_template) {
+            for diff in compare::objects(&expander.expand(&old).await?, &expander.expand(&new).await?) {
+                if !objects.contains(&diff) {
+                    objects.push(diff);
+                }
+            }
+        }
         objects.extend(compare::settings(&old_fields, &new_fields));
         Ok(v1::DiffRolloutRevisionsResponse { from_number: from.number, to_number: to.number, objects })
+    }
+}
+
+/// The two templates, or a pair for each variant of the new one, with the old variant that is closest to it.
+fn variant_pairs(old: &Value, new: &Value) -> Vec<[Value; 2]> {
+    let variants =
+        |template| BundleRef::of(template).and_then(|bundle| bundle.variants).unwrap_or_default().bundles;
+    let with_bundle = |template: &Value, name: Option<&str>| {
+        let mut template = template.clone();
+        name.into_iter().for_each(|name| template["bundle"]["name"] = name.into());
+        template
+    };
+    let old_variants = variants(old);
+    let pair = |BundleVariant { input, name, .. }: &BundleVariant| {
+        let closest = old_variants.iter().max_by_key(|old| {
+            (old.input.selectors == input.selectors, old.input.values == input.values, old.input == *input)
+        });
+        [with_bundle(old, closest.map(|old| &*old.name)), with_bundle(new, Some(name))]
+    };
+    match (&variants(new)[..], &old_variants[..]) {
+        ([], []) => vec![[old.clone(), new.clone()]],
+        ([], all) => all.iter().map(|variant| [with_bundle(old, Some(&variant.name)), new.clone()]).collect(),
+        (all, _) => all.iter().map(pair).collect(),
     }
 }
 

@@ -1,6 +1,6 @@
 //! A replica set's source, as the API shows it.
 
-use windrose_api::work::{SOURCE_ANNOTATION, Source, SourcePhase, SourceStatus, is_commit};
+use windrose_api::work::{SOURCE_ANNOTATION, Source, SourcePhase, SourceStatus, digits_of};
 use windrose_grpc_server::StoredResource;
 use windrose_proto::v1;
 
@@ -9,9 +9,7 @@ pub(super) fn to_message(
     stored: &StoredResource,
     status: Option<&SourceStatus>,
 ) -> Option<v1::RolloutSource> {
-    let git = stored.field::<Option<Source>>("/spec/source")?.git;
-    let [r#ref, version, path, secret_name] =
-        [git.r#ref, git.version, git.path, git.secret_name].map(Option::unwrap_or_default);
+    let source = stored.field::<Option<Source>>("/spec/source")?;
     let generation = stored.object_meta.generation.unwrap_or_default();
     let annotations = stored.object_meta.annotations.as_ref();
     let phase =
@@ -24,20 +22,21 @@ pub(super) fn to_message(
         };
     let status = status.cloned().unwrap_or_default();
     Some(v1::RolloutSource {
-        git: Some(v1::GitSource { url: git.url, r#ref, version, path, secret_name }),
+        url: source.url().unwrap_or_default().to_owned(),
         version: annotations
             .and_then(|all| all.get(SOURCE_ANNOTATION))
-            .filter(|version| names_commit(version))
+            .filter(|version| is_of_source(version))
             .cloned()
             .unwrap_or_default(),
         phase: phase.into(),
-        commit: status.commit.unwrap_or_default(),
+        latest: status.latest.unwrap_or_default(),
         message: status.message,
         observed_refresh: status.observed_refresh.unwrap_or_default(),
     })
 }
 
 /// A revision from before the replica set had a source has some other text.
-fn names_commit(version: &str) -> bool {
-    version.rsplit('@').next().is_some_and(is_commit)
+fn is_of_source(version: &str) -> bool {
+    let digits = digits_of(version);
+    digits.len() >= 32 && digits.bytes().all(|byte| byte.is_ascii_hexdigit())
 }

@@ -1,51 +1,56 @@
-//! Renders one commit and, unless that needs confirmation, writes it into the template.
+//! Renders one version of a source and, unless that needs confirmation, writes it into the template.
 
 use anyhow::Context;
 use kube::api::DynamicObject;
-use serde_json::{Value, json};
+use serde_json::json;
 use tracing::{Instrument, Span};
-use windrose_api::message::truncated_list;
 use windrose_api::work::{Source, SourcePhase, SourceStatus};
-use windrose_app_files::AppFiles;
 use windrose_controller::{Key, Preconditions};
-use windrose_hub_cache::{BundleStoreError, CachedReplicaSet};
+use windrose_hub_cache::CachedReplicaSet;
+use windrose_rollout::history;
 use windrose_telemetry::{TraceParent, record_failure};
 
+use super::cache::SeenClusters;
+use super::summaries::Summaries;
 use super::{PollError, SourceController};
-use crate::decide::check_customization;
-use crate::git::{GitVersion, Refs, SharedRepository};
-use crate::render::{RENDER_PERMITS, render};
-use crate::replica_set::{Delivery, NewTemplate, SourcedReplicaSet, location_of};
+use crate::decide;
+use crate::fetch::{Credentials, Files, Located, Location, Poll, SourceVersion};
+use crate::rendering::StoredRevision;
+use crate::replica_set::{Delivery, NewTemplate, SourcedReplicaSet};
 
 /// How often the write is tried. Each status update causes a conflict, and a busy rollout has a few a second.
 const ATTEMPTS: usize = 20;
-const SHOWN_WARNINGS: usize = 3;
 
-/// The commit that a replica set's source points to.
-pub(super) struct Commit<'a> {
+/// The attempt to deliver the version that a replica set's source points to.
+pub(super) struct Attempt<'a> {
     pub key: &'a Key,
     pub replica_set: &'a SourcedReplicaSet,
     pub source: &'a Source,
-    pub shared: &'a SharedRepository,
-    /// The listing in which it was found.
-    pub refs: &'a Refs,
-    pub version: GitVersion,
+    pub location: Location,
+    pub credentials: Credentials,
+    /// `None` for an upload.
+    pub located: Option<Located>,
+    pub version: SourceVersion,
+    /// For each of `helm.values`: its text, if that is in a Secret or a ConfigMap.
+    pub referenced: Vec<Option<String>>,
+    /// Of a chart's dependencies.
+    pub dependencies: Poll,
+    /// Set once the source turns out to depend on the clusters.
+    pub clusters: Option<SeenClusters>,
 }
 
 impl SourceController {
-    /// Returns the `status` with what has become of the commit. The trace of a new revision begins here.
+    /// Returns the `status` with what has become of the version. The trace of a new revision begins here.
     pub(super) async fn deliver(
         &self,
-        commit: Commit<'_>,
+        attempt: &mut Attempt<'_>,
         status: SourceStatus,
     ) -> Result<SourceStatus, PollError> {
-        let _rendering = commit.shared.begin_rendering()?;
+        let _rendering = attempt.located.as_ref().map(Located::begin_rendering).transpose()?;
         let span =
-            tracing::info_span!(parent: None, "source", rollout = %commit.key, version = %commit.version);
-        let outcome = self.fetch_and_deliver(&commit, status).instrument(span.clone()).await;
-        if let Err(PollError::Source(message))
-        | Ok(SourceStatus { phase: SourcePhase::Failed, message, .. }) = &outcome
-        {
+            tracing::info_span!(parent: None, "source", rollout = %attempt.key, version = %attempt.version);
+        let outcome = self.fetch_and_deliver(attempt, status).instrument(span.clone()).await;
+        if let Err(PollError::Fetch(message) | PollError::Render(message)) = &outcome {
             record_failure(&span, message);
         }
         outcome
@@ -53,89 +58,121 @@ impl SourceController {
 
     async fn fetch_and_deliver(
         &self,
-        commit: &Commit<'_>,
+        attempt: &mut Attempt<'_>,
         status: SourceStatus,
     ) -> Result<SourceStatus, PollError> {
-        let Commit { key, replica_set, source, shared, version, .. } = commit;
-        let ended = |phase, message| SourceStatus { phase, message, ..status.clone() };
-        shared.fetch(version).instrument(tracing::info_span!("fetch")).await??;
-        let rewritten = commit.rewritten().await?;
-
-        let _permit = RENDER_PERMITS.acquire().await;
-        let live = self.live(commit).await?;
-        let rendered =
-            self.render(commit, &live.data["spec"]).instrument(tracing::info_span!("render")).await;
-        let AppFiles { objects, contents, warnings } = match rendered {
-            Ok(files) => files,
-            Err(problem) => return Ok(ended(SourcePhase::Failed, problem)),
-        };
-        let ready = ended(SourcePhase::Ready, truncated_list(&warnings, SHOWN_WARNINGS, warnings.len()));
-        let packed = self.bundles.pack(&key.namespace, contents).await.context("encrypting the bundle")?;
-        let live: CachedReplicaSet =
+        let Attempt { key, replica_set, .. } = *attempt;
+        if replica_set.is_split {
+            return Err("the app has several parts; deploy its files once, which makes it one"
+                .to_owned()
+                .into());
+        }
+        let (files, rewritten) = self.fetch(attempt).instrument(tracing::info_span!("fetch")).await?;
+        let mut live = self.live(attempt).await?;
+        let cached: CachedReplicaSet =
             serde_json::from_str(&json!(live).to_string()).context("reading the replica set")?;
-        let current = live.content.as_ref().and_then(|revision| revision.bundle());
-        let is_same = current.is_some_and(|bundle| bundle.name == packed.name);
-        let is_delivered =
-            replica_set.delivery_from(&source.git).is_some_and(|delivery| delivery.bundle == packed.name);
-        if is_delivered && is_same {
-            if let Err(BundleStoreError::Unusable(..)) = self.bundles.open(&key.namespace, &packed.name).await
-            {
-                self.bundles.store(&key.namespace, &packed).await.context("repairing the bundle")?;
+        let mut summaries = Summaries::new(&self.bundles, &key.namespace, live.data["spec"].take());
+        let current = match &cached.content {
+            Some(revision) => Some(summaries.of_revision(revision).await?),
+            None => None,
+        };
+        let rendering = self.render(attempt, &files, current.as_ref(), &mut summaries);
+        let rendering = rendering.instrument(tracing::info_span!("render")).await?;
+        rendering.check_fit()?;
+
+        let ended = |phase, message| SourceStatus { phase, message, ..status.clone() };
+        let ready = ended(SourcePhase::Ready, rendering.message());
+        let unchanged =
+            current.as_ref().filter(|current| rendering.is_in(current)).and_then(StoredRevision::reference);
+        let delivered = replica_set
+            .delivery_from(&attempt.location)
+            .filter(|last| rendering.repeats(last, &attempt.version));
+        match delivered.zip(current.as_ref()) {
+            Some((last, current)) if !last.is_in(current) => {
+                return Ok(ended(
+                    SourcePhase::Undone,
+                    "that holds until the source renders to other objects".to_owned(),
+                ));
             }
-            return Ok(ready);
+            Some(_) if unchanged.is_some() => return summaries.repair().await.map(|()| ready),
+            _ => {}
         }
-        if is_delivered && live.content.is_some() {
-            return Ok(ended(
-                SourcePhase::Undone,
-                "that holds until the source renders to other objects".to_owned(),
-            ));
-        }
-        if !is_same && replica_set.confirmed.as_ref() != Some(&packed.name) {
-            let reasons = rewritten.into_iter().chain(self.reason_to_confirm(key, &live, &objects).await?);
-            if let Some(reason) = reasons.reduce(|first, next| format!("{first}, and {next}")) {
+        let confirmation = rendering.fingerprint();
+        if unchanged.is_none() && replica_set.confirmed.as_ref() != Some(&confirmation) {
+            let last_good = self.last_good(key, &cached, &mut summaries).await?;
+            let losses = decide::reasons_to_confirm(
+                &rendering,
+                current.as_ref(),
+                last_good.as_ref(),
+                replica_set.delivery.as_ref(),
+            );
+            if let Some(reason) =
+                rewritten.into_iter().chain(losses).reduce(|first, next| format!("{first}, and {next}"))
+            {
                 return Ok(SourceStatus {
-                    confirmation: Some(packed.name),
+                    confirmation: Some(confirmation),
                     ..ended(SourcePhase::NeedsConfirmation, reason)
                 });
             }
         }
 
-        self.bundles.store(&key.namespace, &packed).await.context("storing the bundle")?;
-        let generation = replica_set.generation + i64::from(!is_same);
-        let (bundle, placeholders) = AppFiles::in_bundle(&objects, packed.name.clone());
+        summaries.store_all().await?;
+        let generation = replica_set.generation + i64::from(unchanged.is_none());
+        let (bundle, placeholders) = rendering.to_template();
         let template = NewTemplate {
-            delivery: Delivery {
-                location: location_of(&source.git),
-                version: version.clone(),
-                bundle: packed.name,
-            },
-            bundle,
-            placeholders,
-            subject: shared.repository.subject(&version.commit).await?,
+            delivery: Delivery::new(
+                &attempt.location,
+                &attempt.version,
+                unchanged.unwrap_or(&bundle),
+                &rendering,
+            ),
+            content: unchanged.is_none().then_some((bundle, placeholders)),
+            subject: files.subject().await?,
             trace_stamp: TraceParent::of(&Span::current()).map(|trace| trace.stamp(generation)),
         };
-        self.write(commit, &template).await?;
-        tracing::info!(rollout = %key, %version, "delivered a commit");
+        self.write(attempt, &template).await?;
+        tracing::info!(rollout = %key, version = %attempt.version, "delivered a version");
         Ok(SourceStatus { observed_generation: generation, ..ready })
     }
 
-    /// The commit's objects, if the replica set with this `spec` can roll them out.
-    async fn render(&self, commit: &Commit<'_>, spec: &Value) -> Result<AppFiles, String> {
-        let Commit { key, replica_set, source, shared, version, .. } = commit;
-        if replica_set.is_split {
-            return Err("the app has several parts; deploy its files once, which makes it one".to_owned());
-        }
-        let files =
-            render(&shared.repository, &version.commit, source, &key.namespace, &self.kustomize).await?;
-        check_customization(spec, &files.contents)?;
-        Ok(files)
+    /// Also says so if the repository no longer has the last version that was delivered.
+    async fn fetch(&self, attempt: &Attempt<'_>) -> Result<(Files, Option<String>), PollError> {
+        let Attempt { key, replica_set, source, location, .. } = attempt;
+        let Some(located) = &attempt.located else {
+            return Ok((self.uploaded_chart(key, &location.url).await?, None));
+        };
+        let files = located.files(&source.public_keys).await?;
+        let Some(delivery) = replica_set.delivery_from(location) else { return Ok((files, None)) };
+        Ok((files, located.rewritten(&delivery.version, location.range.is_some()).await?))
     }
 
-    async fn write(&self, commit: &Commit<'_>, template: &NewTemplate) -> Result<(), PollError> {
+    /// The revision that was last rolled out to the end, unless that is the spec's.
+    async fn last_good(
+        &self,
+        key: &Key,
+        replica_set: &CachedReplicaSet,
+        summaries: &mut Summaries<'_>,
+    ) -> Result<Option<StoredRevision>, PollError> {
+        let good =
+            history::last_good(&replica_set.status).filter(|good| *good.revision != *replica_set.revision_id);
+        let Some(entry) = good else { return Ok(None) };
+        let good = match self.archive.load((key, &replica_set.uid), entry).await {
+            // Only fanout may look for a revision where version 0.1.0 has stored it.
+            Err(kube::Error::Api(refusal)) if refusal.is_forbidden() => None,
+            loaded => loaded.context("reading the last good revision")?,
+        };
+        match good {
+            Some(revision) => summaries.of_revision(&revision).await.map(Some),
+            None => Ok(Some(StoredRevision::lost())),
+        }
+    }
+
+    async fn write(&self, attempt: &Attempt<'_>, template: &NewTemplate) -> Result<(), PollError> {
         for _ in 0..ATTEMPTS {
-            let live = self.live(commit).await?;
+            let live = self.live(attempt).await?;
             let patch = template.patch(&live.data["spec"]["manifestWorkTemplate"]);
-            let written = self.replica_sets.merge(commit.key, Preconditions::of(&live.metadata), patch).await;
+            let written =
+                self.replica_sets.merge(attempt.key, Preconditions::of(&live.metadata), patch).await;
             if written.context("writing the template")?.is_written() {
                 return Ok(());
             }
@@ -143,8 +180,8 @@ impl SourceController {
         Err(PollError::Outdated)
     }
 
-    /// The replica set, if its spec is still the one that the commit was rendered for.
-    async fn live(&self, Commit { key, replica_set, .. }: &Commit<'_>) -> Result<DynamicObject, PollError> {
+    /// The replica set, if its spec is still the one that the version was rendered for.
+    async fn live(&self, Attempt { key, replica_set, .. }: &Attempt<'_>) -> Result<DynamicObject, PollError> {
         let live = self.replica_sets.get::<DynamicObject>(key).await.context("reading the replica set")?;
         let is_same = |live: &DynamicObject| {
             let metadata = &live.metadata;
@@ -152,26 +189,5 @@ impl SourceController {
                 == (Some(&replica_set.uid), Some(replica_set.generation))
         };
         live.filter(is_same).ok_or(PollError::Outdated)
-    }
-}
-
-impl Commit<'_> {
-    /// Says so if the branch or the tag of the last delivery no longer has that commit. A tag that was chosen by its
-    /// version is a release, and must not move at all.
-    async fn rewritten(&self) -> Result<Option<String>, PollError> {
-        let delivered = self.replica_set.delivery_from(&self.source.git).map(|delivery| &delivery.version);
-        let Some(GitVersion { r#ref: Some(name), commit }) = delivered else { return Ok(None) };
-        let Some(tip) = self.refs.version_of(name) else {
-            return Ok(Some(format!("{name} has been deleted")));
-        };
-        if tip.commit == *commit {
-            return Ok(None);
-        }
-        if self.source.git.version.is_some() {
-            return Ok(Some(format!("{name} has been moved")));
-        }
-        self.shared.fetch(&tip).await??;
-        let is_kept = self.shared.repository.is_ancestor(commit, &tip.commit).await?;
-        Ok((!is_kept).then(|| "the history has been rewritten since the last rollout".to_owned()))
     }
 }

@@ -14,6 +14,9 @@ use tokio::process::{Child, Command};
 use tokio::runtime::Handle;
 
 const MAX_MEMORY_BYTES: u64 = 1 << 30;
+/// Go maps its heap over addresses that it has reserved, and so one allocation of any size gets past the limit on
+/// memory. This leaves room for the 1.3 GiB that it reserves when it starts.
+const MAX_ADDRESS_SPACE_BYTES: u64 = 5 << 29;
 /// Git stores a fetch as one file, so this limits a repository too.
 const MAX_FILE_BYTES: u64 = 512 << 20;
 /// What a dynamically linked program needs to start. Those that do not exist are left out.
@@ -28,19 +31,24 @@ pub(super) fn spawn(command: &mut Command, readable: &Path) -> Result<Child> {
         let _entered = runtime.enter();
         restrict_files(Path::new(command.as_std().get_program()), readable)?;
         refuse_sockets().context("applying a seccomp filter")?;
-        Ok(command.spawn()?)
+        let child = command.spawn()?;
+        limit(&child, Resource::As, MAX_ADDRESS_SPACE_BYTES);
+        Ok(child)
     };
     std::thread::scope(|scope| scope.spawn(spawn).join()).map_err(|_| anyhow!("its thread has panicked"))?
 }
 
 /// The processes that it starts inherit the limits.
-pub(super) fn limit_resources(process: Option<Pid>) {
-    let Some(process) = process else { return };
-    for (resource, limit) in
-        [(Resource::Data, MAX_MEMORY_BYTES), (Resource::Fsize, MAX_FILE_BYTES), (Resource::Core, 0)]
-    {
+pub(super) fn limit_resources(child: &Child) {
+    limit(child, Resource::Data, MAX_MEMORY_BYTES);
+    limit(child, Resource::Fsize, MAX_FILE_BYTES);
+    limit(child, Resource::Core, 0);
+}
+
+fn limit(child: &Child, resource: Resource, amount: u64) {
+    if let Some(process) = child.id().and_then(|id| Pid::from_raw(id.cast_signed())) {
         // This fails only if the process has ended, or has a lower limit.
-        let _ = prlimit(Some(process), resource, Rlimit { current: Some(limit), maximum: Some(limit) });
+        let _ = prlimit(Some(process), resource, Rlimit { current: Some(amount), maximum: Some(amount) });
     }
 }
 

@@ -5,13 +5,10 @@ use std::time::Duration;
 
 use windrose_app_files::AppFile;
 
-use crate::git::{Repository, without_folder};
+use crate::folder::without_folder;
 use crate::process::Program;
 
 const TIMEOUT: Duration = Duration::from_secs(60);
-/// A Kustomization may use any file of its repository, so all of them are checked out.
-const MAX_CHECKOUT_FILES: usize = 50_000;
-const MAX_CHECKOUT_BYTES: usize = 256 << 20;
 /// What kustomize prints before it quotes a file's values in an error.
 const QUOTE_MARKERS: [&str; 9] = [
     "`",
@@ -26,27 +23,12 @@ const QUOTE_MARKERS: [&str; 9] = [
 ];
 
 /// One file for each object. `kustomize` is the program.
-pub(super) async fn build(
-    repository: &Repository,
-    commit: &str,
-    path: &str,
-    kustomize: &Path,
-) -> Result<Vec<AppFile>, String> {
-    let all = repository.entries(commit, "").await?;
-    if all.len() > MAX_CHECKOUT_FILES
-        || all.iter().map(|entry| entry.bytes).sum::<usize>() > MAX_CHECKOUT_BYTES
-    {
-        return Err(format!(
-            "a repository with a Kustomization may have {MAX_CHECKOUT_FILES} files and {} MiB",
-            MAX_CHECKOUT_BYTES >> 20
-        ));
-    }
-    let checkout = repository.check_out(commit).await?;
+pub(super) async fn build(checkout: &Path, path: &str, kustomize: &Path) -> Result<Vec<AppFile>, String> {
     let mut program = Program::new("kustomize", kustomize, TIMEOUT);
     // Its own restriction would refuse `../common.yaml`. The confinement keeps it inside the checkout.
-    program.command.args(["build", "--load-restrictor=LoadRestrictionsNone"]).arg(checkout.path().join(path));
-    let built = program.run_confined(checkout.path()).await;
-    let built = built.map_err(|failure| explain(&without_folder(&failure.message, checkout.path())))?;
+    program.command.args(["build", "--load-restrictor=LoadRestrictionsNone"]).arg(checkout.join(path));
+    let built = program.run_confined(checkout, &[]).await;
+    let built = built.map_err(|failure| explain(&without_folder(&failure.message, checkout)))?;
     let built = String::from_utf8_lossy(&built);
     Ok(built.strip_suffix('\n').unwrap_or(&built).split("\n---\n").map(built_object).collect())
 }

@@ -26,6 +26,7 @@ impl Sandbox {
             (HubService::Fanout, ..) => spec.flag("--work-driver", self.work_driver.lock().name()),
             (HubService::Source, ..) => (spec.flag("--allowed-networks", "127.0.0.1/32"))
                 .flag("--kustomize", Tool::Kustomize.find().await?)
+                .flag("--helm", Tool::Helm.find().await?)
                 .env("TMPDIR", self.group.scratch()),
             _ => spec,
         };

@@ -11,6 +11,8 @@ pub(super) enum Package {
     Etcd,
     Jaeger,
     Grpcurl,
+    Cosign,
+    Registry,
     Helm,
     Kustomize,
     Mosquitto,
@@ -29,6 +31,8 @@ impl Package {
             Self::Etcd => &["etcd"],
             Self::Jaeger => &["jaeger-all-in-one"],
             Self::Grpcurl => &["grpcurl"],
+            Self::Cosign => &["cosign"],
+            Self::Registry => &["docker-registry"],
             Self::Helm => &["helm"],
             Self::Kustomize => &["kustomize"],
             Self::Mosquitto => &["mosquitto"],
@@ -45,13 +49,16 @@ impl Package {
 
     pub(super) fn version_args(self) -> &'static [&'static str] {
         match self {
-            Self::KubernetesServer | Self::Etcd | Self::Grpcurl | Self::Prometheus | Self::Promtool => {
-                &["--version"]
-            }
+            Self::KubernetesServer
+            | Self::Etcd
+            | Self::Grpcurl
+            | Self::Registry
+            | Self::Prometheus
+            | Self::Promtool => &["--version"],
             Self::Mosquitto => &["-h"],
             Self::Sshd => &["-V"],
             Self::Kubectl => &["version", "--client"],
-            Self::Jaeger | Self::Helm | Self::Kustomize => &["version"],
+            Self::Jaeger | Self::Cosign | Self::Helm | Self::Kustomize => &["version"],
         }
     }
 
@@ -63,7 +70,9 @@ impl Package {
             // Jaeger 2 is another program: see `find_jaeger_2`.
             Self::Jaeger => Version(1, 31)..=Version(1, u32::MAX),
             Self::Grpcurl => Version(1, 8)..=Version(1, u32::MAX),
-            Self::Helm => Version(3, 14)..=Version(3, u32::MAX),
+            Self::Cosign => Version(3, 0)..=Version(3, u32::MAX),
+            Self::Registry => Version(2, 7)..=Version(3, u32::MAX),
+            Self::Helm => Version(3, 16)..=Version(3, u32::MAX),
             Self::Kustomize => Version(5, 0)..=Version(5, u32::MAX),
             Self::Mosquitto => Version(2, 0)..=Version(2, u32::MAX),
             Self::Sshd => Version(8, 0)..=Version(10, u32::MAX),
@@ -73,7 +82,11 @@ impl Package {
 
     /// The Debian package with a program that conda-forge lacks.
     pub(super) fn debian_name(self) -> Option<&'static str> {
-        (self == Self::Promtool).then_some("prometheus")
+        match self {
+            Self::Promtool => Some("prometheus"),
+            Self::Registry => Some("docker-registry"),
+            _ => None,
+        }
     }
 
     pub(super) fn conda_spec(self) -> &'static str {
@@ -83,6 +96,8 @@ impl Package {
             Self::Etcd => "etcd=3",
             Self::Jaeger => "jaeger-all-in-one=1",
             Self::Grpcurl => "grpcurl=1",
+            Self::Cosign => "cosign=3",
+            Self::Registry => "docker-registry=2",
             Self::Helm => "kubernetes-helm=3",
             Self::Kustomize => "kustomize=5",
             Self::Mosquitto => "mosquitto=2",

@@ -23,6 +23,7 @@ const KUBERNETES: &str = "1.34.3";
 const ETCD: &str = "3.5.21";
 const JAEGER: &str = "1.62.0";
 const GRPCURL: &str = "1.9.3";
+const HELM: &str = "3.19.0";
 const KUSTOMIZE: &str = "5.8.1";
 const PROMETHEUS: &str = "2.55.1";
 
@@ -30,6 +31,7 @@ const PROMETHEUS: &str = "2.55.1";
 pub(super) struct Hosts {
     pub(super) kubernetes: String,
     pub(super) github: String,
+    pub(super) helm: String,
     pub(super) trusted: Vec<CertificateDer<'static>>,
     pub(super) proxy: Option<Proxy>,
 }
@@ -39,6 +41,7 @@ impl Hosts {
         Self {
             kubernetes: "https://dl.k8s.io".to_owned(),
             github: "https://github.com".to_owned(),
+            helm: "https://get.helm.sh".to_owned(),
             trusted: rustls_native_certs::load_native_certs().certs,
             proxy: Proxy::try_from_env(),
         }
@@ -107,6 +110,11 @@ fn asset(package: Package, program: &str, platform: Platform, hosts: &Hosts) -> 
             file: format!("grpcurl_{GRPCURL}_{grpcurl_os}_{grpcurl_arch}.tar.gz"),
             checksums: format!("grpcurl_{GRPCURL}_checksums.txt"),
         },
+        Package::Helm => Asset {
+            folder: hosts.helm.clone(),
+            file: format!("helm-v{HELM}-{os}-{arch}.tar.gz"),
+            checksums: format!("helm-v{HELM}-{os}-{arch}.tar.gz.sha256sum"),
+        },
         Package::Kustomize => Asset {
             folder: format!(
                 "{}/kubernetes-sigs/kustomize/releases/download/kustomize/v{KUSTOMIZE}",
@@ -120,8 +128,8 @@ fn asset(package: Package, program: &str, platform: Platform, hosts: &Hosts) -> 
             file: format!("prometheus-{PROMETHEUS}.{os}-{arch}.tar.gz"),
             checksums: "sha256sums.txt".to_owned(),
         },
-        // Mosquitto's and OpenSSH's makers publish only the source. Tests need all three, and so conda-forge.
-        Package::Helm | Package::Mosquitto | Package::Sshd => return None,
+        // Only the tests need these, and so conda-forge or Debian.
+        Package::Cosign | Package::Mosquitto | Package::Registry | Package::Sshd => return None,
     })
 }
 

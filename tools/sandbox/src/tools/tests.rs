@@ -40,7 +40,7 @@ impl Fixture {
         let installer = Installer {
             cache: dir.path().join("cache"),
             conda: None,
-            hosts: Hosts { kubernetes: url.clone(), github: url, trusted, proxy: None },
+            hosts: Hosts { kubernetes: url.clone(), github: url.clone(), helm: url, trusted, proxy: None },
             platform: Platform { os: "linux", arch: "x86_64" },
         };
         let fixture = Self { installer, files: Arc::default(), served: Arc::default(), dir };

@@ -9,7 +9,8 @@ fn example(schema: &Value) -> Value {
     match schema["type"].as_str() {
         Some("object") => {
             let fields = schema["properties"].as_object().into_iter().flatten();
-            fields.map(|(name, field)| (name.clone(), example(field))).collect()
+            let entry = schema.get("additionalProperties").map(|value| ("key".to_owned(), example(value)));
+            fields.map(|(name, field)| (name.clone(), example(field))).chain(entry).collect()
         }
         Some("array") => json!([example(&schema["items"])]),
         Some("boolean") => json!(true),

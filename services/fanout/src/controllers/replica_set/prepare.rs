@@ -15,7 +15,7 @@ use windrose_rollout::history;
 use crate::cache::Cache;
 use crate::cache::state::CachedRender;
 use crate::decide::snapshot::Snapshot;
-use crate::render::{RevisionWithId, SECRETS_UNREADABLE, needs_facts, open_bundle, render, secret_source};
+use crate::render::{RevisionWithId, SECRETS_UNREADABLE, needs_facts, open_bundles, render, secret_source};
 use crate::secrets::SecretCache;
 
 /// Gathers the input of a replica set's decision.
@@ -141,14 +141,14 @@ impl SnapshotBuilder<'_> {
         targets: &Targets,
         earlier: Option<Arc<RenderedRevision>>,
     ) -> anyhow::Result<Result<Arc<RenderedRevision>, String>> {
-        let bundle = match open_bundle(self.bundles, key, &source, earlier.as_deref()).await {
+        let bundles = match open_bundles(self.bundles, key, &source, earlier.as_deref()).await {
             Err(unusable @ BundleStoreError::Unusable(..)) => {
                 self.cache.lock().reconcile_state(key).archive.lacks_bundle = true;
                 return Ok(Err(unusable.to_string()));
             }
-            bundle => bundle?,
+            opened => opened?,
         };
-        let mut sources = RevisionSources { bundle, secrets: None };
+        let mut sources = RevisionSources { bundles, secrets: None };
         if source.1.reads_secrets() {
             let subscription = self.secrets.subscribe(&key.namespace);
             self.cache.lock().reconcile_state(key).secrets = Some(subscription.clone());

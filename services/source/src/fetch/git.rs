@@ -1,53 +1,46 @@
-//! A bare clone of one repository, in a temporary folder.
+//! A bare clone of one repository, which the real `git` fetches into a temporary folder.
+
+mod refs;
+mod signature;
+mod url;
 
 use std::net::IpAddr;
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use ipnet::IpNet;
+use parking_lot::Mutex;
 use tempfile::TempDir;
 use tokio::fs;
 use windrose_api::hash;
-use windrose_api::work::is_commit;
 
-use super::Credentials;
-use super::refs::{GitVersion, Refs};
-use super::url::{GitUrl, Transport};
-use crate::address;
+pub(super) use self::refs::Refs;
+use self::refs::is_commit;
+use self::url::{GitUrl, Transport};
+use super::{Credentials, EntryKind, SourceVersion, TreeEntry, address};
+use crate::folder::{private_folder, without_folder};
 use crate::process::{Program, ProgramFailure};
 
 const LIST_TIMEOUT: Duration = Duration::from_secs(30);
 const FETCH_TIMEOUT: Duration = Duration::from_secs(5 * 60);
 const LOCAL_TIMEOUT: Duration = Duration::from_secs(60);
 const GIT_DIR: &str = "repository.git";
+/// A Kustomization or a chart may use any file of its repository, so all of them are checked out.
+const MAX_CHECKOUT_FILES: usize = 50_000;
+const MAX_CHECKOUT_BYTES: usize = 256 << 20;
 
-/// Its folder goes when it is dropped. Only one [`Repository::fetch`] may run at a time.
-pub(crate) struct Repository {
+/// Its folder goes when it is dropped. Only one [`GitRepository::fetch`] may run at a time.
+pub(crate) struct GitRepository {
     folder: TempDir,
     url: GitUrl,
     credentials: Credentials,
     allowed_networks: Arc<[IpNet]>,
+    /// The last commit that was checked out. The repository's other apps will need the same.
+    checkout: Mutex<Option<(String, Arc<TempDir>)>>,
 }
 
-/// A file of a commit.
-pub(crate) struct TreeEntry {
-    /// From the top of the repository.
-    pub path: String,
-    pub kind: EntryKind,
-    pub bytes: usize,
-    hash: String,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum EntryKind {
-    File,
-    Link,
-    Submodule,
-}
-
-impl Repository {
+impl GitRepository {
     pub(super) fn new(
         url: &str,
         credentials: Credentials,
@@ -72,7 +65,7 @@ impl Repository {
                 .and_then(|()| std::fs::set_permissions(&path, std::fs::Permissions::from_mode(0o600)))
                 .map_err(|error| format!("cannot write a temporary file: {error}"))?;
         }
-        Ok(Self { folder, url, credentials, allowed_networks })
+        Ok(Self { folder, url, credentials, allowed_networks, checkout: Mutex::default() })
     }
 
     pub(super) async fn list_refs(&self) -> Result<Refs, String> {
@@ -85,8 +78,8 @@ impl Repository {
     }
 
     /// Fetches the commit with all its ancestors.
-    pub(super) async fn fetch(&self, GitVersion { r#ref, commit }: &GitVersion) -> Result<(), String> {
-        let wanted = r#ref.as_ref().unwrap_or(commit);
+    pub(super) async fn fetch(&self, SourceVersion { r#ref, digest }: &SourceVersion) -> Result<(), String> {
+        let wanted = r#ref.as_ref().unwrap_or(digest);
         // A local name tells the server what the next fetch already has.
         let refspec = format!("+{wanted}:refs/fetched/{}", hash::of_bytes(wanted));
         let args =
@@ -100,7 +93,7 @@ impl Repository {
     }
 
     /// Whether `earlier` is `commit`, which has been fetched, or one of its ancestors.
-    pub(crate) async fn is_ancestor(&self, earlier: &str, commit: &str) -> Result<bool, String> {
+    pub(super) async fn is_ancestor(&self, earlier: &str, commit: &str) -> Result<bool, String> {
         // `earlier` comes from an annotation.
         if !is_commit(earlier) {
             return Ok(false);
@@ -114,20 +107,20 @@ impl Repository {
     }
 
     /// The first line of the commit's message.
-    pub(crate) async fn subject(&self, commit: &str) -> Result<String, String> {
+    pub(super) async fn subject(&self, commit: &str) -> Result<String, String> {
         let printed = self.local(&["show", "--no-patch", "--format=%s", commit]).run(&[]).await?;
         Ok(String::from_utf8_lossy(&printed).trim().replace(char::is_control, " "))
     }
 
     /// The files at or below `path`. An empty one is the top of the repository.
-    pub(crate) async fn entries(&self, commit: &str, path: &str) -> Result<Vec<TreeEntry>, String> {
+    pub(super) async fn entries(&self, commit: &str, path: &str) -> Result<Vec<TreeEntry>, String> {
         let path = if path.is_empty() { "." } else { path };
         let listed = self.local(&["ls-tree", "-r", "-l", "-z", commit, "--", path]).run(&[]).await?;
-        Ok(String::from_utf8_lossy(&listed).split('\0').filter_map(TreeEntry::parse).collect())
+        Ok(String::from_utf8_lossy(&listed).split('\0').filter_map(parse_entry).collect())
     }
 
     /// The contents of these files, in their order.
-    pub(crate) async fn read(&self, entries: &[&TreeEntry]) -> Result<Vec<Vec<u8>>, String> {
+    pub(super) async fn read(&self, entries: &[&TreeEntry]) -> Result<Vec<Vec<u8>>, String> {
         let hashes: String = entries.iter().flat_map(|entry| [&entry.hash, "\n"]).collect();
         // With an empty format, each file comes between two newlines.
         let printed = self.local(&["cat-file", "--batch="]).run(hashes.as_bytes()).await?;
@@ -144,13 +137,26 @@ impl Repository {
             .ok_or_else(|| "git has not printed every file".to_owned())
     }
 
-    /// Writes the commit's files into a new folder, which has nothing else.
-    pub(crate) async fn check_out(&self, commit: &str) -> Result<TempDir, String> {
-        let checkout = private_folder()?;
+    /// A folder that has the commit's files and nothing else.
+    pub(super) async fn check_out(&self, commit: &str) -> Result<Arc<TempDir>, String> {
+        if let Some((_, checkout)) = self.checkout.lock().as_ref().filter(|(last, _)| last == commit) {
+            return Ok(checkout.clone());
+        }
+        let all = self.entries(commit, "").await?;
+        if all.len() > MAX_CHECKOUT_FILES
+            || all.iter().map(|entry| entry.bytes).sum::<usize>() > MAX_CHECKOUT_BYTES
+        {
+            return Err(format!(
+                "a repository with a Kustomization or a chart may have {MAX_CHECKOUT_FILES} files and {} MiB",
+                MAX_CHECKOUT_BYTES >> 20
+            ));
+        }
+        let checkout = Arc::new(private_folder()?);
         let index = private_folder()?;
         let mut git = self.local(&["read-tree", "--reset", "-u", commit]);
         git.command.env("GIT_WORK_TREE", checkout.path()).env("GIT_INDEX_FILE", index.path().join("index"));
         git.run(&[]).await?;
+        *self.checkout.lock() = Some((commit.to_owned(), checkout.clone()));
         Ok(checkout)
     }
 
@@ -158,15 +164,9 @@ impl Repository {
         self.git(args, LOCAL_TIMEOUT, Vec::new())
     }
 
-    /// Connects only to addresses that have passed the check. A second lookup could give others.
     async fn remote(&self, args: &[&str], timeout: Duration) -> Result<Vec<u8>, String> {
-        let GitUrl { transport, host, port, .. } = &self.url;
-        let found = tokio::net::lookup_host((host.as_str(), *port)).await;
-        let addresses: Vec<_> = found
-            .map_err(|error| format!("cannot find {host}: {error}"))?
-            .map(|address| address.ip())
-            .collect();
-        address::check(host, &addresses, *transport != Transport::Http, &self.allowed_networks)?;
+        let GitUrl { transport, host, .. } = &self.url;
+        let addresses = address::resolve(host, *transport != Transport::Http, &self.allowed_networks).await?;
         let config = match transport {
             Transport::Ssh => {
                 self.ssh_config(*addresses.first().ok_or_else(|| format!("{host} has no address"))?)
@@ -264,29 +264,14 @@ impl Repository {
     }
 }
 
-impl TreeEntry {
-    /// Reads `MODE TYPE HASH SIZE\tPATH`.
-    fn parse(line: &str) -> Option<Self> {
-        let (fields, path) = line.split_once('\t')?;
-        let [mode, _, hash, size] = fields.split_whitespace().collect::<Vec<_>>()[..] else { return None };
-        let kind = match mode {
-            "120000" => EntryKind::Link,
-            "160000" => EntryKind::Submodule,
-            _ => EntryKind::File,
-        };
-        Some(Self { path: path.to_owned(), kind, bytes: size.parse().unwrap_or(0), hash: hash.to_owned() })
-    }
-}
-
-/// A message with its paths as they are inside a temporary folder. It then stays the same from one attempt to the next.
-pub(crate) fn without_folder(message: &str, folder: &Path) -> String {
-    let folder = folder.display().to_string();
-    message.replace(&format!("{folder}/"), "").replace(&folder, ".")
-}
-
-fn private_folder() -> Result<TempDir, String> {
-    let mut builder = tempfile::Builder::new();
-    let created =
-        builder.prefix("windrose-source-").permissions(std::fs::Permissions::from_mode(0o700)).tempdir();
-    created.map_err(|error| format!("cannot create a temporary folder: {error}"))
+/// Reads `MODE TYPE HASH SIZE\tPATH`.
+fn parse_entry(line: &str) -> Option<TreeEntry> {
+    let (fields, path) = line.split_once('\t')?;
+    let [mode, _, hash, size] = fields.split_whitespace().collect::<Vec<_>>()[..] else { return None };
+    let kind = match mode {
+        "120000" => EntryKind::Link,
+        "160000" => EntryKind::Submodule,
+        _ => EntryKind::File,
+    };
+    Some(TreeEntry { path: path.to_owned(), kind, bytes: size.parse().unwrap_or(0), hash: hash.to_owned() })
 }

@@ -13,14 +13,21 @@ static NOT_PUBLIC: LazyLock<Vec<IpNet>> = LazyLock::new(|| {
     networks.split_whitespace().filter_map(|network| network.parse().ok()).collect()
 });
 
-/// Checks every address that a host has, since the connection may go to any of them. Without `is_encrypted`, anyone on
-/// the way could change what clusters run, so the public internet is refused too.
-pub(crate) fn check(
+/// The host's addresses, if they all pass. Connect only to these, since a second lookup could give others.
+pub(super) async fn resolve(
     host: &str,
-    addresses: &[IpAddr],
     is_encrypted: bool,
     allowed: &[IpNet],
-) -> Result<(), String> {
+) -> Result<Vec<IpAddr>, String> {
+    let found =
+        tokio::net::lookup_host((host, 0)).await.map_err(|error| format!("cannot find {host}: {error}"))?;
+    let addresses: Vec<_> = found.map(|address| address.ip()).collect();
+    check(host, &addresses, is_encrypted, allowed).map(|()| addresses)
+}
+
+/// Checks every address that a host has, since the connection may go to any of them. Without `is_encrypted`, anyone on
+/// the way could change what clusters run, so the public internet is refused too.
+fn check(host: &str, addresses: &[IpAddr], is_encrypted: bool, allowed: &[IpNet]) -> Result<(), String> {
     let is_in =
         |networks: &[IpNet], address: &IpAddr| networks.iter().any(|network| network.contains(address));
     for address in addresses.iter().map(IpAddr::to_canonical).filter(|address| !is_in(allowed, address)) {

@@ -2,9 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use semver::{Version, VersionReq};
-use serde::{Deserialize, Serialize};
-use windrose_api::work::{GitSource, is_commit};
+use crate::fetch::version::highest;
+use crate::fetch::{Location, SourceVersion};
 
 const HEAD: &str = "HEAD";
 const BRANCHES: &str = "refs/heads/";
@@ -17,12 +16,9 @@ pub(crate) struct Refs {
     default_branch: Option<String>,
 }
 
-/// A commit, and the branch or the tag that it was found by.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct GitVersion {
-    /// The full name. `None` if the source names the commit itself.
-    pub r#ref: Option<String>,
-    pub commit: String,
+/// Whether the text is the whole SHA-1 hash of a commit.
+pub(super) fn is_commit(text: &str) -> bool {
+    text.len() == 40 && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
 impl Refs {
@@ -42,16 +38,16 @@ impl Refs {
         refs
     }
 
-    pub(crate) fn version_of(&self, full_name: &str) -> Option<GitVersion> {
-        let commit = self.commits.get(full_name)?.clone();
-        Some(GitVersion { r#ref: Some(full_name.to_owned()), commit })
+    pub(crate) fn version_of(&self, full_name: &str) -> Option<SourceVersion> {
+        let digest = self.commits.get(full_name)?.clone();
+        Some(SourceVersion { r#ref: Some(full_name.to_owned()), digest })
     }
 
-    pub(crate) fn resolve(&self, source: &GitSource) -> Result<GitVersion, String> {
-        match (source.r#ref.as_deref(), &source.version) {
+    pub(crate) fn resolve(&self, source: &Location) -> Result<SourceVersion, String> {
+        match (source.r#ref.as_deref(), &source.range) {
             (_, Some(range)) => self.highest_tag(range),
             (Some(commit), _) if is_commit(commit) => {
-                Ok(GitVersion { r#ref: None, commit: commit.to_ascii_lowercase() })
+                Ok(SourceVersion { r#ref: None, digest: commit.to_ascii_lowercase() })
             }
             (None | Some(HEAD), _) => {
                 (self.default_branch.as_ref().and_then(|branch| self.version_of(branch)))
@@ -73,52 +69,11 @@ impl Refs {
         }
     }
 
-    fn highest_tag(&self, range: &str) -> Result<GitVersion, String> {
-        let alternatives =
-            parse_range(range).map_err(|error| format!("{range:?} is no range of versions: {error}"))?;
-        let versions = self.commits.keys().filter_map(|name| {
-            Some((Version::parse(name.strip_prefix(TAGS)?.trim_start_matches('v')).ok()?, name))
-        });
-        let highest =
-            versions.filter(|(version, _)| alternatives.iter().any(|range| range.matches(version))).max();
-        highest
-            .and_then(|(_, name)| self.version_of(name))
-            .ok_or_else(|| format!("no tag has a version in {range}"))
+    fn highest_tag(&self, range: &str) -> Result<SourceVersion, String> {
+        let tags = self.commits.keys().filter_map(|name| Some((name.strip_prefix(TAGS)?, name)));
+        let found = highest(tags, range)?.and_then(|name| self.version_of(name));
+        found.ok_or_else(|| format!("no tag has a version in {range}"))
     }
-}
-
-/// Like `main@HASH`.
-impl std::fmt::Display for GitVersion {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        if let Some(name) = &self.r#ref {
-            write!(f, "{}@", name.strip_prefix(BRANCHES).or(name.strip_prefix(TAGS)).unwrap_or(name))?;
-        }
-        f.write_str(&self.commit)
-    }
-}
-
-/// Reads a range as Helm and Flux do. The crate reads Cargo's, which has only commas, and takes `1.2.3` for `^1.2.3`.
-fn parse_range(text: &str) -> Result<Vec<VersionReq>, semver::Error> {
-    let parse = |alternative: &str| {
-        let mut comparisons = Vec::new();
-        let mut operator = String::new();
-        for word in alternative.split([' ', ',']).filter(|word| !word.is_empty()) {
-            let version = word.trim_start_matches(['<', '>', '=', '~', '^']);
-            operator += &word[..word.len() - version.len()];
-            if !version.is_empty() {
-                let is_exact = operator.is_empty() && !version.ends_with(['*', 'x', 'X']);
-                let given = std::mem::take(&mut operator);
-                comparisons.push(format!(
-                    "{}{}",
-                    if is_exact { "=" } else { &given },
-                    version.trim_start_matches('v')
-                ));
-            }
-        }
-        comparisons.extend(Some(operator).filter(|dangling| !dangling.is_empty()));
-        VersionReq::parse(&comparisons.join(","))
-    };
-    text.split("||").map(parse).collect()
 }
 
 #[cfg(test)]
@@ -143,16 +98,10 @@ mod tests {
             ("abc1234", "", "whole hash"),
             ("", "v1.2.3", "v1.2.3@5"),
             ("", "~1.2", "1.2.10@6"),
-            ("", "1.2.x", "1.2.10@6"),
-            ("", "*", "v1.3.0@7"),
-            ("", ">= 1.0 <1.3", "1.2.10@6"),
-            ("", "0.9 || >=2.0.0-0", "v2.0.0-rc.1@8"),
             ("", "^3", "no tag has a version"),
-            ("", "1.2 <", "is no range"),
-            ("", "latest", "is no range"),
         ] {
             let given = |text: &str| (!text.is_empty()).then(|| text.to_owned());
-            let source = GitSource { r#ref: given(r#ref), version: given(version), ..GitSource::default() };
+            let source = Location { r#ref: given(r#ref), range: given(version), ..Location::default() };
             let found = refs
                 .resolve(&source)
                 .map_or_else(|why| why, |found| found.to_string().replace(&"0".repeat(39), ""));

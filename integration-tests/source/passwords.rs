@@ -1,0 +1,99 @@
+//! A password that a chart generates never changes unasked.
+
+use serde_json::{Value, json};
+
+use super::{GitApp, assert_fails};
+use crate::support::Rest;
+
+/// A Secret with a password from this template, and a URL that has it inside.
+fn secret(password: &str) -> String {
+    format!(
+        "{{{{ $password := {password} }}}}
+apiVersion: v1
+kind: Secret
+metadata: {{name: {{{{ .Release.Name }}}}}}
+stringData:
+  password: {{{{ $password | quote }}}}
+  url: postgres://app:{{{{ $password }}}}@{{{{ .Values.host | default `db` }}}}"
+    )
+}
+
+async fn secret_data(app: &GitApp<'_>) -> Value {
+    let path = format!("/api/v1/namespaces/default/secrets/{}", app.name);
+    Rest::of(&app.sandbox.clusters()[2]).get(&path).await.unwrap()["data"].take()
+}
+
+#[tokio::test]
+async fn a_generated_password_is_kept_through_upgrades_until_it_is_pinned() {
+    let app = GitApp::new("helm-kept").await;
+    let deploy = async |flags: &str| {
+        app.run(&format!("deploy APP -l env=staging --timeout 3m -f {} {flags}", app.path("shop"))).await
+    };
+    app.commit_chart("shop", "1.0.0", "first").await;
+    let template =
+        secret("coalesce (lookup `v1` `Secret` `` `a`).data .Values.auth.password (randAlphaNum 16)")
+            .replace('`', "\"");
+    let files = [
+        ("shop/charts/db/Chart.yaml", "apiVersion: v2\nname: db\nversion: 1.0.0"),
+        ("shop/charts/db/values.yaml", "auth: {password: '', token: ''}"),
+        // A marker in every likely value at once would take the Secret out.
+        (
+            "shop/charts/db/templates/secret.yaml",
+            &format!("{{{{ if not .Values.auth.token }}}}{template}{{{{ end }}}}"),
+        ),
+    ];
+    app.server.commit("secret", &files).await;
+    deploy("").await.unwrap();
+    let first = secret_data(&app).await;
+    let message = app.replica_set().await["status"]["source"]["message"].to_string();
+    assert!(
+        message.contains("db.auth.password would set it") && message.contains("calls lookup"),
+        "{message}"
+    );
+
+    assert!(deploy("").await.unwrap().contains("unchanged"));
+    app.server.commit("text", &[("shop/README.md", "text")]).await;
+    deploy("").await.unwrap();
+    assert_eq!(app.revisions().await, 1);
+    app.commit_chart("shop", "2.0.0", "second").await;
+    deploy("--set db.host=other").await.unwrap();
+    assert_eq!(app.value_of(app.name).await.unwrap(), "second");
+    let second = secret_data(&app).await;
+    assert!(second["password"] == first["password"] && second["url"] != first["url"]);
+
+    assert_fails(
+        deploy("--set db.auth.password=other").await,
+        "pin db.auth.password to what the clusters have",
+    );
+    assert_eq!(secret_data(&app).await, second);
+    let pinned = json!({"metadata": {"name": "helm-kept-pin"}, "data": first});
+    Rest::of(app.sandbox.hub()).create("/api/v1/namespaces/default/secrets", pinned).await;
+    deploy("--set-secret db.auth.password=APP-pin:password").await.unwrap();
+    assert_eq!(secret_data(&app).await, second);
+    app.run("delete app APP").await.unwrap();
+}
+
+#[tokio::test]
+async fn a_password_that_no_value_sets_stops_an_upgrade_and_nothing_else() {
+    let app = GitApp::new("helm-random").await;
+    app.commit_chart("shop", "1.0.0", "first").await;
+    app.server.commit("secret", &[("shop/templates/secret.yaml", &secret("randAlphaNum 16"))]).await;
+    app.deploy("--path shop").await.unwrap();
+    let first = secret_data(&app).await;
+    // A refresh makes the service forget what it remembers, as a restart does.
+    app.server.commit("elsewhere", &[("README.md", "text")]).await;
+    app.refresh().await.unwrap();
+    assert_eq!(app.revisions().await, 1);
+
+    app.commit_chart("shop", "2.0.0", "second").await;
+    assert_fails(app.refresh().await, "it would change the generated password in Secret default/helm-random");
+    assert_eq!(secret_data(&app).await, first);
+    let commit = app.server.git(&["rev-parse", "HEAD"]).await;
+    app.run(&format!("source confirm APP {commit}")).await.unwrap();
+    app.until_value("second").await;
+    app.run("rollout undo APP").await.unwrap();
+    assert_fails(app.refresh().await, "has been undone");
+    app.run("rollout status APP --timeout 3m").await.unwrap();
+    assert_eq!(secret_data(&app).await, first);
+    app.run("delete app APP").await.unwrap();
+}

@@ -1,0 +1,102 @@
+//! A chart whose values differ between clusters.
+
+use anyhow::ensure;
+use serde_json::{Value, json};
+use windrose_sandbox::Sandbox;
+
+use super::{GitApp, assert_fails};
+use crate::support::{Rest, eventually, sandbox};
+
+const ZONE: &str = "example.com/helm-zone";
+
+#[tokio::test]
+async fn each_distinct_input_is_rendered_once() {
+    each_cluster_gets_its_own_variant(sandbox().await).await;
+}
+
+/// For a sandbox that has two clusters and the source service.
+pub(crate) async fn each_cluster_gets_its_own_variant(sandbox: &Sandbox) {
+    let app = GitApp::on(sandbox, "helm-variants").await;
+    let clusters = &sandbox.clusters()[..2];
+    let label = async |at: usize, zone: Value| {
+        let path =
+            format!("/apis/cluster.open-cluster-management.io/v1/managedclusters/{}", clusters[at].name());
+        Rest::of(sandbox.hub()).merge(&path, json!({"metadata": {"labels": {ZONE: zone}}})).await;
+    };
+    let until_values = async |expected: [&str; 2]| {
+        for (cluster, expected) in clusters.iter().zip(expected) {
+            eventually(async || {
+                let value = Rest::of(cluster)
+                    .get("/api/v1/namespaces/default/configmaps/helm-variants")
+                    .await?["data"]["value"]
+                    .take();
+                ensure!(value == expected, "{} has {value}", cluster.name());
+                Ok(())
+            })
+            .await;
+        }
+    };
+    let variants = async || {
+        app.replica_set().await["spec"]["manifestWorkTemplate"]["bundle"]["variants"]["bundles"].take()
+    };
+    let template = |word| {
+        format!(
+            "{word} {{{{ .Values.zone | upper }}}} {{{{ .Values.size }}}} {{{{ semverCompare `>=1.33` .Capabilities.KubeVersion.Version }}}}"
+        )
+    };
+    app.commit_chart("shop", "1.0.0", &template("first")).await;
+    let secret = "apiVersion: v1\nkind: Secret\nmetadata: {name: helm-variants}\n\
+                  stringData: {password: {{ .Values.password | default (randAlphaNum 9) | quote }}}";
+    app.server.commit("values", &[("b.yaml", "size: large"), ("shop/templates/secret.yaml", secret)]).await;
+    label(0, "a".into()).await;
+    label(1, "a".into()).await;
+    let flags = format!(
+        "deploy APP -l {ZONE} --timeout 3m --git URL --source-secret APP --path shop --set size=small \
+         --set zone={{{{values.zone}}}} --values-for {ZONE}=b:{}",
+        app.path("b.yaml")
+    );
+    assert_fails(app.run(&flags).await, "zone is not declared");
+    app.run(&format!("{flags} --value zone=label:{ZONE}")).await.unwrap();
+    until_values(["first A small true"; 2]).await;
+    let version = variants().await[0]["input"]["kubernetesVersion"].take();
+    assert!(version.as_str().unwrap().starts_with("v1.3"), "{version}");
+
+    let password = async |at: usize| {
+        Rest::of(&clusters[at]).get("/api/v1/namespaces/default/secrets/helm-variants").await.unwrap()["data"]
+            .take()
+    };
+    let generated = password(0).await;
+    label(1, "b".into()).await;
+    until_values(["first A small true", "first B large true"]).await;
+    let both = variants().await;
+    assert!(both.as_array().unwrap().len() == 2 && both[0]["name"] != both[1]["name"]);
+    assert_eq!(password(1).await, generated);
+    label(0, "b".into()).await;
+    label(1, "a".into()).await;
+    until_values(["first B large true", "first A small true"]).await;
+    assert_eq!(variants().await, both);
+
+    app.commit_chart("shop", "2.0.0", &template("second")).await;
+    app.refresh().await.unwrap();
+    until_values(["second B large true", "second A small true"]).await;
+    let diff = app.run("rollout diff APP").await.unwrap();
+    assert!(diff.contains("second A") && diff.contains("second B"), "{diff}");
+    app.run("rollout undo APP").await.unwrap();
+    until_values(["first B large true", "first A small true"]).await;
+    // A new input does not end the undo, and its cluster keeps what it has.
+    label(1, "c".into()).await;
+    eventually(async || {
+        let described = app.run("describe app APP").await.unwrap();
+        ensure!(described.contains("the chart has not been rendered for its values"), "{described}");
+        Ok(())
+    })
+    .await;
+    assert_fails(app.refresh().await, "has been undone");
+    until_values(["first B large true", "first A small true"]).await;
+
+    app.commit_chart("shop", "3.0.0", "{{ if eq .Values.zone `c` }}{{ fail `no such zone` }}{{ end }}").await;
+    assert_fails(app.refresh().await, &format!("for {}: helm: execution error", clusters[1].name()));
+    app.run("delete app APP").await.unwrap();
+    label(0, Value::Null).await;
+    label(1, Value::Null).await;
+}

@@ -1,0 +1,125 @@
+//! The credentials in a chart's objects, and which of them it makes up at random. No I/O.
+
+use std::collections::BTreeMap;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD as BASE64;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use windrose_app_files::AppObject;
+use windrose_app_files::helm_values::is_credential_key;
+use windrose_bundle::BundleContents;
+
+/// Names one credential: a key of a Secret or, in another object, a field or a variable that is named like one.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct CredentialId {
+    /// Like `Secret shop/db`.
+    object: String,
+    pub(super) key: String,
+}
+
+pub(crate) type CredentialValues = BTreeMap<CredentialId, Vec<u8>>;
+
+/// A credential that a chart generates.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Generated {
+    #[serde(flatten)]
+    pub id: CredentialId,
+    /// The chart's value that sets it, such as `auth.password`. Without one it differs in each rendering.
+    pub value: Option<String>,
+}
+
+impl std::fmt::Display for CredentialId {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} in {}", self.key, self.object)
+    }
+}
+
+impl Generated {
+    pub(super) fn list(random: Vec<CredentialId>, mut paths: BTreeMap<CredentialId, String>) -> Vec<Self> {
+        let mut all: Vec<_> = random.into_iter().map(|id| Self { value: paths.remove(&id), id }).collect();
+        all.extend(paths.into_iter().map(|(id, path)| Self { id, value: Some(path) }));
+        all
+    }
+}
+
+pub(crate) fn credentials_in(contents: &BundleContents) -> CredentialValues {
+    let mut all = CredentialValues::new();
+    for manifest in contents.all().filter(|json| !json.get().contains(r#""kind":"CustomResourceDefinition""#))
+    {
+        let AppObject { identity, manifest, .. } = AppObject::new(manifest.get().parse().unwrap_or_default());
+        let mut add = |key: &str, text: Vec<u8>| {
+            all.insert(CredentialId { object: identity.to_string(), key: key.to_owned() }, text);
+        };
+        if manifest["kind"] != "Secret" {
+            find_named(&manifest, &mut add);
+            continue;
+        }
+        let entries = |field: &str| {
+            manifest[field]
+                .as_object()
+                .into_iter()
+                .flatten()
+                .filter_map(|(key, text)| Some((key, text.as_str()?)))
+        };
+        entries("data").for_each(|(key, text)| {
+            add(key, BASE64.decode(text.replace(['\r', '\n'], "")).unwrap_or_default());
+        });
+        entries("stringData").for_each(|(key, text)| add(key, text.into()));
+    }
+    all
+}
+
+/// Annotations such as `checksum/secret` change by design.
+fn find_named(json: &Value, add: &mut impl FnMut(&str, Vec<u8>)) {
+    json.as_array().into_iter().flatten().for_each(|item| find_named(item, add));
+    for (key, value) in json.as_object().into_iter().flatten().filter(|(key, _)| *key != "metadata") {
+        let name = json["name"].as_str().filter(|_| key == "value").unwrap_or(key);
+        match value.as_str() {
+            Some(text) if is_credential_key(name) => add(name, text.into()),
+            _ => find_named(value, add),
+        }
+    }
+}
+
+/// The credentials that differ between two renderings of one input, and that something stored may depend on.
+///
+/// A certificate and its key are meant to be renewed, and a salted hash stands for a password that is checked by itself.
+pub(super) fn differences(first: &CredentialValues, second: &CredentialValues) -> Vec<CredentialId> {
+    let has = |text: &[u8], marker| String::from_utf8_lossy(text).contains(marker);
+    let differing: Vec<_> =
+        first.iter().filter(|(id, text)| second.get(id).is_some_and(|other| other != *text)).collect();
+    let is_renewable = |id: &CredentialId, text: &[u8]| {
+        let has_certificate = || {
+            differing.iter().any(|(other, text)| other.object == id.object && has(text, "BEGIN CERTIFICATE"))
+        };
+        has(text, "$2a$") || (has(text, "-----BEGIN") && has_certificate())
+    };
+    differing.iter().filter(|(id, text)| !is_renewable(id, text)).map(|&(id, _)| id.clone()).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+    use serde_json::value::to_raw_value;
+
+    use super::*;
+
+    #[test]
+    fn random_passwords_and_lone_keys_count_and_certificates_and_checksums_do_not() {
+        let [first, second] = ["1", "2"].map(|random| {
+            let [certificate, key] = ["CERTIFICATE", "PRIVATE KEY"].map(|label| format!("-----BEGIN {label}{random}"));
+            let secret = |name, data| json!({"kind": "Secret", "metadata": {"name": name}, "stringData": data});
+            let env = json!([{"name": "API_TOKEN", "value": random}, {"name": "BUILT", "value": random}]);
+            let pod = json!({"metadata": {"annotations": {"checksum/secret": random}}, "env": env});
+            let manifests = [
+                secret("tls", json!({"tls.crt": certificate, "tls.key": key})),
+                secret("db", json!({"user": "app", "password": random, "signing": key, "htpasswd": format!("a:$2a${random}")})),
+                json!({"kind": "Deployment", "metadata": {"name": "web"}, "spec": pod}),
+            ];
+            credentials_in(&BundleContents::new(manifests.map(|json| to_raw_value(&json).unwrap()).into(), Vec::new()))
+        });
+        let found: Vec<_> = differences(&first, &second).iter().map(ToString::to_string).collect();
+        assert_eq!(found, ["API_TOKEN in Deployment web", "password in Secret db", "signing in Secret db"]);
+    }
+}
