@@ -105,7 +105,7 @@ deploy_from_git() {
   windrose source refresh fleet
   eventually "the new greeting" prints "goodbye from nowhere" kubectl logs deployment/welcome
 
-  windrose delete app fleet --yes
+  windrose delete app fleet
   eventually "the chart's pod to go" prints "" kubectl get deployment welcome --ignore-not-found
   kubectl delete -f fleet/hub-agent-role.yaml
   kubectl patch clustermanager/cluster-manager --type merge --patch '{"spec": {"source": null}}'

@@ -8,6 +8,7 @@ mod passwords;
 mod registry;
 mod repositories;
 mod signatures;
+mod sshd;
 pub(crate) mod variants;
 
 use anyhow::{Result, ensure};

@@ -97,3 +97,29 @@ async fn a_password_that_no_value_sets_stops_an_upgrade_and_nothing_else() {
     assert_eq!(secret_data(&app).await, first);
     app.run("delete app APP").await.unwrap();
 }
+
+#[tokio::test]
+async fn a_password_stays_with_its_volume_and_a_new_install_does_not_overwrite_it() {
+    let app = GitApp::new("helm-again").await;
+    app.commit_chart("shop", "1.0.0", "first").await;
+    let claim = "apiVersion: v1\nkind: PersistentVolumeClaim\nmetadata: {name: helm-again}\n\
+                 spec: {accessModes: [ReadWriteOnce], resources: {requests: {storage: 1Gi}}}";
+    let template = secret(".Values.password | default (randAlphaNum 16)");
+    app.server
+        .commit("data", &[("shop/templates/secret.yaml", &template), ("shop/templates/claim.yaml", claim)])
+        .await;
+    app.deploy("--path shop").await.unwrap();
+    let first = secret_data(&app).await;
+    app.run("delete app APP --wait").await.unwrap();
+
+    assert_fails(app.deploy("--path shop").await, "pin password to it");
+    assert_eq!(secret_data(&app).await, first);
+    let pinned = json!({"metadata": {"name": "helm-again-pin"}, "data": first});
+    Rest::of(app.sandbox.hub()).create("/api/v1/namespaces/default/secrets", pinned).await;
+    // Other clusters might have got the new one.
+    assert_fails(app.deploy("--set-secret password=APP-pin:password").await, "source confirm");
+    app.run(&format!("source confirm APP {}", app.server.git(&["rev-parse", "HEAD"]).await)).await.unwrap();
+    app.run("rollout status APP --timeout 3m").await.unwrap();
+    assert_eq!(secret_data(&app).await, first);
+    app.run("delete app APP").await.unwrap();
+}

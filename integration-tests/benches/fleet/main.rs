@@ -5,10 +5,14 @@
 //! TLS connection and its own certificate, and answers with no cluster behind it. `setup` says what else is
 //! left out.
 
+#[allow(dead_code, clippy::unwrap_used, reason = "it is the tests' server")]
+#[path = "../../source/git_server.rs"]
+mod git_server;
 mod large_app;
 mod meter;
 mod rollout;
 mod setup;
+mod sources;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -42,6 +46,9 @@ struct Arguments {
     /// Measure an app of 5 MB instead, under kube and with no simulated agents
     #[arg(long)]
     large_app: bool,
+    /// Measure the source service instead, with a chart for that many clusters
+    #[arg(long)]
+    sources: bool,
     /// Agents report a work as progressing, and as healthy after a half to the whole of this
     #[arg(long, default_value = "0s", value_parser = humantime::parse_duration)]
     settling: Duration,
@@ -61,6 +68,9 @@ async fn main() -> Result<()> {
     ensure!(size > 0, "there must be an agent");
     if arguments.large_app {
         return large_app::run(size).await;
+    }
+    if arguments.sources {
+        return sources::run(size).await;
     }
     let work_driver = if arguments.driver == "kube" { WorkDriver::Kube } else { WorkDriver::Broker };
     let options = Options { clusters: 0, broker: true, work_driver, ..Options::new(BINARY) };

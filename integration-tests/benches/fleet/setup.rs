@@ -28,6 +28,8 @@ use crate::until;
 /// The sandbox binds its cluster set in this namespace.
 pub(crate) const NAMESPACE: &str = "default";
 pub(crate) const PLACEMENT: &str = "everywhere";
+/// Each cluster has 0, 1 or 2.
+pub(crate) const TIER_LABEL: &str = "tier";
 const CLUSTER_API: &str = "cluster.open-cluster-management.io";
 const RBAC: &str = "rbac.authorization.k8s.io";
 const WRITERS: usize = 32;
@@ -48,8 +50,8 @@ pub(crate) async fn create_clusters(
         sandbox.hub().apply(shared_rbac()).await?;
     }
     let names: Vec<_> = (1..=size).map(|number| format!("cluster-{number:05}")).collect();
-    let add = async |name: &String| {
-        let metadata = json!({"name": name, "labels": {CLUSTER_SET_LABEL: "sandbox"}});
+    let add = async |(number, name): (usize, &String)| {
+        let metadata = json!({"name": name, "labels": {CLUSTER_SET_LABEL: "sandbox", TIER_LABEL: (number % 3).to_string()}});
         let cluster = json!({"apiVersion": format!("{CLUSTER_API}/v1"), "kind": "ManagedCluster",
                              "metadata": metadata, "spec": {"hubAcceptsClient": true}});
         let cluster = hub.send("POST", &format!("/apis/{CLUSTER_API}/v1/managedclusters"), &cluster).await?;
@@ -61,7 +63,7 @@ pub(crate) async fn create_clusters(
         }
         anyhow::Ok(())
     };
-    stream::iter(&names).map(Ok).try_for_each_concurrent(WRITERS, &add).await?;
+    stream::iter(names.iter().enumerate()).map(Ok).try_for_each_concurrent(WRITERS, &add).await?;
 
     let placements = format!("/apis/{CLUSTER_API}/v1beta1/namespaces/{NAMESPACE}/placements");
     let placement = json!({"apiVersion": format!("{CLUSTER_API}/v1beta1"), "kind": "Placement",

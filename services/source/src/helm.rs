@@ -47,6 +47,13 @@ pub(crate) struct HelmInput {
     pub kubernetes_version: Option<String>,
 }
 
+impl RenderedChart {
+    fn new(mut files: AppFiles, generated: Vec<Generated>) -> Self {
+        generated::mark_secrets(&mut files.contents, &generated);
+        Self { files, generated }
+    }
+}
+
 impl HelmRelease<'_> {
     /// A credential that the chart generates gets the text that it has in `running`, if one of the chart's values can
     /// set it. That is what `lookup` does for a real release.
@@ -57,13 +64,13 @@ impl HelmRelease<'_> {
     ) -> Result<RenderedChart, String> {
         let first = self.template(input).await?;
         if !self.chart.usage.generates {
-            return Ok(RenderedChart { files: first, generated: Vec::new() });
+            return Ok(RenderedChart::new(first, Vec::new()));
         }
         let texts = credentials_in(&first.contents);
         let random = generated::differences(&texts, &credentials_in(&self.template(input).await?.contents));
         let paths = probe::find_values(self, input, &random).await?;
         if paths.is_empty() {
-            return Ok(RenderedChart { files: first, generated: Generated::list(random, paths) });
+            return Ok(RenderedChart::new(first, Generated::list(random, paths)));
         }
         let mut pinned = input.clone();
         for (id, path) in &paths {
@@ -78,7 +85,7 @@ impl HelmRelease<'_> {
             }
             false => Vec::new(),
         };
-        Ok(RenderedChart { files, generated: Generated::list(random, paths) })
+        Ok(RenderedChart::new(files, Generated::list(random, paths)))
     }
 
     /// All that the outcome depends on, apart from chance.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 use windrose_api::hash;
-use windrose_api::work::{ServerSideApply, UpdateStrategy, UpdateStrategyType};
+use windrose_api::work::{GENERATED_KEYS_ANNOTATION, ServerSideApply, UpdateStrategy, UpdateStrategyType};
 
 use super::dropped::dropped_field;
 use super::fields::FieldSet;
@@ -197,6 +197,17 @@ impl DesiredObject {
     pub(crate) fn other_manager_of<'a>(&self, live: &'a Value, field: &[String]) -> Option<&'a str> {
         let our_manager = self.server_side().map_or(FIELD_MANAGER, |settings| &settings.field_manager);
         compare::manager_of(live, &field.iter().map(String::as_str).collect::<Vec<_>>(), our_manager)
+    }
+
+    /// A key that a chart has generated and that the `live` Secret has with another text, and the value that sets it.
+    pub(crate) fn overwritten_key(&self, live: &Value) -> Option<(&str, Option<&str>)> {
+        let listed = self.body["metadata"]["annotations"][GENERATED_KEYS_ANNOTATION].as_str()?;
+        let entries = listed
+            .split(',')
+            .map(|entry| entry.split_once('=').map_or((entry, None), |(key, path)| (key, Some(path))));
+        entries
+            .into_iter()
+            .find(|(key, _)| live["data"].get(key).is_some_and(|text| *text != self.body["data"][key]))
     }
 
     /// Makes a Job that would remove itself wait until the agent has seen how it ended.

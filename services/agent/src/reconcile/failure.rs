@@ -27,6 +27,11 @@ pub(super) enum ApplyError {
     Immutable(String, RecreateBlocker),
     #[error("{0} already has this object, with a different manifest")]
     Conflict(String),
+    #[error(
+        "it exists with another {key} than the chart has generated, and stored data may need that; {}, or delete it",
+        value.as_ref().map_or("give the chart a Secret of your own".to_owned(), |path| format!("pin {path} to it and confirm that"))
+    )]
+    Generated { key: String, value: Option<String> },
     #[error("the cluster does not store the field {0}; its feature gate may be off")]
     Dropped(String),
     /// The object must change first, and its watch will say when.
@@ -73,6 +78,7 @@ impl ApplyFailure {
             ApplyError::Cluster(_)
             | ApplyError::Immutable(..)
             | ApplyError::Conflict(_)
+            | ApplyError::Generated { .. }
             | ApplyError::Dropped(_)
             | ApplyError::WebhookStarting(_) => Some(now + RETRY.after(failures)),
             ApplyError::Waiting(_) => Some(now),
@@ -83,7 +89,7 @@ impl ApplyFailure {
     }
 
     pub(super) fn is_conflict(&self) -> bool {
-        matches!(self.error, ApplyError::Conflict(_))
+        matches!(self.error, ApplyError::Conflict(_) | ApplyError::Generated { .. })
     }
 
     pub(super) fn is_due(&self, now: Instant) -> bool {

@@ -106,7 +106,7 @@ impl ObjectState {
         (applied, ApplyEffect::None)
     }
 
-    /// Whether another work has the object, with a different manifest.
+    /// Whether the object is left to another work, or to whoever has set its password.
     pub(super) fn is_in_conflict(&self) -> bool {
         self.failure.as_ref().is_some_and(|(_, failure)| failure.is_conflict())
     }

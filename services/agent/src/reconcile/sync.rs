@@ -142,6 +142,10 @@ impl ObjectState {
         {
             return Err(ApplyError::Conflict(first.display_name()));
         }
+        let adopted = found.as_ref().filter(|found| needs_a_write && found.live.uid != recorded_uid);
+        if let Some((key, value)) = adopted.and_then(|found| desired.overwritten_key(&found.object)) {
+            return Err(ApplyError::Generated { key: key.to_owned(), value: value.map(str::to_owned) });
+        }
         let drift = (is_same_task && needs_a_write).then(|| describe_drift(&desired, found.as_ref()));
         if let Some(due) =
             drift.as_ref().and_then(|drift| self.repair_backoff.record_drift(drift, Instant::now()))

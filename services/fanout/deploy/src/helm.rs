@@ -1,9 +1,10 @@
-//! The values that a request gives a chart. No I/O.
+//! The values that a request gives a chart, and the passwords in one that its user has rendered. No I/O.
 
 use serde_json::{Map, Value};
 use tonic::Status;
 use windrose_api::work::{HelmValues, TargetClusterSelector, ValuesReference};
-use windrose_app_files::helm_values;
+use windrose_app_files::{AppObject, helm_values};
+use windrose_bundle::BundleContents;
 use windrose_grpc_server::errors;
 use windrose_proto::v1::DeployHelmValues;
 use windrose_proto::v1::deploy_helm_values::From;
@@ -111,6 +112,26 @@ pub(crate) fn merge(old: &[HelmValues], mut given: Vec<HelmValues>) -> Vec<HelmV
     merged
 }
 
+/// Says so if the `new` files, which `helm template` has printed, change a password. The chart may have made it up.
+pub(crate) fn changed_password(old: &BundleContents, new: &BundleContents) -> Option<String> {
+    let secrets = |contents: &BundleContents| -> Vec<AppObject> {
+        let texts = contents.all().filter(|json| json.get().contains(r#""kind":"Secret""#));
+        texts.filter_map(|json| json.get().parse().ok()).map(AppObject::new).collect()
+    };
+    let old = secrets(old);
+    secrets(new).iter().find_map(|new| {
+        let old = old.iter().find(|old| old.identity == new.identity)?;
+        let mut entries = new.manifest["data"].as_object().into_iter().flatten();
+        let (key, _) = entries.find(|(key, text)| {
+            key.to_lowercase().contains("password") && old.manifest["data"].get(key).is_some_and(|old| old != *text)
+        })?;
+        Some(format!(
+            "this changes {key} in {}; if the chart has generated that, undo, and give -f the chart itself, which keeps it",
+            new.identity
+        ))
+    })
+}
+
 #[cfg(test)]
 mod tests {
     use serde_json::json;
@@ -134,6 +155,16 @@ mod tests {
             merge(&first, vec![pinned.clone(), file("c.yaml")]),
             [file("c.yaml"), set("size", "1"), pinned]
         );
+    }
+
+    #[test]
+    fn a_changed_password_is_named() {
+        let [old, new] = ["YQ==", "Yg=="].map(|text| {
+            let secret = json!({"kind": "Secret", "metadata": {"name": "db"}, "data": {"a": text, "db-password": text}});
+            BundleContents::of_inline(&json!({"workload": {"manifests": [secret]}})).unwrap()
+        });
+        assert_eq!(changed_password(&old, &old), None);
+        assert!(changed_password(&old, &new).unwrap().contains("changes db-password in Secret db;"));
     }
 
     #[test]

@@ -13,7 +13,7 @@ use crate::content::AppContent;
 use crate::render::App;
 use crate::stored::StoredApp;
 use crate::uploads::Uploads;
-use crate::{secret_refs, source, values};
+use crate::{helm, secret_refs, source, values};
 
 /// Limits how many apps are parsed at once. A large app takes a thread for seconds, and many times its size in memory.
 static PARSE_PERMITS: Semaphore = Semaphore::const_new(2);
@@ -58,8 +58,15 @@ impl AppVersion {
                 Vec::from_iter(is_ignored.then(|| warning.to_owned())),
             )
         } else {
-            let AppFiles { objects, contents, warnings } =
+            let is_from_helm = files.iter().any(|file| file.content.contains("---\n# Source: "));
+            let AppFiles { objects, contents, mut warnings } =
                 read_files(files, namespace.to_owned(), !request.allow_unknown_fields).await?;
+            warnings.extend(
+                stored
+                    .contents()
+                    .filter(|_| is_from_helm)
+                    .and_then(|old| helm::changed_password(old, &contents)),
+            );
             let content = AppContent::new((&objects, contents), stored, bundles, app.namespace).await?;
             (objects, content, warnings)
         };

@@ -5,9 +5,11 @@ use std::collections::BTreeMap;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::value::{RawValue, to_raw_value};
+use serde_json::{Value, json};
+use windrose_api::work::GENERATED_KEYS_ANNOTATION;
 use windrose_app_files::AppObject;
-use windrose_app_files::helm_values::is_credential_key;
+use windrose_app_files::helm_values::{self, is_credential_key};
 use windrose_bundle::BundleContents;
 
 /// Names one credential: a key of a Secret or, in another object, a field or a variable that is named like one.
@@ -70,6 +72,35 @@ pub(crate) fn credentials_in(contents: &BundleContents) -> CredentialValues {
     all
 }
 
+/// Tells the agents which keys of each Secret are generated. Where the app has volumes, such a Secret outlives the app
+/// as they do, since their data is of no use without it.
+pub(super) fn mark_secrets(contents: &mut BundleContents, generated: &[Generated]) {
+    let has_volumes = contents.all().map(RawValue::get).any(|json| {
+        json.contains(r#""kind":"PersistentVolumeClaim""#) || json.contains(r#""volumeClaimTemplates":[{"#)
+    });
+    for json in contents.manifests.iter_mut().filter(|json| json.get().contains(r#""kind":"Secret""#)) {
+        let AppObject { identity, mut manifest, directives } =
+            AppObject::new(json.get().parse().unwrap_or_default());
+        let entry = |Generated { id, value }: &Generated| {
+            [&id.key].into_iter().chain(value).cloned().collect::<Vec<_>>().join("=")
+        };
+        let keys: Vec<_> = generated
+            .iter()
+            .filter(|generated| generated.id.object == identity.to_string())
+            .map(entry)
+            .collect();
+        if keys.is_empty() || manifest["kind"] != "Secret" || directives.hook.is_some() {
+            continue;
+        }
+        let mut annotations = json!({GENERATED_KEYS_ANNOTATION: keys.join(",")});
+        if has_volumes {
+            annotations["helm.sh/resource-policy"] = "keep".into();
+        }
+        helm_values::merge(&mut manifest, json!({"metadata": {"annotations": annotations}}));
+        to_raw_value(&manifest).into_iter().for_each(|marked| *json = marked);
+    }
+}
+
 /// Annotations such as `checksum/secret` change by design.
 fn find_named(json: &Value, add: &mut impl FnMut(&str, Vec<u8>)) {
     json.as_array().into_iter().flatten().for_each(|item| find_named(item, add));
@@ -100,9 +131,6 @@ pub(super) fn differences(first: &CredentialValues, second: &CredentialValues) -
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-    use serde_json::value::to_raw_value;
-
     use super::*;
 
     #[test]
