@@ -28,6 +28,7 @@ use crate::output::{ProgressBars, counted};
 use crate::scope::ScopeOptions;
 use crate::{apply, files, output, removal};
 
+const CONFLICT_RETRIES: usize = 3;
 const NAMESPACE_HELP: &str = "Where on the hub the app is kept. A cluster set must be bound to it. Without it: the context's, or default";
 
 #[derive(Debug, clap::Args)]
@@ -36,7 +37,7 @@ pub(crate) struct Deploy {
     /// The app's name
     name: String,
     /// A YAML or JSON file, a folder of them, a Kustomization, a chart, or - for standard input. May be given several times
-    #[arg(short, long = "filename", value_name = "PATH", required_unless_present_any = ["app_source", "unset"])]
+    #[arg(short, long = "filename", value_name = "PATH")]
     files: Vec<PathBuf>,
     /// Read the folders inside a folder too
     #[arg(short = 'R', long)]
@@ -169,7 +170,7 @@ impl Deploy {
             let rollout = rollout.with_context(|| format!("{app} is stored"))?;
             self.print_line(format!(
                 "  fetched {}",
-                crate::source::short_version(&rollout.source.unwrap_or_default().version)
+                crate::source::describe_version(&rollout.source.unwrap_or_default())
             ))?;
             response.revisions = vec![rollout.update_revision];
         }
@@ -299,6 +300,14 @@ fn refuse_inner_folders(path: &Path) -> Result<()> {
     }
 }
 
+/// The source service writes to the same rollout. A deploy with no files changes only what its flags give, so it can
+/// be repeated.
 async fn send(client: &GatewayClient, request: DeployRequest) -> Result<DeployResponse> {
+    for _ in 0..if request.files.is_empty() { CONFLICT_RETRIES } else { 0 } {
+        match client.rollouts().deploy(request.clone()).await {
+            Err(conflict) if conflict.code() == tonic::Code::Aborted => {}
+            outcome => return Ok(outcome.map_err(rpc_error)?.into_inner()),
+        }
+    }
     Ok(client.rollouts().deploy(request).await.map_err(rpc_error)?.into_inner())
 }

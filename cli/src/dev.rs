@@ -82,6 +82,7 @@ impl Up {
             work_driver: self.work_driver,
             dir: Some(dir.clone()),
             source: true,
+            readable: &["secrets", "configmaps"],
             ..Options::new(this_binary()?)
         };
         let start = async {

@@ -25,8 +25,8 @@ pub(crate) enum Command {
     Confirm {
         #[command(flatten)]
         options: SourceOptions,
-        /// At least 7 digits of the commit or the digest that needs confirmation
-        digest: String,
+        /// The digits that `describe app` gives. They stand for the very files and values that wait
+        confirmation: String,
     },
 }
 
@@ -47,11 +47,11 @@ impl Command {
         let namespace = options.scope.namespace(Kind::Rollout)?;
         let subject = Kind::Rollout.describe(&namespace, &options.name);
         let client = options.scope.connect().await?;
-        if let Self::Confirm { digest, .. } = &self {
+        if let Self::Confirm { confirmation, .. } = &self {
             let request = ConfirmSourceRequest {
                 namespace: namespace.clone(),
                 name: options.name.clone(),
-                digest: digest.clone(),
+                confirmation: confirmation.clone(),
             };
             client
                 .sources()
@@ -62,7 +62,7 @@ impl Command {
         }
         let rollout = refresh(&client, &namespace, &options.name, options.timeout).await;
         let source = rollout.with_context(|| subject.clone())?.source.unwrap_or_default();
-        output::line(format!("{subject} has {}", short_version(&source.version)))
+        output::line(format!("{subject} has {}", describe_version(&source)))
     }
 }
 
@@ -123,11 +123,19 @@ pub(crate) fn problem(rollout: &Rollout) -> Option<String> {
         SourcePhase::NeedsConfirmation => Some(format!(
             "{latest} waits, since {message}; if that is meant, run `windrose source confirm {} {} -n {}`",
             metadata.name,
-            digits_of(latest),
+            short_version(&source.confirmation),
             metadata.namespace
         )),
         SourcePhase::Undone => Some(format!("{latest} has been undone, and {message}")),
         SourcePhase::Ready | SourcePhase::Unspecified => None,
+    }
+}
+
+/// The version in the template, and a later one that has changed nothing.
+pub(crate) fn describe_version(RolloutSource { version, latest, .. }: &RolloutSource) -> String {
+    match version == latest {
+        true => short_version(version).to_owned(),
+        false => format!("{}, whose objects are those of {}", short_version(latest), short_version(version)),
     }
 }
 

@@ -131,6 +131,29 @@ async fn values_take_precedence_in_order_and_secret_ones_are_shown_nowhere() {
 }
 
 #[tokio::test]
+async fn nulls_integers_and_lists_reach_the_chart_as_they_would_from_helm() {
+    let app = GitApp::new("helm-types").await;
+    app.commit_chart("shop", "1.0.0", "{{ .Values.size }} {{ .Values.limit }} {{ toYaml .Values | b64enc }}")
+        .await;
+    let files = [
+        ("shop/values.yaml", "pod: {user: 1, group: 2}\nport: 80"),
+        ("v.yaml", "pod: {user: null}\nlimit: 20000000\nhosts: [a]"),
+    ];
+    app.server.commit("values", &files).await;
+    let flags = format!(
+        "--values {} --set size=10000000,port=null --set hosts[1].name=b --set ids={{1,2}} --set-string tag=1",
+        app.path("v.yaml")
+    );
+    app.deploy(&format!("--path shop {flags}")).await.unwrap();
+    let value = app.value_of(app.name).await.unwrap();
+    let by_helm = app.helm(&format!("template {} shop {flags}", app.name)).await;
+    assert!(by_helm.contains(&format!("value: {value}")), "{value} is not in {by_helm}");
+    // It needs neither files nor a source to change a setting.
+    app.run("deploy APP --strategy progressive --timeout 3m").await.unwrap();
+    app.run("delete app APP").await.unwrap();
+}
+
+#[tokio::test]
 async fn a_chart_reads_only_its_source_and_has_no_network() {
     let app = GitApp::new("helm-confined").await;
     app.commit_chart("shop", "1.0.0", "{{ .Files.Get `file` }}").await;

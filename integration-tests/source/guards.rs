@@ -39,13 +39,12 @@ async fn a_bad_commit_keeps_the_last_good_revision_and_a_loss_needs_confirmation
     }
 
     app.server.git(&["checkout", "--orphan", "other"]).await;
-    let rewritten =
-        app.server.commit("rewritten", &[("app/1.yaml", &config_map(app.name, "rewritten"))]).await;
+    app.server.commit("rewritten", &[("app/1.yaml", &config_map(app.name, "rewritten"))]).await;
     app.server.git(&["branch", "-M", "main"]).await;
-    assert_fails(app.refresh().await, "the history has been rewritten");
-    assert_fails(app.run(&format!("source confirm APP {good}")).await, &rewritten);
+    let refusal = assert_fails(app.refresh().await, "the history has been rewritten");
+    assert_fails(app.run(&format!("source confirm APP {good}")).await, "has the confirmation");
     assert_eq!(template().await, delivered);
-    app.run(&format!("source confirm APP {}", &rewritten[..7])).await.unwrap();
+    app.confirm(&refusal).await;
     app.until_value("rewritten").await;
     // The confirmation was for those objects, and not for any others of that commit.
     assert_fails(app.deploy("--path app/in").await, "it drops 2 of");

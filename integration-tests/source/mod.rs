@@ -72,6 +72,11 @@ impl<'a> GitApp<'a> {
         Ok(Rest::of(&self.sandbox.clusters()[2]).get(&path).await?["data"]["value"].take())
     }
 
+    /// Runs the command that a refusal has offered.
+    async fn confirm(&self, refusal: &str) {
+        self.run(refusal.split_once("`windrose ").unwrap().1.split_once('`').unwrap().0).await.unwrap();
+    }
+
     /// The number of revisions in its history.
     async fn revisions(&self) -> usize {
         self.replica_set().await["status"]["history"].as_array().unwrap().len()
@@ -116,8 +121,10 @@ fn config_map(name: &str, value: &str) -> String {
     format!("apiVersion: v1\nkind: ConfigMap\nmetadata:\n  name: {name}\ndata:\n  value: {value:?}\n")
 }
 
+/// Returns the error.
 #[track_caller]
-fn assert_fails(outcome: Result<String, String>, expected: &str) {
+fn assert_fails(outcome: Result<String, String>, expected: &str) -> String {
     let said = outcome.unwrap_err();
     assert!(said.contains(expected) && !said.contains(git_server::PASSWORD), "{said}");
+    said
 }

@@ -46,10 +46,7 @@ async fn a_generated_password_is_kept_through_upgrades_until_it_is_pinned() {
     deploy("").await.unwrap();
     let first = secret_data(&app).await;
     let message = app.replica_set().await["status"]["source"]["message"].to_string();
-    assert!(
-        message.contains("db.auth.password would set it") && message.contains("calls lookup"),
-        "{message}"
-    );
+    assert!(message.contains("generates db.auth.password") && message.contains("calls lookup"), "{message}");
 
     assert!(deploy("").await.unwrap().contains("unchanged"));
     app.server.commit("text", &[("shop/README.md", "text")]).await;
@@ -60,6 +57,11 @@ async fn a_generated_password_is_kept_through_upgrades_until_it_is_pinned() {
     assert_eq!(app.value_of(app.name).await.unwrap(), "second");
     let second = secret_data(&app).await;
     assert!(second["password"] == first["password"] && second["url"] != first["url"]);
+
+    deploy("--set db.auth.token=takes-the-secret-out").await.unwrap();
+    deploy("--set db.auth.token=").await.unwrap();
+    assert_eq!(secret_data(&app).await, second);
+    assert!(app.run("rollout history APP").await.unwrap().contains("other values: db.auth.token"));
 
     assert_fails(
         deploy("--set db.auth.password=other").await,
@@ -74,7 +76,7 @@ async fn a_generated_password_is_kept_through_upgrades_until_it_is_pinned() {
 }
 
 #[tokio::test]
-async fn a_password_that_no_value_sets_stops_an_upgrade_and_nothing_else() {
+async fn a_password_that_no_value_sets_is_carried_over_or_else_stops_an_upgrade() {
     let app = GitApp::new("helm-random").await;
     app.commit_chart("shop", "1.0.0", "first").await;
     app.server.commit("secret", &[("shop/templates/secret.yaml", &secret("randAlphaNum 16"))]).await;
@@ -86,11 +88,18 @@ async fn a_password_that_no_value_sets_stops_an_upgrade_and_nothing_else() {
     assert_eq!(app.revisions().await, 1);
 
     app.commit_chart("shop", "2.0.0", "second").await;
-    assert_fails(app.refresh().await, "it would change the generated password in Secret default/helm-random");
+    app.deploy("").await.unwrap();
+    assert_eq!((app.value_of(app.name).await.unwrap(), &secret_data(&app).await), ("second".into(), &first));
+
+    // A text that is partly the chart's own might have to change with it.
+    let partly_random = secret("print `password-` (randAlphaNum 16)");
+    app.server.commit("prefix", &[("shop/templates/secret.yaml", &partly_random)]).await;
+    let refusal =
+        assert_fails(app.refresh().await, "change the generated password in Secret default/helm-random");
     assert_eq!(secret_data(&app).await, first);
-    let commit = app.server.git(&["rev-parse", "HEAD"]).await;
-    app.run(&format!("source confirm APP {commit}")).await.unwrap();
-    app.until_value("second").await;
+    app.confirm(&refusal).await;
+    app.run("rollout status APP --timeout 3m").await.unwrap();
+    assert_ne!(secret_data(&app).await, first);
     app.run("rollout undo APP").await.unwrap();
     assert_fails(app.refresh().await, "has been undone");
     app.run("rollout status APP --timeout 3m").await.unwrap();
@@ -117,8 +126,8 @@ async fn a_password_stays_with_its_volume_and_a_new_install_does_not_overwrite_i
     let pinned = json!({"metadata": {"name": "helm-again-pin"}, "data": first});
     Rest::of(app.sandbox.hub()).create("/api/v1/namespaces/default/secrets", pinned).await;
     // Other clusters might have got the new one.
-    assert_fails(app.deploy("--set-secret password=APP-pin:password").await, "source confirm");
-    app.run(&format!("source confirm APP {}", app.server.git(&["rev-parse", "HEAD"]).await)).await.unwrap();
+    app.confirm(&assert_fails(app.deploy("--set-secret password=APP-pin:password").await, "source confirm"))
+        .await;
     app.run("rollout status APP --timeout 3m").await.unwrap();
     assert_eq!(secret_data(&app).await, first);
     app.run("delete app APP").await.unwrap();

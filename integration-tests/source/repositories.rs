@@ -34,9 +34,7 @@ async fn an_oci_chart_follows_its_range_and_a_release_that_changes_needs_confirm
     assert!(app.run("get app APP").await.unwrap().contains("1.1.0_b@sha256:"));
 
     publish("1.1.0+b", "replaced").await;
-    let said = app.refresh().await.unwrap_err();
-    assert!(said.contains("has been published again"), "{said}");
-    app.run(said.split_once("`windrose ").unwrap().1.split_once('`').unwrap().0).await.unwrap();
+    app.confirm(&assert_fails(app.refresh().await, "has been published again")).await;
     app.until_value("replaced").await;
 
     let tls = app.sandbox.process_group().issue_certificate("oci-chart").unwrap();

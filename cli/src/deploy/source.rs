@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use windrose_app_files::helm_set;
 use windrose_proto::v1::deploy_helm_values::From;
 use windrose_proto::v1::deploy_source::Location;
 use windrose_proto::v1::{DeployHelmValues, DeploySource, ManifestFile};
@@ -13,7 +14,6 @@ use crate::files::SourceFile;
 
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Source")]
-#[group(id = "app_source")]
 pub(super) struct SourceFlags {
     /// Have the hub roll out each new commit of this repository, in place of files
     #[arg(long, value_name = "URL", conflicts_with_all = ["chart", "oci"])]
@@ -67,9 +67,12 @@ pub(super) struct SourceFlags {
     /// The same for a Secret
     #[arg(long, value_name = "NAME[:KEY]", help_heading = HELM_HEADING)]
     values_secret: Vec<String>,
-    /// Set one value, from now on
+    /// Set values as `helm --set` does, from now on
     #[arg(long, value_name = "PATH=VALUE", help_heading = HELM_HEADING)]
     set: Vec<String>,
+    /// The same, with each value as a string
+    #[arg(long, value_name = "PATH=VALUE", help_heading = HELM_HEADING)]
+    set_string: Vec<String>,
     /// Set one value to a key of a Secret in the app's hub namespace
     #[arg(long, value_name = "PATH=NAME:KEY", help_heading = HELM_HEADING)]
     set_secret: Vec<String>,
@@ -154,10 +157,16 @@ impl SourceFlags {
         for path in &self.values_files {
             all.push(file(path)?);
         }
-        for flag in &self.set {
-            let (path, text) =
-                flag.split_once('=').context("write --set PATH=VALUE, such as image.tag=1.4")?;
-            all.push(DeployHelmValues { path: path.to_owned(), ..values(From::Text(text.to_owned())) });
+        for (flags, as_string) in [(&self.set, false), (&self.set_string, true)] {
+            for flag in flags {
+                let assignments =
+                    helm_set::assignments(flag).map_err(|problem| anyhow!("--set: {problem}"))?;
+                all.extend(assignments.into_iter().map(|(path, text)| DeployHelmValues {
+                    path: path.to_owned(),
+                    as_string,
+                    ..values(From::Text(text.to_owned()))
+                }));
+            }
         }
         for flag in &self.set_secret {
             let parts = flag.split_once('=').filter(|(_, key)| key.contains(':'));

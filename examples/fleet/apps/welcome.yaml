@@ -22,4 +22,5 @@ spec:
       path: charts/greeter
     helm:
       values:
-        - inline: {greeting: "hello from {{values.region}}"}
+        - inline: |
+            greeting: "hello from {{values.region}}"

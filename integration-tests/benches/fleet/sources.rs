@@ -120,7 +120,7 @@ async fn chart(sandbox: &Sandbox, clusters: usize) -> Result<()> {
         [("0/Chart.yaml", "apiVersion: v2\nname: shop\nversion: 1.0.0"), ("0/templates/app.yaml", &template)];
     let commit = repository.server.commit("first", &files).await;
     let values = ["0", "1", "2"].map(|tier| {
-        json!({"clusterSelector": {"labelSelector": {"matchLabels": {setup::TIER_LABEL: tier}}}, "inline": {"size": tier}})
+        json!({"clusterSelector": {"labelSelector": {"matchLabels": {setup::TIER_LABEL: tier}}}, "inline": format!("size: {tier}")})
     });
     let began = Instant::now();
     repository.add_apps(1, setup::PLACEMENT, json!({"helm": {"values": values}})).await?;

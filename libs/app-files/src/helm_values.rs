@@ -2,6 +2,8 @@
 
 use serde_json::{Map, Value, json};
 
+use crate::helm_set::ValuePath;
+
 /// The values in a file. An error begins with its `name`.
 pub fn read(name: &str, text: &str) -> Result<Value, String> {
     let mut values = json!({});
@@ -24,10 +26,9 @@ pub fn merge(values: &mut Value, later: Value) {
     }
 }
 
-/// Values that have only `value`, at a path such as `auth.password`. A dot in a key is written `\.`.
-pub fn at_path(path: &str, value: Value) -> Value {
-    let escaped = path.replace("\\.", "\0");
-    escaped.rsplit('.').fold(value, |inner, key| Value::from_iter([(key.replace('\0', "."), inner)]))
+/// Whether the value at the path is likely to be a credential, by its own key or by one above it.
+pub fn is_credential_path(path: &ValuePath) -> bool {
+    path.keys().any(is_credential_key)
 }
 
 /// Whether a value with this key is likely to be a credential, and not the name of a Secret that has one.
@@ -61,8 +62,11 @@ pub fn credentials(values: &Value, are_all_secret: bool) -> Vec<String> {
 /// In a URL with a password, a flag, or a line of an embedded configuration file.
 fn credential_in_line(line: &str) -> Option<&str> {
     let in_url = || Some(line.split_once("://")?.1.split('/').next()?.rsplit_once('@')?.0.split_once(':')?.1);
-    let assigned =
-        line.split_once([':', '=']).filter(|(key, _)| is_credential_key(key.trim().trim_matches('"')));
+    let two_words = line.trim().split_once(' ').filter(|(_, value)| !value.contains(' '));
+    let assigned = line
+        .split_once([':', '='])
+        .or(two_words)
+        .filter(|(key, _)| is_credential_key(key.trim().trim_matches('"')));
     let found = in_url().or(assigned.map(|(_, value)| value.trim().trim_matches(['"', '\'', ','])));
     found.filter(|text| !text.is_empty())
 }
@@ -92,13 +96,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_later_document_is_merged_in_and_a_path_may_have_a_dot_in_a_key() {
+    fn a_later_document_is_merged_in() {
         let values =
             read("v.yaml", "\u{feff}a: {b: 1, c: [1]}\r\n---\r\n# none\r\n---\r\na: {c: null, d: yes}");
         assert_eq!(values.unwrap(), json!({"a": {"b": 1, "c": null, "d": true}}));
         assert!(read("v.yaml", "a: 1\n a: [").unwrap_err().starts_with("v.yaml:2: "));
         assert!(read("v.yaml", "a=1").unwrap_err().contains("must be a map"));
-        assert_eq!(at_path(r"labels.example\.com/a", json!(1)), json!({"labels": {"example.com/a": 1}}));
     }
 
     #[test]

@@ -2,6 +2,7 @@
 
 mod exports;
 mod fields;
+pub mod helm_set;
 pub mod helm_values;
 mod manifests;
 mod names;

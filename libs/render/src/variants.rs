@@ -75,6 +75,10 @@ impl VariantInputs {
 }
 
 impl VariantChooser {
+    /// Why a cluster with a new input has no bundle.
+    pub const NOT_RENDERED: &str =
+        "the chart has not been rendered for its values and its version of Kubernetes";
+
     pub fn new(BundleVariants { depends_on, bundles }: BundleVariants) -> Result<Self, String> {
         Ok(Self { inputs: VariantInputs::new(depends_on)?, bundles })
     }
@@ -95,8 +99,7 @@ impl VariantChooser {
         chosen.map(|variant| &*variant.name).ok_or_else(|| {
             let missing =
                 self.inputs.dimensions.values.iter().find(|value| !wanted.values.contains_key(&value.name));
-            let unrendered = "the chart has not been rendered for its values and its version of Kubernetes";
-            missing.map_or_else(|| unrendered.to_owned(), why_missing)
+            missing.map_or_else(|| Self::NOT_RENDERED.to_owned(), why_missing)
         })
     }
 }

@@ -26,6 +26,7 @@ use self::cache::{Outcome, PollState};
 use self::deliver::Attempt;
 use crate::Options;
 use crate::fetch::{FetchError, Location, LocationKind, Poll, Repositories, SourceVersion};
+use crate::helm::CredentialValues;
 
 /// Each slow repository takes at most one.
 const WORKERS: usize = 64;
@@ -176,6 +177,7 @@ impl SourceController {
             located,
             version,
             referenced,
+            remembered: CredentialValues::new(),
             dependencies: poll.another(),
             clusters: None,
         };

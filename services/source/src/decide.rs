@@ -1,13 +1,13 @@
 //! Whether a new version may replace what a replica set's clusters run. No I/O.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use windrose_api::groups::{CLUSTER, WORK};
 use windrose_api::message::truncated_list;
 use windrose_api::work::Retention;
 use windrose_app_files::{AppObject, AppObjectId};
 
-use crate::helm::Generated;
+use crate::helm::{CredentialValues, Generated};
 use crate::rendering::{BundleSummary, Rendering, StoredRevision, Variant};
 use crate::replica_set::Delivery;
 
@@ -16,7 +16,8 @@ const NAMED_OBJECTS: usize = 5;
 /// kustomize ends the name of a ConfigMap or a Secret that it generates with a dash and this many characters of a hash.
 const HASH_SUFFIX_LENGTH: usize = 10;
 
-/// Why the `new` version needs confirmation. `current` is the revision in the spec, and `delivery` the source's last.
+/// Why the `new` version needs confirmation. `current` is the revision in the spec, `delivery` the source's last, and
+/// `remembered` what its chart has ever generated.
 ///
 /// Clusters may still run the `last_good` revision, as during a pause, so small losses add up against that too. What
 /// the spec has lost already was checked when it did.
@@ -24,7 +25,7 @@ pub(crate) fn reasons_to_confirm(
     new: &Rendering,
     current: Option<&StoredRevision>,
     last_good: Option<&StoredRevision>,
-    delivery: Option<&Delivery>,
+    (delivery, remembered): (Option<&Delivery>, &CredentialValues),
 ) -> Vec<String> {
     let delivered = delivery.into_iter().flat_map(|delivery| &delivery.variants);
     let was_generated: Vec<_> = delivered.flat_map(|variant| &variant.generated).collect();
@@ -42,7 +43,10 @@ pub(crate) fn reasons_to_confirm(
     };
     let change = |variant: &Variant| {
         let running = current?.bundles_on(&variant.clusters);
-        running.into_iter().flatten().find_map(|old| changed_credential(old, variant, &was_generated))
+        running
+            .into_iter()
+            .flatten()
+            .find_map(|old| changed_credentials(old, variant, &was_generated, remembered))
     };
     let first_of = |reason: &dyn Fn(&Variant) -> Option<String>| {
         new.variants.iter().find_map(|variant| {
@@ -58,20 +62,29 @@ pub(crate) fn reasons_to_confirm(
 }
 
 /// A database still has the password that it was created with.
-fn changed_credential(old: &BundleSummary, new: &Variant, was_generated: &[&Generated]) -> Option<String> {
-    let is_changed = |Generated { id, .. }: &&Generated| {
-        old.credentials.get(id).zip(new.summary.credentials.get(id)).is_some_and(|(old, new)| old != new)
-    };
-    let Generated { id, value } =
-        new.record.generated.iter().chain(was_generated.iter().copied()).find(is_changed)?;
-    Some(match value {
-        Some(path) => {
-            format!("it would change the generated {id} (to keep that, pin {path} to what the clusters have)")
+fn changed_credentials(
+    old: &BundleSummary,
+    new: &Variant,
+    was_generated: &[&Generated],
+    remembered: &CredentialValues,
+) -> Option<String> {
+    let returning = remembered.keys().filter(|id| !old.credentials.contains_key(id)).map(|id| (id, None));
+    let generated = was_generated.iter().copied().chain(&new.record.generated);
+    let mut changed: BTreeMap<_, _> =
+        returning.chain(generated.map(|Generated { id, value }| (id, value.as_ref()))).collect();
+    changed.retain(|id, _| {
+        let before = old.credentials.get(id).or(remembered.get(id));
+        before.zip(new.summary.credentials.get(id)).is_some_and(|(before, after)| before != after)
+    });
+    let paths: Vec<_> = changed.values().flatten().collect();
+    let advice = match paths.len() {
+        count if count == changed.len() => {
+            format!("pin {} to what the clusters have", truncated_list(paths, NAMED_OBJECTS, count))
         }
-        None => format!(
-            "it would change the generated {id} (none of the chart's values was found to pin it, so give it a Secret of your own)"
-        ),
-    })
+        _ => "give the chart a Secret of your own with what the clusters have".to_owned(),
+    };
+    let names = truncated_list(changed.keys(), NAMED_OBJECTS, changed.len());
+    (!changed.is_empty()).then(|| format!("it would change the generated {names} (to keep that, {advice})"))
 }
 
 /// Fan-out moves a cluster to another variant as soon as its labels change.

@@ -11,8 +11,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tonic::{Request, Response, Status};
 use windrose_api::work::{
-    CONFIRMATION_ANNOTATION, ManifestWorkReplicaSet, PUSH_ANNOTATION, REFRESH_ANNOTATION, SourcePhase,
-    SourceStatus, digits_of,
+    CONFIRMATION_ANNOTATION, ManifestWorkReplicaSet, PUSH_ANNOTATION, REFRESH_ANNOTATION, SourceStatus,
 };
 use windrose_grpc_server::{Callers, RpcResult, convert, errors};
 use windrose_proto::v1::source_service_server::SourceService;
@@ -25,7 +24,6 @@ use crate::controller::Cache;
 use crate::push::{MIN_TOKEN_BYTES, is_authentic};
 
 const FIELD_MANAGER: &str = "windrose-source";
-/// As short as git abbreviates a hash.
 const MIN_DIGITS: usize = 7;
 const TOKEN_KEY: &str = "token";
 
@@ -62,19 +60,20 @@ impl SourceService for SourceApi {
     ) -> RpcResult<ConfirmSourceResponse> {
         let (caller, request) = self.callers.authenticate(request).await?;
         let subject = Subject::read(caller.client(), &request.namespace, request.name).await?;
-        let digits = digits_of(&request.digest);
-        if digits.len() < MIN_DIGITS {
-            return Err(errors::invalid("digest", format!("needs at least {MIN_DIGITS} digits")));
+        if request.confirmation.len() < MIN_DIGITS {
+            return Err(errors::invalid("confirmation", format!("needs at least {MIN_DIGITS} digits")));
         }
         let status = SourceStatus::deserialize(&subject.live.data["status"]["source"]).unwrap_or_default();
-        let waiting = status.latest.filter(|_| status.phase == SourcePhase::NeedsConfirmation);
-        let version = waiting.ok_or_else(|| Status::failed_precondition("nothing needs confirmation"))?;
-        if !digits_of(&version).starts_with(digits) {
+        let waiting = status.latest.zip(status.confirmation);
+        let (version, confirmation) =
+            waiting.ok_or_else(|| Status::failed_precondition("nothing needs confirmation"))?;
+        if !confirmation.starts_with(&request.confirmation) {
             return Err(Status::failed_precondition(format!(
-                "the version that needs confirmation is {version}"
+                "{version} has the confirmation {confirmation}, and waits since {}",
+                status.message
             )));
         }
-        subject.annotate(CONFIRMATION_ANNOTATION, status.confirmation.into()).await?;
+        subject.annotate(CONFIRMATION_ANNOTATION, confirmation.into()).await?;
         Ok(Response::new(ConfirmSourceResponse { version }))
     }
 

@@ -1,8 +1,10 @@
 //! Renders a chart with the real `helm`.
 
+mod carry_over;
 mod chart;
 mod generated;
 mod ignore;
+mod masking;
 mod probe;
 mod usage;
 mod values;
@@ -11,10 +13,11 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Duration;
 
-use serde_json::{Value, json};
-use windrose_api::work::{HelmSettings, mask_texts};
-use windrose_app_files::{AppFile, AppFiles, helm_values};
+use serde_json::json;
+use windrose_api::work::HelmSettings;
+use windrose_app_files::{AppFile, AppFiles};
 
+use self::carry_over::carry_over;
 pub use self::chart::package;
 pub(crate) use self::chart::{Chart, Dependency};
 pub(crate) use self::generated::{CredentialId, CredentialValues, Generated, credentials_in};
@@ -55,45 +58,50 @@ impl RenderedChart {
 }
 
 impl HelmRelease<'_> {
-    /// A credential that the chart generates gets the text that it has in `running`, if one of the chart's values can
-    /// set it. That is what `lookup` does for a real release.
+    /// A credential that the chart generates gets the text that it has in `running`, as it would from `lookup` in a real
+    /// release. Setting the chart's own value for it comes first, since all that is derived from it then follows.
     pub(crate) async fn render(
         &self,
         input: &HelmInput,
         running: &CredentialValues,
     ) -> Result<RenderedChart, String> {
-        let first = self.template(input).await?;
+        let mut files = self.template(input).await?;
         if !self.chart.usage.generates {
-            return Ok(RenderedChart::new(first, Vec::new()));
+            return Ok(RenderedChart::new(files, Vec::new()));
         }
-        let texts = credentials_in(&first.contents);
-        let random = generated::differences(&texts, &credentials_in(&self.template(input).await?.contents));
+        let mut again = self.template(input).await?.contents;
+        let texts = credentials_in(&files.contents);
+        let random = generated::differences(&texts, &credentials_in(&again));
         let paths = probe::find_values(self, input, &random).await?;
-        if paths.is_empty() {
-            return Ok(RenderedChart::new(first, Generated::list(random, paths)));
-        }
         let mut pinned = input.clone();
         for (id, path) in &paths {
             pinned.values.pin(path, running.get(id).unwrap_or(&texts[id]));
         }
-        let files = self.template(&pinned).await?;
-        // The others may only have had a pinned one inside them, as a database's URL does.
-        let random = match paths.len() < random.len() {
-            true => {
-                let again = self.template(&pinned).await?;
-                generated::differences(&credentials_in(&files.contents), &credentials_in(&again.contents))
-            }
-            false => Vec::new(),
-        };
-        Ok(RenderedChart::new(files, Generated::list(random, paths)))
+        if !paths.is_empty() {
+            files = self.template(&pinned).await?;
+            again = match paths.len() < random.len() {
+                true => self.template(&pinned).await?.contents,
+                false => files.contents.clone(),
+            };
+        }
+        let generated = Generated::list(carry_over(&mut files.contents, again, running), paths);
+        let texts = credentials_in(&files.contents);
+        let mut secrets = pinned.values.secrets;
+        secrets.extend(
+            generated
+                .iter()
+                .filter_map(|Generated { id, .. }| String::from_utf8(texts.get(id)?.clone()).ok()),
+        );
+        files.contents.secret_texts = masking::outside_secrets(&secrets, &files.contents);
+        Ok(RenderedChart::new(files, generated))
     }
 
     /// All that the outcome depends on, apart from chance.
-    pub(crate) fn describe(&self, input: &HelmInput) -> String {
+    pub(crate) fn describe(&self, HelmInput { values, kubernetes_version }: &HelmInput) -> String {
         let HelmSettings { api_versions, skip_schema_validation, .. } = self.settings;
         let release =
             json!([self.chart.hash(), self.name, self.objects, api_versions, skip_schema_validation]);
-        json!([release, input.values.merged, input.values.secret_texts(), input.kubernetes_version])
+        json!([release, values.merged, values.secrets, values.integer_flags(), kubernetes_version])
             .to_string()
     }
 
@@ -105,10 +113,7 @@ impl HelmRelease<'_> {
     ) -> Result<AppFiles, String> {
         let mut input = input.clone();
         for (path, text) in texts {
-            helm_values::merge(
-                &mut input.values.merged,
-                helm_values::at_path(path, Value::from(text.as_str())),
-            );
+            input.values.pin(path, text.as_bytes());
         }
         self.template(&input).await
     }
@@ -117,11 +122,12 @@ impl HelmRelease<'_> {
         &self,
         HelmInput { values, kubernetes_version }: &HelmInput,
     ) -> Result<AppFiles, String> {
-        let secret_texts = values.secret_texts();
+        let secrets = values.secrets.clone();
         let folder = self.chart.folder();
         let mut helm = Program::new("helm", self.program, TIMEOUT);
-        // The values may be secret, so they are in no argument and no file.
+        // Secret values are in no argument and no file.
         let command = helm.command.args(["template", "--include-crds", "--values=-"]).current_dir(folder);
+        command.args(values.integer_flags());
         command.arg(format!("--namespace={}", self.objects.namespace));
         command.args(kubernetes_version.iter().map(|version| format!("--kube-version={version}")));
         command.arg(format!(
@@ -137,9 +143,9 @@ impl HelmRelease<'_> {
         blocking(move || {
             let read =
                 printed.and_then(|printed| objects.read(&by_template(&String::from_utf8_lossy(&printed))));
-            let mut files = read.map_err(|problem| mask_texts(&problem, &secret_texts))?;
-            files.warnings.iter_mut().for_each(|warning| *warning = mask_texts(warning, &secret_texts));
-            files.contents.secret_texts = values::outside_secrets(secret_texts, &files);
+            let mut files = read.map_err(|problem| masking::masked(&problem, &secrets))?;
+            files.warnings.iter_mut().for_each(|warning| *warning = masking::masked(warning, &secrets));
+            files.contents.secret_texts = masking::outside_secrets(&secrets, &files.contents);
             Ok(files)
         })
         .await

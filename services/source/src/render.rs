@@ -31,8 +31,9 @@ pub(crate) struct SourceFolder {
 
 impl ObjectSettings {
     pub(crate) fn read(&self, files: &[AppFile]) -> Result<AppFiles, String> {
-        AppFiles::read(files, &self.namespace, !self.allows_unknown_fields)
-            .map_err(|problem| format!("files: {problem}"))
+        // An error either begins with a file and a line, or goes on from "the files".
+        let read = AppFiles::read(files, &self.namespace, !self.allows_unknown_fields);
+        read.map_err(|problem| if problem.contains(": ") { problem } else { format!("the files {problem}") })
     }
 }
 

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use windrose_api::hash;
+use windrose_api::message::truncated_list;
 use windrose_api::work::{BundleRef, BundleVariant, BundleVariants, VariantDimensions, VariantInput};
 use windrose_app_files::{AppFiles, AppObject};
 use windrose_bundle::{BundleContents, outline};
@@ -17,6 +18,7 @@ use crate::replica_set::Delivery;
 
 /// Of those about the objects. A chart with many tests has one for each.
 const SHOWN_WARNINGS: usize = 3;
+const SHOWN_CREDENTIALS: usize = 12;
 
 /// What decisions need of a bundle.
 pub(crate) struct BundleSummary {
@@ -34,6 +36,8 @@ pub(crate) struct Rendering {
     pub dimensions: VariantDimensions,
     /// At least one.
     pub variants: Vec<Variant>,
+    /// The name and a keyed hash of each of a chart's values.
+    pub values: BTreeSet<(String, String)>,
     /// About all variants.
     pub warnings: Vec<String>,
 }
@@ -131,11 +135,36 @@ impl Rendering {
     /// The warnings, for the status.
     pub(crate) fn message(&self) -> String {
         let first = self.variants.first().map(|variant| &variant.record);
-        let kept = first.iter().flat_map(|record| &record.generated).filter_map(|Generated { id, value }| {
-            Some(format!("the generated {id} is kept through upgrades, and {} would set it", value.as_ref()?))
+        let generated = first.map_or(&[][..], |record| &record.generated);
+        let listed =
+            generated.iter().map(|Generated { id, value }| value.clone().unwrap_or_else(|| id.to_string()));
+        let kept = (!generated.is_empty()).then(|| {
+            format!(
+                "the chart generates {}, which no upgrade changes unasked",
+                truncated_list(listed, SHOWN_CREDENTIALS, generated.len())
+            )
         });
         let others = self.warnings.iter().chain(first.iter().flat_map(|record| &record.warnings)).cloned();
-        kept.take(SHOWN_WARNINGS).chain(others).collect::<Vec<_>>().join("; ")
+        kept.into_iter().chain(others).collect::<Vec<_>>().join("; ")
+    }
+
+    /// The credentials to remember once this is delivered. One that leaves the app may come back, to the same volume.
+    pub(crate) fn remembered_after(&self, before: &CredentialValues) -> CredentialValues {
+        let mut remembered = before.clone();
+        for (id, text) in &mut remembered {
+            // A text that only some clusters were given must not reach the others.
+            let texts: BTreeSet<_> =
+                self.variants.iter().map(|variant| variant.summary.credentials.get(id)).collect();
+            if let [Some(latest)] = Vec::from_iter(texts)[..] {
+                text.clone_from(latest);
+            }
+        }
+        for (id, text) in
+            self.variants.iter().flat_map(|variant| variant.record.generated_in(&variant.summary))
+        {
+            remembered.entry(id).or_insert(text);
+        }
+        remembered
     }
 
     /// Whether the revision gives each cluster the bundle that this has for it.

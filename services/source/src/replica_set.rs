@@ -1,9 +1,12 @@
 //! What this service reads of a replica set, and the patch that delivers a version to it. No I/O.
 
+use std::collections::BTreeSet;
+
 use kube::api::ObjectMeta;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use windrose_api::cluster::placement_label_value;
+use windrose_api::message::truncated_list;
 use windrose_api::work::{
     BundleRef, CHANGE_ANNOTATION, CONFIRMATION_ANNOTATION, ClusterValue, DELIVERY_ANNOTATION, Dependency,
     Lifecycle, MESSAGE_ANNOTATION, PUSH_ANNOTATION, PlacementRef, REFRESH_ANNOTATION, RevisionOrigin,
@@ -50,6 +53,12 @@ pub(crate) struct Delivery {
     /// The hash of what about a cluster the version depends on.
     pub dimensions: String,
     pub variants: Vec<DeliveredVariant>,
+    /// The name and a keyed hash of each of a chart's values.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    values: BTreeSet<(String, String)>,
+    /// The bundle that has every credential which the app's chart has generated. Fan-out's collector reads this field.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub credentials: Option<String>,
 }
 
 /// A version that has been rendered and stored.
@@ -57,7 +66,7 @@ pub(crate) struct NewTemplate {
     pub delivery: Delivery,
     /// The `bundle` and the `workload.manifests`. `None` if the template has the same objects already.
     pub content: Option<(BundleRef, Vec<Value>)>,
-    /// The first line of the commit's message.
+    /// For the history, such as the first line of a commit's message.
     pub subject: String,
     /// The trace context for the new generation.
     pub trace_stamp: Option<String>,
@@ -148,14 +157,31 @@ impl Delivery {
         version: &SourceVersion,
         bundle: &BundleRef,
         rendering: &Rendering,
+        credentials: Option<String>,
     ) -> Self {
         Self {
+            values: rendering.values.clone(),
+            credentials,
             location: location.hash(),
             version: version.clone(),
             bundle: hash::of_json(json!(bundle)),
             dimensions: hash::of_json(json!(rendering.dimensions)),
             variants: rendering.variants.iter().map(|variant| variant.record.clone()).collect(),
         }
+    }
+
+    /// For the history: why this is a new revision, if its version is that of the `last`.
+    pub(crate) fn change_since(&self, last: &Self) -> Option<String> {
+        let changed: BTreeSet<_> =
+            self.values.symmetric_difference(&last.values).map(|(name, _)| name).collect();
+        let is_rendered_again = |new: &DeliveredVariant| {
+            last.variants.iter().any(|old| old.input == new.input && old.bundle != new.bundle)
+        };
+        (self.version == last.version).then(|| match changed.len() {
+            0 if self.variants.iter().any(is_rendered_again) => "other settings".to_owned(),
+            0 => "rendered for other clusters".to_owned(),
+            count => format!("other values: {}", truncated_list(changed, 3, count)),
+        })
     }
 
     /// False once an undo has replaced it.

@@ -30,7 +30,9 @@ pub(super) fn decide(app: &str, revision: &str, status: &RolloutStatus) -> WaitD
         ),
         (RolloutState::Aborted, _) => WaitDecision::Ended(
             DeployOutcome::Aborted,
-            format!("{message}\nDeploy other files, or try these again with `windrose rollout resume {app}`"),
+            format!(
+                "{message}\nDeploy a fix, or try this version again with `windrose rollout resume {app}`"
+            ),
         ),
         _ if status.is_rolled_out() => {
             WaitDecision::EndedIfScheduled(DeployOutcome::Complete, completion_message(status))

@@ -2,7 +2,6 @@
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 use serde_with::skip_serializing_none;
 
 use super::TargetClusterSelector;
@@ -49,9 +48,10 @@ pub struct HelmValues {
     pub name: Option<String>,
     /// The clusters that get them. Absent means all.
     pub cluster_selector: Option<TargetClusterSelector>,
-    /// The values. Whoever may read the replica set can read them.
-    #[schemars(extend("type" = "object", "x-kubernetes-preserve-unknown-fields" = true))]
-    pub inline: Option<Value>,
+    /// The text of a values file. Whoever may read the replica set can read it. It is no object, since Kubernetes would
+    /// drop each null from one, and a null removes the chart's default.
+    #[schemars(length(max = 262_144))]
+    pub inline: Option<String>,
     /// A file in the source, from the chart's folder or, with a leading slash, from the top.
     #[schemars(length(min = 1, max = 1024))]
     pub file: Option<String>,
@@ -62,6 +62,12 @@ pub struct HelmValues {
     /// The name of values that `windrose deploy` has stored on the hub, since they look like credentials.
     #[schemars(pattern(BUNDLE_NAME_PATTERN))]
     pub encrypted: Option<String>,
+    /// If given, the text is this one value, such as image.tag. An inline one is read as by `helm --set`.
+    #[schemars(length(min = 1, max = 1024))]
+    pub target_path: Option<String>,
+    /// With targetPath: an inline text is read as by `helm --set-string`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub as_string: bool,
 }
 
 /// A key that holds a values file, or one value.
@@ -75,9 +81,6 @@ pub struct ValuesReference {
     /// Absent means values.yaml.
     #[schemars(length(min = 1, max = 253))]
     pub key: Option<String>,
-    /// If given, the key holds the text of this one value, such as auth.password.
-    #[schemars(length(min = 1, max = 1024))]
-    pub target_path: Option<String>,
 }
 
 /// The credentials for a repository or a registry that a chart's dependencies are in.

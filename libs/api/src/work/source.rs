@@ -159,6 +159,12 @@ pub fn digits_of(version: &str) -> &str {
     version.rsplit(['@', ':']).next().unwrap_or(version)
 }
 
+/// The bundle in which a source keeps the credentials that its chart has generated. `delivery` is the value of
+/// [`DELIVERY_ANNOTATION`].
+pub fn credentials_bundle(delivery: &str) -> Option<String> {
+    delivery.parse::<serde_json::Value>().ok()?["credentials"].as_str().map(str::to_owned)
+}
+
 /// The outcome of the last fetch.
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -1,19 +1,15 @@
 //! The values that a request gives a chart, and the passwords in one that its user has rendered. No I/O.
 
-use serde_json::{Map, Value};
-use tonic::Status;
+use serde_json::Value;
 use windrose_api::work::{HelmValues, TargetClusterSelector, ValuesReference};
+use windrose_app_files::helm_set::{self, ValuePath};
 use windrose_app_files::{AppObject, helm_values};
 use windrose_bundle::BundleContents;
-use windrose_grpc_server::errors;
 use windrose_proto::v1::DeployHelmValues;
 use windrose_proto::v1::deploy_helm_values::From;
 
 use crate::selector;
 use crate::source::non_empty;
-
-/// Begins the name of the values that set one path.
-const SET_PREFIX: &str = "--set ";
 
 /// What a later deploy replaces together, in the order of precedence.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -28,8 +24,7 @@ enum ValuesKind<'a> {
 
 impl<'a> ValuesKind<'a> {
     fn of(values: &'a HelmValues) -> Self {
-        let path = values.name.as_ref().and_then(|name| name.strip_prefix(SET_PREFIX));
-        match (values, path) {
+        match (values, &values.target_path) {
             (HelmValues { cluster_selector: Some(_), .. }, _) => Self::ForSomeClusters,
             (_, Some(path)) => Self::Path(path),
             (HelmValues { file: Some(_), .. }, _) => Self::SourceFile,
@@ -40,63 +35,45 @@ impl<'a> ValuesKind<'a> {
     }
 }
 
-/// An entry of `helm.values`, and the credentials that were taken out of its `inline`.
-pub(crate) fn read(given: &DeployHelmValues) -> Result<(HelmValues, Map<String, Value>), Status> {
-    let invalid = |problem: String| errors::invalid("app_source.helm_values", problem);
-    let path = non_empty(&given.path);
-    if path.as_ref().is_some_and(|path| path.contains(['[', ',']) || path.split('.').any(str::is_empty)) {
-        return Err(invalid(format!(
-            "{} is no path like image.tag; give a list in a values file",
-            given.path
-        )));
-    }
-    let labels =
-        non_empty(&given.selector).map(|text| selector::parse(&text)).transpose().map_err(invalid)?;
-    let mut values = HelmValues {
-        name: path.as_ref().map(|path| format!("{SET_PREFIX}{path}")),
-        cluster_selector: labels
-            .map(|labels| TargetClusterSelector { label_selector: Some(labels), ..Default::default() }),
-        ..HelmValues::default()
-    };
+/// The entries of `helm.values` that stand for these values. Each that has credentials comes with its text, which is
+/// yet to be encrypted.
+pub(crate) fn read(given: &DeployHelmValues) -> Result<Vec<(HelmValues, Option<String>)>, String> {
+    let target_path = non_empty(&given.path);
+    let path = target_path.as_deref().map(ValuePath::parse).transpose()?;
+    let labels = non_empty(&given.selector).map(|text| selector::parse(&text)).transpose()?;
+    let selector =
+        labels.map(|labels| TargetClusterSelector { label_selector: Some(labels), ..Default::default() });
+    let entry = HelmValues { cluster_selector: selector, target_path, ..HelmValues::default() };
     let reference = |text: &str| {
         let (name, key) = text.split_once(':').unwrap_or((text, ""));
-        Some(ValuesReference { name: name.to_owned(), key: non_empty(key), target_path: path.clone() })
+        Some(ValuesReference { name: name.to_owned(), key: non_empty(key) })
     };
-    match (&given.from, &path) {
-        (Some(From::ConfigMap(text)), _) => values.config_map = reference(text),
-        (Some(From::Secret(text)), _) => values.secret = reference(text),
-        (Some(From::SourceFile(file)), None) => values.file = Some(file.clone()),
+    Ok(match (&given.from, path) {
+        (Some(From::ConfigMap(text)), _) => vec![(HelmValues { config_map: reference(text), ..entry }, None)],
+        (Some(From::Secret(text)), _) => vec![(HelmValues { secret: reference(text), ..entry }, None)],
+        (Some(From::SourceFile(file)), None) => {
+            vec![(HelmValues { file: Some(file.clone()), ..entry }, None)]
+        }
         (Some(From::File(file)), None) => {
-            values.inline = Some(helm_values::read(&file.name, &file.content).map_err(invalid)?);
-            values.name = file.name.rsplit(['/', '\\']).next().and_then(non_empty);
+            let entry =
+                HelmValues { name: file.name.rsplit(['/', '\\']).next().and_then(non_empty), ..entry };
+            let mut open = helm_values::read(&file.name, &file.content)?;
+            let credentials =
+                open.as_object_mut().map(helm_values::split_off_credentials).filter(|all| !all.is_empty());
+            let inline = Some(windrose_document::to_yaml(&open).map_err(|error| error.in_file(&file.name))?);
+            let encrypted = credentials.map(|all| (entry.clone(), Some(Value::from(all).to_string())));
+            [(HelmValues { inline, ..entry }, None)].into_iter().chain(encrypted).collect()
         }
         (Some(From::Text(text)), Some(path)) => {
-            values.inline = Some(helm_values::at_path(path, typed(text).map_err(invalid)?));
+            let entry = HelmValues { as_string: given.as_string, ..entry };
+            // `env[0].value` does not say what it is, and the name beside it comes in another entry.
+            let is_secret = path.keys().last() == Some("value") || helm_values::is_credential_path(&path);
+            match helm_values::credentials(&helm_set::typed(text, given.as_string), is_secret).is_empty() {
+                true => vec![(HelmValues { inline: Some(text.clone()), ..entry }, None)],
+                false => vec![(entry, Some(text.clone()))],
+            }
         }
-        _ => {
-            return Err(invalid(
-                "each needs a file, a ConfigMap, a Secret, or a text with its path".to_owned(),
-            ));
-        }
-    }
-    let credentials =
-        values.inline.as_mut().and_then(Value::as_object_mut).map(helm_values::split_off_credentials);
-    Ok((values, credentials.unwrap_or_default()))
-}
-
-/// As `helm --set` reads one value. It would read several from a text with a comma, or a list from one in braces.
-fn typed(text: &str) -> Result<Value, String> {
-    if text.replace("\\,", "").contains(',') || (text.starts_with('{') && !text.starts_with("{{")) {
-        return Err(
-            "set one value at a time, write a comma as \\, and give a list in a values file".to_owned()
-        );
-    }
-    let number = text.parse::<i64>().ok().filter(|number| number.to_string() == text);
-    Ok(match text.to_ascii_lowercase().as_str() {
-        "null" => Value::Null,
-        "true" => true.into(),
-        "false" => false.into(),
-        _ => number.map_or_else(|| text.replace("\\,", ",").into(), Value::from),
+        _ => return Err("each needs a file, a ConfigMap, a Secret, or a text with its path".to_owned()),
     })
 }
 
@@ -140,7 +117,10 @@ mod tests {
     use super::*;
 
     fn values(from: From, path: &str) -> HelmValues {
-        read(&DeployHelmValues { from: Some(from), path: path.into(), selector: String::new() }).unwrap().0
+        read(&DeployHelmValues { from: Some(from), path: path.into(), ..Default::default() })
+            .unwrap()
+            .remove(0)
+            .0
     }
 
     #[test]
@@ -165,13 +145,5 @@ mod tests {
         });
         assert_eq!(changed_password(&old, &old), None);
         assert!(changed_password(&old, &new).unwrap().contains("changes db-password in Secret db;"));
-    }
-
-    #[test]
-    fn a_value_is_typed_as_helm_types_it() {
-        let all =
-            ["12", "012", "1.10", "True", "null", r"a\,b", "{{values.a}}"].map(|text| typed(text).unwrap());
-        assert_eq!(json!(all), json!([12, "012", "1.10", true, null, "a,b", "{{values.a}}"]));
-        assert!(typed("1,b=2").is_err() && typed("{a}").is_err());
     }
 }

@@ -21,7 +21,7 @@ pub(crate) fn merge(
         .and_then(|spec| spec.source.clone())
         .filter(|_| !is_unset(request, DeploySetting::Source));
     let mut source = match (&request.app_source, old) {
-        (None, None) => return Ok(None),
+        (None, None) if has_files => return Ok(None),
         (Some(_), _) if has_files => return Err(errors::invalid("app_source", "cannot be given with files")),
         (None, Some(old)) if has_files => {
             let from = old.url().unwrap_or("a chart");
@@ -29,10 +29,10 @@ pub(crate) fn merge(
                 "the app is rolled out from {from}; change that, or end it with --unset source"
             )));
         }
-        (Some(DeploySource { location: None, .. }), None) => {
+        (None | Some(DeploySource { location: None, .. }), None) => {
             return Err(errors::invalid(
-                "app_source.location",
-                "must be given, since the app has no source yet",
+                "files",
+                "must be given with -f, unless there is a --git, a --chart or an --oci",
             ));
         }
         (_, old) => old.unwrap_or_default(),

@@ -2,9 +2,8 @@
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
-use serde_json::Value;
 use tonic::Status;
-use windrose_api::work::{HelmSettings, HelmValues, Source};
+use windrose_api::work::{HelmSettings, Source};
 use windrose_bundle::{BundleContents, PackedBundle};
 use windrose_grpc_server::errors;
 use windrose_hub_cache::BundleStore;
@@ -46,11 +45,12 @@ impl Uploads {
         }
         let mut layers = Vec::new();
         for values in &given.helm_values {
-            let (open, credentials) = helm::read(values)?;
-            layers.push(open.clone());
-            if !credentials.is_empty() {
-                let encrypted = Some(pack(Value::from(credentials).to_string()).await?);
-                layers.push(HelmValues { encrypted, inline: None, ..open });
+            let entries = helm::read(values).map_err(|problem| errors::invalid("helm_values", problem))?;
+            for (mut entry, credentials) in entries {
+                if let Some(text) = credentials {
+                    entry.encrypted = Some(pack(text).await?);
+                }
+                layers.push(entry);
             }
         }
         let old = source.helm.unwrap_or_default();

@@ -14,7 +14,8 @@ use kube::api::ObjectMeta;
 use serde::Deserialize;
 use serde_json::json;
 use windrose_api::work::{
-    BUNDLE_LABEL, BundleRef, ManifestWork, ManifestWorkReplicaSet, Source, VARIANTS_ANNOTATION,
+    BUNDLE_LABEL, BundleRef, DELIVERY_ANNOTATION, ManifestWork, ManifestWorkReplicaSet, Source,
+    VARIANTS_ANNOTATION, credentials_bundle,
 };
 use windrose_controller::{Key, Objects, Peers, Preconditions, Queue, Requeue};
 use windrose_hub_cache::{BUNDLE_OWNER_LABEL, BundleStore, RevisionSecrets, UNUSED_SINCE_ANNOTATION};
@@ -90,6 +91,7 @@ impl BundleCollector {
     async fn unused<'a>(&self, mut bundles: BTreeSet<&'a str>) -> Result<HashSet<&'a str>> {
         #[derive(Deserialize)]
         struct ReplicaSet {
+            metadata: ObjectMeta,
             spec: Spec,
         }
         #[derive(Deserialize)]
@@ -111,7 +113,9 @@ impl BundleCollector {
             let all =
                 self.replica_sets.list::<ReplicaSet>("", "").await.context("listing the replica sets")?;
             let mut names = HashSet::new();
-            for ReplicaSet { spec } in all {
+            for ReplicaSet { metadata, spec } in all {
+                let annotations = metadata.annotations.unwrap_or_default();
+                names.extend(annotations.get(DELIVERY_ANNOTATION).and_then(|json| credentials_bundle(json)));
                 let bundle = spec.manifest_work_template.and_then(|template| template.bundle);
                 let of_source = spec.source.iter().flat_map(Source::bundle_names);
                 names.extend(bundle.iter().flat_map(BundleRef::names).chain(of_source).map(str::to_owned));

@@ -1,8 +1,9 @@
 //! Which clusters get the revision now.
 
 use jiff::{SignedDuration, Timestamp};
-use windrose_api::work::{RolloutPhase, RolloutStep, UnrenderedCluster};
+use windrose_api::work::{RolloutPhase, RolloutStep, SourcePhase, UnrenderedCluster};
 use windrose_controller::Key;
+use windrose_render::VariantChooser;
 use windrose_rollout::history::RevisionProgress;
 use windrose_rollout::{PlacementRolloutState, WaitReason, whole_seconds};
 use windrose_rollout_driver::{PlacementInput, RolloutRecord};
@@ -236,19 +237,34 @@ impl Planner<'_> {
             .target_clusters
             .iter()
             .filter_map(|target| Some((target.name, target.selected_by.and(target.desired_hash.err())?)));
+        let (awaited, failed): (Vec<_>, Vec<_>) = all.partition(|(_, cause)| self.is_about_to_render(cause));
+        findings.add_phase(awaited.first().map(|(cluster, _)| awaits_chart(cluster)));
         let to_status = |(cluster, cause): (&str, &str)| UnrenderedCluster {
             cluster: cluster.to_owned(),
             cause: cause[..cause.floor_char_boundary(MAX_CAUSE_BYTES)].to_owned(),
         };
-        decision.status.unrendered = all.take(MAX_UNRENDERED).map(to_status).collect();
+        decision.status.unrendered = failed.into_iter().take(MAX_UNRENDERED).map(to_status).collect();
         let Some(first) = decision.status.unrendered.first() else { return };
         findings.unrendered = Some(format!("{} can get no work: {}", first.cluster, first.cause));
+    }
+
+    /// A source that is ready renders its chart for each new input by itself.
+    fn is_about_to_render(&self, cause: &str) -> bool {
+        let source = self.snapshot.replica_set.status.source.as_ref();
+        cause == VariantChooser::NOT_RENDERED
+            && !self.is_aborted
+            && source.is_some_and(|source| source.phase == SourcePhase::Ready)
     }
 
     fn explain_wait(&self, reason: WaitReason<'_>) -> (RolloutPhase, String) {
         match reason {
             WaitReason::Paused => (RolloutPhase::Paused, "the rollout is paused".to_owned()),
             WaitReason::Gate(why) => (RolloutPhase::Waiting, why),
+            WaitReason::Unready(cluster)
+                if self.desired.content_hash(cluster).is_err_and(|cause| self.is_about_to_render(cause)) =>
+            {
+                awaits_chart(cluster)
+            }
             WaitReason::Unready(cluster) if self.desired.content_hash(cluster).is_err() => (
                 RolloutPhase::Failed,
                 format!("no cluster in the decision group of {cluster} can get a work"),
@@ -264,4 +280,8 @@ impl Planner<'_> {
             },
         }
     }
+}
+
+fn awaits_chart(cluster: &str) -> (RolloutPhase, String) {
+    (RolloutPhase::Waiting, format!("{cluster} waits until the chart is rendered for it"))
 }

@@ -31,6 +31,7 @@ pub(super) fn to_message(
         phase: phase.into(),
         latest: status.latest.unwrap_or_default(),
         message: status.message,
+        confirmation: status.confirmation.unwrap_or_default(),
         observed_refresh: status.observed_refresh.unwrap_or_default(),
     })
 }

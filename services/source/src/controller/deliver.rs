@@ -5,6 +5,7 @@ use kube::api::DynamicObject;
 use serde_json::json;
 use tracing::{Instrument, Span};
 use windrose_api::work::{Source, SourcePhase, SourceStatus};
+use windrose_bundle::BundleContents;
 use windrose_controller::{Key, Preconditions};
 use windrose_hub_cache::CachedReplicaSet;
 use windrose_rollout::history;
@@ -15,6 +16,7 @@ use super::summaries::Summaries;
 use super::{PollError, SourceController};
 use crate::decide;
 use crate::fetch::{Credentials, Files, Located, Location, Poll, SourceVersion};
+use crate::helm::CredentialValues;
 use crate::rendering::StoredRevision;
 use crate::replica_set::{Delivery, NewTemplate, SourcedReplicaSet};
 
@@ -33,6 +35,8 @@ pub(super) struct Attempt<'a> {
     pub version: SourceVersion,
     /// For each of `helm.values`: its text, if that is in a Secret or a ConfigMap.
     pub referenced: Vec<Option<String>>,
+    /// Every credential that the app's chart has ever generated, once that has been read.
+    pub remembered: CredentialValues,
     /// Of a chart's dependencies.
     pub dependencies: Poll,
     /// Set once the source turns out to depend on the clusters.
@@ -68,6 +72,7 @@ impl SourceController {
                 .into());
         }
         let (files, rewritten) = self.fetch(attempt).instrument(tracing::info_span!("fetch")).await?;
+        attempt.remembered = self.remembered_credentials(attempt).await?;
         let mut live = self.live(attempt).await?;
         let cached: CachedReplicaSet =
             serde_json::from_str(&json!(live).to_string()).context("reading the replica set")?;
@@ -104,7 +109,7 @@ impl SourceController {
                 &rendering,
                 current.as_ref(),
                 last_good.as_ref(),
-                replica_set.delivery.as_ref(),
+                (replica_set.delivery.as_ref(), &attempt.remembered),
             );
             if let Some(reason) =
                 rewritten.into_iter().chain(losses).reduce(|first, next| format!("{first}, and {next}"))
@@ -116,18 +121,25 @@ impl SourceController {
             }
         }
 
+        let credentials = match &Vec::from_iter(rendering.remembered_after(&attempt.remembered))[..] {
+            [] => None,
+            all => Some(summaries.pack(BundleContents::of_text(&json!(all).to_string())).await?),
+        };
         summaries.store_all().await?;
         let generation = replica_set.generation + i64::from(unchanged.is_none());
         let (bundle, placeholders) = rendering.to_template();
+        let delivery = Delivery::new(
+            &attempt.location,
+            &attempt.version,
+            unchanged.unwrap_or(&bundle),
+            &rendering,
+            credentials,
+        );
+        let change = replica_set.delivery.as_ref().and_then(|last| delivery.change_since(last));
         let template = NewTemplate {
-            delivery: Delivery::new(
-                &attempt.location,
-                &attempt.version,
-                unchanged.unwrap_or(&bundle),
-                &rendering,
-            ),
+            delivery,
             content: unchanged.is_none().then_some((bundle, placeholders)),
-            subject: files.subject().await?,
+            subject: change.unwrap_or(files.subject().await?),
             trace_stamp: TraceParent::of(&Span::current()).map(|trace| trace.stamp(generation)),
         };
         self.write(attempt, &template).await?;

@@ -6,8 +6,10 @@ use std::path::Path;
 use anyhow::Context;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
+use futures::future::OptionFuture;
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use windrose_api::work::{HelmValues, Source, ValuesReference};
+use windrose_app_files::helm_set::{self, ValuePath};
 use windrose_app_files::helm_values;
 use windrose_controller::Key;
 use windrose_hub_cache::BundleStoreError;
@@ -16,7 +18,7 @@ use super::deliver::Attempt;
 use super::{PollError, SourceController};
 use crate::fetch::{Credentials, Files};
 use crate::folder::{blocking, resolve_within};
-use crate::helm::ValuesLayer;
+use crate::helm::{CredentialValues, ValuesLayer};
 
 const DEFAULT_VALUES_KEY: &str = "values.yaml";
 const MAX_VALUES_FILE_BYTES: u64 = 4 << 20;
@@ -76,32 +78,35 @@ impl SourceController {
         let declared = attempt.source.helm.iter().flat_map(|helm| &helm.values);
         for (layer, referenced) in declared.zip(&attempt.referenced) {
             let name = name_of(layer, layers.len());
-            let target_path = layer
-                .secret
-                .as_ref()
-                .or(layer.config_map.as_ref())
-                .and_then(|reference| reference.target_path.as_ref());
-            let values = match (layer, referenced, target_path) {
-                (_, Some(text), Some(path)) => helm_values::at_path(path, without_final_newline(text).into()),
-                (_, Some(text), None) => helm_values::read(&name, text)?,
-                (HelmValues { encrypted: Some(bundle), .. }, ..) => {
-                    helm_values::read(&name, &self.stored_text(attempt.key, bundle).await?)?
-                }
-                (HelmValues { file: Some(file), .. }, ..) => {
+            let path = layer.target_path.as_deref().map(ValuePath::parse).transpose()?;
+            let text = match (referenced, &layer.file, &layer.encrypted) {
+                (Some(text), ..) => text.clone(),
+                (_, Some(file), _) => {
                     let path = file
                         .strip_prefix('/')
                         .map_or_else(|| chart.join(file), |from_top| root.join(from_top));
                     let path = resolve_within(root, &path)?;
                     let name = file.clone();
-                    blocking(move || read_values_file(&name, &path)).await?
+                    blocking(move || read_file(&name, &path)).await?
                 }
-                (HelmValues { inline, .. }, ..) => inline.clone().unwrap_or_else(|| serde_json::json!({})),
+                (.., Some(bundle)) => self.stored_text(attempt.key, bundle).await?,
+                _ => layer.inline.clone().unwrap_or_default(),
+            };
+            let is_secret =
+                layer.secret.is_some() || path.as_ref().is_some_and(helm_values::is_credential_path);
+            let values = match &path {
+                None => helm_values::read(&name, &text)?,
+                Some(_) if referenced.is_some() || layer.file.is_some() => {
+                    without_final_newline(&text).into()
+                }
+                Some(_) => helm_set::typed(&text, layer.as_string),
             };
             layers.push(ValuesLayer {
                 name,
                 selector: layer.cluster_selector.clone(),
+                path,
                 values,
-                is_secret: layer.secret.is_some(),
+                is_secret,
             });
         }
         Ok(layers)
@@ -110,6 +115,21 @@ impl SourceController {
     pub(super) async fn uploaded_chart(&self, key: &Key, bundle: &str) -> Result<Files, PollError> {
         let archive = BASE64.decode(self.stored_text(key, bundle).await?).unwrap_or_default();
         Ok(Files::of_packaged_chart(Cursor::new(archive)).await?)
+    }
+
+    /// Every credential that the app's chart has ever generated. If that bundle is lost, the revision still has its own.
+    pub(super) async fn remembered_credentials(
+        &self,
+        Attempt { key, replica_set, .. }: &Attempt<'_>,
+    ) -> Result<CredentialValues, PollError> {
+        let bundle = replica_set.delivery.as_ref().and_then(|delivery| delivery.credentials.as_ref());
+        match OptionFuture::from(bundle.map(|name| self.stored_text(key, name))).await {
+            Some(Ok(text)) => {
+                Ok(serde_json::from_str::<Vec<_>>(&text).unwrap_or_default().into_iter().collect())
+            }
+            Some(Err(hub @ PollError::Hub(_))) => Err(hub),
+            Some(Err(_)) | None => Ok(CredentialValues::new()),
+        }
     }
 
     async fn stored_text(&self, key: &Key, bundle: &str) -> Result<String, PollError> {
@@ -145,7 +165,8 @@ fn name_of(layer: &HelmValues, position: usize) -> String {
     };
     let secret = layer.secret.as_ref().map(|reference| describe("Secret", reference));
     let config_map = layer.config_map.as_ref().map(|reference| describe("ConfigMap", reference));
-    let given = secret.or(config_map).or(layer.file.clone()).or(layer.name.clone());
+    let given =
+        secret.or(config_map).or(layer.file.clone()).or(layer.name.clone()).or(layer.target_path.clone());
     given.unwrap_or_else(|| format!("helm.values[{position}]"))
 }
 
@@ -155,10 +176,10 @@ fn without_final_newline(text: &str) -> &str {
     lines.next().filter(|_| lines.next().is_none()).unwrap_or(text)
 }
 
-fn read_values_file(name: &str, path: &Path) -> Result<serde_json::Value, String> {
+fn read_file(name: &str, path: &Path) -> Result<String, String> {
     if !path.metadata().is_ok_and(|metadata| metadata.is_file() && metadata.len() <= MAX_VALUES_FILE_BYTES) {
         return Err(format!("{name} must be a file of at most {} MiB", MAX_VALUES_FILE_BYTES >> 20));
     }
     let bytes = std::fs::read(path).map_err(|error| format!("cannot read {name}: {error}"))?;
-    helm_values::read(name, &windrose_document::decode(&bytes).map_err(|error| error.in_file(name))?)
+    Ok(windrose_document::decode(&bytes).map_err(|error| error.in_file(name))?.into_owned())
 }

@@ -49,10 +49,15 @@ impl<'a> Summaries<'a> {
         contents: BundleContents,
     ) -> Result<(String, Arc<BundleSummary>), PollError> {
         let (summary, contents) = self.summarize(contents).await?;
+        Ok((self.pack(contents).await?, summary))
+    }
+
+    /// Like [`Self::add`], for a bundle that is never compared.
+    pub(super) async fn pack(&mut self, contents: BundleContents) -> Result<String, PollError> {
         let packed = self.store.pack(self.namespace, contents).await.context("encrypting a bundle")?;
         let name = packed.name.clone();
         self.rendered.insert(name.clone(), packed);
-        Ok((name, summary))
+        Ok(name)
     }
 
     pub(super) async fn of_revision(&mut self, revision: &Revision) -> Result<StoredRevision, PollError> {

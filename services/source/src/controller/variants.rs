@@ -17,8 +17,7 @@ use super::{PollError, SourceController};
 use crate::fetch::{FetchError, Files, Location};
 use crate::folder::blocking;
 use crate::helm::{
-    Chart, ChartValues, CredentialValues, Dependency, HelmInput, HelmRelease, RenderedChart, ValuesLayer,
-    dimensions_of,
+    Chart, ChartValues, Dependency, HelmInput, HelmRelease, RenderedChart, ValuesLayer, dimensions_of,
 };
 use crate::metrics::count_render;
 use crate::render::{ObjectSettings, SourceFolder};
@@ -139,14 +138,14 @@ impl SourceController {
         let naming_key = self.bundles.naming_key().await.context("reading the hub's naming key")?;
         let delivered = attempt.replica_set.delivery.as_ref().map_or(&[][..], |delivery| &delivery.variants);
         // Every variant gets the same generated credentials, so that a cluster can move from one to another.
-        let mut shared = CredentialValues::new();
-        for record in delivered.iter().filter(|record| !record.generated.is_empty()) {
-            shared.extend(
-                summaries.get(&record.bundle).await?.iter().flat_map(|summary| record.generated_in(summary)),
-            );
-        }
-        let mut rendering =
-            Rendering { dimensions, variants: Vec::new(), warnings: chart.warnings(&settings.api_versions) };
+        let mut shared = attempt.remembered.clone();
+        let hash_of = |layer: &ValuesLayer| {
+            naming_key.name_of(&attempt.key.namespace, layer.values.to_string().as_bytes())
+        };
+        let values =
+            layers.iter().map(|layer| (layer.name.clone(), hash_of(layer)[..8].to_owned())).collect();
+        let warnings = chart.warnings(&settings.api_versions);
+        let mut rendering = Rendering { dimensions, variants: Vec::new(), values, warnings };
         for (input, clusters) in groups {
             let for_clusters =
                 |why: String| clusters.first().map_or(why.clone(), |(name, _)| format!("for {name}: {why}"));

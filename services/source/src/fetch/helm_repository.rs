@@ -13,7 +13,7 @@ use serde::Deserialize;
 use tokio::sync::Semaphore;
 
 use super::http::{Download, HttpClient, HttpResponse, join};
-use super::version::highest;
+use super::version::{highest, name_highest};
 use super::{Credentials, Files, Location, LocationKind, SourceVersion};
 use crate::folder::{FileBudget, GZIP_MAGIC, blocking};
 
@@ -126,8 +126,12 @@ impl Index {
             let version = entry.version.as_deref()?;
             Some((version, (version, entry.urls.as_ref()?.first()?, entry.digest.as_deref())))
         });
-        let (version, link, digest) =
-            highest(usable, range)?.ok_or_else(|| format!("the chart {chart} has no version in {range}"))?;
+        let (version, link, digest) = highest(usable.clone(), range)?.ok_or_else(|| {
+            format!(
+                "the chart {chart} has no version in {range}{}",
+                name_highest(usable.map(|(name, _)| name))
+            )
+        })?;
         let files = if link.starts_with("oci://") {
             Location {
                 kind: LocationKind::Oci,
@@ -206,7 +210,7 @@ entries:
             ("shop", "1.0", "Archive https://example.com/shop-1.0.0.tgz"),
             ("shop", "^1", "Archive https://cdn.example.com/shop.tgz?a=b"),
             ("shop", "*", "Oci oci://example.com/shop"),
-            ("shop", "^3", "the chart shop has no version in ^3"),
+            ("shop", "^3", "the chart shop has no version in ^3 (its highest are 2.0.0+a, 1.1.0, 1.0.0)"),
             ("empty", "*", "the repository has no chart empty"),
         ] {
             let found = index.resolve(&Location::of_dependency("https://example.com/charts/", chart, range));

@@ -17,7 +17,7 @@ use serde::Deserialize;
 use self::reference::{OciReference, is_digest};
 use self::registry::Registry;
 use super::http::{Download, digest_of};
-use super::version::highest;
+use super::version::{highest, name_highest};
 use super::{Credentials, Files, Location, SourceVersion};
 use crate::folder::{FileBudget, GZIP_MAGIC, blocking, inner_path, private_folder, read_archive, write_file};
 
@@ -95,7 +95,13 @@ impl OciRepository {
         }
         let range = self.range.as_deref().unwrap_or("*");
         let found = highest(tags.iter().map(|tag| (tag.as_str(), tag)), range)?.cloned();
-        found.ok_or_else(|| format!("no tag of {} has a version in {range}", self.reference.repository))
+        found.ok_or_else(|| {
+            format!(
+                "no tag of {} has a version in {range}{}",
+                self.reference.repository,
+                name_highest(tags.iter().map(String::as_str))
+            )
+        })
     }
 
     async fn tags(&self) -> Result<Vec<String>, String> {

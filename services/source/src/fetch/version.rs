@@ -1,5 +1,7 @@
 //! The versions of a source, and how a range chooses among them. No I/O.
 
+use std::collections::BTreeMap;
+
 use semver::{Version, VersionReq};
 use serde::{Deserialize, Serialize};
 
@@ -67,6 +69,14 @@ pub(super) fn highest<'a, T>(
     let exact = parse_version(range);
     let best = in_range.max_by_key(|(version, _)| (exact.as_ref() == Some(version), version.clone()));
     Ok(best.map(|(_, item)| item))
+}
+
+/// For an error about a range, like ` (its highest are 2.0.0-rc.1, 1.4.0)`. Empty if none of the names is a version.
+pub(super) fn name_highest<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
+    let versions: BTreeMap<_, _> =
+        names.into_iter().filter_map(|name| Some((parse_version(name)?, name))).collect();
+    let highest: Vec<_> = versions.into_values().rev().take(3).collect();
+    if highest.is_empty() { String::new() } else { format!(" (its highest are {})", highest.join(", ")) }
 }
 
 /// Helm writes the `+` of a version as `_` in a tag.

@@ -236,19 +236,21 @@ fn dependencies(folder: &Path, within: &Path) -> Result<Vec<Dependency>, String>
         value => value.as_str().map_or_else(|| value.to_string(), str::to_owned),
     };
     let locked = dependency_entries(folder, "lock")?;
-    let to_dependency = |entry: Value| {
-        let [name, repository, range] = ["name", "repository", "version"].map(|field| text(&entry, field));
+    let entries = dependency_entries(folder, "yaml")?;
+    let to_dependency = |entry: &Value| {
+        let [name, repository, range] = ["name", "repository", "version"].map(|field| text(entry, field));
         let range = if range.is_empty() { "*".to_owned() } else { range };
         let versions =
             locked.iter().filter(|lock| lock["name"] == name.as_str()).map(|lock| text(lock, "version"));
         let version = locked_version(&versions.collect::<Vec<_>>(), &range)
             .map_err(|why| format!("the dependency {name}: {why}"))?;
-        let target = within
-            .join(SUBCHARTS)
-            .join(format!("{name}-{version}").replace(|c: char| !c.is_alphanumeric(), "-"));
+        // Aliases may bring in one chart at several versions.
+        let is_repeated = entries.iter().filter(|other| other["name"] == name.as_str()).count() > 1;
+        let folder = if is_repeated { format!("{name}-{version}") } else { name.clone() };
+        let target = within.join(SUBCHARTS).join(folder.replace(|c: char| !c.is_alphanumeric(), "-"));
         Ok(Dependency { name, repository, version, target })
     };
-    dependency_entries(folder, "yaml")?.into_iter().map(to_dependency).collect()
+    entries.iter().map(to_dependency).collect()
 }
 
 #[allow(clippy::needless_pass_by_value, reason = "it is passed to map_err")]

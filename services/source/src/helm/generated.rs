@@ -27,7 +27,7 @@ pub(crate) type CredentialValues = BTreeMap<CredentialId, Vec<u8>>;
 pub(crate) struct Generated {
     #[serde(flatten)]
     pub id: CredentialId,
-    /// The chart's value that sets it, such as `auth.password`. Without one it differs in each rendering.
+    /// The chart's value that sets it, such as `auth.password`.
     pub value: Option<String>,
 }
 
@@ -124,9 +124,14 @@ pub(super) fn differences(first: &CredentialValues, second: &CredentialValues) -
         let has_certificate = || {
             differing.iter().any(|(other, text)| other.object == id.object && has(text, "BEGIN CERTIFICATE"))
         };
-        has(text, "$2a$") || (has(text, "-----BEGIN") && has_certificate())
+        is_salted_hash(text) || (has(text, "-----BEGIN") && has_certificate())
     };
     differing.iter().filter(|(id, text)| !is_renewable(id, text)).map(|&(id, _)| id.clone()).collect()
+}
+
+/// As `htpasswd` and `bcrypt` write it.
+pub(super) fn is_salted_hash(text: &[u8]) -> bool {
+    String::from_utf8_lossy(text).contains("$2a$")
 }
 
 #[cfg(test)]

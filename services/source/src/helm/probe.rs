@@ -33,7 +33,8 @@ pub(super) async fn find_values(
         return Ok(found);
     }
     let folder = release.chart.folder().to_owned();
-    let candidates = blocking(move || Ok(candidates(&folder))).await?;
+    let keys: Vec<_> = random.iter().map(|id| id.key.clone()).collect();
+    let candidates = blocking(move || Ok(candidates(&folder, &keys))).await?;
     // A global value overrides the chart's own, which is the one to name.
     let mut trial: Vec<_> =
         candidates.iter().map(String::as_str).filter(|path| !path.starts_with("global.")).collect();
@@ -71,15 +72,15 @@ fn likeness(path: &str, key: &str) -> usize {
     letters(path).into_iter().zip(letters(key)).take_while(|(ours, theirs)| ours == theirs).count()
 }
 
-/// The paths of the values that have no default, and that are named like a credential or are used beside a generator.
-fn candidates(chart: &Path) -> BTreeSet<String> {
+/// The paths of the values that have no default, and that are named like a credential or one of the `keys`, or are used beside a generator.
+fn candidates(chart: &Path, keys: &[String]) -> BTreeSet<String> {
     let mut all = BTreeSet::new();
     let mut charts = vec![(String::new(), chart.to_owned())];
     for _ in 0..MAX_SUBCHARTS {
         let Some((prefix, folder)) = charts.pop() else { break };
         let prefixed =
             |path: String| if path.starts_with("global.") { path } else { format!("{prefix}{path}") };
-        all.extend(own_candidates(&folder).into_iter().map(prefixed));
+        all.extend(own_candidates(&folder, keys).into_iter().map(prefixed));
         let entries = dependency_entries(&folder, "yaml").unwrap_or_default();
         for (name, subchart) in subcharts(&folder) {
             let aliases = entries
@@ -94,8 +95,12 @@ fn candidates(chart: &Path) -> BTreeSet<String> {
     all
 }
 
-fn own_candidates(folder: &Path) -> Vec<String> {
-    let is_named = |path: &str| path.rsplit('.').next().is_some_and(is_credential_key);
+fn own_candidates(folder: &Path, keys: &[String]) -> Vec<String> {
+    let is_named = |path: &str| {
+        let name = path.rsplit('.').next().unwrap_or(path);
+        is_credential_key(name)
+            || (name.len() > 4 && keys.iter().any(|key| likeness(name, key) == name.len()))
+    };
     let defaults = read_yaml(folder, "values.yaml").unwrap_or_default();
     let mut paths = leaves(&defaults);
     paths.retain(|path| is_named(path));

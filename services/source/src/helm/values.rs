@@ -1,25 +1,19 @@
 //! Merges a chart's values for one input, and keeps track of those that are secret. No I/O.
 
-use std::cmp::Reverse;
-use std::collections::BTreeSet;
-
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD as BASE64;
 use serde_json::{Value, json};
 use windrose_api::work::{ClusterValue, TargetClusterSelector, VariantDimensions, VariantInput};
-use windrose_app_files::{AppFiles, helm_values};
-use windrose_bundle::outline;
+use windrose_app_files::helm_set::ValuePath;
+use windrose_app_files::helm_values;
 use windrose_render::{VariantInputs, placeholders};
-
-/// Masking a shorter text would make all else unreadable.
-const MIN_SECRET_BYTES: usize = 4;
 
 /// One entry of `helm.values`, read.
 pub(crate) struct ValuesLayer {
     pub name: String,
     pub selector: Option<TargetClusterSelector>,
+    /// Set if `values` is the one value at this path.
+    pub path: Option<ValuePath>,
     pub values: Value,
-    /// It is from a Secret.
+    /// Every text in it is a credential.
     pub is_secret: bool,
 }
 
@@ -27,7 +21,9 @@ pub(crate) struct ValuesLayer {
 #[derive(Clone)]
 pub(crate) struct ChartValues {
     pub merged: Value,
-    secrets: Vec<String>,
+    pub(super) secrets: Vec<String>,
+    /// Those that were set one by one.
+    paths: Vec<ValuePath>,
 }
 
 /// What about a cluster these values depend on. `declared` is the replica set's `clusterValues`.
@@ -60,46 +56,48 @@ impl ChartValues {
     ) -> Result<Self, String> {
         let matching: Vec<_> =
             input.selectors.iter().filter_map(|&at| inputs.dimensions.selectors.get(at)).collect();
-        let mut all = Self { merged: json!({}), secrets: Vec::new() };
+        let mut all = Self { merged: json!({}), secrets: Vec::new(), paths: Vec::new() };
         for layer in
             layers.iter().filter(|layer| layer.selector.as_ref().is_none_or(|own| matching.contains(&own)))
         {
             let mut values = layer.values.clone();
             inputs.substitute(&mut values, input)?;
             all.secrets.extend(helm_values::credentials(&values, layer.is_secret));
-            helm_values::merge(&mut all.merged, values);
+            match &layer.path {
+                Some(path) => path.set(&mut all.merged, values),
+                None => helm_values::merge(&mut all.merged, values),
+            }
+            all.paths.extend(layer.path.clone());
         }
+        // The name beside an `env[0].value` may have come in another layer.
+        all.secrets.extend(helm_values::credentials(&all.merged, false));
         Ok(all)
     }
 
-    /// Sets one value to a secret text.
+    /// Sets one value to a secret text. `path` is one that a probe has found.
     pub(super) fn pin(&mut self, path: &str, text: &[u8]) {
         let text = String::from_utf8_lossy(text).into_owned();
-        helm_values::merge(&mut self.merged, helm_values::at_path(path, text.as_str().into()));
+        ValuePath::parse(path).iter().for_each(|path| path.set(&mut self.merged, text.as_str().into()));
         self.secrets.push(text);
     }
 
-    /// The forms in which a chart may write the secret values, the longest first. It may indent each line.
-    pub(super) fn secret_texts(&self) -> Vec<String> {
-        let is_long = |text: &&str| text.len() >= MIN_SECRET_BYTES;
-        let secrets = self.secrets.iter().map(String::as_str).filter(is_long);
-        let lines = secrets.clone().flat_map(str::lines).map(str::trim).filter(is_long).map(str::to_owned);
-        let distinct: BTreeSet<_> = lines.chain(secrets.map(|text| BASE64.encode(text))).collect();
-        let mut texts = Vec::from_iter(distinct);
-        texts.sort_by_key(|text| Reverse(text.len()));
-        texts
+    /// The arguments for the integers that were set one by one. Helm reads a number in a file as a float, which a chart
+    /// prints as `1e+07`, and cannot compare with an integer.
+    pub(super) fn integer_flags(&self) -> Vec<String> {
+        let mut flags = Vec::new();
+        for path in &self.paths {
+            let value = path.get(&self.merged);
+            let items = value
+                .as_array()
+                .into_iter()
+                .flatten()
+                .enumerate()
+                .map(|(index, item)| (format!("[{index}]"), item));
+            for (index, value) in items.chain([(String::new(), value)]) {
+                let number = value.as_i64().filter(|number| !self.secrets.contains(&number.to_string()));
+                flags.extend(number.map(|number| format!("--set={}{index}={number}", path.as_str())));
+            }
+        }
+        flags
     }
-}
-
-/// Those of the `texts` that are in an object other than a Secret.
-pub(super) fn outside_secrets(mut texts: Vec<String>, files: &AppFiles) -> Vec<String> {
-    texts.retain(|text| {
-        let quoted = json!(text).to_string();
-        let escaped = &quoted[1..quoted.len() - 1];
-        files
-            .contents
-            .all()
-            .any(|manifest| manifest.get().contains(escaped) && outline(manifest)["kind"] != "Secret")
-    });
-    texts
 }
