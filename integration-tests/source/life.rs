@@ -144,6 +144,24 @@ async fn rollouts_from_kubectl_share_a_fetch_and_a_repository_that_hangs_delays_
     }
     until_all_have(&second).await;
     assert_eq!(app.server.traffic.sessions.load(Ordering::SeqCst) - before, 2);
+
+    // A poll renders only the app whose file has changed, and misses none.
+    let bundles = async || {
+        let all = hub.list(&of(&app)).await.unwrap();
+        all.iter().map(|one| one["spec"]["manifestWorkTemplate"]["bundle"].clone()).collect::<Vec<_>>()
+    };
+    for number in 0..5 {
+        hub.merge(
+            &format!("{REPLICA_SETS}/git-shared-{number}"),
+            json!({"spec": {"source": {"intervalSeconds": 5}}}),
+        )
+        .await;
+        app.run(&format!("source refresh APP-{number} --timeout 3m")).await.unwrap();
+    }
+    let before = bundles().await;
+    until_all_have(&app.server.commit("third", &[("3.yaml", &config_map("shared", "third"))]).await).await;
+    let changed: Vec<_> = bundles().await.iter().zip(&before).map(|(new, old)| new != old).collect();
+    assert_eq!(changed, [false, false, false, true, false]);
     hub.delete(&of(&app)).await;
 }
 

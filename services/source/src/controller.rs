@@ -168,6 +168,20 @@ impl SourceController {
             status.clone_from(&known.status);
             return Ok(());
         }
+        // In a repository with many apps, a commit leaves most of them as they are.
+        let ready = state.outcome.as_deref().filter(|known| {
+            (known.status.observed_generation, known.status.phase)
+                == (status.observed_generation, SourcePhase::Ready)
+                && source.public_keys.is_empty()
+        });
+        if let Some((known @ Outcome { only_path: Some(path), .. }, located)) = ready.zip(located.as_ref())
+            && located.is_same_at(&known.digest, path).await?
+        {
+            status.message.clone_from(&known.status.message);
+            let outcome = Outcome { status: status.clone(), digest: version.digest, ..known.clone() };
+            self.cache.lock().remember_outcome(key, replica_set, outcome);
+            return Ok(());
+        }
         let mut attempt = Attempt {
             key,
             replica_set,
@@ -179,6 +193,7 @@ impl SourceController {
             referenced,
             remembered: CredentialValues::new(),
             dependencies: poll.another(),
+            only_path: None,
             clusters: None,
         };
         *status = match self.deliver(&mut attempt, status.clone()).await {
@@ -191,6 +206,8 @@ impl SourceController {
             status: status.clone(),
             time: Instant::now(),
             values_hash,
+            digest: attempt.version.digest,
+            only_path: attempt.only_path,
             clusters: attempt.clusters,
             _dependencies: attempt.dependencies.repositories,
         };

@@ -56,6 +56,11 @@ impl SourceFolder {
         self.has_any(&[CHART]) && !self.has_any(&KUSTOMIZATIONS)
     }
 
+    /// A Kustomization and a chart may read any file of the source.
+    pub(crate) fn reads_only_itself(&self) -> bool {
+        !self.has_any(&KUSTOMIZATIONS) && !self.is_chart()
+    }
+
     /// For a folder that is no chart. `kustomize` is the program.
     pub(crate) async fn render(
         &self,

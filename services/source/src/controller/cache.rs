@@ -45,11 +45,15 @@ pub(super) struct PollState {
 }
 
 /// What has come of the last version that was rendered. It holds for one generation and one refresh.
+#[derive(Clone)]
 pub(super) struct Outcome {
     pub status: SourceStatus,
     pub time: Instant,
     /// Of the values in Secrets and ConfigMaps.
     pub values_hash: String,
+    pub digest: String,
+    /// Set if no file outside this path matters.
+    pub only_path: Option<String>,
     /// `None` unless the source depends on the clusters.
     pub clusters: Option<SeenClusters>,
     /// Keeps the chart's dependencies for its next version.
@@ -57,6 +61,7 @@ pub(super) struct Outcome {
 }
 
 /// The distinct inputs that a chart's clusters had.
+#[derive(Clone)]
 pub(super) struct SeenClusters {
     inputs: Arc<VariantInputs>,
     distinct: BTreeSet<Result<VariantInput, String>>,

@@ -39,6 +39,8 @@ pub(super) struct Attempt<'a> {
     pub remembered: CredentialValues,
     /// Of a chart's dependencies.
     pub dependencies: Poll,
+    /// Set once it turns out that no file outside this path matters.
+    pub only_path: Option<String>,
     /// Set once the source turns out to depend on the clusters.
     pub clusters: Option<SeenClusters>,
 }

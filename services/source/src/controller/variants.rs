@@ -42,6 +42,7 @@ impl SourceController {
         summaries: &mut Summaries<'_>,
     ) -> Result<Rendering, PollError> {
         let folder = SourceFolder::open(files, &attempt.location.path).await?;
+        attempt.only_path = folder.reads_only_itself().then(|| folder.path.clone());
         if folder.is_chart() {
             let chart = self.gather_chart(attempt, files, &folder).await?;
             return self.render_chart(attempt, chart, current, summaries).await;

@@ -231,6 +231,13 @@ impl Located {
         Ok(files)
     }
 
+    /// Whether this is known to have the same files at `path` as the `earlier` commit.
+    pub(crate) async fn is_same_at(&self, earlier: &str, path: &str) -> Result<bool, FetchError> {
+        let Repository::Git(git) = &self.shared.repository else { return Ok(false) };
+        self.shared.download(&self.version).await?;
+        Ok(git.are_same_at([earlier, &self.version.digest], path).await.unwrap_or(false))
+    }
+
     /// Says so if the repository no longer has the `delivered` version as it was. A version that `is_release`, since it
     /// was chosen by its number, must not move at all.
     pub(crate) async fn rewritten(

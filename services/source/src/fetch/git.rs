@@ -6,6 +6,7 @@ mod url;
 
 use std::net::IpAddr;
 use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -38,6 +39,8 @@ pub(crate) struct GitRepository {
     allowed_networks: Arc<[IpNet]>,
     /// The last commit that was checked out. The repository's other apps will need the same.
     checkout: Mutex<Option<(String, Arc<TempDir>)>>,
+    /// The last two commits that were compared, and the files in which they differ.
+    changes: tokio::sync::Mutex<([String; 2], Vec<String>)>,
 }
 
 impl GitRepository {
@@ -65,7 +68,14 @@ impl GitRepository {
                 .and_then(|()| std::fs::set_permissions(&path, std::fs::Permissions::from_mode(0o600)))
                 .map_err(|error| format!("cannot write a temporary file: {error}"))?;
         }
-        Ok(Self { folder, url, credentials, allowed_networks, checkout: Mutex::default() })
+        Ok(Self {
+            folder,
+            url,
+            credentials,
+            allowed_networks,
+            checkout: Mutex::default(),
+            changes: tokio::sync::Mutex::default(),
+        })
     }
 
     pub(super) async fn list_refs(&self) -> Result<Refs, String> {
@@ -104,6 +114,18 @@ impl GitRepository {
             Err(ProgramFailure { code: Some(1 | 128), .. }) => Ok(false),
             Err(failure) => Err(failure.into()),
         }
+    }
+
+    /// Whether two commits that have been fetched have the same files at and below `path`.
+    pub(super) async fn are_same_at(&self, commits: [&str; 2], path: &str) -> Result<bool, String> {
+        let (compared, changed) = &mut *self.changes.lock().await;
+        if *compared != commits {
+            let args = ["diff-tree", "-r", "--name-only", "--no-renames", "-z", commits[0], commits[1]];
+            let listed = self.local(&args).run(&[]).await?;
+            *changed = String::from_utf8_lossy(&listed).split_terminator('\0').map(str::to_owned).collect();
+            *compared = commits.map(str::to_owned);
+        }
+        Ok(!changed.iter().any(|file| Path::new(file).starts_with(path)))
     }
 
     /// The first line of the commit's message.
