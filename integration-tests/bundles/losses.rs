@@ -9,7 +9,8 @@ use crate::support::{BINARY, Cli, Rest, allow_reading, consistently, eventually}
 
 #[tokio::test]
 async fn under_the_driver_kube() {
-    let sandbox = Sandbox::start(&Options { clusters: 1, ..Options::new(BINARY) }, |_| {}).await.unwrap();
+    let sandbox =
+        Sandbox::start(&Options { clusters: 1, source: true, ..Options::new(BINARY) }, |_| {}).await.unwrap();
     a_damaged_bundle_prunes_nothing_and_a_deploy_repairs_it(&sandbox).await;
     an_agent_with_a_new_key_opens_a_paused_app(&sandbox).await;
     only_a_bundle_that_nothing_names_is_collected(&sandbox).await;
@@ -98,6 +99,8 @@ async fn only_a_bundle_that_nothing_names_is_collected(sandbox: &Sandbox) {
     }
     gone.run("delete app APP --wait").await;
     assert_eq!(stored(&bundles[2]).await.unwrap(), 2);
+    let mut needed = crate::source::variants::deploy_with_every_kind_of_bundle(sandbox).await;
+    needed.extend_from_slice(&bundles[..2]);
 
     let fanout = sandbox.process("fanout").unwrap();
     fanout.set_flag("--bundle-grace-period", "1s");
@@ -109,10 +112,9 @@ async fn only_a_bundle_that_nothing_names_is_collected(sandbox: &Sandbox) {
     })
     .await;
     consistently(async || {
-        ensure!(
-            stored(&bundles[0]).await? == 2 && stored(&bundles[1]).await? == 2,
-            "a needed bundle is gone"
-        );
+        for bundle in &needed {
+            ensure!(stored(bundle).await? == 2, "the needed bundle {bundle} is gone");
+        }
         Ok(())
     })
     .await;

@@ -141,7 +141,7 @@ async fn nulls_integers_and_lists_reach_the_chart_as_they_would_from_helm() {
     ];
     app.server.commit("values", &files).await;
     let flags = format!(
-        "--values {} --set size=10000000,port=null --set hosts[1].name=b --set ids={{1,2}} --set-string tag=1",
+        "--values {} --set size=10000000,port=null --set hosts[1].name=b --set ids[0]=0,ids={{1,2}} --set-string tag=1",
         app.path("v.yaml")
     );
     app.deploy(&format!("--path shop {flags}")).await.unwrap();

@@ -121,14 +121,21 @@ async fn a_password_stays_with_its_volume_and_a_new_install_does_not_overwrite_i
     let first = secret_data(&app).await;
     app.run("delete app APP --wait").await.unwrap();
 
-    assert_fails(app.deploy("--path shop").await, "pin password to it");
-    assert_eq!(secret_data(&app).await, first);
-    let pinned = json!({"metadata": {"name": "helm-again-pin"}, "data": first});
-    Rest::of(app.sandbox.hub()).create("/api/v1/namespaces/default/secrets", pinned).await;
-    // Other clusters might have got the new one.
-    app.confirm(&assert_fails(app.deploy("--set-secret password=APP-pin:password").await, "source confirm"))
-        .await;
-    app.run("rollout status APP --timeout 3m").await.unwrap();
+    let refusal = "it was here before the app, with another password";
+    assert_fails(app.deploy("--path shop").await, &format!("{refusal} (the value password)"));
+    let pin = async |name: &str, data: Value| {
+        let secret = json!({"metadata": {"name": name}, "data": data});
+        Rest::of(app.sandbox.hub()).create("/api/v1/namespaces/default/secrets", secret).await;
+        app.deploy(&format!("--set-secret password={name}:password")).await
+    };
+    // Other clusters might have got the generated password, so replacing it needs confirmation.
+    let wrong = pin("helm-again-wrong", json!({"password": "d3Jvbmc="})).await;
+    app.confirm(&assert_fails(wrong, "source confirm")).await;
+    // Neither that nor an undo covers a Secret that is older than the app.
+    assert_fails(app.deploy("").await, refusal);
+    pin("helm-again-pin", first.clone()).await.unwrap();
+    app.run("rollout undo APP --to-revision 1").await.unwrap();
+    assert_fails(app.run("rollout status APP --timeout 3m").await, refusal);
     assert_eq!(secret_data(&app).await, first);
     app.run("delete app APP").await.unwrap();
 }

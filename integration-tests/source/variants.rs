@@ -1,13 +1,17 @@
 //! A chart whose values differ between clusters.
 
 use anyhow::ensure;
+use serde::Deserialize;
 use serde_json::{Value, json};
+use windrose_api::work::{BundleRef, DELIVERY_ANNOTATION, Source, credentials_bundle};
 use windrose_sandbox::Sandbox;
 
 use super::{GitApp, assert_fails};
 use crate::support::{Rest, eventually, sandbox};
 
 const ZONE: &str = "example.com/helm-zone";
+const SECRET: &str = "apiVersion: v1\nkind: Secret\nmetadata: {name: {{ .Release.Name }}}\n\
+                      stringData: {password: {{ .Values.password | default (randAlphaNum 9) | quote }}}";
 
 #[tokio::test]
 async fn each_distinct_input_is_rendered_once() {
@@ -45,9 +49,7 @@ pub(crate) async fn each_cluster_gets_its_own_variant(sandbox: &Sandbox) {
         )
     };
     app.commit_chart("shop", "1.0.0", &template("first")).await;
-    let secret = "apiVersion: v1\nkind: Secret\nmetadata: {name: helm-variants}\n\
-                  stringData: {password: {{ .Values.password | default (randAlphaNum 9) | quote }}}";
-    app.server.commit("values", &[("b.yaml", "size: large"), ("shop/templates/secret.yaml", secret)]).await;
+    app.server.commit("values", &[("b.yaml", "size: large"), ("shop/templates/secret.yaml", SECRET)]).await;
     label(0, "a".into()).await;
     label(1, "a".into()).await;
     let flags = format!(
@@ -99,4 +101,45 @@ pub(crate) async fn each_cluster_gets_its_own_variant(sandbox: &Sandbox) {
     app.run("delete app APP").await.unwrap();
     label(0, Value::Null).await;
     label(1, Value::Null).await;
+}
+
+/// For a sandbox of its own, with one cluster. Deploys an upload with encrypted values, a generated password and two
+/// variants, and returns every bundle that it needs. Two of them are then only in the history.
+pub(crate) async fn deploy_with_every_kind_of_bundle(sandbox: &Sandbox) -> Vec<String> {
+    let app = GitApp::on(sandbox, "helm-bundles").await;
+    app.commit_chart("shop", "1.0.0", "{{ .Values.zone }} {{ .Values.size }}").await;
+    app.server.commit("secret", &[("shop/templates/secret.yaml", SECRET)]).await;
+    let cluster = json!({
+        "apiVersion": "cluster.open-cluster-management.io/v1", "kind": "ManagedCluster", "spec": {"hubAcceptsClient": true},
+        "metadata": {"name": "unjoined", "labels": {"cluster.open-cluster-management.io/clusterset": "sandbox"}},
+    });
+    sandbox.hub().apply([cluster]).await.unwrap();
+    let deploy = format!(
+        "deploy APP -f {} --no-wait --value zone=name --set zone={{{{values.zone}}}},token=hunter2",
+        app.path("shop")
+    );
+    let mut names = Vec::new();
+    for size in 1..=2 {
+        app.run(&format!("{deploy},size={size}")).await.unwrap();
+        let replica_set = eventually(async || {
+            let replica_set = app.replica_set().await;
+            let is_archived =
+                replica_set["status"]["history"].as_array().is_some_and(|history| history.len() >= size);
+            ensure!(is_archived, "{}", replica_set["status"]);
+            Ok(replica_set)
+        })
+        .await;
+        let spec = &replica_set["spec"];
+        names.extend(
+            BundleRef::of(&spec["manifestWorkTemplate"]).unwrap().names().into_iter().map(str::to_owned),
+        );
+        names.extend(Source::deserialize(&spec["source"]).unwrap().bundle_names().map(str::to_owned));
+        names.extend(credentials_bundle(
+            replica_set["metadata"]["annotations"][DELIVERY_ANNOTATION].as_str().unwrap(),
+        ));
+    }
+    names.sort();
+    names.dedup();
+    assert_eq!(names.len(), 7, "{names:?}");
+    names
 }

@@ -93,11 +93,7 @@ pub fn assignments(flag: &str) -> Result<Vec<(&str, &str)>, String> {
 /// The value of one of the [`assignments`]. With `as_string`, as for `--set-string`.
 pub fn typed(text: &str, as_string: bool) -> Value {
     if let Some(items) = text.strip_suffix('}').filter(|_| is_list(text)).map(|open| &open[1..]) {
-        return split_unescaped(items, ',')
-            .into_iter()
-            .filter(|_| !items.is_empty())
-            .map(|item| scalar(item, as_string))
-            .collect();
+        return split_unescaped(items, ',').into_iter().map(|item| scalar(item, as_string)).collect();
     }
     scalar(text, as_string)
 }
@@ -148,7 +144,7 @@ mod tests {
         }
         let expected = json!({
             "a": 12, "b": {"old": 1, "c": "012"}, "d.e": true, "f": [1, "x,y"], "g": [0, {"h": null}], "i": "j=k\\",
-            "l": "{{values.a}}", "m": [], "n": "",
+            "l": "{{values.a}}", "m": [""], "n": "",
         });
         assert_eq!(values, expected);
         assert_eq!(typed("12", true), "12");

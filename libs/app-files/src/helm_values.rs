@@ -34,8 +34,9 @@ pub fn is_credential_path(path: &ValuePath) -> bool {
 /// Whether a value with this key is likely to be a credential, and not the name of a Secret that has one.
 pub fn is_credential_key(key: &str) -> bool {
     const WORDS: &str = "password passwd passphrase secret token credential cookie salt dsn dockerconfig";
-    const ENDINGS: [&str; 3] = ["key", "pass", "pw"];
-    const REFERENCES: &str = "name ref file path dir keys passwordkey topologykey pullsecrets";
+    const ENDINGS: [&str; 4] = ["key", "pass", "pw", "pwd"];
+    const REFERENCES: &str =
+        "name ref file path dir keys passwordkey topologykey pullsecrets ttl timeout seconds length";
     let key = key.to_ascii_lowercase().replace(['_', '-'], "");
     let is_reference =
         key == "key" || key.contains("existing") || REFERENCES.split(' ').any(|ending| key.ends_with(ending));

@@ -42,6 +42,8 @@ pub struct CachedReplicaSet {
     pub content: Option<Arc<Revision>>,
     /// It has `spec.source`, which gives it its manifests.
     pub has_source: bool,
+    /// The source service has yet to report on the spec's source.
+    pub awaits_fetch: bool,
     /// The id of `content`.
     pub revision_id: Arc<str>,
     /// Who has made that revision, if admission has recorded it.
@@ -140,7 +142,7 @@ struct RawReplicaSet {
 #[serde(default, rename_all = "camelCase")]
 struct Spec {
     manifest_work_template: Option<Box<RawValue>>,
-    source: Option<serde::de::IgnoredAny>,
+    source: Option<work::Source>,
     placement_refs: Vec<PlacementRef>,
     cascade_deletion_policy: CascadeDeletionPolicy,
     overrides: Vec<Override>,
@@ -199,6 +201,9 @@ impl From<RawReplicaSet> for CachedReplicaSet {
             revision_id: content.as_ref().map(Revision::id).unwrap_or_default().into(),
             content: content.map(Arc::new),
             has_source: spec.source.is_some(),
+            awaits_fetch: spec.source.is_some_and(|source| {
+                status.source.as_ref().is_none_or(|observed| observed.observed_source != Some(source.hash()))
+            }),
             origin: origin.and_then(|json| serde_json::from_str(json).ok()),
             placements: parse_placement_refs(spec.placement_refs),
             cascade: spec.cascade_deletion_policy,
@@ -316,6 +321,18 @@ mod tests {
             let replica_set: CachedReplicaSet = serde_json::from_str(&replica_set.to_string()).unwrap();
             assert_eq!(replica_set.desired_revision().aborts, aborts);
             assert_eq!(replica_set.placements[0].strategy.as_ref().unwrap().aborts_on_failure, aborts);
+        }
+    }
+
+    #[test]
+    fn an_app_awaits_a_fetch_until_its_status_is_about_the_source_in_its_spec() {
+        let source = |path: &str| json!({"git": {"url": "https://git.example/shop", "path": path}});
+        let hash = |path| serde_json::from_value::<work::Source>(source(path)).unwrap().hash();
+        for (observed, awaits) in [(None, true), (Some(hash("old")), true), (Some(hash("new")), false)] {
+            let status = work::SourceStatus { observed_source: observed, ..Default::default() };
+            let replica_set = json!({"metadata": {"name": "shop"}, "spec": {"source": source("new")}, "status": {"source": status}});
+            let replica_set: CachedReplicaSet = serde_json::from_str(&replica_set.to_string()).unwrap();
+            assert_eq!(replica_set.awaits_fetch, awaits);
         }
     }
 }

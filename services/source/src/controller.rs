@@ -2,6 +2,7 @@
 
 mod cache;
 mod deliver;
+mod gather;
 mod references;
 mod summaries;
 mod variants;
@@ -117,6 +118,7 @@ impl SourceController {
         let mut poll = Poll::new(state.requested, interval);
         let mut status = SourceStatus {
             observed_generation: replica_set.generation,
+            observed_source: Some(source.hash()),
             observed_refresh: replica_set.refresh.clone(),
             ..SourceStatus::default()
         };

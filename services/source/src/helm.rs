@@ -20,7 +20,7 @@ use windrose_app_files::{AppFile, AppFiles};
 use self::carry_over::carry_over;
 pub use self::chart::package;
 pub(crate) use self::chart::{Chart, Dependency};
-pub(crate) use self::generated::{CredentialId, CredentialValues, Generated, credentials_in};
+pub(crate) use self::generated::{CredentialId, CredentialValues, Generated, credentials_in, mark_secrets};
 pub(crate) use self::values::{ChartValues, ValuesLayer, dimensions_of};
 use crate::folder::{blocking, without_folder};
 use crate::process::Program;
@@ -50,13 +50,6 @@ pub(crate) struct HelmInput {
     pub kubernetes_version: Option<String>,
 }
 
-impl RenderedChart {
-    fn new(mut files: AppFiles, generated: Vec<Generated>) -> Self {
-        generated::mark_secrets(&mut files.contents, &generated);
-        Self { files, generated }
-    }
-}
-
 impl HelmRelease<'_> {
     /// A credential that the chart generates gets the text that it has in `running`, as it would from `lookup` in a real
     /// release. Setting the chart's own value for it comes first, since all that is derived from it then follows.
@@ -67,7 +60,7 @@ impl HelmRelease<'_> {
     ) -> Result<RenderedChart, String> {
         let mut files = self.template(input).await?;
         if !self.chart.usage.generates {
-            return Ok(RenderedChart::new(files, Vec::new()));
+            return Ok(RenderedChart { files, generated: Vec::new() });
         }
         let mut again = self.template(input).await?.contents;
         let texts = credentials_in(&files.contents);
@@ -93,7 +86,7 @@ impl HelmRelease<'_> {
                 .filter_map(|Generated { id, .. }| String::from_utf8(texts.get(id)?.clone()).ok()),
         );
         files.contents.secret_texts = masking::outside_secrets(&secrets, &files.contents);
-        Ok(RenderedChart::new(files, generated))
+        Ok(RenderedChart { files, generated })
     }
 
     /// All that the outcome depends on, apart from chance.

@@ -138,10 +138,11 @@ impl Rendering {
         let generated = first.map_or(&[][..], |record| &record.generated);
         let listed =
             generated.iter().map(|Generated { id, value }| value.clone().unwrap_or_else(|| id.to_string()));
+        let listed: BTreeSet<_> = listed.collect();
         let kept = (!generated.is_empty()).then(|| {
             format!(
                 "the chart generates {}, which no upgrade changes unasked",
-                truncated_list(listed, SHOWN_CREDENTIALS, generated.len())
+                truncated_list(&listed, SHOWN_CREDENTIALS, listed.len())
             )
         });
         let others = self.warnings.iter().chain(first.iter().flat_map(|record| &record.warnings)).cloned();

@@ -6,7 +6,7 @@ use serde_json::Value;
 /// Set to `true`, this lets an agent delete and recreate the object where a change cannot be made in place.
 pub const ALLOW_REPLACE_ANNOTATION: &str = "windrose.dev/allow-replace";
 /// On a Secret: the keys that a chart has made up, like `password=auth.password,salt`, each with the value that would
-/// set it. An agent does not overwrite them in a Secret that was there before its work.
+/// set it. An agent never changes them in a Secret that is older than its work.
 pub const GENERATED_KEYS_ANNOTATION: &str = "windrose.dev/generated-keys";
 
 const HELM_HOOK: &str = "helm.sh/hook";

@@ -140,6 +140,11 @@ pub struct HelmRepositorySource {
 }
 
 impl Source {
+    /// As in `status.source.observedSource`.
+    pub fn hash(&self) -> String {
+        crate::hash::of_json(serde_json::json!(self))
+    }
+
     /// `None` for an upload.
     pub fn url(&self) -> Option<&str> {
         let git = self.git.as_ref().map(|git| &*git.url);
@@ -172,6 +177,8 @@ pub fn credentials_bundle(delivery: &str) -> Option<String> {
 pub struct SourceStatus {
     /// The generation that this is about.
     pub observed_generation: i64,
+    /// A hash of the spec.source that this is about.
+    pub observed_source: Option<String>,
     /// The value of the annotation windrose.dev/refresh that has been acted on.
     pub observed_refresh: Option<String>,
     /// Unless this is Ready, the template stays as it is.

@@ -118,3 +118,39 @@ fn a_cluster_that_can_get_no_work_gets_no_replicas() {
     let ([_, bundled], _) = both_forms(spec, &clusters(&[with_key(), json!({})]));
     assert_eq!(spec_on(&bundled, "0")["bundle"]["customization"]["replicaSplit"]["total"], 4);
 }
+
+#[test]
+fn each_cluster_gets_only_its_own_variant_and_all_share_the_replicas() {
+    let variant =
+        |name| json!({"name": name, "input": {"values": {"region": name}}, "hasDeleteHooks": name == "1"});
+    let values = json!([{"name": "region", "from": "Label", "key": "region"}]);
+    let variants =
+        json!({"dependsOn": {"values": values}, "bundles": [variant("0"), variant("1"), variant("2")]});
+    let spec = json!({
+        "manifestWorkTemplate": {"workload": {"manifests": BundleRef::placeholders([])}, "bundle": {"name": "0", "variants": variants}},
+        "replicaSplit": {"total": 6, "target": {"kind": "Deployment"}},
+    });
+    let bundle = |number: u8| OpenBundle {
+        name: number.to_string(),
+        storage_namespace: "hub".into(),
+        key: BundleKey::from_bytes(&[number; 32]).unwrap(),
+        contents: BundleContents::new(
+            vec![to_raw_value(&object("Deployment", "web", &json!({"of": number}))).unwrap()],
+            Vec::new(),
+        ),
+    };
+    let agent = AgentKey::from_bytes(&AgentKey::generate()).unwrap();
+    let own_key = json!({"agentFeatures": ["Bundles"], "agentPublicKey": agent.public_key()});
+    let revision: Revision = serde_json::from_str(&spec.to_string()).unwrap();
+    let sources = RevisionSources { bundles: (0..3).map(bundle).collect(), secrets: None };
+    let clusters = clusters(&[with_key(), own_key, without_key(), with_key()]);
+    let rendered =
+        RenderedRevision::new(&"app", (revision.id().into(), revision.into()), sources, &clusters, None)
+            .unwrap();
+
+    let sealed = BundleRef::of(&spec_on(&rendered, "1")).unwrap();
+    assert_eq!((&*sealed.name, sealed.has_delete_hooks, sealed.variants), ("1", true, None));
+    assert_eq!(agent.unseal(&sealed.sealed_key.unwrap()).unwrap().as_bytes(), [1; 32]);
+    assert_eq!(spec_on(&rendered, "2")["workload"]["manifests"][0]["spec"], json!({"of": 2, "replicas": 2}));
+    assert_eq!(rendered.content_hash("3"), Err(crate::VariantChooser::NOT_RENDERED));
+}

@@ -199,15 +199,20 @@ impl DesiredObject {
         compare::manager_of(live, &field.iter().map(String::as_str).collect::<Vec<_>>(), our_manager)
     }
 
-    /// A key that a chart has generated and that the `live` Secret has with another text, and the value that sets it.
-    pub(crate) fn overwritten_key(&self, live: &Value) -> Option<(&str, Option<&str>)> {
-        let listed = self.body["metadata"]["annotations"][GENERATED_KEYS_ANNOTATION].as_str()?;
-        let entries = listed
-            .split(',')
-            .map(|entry| entry.split_once('=').map_or((entry, None), |(key, path)| (key, Some(path))));
-        entries
-            .into_iter()
-            .find(|(key, _)| live["data"].get(key).is_some_and(|text| *text != self.body["data"][key]))
+    /// The keys that a chart generates and that the `live` Secret has with another text, like `KEY (the value PATH)`.
+    pub(crate) fn overwritten_keys(&self, live: &Value) -> Vec<String> {
+        let listed =
+            self.body["metadata"]["annotations"][GENERATED_KEYS_ANNOTATION].as_str().unwrap_or_default();
+        let entries = listed.split(',').map(|entry| entry.split_once('=').unwrap_or((entry, "")));
+        let differing = entries
+            .filter(|(key, _)| live["data"].get(key).is_some_and(|text| *text != self.body["data"][key]));
+        differing
+            .map(
+                |(key, path)| {
+                    if path.is_empty() { key.to_owned() } else { format!("{key} (the value {path})") }
+                },
+            )
+            .collect()
     }
 
     /// Makes a Job that would remove itself wait until the agent has seen how it ended.

@@ -28,10 +28,11 @@ pub(super) enum ApplyError {
     #[error("{0} already has this object, with a different manifest")]
     Conflict(String),
     #[error(
-        "it exists with another {key} than the chart has generated, and stored data may need that; {}, or delete it",
-        value.as_ref().map_or("give the chart a Secret of your own".to_owned(), |path| format!("pin {path} to it and confirm that"))
+        "it was here before the app, with another {}, which stored data may need; pin the chart's to that with \
+         --set-secret, or change it on this cluster first",
+        .0.join(" and ")
     )]
-    Generated { key: String, value: Option<String> },
+    Generated(Vec<String>),
     #[error("the cluster does not store the field {0}; its feature gate may be off")]
     Dropped(String),
     /// The object must change first, and its watch will say when.
@@ -78,7 +79,7 @@ impl ApplyFailure {
             ApplyError::Cluster(_)
             | ApplyError::Immutable(..)
             | ApplyError::Conflict(_)
-            | ApplyError::Generated { .. }
+            | ApplyError::Generated(_)
             | ApplyError::Dropped(_)
             | ApplyError::WebhookStarting(_) => Some(now + RETRY.after(failures)),
             ApplyError::Waiting(_) => Some(now),
@@ -89,7 +90,7 @@ impl ApplyFailure {
     }
 
     pub(super) fn is_conflict(&self) -> bool {
-        matches!(self.error, ApplyError::Conflict(_) | ApplyError::Generated { .. })
+        matches!(self.error, ApplyError::Conflict(_) | ApplyError::Generated(_))
     }
 
     pub(super) fn is_due(&self, now: Instant) -> bool {

@@ -142,9 +142,15 @@ impl ObjectState {
         {
             return Err(ApplyError::Conflict(first.display_name()));
         }
-        let adopted = found.as_ref().filter(|found| needs_a_write && found.live.uid != recorded_uid);
-        if let Some((key, value)) = adopted.and_then(|found| desired.overwritten_key(&found.object)) {
-            return Err(ApplyError::Generated { key: key.to_owned(), value: value.map(str::to_owned) });
+        // The hub knows only the passwords that it has given out, so neither a confirmation nor an undo covers these.
+        let is_adopted = |found: &&ExistingObject| {
+            found.live.uid != recorded_uid
+                || found.object["metadata"]["creationTimestamp"].as_str() < Some(&*owner.created)
+        };
+        let overwritten =
+            found.as_ref().filter(is_adopted).map(|found| desired.overwritten_keys(&found.object));
+        if let Some(keys) = overwritten.filter(|keys| needs_a_write && !keys.is_empty()) {
+            return Err(ApplyError::Generated(keys));
         }
         let drift = (is_same_task && needs_a_write).then(|| describe_drift(&desired, found.as_ref()));
         if let Some(due) =

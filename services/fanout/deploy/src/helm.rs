@@ -23,6 +23,11 @@ enum ValuesKind<'a> {
 }
 
 impl<'a> ValuesKind<'a> {
+    /// Paths stay in the order in which they were given, since one may be inside another.
+    fn follows(&self, other: &Self) -> bool {
+        self > other && !matches!((self, other), (Self::Path(_), Self::Path(_)))
+    }
+
     fn of(values: &'a HelmValues) -> Self {
         match (values, &values.target_path) {
             (HelmValues { cluster_selector: Some(_), .. }, _) => Self::ForSomeClusters,
@@ -83,7 +88,7 @@ pub(crate) fn merge(old: &[HelmValues], mut given: Vec<HelmValues>) -> Vec<HelmV
         |values: &HelmValues| given.iter().any(|new| ValuesKind::of(new) == ValuesKind::of(values));
     let mut merged: Vec<_> = old.iter().filter(|values| !is_replaced(values)).cloned().collect();
     for new in given.drain(..) {
-        let later = merged.iter().position(|values| ValuesKind::of(values) > ValuesKind::of(&new));
+        let later = merged.iter().position(|values| ValuesKind::of(values).follows(&ValuesKind::of(&new)));
         merged.insert(later.unwrap_or(merged.len()), new);
     }
     merged
@@ -129,7 +134,7 @@ mod tests {
             |name: &str| values(From::File(ManifestFile { name: name.into(), content: "a: 1".into() }), "");
         let set = |path, text: &str| values(From::Text(text.into()), path);
         let first = merge(&[], vec![set("tag", "1"), file("in/b.yaml"), file("a.yaml"), set("size", "1")]);
-        assert_eq!(first, [file("b.yaml"), file("a.yaml"), set("size", "1"), set("tag", "1")]);
+        assert_eq!(first, [file("b.yaml"), file("a.yaml"), set("tag", "1"), set("size", "1")]);
         let pinned = values(From::Secret("db:password".into()), "tag");
         assert_eq!(
             merge(&first, vec![pinned.clone(), file("c.yaml")]),

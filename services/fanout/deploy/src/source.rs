@@ -22,7 +22,12 @@ pub(crate) fn merge(
         .filter(|_| !is_unset(request, DeploySetting::Source));
     let mut source = match (&request.app_source, old) {
         (None, None) if has_files => return Ok(None),
-        (Some(_), _) if has_files => return Err(errors::invalid("app_source", "cannot be given with files")),
+        (Some(_), _) if has_files => {
+            return Err(errors::invalid(
+                "files",
+                "cannot be given with a source, or with values unless they are a chart",
+            ));
+        }
         (None, Some(old)) if has_files => {
             let from = old.url().unwrap_or("a chart");
             return Err(Status::failed_precondition(format!(

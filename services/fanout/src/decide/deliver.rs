@@ -241,7 +241,12 @@ impl Planner<'_> {
         findings.add_phase(awaited.first().map(|(cluster, _)| awaits_chart(cluster)));
         let to_status = |(cluster, cause): (&str, &str)| UnrenderedCluster {
             cluster: cluster.to_owned(),
-            cause: cause[..cause.floor_char_boundary(MAX_CAUSE_BYTES)].to_owned(),
+            cause: match cause {
+                VariantChooser::NOT_RENDERED => {
+                    format!("{cause}; deploy the version and the values that it should run")
+                }
+                _ => cause[..cause.floor_char_boundary(MAX_CAUSE_BYTES)].to_owned(),
+            },
         };
         decision.status.unrendered = failed.into_iter().take(MAX_UNRENDERED).map(to_status).collect();
         let Some(first) = decision.status.unrendered.first() else { return };

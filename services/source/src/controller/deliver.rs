@@ -4,7 +4,7 @@ use anyhow::Context;
 use kube::api::DynamicObject;
 use serde_json::json;
 use tracing::{Instrument, Span};
-use windrose_api::work::{Source, SourcePhase, SourceStatus};
+use windrose_api::work::{BundleRef, Source, SourcePhase, SourceStatus};
 use windrose_bundle::BundleContents;
 use windrose_controller::{Key, Preconditions};
 use windrose_hub_cache::CachedReplicaSet;
@@ -17,7 +17,7 @@ use super::{PollError, SourceController};
 use crate::decide;
 use crate::fetch::{Credentials, Files, Located, Location, Poll, SourceVersion};
 use crate::helm::CredentialValues;
-use crate::rendering::StoredRevision;
+use crate::rendering::{Rendering, StoredRevision};
 use crate::replica_set::{Delivery, NewTemplate, SourcedReplicaSet};
 
 /// How often the write is tried. Each status update causes a conflict, and a busy rollout has a few a second.
@@ -123,6 +123,21 @@ impl SourceController {
             }
         }
 
+        let observed_generation =
+            self.store_and_write(attempt, &files, &rendering, unchanged, summaries).await?;
+        Ok(SourceStatus { observed_generation, ..ready })
+    }
+
+    /// Returns the replica set's new generation. `unchanged` is the template's bundle, if that has the same objects.
+    async fn store_and_write(
+        &self,
+        attempt: &Attempt<'_>,
+        files: &Files,
+        rendering: &Rendering,
+        unchanged: Option<&BundleRef>,
+        mut summaries: Summaries<'_>,
+    ) -> Result<i64, PollError> {
+        let Attempt { key, replica_set, .. } = attempt;
         let credentials = match &Vec::from_iter(rendering.remembered_after(&attempt.remembered))[..] {
             [] => None,
             all => Some(summaries.pack(BundleContents::of_text(&json!(all).to_string())).await?),
@@ -134,7 +149,7 @@ impl SourceController {
             &attempt.location,
             &attempt.version,
             unchanged.unwrap_or(&bundle),
-            &rendering,
+            rendering,
             credentials,
         );
         let change = replica_set.delivery.as_ref().and_then(|last| delivery.change_since(last));
@@ -146,7 +161,7 @@ impl SourceController {
         };
         self.write(attempt, &template).await?;
         tracing::info!(rollout = %key, version = %attempt.version, "delivered a version");
-        Ok(SourceStatus { observed_generation: generation, ..ready })
+        Ok(generation)
     }
 
     /// Also says so if the repository no longer has the last version that was delivered.

@@ -49,7 +49,9 @@ impl<'a> Summaries<'a> {
         contents: BundleContents,
     ) -> Result<(String, Arc<BundleSummary>), PollError> {
         let (summary, contents) = self.summarize(contents).await?;
-        Ok((self.pack(contents).await?, summary))
+        let name = self.pack(contents).await?;
+        self.by_name.entry(name.clone()).or_insert_with(|| Some(summary.clone()));
+        Ok((name, summary))
     }
 
     /// Like [`Self::add`], for a bundle that is never compared.

@@ -2,22 +2,23 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::Context;
 use tokio::sync::Semaphore;
 use windrose_api::work::{BundleVariants, VariantDimensions, VariantInput};
+use windrose_bundle::NamingKey;
 use windrose_controller::Key;
 use windrose_render::{ClustersWithFacts, VariantInputs};
 
 use super::cache::SeenClusters;
 use super::deliver::Attempt;
+use super::gather::GatheredChart;
 use super::summaries::Summaries;
 use super::{PollError, SourceController};
-use crate::fetch::{FetchError, Files, Location};
-use crate::folder::blocking;
+use crate::fetch::Files;
 use crate::helm::{
-    Chart, ChartValues, Dependency, HelmInput, HelmRelease, RenderedChart, ValuesLayer, dimensions_of,
+    ChartValues, CredentialValues, HelmInput, HelmRelease, RenderedChart, ValuesLayer, dimensions_of,
+    mark_secrets,
 };
 use crate::metrics::count_render;
 use crate::render::{ObjectSettings, SourceFolder};
@@ -27,10 +28,21 @@ use crate::rendering::{DeliveredVariant, Rendering, StoredRevision, Variant};
 static RENDER_PERMITS: Semaphore = Semaphore::const_new(3);
 /// Fan-out opens all the bundles of a revision at once.
 const MAX_VARIANTS_BYTES: usize = 128 << 20;
-const DEPENDENCY_RETRY: Duration = Duration::from_millis(50);
 
 /// The clusters that have each input.
 type ClusterGroups = BTreeMap<VariantInput, ClustersWithFacts>;
+
+/// Gives each input of one release its variant.
+struct VariantRenderer<'a> {
+    release: HelmRelease<'a>,
+    namespace: &'a str,
+    naming_key: NamingKey,
+    current: Option<&'a StoredRevision>,
+    /// Those of the last delivery, and those rendered since.
+    known: Vec<DeliveredVariant>,
+    /// Every variant gets the same generated credentials, so that a cluster can move from one to another.
+    shared: CredentialValues,
+}
 
 impl SourceController {
     /// `current` is the revision in the replica set's spec.
@@ -70,53 +82,6 @@ impl SourceController {
         self.cache.lock().selected_clusters(key)
     }
 
-    async fn gather_chart(
-        &self,
-        attempt: &mut Attempt<'_>,
-        files: &Files,
-        folder: &SourceFolder,
-    ) -> Result<GatheredChart, PollError> {
-        let root = files.folder().await?;
-        let path = root.path().join(&folder.path);
-        let layers = self.values_layers(attempt, root.path(), &path).await?;
-        let is_packaged = matches!(files, Files::Unpacked(_));
-        let mut chart = blocking(move || Chart::copy(root.path(), &path, is_packaged)).await?;
-        for dependency in std::mem::take(&mut chart.missing) {
-            let unpacked = self.fetch_dependency(attempt, &dependency).await?.folder().await?;
-            chart =
-                blocking(move || chart.add_dependency(&dependency, unpacked.path()).map(|()| chart)).await?;
-        }
-        Ok(GatheredChart { chart, layers })
-    }
-
-    /// Waits for a repository that is busy, since all that has been gathered would be lost.
-    async fn fetch_dependency(
-        &self,
-        attempt: &mut Attempt<'_>,
-        dependency: &Dependency,
-    ) -> Result<Files, PollError> {
-        let location = Location::of_dependency(&dependency.repository, &dependency.name, &dependency.version);
-        let mut repositories = attempt.source.helm.iter().flat_map(|helm| &helm.repositories);
-        let own = repositories
-            .find(|given| given.url.trim_end_matches('/') == dependency.repository.trim_end_matches('/'));
-        let credentials = match own {
-            Some(given) => self.credentials(attempt.key, Some(&given.secret_name)).await?,
-            None => attempt.credentials.passed_on(&attempt.location.url, &location.url),
-        };
-        loop {
-            let poll = &mut attempt.dependencies;
-            match async { self.repositories.locate(&location, &credentials, poll).await?.files(&[]).await }
-                .await
-            {
-                Ok(files) => return Ok(files),
-                Err(FetchError::Busy) => tokio::time::sleep(DEPENDENCY_RETRY).await,
-                Err(FetchError::Failed(why)) => {
-                    return Err(PollError::Fetch(format!("the dependency {}: {why}", dependency.name)));
-                }
-            }
-        }
-    }
-
     async fn render_chart(
         &self,
         attempt: &mut Attempt<'_>,
@@ -136,58 +101,30 @@ impl SourceController {
             name: settings.release_name.as_deref().unwrap_or(&attempt.key.name),
             objects: &object_settings(attempt),
         };
-        let naming_key = self.bundles.naming_key().await.context("reading the hub's naming key")?;
-        let delivered = attempt.replica_set.delivery.as_ref().map_or(&[][..], |delivery| &delivery.variants);
-        // Every variant gets the same generated credentials, so that a cluster can move from one to another.
-        let mut shared = attempt.remembered.clone();
-        let hash_of = |layer: &ValuesLayer| {
-            naming_key.name_of(&attempt.key.namespace, layer.values.to_string().as_bytes())
+        let mut renderer = VariantRenderer {
+            release,
+            namespace: &attempt.key.namespace,
+            naming_key: self.bundles.naming_key().await.context("reading the hub's naming key")?,
+            current,
+            known: attempt
+                .replica_set
+                .delivery
+                .iter()
+                .flat_map(|delivery| delivery.variants.clone())
+                .collect(),
+            shared: attempt.remembered.clone(),
         };
-        let values =
-            layers.iter().map(|layer| (layer.name.clone(), hash_of(layer)[..8].to_owned())).collect();
+        let hash_of = |layer: &ValuesLayer| renderer.keyed_hash(&layer.values.to_string())[..8].to_owned();
+        let values = layers.iter().map(|layer| (layer.name.clone(), hash_of(layer))).collect();
         let warnings = chart.warnings(&settings.api_versions);
         let mut rendering = Rendering { dimensions, variants: Vec::new(), values, warnings };
         for (input, clusters) in groups {
-            let for_clusters =
-                |why: String| clusters.first().map_or(why.clone(), |(name, _)| format!("for {name}: {why}"));
-            let values = match ChartValues::new(&layers, &inputs, &input) {
-                Ok(values) => values,
-                Err(why) => {
-                    left_out.get_or_insert_with(|| for_clusters(why));
-                    continue;
+            match ChartValues::new(&layers, &inputs, &input) {
+                Ok(values) => {
+                    rendering.variants.push(renderer.variant(input, values, clusters, summaries).await?);
                 }
-            };
-            let helm_input = HelmInput { values, kubernetes_version: input.kubernetes_version.clone() };
-            // A reader must not be able to test guesses at a secret value against it.
-            let fingerprint =
-                naming_key.name_of(&attempt.key.namespace, release.describe(&helm_input).as_bytes());
-            let known = rendering
-                .variants
-                .iter()
-                .map(|variant| &variant.record)
-                .chain(delivered)
-                .find(|record| record.fingerprint == fingerprint)
-                .cloned();
-            let stored = match &known {
-                Some(record) => summaries.get(&record.bundle).await?,
-                None => None,
-            };
-            let (record, summary) = if let Some((record, summary)) = known.zip(stored) {
-                (DeliveredVariant { input, ..record }, summary)
-            } else {
-                let _permit = RENDER_PERMITS.acquire().await;
-                let mut running = shared.clone();
-                running.extend(current.into_iter().flat_map(|current| current.credentials_on(&clusters)));
-                let rendered = release.render(&helm_input, &running).await;
-                count_render("helm", &rendered);
-                let RenderedChart { files, generated } = rendered.map_err(for_clusters)?;
-                let (bundle, summary) = summaries.add(files.contents).await?;
-                (DeliveredVariant::new(input, fingerprint, bundle, generated, files.warnings), summary)
-            };
-            for (id, text) in record.generated_in(&summary) {
-                shared.entry(id).or_insert(text);
+                Err(why) => _ = left_out.get_or_insert_with(|| for_clusters(&clusters, why)),
             }
-            rendering.variants.push(Variant { record, clusters, summary });
             if rendering.bytes() > MAX_VARIANTS_BYTES {
                 return Err(format!("its variants come to more than {} MiB", MAX_VARIANTS_BYTES >> 20).into());
             }
@@ -234,10 +171,47 @@ impl SourceController {
     }
 }
 
-/// A chart with its dependencies, and its values.
-struct GatheredChart {
-    chart: Chart,
-    layers: Vec<ValuesLayer>,
+impl VariantRenderer<'_> {
+    /// Renders only if no bundle has been made from the same chart and values.
+    async fn variant(
+        &mut self,
+        input: VariantInput,
+        values: ChartValues,
+        clusters: ClustersWithFacts,
+        summaries: &mut Summaries<'_>,
+    ) -> Result<Variant, PollError> {
+        let helm_input = HelmInput { values, kubernetes_version: input.kubernetes_version.clone() };
+        let fingerprint = self.keyed_hash(&self.release.describe(&helm_input));
+        if let Some(record) = self.known.iter().rfind(|record| record.fingerprint == fingerprint)
+            && let Some(summary) = summaries.get(&record.bundle).await?
+        {
+            return Ok(Variant { record: DeliveredVariant { input, ..record.clone() }, clusters, summary });
+        }
+        let _permit = RENDER_PERMITS.acquire().await;
+        let mut running = self.shared.clone();
+        running.extend(self.current.into_iter().flat_map(|current| current.credentials_on(&clusters)));
+        let rendered = self.release.render(&helm_input, &running).await;
+        count_render("helm", &rendered);
+        let RenderedChart { mut files, generated } = rendered.map_err(|why| for_clusters(&clusters, why))?;
+        mark_secrets(&mut files.contents, &generated, &self.shared);
+        let (bundle, summary) = summaries.add(files.contents).await?;
+        let record = DeliveredVariant::new(input, fingerprint, bundle, generated, files.warnings);
+        for (id, text) in record.generated_in(&summary) {
+            self.shared.entry(id).or_insert(text);
+        }
+        self.known.push(record.clone());
+        Ok(Variant { record, clusters, summary })
+    }
+
+    /// A reader of the replica set cannot test guesses at a secret value against it.
+    fn keyed_hash(&self, text: &str) -> String {
+        self.naming_key.name_of(self.namespace, text.as_bytes())
+    }
+}
+
+/// Names one of the clusters that a problem is about.
+fn for_clusters(clusters: &ClustersWithFacts, why: String) -> String {
+    clusters.first().map(|(name, _)| format!("for {name}: {why}")).unwrap_or(why)
 }
 
 fn object_settings(Attempt { key, source, .. }: &Attempt<'_>) -> ObjectSettings {

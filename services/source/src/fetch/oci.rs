@@ -94,6 +94,12 @@ impl OciRepository {
             return Ok(DEFAULT_TAG.to_owned());
         }
         let range = self.range.as_deref().unwrap_or("*");
+        if self.range.is_none() && name_highest(tags.iter().map(String::as_str)).is_empty() {
+            return Err(format!(
+                "{} has no tag {DEFAULT_TAG}, and none that is a version; end the URL in :TAG",
+                self.reference.repository
+            ));
+        }
         let found = highest(tags.iter().map(|tag| (tag.as_str(), tag)), range)?.cloned();
         found.ok_or_else(|| {
             format!(

@@ -72,9 +72,16 @@ pub(crate) fn credentials_in(contents: &BundleContents) -> CredentialValues {
     all
 }
 
-/// Tells the agents which keys of each Secret are generated. Where the app has volumes, such a Secret outlives the app
+/// Tells the agents which keys of each Secret are generated, or were before they were pinned. Where the app has volumes, such a Secret outlives the app
 /// as they do, since their data is of no use without it.
-pub(super) fn mark_secrets(contents: &mut BundleContents, generated: &[Generated]) {
+pub(crate) fn mark_secrets(
+    contents: &mut BundleContents,
+    generated: &[Generated],
+    remembered: &CredentialValues,
+) {
+    let pinned = remembered.keys().filter(|id| generated.iter().all(|generated| generated.id != **id));
+    let generated: Vec<_> =
+        generated.iter().cloned().chain(pinned.map(|id| Generated { id: id.clone(), value: None })).collect();
     let has_volumes = contents.all().map(RawValue::get).any(|json| {
         json.contains(r#""kind":"PersistentVolumeClaim""#) || json.contains(r#""volumeClaimTemplates":[{"#)
     });

@@ -45,13 +45,33 @@ fn forms(secret: &str) -> Vec<String> {
         pairs.iter().fold(text.to_owned(), |text, (from, to)| text.replace(*from, to))
     };
     let escaped = [
-        BASE64.encode(secret),
+        in_json(&quoted),
         replaced(&quoted, &[('<', r"\u003c"), ('>', r"\u003e"), ('&', r"\u0026")]),
         secret.replace('\'', "''"),
         in_query.replace('+', "%20"),
         replaced(secret, &[('&', "&amp;"), ('<', "&lt;"), ('>', "&gt;"), ('"', "&#34;"), ('\'', "&#39;")]),
     ];
-    secret.lines().map(|line| line.trim().to_owned()).chain(escaped).chain([quoted, in_query]).collect()
+    // Inside a longer text, only the groups of three bytes that are all the secret's are encoded as by themselves.
+    let in_base64 = (0..3)
+        .filter_map(|skipped| secret.as_bytes().get(skipped..))
+        .map(|rest| BASE64.encode(&rest[..rest.len() / 3 * 3]));
+    let long_words = secret
+        .split(|c: char| !c.is_alphanumeric())
+        .filter(|word| word.len() >= 2 * MIN_BYTES)
+        .map(str::to_owned);
+    // Go prints a large number from a file like 1.2345678e+07.
+    let digits = secret
+        .get(1..)
+        .filter(|_| secret.bytes().all(|byte| byte.is_ascii_digit()))
+        .map(|rest| rest.trim_end_matches('0').to_owned());
+    let others = in_base64.chain(long_words).chain(digits).chain([BASE64.encode(secret)]);
+    secret
+        .lines()
+        .map(|line| line.trim().to_owned())
+        .chain(escaped)
+        .chain(others)
+        .chain([quoted, in_query])
+        .collect()
 }
 
 fn in_json(text: &str) -> String {
@@ -77,7 +97,11 @@ mod tests {
         {
             let manifests = json!([{"kind": "ConfigMap", "data": {"url": format!("db://app:{written}@db")}}]);
             let contents = BundleContents::of_inline(&json!({"workload": {"manifests": manifests}})).unwrap();
-            assert_eq!(outside_secrets(&secrets, &contents), [written]);
+            assert_eq!(outside_secrets(&secrets, &contents)[0], written);
+        }
+        for user in ["a:", "ab:", "abc:"] {
+            let header = BASE64.encode(format!("{user}{}", secrets[0]));
+            assert!(masked(&header, &secrets).replace("(secret)", "").len() <= 12, "{header}");
         }
         assert_eq!(masked(r#"at "hunter\\\"2"#, &secrets), r#"at "(secret)\\\"2"#);
     }

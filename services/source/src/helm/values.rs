@@ -39,7 +39,7 @@ pub(crate) fn dimensions_of(
         for name in placeholders(&text) {
             let value = declared.iter().find(|value| value.name == name);
             let value = value.ok_or_else(|| {
-                format!("{layer}: {{{{values.{name}}}}} is used, and {name} is not declared")
+                format!("{layer}: {{{{values.{name}}}}} is used, and {name} is not declared by --value or clusterValues")
             })?;
             dimensions.values.extend(Some(value.clone()).filter(|new| !dimensions.values.contains(new)));
         }

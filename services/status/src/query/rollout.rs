@@ -50,6 +50,7 @@ pub(crate) fn rollout<'a>(
         revision: replica_set.revision_id.to_string(),
         reads_secrets: replica_set.content.as_ref().is_some_and(|revision| revision.reads_secrets()),
         source_problem: (replica_set.status.source.as_ref())
+            .filter(|_| !replica_set.awaits_fetch)
             .filter(|source| matches!(source.phase, SourcePhase::Failed | SourcePhase::NeedsConfirmation))
             .map(|source| source.message.clone())
             .unwrap_or_default(),
@@ -64,6 +65,10 @@ pub(crate) fn rollout<'a>(
     let degradation =
         replica_set.completed_time().and_then(|_| degradation(cache, key, replica_set, targets, now));
     let (state, message) = match (state, degradation) {
+        // What has become of the last version says nothing about the one that is asked for.
+        _ if replica_set.awaits_fetch && !replica_set.terminating => {
+            (RolloutState::Progressing, "waits for the source service to fetch its source".to_owned())
+        }
         (RolloutState::Complete | RolloutState::Progressing | RolloutState::Failed, Some(degradation)) => {
             (RolloutState::Degraded, degradation.message)
         }
