@@ -82,7 +82,6 @@ impl Up {
             work_driver: self.work_driver,
             dir: Some(dir.clone()),
             source: true,
-            readable: &["secrets", "configmaps"],
             ..Options::new(this_binary()?)
         };
         let start = async {

@@ -15,6 +15,7 @@ pub(crate) use client::{Cli, Grpc};
 pub(crate) use fleet::{FAILED, Fleet, HEALTHY, Rollout, config_map, deployment, joined_status};
 pub(crate) use proxy::ForwardProxy;
 pub(crate) use rest::{Rest, condition};
+use serde_json::json;
 use tokio::sync::OnceCell;
 use windrose_sandbox::{Options, SYSTEM_NAMESPACE, Sandbox};
 
@@ -35,8 +36,16 @@ pub(crate) async fn sandbox() -> &'static Sandbox {
 
 /// Lets the sandbox's token refer to the `resource`, such as `secrets`, in a hub namespace.
 pub(crate) async fn allow_reading(sandbox: &Sandbox, namespace: &str, resource: &str) {
+    const RBAC: &str = "rbac.authorization.k8s.io";
     const USER: &str = "sandbox-user";
-    sandbox.allow_reading(namespace, resource).await.unwrap();
+    let name = format!("{resource}-reader");
+    let metadata = json!({"name": name, "namespace": namespace});
+    let role = json!({"apiVersion": format!("{RBAC}/v1"), "kind": "Role", "metadata": metadata,
+                      "rules": [{"apiGroups": [""], "resources": [resource], "verbs": ["get"]}]});
+    let binding = json!({"apiVersion": format!("{RBAC}/v1"), "kind": "RoleBinding", "metadata": metadata,
+                         "roleRef": {"apiGroup": RBAC, "kind": "Role", "name": name},
+                         "subjects": [{"kind": "ServiceAccount", "namespace": SYSTEM_NAMESPACE, "name": USER}]});
+    sandbox.hub().apply([role, binding]).await.unwrap();
     let question = format!(
         "auth can-i get {resource} -n {namespace} --as=system:serviceaccount:{SYSTEM_NAMESPACE}:{USER}"
     );

@@ -122,7 +122,7 @@ async fn an_author_can_refer_only_to_secrets_that_they_may_read() {
 async fn a_teams_source_runs_as_the_team_and_with_credentials_that_it_may_read() {
     let team = Team::create(sandbox().await, "fetcher").await;
     let deploy = "deploy app --git https://127.0.0.2/app.git --no-wait";
-    let said = team.windrose(&format!("{deploy} --git-secret theirs"), &[]).await.unwrap_err();
+    let said = team.windrose(&format!("{deploy} --source-secret theirs"), &[]).await.unwrap_err();
     assert!(said.contains("the Secret theirs needs get"), "{said}");
     team.windrose(deploy, &[]).await.unwrap();
     team.until_described("app app", "the team fetcher").await;

@@ -57,8 +57,6 @@ pub struct Options {
     pub broker: bool,
     /// Whether the source service runs. It may fetch from 127.0.0.1, beside the public internet.
     pub source: bool,
-    /// The resources, such as `secrets`, that the sandbox's token may refer to in the namespace `default`.
-    pub readable: &'static [&'static str],
     /// The paths of the webhooks that `binary` is too old to serve. They are configured by [`Sandbox::upgrade_hub`].
     pub unserved_webhooks: &'static [&'static str],
 }
@@ -75,7 +73,6 @@ impl Options {
             work_driver: WorkDriver::Kube,
             broker: false,
             source: false,
-            readable: &[],
             unserved_webhooks: &[],
         }
     }
@@ -144,8 +141,6 @@ impl Sandbox {
             }
             report(StartupStep::Tools);
             let mut sandbox = Self::start_infrastructure(&group, options, &report).await?;
-            try_join_all(options.readable.iter().map(|resource| sandbox.allow_reading("default", resource)))
-                .await?;
             sandbox.start_windrose(options, &report).await?;
             write_private(&group.home().file("env")?, env_file::render(&sandbox.env()))?;
             sandbox.control = options.dir.as_ref().map(|_| ControlServer::open(&group)).transpose()?;

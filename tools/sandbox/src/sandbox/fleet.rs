@@ -1,12 +1,10 @@
 //! What the hub holds when a sandbox starts.
 
-use anyhow::Result;
 use serde_json::{Value, json};
 use windrose_api::cluster::CLUSTER_SET_LABEL;
-use windrose_api::groups::RBAC;
 use windrose_rbac::roles;
 
-use super::{SYSTEM_NAMESPACE, Sandbox};
+use super::SYSTEM_NAMESPACE;
 
 /// The account behind `WINDROSE_TOKEN`.
 pub(super) const USER: &str = "sandbox-user";
@@ -44,20 +42,6 @@ fn cluster_set() -> [Value; 2] {
             "spec": {"clusterSet": CLUSTER_SET},
         }),
     ]
-}
-
-impl Sandbox {
-    /// Lets the sandbox's token refer to the `resource`, such as `secrets`, in a hub namespace.
-    pub async fn allow_reading(&self, namespace: &str, resource: &str) -> Result<()> {
-        let name = format!("{resource}-reader");
-        let metadata = json!({"name": name, "namespace": namespace});
-        let role = json!({"apiVersion": format!("{RBAC}/v1"), "kind": "Role", "metadata": metadata,
-                          "rules": [{"apiGroups": [""], "resources": [resource], "verbs": ["get"]}]});
-        let binding = json!({"apiVersion": format!("{RBAC}/v1"), "kind": "RoleBinding", "metadata": metadata,
-                             "roleRef": {"apiGroup": RBAC, "kind": "Role", "name": name},
-                             "subjects": [{"kind": "ServiceAccount", "namespace": SYSTEM_NAMESPACE, "name": USER}]});
-        self.hub.apply([role, binding]).await
-    }
 }
 
 fn user_binding() -> Value {
